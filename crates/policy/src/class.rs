@@ -1,0 +1,52 @@
+//! The label by which a spawn tells the policy what kind of work it is.
+
+use std::fmt;
+
+/// A kind of work. The policy decides what each class means.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Class(u8);
+
+impl Class {
+    /// Shares cores with other normal work. Every policy knows this class.
+    pub const NORMAL: Class = Class(0);
+    /// A thread with a core to itself.
+    pub const EXCLUSIVE: Class = Class(1);
+    /// Runs only while its core has no normal work, and never asks for a core.
+    pub const BACKGROUND: Class = Class(2);
+
+    /// Classes numbered from here up are unknown to every policy.
+    pub const LIMIT: u8 = 64;
+
+    /// The class with this number. A policy's own classes start at 8; lower numbers are reserved.
+    pub const fn new(number: u8) -> Class {
+        Class(number)
+    }
+
+    /// The number given to [`Class::new`].
+    pub const fn number(self) -> u8 {
+        self.0
+    }
+}
+
+impl fmt::Display for Class {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Class::NORMAL => f.write_str("NORMAL"),
+            Class::EXCLUSIVE => f.write_str("EXCLUSIVE"),
+            Class::BACKGROUND => f.write_str("BACKGROUND"),
+            Class(number) => write!(f, "{number}"),
+        }
+    }
+}
+
+/// Which runnable work a core takes first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Priority {
+    /// Runs in the order in which it became runnable.
+    #[default]
+    Normal,
+    /// Runs only when no normal work is runnable on its core, so it may starve. It is left out of
+    /// load samples.
+    Low,
+}

@@ -1,0 +1,43 @@
+//! Cores, and what each is used for.
+
+use std::fmt;
+
+/// Names a core for as long as the program holds it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct CoreId(usize);
+
+impl CoreId {
+    /// The core with this number.
+    pub const fn new(number: usize) -> CoreId {
+        CoreId(number)
+    }
+
+    /// The core's number, which is the kernel's CPU number where workers are pinned.
+    pub const fn number(self) -> usize {
+        self.0
+    }
+}
+
+impl fmt::Display for CoreId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// A thread of a [dedicated](crate::Plan::dedicate) class, which needs a core to itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Tenant(pub(crate) u64);
+
+/// What a held core is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CoreUse {
+    /// It takes spawns of the classes that are placed on it. Every core arrives open.
+    Open,
+    /// It takes no new work, but the threads that started on it still run there.
+    Closed,
+    /// Nothing runs on it.
+    Idle,
+    /// One thread has it.
+    Seated(Tenant),
+}

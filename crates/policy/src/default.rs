@@ -1,0 +1,87 @@
+//! The policy that follows load.
+
+use std::time::Duration;
+
+use crate::standard::{declare_classes, seat_tenants};
+use crate::{CoreId, Estimator, InvalidSetting, Load, Plan, Policy, Sample, Tenant};
+
+/// Asks for as many cores as the [`Estimator`] wants for shared work, plus one for each exclusive
+/// thread.
+///
+/// An exclusive thread takes an open core at once, and a replacement is requested. If the
+/// replacement cannot be had, shared work makes do with fewer cores, or with none.
+#[derive(Clone, Debug, Default)]
+pub struct DefaultPolicy {
+    estimator: Estimator,
+    /// Cores wanted for work other than tenants.
+    shared: usize,
+}
+
+impl DefaultPolicy {
+    /// The policy with these thresholds.
+    pub fn new(estimator: Estimator) -> DefaultPolicy {
+        DefaultPolicy { estimator, shared: 0 }
+    }
+
+    /// Continues from the plan of a policy that has failed.
+    pub(crate) fn take_over(plan: &mut Plan) -> Box<dyn Policy> {
+        let policy = DefaultPolicy { shared: plan.open_cores().len(), ..Self::default() };
+        declare_classes(plan);
+        policy.update(plan);
+        Box::new(policy)
+    }
+
+    fn update(&self, plan: &mut Plan) {
+        plan.request(self.shared + plan.tenants().len());
+        seat_tenants(plan);
+    }
+}
+
+impl Policy for DefaultPolicy {
+    fn start(&mut self, plan: &mut Plan) -> Result<(), InvalidSetting> {
+        declare_classes(plan);
+        self.estimator.validate()
+    }
+
+    fn interval(&self) -> Duration {
+        self.estimator.sample_interval()
+    }
+
+    fn core_added(&mut self, _: CoreId, plan: &mut Plan) {
+        self.update(plan);
+    }
+
+    fn core_removed(&mut self, _: CoreId, plan: &mut Plan) {
+        self.update(plan);
+    }
+
+    fn sample(&mut self, sample: &Sample, plan: &mut Plan) {
+        let open: Vec<_> =
+            plan.open_cores().into_iter().map(|core| (core, sample.load_on(core))).collect();
+        let load = open.iter().map(|&(_, load)| load).sum::<Load>() + sample.coreless;
+        self.shared = self.estimator.estimate(open.len(), load);
+        let quietest = open.iter().rev().min_by(|a, b| a.1.utilization.total_cmp(&b.1.utilization));
+        if let Some(&(core, _)) = quietest {
+            plan.release_first(core);
+        }
+        self.update(plan);
+    }
+
+    fn backlog(&mut self, plan: &mut Plan) {
+        self.shared = self.estimator.burst(plan.open_cores().len());
+        self.update(plan);
+    }
+
+    fn idle(&mut self, plan: &mut Plan) {
+        self.shared = 0;
+        self.update(plan);
+    }
+
+    fn tenant_arrived(&mut self, _: Tenant, plan: &mut Plan) {
+        self.update(plan);
+    }
+
+    fn tenant_left(&mut self, _: Tenant, plan: &mut Plan) {
+        self.update(plan);
+    }
+}

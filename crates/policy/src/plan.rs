@@ -1,0 +1,242 @@
+//! What a policy wants, as data.
+
+use std::collections::BTreeMap;
+
+use crate::{Class, CoreId, CoreUse, Priority, Tenant};
+
+/// Where the work of one class goes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Placement {
+    /// On any open core.
+    Anywhere,
+    /// On those of these cores that are open.
+    On(Vec<CoreId>),
+    /// Each thread is a [`Tenant`], which the policy seats on a core of its own.
+    Dedicated,
+}
+
+/// The cores that a program holds and wants, and the use of each.
+///
+/// An edit that names a core which is not held, or a tenant which has left, does nothing.
+#[derive(Debug)]
+pub struct Plan {
+    min_cores: usize,
+    max_cores: usize,
+    requested: usize,
+    /// In order of arrival.
+    cores: Vec<CoreId>,
+    uses: BTreeMap<CoreId, CoreUse>,
+    tenants: BTreeMap<Tenant, Class>,
+    classes: BTreeMap<Class, (Placement, Priority)>,
+    release_first: Option<CoreId>,
+}
+
+/// Edits.
+impl Plan {
+    /// Asks for this many cores in all, within the program's minimum and maximum.
+    pub fn request(&mut self, cores: usize) {
+        self.requested = cores.clamp(self.min_cores, self.max_cores);
+    }
+
+    /// Names the core to give up when the request next falls below the number held.
+    pub fn release_first(&mut self, core: CoreId) {
+        self.release_first = Some(core);
+    }
+
+    /// Lets a class run on any open core.
+    pub fn share(&mut self, class: Class) {
+        self.place(class, Placement::Anywhere);
+    }
+
+    /// Keeps a class on these cores. While none is open, it runs where normal work does.
+    pub fn share_on(&mut self, class: Class, cores: impl IntoIterator<Item = CoreId>) {
+        self.place(class, Placement::On(cores.into_iter().collect()));
+    }
+
+    /// Makes each later thread of a class a [`Tenant`]. [`Class::NORMAL`] cannot be dedicated.
+    pub fn dedicate(&mut self, class: Class) {
+        if class != Class::NORMAL {
+            self.place(class, Placement::Dedicated);
+        }
+    }
+
+    /// Sets the priority of a class that has been placed.
+    pub fn set_priority(&mut self, class: Class, priority: Priority) {
+        if let Some((_, current)) = self.classes.get_mut(&class) {
+            *current = priority;
+        }
+    }
+
+    /// Stops new work from reaching a core. Whatever can move leaves it.
+    pub fn close(&mut self, core: CoreId) {
+        self.set_use(core, CoreUse::Closed);
+    }
+
+    /// Empties a core, which then stays idle until it is reopened or seated. Threads that cannot
+    /// move carry on without a core.
+    pub fn drain(&mut self, core: CoreId) {
+        self.set_use(core, CoreUse::Idle);
+    }
+
+    /// Lets a core take spawns again.
+    pub fn reopen(&mut self, core: CoreId) {
+        self.set_use(core, CoreUse::Open);
+    }
+
+    /// Drains a core and gives it to a tenant. A core that the tenant had before is left idle.
+    pub fn seat(&mut self, tenant: Tenant, core: CoreId) {
+        if self.class_of(tenant).is_some() && self.use_of(core).is_some() {
+            self.unseat(tenant);
+            self.set_use(core, CoreUse::Seated(tenant));
+        }
+    }
+
+    fn place(&mut self, class: Class, placement: Placement) {
+        if class.number() < Class::LIMIT {
+            self.classes.insert(class, (placement, self.priority(class)));
+        }
+    }
+
+    fn set_use(&mut self, core: CoreId, new: CoreUse) {
+        if let Some(current) = self.uses.get_mut(&core) {
+            *current = new;
+        }
+    }
+
+    fn unseat(&mut self, tenant: Tenant) {
+        if let Some(core) = self.seat_of(tenant) {
+            self.drain(core);
+        }
+    }
+}
+
+/// Questions.
+impl Plan {
+    /// The fewest cores that the program asks for.
+    pub fn min_cores(&self) -> usize {
+        self.min_cores
+    }
+
+    /// The most cores that the program asks for.
+    pub fn max_cores(&self) -> usize {
+        self.max_cores
+    }
+
+    /// The number of cores asked for. Fewer may be granted.
+    pub fn requested(&self) -> usize {
+        self.requested
+    }
+
+    /// The cores held, oldest first.
+    pub fn cores(&self) -> &[CoreId] {
+        &self.cores
+    }
+
+    /// The cores that take spawns, oldest first.
+    pub fn open_cores(&self) -> Vec<CoreId> {
+        self.cores.iter().copied().filter(|core| self.uses[core] == CoreUse::Open).collect()
+    }
+
+    /// What a core is doing, if it is held.
+    pub fn use_of(&self, core: CoreId) -> Option<CoreUse> {
+        self.uses.get(&core).copied()
+    }
+
+    /// The live threads of dedicated classes, seated or not, oldest first.
+    pub fn tenants(&self) -> Vec<Tenant> {
+        self.tenants.keys().copied().collect()
+    }
+
+    /// The class that a live tenant was spawned in.
+    pub fn class_of(&self, tenant: Tenant) -> Option<Class> {
+        self.tenants.get(&tenant).copied()
+    }
+
+    /// The core that a tenant has.
+    pub fn seat_of(&self, tenant: Tenant) -> Option<CoreId> {
+        let seated = CoreUse::Seated(tenant);
+        self.uses.iter().find(|&(_, &using)| using == seated).map(|(&core, _)| core)
+    }
+
+    /// How a class is placed; `None` if it is unknown.
+    pub fn placement(&self, class: Class) -> Option<&Placement> {
+        self.classes.get(&class).map(|(placement, _)| placement)
+    }
+
+    /// The priority at which a class runs.
+    pub fn priority(&self, class: Class) -> Priority {
+        self.classes.get(&class).map_or(Priority::Normal, |&(_, priority)| priority)
+    }
+
+    /// The open cores that a class is placed on.
+    pub fn cores_for(&self, class: Class) -> Vec<CoreId> {
+        match self.placement(class) {
+            Some(Placement::Anywhere) => self.open_cores(),
+            Some(Placement::On(set)) => {
+                self.open_cores().into_iter().filter(|c| set.contains(c)).collect()
+            }
+            Some(Placement::Dedicated) | None => Vec::new(),
+        }
+    }
+
+    /// The core to give up next: the policy's choice, or the newest that has no tenant, or the
+    /// newest.
+    pub fn next_to_release(&self) -> Option<CoreId> {
+        let spare = |&core: &CoreId| {
+            self.use_of(core).is_some_and(|using| !matches!(using, CoreUse::Seated(_)))
+        };
+        let chosen = self.release_first.filter(spare);
+        chosen.or_else(|| self.cores.iter().copied().rfind(spare)).or(self.cores.last().copied())
+    }
+}
+
+/// Facts, which only the planner records.
+impl Plan {
+    pub(crate) fn new(min_cores: usize, max_cores: usize) -> Plan {
+        Plan {
+            min_cores,
+            max_cores,
+            requested: min_cores,
+            cores: Vec::new(),
+            uses: BTreeMap::new(),
+            tenants: BTreeMap::new(),
+            classes: BTreeMap::from([(Class::NORMAL, (Placement::Anywhere, Priority::Normal))]),
+            release_first: None,
+        }
+    }
+
+    pub(crate) fn add_core(&mut self, core: CoreId) {
+        self.cores.push(core);
+        self.uses.insert(core, CoreUse::Open);
+    }
+
+    pub(crate) fn remove_core(&mut self, core: CoreId) {
+        self.cores.retain(|&held| held != core);
+        self.uses.remove(&core);
+        self.release_first.take_if(|chosen| *chosen == core);
+    }
+
+    pub(crate) fn add_tenant(&mut self, tenant: Tenant, class: Class) {
+        self.tenants.insert(tenant, class);
+    }
+
+    pub(crate) fn remove_tenant(&mut self, tenant: Tenant) {
+        self.unseat(tenant);
+        self.tenants.remove(&tenant);
+    }
+
+    /// Undoes what a failed policy did, except that its classes stay known and its tenants seated.
+    pub(crate) fn reset(&mut self) {
+        for using in self.uses.values_mut() {
+            if !matches!(using, CoreUse::Seated(_)) {
+                *using = CoreUse::Open;
+            }
+        }
+        for (placement, _) in self.classes.values_mut() {
+            if *placement != Placement::Dedicated {
+                *placement = Placement::Anywhere;
+            }
+        }
+    }
+}
