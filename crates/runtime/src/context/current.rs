@@ -1,0 +1,161 @@
+//! The context of the calling code, and how that code waits.
+//!
+//! A movable thread may return from a wait on another kernel thread, so what it can call reaches
+//! the thread-locals only inside functions that are never inlined (S4).
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+
+use super::state::EXTRAS;
+use super::{Context, ContextId, Home, Tagged, Tokens, Traits, Vacant, locals, pool};
+use crate::stack;
+use crate::sys::clock::{self, Nanos};
+use crate::sys::futex;
+
+thread_local! {
+    /// The thread or task that this kernel thread is running, tagged with its traits.
+    static RUNNING: Cell<Option<Tagged>> = const { Cell::new(None) };
+    /// The context that stands for the kernel thread itself, made on first use.
+    static OWN: Cell<Option<&'static Context>> = const { Cell::new(None) };
+    static OWN_RELEASE: ReleaseAtExit = const { ReleaseAtExit };
+}
+
+/// For a worker's loop only.
+#[inline(always)]
+pub(super) fn set(running: Option<Tagged>) {
+    RUNNING.set(running);
+}
+
+#[inline(never)]
+pub(super) fn replace(running: Option<Tagged>) -> Option<Tagged> {
+    RUNNING.replace(running)
+}
+
+/// The calling thread, task or kernel thread. It is valid only within the call that asked for it.
+#[derive(Clone, Copy)]
+pub(crate) struct Current(Tagged, PhantomData<*const ()>);
+
+#[inline(never)]
+pub(crate) fn get() -> Current {
+    Current(RUNNING.get().unwrap_or_else(kernel_thread), PhantomData)
+}
+
+#[cold]
+fn kernel_thread() -> Tagged {
+    let context = OWN.get().unwrap_or_else(|| {
+        // This fails late in the thread's exit, and then one context is lost.
+        let _ = OWN_RELEASE.try_with(|_| ());
+        pool::take_vacant().kernel_thread()
+    });
+    OWN.set(Some(context));
+    Tagged::new(context, Traits::KERNEL.0)
+}
+
+struct ReleaseAtExit;
+
+impl Drop for ReleaseAtExit {
+    fn drop(&mut self) {
+        let Some(context) = OWN.get() else { return };
+        // `exit` runs destructors too, and may be called from within a borrow of a local. Nothing
+        // returns from it to that borrow, though another thread might hold one.
+        // SAFETY: C3; the kernel thread is ending.
+        if unsafe { locals::any_borrowed(context) } {
+            return;
+        }
+        // SAFETY: C3, and no local is borrowed.
+        unsafe { locals::drop_all(context) };
+        OWN.set(None);
+        // SAFETY: C7; it never had a `Joiner`.
+        if let Some(vacant) = unsafe { Vacant::reclaim(context) } {
+            pool::release(vacant);
+        }
+    }
+}
+
+impl Current {
+    #[inline(always)]
+    fn context(self) -> &'static Context {
+        self.0.context()
+    }
+
+    #[inline(always)]
+    pub(crate) fn id(self) -> ContextId {
+        ContextId::of(self.context())
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_task(self) -> bool {
+        Traits(self.0.tag()).is_task()
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_kernel_thread(self) -> bool {
+        Traits(self.0.tag()).has(Traits::KERNEL)
+    }
+
+    pub(crate) fn name(self) -> Option<Arc<String>> {
+        // SAFETY: C3; it is running.
+        unsafe { self.context().name() }
+    }
+
+    /// False if no local has been made, which is found without touching the cold line.
+    #[inline(always)]
+    pub(crate) fn may_have_locals(self) -> bool {
+        self.context().state.load().has(EXTRAS)
+    }
+
+    /// Lends this context's value for `key`, which `init` makes on first use.
+    pub(crate) fn with_local<T: Send + 'static, R>(
+        self,
+        key: usize,
+        init: fn() -> T,
+        borrower: impl FnOnce(&T) -> R,
+    ) -> R {
+        // SAFETY: C3; the caller is the code that this context is running.
+        unsafe { locals::with(self.context(), key, init, borrower) }
+    }
+
+    /// Consumes whichever of `tokens` have arrived, and returns them.
+    #[inline(always)]
+    pub(crate) fn take(self, tokens: Tokens) -> Tokens {
+        self.context().state.take(tokens)
+    }
+
+    /// Gives up the worker, or the CPU, until one of `tokens` has arrived. With one token, the
+    /// wake-up may have consumed it already.
+    #[inline(always)]
+    pub(crate) fn pause(self, tokens: Tokens) {
+        if self.is_kernel_thread() {
+            self.sleep_in_kernel(tokens, clock::NEVER);
+        } else {
+            stack::suspend(tokens.0);
+        }
+    }
+
+    /// As [`pause`](Self::pause), for a kernel thread, and with a deadline.
+    #[inline(never)]
+    pub(crate) fn sleep_in_kernel(self, tokens: Tokens, deadline: Nanos) {
+        let Context { state, cold, .. } = self.context();
+        if !state.park(tokens, Traits::KERNEL, Home(0)) {
+            return;
+        }
+        loop {
+            let wake_ups = cold.futex.load(Acquire);
+            if state.load().waits() == Tokens::NONE {
+                return;
+            }
+            match clock::until(deadline) {
+                Some(left) if left.is_zero() => drop(state.seize(|_| true)),
+                left => futex::wait(&cold.futex, wake_ups, left),
+            }
+        }
+    }
+}
+
+/// Lets other work on this worker run. Returns false, at once, if the caller is not on a fiber.
+#[inline(always)]
+pub(crate) fn yield_fiber() -> bool {
+    stack::suspend(Tokens::NONE.0)
+}

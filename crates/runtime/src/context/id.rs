@@ -1,0 +1,110 @@
+//! Naming one generation of a context, and waking it.
+
+use std::ptr::{self, NonNull};
+
+use super::state::{ABORT, DONE};
+use super::{Context, Home, Runnable, Tagged, Tokens, Traits};
+use crate::primitives::atomic::Ordering::{Relaxed, Release};
+use crate::sys::futex;
+
+/// One thread or task, for ever: it stays harmless after the work has ended.
+#[derive(Clone, Copy)]
+pub(crate) struct ContextId {
+    pub(crate) context: &'static Context,
+    pub(crate) generation: u32,
+}
+
+/// A context that a wake-up has made runnable, and the worker that it parked on.
+#[must_use = "the context runs only if it is queued"]
+pub(crate) struct Woken {
+    pub(crate) runnable: Runnable,
+    pub(crate) home: Home,
+}
+
+impl ContextId {
+    #[inline]
+    pub(super) fn of(context: &'static Context) -> ContextId {
+        ContextId { context, generation: context.state.load().generation() }
+    }
+
+    #[inline]
+    pub(crate) fn wake(self, token: Tokens) -> Option<Woken> {
+        wake(self.context, |generation| generation == self.generation, token, 0)
+    }
+
+    /// Has a task dropped at its next turn.
+    pub(crate) fn abort(self) -> Option<Woken> {
+        wake(self.context, |generation| generation == self.generation, Tokens::WAKE, ABORT)
+    }
+
+    pub(crate) fn is_finished(self) -> bool {
+        let state = self.context.state.load();
+        state.has(DONE) || state.generation() != self.generation
+    }
+
+    /// The worker that this thread is bound to, once it has blocked there.
+    #[inline]
+    pub(crate) fn signal_route(self) -> Option<Home> {
+        let route = self.context.cold.signal_route.load(Relaxed);
+        (route >> 16 == u64::from(self.generation)).then_some(Home(route as u16))
+    }
+
+    #[inline]
+    pub(super) fn set_signal_route(self, home: Home) {
+        if self.signal_route().is_none() {
+            let route = u64::from(self.generation) << 16 | u64::from(home.0);
+            self.context.cold.signal_route.store(route, Relaxed);
+        }
+    }
+
+    /// The id in one word, for a `Waker`. Only 16 bits of the generation fit, so one in 65,536
+    /// stale wake-ups reaches a later thread or task, which sees a spurious one.
+    #[inline]
+    pub(crate) fn to_word(self) -> *const () {
+        Tagged::new(self.context, self.generation as u16).0.as_ptr().cast()
+    }
+
+    /// # Safety
+    /// `word` came from [`to_word`](Self::to_word).
+    #[inline]
+    pub(crate) unsafe fn wake_word(word: *const (), token: Tokens) -> Option<Woken> {
+        // SAFETY: C1; the word is a `Tagged`.
+        let tagged = Tagged(unsafe { NonNull::new_unchecked(word.cast_mut().cast()) });
+        wake(tagged.context(), |generation| generation as u16 == tagged.tag(), token, 0)
+    }
+}
+
+#[inline]
+fn wake(
+    context: &'static Context,
+    is_meant: impl Fn(u32) -> bool,
+    token: Tokens,
+    flags: u64,
+) -> Option<Woken> {
+    let parked = context.state.wake(is_meant, token, flags)?;
+    if parked.traits().has(Traits::KERNEL) {
+        context.cold.futex.fetch_add(1, Release);
+        futex::wake(&context.cold.futex);
+        return None;
+    }
+    // SAFETY: C3; this call cleared the wait bits.
+    let runnable = unsafe { Runnable::new(context, parked.traits()) };
+    Some(Woken { runnable, home: parked.home() })
+}
+
+impl PartialEq for ContextId {
+    fn eq(&self, other: &ContextId) -> bool {
+        ptr::eq(self.context, other.context) && self.generation == other.generation
+    }
+}
+
+impl Eq for ContextId {}
+
+impl std::fmt::Debug for ContextId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:p}.{}", self.context, self.generation)
+    }
+}
+
+// Every change to a context is one atomic step, so a panic cannot leave one half made.
+impl std::panic::RefUnwindSafe for Context {}

@@ -1,0 +1,166 @@
+//! A closure or a future with its type erased, and the code that runs it to an outcome.
+
+use std::any::Any;
+use std::mem::MaybeUninit;
+use std::panic::{self, AssertUnwindSafe};
+use std::pin::Pin;
+use std::ptr;
+use std::task::{self, Poll};
+
+use super::Context;
+use super::join::{Ending, finish};
+use crate::unwind::contain;
+
+pub(crate) type Outcome<T> = Result<T, Failure>;
+
+pub(crate) enum Failure {
+    Panicked(Box<dyn Any + Send>),
+    Cancelled,
+}
+
+/// An entry point and its argument. Copying one copies no right to use it: that is the
+/// [`Runnable`](super::Runnable)'s.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Job {
+    pub(super) entry: &'static Entry,
+    pub(super) payload: Payload,
+}
+
+/// Each function needs the rights of C3, over a context whose payload has the entry's type.
+pub(super) struct Entry {
+    /// For a thread. The payload is passed apart, because it may be a copy from a lane.
+    pub(super) run: unsafe fn(&'static Context, *const Payload) -> Ending,
+    /// For a task.
+    pub(super) poll: unsafe fn(&'static Context, &mut task::Context<'_>) -> Poll<Ending>,
+    /// For a task, or a thread that has not started.
+    pub(super) cancel: unsafe fn(&'static Context) -> Ending,
+}
+
+const NO_ENTRY: Entry = Entry {
+    run: |_, _| unreachable!("not a thread"),
+    poll: |_, _| unreachable!("not a task"),
+    cancel: |_| unreachable!("no job"),
+};
+
+impl Job {
+    pub(crate) const EMPTY: Job = Job { entry: &NO_ENTRY, payload: Payload::EMPTY };
+
+    /// The same for all threads spawned with one type of closure.
+    #[inline(always)]
+    pub(crate) fn entry_point(&self) -> usize {
+        self.entry.run as usize
+    }
+}
+
+impl Entry {
+    #[inline(always)]
+    pub(super) fn of_thread<F: FnOnce() -> T, T>() -> &'static Entry {
+        &const { Entry { run: run::<F, T>, cancel: cancel::<F, T>, ..NO_ENTRY } }
+    }
+
+    #[inline(always)]
+    pub(super) fn of_task<F: Future>() -> &'static Entry {
+        &const { Entry { poll: poll::<F>, cancel: cancel::<F, F::Output>, ..NO_ENTRY } }
+    }
+}
+
+unsafe fn run<F: FnOnce() -> T, T>(context: &'static Context, payload: *const Payload) -> Ending {
+    // SAFETY: C3; the payload is an `F`, and no other copy of it will be used.
+    let outcome =
+        panic::catch_unwind(AssertUnwindSafe(|| unsafe { Payload::take::<F>(payload)() }));
+    // SAFETY: C3; the payload has been taken.
+    unsafe { finish(context, outcome.map_err(Failure::Panicked)) }
+}
+
+unsafe fn poll<F: Future>(context: &'static Context, cx: &mut task::Context<'_>) -> Poll<Ending> {
+    let polled = panic::catch_unwind(AssertUnwindSafe(|| {
+        // SAFETY: C3; the payload is an `F`, which stays where it is (C1) until it is dropped.
+        context.with_payload(|payload| unsafe {
+            Pin::new_unchecked(&mut *Payload::place::<F>(payload)).poll(cx)
+        })
+    }));
+    let outcome = match polled {
+        Ok(Poll::Pending) => return Poll::Pending,
+        Ok(Poll::Ready(value)) => Ok(value),
+        Err(payload) => Err(Failure::Panicked(payload)),
+    };
+    // SAFETY: C3; the payload is still an `F`.
+    Poll::Ready(unsafe { replace_with_outcome::<F, _>(context, outcome) })
+}
+
+unsafe fn cancel<F, T>(context: &'static Context) -> Ending {
+    // SAFETY: C3; the payload is an `F`.
+    unsafe { replace_with_outcome::<F, T>(context, Err(Failure::Cancelled)) }
+}
+
+#[inline(always)]
+unsafe fn replace_with_outcome<F, T>(context: &'static Context, outcome: Outcome<T>) -> Ending {
+    // SAFETY: C3; the caller vouches that the payload is an `F`.
+    contain(|| context.with_payload(|payload| unsafe { Payload::drop_in_place::<F>(payload) }));
+    // SAFETY: C3; the payload has been dropped.
+    unsafe { finish(context, outcome) }
+}
+
+impl Context {
+    #[inline(always)]
+    pub(super) fn with_payload<R>(&self, access: impl FnOnce(*mut Payload) -> R) -> R {
+        // SAFETY: C1; this only computes the field's address.
+        self.job.with_mut(|job| access(unsafe { &raw mut (*job).payload }))
+    }
+}
+
+/// Room for any value: in place if it fits, and otherwise in a box.
+///
+/// For each function, the caller has the sole use of the payload, and it holds a `T` or, for
+/// `put`, nothing.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(super) struct Payload([MaybeUninit<usize>; 5]);
+
+impl Payload {
+    const EMPTY: Payload = Payload([MaybeUninit::uninit(); 5]);
+
+    const fn fits<T>() -> bool {
+        size_of::<T>() <= size_of::<Payload>() && align_of::<T>() <= align_of::<Payload>()
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn put<T>(payload: *mut Payload, value: T) {
+        // SAFETY: the caller's right (C2 or C3), and whichever is written fits.
+        unsafe {
+            if Self::fits::<T>() {
+                payload.cast::<T>().write(value);
+            } else {
+                payload.cast::<*mut T>().write(Box::into_raw(Box::new(value)));
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn take<T>(payload: *const Payload) -> T {
+        // SAFETY: the caller's right (C3 or C4); this undoes `put`.
+        unsafe {
+            if Self::fits::<T>() {
+                payload.cast::<T>().read()
+            } else {
+                *Box::from_raw(payload.cast::<*mut T>().read())
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn place<T>(payload: *mut Payload) -> *mut T {
+        // SAFETY: the caller's right (C3); `put` left a pointer here.
+        if Self::fits::<T>() { payload.cast() } else { unsafe { payload.cast::<*mut T>().read() } }
+    }
+
+    #[inline(always)]
+    unsafe fn drop_in_place<T>(payload: *mut Payload) {
+        // SAFETY: the caller's right (C3); this undoes `put`.
+        unsafe {
+            let value = Self::place::<T>(payload);
+            if Self::fits::<T>() { ptr::drop_in_place(value) } else { drop(Box::from_raw(value)) }
+        }
+    }
+}

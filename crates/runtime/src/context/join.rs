@@ -1,0 +1,227 @@
+//! Handing the outcome from work that ends to whoever waits for it.
+
+use std::marker::PhantomData;
+use std::mem;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+
+use super::job::Payload;
+use super::state::{ABANDONED, DONE, EXTRAS, HANDLE, State, WAKER};
+use super::{Context, ContextId, Failure, Outcome, Vacant, locals};
+use crate::sys::arch::prefetch_for_write;
+use crate::unwind::contain;
+
+/// What is left to do once work has ended. A thread leaves this to its worker, because code that
+/// blocks must not run on a context that is done.
+#[derive(Clone, Copy)]
+#[repr(u8)]
+pub(super) enum Ending {
+    Nothing,
+    WakeJoiner,
+    Vacate,
+}
+
+/// What the end of some work leaves in the scheduler's hands.
+#[must_use]
+#[derive(Default)]
+pub(crate) struct Ended {
+    pub(crate) joiner: Option<Waker>,
+    pub(crate) vacant: Option<Vacant>,
+}
+
+/// Drops the locals, then publishes the outcome, or drops it if nobody can ask for it.
+///
+/// # Safety
+/// The caller has the rights of C3, the payload is empty, and `T` is the `Joiner`'s.
+#[inline(always)]
+pub(super) unsafe fn finish<T>(context: &'static Context, outcome: Outcome<T>) -> Ending {
+    if context.state.load().has(EXTRAS) {
+        // SAFETY: C3; the work has returned, so no local is borrowed.
+        unsafe { locals::drop_all(context) };
+    }
+    // SAFETY: C3.
+    context.with_payload(|payload| unsafe { Payload::put(payload, outcome) });
+    match context.state.finish() {
+        Ok(before) if before.has(WAKER) => Ending::WakeJoiner,
+        Ok(_) => Ending::Nothing,
+        Err(_) => {
+            // SAFETY: C3 still holds, as `DONE` was not set.
+            let outcome = unsafe { take_outcome::<T>(context) };
+            contain(|| drop(outcome));
+            if context.state.load().has(EXTRAS) {
+                // SAFETY: as above; the outcome's destructor may have made more.
+                unsafe { locals::drop_all(context) };
+            }
+            Ending::Vacate
+        }
+    }
+}
+
+/// Reports a started thread as cancelled, and leaves all that it owns in place for ever.
+///
+/// # Safety
+/// The caller gives up the rights of C3.
+pub(super) unsafe fn abandon(context: &'static Context) -> Ending {
+    let before = context.state.set(DONE | ABANDONED);
+    if before.has(WAKER) { Ending::WakeJoiner } else { Ending::Nothing }
+}
+
+impl Ending {
+    #[inline(always)]
+    pub(super) fn from_byte(byte: u8) -> Ending {
+        match byte {
+            1 => Ending::WakeJoiner,
+            2 => Ending::Vacate,
+            _ => Ending::Nothing,
+        }
+    }
+
+    /// # Safety
+    /// This is the ending that `context` just came to, and it is completed once.
+    #[inline(always)]
+    pub(super) unsafe fn complete(self, context: &'static Context) -> Ended {
+        match self {
+            Ending::Nothing => Ended::default(),
+            // SAFETY: C7; there was no `Joiner`, and so no waker.
+            Ending::Vacate => Ended { joiner: None, vacant: unsafe { Vacant::reclaim(context) } },
+            Ending::WakeJoiner => {
+                // SAFETY: C5; the caller set `DONE` while `WAKER` was set.
+                let joiner = context.cold.joiner.with_mut(|waker| unsafe { (*waker).take() });
+                let is_last = !context.state.clear(WAKER).has(HANDLE);
+                // SAFETY: C7.
+                let vacant = if is_last { unsafe { Vacant::reclaim(context) } } else { None };
+                Ended { joiner, vacant }
+            }
+        }
+    }
+}
+
+/// # Safety
+/// The caller owns the payload (C3 or C4), and it holds an `Outcome<T>`.
+#[inline(always)]
+unsafe fn take_outcome<T>(context: &Context) -> Outcome<T> {
+    // SAFETY: the caller's promise.
+    context.with_payload(|payload| unsafe { Payload::take(payload) })
+}
+
+/// The right to a context's outcome. It has no destructor: one that is neither polled to the end
+/// nor released leaks its context.
+#[must_use]
+pub(crate) struct Joiner<T> {
+    context: &'static Context,
+    outcome: PhantomData<T>,
+}
+
+// SAFETY: C4; the outcome is reached only by value.
+unsafe impl<T: Send> Sync for Joiner<T> {}
+impl<T> Unpin for Joiner<T> {}
+
+impl<T> Joiner<T> {
+    /// # Safety
+    /// `HANDLE` was just set, and the context's outcome will be a `T` (C4).
+    #[inline(always)]
+    pub(super) unsafe fn new(context: &'static Context) -> Joiner<T> {
+        Joiner { context, outcome: PhantomData }
+    }
+
+    pub(crate) fn id(&self) -> ContextId {
+        ContextId::of(self.context)
+    }
+
+    pub(crate) fn name(&self) -> Option<Arc<String>> {
+        // SAFETY: C7; `HANDLE` is set.
+        unsafe { self.context.name() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_finished(&self) -> bool {
+        self.context.state.load().has(DONE)
+    }
+
+    /// Ready once the work has ended; until then `waker` is kept, in place of any earlier one.
+    #[inline]
+    pub(crate) fn poll_finished(&mut self, waker: &Waker) -> Poll<()> {
+        if self.withdraw_waker().is_err() {
+            return Poll::Ready(());
+        }
+        let (slot, waker) = (&self.context.cold.joiner, waker.clone());
+        // SAFETY: C5; `WAKER` is clear.
+        slot.with_mut(|slot| unsafe { slot.write(Some(waker)) });
+        if self.context.state.toggle_unless_done(WAKER).is_ok() {
+            return Poll::Pending;
+        }
+        // SAFETY: C5; `WAKER` is still clear.
+        drop(slot.with_mut(|slot| unsafe { (*slot).take() }));
+        Poll::Ready(())
+    }
+
+    /// Fails, with the state, if the work has ended.
+    #[inline(always)]
+    fn withdraw_waker(&mut self) -> Result<(), State> {
+        let state = self.context.state.load();
+        if state.has(DONE) {
+            return Err(state);
+        }
+        if state.has(WAKER) {
+            self.context.state.toggle_unless_done(WAKER)?;
+            // SAFETY: C5; `WAKER` is now clear.
+            drop(self.context.cold.joiner.with_mut(|slot| unsafe { (*slot).take() }));
+        }
+        Ok(())
+    }
+
+    /// Lets go of the context. Returns the outcome if the work has ended, and the context if this
+    /// was the last claim on it.
+    #[inline]
+    pub(crate) fn release(mut self) -> (Option<Outcome<T>>, Option<Vacant>) {
+        let context = self.context;
+        let detached =
+            self.withdraw_waker().and_then(|()| context.state.toggle_unless_done(HANDLE));
+        let Err(done) = detached else { return (None, None) };
+        if done.has(ABANDONED) {
+            return (Some(Err(Failure::Cancelled)), None);
+        }
+        // SAFETY: C4.
+        let outcome = unsafe { take_outcome(context) };
+        let is_last = !done.has(WAKER) || !context.state.clear(HANDLE).has(WAKER);
+        // SAFETY: C7.
+        (Some(outcome), if is_last { unsafe { Vacant::reclaim(context) } } else { None })
+    }
+
+    /// Forgets the type, so that the release can be put off. Refuses where the delay would show:
+    /// if the value has a destructor.
+    #[inline(always)]
+    pub(crate) fn defer(self) -> Result<Detached, Joiner<T>> {
+        unsafe fn release<T>(context: &'static Context) -> Option<Vacant> {
+            // SAFETY: C4; this is the `Joiner` that `defer` took apart. Only a scope's outcome can
+            // borrow, and that has a destructor.
+            let (outcome, vacant) = unsafe { Joiner::<T>::new(context) }.release();
+            contain(|| drop(outcome));
+            vacant
+        }
+        if mem::needs_drop::<T>() {
+            return Err(self);
+        }
+        Ok(Detached { context: self.context, release: release::<T> })
+    }
+}
+
+/// A [`Joiner`] whose owner has lost interest.
+pub(crate) struct Detached {
+    context: &'static Context,
+    release: unsafe fn(&'static Context) -> Option<Vacant>,
+}
+
+impl Detached {
+    #[inline]
+    pub(crate) fn prefetch(&self) {
+        prefetch_for_write(self.context);
+    }
+
+    /// May drop a panic's payload, which is user code.
+    #[inline]
+    pub(crate) fn release(self) -> Option<Vacant> {
+        // SAFETY: C4; `Joiner::defer` paired the two.
+        unsafe { (self.release)(self.context) }
+    }
+}

@@ -1,0 +1,133 @@
+//! Where contexts come from and go back to. The pool serves every runtime in the process.
+//!
+//! A worker keeps a stack of its own, and trades whole batches with the others through a lock-free
+//! depot. Only a change in the total, or a thread that is no worker, takes the lock.
+
+use std::sync::{LazyLock, Mutex};
+
+use crossbeam_queue::ArrayQueue;
+
+use super::{Context, Home, Runnable, Tagged, Traits, Vacant, Woken};
+use crate::primitives::lock;
+
+const BATCH: usize = 64;
+const DEPOT_BATCHES: usize = 256;
+const CHUNK: usize = 512;
+/// A context that another core freed is fetched this many spawns before it is needed.
+const PREFETCH_DISTANCE: usize = 4;
+
+static ARENA: Mutex<Arena> = Mutex::new(Arena { chunks: Vec::new(), vacant: Vec::new() });
+static DEPOT: LazyLock<Depot> = LazyLock::new(|| Depot {
+    full: ArrayQueue::new(DEPOT_BATCHES),
+    empty: ArrayQueue::new(DEPOT_BATCHES),
+});
+
+struct Arena {
+    chunks: Vec<&'static [Context]>,
+    vacant: Vec<Vacant>,
+}
+
+struct Depot {
+    full: ArrayQueue<Vec<Vacant>>,
+    /// Spent batches, kept so that trading does not allocate.
+    empty: ArrayQueue<Vec<Vacant>>,
+}
+
+impl Arena {
+    fn take(&mut self) -> Vacant {
+        if self.vacant.is_empty() {
+            match DEPOT.full.pop() {
+                Some(batch) => self.vacant.extend(batch),
+                None => self.grow(),
+            }
+        }
+        self.vacant.pop().expect("a batch or a chunk was just added")
+    }
+
+    fn grow(&mut self) {
+        let chunk: &'static [Context] =
+            (0..CHUNK).map(|_| Context::new()).collect::<Vec<_>>().leak();
+        let end = chunk.as_ptr_range().end.addr();
+        assert!(end >> Tagged::SHIFT == 0, "the allocator uses the top 16 bits of addresses");
+        self.chunks.push(chunk);
+        // SAFETY: C2; the contexts are new.
+        self.vacant.extend(chunk.iter().rev().map(|context| unsafe { Vacant::new(context) }));
+    }
+}
+
+pub(crate) fn take_vacant() -> Vacant {
+    lock(&ARENA).take()
+}
+
+pub(crate) fn release(vacant: Vacant) {
+    lock(&ARENA).vacant.push(vacant);
+}
+
+/// Ends the wait of each context that is parked and `is_wanted`. It reads every context, which
+/// spares spawn and exit the upkeep of a list that only shutdown needs.
+pub(crate) fn seize_parked(is_wanted: impl Fn(Home, Traits) -> bool) -> Vec<Woken> {
+    let chunks = lock(&ARENA).chunks.clone();
+    let seize = |context: &'static Context| {
+        let parked = context.state.seize(|state| {
+            !state.traits().has(Traits::KERNEL) && is_wanted(state.home(), state.traits())
+        })?;
+        // SAFETY: C3; this call cleared the wait bits.
+        let runnable = unsafe { Runnable::new(context, parked.traits()) };
+        Some(Woken { runnable, home: parked.home() })
+    };
+    chunks.into_iter().flatten().filter_map(seize).collect()
+}
+
+/// One worker's vacant contexts, the most recently used on top.
+pub(crate) struct ContextCache(Vec<Vacant>);
+
+impl ContextCache {
+    pub(crate) fn new() -> ContextCache {
+        ContextCache(Vec::with_capacity(2 * BATCH))
+    }
+
+    #[inline(always)]
+    pub(crate) fn take(&mut self) -> Vacant {
+        if let Some(soon) = self.0.get(self.0.len().wrapping_sub(1 + PREFETCH_DISTANCE)) {
+            soon.prefetch();
+        }
+        self.0.pop().unwrap_or_else(|| self.refill())
+    }
+
+    #[inline(always)]
+    pub(crate) fn put(&mut self, vacant: Vacant) {
+        if self.0.len() == 2 * BATCH {
+            self.spill();
+        }
+        self.0.push(vacant);
+    }
+
+    #[cold]
+    fn refill(&mut self) -> Vacant {
+        if let Some(mut batch) = DEPOT.full.pop() {
+            self.0.append(&mut batch);
+            let _ = DEPOT.empty.push(batch);
+        } else {
+            let mut arena = lock(&ARENA);
+            self.0.extend((0..BATCH).map(|_| arena.take()));
+        }
+        self.0.iter().rev().take(1 + PREFETCH_DISTANCE).for_each(Vacant::prefetch);
+        self.0.pop().expect("a batch was just added")
+    }
+
+    #[cold]
+    fn spill(&mut self) {
+        let mut batch = DEPOT.empty.pop().unwrap_or_default();
+        batch.extend(self.0.drain(..BATCH));
+        if let Err(mut batch) = DEPOT.full.push(batch) {
+            lock(&ARENA).vacant.append(&mut batch);
+            let _ = DEPOT.empty.push(batch);
+        }
+    }
+}
+
+impl Drop for ContextCache {
+    fn drop(&mut self) {
+        lock(&ARENA).vacant.append(&mut self.0);
+    }
+}

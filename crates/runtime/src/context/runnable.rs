@@ -1,0 +1,267 @@
+//! The right to run a context, and all that can be done with it.
+
+use std::ptr::NonNull;
+use std::task::{self, Poll, Waker};
+
+use super::job::Payload;
+use super::join::{self, Ending};
+use super::state::ABORT;
+use super::{Context, ContextId, Ended, Home, Job, Tagged, Tokens, Traits, current};
+use crate::primitives::atomic::AtomicPtr;
+use crate::stack::{Fiber, StackSize, Step, Suspended};
+use crate::sys::arch::prefetch_for_write;
+
+/// The one capability of C3. It is a single word, and has no destructor: dropping it leaks.
+#[must_use = "the context runs only if it is queued"]
+pub(crate) struct Runnable(Tagged);
+
+/// How a thread's turn ended.
+pub(crate) enum Ran {
+    /// With what the thread waits for: nothing, if it only yielded.
+    Paused(Runnable, Tokens),
+    Ended(Ended, Fiber),
+}
+
+/// Queueing.
+impl Runnable {
+    /// # Safety
+    /// C3 gives the caller this context, and `traits` describe it.
+    #[inline(always)]
+    pub(super) unsafe fn new(context: &'static Context, traits: Traits) -> Runnable {
+        Runnable(Tagged::new(context, traits.0))
+    }
+
+    #[inline(always)]
+    pub(crate) fn into_raw(self) -> *mut Context {
+        self.0.0.as_ptr()
+    }
+
+    /// # Safety
+    /// `raw` came from [`into_raw`](Self::into_raw), and only one `Runnable` made from it is used.
+    #[inline(always)]
+    pub(crate) unsafe fn from_raw(raw: *mut Context) -> Runnable {
+        // SAFETY: C3; the caller's promise.
+        Runnable(Tagged(unsafe { NonNull::new_unchecked(raw) }))
+    }
+
+    /// # Safety
+    /// `raw` came from [`into_raw`](Self::into_raw), or is a context's plain address.
+    #[inline(always)]
+    pub(crate) unsafe fn context_of(raw: *mut Context) -> &'static Context {
+        // SAFETY: C1; the caller's promise.
+        Tagged(unsafe { NonNull::new_unchecked(raw) }).context()
+    }
+
+    #[inline(always)]
+    pub(crate) fn traits(&self) -> Traits {
+        Traits(self.0.tag())
+    }
+
+    #[inline(always)]
+    pub(crate) fn id(&self) -> ContextId {
+        ContextId::of(self.context())
+    }
+
+    /// The word by which an intrusive list may link this context to the next.
+    #[inline(always)]
+    pub(crate) fn link(&self) -> &'static AtomicPtr<Context> {
+        &self.context().next
+    }
+
+    #[inline(always)]
+    pub(crate) fn prefetch(&self) {
+        prefetch_for_write(self.context());
+    }
+
+    pub(crate) fn settled(self) -> Runnable {
+        self.with(Traits::SETTLED)
+    }
+
+    /// Gives up the right to run until one of `waits` arrives, unless one has.
+    #[inline(always)]
+    pub(crate) fn park(self, waits: Tokens, home: Home) -> Option<Runnable> {
+        if waits.has(Tokens::SIGNAL) && self.traits().has(Traits::PINNED) {
+            self.id().set_signal_route(home);
+        }
+        (!self.context().state.park(waits, self.traits(), home)).then_some(self)
+    }
+
+    #[inline(always)]
+    fn context(&self) -> &'static Context {
+        self.0.context()
+    }
+
+    #[inline(always)]
+    fn with(self, more: Traits) -> Runnable {
+        Runnable(Tagged::new(self.context(), (self.traits() | more).0))
+    }
+
+    #[inline(always)]
+    fn is_unstarted_thread(&self) -> bool {
+        !self.traits().has(Traits::TASK | Traits::STARTED)
+    }
+}
+
+/// An unstarted thread, with a copy of its job that is at hand.
+pub(crate) struct Unstarted {
+    runnable: Runnable,
+    job: Job,
+}
+
+impl Unstarted {
+    /// # Safety
+    /// `job` is what [`Runnable::job`] gave for `runnable`, which has not run since.
+    #[inline(always)]
+    pub(crate) unsafe fn new(runnable: Runnable, job: Job) -> Unstarted {
+        Unstarted { runnable, job }
+    }
+
+    #[inline(always)]
+    pub(crate) fn runnable(&self) -> &Runnable {
+        &self.runnable
+    }
+
+    #[inline(always)]
+    pub(crate) fn into_runnable(self) -> Runnable {
+        self.runnable
+    }
+
+    #[inline(always)]
+    pub(crate) fn entry_point(&self) -> usize {
+        self.job.entry_point()
+    }
+
+    #[inline(always)]
+    pub(crate) fn stack_size(&self) -> Option<StackSize> {
+        let cold = &self.runnable.context().cold;
+        // SAFETY: C6.
+        let read = || cold.stack_size.with(|size| unsafe { *size });
+        self.runnable.traits().has(Traits::CUSTOM).then(read).flatten()
+    }
+
+    /// Runs the thread on `fiber` until it pauses or ends. Unless the thread has a name, the
+    /// context is not read before the closure begins.
+    #[inline(always)]
+    pub(crate) fn start(self, mut fiber: Fiber) -> Ran {
+        let Unstarted { runnable, job } = self;
+        let (context, traits) = (runnable.context(), runnable.traits());
+        // SAFETY: C3 keeps the context from becoming vacant.
+        fiber.set_name(if traits.has(Traits::CUSTOM) { unsafe { context.name() } } else { None });
+        let pin = if traits.has(Traits::MOVABLE) { Traits::STARTED } else { Traits::PINNED };
+        let runnable = runnable.with(Traits::STARTED | pin);
+        current::set(Some(runnable.0));
+        // SAFETY: C3; `STARTED` keeps the context's own copy of the closure from being used.
+        let step = fiber.start(move || unsafe { (job.entry.run)(context, &job.payload) } as u8);
+        runnable.after_turn(step)
+    }
+
+    /// Runs the thread to its end on the caller's own stack, as part of the kernel thread.
+    pub(crate) fn run_on_kernel_thread(self) -> Ended {
+        let runnable = self.runnable.with(Traits::STARTED | Traits::KERNEL);
+        let context = runnable.context();
+        let outer = current::replace(Some(runnable.0));
+        // SAFETY: C3.
+        let ending = unsafe { (self.job.entry.run)(context, &self.job.payload) };
+        current::replace(outer);
+        // SAFETY: the ending is this context's (C7).
+        unsafe { ending.complete(context) }
+    }
+}
+
+/// Running. Only a worker's loop calls `resume` and `poll`.
+impl Runnable {
+    /// A copy of the job, if this is a thread that has not started.
+    #[inline(always)]
+    pub(crate) fn job(&self) -> Option<Job> {
+        // SAFETY: C3.
+        self.is_unstarted_thread().then(|| self.context().job.with(|job| unsafe { *job }))
+    }
+
+    #[inline(always)]
+    pub(crate) fn into_unstarted(self) -> Result<Unstarted, Runnable> {
+        match self.job() {
+            Some(job) => Ok(Unstarted { runnable: self, job }),
+            None => Err(self),
+        }
+    }
+
+    /// Continues a started thread until it pauses or ends.
+    #[inline(always)]
+    pub(crate) fn resume(self) -> Ran {
+        assert!(self.traits().is_started_thread());
+        // SAFETY: C3; a started thread that is not running has its fiber in the payload.
+        let fiber: Suspended = self.context().with_payload(|at| unsafe { Payload::take(at) });
+        current::set(Some(self.0));
+        self.after_turn(fiber.resume())
+    }
+
+    #[inline(always)]
+    fn after_turn(mut self, step: Step) -> Ran {
+        current::set(None);
+        let context = self.context();
+        match step {
+            Step::Paused(mut fiber, waits) => {
+                if !self.traits().has(Traits::PINNED) {
+                    self = self.set_loose(&mut fiber);
+                }
+                // SAFETY: C3; the closure has left the payload, and no outcome has come.
+                context.with_payload(|payload| unsafe { Payload::put(payload, fiber) });
+                Ran::Paused(self, Tokens(waits))
+            }
+            // SAFETY: the byte is the ending that this context's entry returned (C7).
+            Step::Finished(fiber, ending) => unsafe {
+                Ran::Ended(Ending::from_byte(ending).complete(context), fiber)
+            },
+        }
+    }
+
+    #[inline(always)]
+    fn set_loose(self, fiber: &mut Suspended) -> Runnable {
+        // The count of panics in progress belongs to the kernel thread, and would be left behind.
+        if std::thread::panicking() {
+            return self.with(Traits::PINNED);
+        }
+        // SAFETY: S3; only a thread built with `movable` is started and not pinned.
+        unsafe { fiber.unbind() };
+        self
+    }
+
+    /// Polls a task once, or drops it if it was aborted.
+    #[inline(always)]
+    pub(crate) fn poll(self, waker: &Waker) -> Result<Ended, Runnable> {
+        assert!(self.traits().is_task());
+        let context = self.context();
+        context.state.take(Tokens::WAKE);
+        current::set(Some(self.0));
+        // SAFETY: C3; the payload of a task that has not ended is its future.
+        let polled = unsafe {
+            let entry = context.job.with(|job| (*job).entry);
+            if context.state.load().has(ABORT) {
+                Poll::Ready((entry.cancel)(context))
+            } else {
+                (entry.poll)(context, &mut task::Context::from_waker(waker))
+            }
+        };
+        current::set(None);
+        match polled {
+            // SAFETY: the ending is this context's (C7).
+            Poll::Ready(ending) => Ok(unsafe { ending.complete(context) }),
+            Poll::Pending => Err(self),
+        }
+    }
+
+    /// Ends the work without running any more of it. A closure or future is dropped. A started
+    /// thread cannot be, as others may borrow from its stack, so it is abandoned.
+    pub(crate) fn cancel(self) -> Ended {
+        let context = self.context();
+        // SAFETY: C3, and the traits say what the payload holds.
+        unsafe {
+            let ending = if self.traits().is_started_thread() {
+                join::abandon(context)
+            } else {
+                (context.job.with(|job| (*job).entry).cancel)(context)
+            };
+            ending.complete(context)
+        }
+    }
+}

@@ -1,0 +1,312 @@
+//! The state word, and every transition that it can make.
+//!
+//! ```text
+//!  63         38 37    25 24    12 11    6 5     3 2      0
+//! | generation  |  home  | traits | flags | waits | tokens |
+//! ```
+//!
+//! A context is *parked* while any wait bit is set. `home` and `traits` are meaningful only then:
+//! at other times the traits travel with the [`Runnable`](super::Runnable).
+
+use std::ops::BitOr;
+
+use arachne_policy::Class;
+
+use crate::primitives::atomic::AtomicU64;
+use crate::primitives::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+/// Reasons to wake. Each is remembered apart, so that waiting for one swallows no other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Tokens(pub(super) u8);
+
+impl Tokens {
+    pub(crate) const NONE: Tokens = Tokens(0);
+    /// The user's `signal`.
+    pub(crate) const SIGNAL: Tokens = Tokens(1);
+    /// The `Waker` of a task, or of a thread in `wait`.
+    pub(crate) const WAKE: Tokens = Tokens(2);
+    /// The runtime's own waits. Each checks its condition again, so a stray one is harmless.
+    pub(crate) const NOTIFY: Tokens = Tokens(4);
+
+    #[inline(always)]
+    pub(crate) fn has(self, other: Tokens) -> bool {
+        self.0 & other.0 != 0
+    }
+}
+
+impl BitOr for Tokens {
+    type Output = Tokens;
+
+    #[inline(always)]
+    fn bitor(self, other: Tokens) -> Tokens {
+        Tokens(self.0 | other.0)
+    }
+}
+
+/// What a scheduler needs to know of a context, so that it can queue one without reading it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Traits(pub(super) u16);
+
+impl Traits {
+    /// It stays on its worker.
+    pub(crate) const PINNED: Traits = Traits(1 << 6);
+    /// It was sent to its worker to spread long-lived threads, and is not to be sent on.
+    pub(crate) const SETTLED: Traits = Traits(1 << 7);
+    /// A thread that starting does not pin.
+    pub(super) const MOVABLE: Traits = Traits(1 << 8);
+    pub(super) const TASK: Traits = Traits(1 << 9);
+    pub(super) const STARTED: Traits = Traits(1 << 10);
+    /// It has a name or a stack size.
+    pub(super) const CUSTOM: Traits = Traits(1 << 11);
+    /// It runs on a kernel thread's own stack, and sleeps in the kernel.
+    pub(super) const KERNEL: Traits = Traits(1 << 12);
+    const BITS: u32 = 13;
+
+    #[inline(always)]
+    pub(crate) fn of(class: Class) -> Traits {
+        Traits((class.number() % Class::LIMIT).into())
+    }
+
+    #[inline(always)]
+    pub(crate) fn class(self) -> Class {
+        Class::new(self.0 as u8 % Class::LIMIT)
+    }
+
+    /// Whether it has any of `other`.
+    #[inline(always)]
+    pub(crate) fn has(self, other: Traits) -> bool {
+        self.0 & other.0 != 0
+    }
+
+    pub(crate) fn is_task(self) -> bool {
+        self.has(Traits::TASK)
+    }
+
+    pub(crate) fn is_started_thread(self) -> bool {
+        self.has(Traits::STARTED)
+    }
+
+    pub(crate) fn is_movable_thread(self) -> bool {
+        self.has(Traits::MOVABLE)
+    }
+}
+
+impl BitOr for Traits {
+    type Output = Traits;
+
+    #[inline(always)]
+    fn bitor(self, other: Traits) -> Traits {
+        Traits(self.0 | other.0)
+    }
+}
+
+/// A worker's number among all the workers of the process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Home(pub(crate) u16);
+
+impl Home {
+    const BITS: u32 = 13;
+    pub(crate) const LIMIT: usize = 1 << Self::BITS;
+
+    #[inline(always)]
+    pub(crate) fn index(self) -> usize {
+        self.0.into()
+    }
+}
+
+const WAITS_SHIFT: u32 = 3;
+const WAITS: u64 = 0b111 << WAITS_SHIFT;
+/// A task is to be dropped instead of polled.
+pub(super) const ABORT: u64 = 1 << 6;
+/// The work has ended, or the context is vacant.
+pub(super) const DONE: u64 = 1 << 7;
+/// With `DONE`: the thread was left unfinished at shutdown, and has no outcome.
+pub(super) const ABANDONED: u64 = 1 << 8;
+/// The `Joiner` exists.
+pub(super) const HANDLE: u64 = 1 << 9;
+/// The `Joiner` has left a waker.
+pub(super) const WAKER: u64 = 1 << 10;
+/// The cold line has a name or locals to clean up.
+pub(super) const EXTRAS: u64 = 1 << 11;
+const TRAITS_SHIFT: u32 = 12;
+const HOME_SHIFT: u32 = TRAITS_SHIFT + Traits::BITS;
+const GENERATION_SHIFT: u32 = HOME_SHIFT + Home::BITS;
+const PARKING: u64 = WAITS | ((1 << GENERATION_SHIFT) - (1 << TRAITS_SHIFT));
+
+#[derive(Clone, Copy)]
+pub(super) struct State(u64);
+
+impl State {
+    /// Whether it has any of `flags`.
+    #[inline(always)]
+    pub(super) fn has(self, flags: u64) -> bool {
+        self.0 & flags != 0
+    }
+
+    #[inline(always)]
+    pub(super) fn tokens(self) -> Tokens {
+        Tokens(self.0 as u8 & 0b111)
+    }
+
+    #[inline(always)]
+    pub(super) fn waits(self) -> Tokens {
+        Tokens(((self.0 & WAITS) >> WAITS_SHIFT) as u8)
+    }
+
+    #[inline(always)]
+    pub(super) fn traits(self) -> Traits {
+        Traits((self.0 >> TRAITS_SHIFT) as u16 % (1 << Traits::BITS))
+    }
+
+    #[inline(always)]
+    pub(super) fn home(self) -> Home {
+        Home((self.0 >> HOME_SHIFT) as u16 % (1 << Home::BITS))
+    }
+
+    #[inline(always)]
+    pub(super) fn generation(self) -> u32 {
+        (self.0 >> GENERATION_SHIFT) as u32
+    }
+}
+
+pub(super) struct AtomicState(AtomicU64);
+
+impl AtomicState {
+    pub(super) fn vacant() -> AtomicState {
+        AtomicState(AtomicU64::new(DONE))
+    }
+
+    #[inline(always)]
+    pub(super) fn load(&self) -> State {
+        State(self.0.load(Acquire))
+    }
+
+    /// Returns the state before the change, or the one that `next` declined to change.
+    #[inline(always)]
+    fn update(&self, mut next: impl FnMut(State) -> Option<u64>) -> Result<State, State> {
+        let mut seen = self.load();
+        loop {
+            let new = next(seen).ok_or(seen)?;
+            match self.0.compare_exchange_weak(seen.0, new, AcqRel, Acquire) {
+                Ok(_) => return Ok(seen),
+                Err(actual) => seen = State(actual),
+            }
+        }
+    }
+
+    /// Begins the generation. A plain store will do, as nobody writes to a state that is `DONE`.
+    #[inline(always)]
+    pub(super) fn occupy(&self, flags: u64) {
+        self.0.store(self.0.load(Relaxed) & !DONE | flags, Relaxed);
+    }
+
+    /// Ends the generation, and any token that lands meanwhile with it. Returns false if it was
+    /// the last: the context must then retire, so that no id is ever used twice.
+    #[inline(always)]
+    pub(super) fn vacate(&self, last: State) -> bool {
+        let next = (u64::from(last.generation()) + 1) << GENERATION_SHIFT;
+        if last.has(DONE) {
+            self.0.store(next | DONE, Release);
+        } else {
+            self.0.swap(next | DONE, Release);
+        }
+        next != 0
+    }
+
+    /// Parks until one of `waits` arrives. Returns false if one is here already.
+    #[inline(always)]
+    pub(super) fn park(&self, waits: Tokens, traits: Traits, home: Home) -> bool {
+        let parking = u64::from(waits.0) << WAITS_SHIFT
+            | u64::from(traits.0) << TRAITS_SHIFT
+            | u64::from(home.0 % (1 << Home::BITS)) << HOME_SHIFT;
+        self.update(|state| (!state.tokens().has(waits)).then_some(state.0 & !PARKING | parking))
+            .is_ok()
+    }
+
+    /// Delivers a token and sets `flags`, if the generation is the one meant. Returns the parked
+    /// state if this call ended the wait.
+    ///
+    /// It writes even if the token is there already: whoever takes the token must see all that
+    /// each of its senders did.
+    #[inline(always)]
+    pub(super) fn wake(
+        &self,
+        is_meant: impl Fn(u32) -> bool,
+        token: Tokens,
+        flags: u64,
+    ) -> Option<State> {
+        let before = self.update(|state| {
+            if state.has(DONE) || !is_meant(state.generation()) {
+                None
+            } else if state.waits() == token {
+                // The sleeper can have only this reason to wake, so it is spared taking the token.
+                Some(state.0 & !WAITS | flags)
+            } else if state.waits().has(token) {
+                Some(state.0 & !WAITS | u64::from(token.0) | flags)
+            } else {
+                Some(state.0 | u64::from(token.0) | flags)
+            }
+        });
+        before.ok().filter(|state| state.waits().has(token))
+    }
+
+    /// Ends a wait without a token, if the context is parked and `is_wanted`.
+    pub(super) fn seize(&self, is_wanted: impl Fn(State) -> bool) -> Option<State> {
+        self.update(|state| (state.has(WAITS) && is_wanted(state)).then_some(state.0 & !WAITS)).ok()
+    }
+
+    /// Consumes whichever of `wanted` have arrived, and returns them.
+    #[inline(always)]
+    pub(super) fn take(&self, wanted: Tokens) -> Tokens {
+        if !self.load().tokens().has(wanted) {
+            return Tokens::NONE;
+        }
+        Tokens(self.clear(wanted.0.into()).tokens().0 & wanted.0)
+    }
+
+    #[inline(always)]
+    pub(super) fn set(&self, flags: u64) -> State {
+        State(self.0.fetch_or(flags, AcqRel))
+    }
+
+    #[inline(always)]
+    pub(super) fn clear(&self, flags: u64) -> State {
+        State(self.0.fetch_and(!flags, AcqRel))
+    }
+
+    /// Sets `DONE`, unless there is no `Joiner` to hand the outcome to.
+    #[inline(always)]
+    pub(super) fn finish(&self) -> Result<State, State> {
+        self.update(|state| state.has(HANDLE).then_some(state.0 | DONE))
+    }
+
+    /// Inverts one of the `Joiner`'s flags, unless the work has ended.
+    #[inline(always)]
+    pub(super) fn toggle_unless_done(&self, flag: u64) -> Result<State, State> {
+        self.update(|state| (!state.has(DONE)).then_some(state.0 ^ flag))
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_generation_retires_the_context() {
+        let state = AtomicState(AtomicU64::new(u64::MAX << (GENERATION_SHIFT + 1)));
+        assert!(state.vacate(state.load()));
+        assert!(!state.vacate(state.load()));
+    }
+
+    #[test]
+    fn parking_keeps_every_field_apart() {
+        let state = AtomicState(AtomicU64::new(7 << GENERATION_SHIFT | HANDLE));
+        let (traits, home) = (Traits((1 << Traits::BITS) - 1), Home(Home::LIMIT as u16 - 1));
+        assert!(state.park(Tokens::SIGNAL, traits, home));
+        assert!(state.wake(|generation| generation == 6, Tokens::SIGNAL, 0).is_none());
+        assert!(state.wake(|_| true, Tokens::WAKE, 0).is_none());
+        let parked = state.wake(|generation| generation == 7, Tokens::SIGNAL, 0).unwrap();
+        assert_eq!((parked.traits(), parked.home()), (traits, home));
+        assert_eq!(state.take(Tokens::SIGNAL | Tokens::WAKE), Tokens::WAKE);
+    }
+}

@@ -1,0 +1,139 @@
+//! An unused context, and giving it work.
+
+use std::sync::Arc;
+
+use super::job::{Entry, Payload};
+use super::state::{ABANDONED, EXTRAS, HANDLE};
+use super::{Context, Joiner, Runnable, Traits};
+use crate::stack::StackSize;
+use crate::sys::arch::prefetch_for_write;
+
+/// The sole claim on an unused context (C2).
+pub(crate) struct Vacant(&'static Context);
+
+impl Vacant {
+    /// # Safety
+    /// The context is new, and this is its only `Vacant`.
+    pub(super) unsafe fn new(context: &'static Context) -> Vacant {
+        Vacant(context)
+    }
+
+    /// Ends a context's generation. Returns `None` if it must not be used again.
+    ///
+    /// # Safety
+    /// C7.
+    #[inline(always)]
+    pub(super) unsafe fn reclaim(context: &'static Context) -> Option<Vacant> {
+        let last = context.state.load();
+        if last.has(ABANDONED) {
+            return None;
+        }
+        if last.has(EXTRAS) {
+            // SAFETY: C2.
+            context.cold.name.with_mut(|name| unsafe { *name = None });
+        }
+        context.state.vacate(last).then_some(Vacant(context))
+    }
+
+    #[inline(always)]
+    pub(super) fn prefetch(&self) {
+        prefetch_for_write(self.0);
+    }
+
+    #[inline(always)]
+    pub(crate) fn thread<F, T>(
+        self,
+        traits: Traits,
+        options: ThreadOptions,
+        closure: F,
+    ) -> (Runnable, Joiner<T>)
+    where
+        F: FnOnce() -> T + Send + 'static,
+        T: Send + 'static,
+    {
+        // SAFETY: C8; nothing is borrowed.
+        unsafe { self.borrowing_thread(traits, options, closure) }
+    }
+
+    /// # Safety
+    /// C8.
+    #[inline(always)]
+    pub(crate) unsafe fn borrowing_thread<F, T>(
+        self,
+        mut traits: Traits,
+        options: ThreadOptions,
+        closure: F,
+    ) -> (Runnable, Joiner<T>)
+    where
+        F: FnOnce() -> T + Send,
+        T: Send,
+    {
+        let ThreadOptions { name, stack_size, movable } = options;
+        if movable.is_some() && !traits.has(Traits::PINNED) {
+            traits = traits | Traits::MOVABLE;
+        }
+        if name.is_some() || stack_size.is_some() {
+            traits = traits | Traits::CUSTOM;
+            // SAFETY: C2.
+            self.0.cold.name.with_mut(|slot| unsafe { *slot = name });
+            // SAFETY: C2.
+            self.0.cold.stack_size.with_mut(|slot| unsafe { *slot = stack_size });
+        }
+        // SAFETY: C3; the entry takes an `F` and leaves a `T`.
+        unsafe { self.occupy(traits, Entry::of_thread::<F, T>(), closure) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn task<F>(self, traits: Traits, future: F) -> (Runnable, Joiner<F::Output>)
+    where
+        F: Future<Output: Send> + Send + 'static,
+    {
+        // SAFETY: C3; the entry polls an `F` and leaves its output.
+        unsafe { self.occupy(traits | Traits::TASK, Entry::of_task::<F>(), future) }
+    }
+
+    /// Makes the context of a kernel thread that the runtime did not start.
+    pub(super) fn kernel_thread(self) -> &'static Context {
+        self.0.state.occupy(0);
+        self.0
+    }
+
+    #[inline(always)]
+    unsafe fn occupy<F, T>(
+        self,
+        traits: Traits,
+        entry: &'static Entry,
+        work: F,
+    ) -> (Runnable, Joiner<T>) {
+        let context = self.0;
+        context.state.occupy(if traits.has(Traits::CUSTOM) { HANDLE | EXTRAS } else { HANDLE });
+        // SAFETY: C2, which is exchanged for the two capabilities of C3 and C4.
+        unsafe {
+            context.job.with_mut(|job| {
+                (*job).entry = entry;
+                Payload::put(&raw mut (*job).payload, work);
+            });
+            (Runnable::new(context, traits), Joiner::new(context))
+        }
+    }
+}
+
+/// What a thread may have that a task may not.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct ThreadOptions {
+    pub(crate) name: Option<Arc<String>>,
+    pub(crate) stack_size: Option<StackSize>,
+    pub(crate) movable: Option<MayMove>,
+}
+
+/// Proof that a thread's author has made the promise of S3.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct MayMove(());
+
+impl MayMove {
+    /// # Safety
+    /// As for the public `Builder::movable`.
+    pub(crate) unsafe fn promise() -> MayMove {
+        MayMove(())
+    }
+}

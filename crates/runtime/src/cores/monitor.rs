@@ -1,0 +1,185 @@
+//! The thread that does what a worker in a long job cannot: measure it, and move its work.
+//!
+//! It ticks only while some worker is awake. Once all have slept for a while, it tells the policy
+//! so, and sleeps until a worker wakes it.
+
+use std::sync::Arc;
+use std::time::Duration;
+use std::{io, thread};
+
+use arachne_policy::Class;
+
+use super::Controller;
+use super::sampler::Sampler;
+use crate::context::Runnable;
+use crate::sched::{Activity, CoreControl, Layout, Phase, Role, Scheduler, Worker, steal, wake};
+use crate::sys::clock::{self, MICROSECOND, MILLISECOND, Nanos};
+
+/// The tick while a worker could get stuck with nobody else to notice. Each tick may take a busy
+/// worker's CPU for some microseconds, so at other times it is slower.
+const WATCHFUL_TICK: Nanos = MILLISECOND;
+const SLOW_TICK: Nanos = 5 * MILLISECOND;
+const STUCK: Nanos = 500 * MICROSECOND;
+const IDLE_AFTER: Nanos = 10 * MILLISECOND;
+const MOST_RESCUED: usize = 1024;
+
+pub(crate) struct Monitor {
+    scheduler: Arc<Scheduler>,
+    controller: Arc<Controller>,
+    samplers: Vec<Sampler>,
+    sampled_at: Nanos,
+    interval: Nanos,
+    turns: u64,
+    worked_at: Nanos,
+    idle_reported: bool,
+}
+
+impl Monitor {
+    pub(crate) fn start(
+        scheduler: &Arc<Scheduler>,
+        controller: &Arc<Controller>,
+    ) -> io::Result<thread::JoinHandle<()>> {
+        let mut monitor = Monitor {
+            scheduler: Arc::clone(scheduler),
+            controller: Arc::clone(controller),
+            samplers: Vec::new(),
+            sampled_at: clock::now(),
+            interval: clock::span(controller.interval()),
+            turns: 0,
+            worked_at: clock::now(),
+            idle_reported: false,
+        };
+        let builder = thread::Builder::new().name("arachne-monitor".to_owned());
+        let handle = scheduler.tuning.cpus.spawn(builder, move || monitor.run())?;
+        scheduler.monitor.get_or_init(|| handle.thread().clone());
+        Ok(handle)
+    }
+
+    fn run(&mut self) {
+        let mut tick = WATCHFUL_TICK;
+        loop {
+            let next_sample = self.sampled_at.saturating_add(self.interval);
+            thread::park_timeout(Duration::from_nanos(
+                tick.min(next_sample.saturating_sub(clock::now())),
+            ));
+            if self.scheduler.is_in(Phase::Stopped) {
+                return;
+            }
+            let (layout, now) = (self.scheduler.layout(), clock::now());
+            wake_sleepers_with_mail(&layout);
+            for role in layout.roles.iter().filter(|role| role.worker.status.is_stuck(now, STUCK)) {
+                self.rescue(role, now);
+            }
+            if now >= next_sample {
+                self.sample(&layout, now);
+            }
+            tick = if needs_watching(&layout) { WATCHFUL_TICK } else { SLOW_TICK };
+            if self.has_gone_idle(&layout, now) && self.sleep() {
+                tick = WATCHFUL_TICK;
+            }
+        }
+    }
+
+    fn sample(&mut self, layout: &Layout, now: Nanos) {
+        let elapsed = now - std::mem::replace(&mut self.sampled_at, now);
+        self.samplers.resize(layout.roles.len(), Sampler::default());
+        let samplers = self.samplers.iter_mut().zip(layout.workers());
+        let loads: Vec<_> =
+            samplers.map(|(sampler, worker)| sampler.take(worker, now, elapsed)).collect();
+        let least = 100 * MICROSECOND;
+        self.interval = clock::span(self.controller.sample(now, &loads)).max(least);
+    }
+
+    fn has_gone_idle(&mut self, layout: &Layout, now: Nanos) -> bool {
+        let turns = layout.workers().map(|worker| worker.counters.turns.get()).sum();
+        if turns != self.turns || layout.workers().any(|w| w.status.activity() != Activity::Idle) {
+            (self.turns, self.worked_at, self.idle_reported) = (turns, now, false);
+        }
+        let is_idle = now - self.worked_at >= IDLE_AFTER;
+        if is_idle && !std::mem::replace(&mut self.idle_reported, true) {
+            self.controller.report_idle();
+        }
+        is_idle
+    }
+
+    /// Sleeps if every worker does. Returns whether it did.
+    fn sleep(&mut self) -> bool {
+        let state = &self.scheduler.monitor_sleep;
+        state.announce();
+        let layout = self.scheduler.layout();
+        let sleeps = layout.workers().all(|worker| worker.mailbox.sleep.is_asleep())
+            && !wake_sleepers_with_mail(&layout)
+            && layout.workers().map(|worker| worker.counters.turns.get()).sum::<u64>()
+                == self.turns
+            && state.commit();
+        while sleeps && state.is_asleep() && !self.scheduler.is_in(Phase::Stopped) {
+            thread::park();
+        }
+        state.wake_up();
+        if sleeps {
+            let now = clock::now();
+            (self.sampled_at, self.worked_at, self.idle_reported) = (now, now, false);
+        }
+        sleeps
+    }
+
+    /// Fires a stuck worker's timers and moves its movable work, to a new core if need be.
+    fn rescue(&self, stuck: &Role, now: Nanos) {
+        let victim = &*stuck.worker;
+        victim.timers.fire(now, &mut Vec::new());
+        steal::unload_lanes(victim, &mut Vec::new());
+        if !victim.has_movable_work() {
+            return;
+        }
+        let has_helper = |layout: &Layout| {
+            layout.roles.iter().any(|role| {
+                let shares_work = role.serves.overlaps(stuck.serves)
+                    || (stuck.serves.is_empty() && role.serves.contains(Class::NORMAL));
+                shares_work && *role.worker != *victim && !role.worker.status.is_stuck(now, STUCK)
+            })
+        };
+        if !has_helper(&self.scheduler.layout()) && victim.needs_help() {
+            self.controller.report_backlog(None);
+            if !self.scheduler.layout().has_open_core() {
+                self.controller.replace_refuge(now);
+            }
+        }
+        let layout = self.scheduler.layout();
+        if !has_helper(&layout) {
+            return;
+        }
+        let mut rescued: Vec<Runnable> = Vec::new();
+        while rescued.len() < MOST_RESCUED && victim.has_movable_work() {
+            steal::from_queue(victim, MOST_RESCUED, &mut rescued);
+            steal::from_inbox(victim, &mut rescued);
+        }
+        for (turn, runnable) in rescued.into_iter().enumerate() {
+            let helper =
+                helper_for(&layout, runnable.traits().class(), now, turn).unwrap_or(victim);
+            wake::post(helper.mailbox, runnable);
+        }
+    }
+}
+
+/// A worker that runs `class` and is not stuck, starting the search at `turn`.
+fn helper_for(layout: &Layout, class: Class, now: Nanos, turn: usize) -> Option<&Worker> {
+    let homes = &layout.route_or_normal(class).workers;
+    let in_turn = homes.iter().cycle().skip(turn % homes.len()).take(homes.len());
+    let mut workers = in_turn.filter_map(|&home| Some(&*layout.role(home)?.worker));
+    workers.find(|worker| !worker.status.is_stuck(now, STUCK))
+}
+
+/// Whether some worker is running jobs while help for it sleeps.
+fn needs_watching(layout: &Layout) -> bool {
+    let is_resting =
+        |role: &Role| !role.serves.is_empty() && role.worker.mailbox.sleep.is_resting();
+    layout.workers().any(|worker| worker.status.activity() != Activity::Idle)
+        && (layout.scout.is_some() || layout.roles.iter().any(is_resting))
+}
+
+/// The backstop for hand-offs that make no fence. Returns whether it woke anyone.
+fn wake_sleepers_with_mail(layout: &Layout) -> bool {
+    let missed =
+        layout.workers().filter(|worker| worker.mailbox.sleep.is_asleep() && worker.has_mail());
+    missed.map(|worker| worker.mailbox.wake()).count() > 0
+}

@@ -1,0 +1,68 @@
+//! Translates a plan, which speaks of cores, into a layout, which speaks of workers.
+
+use std::sync::Arc;
+
+use arachne_policy::{Class, CoreId, CoreUse, Placement, Plan, Priority};
+
+use super::crew::{Crew, Member};
+use crate::context::Home;
+use crate::sched::{ClassSet, Layout, Role, Route};
+
+/// `refuge` is the coreless worker that takes work while no core is open. `room` is how many more
+/// cores the program could be granted.
+pub(super) fn layout_of(plan: &Plan, crew: &Crew, refuge: Home, room: usize) -> Layout {
+    let home = |member: &Member| member.worker().home();
+    let holders = |cores: Vec<CoreId>| -> Vec<Home> {
+        cores.into_iter().filter_map(|core| crew.holder_of(core).map(home)).collect()
+    };
+    let spares: Vec<Home> = crew.members.iter().filter(|m| m.is_spare()).map(home).collect();
+    let route_of = |class| {
+        let workers = Some(holders(plan.cores_for(class))).filter(|workers| !workers.is_empty())?;
+        let may_grow = plan.placement(class) == Some(&Placement::Anywhere);
+        let future = spares.iter().take(if may_grow { room } else { 0 });
+        Some(Route { settlements: workers.iter().chain(future).copied().collect(), workers })
+    };
+    let normal = route_of(Class::NORMAL).unwrap_or_else(|| {
+        let others = spares.iter().copied().filter(|&spare| spare != refuge);
+        let settlements = [refuge].into_iter().chain(others).take(room.max(1)).collect();
+        Route { workers: vec![refuge], settlements }
+    });
+
+    let mut layout =
+        Layout { roles: crew.members.iter().map(role_of).collect(), ..Layout::default() };
+    for class in (0..Class::LIMIT).map(Class::new) {
+        let route = match plan.placement(class) {
+            Some(Placement::Dedicated) => {
+                layout.dedicated.insert(class);
+                None
+            }
+            Some(_) => Some(route_of(class).unwrap_or_else(|| normal.clone())),
+            None => None,
+        };
+        for role in &mut layout.roles {
+            if route.as_ref().is_some_and(|route| route.workers.contains(&role.worker.home())) {
+                role.serves.insert(class);
+            }
+        }
+        if plan.priority(class) == Priority::Low {
+            layout.low_priority.insert(class);
+        }
+        layout.routes.push(route);
+    }
+    let open_holder = |&core: &CoreId| {
+        crew.holder_of(core).filter(|_| plan.use_of(core) == Some(CoreUse::Open)).map(home)
+    };
+    layout.cores = plan.cores().iter().map(open_holder).collect();
+    layout.scout = spares.first().copied().filter(|_| room > 0);
+    layout
+}
+
+fn role_of(member: &Member) -> Role {
+    Role {
+        worker: Arc::clone(member.worker()),
+        core: member.core,
+        serves: ClassSet::default(),
+        held_since: member.held_since,
+        held_before: member.held_before,
+    }
+}

@@ -1,0 +1,92 @@
+//! What can go wrong in building a runtime or spawning on one.
+
+use std::{fmt, io};
+
+use arachne_policy::{Class, InvalidSetting};
+
+/// Why a runtime could not be built, or a thread could not be spawned or finished.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting or environment variable has an unusable value.
+    InvalidSetting(InvalidSetting),
+    /// The call was made outside any runtime.
+    NoRuntime,
+    /// The runtime has shut down. The joiner of a cancelled thread finds this as its error.
+    ShutDown,
+    /// The policy does not know this class.
+    UnknownClass(Class),
+    /// `on_core` named a core beyond those held.
+    #[non_exhaustive]
+    NoSuchCore {
+        /// The index asked for.
+        index: usize,
+        /// The number of cores held at the time.
+        held: usize,
+    },
+    /// `on_core` named the core with this index, which is exclusive to a thread or closed.
+    CoreNotOpen(usize),
+    /// A thread of this class needs a core to itself, and none can be had.
+    NoCoreAvailable(Class),
+    /// Threads are waiting because no more stacks can be mapped.
+    StacksExhausted,
+    /// The kernel refused something that the runtime needs.
+    #[non_exhaustive]
+    Os {
+        /// What the runtime was trying to do.
+        action: &'static str,
+        /// What the kernel said.
+        source: io::Error,
+    },
+}
+
+impl Error {
+    pub(crate) fn os(action: &'static str) -> impl FnOnce(io::Error) -> Error {
+        move |source| Error::Os { action, source }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Error::InvalidSetting(invalid) => invalid.fmt(f),
+            Error::NoRuntime => f.write_str(
+                "this call needs an Arachne runtime, but was made outside one; make it inside \
+                 `arachne::run` or `Runtime::block_on`, or through a `Handle`",
+            ),
+            Error::ShutDown => f.write_str("the Arachne runtime has shut down"),
+            Error::UnknownClass(class) => {
+                write!(f, "invalid class = {class}: the runtime's policy does not know it")
+            }
+            Error::NoSuchCore { index, held } => write!(
+                f,
+                "invalid on_core = {index}: the runtime holds {held} core(s), counted from 0; \
+                 min_cores keeps more"
+            ),
+            Error::CoreNotOpen(index) => {
+                write!(
+                    f,
+                    "invalid on_core = {index}: that core is exclusive to a thread, or closed"
+                )
+            }
+            Error::NoCoreAvailable(class) => write!(
+                f,
+                "no core can be had for a thread of class {class}: other such threads have all \
+                 that max_cores and the machine allow"
+            ),
+            Error::StacksExhausted => f.write_str(
+                "no more thread stacks can be mapped; the limit is vm.max_map_count, the address \
+                 space (ulimit -v) or vm.overcommit_memory, and a lower stack_size may help",
+            ),
+            Error::Os { action, source } => write!(f, "could not {action}: {source}"),
+        }
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<InvalidSetting> for Error {
+    fn from(invalid: InvalidSetting) -> Error {
+        Error::InvalidSetting(invalid)
+    }
+}

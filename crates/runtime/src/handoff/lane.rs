@@ -1,0 +1,224 @@
+//! A ring of cache lines from one worker to another.
+//!
+//! ```text
+//!  slot   | stamp: position, generation, kind | context | entry | payload (40 bytes) |
+//!
+//!  ring       free   | claimed  |    waiting    |   free
+//!                 released     head            tail
+//! ```
+//!
+//! The sender fills the slot at `tail` with plain stores, the stamp last. The reader spins on the
+//! stamp at `head`, so a hand-off moves one line. That line holds a copy of an unstarted thread's
+//! job, which lets the thread start before its context has arrived.
+//!
+//! Anyone may claim slots, by advancing `head`, so work can be taken from a worker that is stuck.
+//! Only the reader uses the copied job, and only the reader advances `released`.
+
+use std::sync::Arc;
+use std::{array, ptr};
+
+use crossbeam_utils::CachePadded;
+
+use crate::context::{Context, ContextId, Job, Runnable, Unstarted};
+use crate::primitives::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use crate::primitives::atomic::{AtomicPtr, AtomicU64};
+use crate::primitives::{MODELLED, UnsafeCell};
+
+const SLOTS: u64 = if MODELLED { 2 } else { 64 };
+
+/// The stamp's low bits. A signal's generation lies above them.
+const READY: u64 = 0;
+const READY_WITH_JOB: u64 = 1;
+const SIGNAL: u64 = 2;
+const KIND_BITS: u32 = 2;
+const POSITION_SHIFT: u32 = 32;
+
+pub(crate) enum Message {
+    Ready(Runnable),
+    /// Asks the receiver to deliver a signal, since it has the context's line and the sender has not.
+    Signal(ContextId),
+}
+
+pub(crate) enum Arrival {
+    Thread(Unstarted),
+    Other(Message),
+}
+
+#[repr(C, align(64))]
+struct Slot {
+    stamp: AtomicU64,
+    context: AtomicPtr<Context>,
+    job: UnsafeCell<Job>,
+}
+
+const _: () = assert!(MODELLED || size_of::<Slot>() == 64);
+
+pub(crate) struct Lane {
+    slots: [Slot; SLOTS as usize],
+    head: CachePadded<AtomicU64>,
+    /// Apart from `head`, so that the sender's reads do not slow the reader's claims.
+    released: CachePadded<AtomicU64>,
+}
+
+// SAFETY: H2 governs the only cell.
+unsafe impl Sync for Lane {}
+
+impl Lane {
+    pub(crate) fn open() -> (LaneSender, LaneReader) {
+        let lane = Arc::new(Lane {
+            slots: array::from_fn(|_| Slot {
+                stamp: AtomicU64::new(0),
+                context: AtomicPtr::new(ptr::null_mut()),
+                job: UnsafeCell::new(Job::EMPTY),
+            }),
+            head: CachePadded::new(AtomicU64::new(0)),
+            released: CachePadded::new(AtomicU64::new(0)),
+        });
+        let sender = LaneSender { lane: Arc::clone(&lane), tail: 0, limit: SLOTS };
+        (sender, LaneReader { lane, released: 0 })
+    }
+
+    #[inline(always)]
+    fn slot(&self, position: u64) -> &Slot {
+        &self.slots[(position % SLOTS) as usize]
+    }
+
+    /// The stamp of the message at `position`, if it has been sent.
+    #[inline(always)]
+    fn stamp_at(&self, position: u64) -> Option<u64> {
+        let stamp = self.slot(position).stamp.load(Acquire);
+        ((stamp >> POSITION_SHIFT) as u32 == (position + 1) as u32).then_some(stamp)
+    }
+
+    /// The message that `stamp` announced. It may be torn unless the slot is then claimed.
+    ///
+    /// # Safety
+    /// H1: it is used only if the slot is claimed after this call.
+    #[inline(always)]
+    unsafe fn message_at(&self, position: u64, stamp: u64) -> Message {
+        let word = self.slot(position).context.load(Relaxed);
+        if stamp & SIGNAL == 0 {
+            // SAFETY: H1; a slot that has a stamp is never null.
+            return Message::Ready(unsafe { Runnable::from_raw(word) });
+        }
+        // SAFETY: C1; even a torn read yields some context's word.
+        let context = unsafe { Runnable::context_of(word) };
+        Message::Signal(ContextId { context, generation: stamp as u32 >> KIND_BITS })
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.stamp_at(self.head.load(Relaxed)).is_none()
+    }
+
+    /// Claims the waiting messages and appends them to `taken`. If another thread claims some
+    /// first, this takes none.
+    #[inline]
+    pub(crate) fn take_all(&self, taken: &mut Vec<Message>) {
+        let (first, head) = (taken.len(), self.head.load(Acquire));
+        let mut end = head;
+        while let Some(stamp) = self.stamp_at(end).filter(|_| end - head < SLOTS) {
+            // SAFETY: H1; it is removed below unless the claim succeeds.
+            taken.push(unsafe { self.message_at(end, stamp) });
+            end += 1;
+        }
+        if end != head && self.head.compare_exchange(head, end, AcqRel, Relaxed).is_err() {
+            taken.truncate(first);
+        }
+    }
+}
+
+pub(crate) struct LaneSender {
+    lane: Arc<Lane>,
+    tail: u64,
+    /// Slots before this position are known to be free.
+    limit: u64,
+}
+
+impl LaneSender {
+    /// Fails if the lane is full. It makes no fence, so the caller does not wait for the line.
+    #[inline(always)]
+    pub(crate) fn send(&mut self, message: Message) -> Result<(), Message> {
+        if self.tail == self.limit && self.backlog() == SLOTS as usize {
+            return Err(message);
+        }
+        let slot = self.lane.slot(self.tail);
+        let (word, kind) = match message {
+            Message::Signal(id) => (
+                ptr::from_ref(id.context).cast_mut(),
+                u64::from(id.generation) << KIND_BITS | SIGNAL,
+            ),
+            Message::Ready(runnable) => match runnable.job() {
+                Some(job) => {
+                    // SAFETY: H2; the slot is before `limit`.
+                    slot.job.with_mut(|copy| unsafe { copy.write(job) });
+                    (runnable.into_raw(), READY_WITH_JOB)
+                }
+                None => (runnable.into_raw(), READY),
+            },
+        };
+        self.tail += 1;
+        slot.context.store(word, Relaxed);
+        slot.stamp.store(self.tail << POSITION_SHIFT | kind, Release);
+        Ok(())
+    }
+
+    /// How many messages the reader has yet to release. Usually a cache miss.
+    #[inline]
+    pub(crate) fn backlog(&mut self) -> usize {
+        let released = self.lane.released.load(Acquire);
+        self.limit = released + SLOTS;
+        (self.tail - released) as usize
+    }
+
+    pub(crate) fn lane(&self) -> &Arc<Lane> {
+        &self.lane
+    }
+}
+
+pub(crate) struct LaneReader {
+    lane: Arc<Lane>,
+    released: u64,
+}
+
+impl LaneReader {
+    /// Takes the next message, without looking past its line.
+    #[inline(always)]
+    pub(crate) fn take_one(&mut self) -> Option<Arrival> {
+        let lane = &*self.lane;
+        let head = lane.head.load(Acquire);
+        let stamp = lane.stamp_at(head)?;
+        // SAFETY: H1; it is dropped unless the claim succeeds.
+        let message = unsafe { lane.message_at(head, stamp) };
+        lane.head.compare_exchange(head, head + 1, AcqRel, Relaxed).ok()?;
+        let arrival = match message {
+            // SAFETY: H2; the slot is claimed and not released, and the sender copied this job.
+            Message::Ready(runnable) if stamp & READY_WITH_JOB != 0 => unsafe {
+                Arrival::Thread(Unstarted::new(runnable, lane.slot(head).job.with(|job| *job)))
+            },
+            other => Arrival::Other(other),
+        };
+        self.release(head + 1);
+        Some(arrival)
+    }
+
+    /// As [`Lane::take_all`]. It also frees the slots that others have claimed.
+    #[inline]
+    pub(crate) fn take_all(&mut self, taken: &mut Vec<Message>) {
+        self.lane.take_all(taken);
+        let head = self.lane.head.load(Acquire);
+        if head != self.released {
+            self.release(head);
+        }
+    }
+
+    #[inline(always)]
+    fn release(&mut self, up_to: u64) {
+        self.released = up_to;
+        self.lane.released.store(up_to, Release);
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.lane.is_empty()
+    }
+}

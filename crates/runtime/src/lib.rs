@@ -1,0 +1,60 @@
+//! Threads and futures cheap enough to start one for each microsecond of work, on a set of cores
+//! that grows and shrinks with load.
+//!
+//! ```
+//! let lengths = arachne::run(|| {
+//!     let threads = ["spider", "web"].map(|word| arachne::spawn(move || word.len()));
+//!     threads.map(|thread| thread.join().unwrap())
+//! });
+//! assert_eq!(lengths, [6, 3]);
+//! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | start and configure a runtime | [`run`], [`Runtime`], [`RuntimeBuilder`] |
+//! | start a thread | [`spawn`], [`try_spawn`], [`scope`], [`Builder`] |
+//! | wait | [`JoinHandle::join`], [`block`] and [`Thread::signal`], [`sleep`], [`yield_now`] |
+//! | mix in futures | [`task::spawn`], [`wait`], [`Runtime::block_on`] |
+//! | call something that blocks in the kernel | [`spawn_blocking`] |
+//! | decide what runs where | [`Class`], [`policy`] |
+//!
+//! Threads are cooperative: one keeps its core until it blocks, yields or ends. Once started, it
+//! stays on one kernel thread, so `!Send` values and thread-locals are safe to hold across a block.
+
+#![deny(unsafe_code)]
+
+#[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
+compile_error!("Arachne runs only on Linux, on x86-64 and aarch64");
+
+// From the bottom up. Each module imports only from those before it.
+mod error;
+mod primitives;
+mod sys;
+mod unwind;
+
+mod stack;
+
+mod context;
+
+mod driver;
+mod handoff;
+
+mod sched;
+
+mod cores;
+mod thread;
+
+pub mod task;
+
+mod runtime;
+
+#[doc(inline)]
+pub use arachne_policy as policy;
+pub use arachne_policy::Class;
+pub use error::Error;
+pub use runtime::{Handle, Metrics, Runtime, RuntimeBuilder, WorkerMetrics, run};
+pub use thread::{
+    Builder, Full, JoinHandle, LocalKey, Scope, ScopedJoinHandle, Thread, ThreadId, block,
+    block_timeout, current, current_core, scope, sleep, spawn, spawn_blocking, spawn_os_thread,
+    try_spawn, wait, yield_now,
+};

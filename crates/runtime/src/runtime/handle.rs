@@ -1,0 +1,125 @@
+//! Using a runtime from any thread.
+
+use std::fmt;
+use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::sync::Arc;
+
+use super::{Metrics, Runtime};
+use crate::sched::wait::Blocker;
+use crate::sched::{Scheduler, ambient, spawn};
+use crate::{Builder, Error, Full, JoinHandle, task, thread};
+
+/// A reference to a [`Runtime`] that any thread may clone and use.
+///
+/// It does not keep the runtime running. After shutdown, what is spawned is cancelled at once.
+#[derive(Clone)]
+pub struct Handle {
+    pub(super) scheduler: Arc<Scheduler>,
+}
+
+impl Handle {
+    /// The runtime that the caller is running on.
+    ///
+    /// # Panics
+    /// Outside a runtime.
+    #[track_caller]
+    pub fn current() -> Handle {
+        let Ok(handle) = Handle::try_current() else { spawn::no_runtime() };
+        handle
+    }
+
+    /// The runtime that the caller is running on.
+    ///
+    /// # Errors
+    /// [`Error::NoRuntime`].
+    pub fn try_current() -> Result<Handle, Error> {
+        ambient::scheduler().map(|scheduler| Handle { scheduler }).ok_or(Error::NoRuntime)
+    }
+
+    /// As [`spawn`](crate::spawn), on this runtime.
+    pub fn spawn<F, T>(&self, f: F) -> JoinHandle<T>
+    where
+        F: FnOnce() -> T + Send + 'static,
+        T: Send + 'static,
+    {
+        thread::spawn_on(Some(&self.scheduler), f)
+    }
+
+    /// As [`try_spawn`](crate::try_spawn), on this runtime.
+    ///
+    /// # Errors
+    /// Returns the closure if there is no room for it.
+    pub fn try_spawn<F, T>(&self, f: F) -> Result<JoinHandle<T>, Full<F>>
+    where
+        F: FnOnce() -> T + Send + 'static,
+        T: Send + 'static,
+    {
+        thread::try_spawn_on(Some(&self.scheduler), f)
+    }
+
+    /// As [`task::spawn`], on this runtime.
+    pub fn spawn_task<F>(&self, future: F) -> task::JoinHandle<F::Output>
+    where
+        F: Future + Send + 'static,
+        F::Output: Send + 'static,
+    {
+        task::spawn_on(Some(&self.scheduler), future)
+    }
+
+    /// As [`spawn_blocking`](crate::spawn_blocking), on this runtime.
+    pub fn spawn_blocking<F, T>(&self, f: F) -> JoinHandle<T>
+    where
+        F: FnOnce() -> T + Send + 'static,
+        T: Send + 'static,
+    {
+        thread::spawn_blocking_on(Arc::clone(&self.scheduler), f)
+    }
+
+    /// As [`wait`](crate::wait), with this as the current runtime. The future is polled by the
+    /// calling thread, and what it spawns runs on the workers.
+    ///
+    /// # Panics
+    /// Inside a task.
+    #[track_caller]
+    pub fn block_on<F: IntoFuture>(&self, future: F) -> F::Output {
+        let blocker = Blocker::enter("block_on", "the `_async` form, `.await`,");
+        self.enter(|| thread::wait_as(blocker, future))
+    }
+
+    /// Calls `f` with this as the current runtime, so that a plain OS thread can use
+    /// [`spawn`](crate::spawn), [`scope`](crate::scope) and the like.
+    pub fn enter<T>(&self, f: impl FnOnce() -> T) -> T {
+        ambient::enter(&self.scheduler, f)
+    }
+
+    /// A snapshot of the runtime's counters.
+    pub fn metrics(&self) -> Metrics {
+        Metrics::of(&self.scheduler)
+    }
+}
+
+impl Builder {
+    /// Starts the thread on the runtime that `handle` names.
+    ///
+    /// # Errors
+    /// As [`spawn`](Self::spawn).
+    pub fn spawn_on<F, T>(self, handle: &Handle, f: F) -> Result<JoinHandle<T>, Error>
+    where
+        F: FnOnce() -> T + Send + 'static,
+        T: Send + 'static,
+    {
+        self.spawn_with(Some(&handle.scheduler), f)
+    }
+}
+
+impl fmt::Debug for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Handle").finish_non_exhaustive()
+    }
+}
+
+// No panic of user code unwinds through the runtime's own state.
+impl UnwindSafe for Handle {}
+impl RefUnwindSafe for Handle {}
+impl UnwindSafe for Runtime {}
+impl RefUnwindSafe for Runtime {}

@@ -1,0 +1,69 @@
+//! Settles the least and most cores from code, the environment and the machine.
+
+use std::env;
+
+use arachne_policy::InvalidSetting;
+
+/// Each core may need two workers, and a process can have 8,192.
+const MOST_CORES: usize = 2048;
+
+/// A number of cores, and the setting or variable that gave it.
+#[derive(Clone, Copy)]
+pub(super) struct Given {
+    name: &'static str,
+    value: usize,
+}
+
+impl Given {
+    /// A value set in code wins, and the variable is then not read. An empty variable is unset.
+    pub(super) fn from(
+        setting: &'static str,
+        in_code: Option<usize>,
+        variable: &'static str,
+    ) -> Result<Option<Given>, InvalidSetting> {
+        if let Some(value) = in_code {
+            return Ok(Some(Given { name: setting, value }));
+        }
+        let text = env::var_os(variable).unwrap_or_default();
+        match text.to_string_lossy().trim() {
+            "" => Ok(None),
+            number => match number.parse() {
+                Ok(value) => Ok(Some(Given { name: variable, value })),
+                Err(_) => Err(InvalidSetting::new(
+                    variable,
+                    format!("{text:?}"),
+                    "it must be a whole number",
+                )),
+            },
+        }
+    }
+
+    fn invalid(self, reason: String) -> InvalidSetting {
+        InvalidSetting::new(self.name, self.value, reason)
+    }
+}
+
+/// Returns the minimum and maximum. `grantable` is the most that the source grants now, and is
+/// unbounded where it may exceed `cpus`.
+pub(super) fn settle(
+    min: Option<Given>,
+    max: Option<Given>,
+    cpus: usize,
+    grantable: usize,
+) -> Result<(usize, usize), InvalidSetting> {
+    let least = min.map_or(0, |min| min.value);
+    match (min, max) {
+        (_, Some(max)) if max.value == 0 => Err(max.invalid("it must be at least 1".to_owned())),
+        (Some(min), Some(max)) if min.value > max.value => {
+            Err(min.invalid(format!("it is above {} = {}", max.name, max.value)))
+        }
+        (Some(min), _) if min.value > grantable.min(MOST_CORES) => {
+            let most = grantable.min(MOST_CORES);
+            Err(min.invalid(format!("the CPU affinity mask and cgroup quota allow only {most}")))
+        }
+        _ if grantable > cpus => {
+            Ok((least, max.map_or(cpus.max(least), |max| max.value.min(MOST_CORES))))
+        }
+        _ => Ok((least, max.map_or(cpus, |max| max.value.min(cpus)))),
+    }
+}

@@ -1,0 +1,136 @@
+//! A snapshot of a runtime's counters.
+//!
+//! Each worker writes only its own, so counting costs the hot path no shared write.
+
+use std::time::Duration;
+
+use arachne_policy::CoreId;
+
+use crate::sched::{Activity, Role, Scheduler};
+use crate::sys::clock::{self, Nanos};
+
+/// A runtime's state and running totals.
+///
+/// Workers are read one at a time while they run, so the figures may be a moment apart. A thread
+/// counts as finished just after its joiner is free to go on.
+#[derive(Clone, Debug)]
+pub struct Metrics {
+    cores: usize,
+    cores_gained: u64,
+    cores_released: u64,
+    spawned: u64,
+    finished: u64,
+    blocking_threads: usize,
+    workers: Vec<WorkerMetrics>,
+}
+
+impl Metrics {
+    pub(super) fn of(scheduler: &Scheduler) -> Metrics {
+        let (layout, now) = (scheduler.layout(), clock::now());
+        let (spawned, finished) = scheduler.totals();
+        Metrics {
+            cores: layout.cores.len(),
+            cores_gained: layout.cores_gained,
+            cores_released: layout.cores_released,
+            spawned,
+            finished,
+            blocking_threads: scheduler.blocking.threads(),
+            workers: layout.roles.iter().map(|role| WorkerMetrics::of(role, now)).collect(),
+        }
+    }
+
+    /// The cores held now.
+    pub fn cores(&self) -> usize {
+        self.cores
+    }
+
+    /// How many times a core has been gained.
+    pub fn cores_gained(&self) -> u64 {
+        self.cores_gained
+    }
+
+    /// How many times a core has been given back.
+    pub fn cores_released(&self) -> u64 {
+        self.cores_released
+    }
+
+    /// Threads and tasks spawned, from anywhere. Blocking jobs are not counted.
+    pub fn spawned(&self) -> u64 {
+        self.spawned
+    }
+
+    /// Threads and tasks that have ended.
+    pub fn finished(&self) -> u64 {
+        self.finished
+    }
+
+    /// The OS threads that [`spawn_blocking`](crate::spawn_blocking) has now.
+    pub fn blocking_threads(&self) -> usize {
+        self.blocking_threads
+    }
+
+    /// Each worker, with a core or not. A worker keeps its place in the list.
+    pub fn workers(&self) -> &[WorkerMetrics] {
+        &self.workers
+    }
+}
+
+/// One worker's state and running totals.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct WorkerMetrics {
+    /// The core that it holds now.
+    pub core: Option<CoreId>,
+    /// About how many threads and tasks are waiting to run on it now.
+    pub waiting: usize,
+    /// Time for which it has held a core.
+    pub core_time: Duration,
+    /// Time spent running work of normal priority.
+    pub busy_time: Duration,
+    /// Time spent with nothing to run, spinning or asleep.
+    pub idle_time: Duration,
+    /// Busy time multiplied by the number runnable. Its rate of growth is the load factor.
+    pub runnable_time: Duration,
+    /// The sum of the samples of how long runnable work waited while the worker was busy.
+    pub queue_delay: Duration,
+    /// The number of those samples.
+    pub queue_delay_samples: u64,
+    /// Threads and tasks that it spawned, onto any worker.
+    pub spawned: u64,
+    /// Threads and tasks that ended on it.
+    pub finished: u64,
+    /// Times that it started or resumed a thread, or polled a task.
+    pub turns: u64,
+    /// Hand-offs that it sent by the receiver's inbox, for want of room in a lane.
+    pub overflows: u64,
+    /// Threads and tasks that it took from other workers.
+    pub stolen: u64,
+    /// Times that it slept in the kernel.
+    pub sleeps: u64,
+}
+
+impl WorkerMetrics {
+    fn of(role: &Role, now: Nanos) -> WorkerMetrics {
+        let (counters, status) = (&role.worker.counters, &role.worker.status);
+        let (busy, idle, runnable) =
+            (counters.busy.get(), counters.idle.get(), counters.runnable.get());
+        let ongoing = |activity| if status.activity() == activity { status.age(now) } else { 0 };
+        let holding = role.core.map_or(0, |_| now.saturating_sub(role.held_since));
+        WorkerMetrics {
+            core: role.core,
+            waiting: role.worker.waiting(),
+            core_time: Duration::from_nanos(role.held_before + holding),
+            busy_time: Duration::from_nanos(busy + ongoing(Activity::Busy)),
+            idle_time: Duration::from_nanos(idle + ongoing(Activity::Idle)),
+            runnable_time: Duration::from_nanos(runnable.wrapping_add(ongoing(Activity::Busy))),
+            queue_delay: Duration::from_nanos(counters.delay.get()),
+            queue_delay_samples: counters.delay_samples.get(),
+            spawned: counters.spawned.get(),
+            finished: counters.finished.get(),
+            turns: counters.turns.get(),
+            overflows: counters.overflows.get(),
+            stolen: counters.stolen.get(),
+            sleeps: counters.sleeps.get(),
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! A runtime's life: building it, using it from outside, and shutting it down.
+
+mod builder;
+mod handle;
+mod limits;
+mod metrics;
+mod shutdown;
+
+use std::fmt;
+use std::time::Duration;
+
+pub use builder::RuntimeBuilder;
+pub use handle::Handle;
+pub use metrics::{Metrics, WorkerMetrics};
+use shutdown::{Machinery, Patience};
+
+use crate::{Error, JoinHandle, task, thread};
+
+/// Runs `f` as a thread on a runtime with the default settings, and shuts that down afterwards.
+///
+/// # Panics
+/// If `f` does, or if the runtime cannot be built, as when `ARACHNE_MAX_CORES` is not a number.
+#[track_caller]
+pub fn run<F, T>(f: F) -> T
+where
+    F: FnOnce() -> T + Send,
+    T: Send,
+{
+    match Runtime::new() {
+        Ok(runtime) => runtime.run(f),
+        Err(error) => panic!("could not start Arachne: {error}"),
+    }
+}
+
+/// A set of workers and the cores that they hold. A process may have several.
+///
+/// # Shutdown
+/// Dropping it cancels its tasks, its unstarted threads and its queued blocking jobs, whose
+/// joiners get an error. Started threads and blocking jobs go on while they can run, for up to a
+/// second. A thread that is still unfinished then, or is blocked, is *abandoned*: it never runs
+/// again, its joiner gets an error, and its stack and its worker's kernel thread are kept until the
+/// process exits, because other threads may hold borrows of them. Join the threads that matter
+/// first, or use [`shutdown_timeout`](Self::shutdown_timeout).
+pub struct Runtime {
+    handle: Handle,
+    /// `None` once shut down.
+    machinery: Option<Machinery>,
+}
+
+impl Runtime {
+    /// A runtime with the default settings.
+    ///
+    /// # Errors
+    /// As [`RuntimeBuilder::build`].
+    pub fn new() -> Result<Runtime, Error> {
+        Runtime::builder().build()
+    }
+
+    /// Settings for a new runtime.
+    pub fn builder() -> RuntimeBuilder {
+        RuntimeBuilder::default()
+    }
+
+    /// A handle by which other threads can spawn here.
+    pub fn handle(&self) -> Handle {
+        self.handle.clone()
+    }
+
+    /// Runs `f` as a thread, and blocks until it ends. It may borrow from the caller.
+    ///
+    /// # Panics
+    /// If `f` does, or inside a task.
+    #[track_caller]
+    pub fn run<F, T>(&self, f: F) -> T
+    where
+        F: FnOnce() -> T + Send,
+        T: Send,
+    {
+        thread::run_on(&self.handle.scheduler, f)
+    }
+
+    /// See [`Handle::block_on`].
+    #[track_caller]
+    pub fn block_on<F: IntoFuture>(&self, future: F) -> F::Output {
+        self.handle.block_on(future)
+    }
+
+    /// See [`Handle::spawn`].
+    pub fn spawn<F, T>(&self, f: F) -> JoinHandle<T>
+    where
+        F: FnOnce() -> T + Send + 'static,
+        T: Send + 'static,
+    {
+        self.handle.spawn(f)
+    }
+
+    /// See [`Handle::spawn_task`].
+    pub fn spawn_task<F>(&self, future: F) -> task::JoinHandle<F::Output>
+    where
+        F: Future + Send + 'static,
+        F::Output: Send + 'static,
+    {
+        self.handle.spawn_task(future)
+    }
+
+    /// See [`Handle::spawn_blocking`].
+    pub fn spawn_blocking<F, T>(&self, f: F) -> JoinHandle<T>
+    where
+        F: FnOnce() -> T + Send + 'static,
+        T: Send + 'static,
+    {
+        self.handle.spawn_blocking(f)
+    }
+
+    /// See [`Handle::metrics`].
+    pub fn metrics(&self) -> Metrics {
+        self.handle.metrics()
+    }
+
+    /// Shuts down as a drop does, but gives started threads and blocking jobs `timeout` to finish,
+    /// whether they are running or blocked. It returns by then, and the cores go back, even if
+    /// some never yield.
+    pub fn shutdown_timeout(mut self, timeout: Duration) {
+        if let Some(machinery) = self.machinery.take() {
+            machinery.shut_down(Patience::UntilFinished(timeout));
+        }
+    }
+}
+
+impl Drop for Runtime {
+    fn drop(&mut self) {
+        if let Some(machinery) = self.machinery.take() {
+            machinery.shut_down(Patience::UntilQuiet(Duration::from_secs(1)));
+        }
+    }
+}
+
+impl fmt::Debug for Runtime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Runtime").field("cores", &self.metrics().cores()).finish_non_exhaustive()
+    }
+}

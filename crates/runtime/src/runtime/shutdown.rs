@@ -1,0 +1,116 @@
+//! Stopping a runtime: cancel what has not started, wait for what has, then stop the workers.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
+use std::thread;
+use std::time::Duration;
+
+use crate::context::{self, Runnable};
+use crate::cores::Controller;
+use crate::sched::{Layout, Phase, Scheduler, ambient, steal, wake};
+use crate::sys::clock::{self, MILLISECOND, Nanos};
+
+const FIRST_PAUSE: Duration = Duration::from_micros(20);
+const LONGEST_PAUSE: Duration = Duration::from_millis(5);
+/// Workers get this long to stop even after the deadline, so that most are seen to have.
+const LAST_CALL: Nanos = 10 * MILLISECOND;
+
+/// The threads behind a runtime.
+pub(super) struct Machinery {
+    pub(super) scheduler: Arc<Scheduler>,
+    pub(super) controller: Arc<Controller>,
+    pub(super) monitor: Option<thread::JoinHandle<()>>,
+}
+
+/// What to wait for, and at most how long.
+#[derive(Clone, Copy)]
+pub(super) enum Patience {
+    /// Until all work has finished or is blocked.
+    UntilQuiet(Duration),
+    UntilFinished(Duration),
+}
+
+impl Machinery {
+    pub(super) fn shut_down(self, patience: Patience) {
+        self.scheduler.enter(Phase::Closing);
+        let is_own =
+            |found: Option<Arc<Scheduler>>| found.is_some_and(|s| Arc::ptr_eq(&s, &self.scheduler));
+        if !is_own(ambient::of_worker()) && !is_own(ambient::scheduler()) {
+            return self.wait_and_stop(patience);
+        }
+        // The caller is some of the work that there is to wait for.
+        let builder = thread::Builder::new().name("arachne-shutdown".to_owned());
+        let cpus = self.scheduler.tuning.cpus;
+        if let Err(error) = cpus.spawn(builder, move || self.wait_and_stop(patience)) {
+            tracing::error!(%error, "could not start a thread to shut the runtime down");
+        }
+    }
+
+    fn wait_and_stop(self, patience: Patience) {
+        let (Patience::UntilQuiet(timeout) | Patience::UntilFinished(timeout)) = patience;
+        let deadline = clock::deadline_after(timeout);
+        self.scheduler.blocking.close();
+        self.wait(patience, deadline);
+
+        let workers = self.controller.stop();
+        self.scheduler.enter(Phase::Stopped);
+        workers.iter().for_each(|thread| thread.worker.mailbox.wake());
+        if let Some(monitor) = self.monitor {
+            monitor.thread().unpark();
+            let _ = monitor.join();
+        }
+        // A worker that is stuck in a job cannot answer the joiners of what waits behind it.
+        let mut stranded = Vec::new();
+        workers.iter().for_each(|thread| steal::everything(&thread.worker, &mut stranded));
+        cancel(&self.scheduler, stranded);
+        let deadline = deadline.max(clock::now() + LAST_CALL);
+        for thread in workers {
+            thread.wait(clock::until(deadline).unwrap_or(Duration::MAX));
+        }
+    }
+
+    fn wait(&self, patience: Patience, deadline: Nanos) {
+        let mut pause = FIRST_PAUSE;
+        let mut quiet_at_turn = None;
+        loop {
+            let layout = self.scheduler.layout();
+            let has_work = self.scheduler.has_unfinished_work();
+            if has_work {
+                self.evict_parked_tasks(&layout);
+            }
+            // Workers are read one at a time, so work could pass between them unseen. It cannot
+            // do so twice without one of them taking a turn.
+            let turn = is_quiet(&layout)
+                .then(|| layout.workers().map(|w| w.counters.turns.get()).sum::<u64>());
+            let stayed_quiet =
+                turn.is_some() && std::mem::replace(&mut quiet_at_turn, turn) == turn;
+            let is_over =
+                !has_work || (stayed_quiet && matches!(patience, Patience::UntilQuiet(_)));
+            let left = clock::until(deadline).unwrap_or(Duration::MAX);
+            if (is_over && self.scheduler.blocking.threads() == 0) || left.is_zero() {
+                return;
+            }
+            thread::sleep(pause.min(left));
+            pause = (pause * 2).min(LONGEST_PAUSE);
+        }
+    }
+
+    /// Sends each idle task to its worker, which drops it. Its destructor is user code, and could
+    /// overrun the deadline if it ran here.
+    fn evict_parked_tasks(&self, layout: &Layout) {
+        let parked =
+            context::seize_parked(|home, traits| traits.is_task() && layout.role(home).is_some());
+        parked.into_iter().for_each(|woken| wake::schedule(Some(woken)));
+    }
+}
+
+fn is_quiet(layout: &Layout) -> bool {
+    layout.workers().all(|worker| worker.mailbox.sleep.is_asleep() && !worker.has_mail())
+}
+
+fn cancel(scheduler: &Scheduler, work: Vec<Runnable>) {
+    for runnable in work {
+        wake::conclude(runnable.cancel());
+        scheduler.finished_outside.fetch_add(1, Release);
+    }
+}

@@ -1,0 +1,96 @@
+//! The policy's plan, in terms of workers. It is immutable, so a spawn reads it without a lock.
+
+use std::sync::Arc;
+
+use arachne_policy::{Class, CoreId};
+
+use super::Worker;
+use crate::context::Home;
+use crate::sys::clock::Nanos;
+
+#[derive(Default, PartialEq)]
+pub(crate) struct Layout {
+    /// Every worker, oldest first.
+    pub(crate) roles: Vec<Role>,
+    /// For each core held, oldest first: its worker, if it is open.
+    pub(crate) cores: Vec<Option<Home>>,
+    /// By class number. `None` for a class that is unknown or dedicated.
+    pub(crate) routes: Vec<Option<Route>>,
+    pub(crate) dedicated: ClassSet,
+    pub(crate) low_priority: ClassSet,
+    /// The coreless worker to wake for a backlog, if that could win the program a core.
+    pub(crate) scout: Option<Home>,
+    pub(crate) cores_gained: u64,
+    pub(crate) cores_released: u64,
+}
+
+#[derive(Clone, PartialEq)]
+pub(crate) struct Role {
+    pub(crate) worker: Arc<Worker>,
+    pub(crate) core: Option<CoreId>,
+    /// The classes whose movable work belongs here.
+    pub(crate) serves: ClassSet,
+    /// When it got its core, and how long it had held cores before that.
+    pub(crate) held_since: Nanos,
+    pub(crate) held_before: Nanos,
+}
+
+#[derive(Clone, PartialEq)]
+pub(crate) struct Route {
+    /// Never empty: a class that has no core is given a coreless worker.
+    pub(crate) workers: Vec<Home>,
+    /// Where its long-lived threads may settle. These include workers that have no core yet.
+    pub(crate) settlements: Vec<Home>,
+}
+
+impl Layout {
+    #[inline(always)]
+    pub(crate) fn route(&self, class: Class) -> Option<&Route> {
+        self.routes.get(usize::from(class.number()))?.as_ref()
+    }
+
+    /// For work that exists already, and so must go somewhere even if its class has changed.
+    pub(crate) fn route_or_normal(&self, class: Class) -> &Route {
+        self.route(class).or_else(|| self.route(Class::NORMAL)).expect("normal work has a route")
+    }
+
+    pub(crate) fn role(&self, home: Home) -> Option<&Role> {
+        // Homes are handed out in no particular order, and this is not on a worker's hot path.
+        self.roles.iter().find(|role| role.worker.home() == home)
+    }
+
+    pub(crate) fn workers(&self) -> impl Iterator<Item = &Arc<Worker>> {
+        self.roles.iter().map(|role| &role.worker)
+    }
+
+    pub(crate) fn has_open_core(&self) -> bool {
+        self.cores.iter().any(Option::is_some)
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct ClassSet(u64);
+
+impl ClassSet {
+    pub(crate) fn insert(&mut self, class: Class) {
+        self.0 |= 1 << class.number();
+    }
+
+    #[inline(always)]
+    pub(crate) fn contains(self, class: Class) -> bool {
+        class.number() < Class::LIMIT && self.0 >> class.number() & 1 != 0
+    }
+
+    pub(crate) fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    pub(crate) fn overlaps(self, other: ClassSet) -> bool {
+        self.0 & other.0 != 0
+    }
+
+    /// Whether a worker with these classes could run all the movable work of one with `other`.
+    pub(crate) fn covers(self, other: ClassSet) -> bool {
+        !self.is_empty() && other.0 & !self.0 == 0
+    }
+}

@@ -1,0 +1,221 @@
+//! The state of a worker that the jobs running on it share with its loop.
+//!
+//! No user code runs while it is borrowed, so no switch can happen then either.
+
+use std::cell::RefCell;
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+
+use arachne_policy::Class;
+
+use super::mailbox::Mailbox;
+use super::outbox::{Outbox, Unsent};
+use super::run_queue::RunQueue;
+use super::scheduler::BACKLOG;
+use super::{ClassSet, Layout, Scheduler, Worker};
+use crate::context::{ContextCache, Detached, Home, Runnable, Tokens, Traits, Woken};
+use crate::handoff::Message;
+use crate::sys::clock;
+
+/// It has no destructor, which spares every access a check that the thread is not exiting.
+pub(super) type LocalSlot = RefCell<ManuallyDrop<Option<Box<Local>>>>;
+
+thread_local! {
+    pub(super) static LOCAL: LocalSlot = const { RefCell::new(ManuallyDrop::new(None)) };
+}
+
+/// Calls `access` with the worker that the caller is running on, if any. It is never inlined, so
+/// that a movable thread cannot keep the thread-local's address across a switch.
+#[inline(never)]
+pub(super) fn with_local<R>(access: impl FnOnce(Option<&mut Local>) -> R) -> R {
+    LOCAL.with(|slot| {
+        let mut borrowed = slot.try_borrow_mut().ok();
+        access(borrowed.as_mut().and_then(|local| local.as_deref_mut()))
+    })
+}
+
+pub(super) struct Local {
+    pub(super) scheduler: Arc<Scheduler>,
+    pub(super) worker: Arc<Worker>,
+    pub(super) home: Home,
+    pub(super) layout: Arc<Layout>,
+    pub(super) layout_version: u64,
+    serves: ClassSet,
+    low_priority: ClassSet,
+    pub(super) normal: RunQueue,
+    pub(super) low: RunQueue,
+    pub(super) outbox: Outbox,
+    pub(super) contexts: ContextCache,
+    /// Join handles that were dropped, and are released in batches.
+    pub(super) detached: Vec<Detached>,
+    /// Work for workers that have stopped. Cancelling it runs user code, so the loop does that.
+    pub(super) undeliverable: Vec<Runnable>,
+}
+
+impl Local {
+    pub(super) fn new(
+        scheduler: Arc<Scheduler>,
+        worker: Arc<Worker>,
+        [normal, low]: [RunQueue; 2],
+    ) -> Local {
+        Local {
+            home: worker.home(),
+            outbox: Outbox::new(worker.home()),
+            scheduler,
+            worker,
+            layout: Arc::default(),
+            layout_version: 0,
+            serves: ClassSet::default(),
+            low_priority: ClassSet::default(),
+            normal,
+            low,
+            contexts: ContextCache::new(),
+            detached: Vec::new(),
+            undeliverable: Vec::new(),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn refresh_layout(&mut self) {
+        if self.scheduler.layout_version() != self.layout_version {
+            self.load_layout();
+        }
+    }
+
+    #[cold]
+    fn load_layout(&mut self) {
+        self.layout_version = self.scheduler.layout_version();
+        self.layout = self.scheduler.layout();
+        self.serves = self.layout.role(self.home).map(|role| role.serves).unwrap_or_default();
+        self.low_priority = self.layout.low_priority;
+        self.outbox.follow(&self.layout);
+    }
+
+    pub(super) fn serves(&self) -> ClassSet {
+        self.serves
+    }
+
+    #[inline(always)]
+    pub(super) fn may_run_here(&self, traits: Traits) -> bool {
+        traits.has(Traits::PINNED | Traits::SETTLED) || self.serves.contains(traits.class())
+    }
+
+    #[inline(always)]
+    pub(super) fn is_low_priority(&self, traits: Traits) -> bool {
+        self.low_priority.contains(traits.class())
+    }
+
+    /// Queues work that has reached this worker, or sends it on if its class runs elsewhere.
+    #[inline(always)]
+    pub(super) fn admit(&mut self, runnable: Runnable) {
+        if self.may_run_here(runnable.traits()) {
+            self.enqueue(runnable)
+        } else {
+            self.reroute(runnable)
+        }
+    }
+
+    #[inline(always)]
+    fn enqueue(&mut self, runnable: Runnable) {
+        let traits = runnable.traits();
+        if self.is_low_priority(traits) {
+            return self.enqueue_low(runnable);
+        }
+        // The job that is adding these may not give the loop a turn for a long time.
+        let movable = self.normal.push(runnable);
+        if movable >= BACKLOG && movable.is_power_of_two() {
+            self.call_for_help(traits.class());
+        }
+    }
+
+    #[inline(never)]
+    fn enqueue_low(&mut self, runnable: Runnable) {
+        self.low.push(runnable);
+    }
+
+    #[inline(never)]
+    fn call_for_help(&self, class: Class) {
+        if self.layout.roles.len() > 1 {
+            self.scheduler.call_for_help(&self.layout, class, clock::now());
+        }
+    }
+
+    #[inline(never)]
+    fn reroute(&mut self, runnable: Runnable) {
+        self.refresh_layout();
+        let route = self.layout.route_or_normal(runnable.traits().class());
+        let to = self.outbox.choose(&route.workers, self.normal.len());
+        self.send(to, runnable);
+        self.outbox.renew_stale_reading(to);
+    }
+
+    /// Makes work runnable on a worker of any runtime.
+    #[inline(always)]
+    pub(super) fn send(&mut self, to: Home, runnable: Runnable) {
+        if to == self.home {
+            self.enqueue(runnable);
+        } else {
+            self.send_message(to, Message::Ready(runnable));
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn send_message(&mut self, to: Home, message: Message) {
+        if let Err(unsent) = self.outbox.send(to, message) {
+            self.send_another_way(to, unsent);
+        }
+    }
+
+    #[cold]
+    fn send_another_way(&mut self, to: Home, unsent: Unsent) {
+        match unsent {
+            Unsent::NoLane(Message::Ready(runnable)) => {
+                self.worker.counters.overflows.add(1);
+                self.undeliverable.extend(Mailbox::at(to).post(runnable).err());
+            }
+            // The token coalesces in the context, so a flood of signals takes no memory.
+            Unsent::NoLane(signal) => self.receive(signal),
+            Unsent::Unread => self.recall_unread(),
+        }
+    }
+
+    pub(super) fn recall_unread(&mut self) {
+        let mut recalled = Vec::new();
+        self.outbox.recall(&mut recalled);
+        for message in recalled {
+            if let Message::Ready(runnable) = message {
+                self.undeliverable.push(runnable);
+            }
+        }
+    }
+
+    /// Sends woken work back to the worker that it parked on, if its class still runs there.
+    #[inline(always)]
+    pub(super) fn wake(&mut self, Woken { runnable, home }: Woken) {
+        let traits = runnable.traits();
+        if home == self.home {
+            self.admit(runnable);
+        } else if !traits.has(Traits::PINNED)
+            && self.outbox.served_by(home).is_some_and(|classes| !classes.contains(traits.class()))
+        {
+            self.reroute(runnable);
+        } else {
+            self.send_message(home, Message::Ready(runnable));
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn receive(&mut self, message: Message) {
+        match message {
+            Message::Ready(runnable) => {
+                runnable.prefetch();
+                self.admit(runnable);
+            }
+            Message::Signal(id) => {
+                if let Some(woken) = id.wake(Tokens::SIGNAL) {
+                    self.wake(woken);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,27 @@
+//! The scheduler: where work goes, and the loop that runs it.
+//!
+//! One spawn passes through [`spawn`] (choose a worker, fill a context), [`outbox`] (write the
+//! lane) and [`run`] (see the slot, take a fiber, start).
+
+pub(crate) mod ambient;
+mod blocking;
+mod layout;
+mod local;
+mod mailbox;
+mod outbox;
+mod placement;
+mod run;
+mod run_queue;
+mod scheduler;
+pub(crate) mod spawn;
+pub(crate) mod steal;
+pub(crate) mod wait;
+pub(crate) mod wake;
+pub(crate) mod waker;
+mod worker;
+
+pub(crate) use blocking::BlockingPool;
+pub(crate) use layout::{ClassSet, Layout, Role, Route};
+pub(crate) use run::{WorkerThread, start_worker};
+pub(crate) use scheduler::{CoreControl, Phase, Scheduler, Tuning};
+pub(crate) use worker::{Activity, Worker};

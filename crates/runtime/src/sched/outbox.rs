@@ -1,0 +1,168 @@
+//! A worker's view of the other workers: its lane to each, and what it last knew of their load.
+
+use std::sync::Arc;
+
+use super::placement::{Reading, two_choices};
+use super::scheduler::BACKLOG;
+use super::{ClassSet, Layout, Worker};
+use crate::context::Home;
+use crate::handoff::{LaneSender, Message, Nudge};
+use crate::sys::clock;
+
+/// Reading a peer's load is a second cache miss, so a reading serves this many choices. It is then
+/// renewed after a hand-off, where the miss delays nobody but the sender.
+const CHOICES_PER_READING: usize = 8;
+/// A peer runs work as it arrives, so only one in this many sends is taken to be still waiting.
+const SENDS_PER_WAITING: usize = 4;
+
+pub(super) struct Outbox {
+    home: Home,
+    /// Indexed by home.
+    peers: Vec<Option<Peer>>,
+    stale: Option<Home>,
+    tickets: u64,
+}
+
+struct Peer {
+    worker: Arc<Worker>,
+    lane: Option<LaneSender>,
+    serves: ClassSet,
+    reading: Reading,
+    sends_since_reading: usize,
+    choices_since_reading: usize,
+}
+
+/// Why a message needs more of its sender.
+pub(super) enum Unsent {
+    /// The lane is full, or the receiver belongs to another runtime.
+    NoLane(Message),
+    /// The message is in the lane, but the receiver has stopped.
+    Unread,
+}
+
+impl Outbox {
+    pub(super) fn new(home: Home) -> Outbox {
+        Outbox { home, peers: Vec::new(), stale: None, tickets: u64::from(home.0) << 32 }
+    }
+
+    pub(super) fn follow(&mut self, layout: &Layout) {
+        for role in layout.roles.iter().filter(|role| role.worker.home() != self.home) {
+            let index = role.worker.home().index();
+            if self.peers.len() <= index {
+                self.peers.resize_with(index + 1, || None);
+            }
+            let peer = self.peers[index].get_or_insert_with(|| Peer {
+                worker: Arc::clone(&role.worker),
+                lane: None,
+                serves: role.serves,
+                reading: Reading::default(),
+                sends_since_reading: 0,
+                choices_since_reading: 0,
+            });
+            peer.serves = role.serves;
+        }
+    }
+
+    #[inline(always)]
+    fn peer(&mut self, home: Home) -> Option<&mut Peer> {
+        self.peers.get_mut(home.index())?.as_mut()
+    }
+
+    /// The classes that another worker of this runtime serves.
+    #[inline(always)]
+    pub(super) fn served_by(&mut self, home: Home) -> Option<ClassSet> {
+        self.peer(home).map(|peer| peer.serves)
+    }
+
+    #[inline(always)]
+    pub(super) fn send(&mut self, to: Home, message: Message) -> Result<(), Unsent> {
+        let Some(peer) = self.peer(to) else { return Err(Unsent::NoLane(message)) };
+        peer.sends_since_reading += 1;
+        let lane = peer.lane.get_or_insert_with(|| peer.worker.open_lane());
+        lane.send(message).map_err(Unsent::NoLane)?;
+        match peer.worker.mailbox.sleep.nudge_unfenced() {
+            Nudge::Nothing => {}
+            Nudge::Ring => peer.worker.mailbox.ring(),
+            Nudge::Gone => return Err(Unsent::Unread),
+        }
+        Ok(())
+    }
+
+    /// Takes back what this worker has sent to workers that have stopped.
+    pub(super) fn recall(&mut self, recalled: &mut Vec<Message>) {
+        for peer in self.peers.iter().flatten() {
+            if let (Some(sender), true) = (&peer.lane, peer.worker.mailbox.sleep.is_gone()) {
+                sender.lane().take_all(recalled);
+            }
+        }
+    }
+
+    /// Picks the worker for new work. `waiting_here` is the length of this worker's own queue.
+    #[inline(always)]
+    pub(super) fn choose(&mut self, candidates: &[Home], waiting_here: usize) -> Home {
+        let (first, second) = two_choices(candidates, || {
+            self.tickets += 1;
+            self.tickets
+        });
+        if first == second {
+            return first;
+        }
+        if first != self.home && second != self.home {
+            return if self.load(first) <= self.load(second) { first } else { second };
+        }
+        // Work kept here waits for the spawner, which may run for long, so a tie goes to the peer.
+        let other = if first == self.home { second } else { first };
+        let load_here = waiting_here + 1;
+        if self.load(other) <= load_here {
+            return other;
+        }
+        // With no backlog here, keeping the work on the word of an old reading could strand it.
+        if waiting_here < BACKLOG && self.read(other, 0).load() <= load_here {
+            return other;
+        }
+        self.home
+    }
+
+    /// Whether at least `limit` are waiting on a peer.
+    #[inline]
+    pub(super) fn has_waiting(&mut self, home: Home, limit: usize) -> bool {
+        let at_most = self.consult(home).map_or(0, |p| p.reading.waiting + p.sends_since_reading);
+        at_most >= limit && self.read(home, 0).waiting >= limit
+    }
+
+    /// Renews a reading that has been used enough. `last_sent_to` has just been sent something.
+    #[inline(always)]
+    pub(super) fn renew_stale_reading(&mut self, last_sent_to: Home) {
+        if let Some(stale) = self.stale.take() {
+            self.read(stale, usize::from(stale == last_sent_to));
+        }
+    }
+
+    #[inline(always)]
+    fn load(&mut self, home: Home) -> usize {
+        self.consult(home).map_or(usize::MAX, |peer| {
+            peer.reading.load() + peer.sends_since_reading / SENDS_PER_WAITING
+        })
+    }
+
+    #[inline(always)]
+    fn consult(&mut self, home: Home) -> Option<&Peer> {
+        let peer = self.peers.get_mut(home.index())?.as_mut()?;
+        peer.choices_since_reading += 1;
+        if peer.choices_since_reading >= CHOICES_PER_READING {
+            self.stale = Some(home);
+        }
+        Some(peer)
+    }
+
+    /// `in_flight` messages are too recent to be a sign of backlog.
+    #[inline(never)]
+    fn read(&mut self, home: Home, in_flight: usize) -> Reading {
+        let Some(peer) = self.peer(home) else { return Reading::default() };
+        peer.reading = Reading::of(&peer.worker, clock::now());
+        let in_lane = peer.lane.as_mut().map_or(0, LaneSender::backlog);
+        peer.reading.add_lane(in_lane, in_flight);
+        (peer.sends_since_reading, peer.choices_since_reading) = (0, 0);
+        peer.reading
+    }
+}

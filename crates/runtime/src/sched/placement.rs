@@ -1,0 +1,62 @@
+//! Choosing a worker by the power of two choices.
+
+use super::worker::LONG_JOB;
+use super::{Activity, Worker};
+use crate::context::Home;
+use crate::sys::clock::Nanos;
+
+/// A worker with this much waiting is full, as far as `try_spawn` is concerned.
+pub(super) const FULL: usize = 256;
+/// A job that has run long already counts as this many.
+const LONG_JOB_WEIGHT: usize = 4;
+
+/// Two different candidates, or the only one twice.
+#[inline(always)]
+pub(super) fn two_choices(candidates: &[Home], ticket: impl FnOnce() -> u64) -> (Home, Home) {
+    match *candidates {
+        [only] => (only, only),
+        [first, second] => (first, second),
+        _ => {
+            // Consecutive tickets spread evenly under a multiplication by the golden ratio.
+            let random = ticket().wrapping_mul(0x9E37_79B9_7F4A_7C15);
+            let scale = |bits: u32, bound: usize| ((u64::from(bits) * bound as u64) >> 32) as usize;
+            let count = candidates.len();
+            let first = scale((random >> 32) as u32, count);
+            let second = (first + 1 + scale((random >> 8) as u32, count - 1)) % count;
+            (candidates[first], candidates[second])
+        }
+    }
+}
+
+/// A worker's load at one moment.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Reading {
+    pub(super) waiting: usize,
+    /// What the job that it is running counts as.
+    running: usize,
+}
+
+impl Reading {
+    /// Costs a cache miss or two.
+    pub(super) fn of(worker: &Worker, now: Nanos) -> Reading {
+        let running = match worker.status.activity() {
+            Activity::Idle => 0,
+            _ if worker.status.age(now) >= LONG_JOB => LONG_JOB_WEIGHT,
+            Activity::Busy => 1,
+            Activity::Background => 0,
+        };
+        Reading { waiting: worker.status.waiting() + worker.mailbox.len(), running }
+    }
+
+    /// Counts the messages in the reader's own lane, less those that it has only just sent, which
+    /// are either there or running.
+    pub(super) fn add_lane(&mut self, in_lane: usize, just_sent: usize) {
+        self.waiting += in_lane.saturating_sub(just_sent);
+        self.running = self.running.saturating_sub(just_sent.saturating_sub(in_lane));
+    }
+
+    #[inline(always)]
+    pub(super) fn load(self) -> usize {
+        self.waiting + self.running
+    }
+}

@@ -1,0 +1,120 @@
+//! Which entry points produce threads that live long.
+//!
+//! A started thread stays on its worker. If connections opened at idle all started on the one core
+//! held then, later load could never use the others. So a worker counts its *residents*, the
+//! threads that have paused on it, by entry point. By Little's law, residents that outnumber the
+//! last millisecond's departures live longer than a millisecond on average. Later threads of such
+//! an entry point are dealt out to all workers in turn, coreless ones included.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasherDefault, Hasher};
+
+use crate::sys::clock::Nanos;
+
+/// Departures lose half their weight every 2^19 ns, so they add up to about a millisecond's.
+const HALF_LIFE_BITS: u32 = 19;
+
+#[derive(Default)]
+pub(super) struct Lineages {
+    by_entry: HashMap<usize, Lineage, BuildHasherDefault<AddressHasher>>,
+    residents: usize,
+}
+
+#[derive(Default)]
+struct Lineage {
+    residents: usize,
+    departures: usize,
+    epoch: u64,
+    turn: usize,
+}
+
+impl Lineages {
+    /// If threads of `entry` live long: how many workers onward the next should go.
+    #[inline(always)]
+    pub(super) fn turn_to_spread(&mut self, entry: usize, now: Nanos) -> Option<usize> {
+        let lineage = self.by_entry.get_mut(&entry)?;
+        let epoch = now >> HALF_LIFE_BITS;
+        lineage.departures >>= epoch.saturating_sub(lineage.epoch).min(63);
+        lineage.epoch = epoch;
+        (lineage.residents > lineage.departures).then(|| {
+            lineage.turn += 1;
+            lineage.turn
+        })
+    }
+
+    /// A thread has paused for the first time.
+    #[inline]
+    pub(super) fn moved_in(&mut self, entry: usize) {
+        self.by_entry.entry(entry).or_default().residents += 1;
+        self.residents += 1;
+    }
+
+    /// A resident has ended.
+    #[inline]
+    pub(super) fn moved_out(&mut self, entry: usize) {
+        let lineage = self.by_entry.entry(entry).or_default();
+        lineage.residents -= 1;
+        lineage.departures += 1;
+        self.residents -= 1;
+    }
+
+    /// A thread has ended without a pause.
+    #[inline(always)]
+    pub(super) fn passed_through(&mut self, entry: usize) {
+        if let Some(lineage) = self.by_entry.get_mut(&entry) {
+            lineage.departures += 1;
+        }
+    }
+
+    pub(super) fn has_residents(&self) -> bool {
+        self.residents > 0
+    }
+}
+
+/// The keys are our own code addresses, so one multiplication is hash enough.
+#[derive(Default)]
+struct AddressHasher(u64);
+
+impl Hasher for AddressHasher {
+    fn write(&mut self, _: &[u8]) {
+        unreachable!("only addresses are hashed")
+    }
+
+    #[inline(always)]
+    fn write_usize(&mut self, address: usize) {
+        self.0 = (address as u64 >> 4).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+    }
+
+    #[inline(always)]
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::sys::clock::{MICROSECOND, MILLISECOND};
+
+    #[test]
+    fn threads_that_stay_are_dealt_out_in_turn() {
+        let mut lineages = Lineages::default();
+        assert_eq!(lineages.turn_to_spread(16, 0), None);
+        lineages.moved_in(16);
+        assert_eq!([0; 3].map(|now| lineages.turn_to_spread(16, now)), [1, 2, 3].map(Some));
+        assert_eq!(lineages.turn_to_spread(32, 0), None);
+    }
+
+    #[test]
+    fn threads_that_block_briefly_stay_put_until_they_pile_up() {
+        let mut lineages = Lineages::default();
+        (0..4).for_each(|_| lineages.moved_in(16));
+        for step in 0..1000 {
+            let spreads = lineages.turn_to_spread(16, step * 10 * MICROSECOND).is_some();
+            assert_eq!(spreads, step < 4, "{step}");
+            lineages.moved_in(16);
+            lineages.moved_out(16);
+        }
+        assert!(lineages.turn_to_spread(16, 20 * MILLISECOND).is_some());
+    }
+}

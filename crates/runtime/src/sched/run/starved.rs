@@ -1,0 +1,78 @@
+//! Threads that wait because no stack could be mapped for them.
+
+use std::collections::VecDeque;
+use std::io;
+
+use super::Loop;
+use crate::Error;
+use crate::context::{Runnable, Unstarted};
+use crate::sched::Phase;
+use crate::sys::clock::{MILLISECOND, NEVER, Nanos};
+
+/// Stacks that other workers or other code free are noticed only by trying again.
+const BETWEEN_RETRIES: Nanos = 10 * MILLISECOND;
+
+pub(super) struct Starved {
+    threads: VecDeque<Unstarted>,
+    next_retry: Nanos,
+}
+
+impl Starved {
+    pub(super) fn new() -> Starved {
+        Starved { threads: VecDeque::new(), next_retry: NEVER }
+    }
+
+    #[inline(always)]
+    pub(super) fn next_retry(&self) -> Nanos {
+        self.next_retry
+    }
+
+    #[inline(always)]
+    pub(super) fn stack_freed(&mut self) {
+        if self.next_retry != NEVER {
+            self.next_retry = 0;
+        }
+    }
+
+    pub(super) fn take_all(&mut self) -> impl Iterator<Item = Runnable> {
+        self.threads.drain(..).map(Unstarted::into_runnable)
+    }
+}
+
+impl Loop<'_> {
+    #[cold]
+    pub(super) fn starve(&mut self, thread: Unstarted, error: &io::Error) -> Option<Runnable> {
+        if self.starved.next_retry == NEVER {
+            tracing::error!(%error, "{}", Error::StacksExhausted);
+            self.scheduler.set_short_of_stacks(true);
+        }
+        self.starved.threads.push_back(thread);
+        self.starved.next_retry = self.meter.now() + BETWEEN_RETRIES;
+        None
+    }
+
+    /// Queues again as many threads as there are stacks for.
+    #[cold]
+    pub(super) fn retry_starved(&mut self, now: Nanos) {
+        let is_closing = !self.scheduler.is_in(Phase::Running);
+        let mut stacks = Vec::new();
+        while let Some(thread) = self.starved.threads.pop_front() {
+            if !is_closing {
+                let size = thread.stack_size().unwrap_or(self.scheduler.tuning.stack_size);
+                let Ok(fiber) = self.fibers.take(size) else {
+                    // To the back, in case it is only this thread's size that cannot be had.
+                    self.starved.threads.push_back(thread);
+                    break;
+                };
+                stacks.push(fiber);
+            }
+            self.local().admit(thread.into_runnable());
+        }
+        stacks.into_iter().for_each(|fiber| self.fibers.put(fiber));
+        self.starved.next_retry = now + BETWEEN_RETRIES;
+        if self.starved.threads.is_empty() {
+            self.starved.next_retry = NEVER;
+            self.scheduler.set_short_of_stacks(false);
+        }
+    }
+}

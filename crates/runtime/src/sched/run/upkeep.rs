@@ -1,0 +1,177 @@
+//! What a worker does between turns: collect mail, poll its drivers and follow the layout.
+
+use std::mem;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use arachne_policy::Class;
+
+use super::Loop;
+use crate::context::Runnable;
+use crate::sched::scheduler::BACKLOG;
+use crate::sched::{Activity, ClassSet, Phase, Worker, wake};
+use crate::sys::clock::{self, Nanos};
+
+/// What the layout last asked of this worker.
+#[derive(Default)]
+pub(super) struct Duty {
+    pub(super) layout_version: u64,
+    serves: ClassSet,
+    pub(super) has_core: bool,
+    /// The program has no open core and could get one, so any normal work here should ask.
+    asks_for_core: bool,
+    has_helpers: bool,
+    /// The workers whose movable work could all run here. The monitor looks after the rest.
+    pub(super) victims: Vec<Arc<Worker>>,
+}
+
+impl Loop<'_> {
+    /// Returns false if the runtime has stopped.
+    #[inline(never)]
+    pub(super) fn upkeep_between_turns(&mut self, yielded: Option<&Runnable>) -> bool {
+        let local = self.local();
+        let goes_on = yielded.is_some_and(|runnable| !local.is_low_priority(runnable.traits()));
+        if !goes_on && local.normal.is_empty() {
+            // The search for work is next, and it does the same.
+            return true;
+        }
+        drop(local);
+        let now = clock::now();
+        if !self.upkeep(now) {
+            return false;
+        }
+        self.turns_until_upkeep = self.meter.next_stride(now);
+        self.enter(Activity::Busy, now, goes_on);
+        let mut local = self.local();
+        self.meter.sample_delay(&local.normal, &self.worker.counters, now);
+        if self.duty.has_helpers && local.normal.movable_len() >= BACKLOG {
+            local.refresh_layout();
+            self.scheduler.call_for_help(&local.layout, Class::NORMAL, now);
+        }
+        true
+    }
+
+    /// Returns false if the runtime has stopped.
+    #[inline(always)]
+    pub(super) fn upkeep(&mut self, now: Nanos) -> bool {
+        if self.has_orders() {
+            self.follow_orders();
+        }
+        self.collect_mail();
+        self.poll_drivers(now);
+        !self.scheduler.is_in(Phase::Stopped)
+    }
+
+    /// The poll hook. A source of wake-ups is polled here and gives its next deadline below, and
+    /// is then served alike by a busy worker, a spinning one and a sleeping one.
+    #[inline(always)]
+    fn poll_drivers(&mut self, now: Nanos) {
+        self.worker.timers.fire(now, &mut self.wakers);
+        if self.starved.next_retry() <= now {
+            self.retry_starved(now);
+        }
+        if self.fibers.next_trim() <= now {
+            self.fibers.trim(now);
+        }
+    }
+
+    pub(super) fn next_deadline(&self) -> Nanos {
+        self.worker
+            .timers
+            .next_deadline()
+            .min(self.starved.next_retry())
+            .min(self.fibers.next_trim())
+    }
+
+    #[inline(always)]
+    pub(super) fn collect_mail(&mut self) {
+        self.worker.claim_lanes(&mut self.lanes);
+        for lane in &mut self.lanes {
+            lane.take_all(&mut self.messages);
+        }
+        if !self.messages.is_empty() || !self.worker.mailbox.is_empty() {
+            self.file_mail();
+        }
+    }
+
+    #[inline(never)]
+    fn file_mail(&mut self) {
+        let mut local = self.local();
+        self.messages.drain(..).for_each(|message| local.receive(message));
+        self.worker.mailbox.pinned.take_all(&mut self.runnables);
+        self.worker.mailbox.movable.take_all(&mut self.runnables);
+        self.runnables.drain(..).for_each(|runnable| local.admit(runnable));
+        self.worker.status.set_waiting(local.normal.len().saturating_sub(1));
+    }
+
+    #[inline(always)]
+    pub(super) fn has_orders(&self) -> bool {
+        self.scheduler.layout_version() != self.duty.layout_version
+            || self.worker.summoned.load(Relaxed)
+            || !self.local().undeliverable.is_empty()
+    }
+
+    #[cold]
+    pub(super) fn follow_orders(&mut self) {
+        if self.worker.summoned.swap(false, Relaxed) {
+            self.scheduler.report_backlog(Some(self.home));
+        }
+        self.follow_layout();
+        self.cancel_undeliverable();
+    }
+
+    fn follow_layout(&mut self) {
+        let mut local = self.local();
+        let served = self.duty.serves;
+        local.refresh_layout();
+        let layout = &local.layout;
+        let has_core = layout.role(self.home).is_some_and(|role| role.core.is_some());
+        let victims = layout.roles.iter().filter(|role| {
+            role.worker.home() != self.home
+                && !role.serves.is_empty()
+                && local.serves().covers(role.serves)
+        });
+        self.duty = Duty {
+            layout_version: local.layout_version,
+            serves: local.serves(),
+            has_core,
+            asks_for_core: !has_core && layout.scout.is_some() && !layout.has_open_core(),
+            has_helpers: layout.roles.len() > 1,
+            victims: victims.map(|role| Arc::clone(&role.worker)).collect(),
+        };
+        if !local.serves().covers(served) {
+            while let Some(runnable) =
+                local.normal.pop_movable().or_else(|| local.low.pop_movable())
+            {
+                self.runnables.push(runnable);
+            }
+            self.runnables.drain(..).for_each(|runnable| local.admit(runnable));
+        }
+    }
+
+    /// This work may belong to another runtime, so it is not counted as finished here.
+    pub(super) fn cancel_undeliverable(&mut self) {
+        let undeliverable = mem::take(&mut self.local().undeliverable);
+        undeliverable.into_iter().for_each(|runnable| wake::conclude(runnable.cancel()));
+    }
+
+    /// Closes the meter's period and opens one of `activity`. `holds_one` says that some runnable
+    /// work is in hand and not in the queue.
+    #[inline(always)]
+    pub(super) fn enter(&mut self, activity: Activity, now: Nanos, holds_one: bool) {
+        self.meter.enter(activity, now, &self.local().normal, holds_one, &self.worker);
+        if activity != Activity::Idle && (self.has_slept || self.duty.asks_for_core) {
+            self.announce_work(activity);
+        }
+    }
+
+    #[cold]
+    fn announce_work(&mut self, activity: Activity) {
+        if activity == Activity::Busy && mem::take(&mut self.duty.asks_for_core) {
+            self.scheduler.report_backlog(Some(self.home));
+        }
+        if mem::take(&mut self.has_slept) {
+            self.scheduler.wake_monitor();
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! What all the workers of one runtime share.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard, Weak};
+use std::thread::Thread;
+use std::time::Duration;
+
+use arachne_policy::{Class, Tenant};
+use crossbeam_utils::CachePadded;
+
+use super::mailbox::Mailbox;
+use super::{BlockingPool, Layout};
+use crate::Error;
+use crate::context::Home;
+use crate::handoff::{Nudge, SleepState};
+use crate::stack::{StackPool, StackSize};
+use crate::sys::affinity::CpuMask;
+use crate::sys::clock::{MICROSECOND, Nanos};
+
+/// This much movable work waiting on one worker is worth waking another for.
+pub(super) const BACKLOG: usize = 4;
+/// Waking a helper costs its caller a few microseconds, so a lasting backlog calls this rarely.
+const BETWEEN_CALLS_FOR_HELP: Nanos = 100 * MICROSECOND;
+
+/// The scheduler's way to reach the policy, which lives in a layer above it.
+pub(crate) trait CoreControl: Send + Sync {
+    /// Asks for a core if every open one has a backlog. `reporter` is a worker that could use it.
+    fn report_backlog(&self, reporter: Option<Home>);
+    /// Finds a core, and an empty worker on it, for a thread of a dedicated class.
+    fn admit_tenant(&self, class: Class) -> Result<(Tenant, Home), Error>;
+    fn remove_tenant(&self, tenant: Tenant);
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Phase {
+    Running,
+    /// Only started threads run. All other work is cancelled.
+    Closing,
+    /// Workers stop at their next turn.
+    Stopped,
+}
+
+/// The settings that workers need.
+pub(crate) struct Tuning {
+    pub(crate) stack_size: StackSize,
+    /// `None` adapts it to the load.
+    pub(crate) idle_spin: Option<Duration>,
+    /// The process's CPUs, as they were before anything was pinned.
+    pub(crate) cpus: CpuMask,
+    pub(crate) has_hypertwins: bool,
+}
+
+pub(crate) struct Scheduler {
+    hot: CachePadded<ReadOnEverySpawn>,
+    layout: CachePadded<RwLock<Arc<Layout>>>,
+    next_call_for_help: CachePadded<AtomicU64>,
+    /// What threads other than this runtime's workers have spawned, and cancelled.
+    pub(crate) spawned_outside: CachePadded<AtomicU64>,
+    pub(crate) finished_outside: AtomicU64,
+    pub(crate) monitor_sleep: CachePadded<SleepState>,
+    pub(crate) monitor: OnceLock<Thread>,
+    pub(crate) control: OnceLock<Weak<dyn CoreControl>>,
+    pub(crate) tuning: Tuning,
+    pub(crate) blocking: Arc<BlockingPool>,
+    pub(super) stacks: Arc<StackPool>,
+}
+
+#[derive(Default)]
+struct ReadOnEverySpawn {
+    layout_version: AtomicU64,
+    phase: AtomicU8,
+    workers_short_of_stacks: AtomicUsize,
+}
+
+impl Scheduler {
+    pub(crate) fn new(tuning: Tuning, blocking: Arc<BlockingPool>) -> Arc<Scheduler> {
+        Arc::new(Scheduler {
+            hot: CachePadded::default(),
+            layout: CachePadded::default(),
+            next_call_for_help: CachePadded::default(),
+            spawned_outside: CachePadded::default(),
+            finished_outside: AtomicU64::new(0),
+            monitor_sleep: SleepState::new().into(),
+            monitor: OnceLock::new(),
+            control: OnceLock::new(),
+            tuning,
+            blocking,
+            stacks: StackPool::new(),
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn layout_version(&self) -> u64 {
+        self.hot.layout_version.load(Acquire)
+    }
+
+    pub(crate) fn layout(&self) -> Arc<Layout> {
+        Arc::clone(&self.read_layout())
+    }
+
+    /// The policy cannot publish while this is held.
+    pub(super) fn read_layout(&self) -> RwLockReadGuard<'_, Arc<Layout>> {
+        self.layout.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn publish(&self, layout: Layout) {
+        *self.layout.write().unwrap_or_else(PoisonError::into_inner) = Arc::new(layout);
+        self.hot.layout_version.fetch_add(1, Release);
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_in(&self, phase: Phase) -> bool {
+        self.hot.phase.load(Acquire) == phase as u8
+    }
+
+    pub(crate) fn enter(&self, phase: Phase) {
+        self.hot.phase.store(phase as u8, Release);
+    }
+
+    #[inline(always)]
+    pub(super) fn is_short_of_stacks(&self) -> bool {
+        self.hot.workers_short_of_stacks.load(Relaxed) > 0
+    }
+
+    /// Each worker reports when it becomes short, and when it no longer is.
+    pub(super) fn set_short_of_stacks(&self, is_short: bool) {
+        let change = if is_short { 1 } else { usize::MAX };
+        self.hot.workers_short_of_stacks.fetch_add(change, Relaxed);
+    }
+
+    pub(crate) fn control(&self) -> Option<Arc<dyn CoreControl>> {
+        self.control.get()?.upgrade()
+    }
+
+    pub(super) fn report_backlog(&self, reporter: Option<Home>) {
+        if let Some(control) = self.control() {
+            control.report_backlog(reporter);
+        }
+    }
+
+    /// Makes sure that the monitor is ticking.
+    pub(crate) fn wake_monitor(&self) {
+        if let (Nudge::Ring, Some(monitor)) = (self.monitor_sleep.nudge(), self.monitor.get()) {
+            monitor.unpark();
+        }
+    }
+
+    /// Wakes a worker to steal work of `class`, or failing that, one to ask for another core.
+    /// The caller stays clear of the policy and its lock.
+    #[inline(never)]
+    pub(super) fn call_for_help(&self, layout: &Layout, class: Class, now: Nanos) {
+        if now < self.next_call_for_help.load(Relaxed) {
+            return;
+        }
+        self.next_call_for_help.store(now + BETWEEN_CALLS_FOR_HELP, Relaxed);
+        let mut peers = layout.route_or_normal(class).workers.iter().map(|&home| Mailbox::at(home));
+        if let Some(sleeper) = peers.find(|peer| peer.sleep.is_resting()) {
+            sleeper.wake();
+        } else if let Some(scout) = layout.scout.and_then(|home| layout.role(home)) {
+            scout.worker.summoned.store(true, Relaxed);
+            scout.worker.mailbox.wake();
+        }
+    }
+
+    /// The totals of threads and tasks spawned and finished. The second never exceeds the first.
+    pub(crate) fn totals(&self) -> (u64, u64) {
+        let finished = self.layout().workers().map(|w| w.counters.finished.get()).sum::<u64>()
+            + self.finished_outside.load(Acquire);
+        let spawned = self.layout().workers().map(|w| w.counters.spawned.get()).sum::<u64>()
+            + self.spawned_outside.load(Acquire);
+        (spawned, finished)
+    }
+
+    pub(crate) fn has_unfinished_work(&self) -> bool {
+        let (spawned, finished) = self.totals();
+        spawned != finished
+    }
+}
+
+impl Drop for Scheduler {
+    fn drop(&mut self) {
+        // Unfinished work could be in a waker's hands, on its way to one of these.
+        if !self.has_unfinished_work() {
+            self.layout().workers().for_each(|worker| worker.mailbox.recycle());
+        }
+    }
+}

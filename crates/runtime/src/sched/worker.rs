@@ -1,0 +1,192 @@
+//! What the rest of a runtime can see of one of its workers.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex};
+
+use crossbeam_utils::CachePadded;
+
+use super::mailbox::Mailbox;
+use crate::context::Home;
+use crate::driver::Timers;
+use crate::handoff::{Lane, LaneReader, LaneSender, Message, StealQueue};
+use crate::primitives::lock;
+use crate::sys::clock::{MICROSECOND, Nanos};
+
+/// A busy worker that has not been through its loop's upkeep for this long is in a long job.
+pub(super) const LONG_JOB: Nanos = 10 * MICROSECOND;
+
+pub(crate) struct Worker {
+    pub(crate) mailbox: &'static Mailbox,
+    pub(crate) timers: Arc<Timers>,
+    /// Its runnable work that may move: of normal priority, and of low.
+    pub(super) stealable: [Arc<StealQueue>; 2],
+    /// Someone has seen a backlog, and asks this worker to take it to the policy.
+    pub(super) summoned: AtomicBool,
+    lane_count: AtomicUsize,
+    lanes: CachePadded<Mutex<Lanes>>,
+    pub(crate) status: CachePadded<Status>,
+    pub(crate) counters: CachePadded<Counters>,
+}
+
+#[derive(Default)]
+struct Lanes {
+    all: Vec<Arc<Lane>>,
+    /// The reading ends of lanes that the worker has not yet heard of.
+    unclaimed: Vec<LaneReader>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Activity {
+    Idle,
+    Busy,
+    /// Running work of low priority, which does not count as load.
+    Background,
+}
+
+/// Published by the worker every few microseconds, and when its activity changes.
+#[derive(Default)]
+pub(crate) struct Status {
+    activity: AtomicU8,
+    since: AtomicU64,
+    waiting: AtomicUsize,
+    movable: AtomicUsize,
+}
+
+impl Status {
+    #[inline(always)]
+    pub(super) fn publish(&self, activity: Activity, now: Nanos, waiting: usize, movable: usize) {
+        self.since.store(now, Relaxed);
+        self.waiting.store(waiting, Relaxed);
+        self.movable.store(movable, Relaxed);
+        self.activity.store(activity as u8, Release);
+    }
+
+    #[inline(always)]
+    pub(super) fn set_waiting(&self, waiting: usize) {
+        self.waiting.store(waiting, Relaxed);
+    }
+
+    pub(crate) fn activity(&self) -> Activity {
+        [Activity::Idle, Activity::Busy, Activity::Background][self.activity.load(Acquire) as usize]
+    }
+
+    /// The time since the worker last published.
+    pub(crate) fn age(&self, now: Nanos) -> Nanos {
+        now.saturating_sub(self.since.load(Relaxed))
+    }
+
+    /// Whether it has been running jobs for `limit` without looking up.
+    pub(crate) fn is_stuck(&self, now: Nanos, limit: Nanos) -> bool {
+        self.activity() != Activity::Idle && self.age(now) >= limit
+    }
+
+    pub(super) fn waiting(&self) -> usize {
+        self.waiting.load(Relaxed)
+    }
+
+    pub(super) fn movable(&self) -> usize {
+        self.movable.load(Relaxed)
+    }
+}
+
+/// A total that only its worker adds to, so that adding needs no atomic instruction.
+#[derive(Default)]
+pub(crate) struct Counter(AtomicU64);
+
+impl Counter {
+    #[inline(always)]
+    pub(super) fn add(&self, amount: u64) {
+        self.0.store(self.0.load(Relaxed).wrapping_add(amount), Release);
+    }
+
+    pub(crate) fn get(&self) -> u64 {
+        self.0.load(Acquire)
+    }
+}
+
+/// Times cover the periods that ended by the last [`Status`].
+#[derive(Default)]
+pub(crate) struct Counters {
+    pub(crate) spawned: Counter,
+    pub(crate) finished: Counter,
+    pub(crate) turns: Counter,
+    pub(crate) overflows: Counter,
+    pub(crate) stolen: Counter,
+    pub(crate) sleeps: Counter,
+    pub(crate) busy: Counter,
+    pub(crate) idle: Counter,
+    /// Busy time, multiplied by the number that were runnable.
+    pub(crate) runnable: Counter,
+    pub(crate) delay: Counter,
+    pub(crate) delay_samples: Counter,
+}
+
+impl Worker {
+    pub(super) fn new(mailbox: &'static Mailbox, stealable: [Arc<StealQueue>; 2]) -> Worker {
+        Worker {
+            mailbox,
+            timers: Timers::new(),
+            stealable,
+            summoned: AtomicBool::new(false),
+            lane_count: AtomicUsize::new(0),
+            lanes: CachePadded::default(),
+            status: CachePadded::default(),
+            counters: CachePadded::default(),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn home(&self) -> Home {
+        self.mailbox.home
+    }
+
+    /// Makes a lane to this worker.
+    #[cold]
+    pub(super) fn open_lane(&self) -> LaneSender {
+        let (sender, reader) = Lane::open();
+        let mut lanes = lock(&self.lanes);
+        lanes.all.push(Arc::clone(sender.lane()));
+        lanes.unclaimed.push(reader);
+        self.lane_count.store(lanes.all.len(), Release);
+        sender
+    }
+
+    /// Brings the worker's own list of its lanes up to date.
+    #[inline(always)]
+    pub(super) fn claim_lanes(&self, readers: &mut Vec<LaneReader>) {
+        if self.lane_count.load(Acquire) != readers.len() {
+            readers.append(&mut lock(&self.lanes).unclaimed);
+        }
+    }
+
+    /// Takes the messages in its lanes, from another thread.
+    pub(super) fn empty_lanes(&self, taken: &mut Vec<Message>) {
+        lock(&self.lanes).all.iter().for_each(|lane| lane.take_all(taken));
+    }
+
+    pub(crate) fn has_mail(&self) -> bool {
+        !self.mailbox.is_empty() || lock(&self.lanes).all.iter().any(|lane| !lane.is_empty())
+    }
+
+    /// About how much normal work waits for it, lanes aside.
+    pub(crate) fn waiting(&self) -> usize {
+        self.status.waiting().max(self.stealable[0].len()) + self.mailbox.len()
+    }
+
+    /// Whether a thief would find anything, lanes aside.
+    pub(crate) fn has_movable_work(&self) -> bool {
+        !self.mailbox.movable.is_empty() || self.stealable.iter().any(|queue| queue.len() > 0)
+    }
+
+    /// Whether anything of normal priority waits that another core could run, lanes aside.
+    pub(crate) fn needs_help(&self) -> bool {
+        !self.mailbox.movable.is_empty() || self.stealable[0].len() > 0
+    }
+}
+
+impl PartialEq for Worker {
+    fn eq(&self, other: &Worker) -> bool {
+        self.home() == other.home()
+    }
+}

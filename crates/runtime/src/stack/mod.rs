@@ -1,0 +1,23 @@
+//! Guarded stacks, and switching between them.
+//!
+//! # Rules
+//! - **S1.** A [`Stack`](slab::Stack) is the only claim on its addresses, and they stay mapped
+//!   until it is dropped. One that is leaked stays mapped for ever.
+//! - **S2.** A stack is dropped or reused only when no job is suspended on it. A [`Suspended`]
+//!   job that is dropped leaks its stack.
+//! - **S3.** A suspended job resumes on the kernel thread that it left, unless its author
+//!   promised, through `movable`, that it may move.
+//! - **S4.** The thread-local that names the running fiber is set only while that fiber runs, and
+//!   its address is never kept across a switch.
+
+#![allow(unsafe_code)]
+
+mod cache;
+mod fiber;
+mod overflow;
+mod slab;
+
+pub(crate) use cache::FiberCache;
+pub(crate) use fiber::{Fiber, Step, Suspended, suspend};
+pub(crate) use overflow::OverflowWatch;
+pub(crate) use slab::{StackPool, StackSize};

@@ -1,0 +1,95 @@
+//! Turns a fault in a fiber's guard into a report. Other faults go to whoever handled them before.
+
+use std::io::{self, Write};
+use std::sync::{Arc, Once, OnceLock};
+use std::{mem, ptr};
+
+use libc::{SA_ONSTACK, SA_SIGINFO, SIG_DFL, SIG_IGN, SIGSEGV, c_int, c_void, siginfo_t};
+
+use super::fiber::{self, Header};
+use super::slab::{Stack, StackPool, StackSize};
+
+static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
+
+/// While this lives, overflows on its kernel thread are reported.
+pub(crate) struct OverflowWatch {
+    /// The handler cannot run on the stack that overflowed. Under a C `main`, nobody else provides
+    /// another.
+    _signal_stack: Stack,
+    previous: libc::stack_t,
+}
+
+impl OverflowWatch {
+    pub(crate) fn start(pool: &Arc<StackPool>) -> io::Result<OverflowWatch> {
+        static INSTALL: Once = Once::new();
+        INSTALL.call_once(install_handler);
+
+        let stack = pool.take(StackSize::DEFAULT)?;
+        let ss_sp = ptr::with_exposed_provenance_mut(stack.usable().start);
+        let ours = libc::stack_t { ss_sp, ss_flags: 0, ss_size: stack.usable().len() };
+        let mut previous = ours;
+        // SAFETY: S1; the kernel stops using the stack in `drop`, before it is freed.
+        match unsafe { libc::sigaltstack(&ours, &mut previous) } {
+            0 => Ok(OverflowWatch { _signal_stack: stack, previous }),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+}
+
+impl Drop for OverflowWatch {
+    fn drop(&mut self) {
+        // SAFETY: K1; this is what the thread had, and its owner frees it only as the thread ends.
+        unsafe { libc::sigaltstack(&self.previous, ptr::null_mut()) };
+    }
+}
+
+fn install_handler() {
+    // SAFETY: K1; all zeros is a valid `sigaction`, and `on_fault` has the `SA_SIGINFO` signature.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(SIGSEGV, ptr::null(), &mut action);
+        PREVIOUS.get_or_init(|| action);
+        action.sa_sigaction = on_fault as *const () as usize;
+        action.sa_flags = SA_SIGINFO | SA_ONSTACK;
+        libc::sigaction(SIGSEGV, &action, ptr::null_mut());
+    }
+}
+
+unsafe extern "C" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
+    // SAFETY: the kernel passes a valid `info`, and by S4 a header that is named is alive.
+    let (address, header) = unsafe { ((*info).si_addr().addr(), fiber::running().as_ref()) };
+    if let Some(header) = header.filter(|header| header.guard.contains(&address)) {
+        report(header);
+        std::process::abort();
+    }
+    let Some(previous) = PREVIOUS.get() else { std::process::abort() };
+    // SAFETY: K1; the previous handler is called by the signature that its flags declare.
+    unsafe {
+        match previous.sa_sigaction {
+            SIG_DFL | SIG_IGN => {
+                libc::signal(signal, SIG_DFL);
+                libc::raise(signal);
+            }
+            handler if previous.sa_flags & SA_SIGINFO != 0 => {
+                type Handler = unsafe extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
+                mem::transmute::<usize, Handler>(handler)(signal, info, context);
+            }
+            handler => mem::transmute::<usize, unsafe extern "C" fn(c_int)>(handler)(signal),
+        }
+    }
+}
+
+/// Takes no lock and does not allocate: the fault may have come from inside either.
+fn report(header: &Header) {
+    let mut message = io::Cursor::new([0; 512]);
+    let _ = writeln!(
+        message,
+        "\narachne: thread '{:.80}' overflowed its {} KiB stack; raise stack_size on \
+         arachne::Builder or Runtime::builder()",
+        header.name.as_deref().map_or("<unnamed>", String::as_str),
+        header.size.bytes() >> 10,
+    );
+    let written = message.position() as usize;
+    // SAFETY: K1.
+    unsafe { libc::write(libc::STDERR_FILENO, message.get_ref().as_ptr().cast(), written) };
+}

@@ -1,0 +1,34 @@
+//! Monotonic time as a plain number, so that it fits in an atomic.
+
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+/// A moment, counted from the first use of this module, or a span of time.
+pub(crate) type Nanos = u64;
+
+/// A deadline that does not arrive.
+pub(crate) const NEVER: Nanos = Nanos::MAX;
+pub(crate) const MICROSECOND: Nanos = 1_000;
+pub(crate) const MILLISECOND: Nanos = 1_000_000;
+
+static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
+
+#[inline]
+pub(crate) fn now() -> Nanos {
+    span(ORIGIN.elapsed())
+}
+
+/// Spans beyond 584 years become [`NEVER`].
+#[inline]
+pub(crate) fn span(duration: Duration) -> Nanos {
+    duration.as_secs().saturating_mul(1_000_000_000).saturating_add(duration.subsec_nanos().into())
+}
+
+pub(crate) fn deadline_after(duration: Duration) -> Nanos {
+    now().saturating_add(span(duration))
+}
+
+/// The time left until `deadline`, or `None` if it is [`NEVER`].
+pub(crate) fn until(deadline: Nanos) -> Option<Duration> {
+    (deadline != NEVER).then(|| Duration::from_nanos(deadline.saturating_sub(now())))
+}

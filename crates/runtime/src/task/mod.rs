@@ -1,0 +1,65 @@
+//! Futures, run by the same workers and on the same contexts as threads.
+//!
+//! A task borrows no stack, so it is smaller than a thread, and it may move between workers
+//! whenever it is pending. It must not block: each blocking call panics inside one, and names its
+//! async form.
+//!
+//! ```
+//! let total = arachne::run(|| {
+//!     let task = arachne::task::spawn(async {
+//!         let thread = arachne::spawn(|| 40);
+//!         thread.await.unwrap() + 2
+//!     });
+//!     arachne::wait(task).unwrap()
+//! });
+//! assert_eq!(total, 42);
+//! ```
+
+mod join;
+
+use std::future;
+use std::sync::Arc;
+use std::task::Poll;
+
+pub use join::{AbortHandle, JoinError, JoinHandle};
+
+use crate::sched::{self, Scheduler};
+use crate::thread::Claim;
+
+/// Starts a task on the current runtime. A future of up to 40 bytes needs no allocation.
+///
+/// # Panics
+/// Outside a runtime.
+#[inline]
+#[track_caller]
+pub fn spawn<F>(future: F) -> JoinHandle<F::Output>
+where
+    F: Future + Send + 'static,
+    F::Output: Send + 'static,
+{
+    spawn_on(None, future)
+}
+
+#[inline(always)]
+#[track_caller]
+pub(crate) fn spawn_on<F>(runtime: Option<&Arc<Scheduler>>, future: F) -> JoinHandle<F::Output>
+where
+    F: Future + Send + 'static,
+    F::Output: Send + 'static,
+{
+    let reservation = sched::spawn::reserve(runtime);
+    JoinHandle(Claim::new(reservation.launch(|vacant, traits| vacant.task(traits, future))))
+}
+
+/// Lets the work that is runnable on this core go first.
+pub async fn yield_now() {
+    let mut has_yielded = false;
+    future::poll_fn(|cx| {
+        if std::mem::replace(&mut has_yielded, true) {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
+}

@@ -1,0 +1,146 @@
+//! Spawning a thread with options.
+
+use std::sync::Arc;
+
+use arachne_policy::{Class, InvalidSetting};
+
+use super::JoinHandle;
+use super::spawn::launch;
+use crate::Error;
+use crate::context::{MayMove, ThreadOptions};
+use crate::sched::Scheduler;
+use crate::sched::spawn::{self, FailOn, Lease, Refusal, Reservation, Wish};
+use crate::stack::StackSize;
+
+/// Options for a new thread.
+///
+/// ```
+/// arachne::run(|| {
+///     let parser = arachne::Builder::new().name("parser").stack_size(8 << 20);
+///     let name = parser.spawn(|| arachne::current().name().map(str::to_owned))?;
+///     assert_eq!(name.join().unwrap().as_deref(), Some("parser"));
+///     Ok::<(), arachne::Error>(())
+/// })?;
+/// # Ok::<(), arachne::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use = "a builder does nothing until it spawns"]
+pub struct Builder {
+    name: Option<Arc<String>>,
+    stack_bytes: Option<usize>,
+    class: Class,
+    core: Option<usize>,
+    movable: Option<MayMove>,
+}
+
+impl Builder {
+    /// The options of a plain [`spawn`](crate::spawn).
+    #[inline]
+    pub fn new() -> Builder {
+        Builder::default()
+    }
+
+    /// Names the thread, for [`Thread::name`](crate::Thread::name) and overflow reports.
+    pub fn name(self, name: impl Into<String>) -> Builder {
+        Builder { name: Some(Arc::new(name.into())), ..self }
+    }
+
+    /// Gives the thread a stack of at least `bytes`, which may be from 4 KiB to 1 GiB. Only the
+    /// pages that it touches take memory.
+    #[inline]
+    pub fn stack_size(self, bytes: usize) -> Builder {
+        Builder { stack_bytes: Some(bytes), ..self }
+    }
+
+    /// Tells the policy what kind of work this is. Its children do not inherit the class.
+    #[inline]
+    pub fn class(self, class: Class) -> Builder {
+        Builder { class, ..self }
+    }
+
+    /// Runs the thread on one of the cores held, counted from 0 in the order in which they were
+    /// gained. No other worker takes it, whether or not it is [`movable`](Self::movable).
+    #[inline]
+    pub fn on_core(self, index: usize) -> Builder {
+        Builder { core: Some(index), ..self }
+    }
+
+    /// Lets the thread move to another worker wherever it blocks or yields, as a task may. It can
+    /// then be stolen, and follows the cores as they come and go.
+    ///
+    /// # Safety
+    /// The thread may resume on another kernel thread after any call that can block or yield.
+    /// Across such a call, it must hold nothing that is tied to a kernel thread: no `!Send` value,
+    /// such as a `std::sync::MutexGuard`, and no reference into a thread-local. The compiler may
+    /// keep a thread-local's address across a call, so a function that can block must not use
+    /// thread-locals (`errno` is one) on both sides of it, even through inlined callees.
+    #[inline]
+    #[allow(unsafe_code)]
+    pub unsafe fn movable(self) -> Builder {
+        // SAFETY: S3; the caller has just made the promise.
+        Builder { movable: Some(unsafe { MayMove::promise() }), ..self }
+    }
+
+    /// Starts the thread on the current runtime.
+    ///
+    /// # Errors
+    /// If an option is invalid, there is no runtime or it has shut down, no stack can be mapped,
+    /// or the class needs a core that cannot be had.
+    #[inline]
+    pub fn spawn<F, T>(self, f: F) -> Result<JoinHandle<T>, Error>
+    where
+        F: FnOnce() -> T + Send + 'static,
+        T: Send + 'static,
+    {
+        self.spawn_with(None, f)
+    }
+
+    #[inline(always)]
+    pub(crate) fn spawn_with<F, T>(
+        self,
+        runtime: Option<&Arc<Scheduler>>,
+        f: F,
+    ) -> Result<JoinHandle<T>, Error>
+    where
+        F: FnOnce() -> T + Send + 'static,
+        T: Send + 'static,
+    {
+        Ok(match self.reserve(runtime)? {
+            (reservation, options, None) => launch(reservation, options, f),
+            (reservation, options, Some(lease)) => launch(reservation, options, holding(lease, f)),
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn reserve(
+        self,
+        runtime: Option<&Arc<Scheduler>>,
+    ) -> Result<(Reservation, ThreadOptions, Option<Lease>), Error> {
+        let stack_size = self.stack_bytes.map(checked_stack_size).transpose()?;
+        let options = ThreadOptions { name: self.name, stack_size, movable: self.movable };
+        let wish = Wish { class: self.class, core: self.core, fail_on: FailOn::Trouble };
+        if let Some(Ok(reservation)) = spawn::reserve_on_worker(runtime, wish) {
+            return Ok((reservation, options, None));
+        }
+        match spawn::reserve_anywhere(runtime, wish) {
+            Ok((reservation, lease)) => Ok((reservation, options, lease)),
+            Err(Refusal::Error(error)) => Err(error),
+            Err(Refusal::Full) => unreachable!("a builder does not ask for back-pressure"),
+        }
+    }
+}
+
+/// Gives the core back as `f` ends, which is before its joiner can ask for another.
+pub(super) fn holding<T>(lease: Lease, f: impl FnOnce() -> T) -> impl FnOnce() -> T {
+    move || {
+        let _lease = lease;
+        f()
+    }
+}
+
+pub(crate) fn checked_stack_size(bytes: usize) -> Result<StackSize, InvalidSetting> {
+    StackSize::at_least(bytes).ok_or_else(|| {
+        let (least, most) = StackSize::ACCEPTED.into_inner();
+        InvalidSetting::new("stack_size", bytes, format!("it must be from {least} to {most} bytes"))
+    })
+}

@@ -1,0 +1,60 @@
+//! Naming a thread, and signalling it.
+
+use std::ptr;
+use std::sync::Arc;
+
+use arachne_policy::CoreId;
+
+use crate::context::{self, ContextId};
+use crate::sched::{ambient, wake};
+
+/// A handle to a thread, which may be the runtime's or a plain OS thread.
+#[derive(Clone, Debug)]
+pub struct Thread {
+    pub(super) id: ContextId,
+    pub(super) name: Option<Arc<String>>,
+}
+
+/// Identifies a thread or task. No two in a process ever share one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ThreadId {
+    context: usize,
+    generation: u32,
+}
+
+impl Thread {
+    /// Ends the thread's current [`block`](crate::block), or else its next.
+    ///
+    /// A thread has one token, so signals that it has not yet consumed count as one. What the
+    /// caller wrote before the signal is visible to the thread once it has consumed it. Signalling
+    /// a thread that has ended does nothing.
+    #[inline]
+    pub fn signal(&self) {
+        wake::signal(self.id);
+    }
+
+    /// The thread's identity.
+    pub fn id(&self) -> ThreadId {
+        ThreadId { context: ptr::from_ref(self.id.context).addr(), generation: self.id.generation }
+    }
+
+    /// The name given to [`Builder::name`](crate::Builder::name).
+    pub fn name(&self) -> Option<&str> {
+        self.name.as_deref().map(String::as_str)
+    }
+}
+
+/// The calling thread. It works outside a runtime too.
+///
+/// In a task it identifies the task, which cannot block and so has no use for signals.
+pub fn current() -> Thread {
+    let current = context::current::get();
+    let name = if current.may_have_locals() { current.name() } else { None };
+    Thread { id: current.id(), name }
+}
+
+/// The core that the caller is running on: `None` outside a worker, and on a worker that has no
+/// core at the moment. Where workers are pinned, its number is the CPU's.
+pub fn current_core() -> Option<CoreId> {
+    ambient::core()
+}

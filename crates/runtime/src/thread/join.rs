@@ -1,0 +1,127 @@
+//! Waiting for a thread's result.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
+use std::{fmt, thread};
+
+use super::Thread;
+use crate::Error;
+use crate::context::{Failure, Joiner, Outcome};
+use crate::sched::wait::Blocker;
+use crate::sched::wake;
+
+/// The claim on an outcome that every kind of join handle holds. Dropping it detaches the work.
+pub(crate) struct Claim<T> {
+    joiner: Option<Joiner<T>>,
+    /// It has been polled, so the context may hold a waker that should not linger.
+    polled: bool,
+}
+
+impl<T> Claim<T> {
+    #[inline(always)]
+    pub(crate) fn new(joiner: Joiner<T>) -> Claim<T> {
+        Claim { joiner: Some(joiner), polled: false }
+    }
+
+    /// `None` once the outcome has been taken.
+    pub(crate) fn joiner(&self) -> Option<&Joiner<T>> {
+        self.joiner.as_ref()
+    }
+
+    pub(crate) fn is_finished(&self) -> bool {
+        self.joiner.as_ref().is_none_or(Joiner::is_finished)
+    }
+
+    #[inline]
+    #[track_caller]
+    pub(crate) fn poll(&mut self, waker: &Waker) -> Poll<Outcome<T>> {
+        self.polled = true;
+        let joiner = self.joiner.as_mut().expect("a join handle was polled after it was ready");
+        std::task::ready!(joiner.poll_finished(waker));
+        Poll::Ready(self.joiner.take().and_then(wake::release).expect("the work has ended"))
+    }
+
+    #[inline(always)]
+    pub(crate) fn wait(mut self, blocker: Blocker) -> Outcome<T> {
+        blocker.until_ready(|waker| self.poll(waker))
+    }
+
+    pub(super) fn thread(&self) -> Thread {
+        let joiner = self.joiner().expect("the thread has been awaited to its end");
+        Thread { id: joiner.id(), name: joiner.name() }
+    }
+}
+
+impl<T> Drop for Claim<T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        match self.joiner.take() {
+            Some(joiner) if self.polled => drop(wake::release(joiner)),
+            Some(joiner) => wake::detach(joiner),
+            None => {}
+        }
+    }
+}
+
+#[inline(always)]
+pub(super) fn into_result<T>(outcome: Outcome<T>) -> thread::Result<T> {
+    outcome.map_err(|failure| match failure {
+        Failure::Panicked(payload) => payload,
+        Failure::Cancelled => Box::new(Error::ShutDown),
+    })
+}
+
+/// The right to a thread's result. Dropping it detaches the thread.
+///
+/// It is also a future, which is how a task waits for a thread.
+pub struct JoinHandle<T>(pub(super) Claim<T>);
+
+impl<T> JoinHandle<T> {
+    /// Blocks until the thread has ended, and returns its result.
+    ///
+    /// # Errors
+    /// The payload, if the thread panicked. If its runtime shut down first, the box holds
+    /// [`Error::ShutDown`].
+    ///
+    /// # Panics
+    /// Inside a task.
+    #[inline(always)]
+    #[track_caller]
+    pub fn join(self) -> thread::Result<T> {
+        let blocker = Blocker::enter("join", "`join_async().await`, or await the handle,");
+        into_result(self.0.wait(blocker))
+    }
+
+    /// [`join`](Self::join) as a future. Awaiting the handle does the same.
+    pub async fn join_async(self) -> thread::Result<T> {
+        self.await
+    }
+
+    /// A handle by which to signal the thread.
+    ///
+    /// # Panics
+    /// If this handle has been awaited to its end through a reference.
+    pub fn thread(&self) -> Thread {
+        self.0.thread()
+    }
+
+    /// Whether [`join`](Self::join) would return at once.
+    pub fn is_finished(&self) -> bool {
+        self.0.is_finished()
+    }
+}
+
+impl<T> Future for JoinHandle<T> {
+    type Output = thread::Result<T>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.0.poll(cx.waker()).map(into_result)
+    }
+}
+
+impl<T> fmt::Debug for JoinHandle<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("JoinHandle").field("finished", &self.is_finished()).finish()
+    }
+}

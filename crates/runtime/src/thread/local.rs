@@ -1,0 +1,60 @@
+//! Storage that belongs to one thread or task.
+
+use std::sync::atomic::AtomicBool;
+use std::{fmt, ptr};
+
+use crate::context::current;
+
+/// Declares values of which each thread or task has its own, as `thread_local!` does for kernel
+/// threads. Threads on one worker share their `thread_local!` values, but not these.
+///
+/// ```
+/// use std::cell::Cell;
+///
+/// arachne::local! {
+///     static REQUEST_ID: Cell<u64> = Cell::new(0);
+/// }
+///
+/// arachne::run(|| {
+///     REQUEST_ID.with(|id| id.set(7));
+///     assert_eq!(arachne::spawn(|| REQUEST_ID.with(Cell::get)).join().unwrap(), 0);
+///     assert_eq!(REQUEST_ID.with(Cell::get), 7);
+/// });
+/// ```
+#[macro_export]
+macro_rules! local {
+    ($($(#[$attribute:meta])* $visibility:vis static $name:ident: $type:ty = $init:expr);* $(;)?) => {
+        $(
+            $(#[$attribute])*
+            $visibility static $name: $crate::LocalKey<$type> = $crate::LocalKey::new(|| $init);
+        )*
+    };
+}
+
+/// The key to a value of which each thread or task has its own. [`local!`] declares one.
+///
+/// A value is made on first use, and dropped as its thread or task ends, before a joiner returns.
+/// It must be `Send`, because tasks move between workers.
+pub struct LocalKey<T> {
+    init: fn() -> T,
+    /// The key's address is its identity. A static with a cell is never merged with its like.
+    _unique: AtomicBool,
+}
+
+impl<T: Send + 'static> LocalKey<T> {
+    /// A key whose values `init` makes. Keep it in a `static`.
+    pub const fn new(init: fn() -> T) -> LocalKey<T> {
+        LocalKey { init, _unique: AtomicBool::new(false) }
+    }
+
+    /// Lends the caller's own value to `f`, which may block.
+    pub fn with<R>(&'static self, f: impl FnOnce(&T) -> R) -> R {
+        current::get().with_local(ptr::from_ref(self).addr(), self.init, f)
+    }
+}
+
+impl<T> fmt::Debug for LocalKey<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LocalKey").finish_non_exhaustive()
+    }
+}

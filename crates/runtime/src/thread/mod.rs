@@ -1,0 +1,22 @@
+//! Threads: the blocking half of the public interface.
+
+mod builder;
+mod handle;
+mod join;
+mod local;
+mod scope;
+mod spawn;
+mod waits;
+
+pub use builder::Builder;
+pub(crate) use builder::checked_stack_size;
+pub use handle::{Thread, ThreadId, current, current_core};
+pub(crate) use join::Claim;
+pub use join::JoinHandle;
+pub use local::LocalKey;
+pub(crate) use scope::run_on;
+pub use scope::{Scope, ScopedJoinHandle, scope};
+pub use spawn::{Full, spawn, spawn_blocking, spawn_os_thread, try_spawn};
+pub(crate) use spawn::{spawn_blocking_on, spawn_on, try_spawn_on};
+pub(crate) use waits::wait_as;
+pub use waits::{block, block_timeout, sleep, wait, yield_now};

@@ -1,0 +1,276 @@
+//! Threads that borrow from their parent.
+
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::panic::{self, AssertUnwindSafe};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::task::Poll;
+use std::{fmt, thread};
+
+use super::builder::holding;
+use super::join::into_result;
+use super::{Builder, Claim, Thread};
+use crate::Error;
+use crate::context::{ContextId, ThreadOptions, Tokens};
+use crate::sched::spawn::{self, Reservation};
+use crate::sched::wait::Blocker;
+use crate::sched::{Scheduler, ambient, wake};
+use crate::unwind::contain;
+
+/// Runs `f`, whose threads may borrow from the caller, and returns when they have all ended.
+///
+/// ```
+/// let mut numbers = vec![1, 2, 3, 4];
+/// arachne::run(|| {
+///     arachne::scope(|s| {
+///         for number in &mut numbers {
+///             s.spawn(move || *number *= 10);
+///         }
+///     });
+/// });
+/// assert_eq!(numbers, [10, 20, 30, 40]);
+/// ```
+///
+/// # Panics
+/// Inside a task, or outside a runtime. Also, once all its threads have ended, if `f` panicked, if
+/// a thread that was not joined panicked, or if shutdown cancelled one.
+#[track_caller]
+pub fn scope<'env, F, T>(f: F) -> T
+where
+    F: for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> T,
+{
+    let blocker = Blocker::enter("scope", "a thread that the task awaits with `join_async`");
+    let Some(scheduler) = ambient::scheduler() else { spawn::no_runtime() };
+    scope_on(scheduler, blocker, f)
+}
+
+#[track_caller]
+fn scope_on<'env, F, T>(scheduler: Arc<Scheduler>, blocker: Blocker, f: F) -> T
+where
+    F: for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> T,
+{
+    let tally = Tally {
+        outstanding: AtomicUsize::new(0),
+        panicked: AtomicBool::new(false),
+        cancelled: AtomicBool::new(false),
+        parent: blocker.current().id(),
+    };
+    let scope = Scope { scheduler, tally, scope: PhantomData, env: PhantomData };
+    let result = panic::catch_unwind(AssertUnwindSafe(|| f(&scope)));
+    let all_ended = || scope.tally.outstanding.load(Acquire) == 0;
+    blocker.until_ready(|_| if all_ended() { Poll::Ready(()) } else { Poll::Pending });
+    match result {
+        Err(payload) => panic::resume_unwind(payload),
+        Ok(_) if scope.tally.panicked.load(Relaxed) => panic!("a scoped thread panicked"),
+        Ok(_) if scope.tally.cancelled.load(Relaxed) => panic!("{}", Error::ShutDown),
+        Ok(value) => value,
+    }
+}
+
+/// Runs `f` as a thread of `scheduler`, and passes on its panic.
+#[track_caller]
+pub(crate) fn run_on<T: Send>(scheduler: &Arc<Scheduler>, f: impl FnOnce() -> T + Send) -> T {
+    let blocker = Blocker::enter("run", "`spawn(..).join_async().await`");
+    let result = scope_on(Arc::clone(scheduler), blocker, |scope| scope.spawn(f).join());
+    result.unwrap_or_else(|payload| panic::resume_unwind(payload))
+}
+
+/// Spawns the threads of a [`scope`].
+pub struct Scope<'scope, 'env: 'scope> {
+    scheduler: Arc<Scheduler>,
+    tally: Tally,
+    /// Both are invariant, so that neither can be shortened to admit a briefer borrow.
+    scope: PhantomData<&'scope mut &'scope ()>,
+    env: PhantomData<&'env mut &'env ()>,
+}
+
+struct Tally {
+    outstanding: AtomicUsize,
+    panicked: AtomicBool,
+    cancelled: AtomicBool,
+    parent: ContextId,
+}
+
+/// Keeps the scope from returning (C8). It passes from a thread's closure to its result, and is
+/// dropped after them.
+struct Ticket(NonNull<Tally>);
+
+// SAFETY: C8; it is a shared reference that lasts until its own drop.
+unsafe impl Send for Ticket {}
+
+impl Ticket {
+    fn tally(&self) -> &Tally {
+        // SAFETY: C8; the scope is waiting for this ticket.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        let parent = self.tally().parent;
+        if self.tally().outstanding.fetch_sub(1, Release) == 1 {
+            wake::schedule(parent.wake(Tokens::NOTIFY));
+        }
+    }
+}
+
+/// A closure or result that may borrow, and the ticket that covers it.
+///
+/// The scope can end while frames that were passed this are still live. The value is kept as plain
+/// bytes, so that the compiler assumes nothing of its references for the length of those frames.
+struct Covered<V: Unclaimed> {
+    value: MaybeUninit<Option<V>>,
+    ticket: Option<Ticket>,
+}
+
+/// What the scope should know of a value that is dropped without having been taken.
+trait Unclaimed {
+    fn report(&self, tally: &Tally);
+}
+
+struct Closure<F>(F);
+
+impl<F> Unclaimed for Closure<F> {
+    fn report(&self, tally: &Tally) {
+        tally.cancelled.store(true, Relaxed);
+    }
+}
+
+impl<T> Unclaimed for thread::Result<T> {
+    fn report(&self, tally: &Tally) {
+        if self.is_err() {
+            tally.panicked.store(true, Relaxed);
+        }
+    }
+}
+
+impl<V: Unclaimed> Covered<V> {
+    #[inline(always)]
+    fn new(value: V, ticket: Option<Ticket>) -> Covered<V> {
+        Covered { value: MaybeUninit::new(Some(value)), ticket }
+    }
+
+    #[inline(always)]
+    fn take(&mut self) -> Option<V> {
+        // SAFETY: C8; `new` initialised it, and the ticket keeps its borrows alive.
+        unsafe { self.value.assume_init_mut() }.take()
+    }
+}
+
+impl<V: Unclaimed> Drop for Covered<V> {
+    #[inline]
+    fn drop(&mut self) {
+        if let (Some(value), Some(ticket)) = (self.take(), &self.ticket) {
+            value.report(ticket.tally());
+            contain(|| drop(value));
+        }
+    }
+}
+
+impl<'scope> Scope<'scope, '_> {
+    /// Starts a thread that may borrow whatever outlives the scope.
+    #[inline]
+    pub fn spawn<F, T>(&'scope self, f: F) -> ScopedJoinHandle<'scope, T>
+    where
+        F: FnOnce() -> T + Send + 'scope,
+        T: Send + 'scope,
+    {
+        self.launch(spawn::reserve(Some(&self.scheduler)), ThreadOptions::default(), f)
+    }
+
+    #[inline(always)]
+    fn launch<F, T>(
+        &'scope self,
+        reservation: Reservation,
+        options: ThreadOptions,
+        f: F,
+    ) -> ScopedJoinHandle<'scope, T>
+    where
+        F: FnOnce() -> T + Send + 'scope,
+        T: Send + 'scope,
+    {
+        self.tally.outstanding.fetch_add(1, Relaxed);
+        let mut closure = Covered::new(Closure(f), Some(Ticket(NonNull::from(&self.tally))));
+        let main = move || {
+            let Closure(f) = closure.take().expect("a thread runs once");
+            let result = panic::catch_unwind(AssertUnwindSafe(f));
+            Covered::new(result, closure.ticket.take())
+        };
+        // SAFETY: C8; the ticket is dropped after the closure and the result.
+        let joiner = reservation
+            .launch(|vacant, traits| unsafe { vacant.borrowing_thread(traits, options, main) });
+        ScopedJoinHandle { claim: Claim::new(joiner), scope: PhantomData }
+    }
+}
+
+impl Builder {
+    /// Starts the thread in a [`scope`].
+    ///
+    /// # Errors
+    /// As [`spawn`](Self::spawn).
+    pub fn spawn_scoped<'scope, F, T>(
+        self,
+        scope: &'scope Scope<'scope, '_>,
+        f: F,
+    ) -> Result<ScopedJoinHandle<'scope, T>, Error>
+    where
+        F: FnOnce() -> T + Send + 'scope,
+        T: Send + 'scope,
+    {
+        Ok(match self.reserve(Some(&scope.scheduler))? {
+            (reservation, options, None) => scope.launch(reservation, options, f),
+            (reservation, options, Some(lease)) => {
+                scope.launch(reservation, options, holding(lease, f))
+            }
+        })
+    }
+}
+
+impl fmt::Debug for Scope<'_, '_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Scope")
+            .field("outstanding", &self.tally.outstanding)
+            .finish_non_exhaustive()
+    }
+}
+
+/// The right to a scoped thread's result.
+pub struct ScopedJoinHandle<'scope, T> {
+    claim: Claim<Covered<thread::Result<T>>>,
+    scope: PhantomData<&'scope ()>,
+}
+
+impl<T> ScopedJoinHandle<'_, T> {
+    /// As [`JoinHandle::join`](crate::JoinHandle::join). A panic that is returned here does not
+    /// make the scope panic.
+    ///
+    /// # Errors
+    /// If the thread panicked or was cancelled.
+    #[inline]
+    #[track_caller]
+    pub fn join(self) -> thread::Result<T> {
+        let blocker = Blocker::enter("join", "an unscoped thread and `join_async`");
+        into_result(self.claim.wait(blocker))?.take().expect("a result is taken once")
+    }
+
+    /// A handle by which to signal the thread.
+    pub fn thread(&self) -> Thread {
+        self.claim.thread()
+    }
+
+    /// Whether [`join`](Self::join) would return at once.
+    pub fn is_finished(&self) -> bool {
+        self.claim.is_finished()
+    }
+}
+
+impl<T> fmt::Debug for ScopedJoinHandle<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ScopedJoinHandle").field("finished", &self.is_finished()).finish()
+    }
+}

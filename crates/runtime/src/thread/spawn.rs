@@ -1,0 +1,167 @@
+//! The spawn functions that take no options.
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+use arachne_policy::Class;
+
+use super::{Claim, JoinHandle};
+use crate::Error;
+use crate::context::{self, ThreadOptions, Traits};
+use crate::sched::spawn::{self, FailOn, Refusal, Reservation, Wish};
+use crate::sched::{Scheduler, ambient};
+
+/// Starts a thread on the current runtime, on whichever core the policy finds less loaded.
+///
+/// It never blocks and never fails. A closure of up to 40 bytes needs no allocation.
+///
+/// ```
+/// let sum = arachne::run(|| {
+///     let left = arachne::spawn(|| 20);
+///     22 + left.join().unwrap()
+/// });
+/// assert_eq!(sum, 42);
+/// ```
+///
+/// # Panics
+/// Outside a runtime.
+#[inline]
+#[track_caller]
+pub fn spawn<F, T>(f: F) -> JoinHandle<T>
+where
+    F: FnOnce() -> T + Send + 'static,
+    T: Send + 'static,
+{
+    spawn_on(None, f)
+}
+
+#[inline(always)]
+#[track_caller]
+pub(crate) fn spawn_on<F, T>(runtime: Option<&Arc<Scheduler>>, f: F) -> JoinHandle<T>
+where
+    F: FnOnce() -> T + Send + 'static,
+    T: Send + 'static,
+{
+    launch(spawn::reserve(runtime), ThreadOptions::default(), f)
+}
+
+#[inline(always)]
+pub(super) fn launch<F, T>(reservation: Reservation, options: ThreadOptions, f: F) -> JoinHandle<T>
+where
+    F: FnOnce() -> T + Send + 'static,
+    T: Send + 'static,
+{
+    JoinHandle(Claim::new(reservation.launch(|vacant, traits| vacant.thread(traits, options, f))))
+}
+
+/// As [`spawn`], with back-pressure.
+///
+/// # Errors
+/// Returns the closure if the chosen core is full, with about 256 runnable threads and tasks
+/// waiting. Blocked ones do not count. It also does so while no stack can be mapped, and after
+/// shutdown.
+///
+/// # Panics
+/// Outside a runtime.
+#[inline]
+#[track_caller]
+pub fn try_spawn<F, T>(f: F) -> Result<JoinHandle<T>, Full<F>>
+where
+    F: FnOnce() -> T + Send + 'static,
+    T: Send + 'static,
+{
+    try_spawn_on(None, f)
+}
+
+#[inline(always)]
+#[track_caller]
+pub(crate) fn try_spawn_on<F, T>(
+    runtime: Option<&Arc<Scheduler>>,
+    f: F,
+) -> Result<JoinHandle<T>, Full<F>>
+where
+    F: FnOnce() -> T + Send + 'static,
+    T: Send + 'static,
+{
+    let wish = Wish { fail_on: FailOn::Backlog, ..Wish::default() };
+    let reserved = spawn::reserve_on_worker(runtime, wish).unwrap_or_else(|| {
+        spawn::reserve_anywhere(runtime, wish).map(|(reservation, _)| reservation)
+    });
+    match reserved {
+        Ok(reservation) => Ok(launch(reservation, ThreadOptions::default(), f)),
+        Err(Refusal::Error(Error::NoRuntime)) => spawn::no_runtime(),
+        Err(_) => Err(Full(f)),
+    }
+}
+
+/// The closure that [`try_spawn`] had no room for.
+pub struct Full<F>(pub F);
+
+impl<F> Full<F> {
+    /// The closure, to run in place or to try again.
+    pub fn into_inner(self) -> F {
+        self.0
+    }
+}
+
+impl<F> fmt::Debug for Full<F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Full(..)")
+    }
+}
+
+impl<F> fmt::Display for Full<F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the runtime has no room for another thread")
+    }
+}
+
+impl<F> std::error::Error for Full<F> {}
+
+/// Runs `f` on an OS thread outside the workers, where it may block in the kernel.
+///
+/// The pool has at most [`max_blocking_threads`](crate::RuntimeBuilder::max_blocking_threads), and
+/// further jobs queue.
+///
+/// # Panics
+/// Outside a runtime.
+#[track_caller]
+pub fn spawn_blocking<F, T>(f: F) -> JoinHandle<T>
+where
+    F: FnOnce() -> T + Send + 'static,
+    T: Send + 'static,
+{
+    let Some(scheduler) = ambient::scheduler() else { spawn::no_runtime() };
+    spawn_blocking_on(scheduler, f)
+}
+
+pub(crate) fn spawn_blocking_on<F, T>(scheduler: Arc<Scheduler>, f: F) -> JoinHandle<T>
+where
+    F: FnOnce() -> T + Send + 'static,
+    T: Send + 'static,
+{
+    let pool = Arc::clone(&scheduler.blocking);
+    let job = move || ambient::enter(&scheduler, f);
+    let (runnable, joiner) =
+        context::take_vacant().thread(Traits::of(Class::NORMAL), ThreadOptions::default(), job);
+    pool.submit(runnable);
+    JoinHandle(Claim::new(joiner))
+}
+
+/// Starts a plain OS thread that may run on all of the process's CPUs.
+///
+/// One started with `std::thread::spawn` inherits its parent's affinity, which on a pinned worker
+/// is a single CPU.
+///
+/// # Errors
+/// If the kernel refuses the thread.
+pub fn spawn_os_thread<F, T>(
+    builder: std::thread::Builder,
+    f: F,
+) -> io::Result<std::thread::JoinHandle<T>>
+where
+    F: FnOnce() -> T + Send + 'static,
+    T: Send + 'static,
+{
+    ambient::process_cpus()?.spawn(builder, f)
+}

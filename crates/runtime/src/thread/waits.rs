@@ -1,0 +1,123 @@
+//! The calls by which a thread gives up its worker. All work on plain OS threads too.
+
+use std::pin::pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use crate::context::{ContextId, Tokens, current};
+use crate::sched::wait::Blocker;
+use crate::sched::{wake, waker};
+use crate::sys::clock;
+
+/// Blocks until this thread is [signalled](crate::Thread::signal), unless it has been since it
+/// last blocked. It may return spuriously, so call it in a loop that checks a condition.
+///
+/// ```
+/// use std::sync::atomic::{AtomicBool, Ordering};
+///
+/// static READY: AtomicBool = AtomicBool::new(false);
+///
+/// arachne::run(|| {
+///     let waiter = arachne::spawn(|| {
+///         while !READY.load(Ordering::Acquire) {
+///             arachne::block();
+///         }
+///     });
+///     READY.store(true, Ordering::Release);
+///     waiter.thread().signal();
+///     waiter.join().unwrap();
+/// });
+/// ```
+///
+/// # Panics
+/// Inside a task.
+#[inline(always)]
+#[track_caller]
+pub fn block() {
+    Blocker::enter("block", "an `_async` wait, or the task's `Waker`,").wait_for(Tokens::SIGNAL);
+}
+
+/// As [`block`], for at most `timeout`.
+///
+/// # Panics
+/// Inside a task.
+#[track_caller]
+pub fn block_timeout(timeout: Duration) {
+    let blocker = Blocker::enter("block_timeout", "an `_async` wait, or the task's `Waker`,");
+    blocker.wait_until(Tokens::SIGNAL, clock::deadline_after(timeout));
+}
+
+/// Blocks this thread for at least `duration`. A signal does not end the sleep, and is kept.
+///
+/// # Panics
+/// Inside a task.
+#[track_caller]
+pub fn sleep(duration: Duration) {
+    let blocker = Blocker::enter("sleep", "the `_async` form, `time::sleep(..).await`,");
+    blocker.wait_until(Tokens::NONE, clock::deadline_after(duration));
+}
+
+/// Lets the work that is runnable on this core go first.
+///
+/// # Panics
+/// Inside a task.
+#[inline(always)]
+#[track_caller]
+pub fn yield_now() {
+    #[cold]
+    #[track_caller]
+    fn yield_kernel_thread() {
+        Blocker::enter("yield_now", "the `_async` form, `task::yield_now().await`,");
+        std::thread::yield_now();
+    }
+    if !current::yield_fiber() {
+        yield_kernel_thread();
+    }
+}
+
+/// Runs a future to its end, blocking only this thread while it is pending.
+///
+/// The future need not be `Send` or `'static`, and may itself make blocking calls.
+///
+/// ```
+/// let answer = arachne::run(|| arachne::wait(arachne::task::spawn(async { 42 })));
+/// assert_eq!(answer.unwrap(), 42);
+/// ```
+///
+/// # Panics
+/// Inside a task.
+#[track_caller]
+pub fn wait<F: IntoFuture>(future: F) -> F::Output {
+    wait_as(Blocker::enter("wait", "the `_async` form, `.await`,"), future)
+}
+
+pub(crate) fn wait_as<F: IntoFuture>(blocker: Blocker, future: F) -> F::Output {
+    let current = blocker.current();
+    let waker = waker::for_future(current.id());
+    let mut future = pin!(future.into_future());
+    // A token that is here already is for an outer `wait`, or for none: this future is yet to be
+    // polled.
+    let mut debt = Debt { id: current.id(), is_owed: current.take(Tokens::WAKE) != Tokens::NONE };
+    loop {
+        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return output;
+        }
+        debt.is_owed = true;
+        blocker.wait_for(Tokens::WAKE);
+    }
+}
+
+/// A `wait` inside another's poll shares its token, and may consume a wake-up that was meant for
+/// the outer future. So each `wait` that took one puts it back as it ends.
+struct Debt {
+    id: ContextId,
+    is_owed: bool,
+}
+
+impl Drop for Debt {
+    fn drop(&mut self) {
+        if self.is_owed {
+            wake::schedule(self.id.wake(Tokens::WAKE));
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! What the machine itself needs to pass news from one CPU to another.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::thread;
+
+use nix::sys::eventfd::EventFd;
+
+use super::clock::{arrive, hand_offs, spaced_hand_offs};
+use super::{Line, on_cpu, two_cpus};
+
+const STOP: u64 = u64::MAX;
+
+fn between_cpus(receive: impl FnOnce() + Send, send: impl FnOnce() -> Vec<f64> + Send) -> Vec<f64> {
+    let [sender, receiver] = two_cpus();
+    thread::scope(|scope| {
+        scope.spawn(|| on_cpu(receiver, receive));
+        on_cpu(sender, send)
+    })
+}
+
+/// One pinned thread stores to a line on which another is spinning.
+pub fn line() -> Vec<f64> {
+    let word = &Line(AtomicU64::new(0)).0;
+    let receive = || {
+        let mut seen = 0;
+        while seen != STOP {
+            let value = word.load(Acquire);
+            if value != seen {
+                arrive();
+                seen = value;
+            }
+        }
+    };
+    between_cpus(receive, || {
+        let mut values = 1..;
+        let samples = hand_offs(1000, || word.store(values.next().unwrap(), Release));
+        word.store(STOP, Release);
+        samples
+    })
+}
+
+/// The same, with the second thread asleep in `read` on an eventfd.
+pub fn wake() -> Vec<f64> {
+    let event = EventFd::new().unwrap();
+    let receive = || {
+        while event.read().unwrap() == 1 {
+            arrive();
+        }
+    };
+    between_cpus(receive, || {
+        // Long enough for the reader to be fully asleep again.
+        let samples = spaced_hand_offs(300, 10_000..20_000, || event.write(1).unwrap());
+        event.write(2).unwrap();
+        samples
+    })
+}

@@ -1,0 +1,58 @@
+//! A table that reads well in a terminal and is valid Markdown.
+
+use std::fmt;
+
+use super::is_quick;
+
+/// Each row has a name, a cell for each contender, a result and a target.
+pub struct Table {
+    columns: Vec<&'static str>,
+    rows: Vec<Vec<String>>,
+}
+
+impl Table {
+    pub fn new(columns: &[&'static str]) -> Table {
+        Table { columns: columns.to_vec(), rows: Vec::new() }
+    }
+
+    /// `target` is its description and whether it was met.
+    pub fn row(
+        &mut self,
+        name: &str,
+        cells: &[(&str, String)],
+        ratio: String,
+        target: Option<(String, bool)>,
+    ) {
+        let cell =
+            |column| cells.iter().find(|(name, _)| name == column).map(|(_, text)| text.clone());
+        let verdict = |(text, is_met): (String, bool)| match (is_quick(), is_met) {
+            (true, _) => text,
+            (false, true) => format!("{text}: met"),
+            (false, false) => format!("{text}: MISSED"),
+        };
+        let mut row = vec![name.to_owned()];
+        row.extend(self.columns.iter().map(|column| cell(column).unwrap_or_default()));
+        row.extend([ratio, target.map(verdict).unwrap_or_default()]);
+        self.rows.push(row);
+    }
+}
+
+impl fmt::Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let titles = ["p50 / p99"].iter().chain(&self.columns).chain(&["ratio of p50", "target"]);
+        let header: Vec<_> = titles.map(|&title| title.to_owned()).collect();
+        let width = |column: usize| {
+            self.rows.iter().chain([&header]).map(|row| row[column].chars().count()).max()
+        };
+        let widths: Vec<_> = (0..header.len()).filter_map(width).collect();
+        let rule: Vec<_> = widths.iter().map(|&width| "-".repeat(width)).collect();
+        for row in [&header, &rule].into_iter().chain(&self.rows) {
+            row.iter().zip(&widths).try_for_each(|(cell, width)| write!(f, "| {cell:width$} "))?;
+            writeln!(f, "|")?;
+        }
+        if is_quick() {
+            writeln!(f, "This was a quick run, which checks only that the benchmark works.")?;
+        }
+        Ok(())
+    }
+}

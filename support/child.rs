@@ -1,0 +1,28 @@
+//! Running one test in a process of its own.
+
+use std::env;
+use std::process::{Command, Output};
+
+const MARKER: &str = "ARACHNE_TEST_CHILD";
+
+/// Runs the calling test again in a new process, where this calls `body` and returns `None`.
+/// It is for tests that crash, or that change or count something process-wide.
+pub fn output(variables: &[(&str, &str)], body: impl FnOnce()) -> Option<Output> {
+    if env::var_os(MARKER).is_some() {
+        body();
+        return None;
+    }
+    let thread = std::thread::current();
+    let test = thread.name().expect("the harness names each thread after its test");
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args([test, "--exact", "--nocapture"]).env(MARKER, "1").envs(variables.iter().copied());
+    Some(command.output().unwrap())
+}
+
+/// As [`output`], for a body that should pass.
+pub fn isolated(variables: &[(&str, &str)], body: impl FnOnce()) {
+    if let Some(Output { status, stdout, stderr }) = output(variables, body) {
+        let (stdout, stderr) = (String::from_utf8_lossy(&stdout), String::from_utf8_lossy(&stderr));
+        assert!(status.success() && stdout.contains("1 passed"), "{status}\n{stdout}\n{stderr}");
+    }
+}

@@ -1,0 +1,46 @@
+//! What the benchmarks, examples and end-to-end tests share.
+
+pub mod bench;
+pub mod child;
+pub mod process;
+pub mod restless;
+
+use std::time::{Duration, Instant};
+
+use arachne::{Runtime, RuntimeBuilder};
+
+/// Only a hang takes this long, however busy the machine.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Settings for between `min` and `max` cores, even on a machine that has fewer.
+pub fn cores(min: usize, max: usize) -> RuntimeBuilder {
+    Runtime::builder().min_cores(min).max_cores(max).oversubscribe(true)
+}
+
+/// A runtime with exactly `count` cores.
+pub fn fixed(count: usize) -> Runtime {
+    cores(count, count).build().unwrap()
+}
+
+/// Waits for `condition` without ever giving up the caller's worker, as a stuck thread would.
+#[track_caller]
+pub fn hold_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < PATIENCE, "timed out waiting until {what}");
+        std::thread::sleep(Duration::from_micros(100));
+    }
+}
+
+/// Keeps the CPU busy for `duration`.
+#[inline]
+pub fn spin_for(duration: Duration) {
+    let start = Instant::now();
+    while start.elapsed() < duration {}
+}
+
+/// The text of a panic.
+pub fn message(payload: &(dyn std::any::Any + Send)) -> String {
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    text.or_else(|| payload.downcast_ref::<&str>().copied()).unwrap_or("(no text)").to_owned()
+}

@@ -1,0 +1,62 @@
+//! What the kernel says about this process.
+
+use std::fs;
+use std::time::Duration;
+
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::time::{ClockId, clock_gettime};
+use nix::unistd::Pid;
+
+/// A number from a `status` file in `/proc`.
+fn status_field(path: &str, field: &str) -> Option<u64> {
+    let status = fs::read_to_string(path).ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))?;
+    line.split_whitespace().next()?.parse().ok()
+}
+
+/// A size from `/proc/self/status`, such as `VmRSS`, in bytes.
+pub fn memory(field: &str) -> u64 {
+    status_field("/proc/self/status", field).unwrap() * 1024
+}
+
+pub fn cpu_time() -> Duration {
+    clock_gettime(ClockId::CLOCK_PROCESS_CPUTIME_ID).unwrap().into()
+}
+
+pub fn descriptors() -> usize {
+    fs::read_dir("/proc/self/fd").unwrap().count()
+}
+
+/// The `/proc` directory of each kernel thread that Arachne started.
+pub fn arachne_threads() -> Vec<String> {
+    let tasks = fs::read_dir("/proc/self/task").unwrap();
+    let paths = tasks.map(|task| task.unwrap().path().display().to_string());
+    let is_ours = |path: &String| {
+        fs::read_to_string(format!("{path}/comm")).is_ok_and(|name| name.starts_with("arachne-"))
+    };
+    paths.filter(is_ours).collect()
+}
+
+/// How many times those threads have gone to sleep.
+pub fn arachne_sleeps() -> u64 {
+    let sleeps = |path: &String| status_field(&format!("{path}/status"), "voluntary_ctxt_switches");
+    arachne_threads().iter().filter_map(sleeps).sum()
+}
+
+/// The CPUs that the calling kernel thread may use.
+pub fn allowed_cpus() -> Vec<usize> {
+    let set = sched_getaffinity(Pid::from_raw(0)).unwrap();
+    (0..CpuSet::count()).filter(|&cpu| set.is_set(cpu).unwrap()).collect()
+}
+
+/// Confines the calling kernel thread to `cpus`.
+pub fn confine_to(cpus: &[usize]) {
+    let mut set = CpuSet::new();
+    cpus.iter().for_each(|&cpu| set.set(cpu).unwrap());
+    sched_setaffinity(Pid::from_raw(0), &set).unwrap();
+}
+
+/// The calling kernel thread. Unlike a thread-local, it cannot be cached across a switch.
+pub fn kernel_thread() -> i32 {
+    nix::unistd::gettid().as_raw()
+}

@@ -1,0 +1,14 @@
+//! The runtime, through its public interface. No test here depends on how fast anything is.
+
+mod bad_input;
+mod blocking;
+mod cores;
+mod panics;
+mod policies;
+mod resources;
+mod scopes;
+mod shutdown;
+mod stacks;
+mod stress;
+mod tasks;
+mod threads;
