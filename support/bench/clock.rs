@@ -46,16 +46,16 @@ pub fn arrive() {
 /// with a random 1 to 3 µs between them. The caller keeps running throughout. What `send` returns
 /// is dropped after the sample.
 #[inline(always)]
-pub fn hand_offs<T>(count: usize, send: impl FnMut() -> T) -> Vec<f64> {
-    spaced_hand_offs(count, 1000..3000, send)
+pub fn hand_offs<T>(count: usize, mut send: impl FnMut() -> T) -> Vec<f64> {
+    stamped_hand_offs(count, 1000..3000, |_| send())
 }
 
-/// As [`hand_offs`], with `gap` nanoseconds between them.
+/// As [`hand_offs`], with `gap` nanoseconds between them. `send` is given the timestamp.
 #[inline(always)]
-pub fn spaced_hand_offs<T>(
+pub fn stamped_hand_offs<T>(
     count: usize,
     gap: std::ops::Range<u64>,
-    mut send: impl FnMut() -> T,
+    mut send: impl FnMut(u64) -> T,
 ) -> Vec<f64> {
     let (count, warm_up) = (scaled(count), scaled(count / 10));
     let mut samples = Vec::with_capacity(count + warm_up);
@@ -63,7 +63,7 @@ pub fn spaced_hand_offs<T>(
         ARRIVED_AT.0.store(0, Relaxed);
         crate::spin_for(Duration::from_nanos(fastrand::u64(gap.clone())));
         let sent_at = ticks();
-        let sent = send();
+        let sent = send(sent_at);
         let arrived_at = loop {
             match ARRIVED_AT.0.load(Acquire) {
                 0 => {}

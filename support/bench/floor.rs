@@ -6,7 +6,7 @@ use std::thread;
 
 use nix::sys::eventfd::EventFd;
 
-use super::clock::{arrive, hand_offs, spaced_hand_offs};
+use super::clock::{arrive, stamped_hand_offs};
 use super::{Line, on_cpu, two_cpus};
 
 const STOP: u64 = u64::MAX;
@@ -19,7 +19,7 @@ fn between_cpus(receive: impl FnOnce() + Send, send: impl FnOnce() -> Vec<f64> +
     })
 }
 
-/// One pinned thread stores to a line on which another is spinning.
+/// One pinned thread stores a timestamp to a line on which another is spinning.
 pub fn line() -> Vec<f64> {
     let word = &Line(AtomicU64::new(0)).0;
     let receive = || {
@@ -33,8 +33,7 @@ pub fn line() -> Vec<f64> {
         }
     };
     between_cpus(receive, || {
-        let mut values = 1..;
-        let samples = hand_offs(1000, || word.store(values.next().unwrap(), Release));
+        let samples = stamped_hand_offs(1000, 1000..3000, |now| word.store(now, Release));
         word.store(STOP, Release);
         samples
     })
@@ -50,7 +49,7 @@ pub fn wake() -> Vec<f64> {
     };
     between_cpus(receive, || {
         // Long enough for the reader to be fully asleep again.
-        let samples = spaced_hand_offs(300, 10_000..20_000, || event.write(1).unwrap());
+        let samples = stamped_hand_offs(300, 10_000..20_000, |_| event.write(1).unwrap());
         event.write(2).unwrap();
         samples
     })

@@ -48,6 +48,9 @@ pub mod task;
 
 mod runtime;
 
+#[cfg(doctest)]
+mod bounds;
+
 #[doc(inline)]
 pub use arachne_policy as policy;
 pub use arachne_policy::Class;

@@ -1,10 +1,8 @@
 //! The context of the calling code, and how that code waits.
-//!
-//! A movable thread may return from a wait on another kernel thread, so what it can call reaches
-//! the thread-locals only inside functions that are never inlined (S4).
 
 use std::cell::Cell;
 use std::marker::PhantomData;
+use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 
@@ -13,36 +11,36 @@ use super::{Context, ContextId, Home, Tagged, Tokens, Traits, Vacant, locals, po
 use crate::stack;
 use crate::sys::clock::{self, Nanos};
 use crate::sys::futex;
+use crate::sys::thread_word::ThreadWord;
 
 thread_local! {
-    /// The thread or task that this kernel thread is running, tagged with its traits.
-    static RUNNING: Cell<Option<Tagged>> = const { Cell::new(None) };
     /// The context that stands for the kernel thread itself, made on first use.
     static OWN: Cell<Option<&'static Context>> = const { Cell::new(None) };
     static OWN_RELEASE: ReleaseAtExit = const { ReleaseAtExit };
 }
 
-/// For a worker's loop only.
+/// The thread or task that this kernel thread is running, tagged with its traits.
 #[inline(always)]
-pub(super) fn set(running: Option<Tagged>) {
-    RUNNING.set(running);
+pub(super) fn running() -> Option<Tagged> {
+    NonNull::new(ThreadWord::Context.get::<Context>().cast_mut()).map(Tagged)
 }
 
-#[inline(never)]
-pub(super) fn replace(running: Option<Tagged>) -> Option<Tagged> {
-    RUNNING.replace(running)
+#[inline(always)]
+pub(super) fn set(running: Option<Tagged>) {
+    ThreadWord::Context.set(running.map_or(ptr::null(), |tagged| tagged.0.as_ptr().cast_const()));
 }
 
 /// The calling thread, task or kernel thread. It is valid only within the call that asked for it.
 #[derive(Clone, Copy)]
 pub(crate) struct Current(Tagged, PhantomData<*const ()>);
 
-#[inline(never)]
+#[inline(always)]
 pub(crate) fn get() -> Current {
-    Current(RUNNING.get().unwrap_or_else(kernel_thread), PhantomData)
+    Current(running().unwrap_or_else(kernel_thread), PhantomData)
 }
 
 #[cold]
+#[inline(never)]
 fn kernel_thread() -> Tagged {
     let context = OWN.get().unwrap_or_else(|| {
         // This fails late in the thread's exit, and then one context is lost.

@@ -20,7 +20,6 @@ pub(crate) enum Failure {
 
 /// An entry point and its argument. Copying one copies no right to use it: that is the
 /// [`Runnable`](super::Runnable)'s.
-#[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Job {
     pub(super) entry: &'static Entry,
@@ -29,8 +28,9 @@ pub(crate) struct Job {
 
 /// Each function needs the rights of C3, over a context whose payload has the entry's type.
 pub(super) struct Entry {
-    /// For a thread. The payload is passed apart, because it may be a copy from a lane.
-    pub(super) run: unsafe fn(&'static Context, *const Payload) -> Ending,
+    /// For a thread, in the form that a fiber calls: from a context and a payload to an [`Ending`].
+    /// The payload is passed apart, because it may be a copy in a lane.
+    pub(super) run: unsafe fn(*const (), *const ()) -> u8,
     /// For a task.
     pub(super) poll: unsafe fn(&'static Context, &mut task::Context<'_>) -> Poll<Ending>,
     /// For a task, or a thread that has not started.
@@ -46,10 +46,18 @@ const NO_ENTRY: Entry = Entry {
 impl Job {
     pub(crate) const EMPTY: Job = Job { entry: &NO_ENTRY, payload: Payload::EMPTY };
 
-    /// The same for all threads spawned with one type of closure.
+    /// Goes a word at a time. The words were only just stored, and a wider load would have to wait
+    /// for them to reach the cache.
+    ///
+    /// # Safety
+    /// The caller may read `from` and write `to`.
     #[inline(always)]
-    pub(crate) fn entry_point(&self) -> usize {
-        self.entry.run as usize
+    pub(super) unsafe fn copy(from: *const Job, to: *mut Job) {
+        let (from, to) = (from.cast::<MaybeUninit<usize>>(), to.cast::<MaybeUninit<usize>>());
+        for word in 0..size_of::<Job>() / size_of::<usize>() {
+            // SAFETY: the caller's right (C3 and H2).
+            unsafe { to.add(word).write(from.add(word).read_volatile()) };
+        }
     }
 }
 
@@ -65,12 +73,12 @@ impl Entry {
     }
 }
 
-unsafe fn run<F: FnOnce() -> T, T>(context: &'static Context, payload: *const Payload) -> Ending {
+unsafe fn run<F: FnOnce() -> T, T>(context: *const (), payload: *const ()) -> u8 {
     // SAFETY: C3; the payload is an `F`, and no other copy of it will be used.
     let outcome =
-        panic::catch_unwind(AssertUnwindSafe(|| unsafe { Payload::take::<F>(payload)() }));
+        panic::catch_unwind(AssertUnwindSafe(|| unsafe { Payload::take::<F>(payload.cast())() }));
     // SAFETY: C3; the payload has been taken.
-    unsafe { finish(context, outcome.map_err(Failure::Panicked)) }
+    unsafe { finish(&*context.cast(), outcome.map_err(Failure::Panicked)) as u8 }
 }
 
 unsafe fn poll<F: Future>(context: &'static Context, cx: &mut task::Context<'_>) -> Poll<Ending> {
@@ -114,7 +122,6 @@ impl Context {
 ///
 /// For each function, the caller has the sole use of the payload, and it holds a `T` or, for
 /// `put`, nothing.
-#[derive(Clone, Copy)]
 #[repr(transparent)]
 pub(super) struct Payload([MaybeUninit<usize>; 5]);
 

@@ -1,5 +1,6 @@
 //! Handing the outcome from work that ends to whoever waits for it.
 
+use std::any::Any;
 use std::marker::PhantomData;
 use std::mem;
 use std::sync::Arc;
@@ -192,12 +193,14 @@ impl<T> Joiner<T> {
     /// if the value has a destructor.
     #[inline(always)]
     pub(crate) fn defer(self) -> Result<Detached, Joiner<T>> {
-        unsafe fn release<T>(context: &'static Context) -> Option<Vacant> {
+        unsafe fn release<T>(context: &'static Context) -> Remains {
             // SAFETY: C4; this is the `Joiner` that `defer` took apart. Only a scope's outcome can
             // borrow, and that has a destructor.
             let (outcome, vacant) = unsafe { Joiner::<T>::new(context) }.release();
-            contain(|| drop(outcome));
-            vacant
+            match outcome {
+                Some(Err(Failure::Panicked(payload))) => (vacant, Some(payload)),
+                _ => (vacant, None),
+            }
         }
         if mem::needs_drop::<T>() {
             return Err(self);
@@ -206,10 +209,13 @@ impl<T> Joiner<T> {
     }
 }
 
+/// The context, if this was the last claim on it, and a panic's payload, whose drop is user code.
+type Remains = (Option<Vacant>, Option<Box<dyn Any + Send>>);
+
 /// A [`Joiner`] whose owner has lost interest.
 pub(crate) struct Detached {
     context: &'static Context,
-    release: unsafe fn(&'static Context) -> Option<Vacant>,
+    release: unsafe fn(&'static Context) -> Remains,
 }
 
 impl Detached {
@@ -218,9 +224,8 @@ impl Detached {
         prefetch_for_write(self.context);
     }
 
-    /// May drop a panic's payload, which is user code.
     #[inline]
-    pub(crate) fn release(self) -> Option<Vacant> {
+    pub(crate) fn release(self) -> Remains {
         // SAFETY: C4; `Joiner::defer` paired the two.
         unsafe { (self.release)(self.context) }
     }

@@ -38,6 +38,7 @@ mod runnable;
 mod state;
 mod vacant;
 
+use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::task::Waker;
 
@@ -86,7 +87,7 @@ impl Context {
     fn new() -> Context {
         Context {
             state: state::AtomicState::vacant(),
-            next: AtomicPtr::new(std::ptr::null_mut()),
+            next: AtomicPtr::new(ptr::null_mut()),
             job: UnsafeCell::new(Job::EMPTY),
             cold: Cold {
                 joiner: UnsafeCell::new(None),
@@ -109,7 +110,7 @@ impl Context {
 
 /// A context's address with 16 bits of other news above it, so that both fit one atomic.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Tagged(std::ptr::NonNull<Context>);
+struct Tagged(NonNull<Context>);
 
 // SAFETY: C1; it is a `&'static Context`.
 unsafe impl Send for Tagged {}
@@ -119,8 +120,12 @@ impl Tagged {
 
     #[inline(always)]
     fn new(context: &'static Context, tag: u16) -> Tagged {
-        let tag = usize::from(tag) << Self::SHIFT;
-        Tagged(std::ptr::NonNull::from(context).map_addr(|address| address | tag))
+        Tagged(NonNull::from(context)).with_tag_bits(tag)
+    }
+
+    #[inline(always)]
+    fn with_tag_bits(self, bits: u16) -> Tagged {
+        Tagged(self.0.map_addr(|address| address | usize::from(bits) << Self::SHIFT))
     }
 
     #[inline(always)]

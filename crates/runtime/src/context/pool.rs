@@ -50,8 +50,12 @@ impl Arena {
         let end = chunk.as_ptr_range().end.addr();
         assert!(end >> Tagged::SHIFT == 0, "the allocator uses the top 16 bits of addresses");
         self.chunks.push(chunk);
-        // SAFETY: C2; the contexts are new.
-        self.vacant.extend(chunk.iter().rev().map(|context| unsafe { Vacant::new(context) }));
+        // If they were used in order of address, the CPU that runs one would prefetch the next away
+        // from the CPU that is about to fill it.
+        let scattered =
+            (0..CHUNK).map(|index| &chunk[index.reverse_bits() >> (usize::BITS - CHUNK.ilog2())]);
+        // SAFETY: C2; the contexts are new, and each comes once.
+        self.vacant.extend(scattered.map(|context| unsafe { Vacant::new(context) }));
     }
 }
 
@@ -88,10 +92,15 @@ impl ContextCache {
 
     #[inline(always)]
     pub(crate) fn take(&mut self) -> Vacant {
-        if let Some(soon) = self.0.get(self.0.len().wrapping_sub(1 + PREFETCH_DISTANCE)) {
+        self.0.pop().unwrap_or_else(|| self.refill())
+    }
+
+    /// Call it once for each `take`, when there is time.
+    #[inline(always)]
+    pub(crate) fn prefetch_ahead(&self) {
+        if let Some(soon) = self.0.get(self.0.len().wrapping_sub(PREFETCH_DISTANCE)) {
             soon.prefetch();
         }
-        self.0.pop().unwrap_or_else(|| self.refill())
     }
 
     #[inline(always)]

@@ -1,14 +1,15 @@
 //! The right to run a context, and all that can be done with it.
 
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::task::{self, Poll, Waker};
 
 use super::job::Payload;
 use super::join::{self, Ending};
 use super::state::ABORT;
 use super::{Context, ContextId, Ended, Home, Job, Tagged, Tokens, Traits, current};
+use crate::primitives::UnsafeCell;
 use crate::primitives::atomic::AtomicPtr;
-use crate::stack::{Fiber, StackSize, Step, Suspended};
+use crate::stack::{Call, Fiber, StackSize, Step, Suspended};
 use crate::sys::arch::prefetch_for_write;
 
 /// The one capability of C3. It is a single word, and has no destructor: dropping it leaks.
@@ -93,27 +94,44 @@ impl Runnable {
 
     #[inline(always)]
     fn with(self, more: Traits) -> Runnable {
-        Runnable(Tagged::new(self.context(), (self.traits() | more).0))
+        Runnable(self.0.with_tag_bits(more.0))
     }
 
     #[inline(always)]
-    fn is_unstarted_thread(&self) -> bool {
+    pub(crate) fn is_unstarted_thread(&self) -> bool {
         !self.traits().has(Traits::TASK | Traits::STARTED)
     }
 }
 
-/// An unstarted thread, with a copy of its job that is at hand.
-pub(crate) struct Unstarted {
+/// An unstarted thread, and where to find its job: in its context, or a copy in a lane.
+pub(crate) struct Unstarted<'a> {
     runnable: Runnable,
-    job: Job,
+    job: &'a UnsafeCell<Job>,
 }
 
-impl Unstarted {
+// SAFETY: C3 and H2 give its holder the job.
+unsafe impl Send for Unstarted<'_> {}
+
+impl<'a> Unstarted<'a> {
     /// # Safety
-    /// `job` is what [`Runnable::job`] gave for `runnable`, which has not run since.
+    /// `job` was filled by [`Runnable::copy_job`] from `runnable`, which has not run since, and
+    /// nothing writes to it while this lives.
     #[inline(always)]
-    pub(crate) unsafe fn new(runnable: Runnable, job: Job) -> Unstarted {
+    pub(crate) unsafe fn new(runnable: Runnable, job: &'a UnsafeCell<Job>) -> Unstarted<'a> {
         Unstarted { runnable, job }
+    }
+
+    /// The entry moves the closure out before any other code runs.
+    #[inline(always)]
+    fn call(&self) -> Call {
+        let context = ptr::from_ref(self.runnable.context()).cast();
+        // SAFETY: C3, or the promise made to `new`.
+        self.job.with(|job| unsafe {
+            Call {
+                function: (*job).entry.run,
+                arguments: [context, (&raw const (*job).payload).cast()],
+            }
+        })
     }
 
     #[inline(always)]
@@ -126,9 +144,10 @@ impl Unstarted {
         self.runnable
     }
 
+    /// The same for all threads spawned with one type of closure.
     #[inline(always)]
     pub(crate) fn entry_point(&self) -> usize {
-        self.job.entry_point()
+        self.call().function as usize
     }
 
     #[inline(always)]
@@ -142,27 +161,31 @@ impl Unstarted {
     /// Runs the thread on `fiber` until it pauses or ends. Unless the thread has a name, the
     /// context is not read before the closure begins.
     #[inline(always)]
-    pub(crate) fn start(self, mut fiber: Fiber) -> Ran {
-        let Unstarted { runnable, job } = self;
+    pub(crate) fn start(self, mut fiber: Fiber, memo: usize) -> Ran {
+        let (call, runnable) = (self.call(), self.runnable);
         let (context, traits) = (runnable.context(), runnable.traits());
-        // SAFETY: C3 keeps the context from becoming vacant.
-        fiber.set_name(if traits.has(Traits::CUSTOM) { unsafe { context.name() } } else { None });
+        if traits.has(Traits::CUSTOM) {
+            // SAFETY: C3 keeps the context from becoming vacant.
+            fiber.set_name(unsafe { context.name() });
+        }
         let pin = if traits.has(Traits::MOVABLE) { Traits::STARTED } else { Traits::PINNED };
         let runnable = runnable.with(Traits::STARTED | pin);
         current::set(Some(runnable.0));
         // SAFETY: C3; `STARTED` keeps the context's own copy of the closure from being used.
-        let step = fiber.start(move || unsafe { (job.entry.run)(context, &job.payload) } as u8);
+        let step = unsafe { fiber.start(call, memo) };
         runnable.after_turn(step)
     }
 
     /// Runs the thread to its end on the caller's own stack, as part of the kernel thread.
     pub(crate) fn run_on_kernel_thread(self) -> Ended {
+        let Call { function, arguments: [first, second] } = self.call();
         let runnable = self.runnable.with(Traits::STARTED | Traits::KERNEL);
         let context = runnable.context();
-        let outer = current::replace(Some(runnable.0));
+        let outer = current::running();
+        current::set(Some(runnable.0));
         // SAFETY: C3.
-        let ending = unsafe { (self.job.entry.run)(context, &self.job.payload) };
-        current::replace(outer);
+        let ending = Ending::from_byte(unsafe { function(first, second) });
+        current::set(outer);
         // SAFETY: the ending is this context's (C7).
         unsafe { ending.complete(context) }
     }
@@ -170,19 +193,20 @@ impl Unstarted {
 
 /// Running. Only a worker's loop calls `resume` and `poll`.
 impl Runnable {
-    /// A copy of the job, if this is a thread that has not started.
+    /// Copies the job of a thread that has not started.
+    ///
+    /// # Safety
+    /// The caller may write to `copy`.
     #[inline(always)]
-    pub(crate) fn job(&self) -> Option<Job> {
-        // SAFETY: C3.
-        self.is_unstarted_thread().then(|| self.context().job.with(|job| unsafe { *job }))
+    pub(crate) unsafe fn copy_job(&self, copy: *mut Job) {
+        // SAFETY: C3, and the caller's promise.
+        self.context().job.with(|job| unsafe { Job::copy(job, copy) });
     }
 
     #[inline(always)]
-    pub(crate) fn into_unstarted(self) -> Result<Unstarted, Runnable> {
-        match self.job() {
-            Some(job) => Ok(Unstarted { runnable: self, job }),
-            None => Err(self),
-        }
+    pub(crate) fn into_unstarted(self) -> Result<Unstarted<'static>, Runnable> {
+        let job = &self.context().job;
+        if self.is_unstarted_thread() { Ok(Unstarted { runnable: self, job }) } else { Err(self) }
     }
 
     /// Continues a started thread until it pauses or ends.
@@ -208,10 +232,13 @@ impl Runnable {
                 context.with_payload(|payload| unsafe { Payload::put(payload, fiber) });
                 Ran::Paused(self, Tokens(waits))
             }
-            // SAFETY: the byte is the ending that this context's entry returned (C7).
-            Step::Finished(fiber, ending) => unsafe {
-                Ran::Ended(Ending::from_byte(ending).complete(context), fiber)
-            },
+            Step::Finished(mut fiber, ending) => {
+                if self.traits().has(Traits::CUSTOM) {
+                    fiber.set_name(None);
+                }
+                // SAFETY: the byte is the ending that this context's entry returned (C7).
+                Ran::Ended(unsafe { Ending::from_byte(ending).complete(context) }, fiber)
+            }
         }
     }
 

@@ -126,6 +126,7 @@ impl Monitor {
     /// Fires a stuck worker's timers and moves its movable work, to a new core if need be.
     fn rescue(&self, stuck: &Role, now: Nanos) {
         let victim = &*stuck.worker;
+        victim.hurry_upkeep();
         victim.timers.fire(now, &mut Vec::new());
         steal::unload_lanes(victim, &mut Vec::new());
         if !victim.has_movable_work() {

@@ -45,30 +45,38 @@ impl Inbox {
     }
 
     /// Appends every entry to `taken`, oldest first.
-    #[inline]
     pub(crate) fn take_all(&self, taken: &mut Vec<Runnable>) {
+        self.take_all_pausing(taken, || {});
+    }
+
+    /// As [`take_all`](Self::take_all). Each entry is a cache miss, so it calls `pause` now and then.
+    #[inline]
+    pub(crate) fn take_all_pausing(&self, taken: &mut Vec<Runnable>, pause: impl FnMut()) {
         let empty = |top: *mut Context| (top.addr() > CLOSED.addr()).then_some(ptr::null_mut());
         if let Ok(top) = self.top.fetch_update(Acquire, Relaxed, empty) {
-            self.unlink(top, taken);
+            self.unlink(top, taken, pause);
         }
     }
 
     /// As [`take_all`](Self::take_all), and makes every later push fail.
     pub(crate) fn close(&self, taken: &mut Vec<Runnable>) {
-        self.unlink(self.top.swap(CLOSED, AcqRel), taken);
+        self.unlink(self.top.swap(CLOSED, AcqRel), taken, || {});
     }
 
     pub(crate) fn reopen(&self) {
         let _ = self.top.compare_exchange(CLOSED, ptr::null_mut(), Relaxed, Relaxed);
     }
 
-    fn unlink(&self, mut next: *mut Context, taken: &mut Vec<Runnable>) {
+    fn unlink(&self, mut next: *mut Context, taken: &mut Vec<Runnable>, mut pause: impl FnMut()) {
         let first = taken.len();
         while next.addr() > CLOSED.addr() {
             // SAFETY: H1; the caller removed the whole list.
             let runnable = unsafe { Runnable::from_raw(next) };
             next = runnable.link().load(Relaxed);
             taken.push(runnable);
+            if (taken.len() - first).is_multiple_of(8) {
+                pause();
+            }
         }
         taken[first..].reverse();
         self.len.fetch_sub(taken.len() - first, Relaxed);

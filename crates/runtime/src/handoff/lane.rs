@@ -23,8 +23,11 @@ use crate::context::{Context, ContextId, Job, Runnable, Unstarted};
 use crate::primitives::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::primitives::atomic::{AtomicPtr, AtomicU64};
 use crate::primitives::{MODELLED, UnsafeCell};
+use crate::sys::arch::prefetch_for_write;
 
 const SLOTS: u64 = if MODELLED { 2 } else { 64 };
+/// Stores commit in order, so a stream of sends would wait for each slot's line in turn.
+const PREFETCH_DISTANCE: u64 = 6;
 
 /// The stamp's low bits. A signal's generation lies above them.
 const READY: u64 = 0;
@@ -39,8 +42,8 @@ pub(crate) enum Message {
     Signal(ContextId),
 }
 
-pub(crate) enum Arrival {
-    Thread(Unstarted),
+pub(crate) enum Arrival<'lane> {
+    Thread(Unstarted<'lane>),
     Other(Message),
 }
 
@@ -93,7 +96,7 @@ impl Lane {
     /// The message that `stamp` announced. It may be torn unless the slot is then claimed.
     ///
     /// # Safety
-    /// H1: it is used only if the slot is claimed after this call.
+    /// H1: it is used only if the caller claims the slot, afterwards unless it is the reader.
     #[inline(always)]
     unsafe fn message_at(&self, position: u64, stamp: u64) -> Message {
         let word = self.slot(position).context.load(Relaxed);
@@ -148,19 +151,26 @@ impl LaneSender {
                 ptr::from_ref(id.context).cast_mut(),
                 u64::from(id.generation) << KIND_BITS | SIGNAL,
             ),
-            Message::Ready(runnable) => match runnable.job() {
-                Some(job) => {
-                    // SAFETY: H2; the slot is before `limit`.
-                    slot.job.with_mut(|copy| unsafe { copy.write(job) });
-                    (runnable.into_raw(), READY_WITH_JOB)
-                }
-                None => (runnable.into_raw(), READY),
-            },
+            Message::Ready(runnable) if runnable.is_unstarted_thread() => {
+                // SAFETY: H2; the slot is before `limit`.
+                slot.job.with_mut(|copy| unsafe { runnable.copy_job(copy) });
+                (runnable.into_raw(), READY_WITH_JOB)
+            }
+            Message::Ready(runnable) => (runnable.into_raw(), READY),
         };
         self.tail += 1;
         slot.context.store(word, Relaxed);
         slot.stamp.store(self.tail << POSITION_SHIFT | kind, Release);
+        if self.tail + PREFETCH_DISTANCE < self.limit {
+            prefetch_for_write(self.lane.slot(self.tail + PREFETCH_DISTANCE));
+        }
         Ok(())
+    }
+
+    /// The line that the next message will go in.
+    #[inline(always)]
+    pub(crate) fn next_line(&self) -> usize {
+        ptr::from_ref(self.lane.slot(self.tail)).addr()
     }
 
     /// How many messages the reader has yet to release. Usually a cache miss.
@@ -182,24 +192,32 @@ pub(crate) struct LaneReader {
 }
 
 impl LaneReader {
-    /// Takes the next message, without looking past its line.
+    /// Whether [`take_one`](Self::take_one) may find something. This is what an idle worker spins on.
     #[inline(always)]
-    pub(crate) fn take_one(&mut self) -> Option<Arrival> {
-        let lane = &*self.lane;
-        let head = lane.head.load(Acquire);
+    pub(crate) fn has_arrival(&self) -> bool {
+        self.lane.stamp_at(self.released).is_some()
+    }
+
+    /// Takes the first message since the last [`take_all`](Self::take_all), without looking past
+    /// its line. The next `take_all` releases its slot.
+    #[inline(always)]
+    pub(crate) fn take_one(&self) -> Option<Arrival<'_>> {
+        // If a thief has moved the head on, the claim fails.
+        let (lane, head) = (&*self.lane, self.released);
         let stamp = lane.stamp_at(head)?;
-        // SAFETY: H1; it is dropped unless the claim succeeds.
-        let message = unsafe { lane.message_at(head, stamp) };
         lane.head.compare_exchange(head, head + 1, AcqRel, Relaxed).ok()?;
-        let arrival = match message {
-            // SAFETY: H2; the slot is claimed and not released, and the sender copied this job.
-            Message::Ready(runnable) if stamp & READY_WITH_JOB != 0 => unsafe {
-                Arrival::Thread(Unstarted::new(runnable, lane.slot(head).job.with(|job| *job)))
-            },
-            other => Arrival::Other(other),
-        };
-        self.release(head + 1);
-        Some(arrival)
+        // SAFETY: H1 and H2; the slot is claimed, and a release needs this borrow to end.
+        Some(unsafe {
+            let slot = lane.slot(head);
+            if stamp & READY_WITH_JOB != 0 {
+                Arrival::Thread(Unstarted::new(
+                    Runnable::from_raw(slot.context.load(Relaxed)),
+                    &slot.job,
+                ))
+            } else {
+                Arrival::Other(lane.message_at(head, stamp))
+            }
+        })
     }
 
     /// As [`Lane::take_all`]. It also frees the slots that others have claimed.
@@ -208,16 +226,12 @@ impl LaneReader {
         self.lane.take_all(taken);
         let head = self.lane.head.load(Acquire);
         if head != self.released {
-            self.release(head);
+            self.released = head;
+            self.lane.released.store(head, Release);
         }
     }
 
     #[inline(always)]
-    fn release(&mut self, up_to: u64) {
-        self.released = up_to;
-        self.lane.released.store(up_to, Release);
-    }
-
     pub(crate) fn is_empty(&self) -> bool {
         self.lane.is_empty()
     }

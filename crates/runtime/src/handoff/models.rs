@@ -32,7 +32,7 @@ fn run_messages(messages: Vec<Message>) -> usize {
     }))
 }
 
-fn run_one(reader: &mut LaneReader) -> usize {
+fn run_one(reader: &LaneReader) -> usize {
     match reader.take_one() {
         Some(Arrival::Thread(thread)) => drop(thread.run_on_kernel_thread()),
         Some(Arrival::Other(_)) => panic!("a thread came without its job"),
@@ -62,7 +62,7 @@ fn a_lane_wraps_or_overflows_and_loses_nothing() {
         let sending = thread::spawn(move || {
             threads.into_iter().for_each(|thread| send_or_overflow(&mut sender, &overflow, thread));
         });
-        let mut ran = run_one(&mut reader) + run_rest(&mut reader, &inbox) + run_one(&mut reader);
+        let mut ran = run_one(&reader) + run_rest(&mut reader, &inbox) + run_one(&reader);
         sending.join().unwrap();
         ran += run_rest(&mut reader, &inbox);
         assert_each_ran_once(joiners, ran);
@@ -82,7 +82,7 @@ fn a_thief_and_the_reader_share_a_lane_while_it_refills() {
             lane.take_all(&mut stolen);
             run_messages(stolen)
         });
-        let mut ran = run_one(&mut reader) + run_rest(&mut reader, &inbox);
+        let mut ran = run_one(&reader) + run_rest(&mut reader, &inbox);
         sending.join().unwrap();
         ran += stealing.join().unwrap() + run_rest(&mut reader, &inbox);
         assert_each_ran_once(joiners, ran);
@@ -92,7 +92,7 @@ fn a_thief_and_the_reader_share_a_lane_while_it_refills() {
 #[test]
 fn a_signal_in_a_lane_keeps_its_generation() {
     loom::model(|| {
-        let (mut sender, mut reader) = Lane::open();
+        let (mut sender, reader) = Lane::open();
         let mut id = new_thread(()).0.id();
         id.generation = (1 << 26) - 1;
         let sending = thread::spawn(move || assert!(sender.send(Message::Signal(id)).is_ok()));
@@ -135,7 +135,7 @@ fn thieves_take_from_a_queue_that_wraps_and_grows() {
             })
         });
         threads.for_each(|thread| _ = owner.push(thread));
-        let mut ran = run_all(std::iter::from_fn(|| owner.pop_before(u64::MAX)));
+        let mut ran = run_all(std::iter::from_fn(|| owner.pop()));
         ran += thieves.into_iter().map(|thief| thief.join().unwrap()).sum::<usize>();
         assert_each_ran_once(joiners, ran);
     });

@@ -68,7 +68,12 @@ impl StealQueue {
 }
 
 /// The sole right to add to a [`StealQueue`].
-pub(crate) struct QueueOwner(Arc<StealQueue>);
+pub(crate) struct QueueOwner {
+    shared: Arc<StealQueue>,
+    tail: u64,
+    /// The head is at least this, which often shows the queue to be empty without a look at it.
+    head_seen: u64,
+}
 
 impl QueueOwner {
     pub(crate) fn new() -> QueueOwner {
@@ -76,62 +81,76 @@ impl QueueOwner {
             Ends { head: AtomicU64::new(0), tail: AtomicU64::new(0), ring: AtomicUsize::new(0) };
         let queue = StealQueue { ends: ends.into(), rings: array::from_fn(|_| OnceLock::new()) };
         queue.make_ring(0);
-        QueueOwner(Arc::new(queue))
+        QueueOwner { shared: Arc::new(queue), tail: 0, head_seen: 0 }
     }
 
     #[inline(always)]
     pub(crate) fn queue(&self) -> &Arc<StealQueue> {
-        &self.0
+        &self.shared
     }
 
     /// How many entries have ever been taken.
     #[inline(always)]
     pub(crate) fn head(&self) -> u64 {
-        self.0.ends.head.load(Acquire)
+        self.shared.ends.head.load(Acquire)
     }
 
     /// How many entries have ever been added.
     #[inline(always)]
     pub(crate) fn tail(&self) -> u64 {
-        self.0.ends.tail.load(Relaxed)
+        self.tail
+    }
+
+    /// May be false for an empty queue, until the next pop.
+    #[inline(always)]
+    pub(crate) fn is_known_empty(&self) -> bool {
+        self.head_seen == self.tail
     }
 
     /// Returns the new length.
     #[inline(always)]
     pub(crate) fn push(&mut self, runnable: Runnable) -> usize {
         let (head, tail) = (self.head(), self.tail());
-        let mut ring = self.0.ring();
+        let mut ring = self.shared.ring();
         if tail - head == ring.len() as u64 {
             ring = self.grow(head, tail);
         }
         slot(ring, tail).store(runnable.into_raw(), Relaxed);
-        self.0.ends.tail.store(tail + 1, Release);
-        (tail + 1 - head) as usize
+        self.shared.ends.tail.store(tail + 1, Release);
+        self.tail += 1;
+        (self.tail - head) as usize
     }
 
-    /// Takes the oldest entry, if its position is before `limit`.
+    /// Takes the oldest entry, if its position is before `limit`, which is at most the tail.
     #[inline(always)]
     pub(crate) fn pop_before(&mut self, limit: u64) -> Option<Runnable> {
-        let (mut head, limit) = (self.head(), limit.min(self.tail()));
-        while head < limit {
-            match self.0.ends.head.compare_exchange(head, head + 1, AcqRel, Acquire) {
+        while self.head_seen < limit {
+            let head = self.head_seen;
+            assert!(head < self.tail);
+            match self.shared.ends.head.compare_exchange(head, head + 1, AcqRel, Acquire) {
                 Ok(_) => {
-                    let raw = slot(self.0.ring(), head).load(Relaxed);
+                    self.head_seen += 1;
+                    let raw = slot(self.shared.ring(), head).load(Relaxed);
                     // SAFETY: H1; only the owner could have overwritten the claimed slot.
                     return Some(unsafe { Runnable::from_raw(raw) });
                 }
-                Err(actual) => head = actual,
+                Err(actual) => self.head_seen = actual,
             }
         }
         None
     }
 
+    #[inline(always)]
+    pub(crate) fn pop(&mut self) -> Option<Runnable> {
+        self.pop_before(self.tail)
+    }
+
     #[cold]
     fn grow(&self, head: u64, tail: u64) -> &Ring {
-        let index = self.0.ends.ring.load(Relaxed) + 1;
-        let (old, new) = (self.0.ring(), self.0.make_ring(index));
+        let index = self.shared.ends.ring.load(Relaxed) + 1;
+        let (old, new) = (self.shared.ring(), self.shared.make_ring(index));
         (head..tail).for_each(|at| slot(new, at).store(slot(old, at).load(Relaxed), Relaxed));
-        self.0.ends.ring.store(index, Release);
+        self.shared.ends.ring.store(index, Release);
         new
     }
 }

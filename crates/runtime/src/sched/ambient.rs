@@ -2,11 +2,13 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::{io, ptr};
 
+use crossbeam_utils::CachePadded;
+
 use super::Scheduler;
-use super::local::with_local;
+use super::this_worker::with_local;
 use crate::context::current;
 use crate::sys::affinity::CpuMask;
 
@@ -18,30 +20,46 @@ fn with_entered<R>(access: impl FnOnce(&Cell<Option<Arc<Scheduler>>>) -> R) -> R
     current::get().with_local(ptr::from_ref(&ENTERED).addr(), Cell::default, access)
 }
 
+/// How many calls to [`enter`] are in progress on workers. While none is, a spawn there need not look.
+static ENTERED_ON_WORKERS: CachePadded<AtomicUsize> = CachePadded::new(AtomicUsize::new(0));
+
 /// Makes `scheduler` the caller's runtime during `body`.
 pub(crate) fn enter<R>(scheduler: &Arc<Scheduler>, body: impl FnOnce() -> R) -> R {
-    struct Restore(Option<Arc<Scheduler>>);
+    struct Restore {
+        outer: Option<Arc<Scheduler>>,
+        is_on_worker: bool,
+    }
     impl Drop for Restore {
         fn drop(&mut self) {
-            drop(with_entered(|entered| entered.replace(self.0.take())));
+            drop(with_entered(|entered| entered.replace(self.outer.take())));
+            if self.is_on_worker {
+                ENTERED_ON_WORKERS.fetch_sub(1, Relaxed);
+            }
         }
     }
-    let _restore = Restore(with_entered(|entered| entered.replace(Some(Arc::clone(scheduler)))));
+    let is_on_worker = with_local(|local| local.is_some());
+    if is_on_worker {
+        ENTERED_ON_WORKERS.fetch_add(1, Relaxed);
+    }
+    let outer = with_entered(|entered| entered.replace(Some(Arc::clone(scheduler))));
+    let _restore = Restore { outer, is_on_worker };
     body()
 }
 
-/// The runtime that the caller has entered, which takes precedence over its worker's.
+/// If the caller is on a worker: whether it has entered a runtime, which takes precedence.
 #[inline(always)]
-pub(super) fn entered() -> Option<Arc<Scheduler>> {
-    #[inline(never)]
-    fn look_up() -> Option<Arc<Scheduler>> {
-        with_entered(|entered| {
-            let scheduler = entered.take();
-            entered.set(scheduler.clone());
-            scheduler
-        })
-    }
-    if current::get().may_have_locals() { look_up() } else { None }
+pub(super) fn is_entered_on_worker() -> bool {
+    ENTERED_ON_WORKERS.load(Relaxed) != 0 && entered().is_some()
+}
+
+#[inline(never)]
+fn entered() -> Option<Arc<Scheduler>> {
+    let clone = |entered: &Cell<Option<Arc<Scheduler>>>| {
+        let scheduler = entered.take();
+        entered.set(scheduler.clone());
+        scheduler
+    };
+    if current::get().may_have_locals() { with_entered(clone) } else { None }
 }
 
 pub(crate) fn scheduler() -> Option<Arc<Scheduler>> {

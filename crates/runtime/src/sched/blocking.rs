@@ -21,7 +21,7 @@ pub(crate) struct BlockingPool {
 
 #[derive(Default)]
 struct State {
-    queue: VecDeque<Unstarted>,
+    queue: VecDeque<Unstarted<'static>>,
     threads: usize,
     /// Threads that are in a job. The others will look at the queue before they sleep or exit.
     working: usize,
@@ -103,6 +103,6 @@ impl BlockingPool {
     }
 }
 
-fn cancel_all(jobs: VecDeque<Unstarted>) {
+fn cancel_all(jobs: VecDeque<Unstarted<'static>>) {
     jobs.into_iter().for_each(|job| conclude(job.into_runnable().cancel()));
 }

@@ -1,9 +1,6 @@
 //! The state of a worker that the jobs running on it share with its loop.
-//!
-//! No user code runs while it is borrowed, so no switch can happen then either.
 
-use std::cell::RefCell;
-use std::mem::ManuallyDrop;
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use arachne_policy::Class;
@@ -12,27 +9,10 @@ use super::mailbox::Mailbox;
 use super::outbox::{Outbox, Unsent};
 use super::run_queue::RunQueue;
 use super::scheduler::BACKLOG;
-use super::{ClassSet, Layout, Scheduler, Worker};
+use super::{ClassSet, Layout, Phase, Scheduler, Worker};
 use crate::context::{ContextCache, Detached, Home, Runnable, Tokens, Traits, Woken};
 use crate::handoff::Message;
 use crate::sys::clock;
-
-/// It has no destructor, which spares every access a check that the thread is not exiting.
-pub(super) type LocalSlot = RefCell<ManuallyDrop<Option<Box<Local>>>>;
-
-thread_local! {
-    pub(super) static LOCAL: LocalSlot = const { RefCell::new(ManuallyDrop::new(None)) };
-}
-
-/// Calls `access` with the worker that the caller is running on, if any. It is never inlined, so
-/// that a movable thread cannot keep the thread-local's address across a switch.
-#[inline(never)]
-pub(super) fn with_local<R>(access: impl FnOnce(Option<&mut Local>) -> R) -> R {
-    LOCAL.with(|slot| {
-        let mut borrowed = slot.try_borrow_mut().ok();
-        access(borrowed.as_mut().and_then(|local| local.as_deref_mut()))
-    })
-}
 
 pub(super) struct Local {
     pub(super) scheduler: Arc<Scheduler>,
@@ -40,6 +20,8 @@ pub(super) struct Local {
     pub(super) home: Home,
     pub(super) layout: Arc<Layout>,
     pub(super) layout_version: u64,
+    /// The runtime is running and has stacks, as of `layout_version`.
+    pub(super) is_untroubled: bool,
     serves: ClassSet,
     low_priority: ClassSet,
     pub(super) normal: RunQueue,
@@ -47,7 +29,7 @@ pub(super) struct Local {
     pub(super) outbox: Outbox,
     pub(super) contexts: ContextCache,
     /// Join handles that were dropped, and are released in batches.
-    pub(super) detached: Vec<Detached>,
+    pub(super) detached: VecDeque<Detached>,
     /// Work for workers that have stopped. Cancelling it runs user code, so the loop does that.
     pub(super) undeliverable: Vec<Runnable>,
 }
@@ -65,12 +47,13 @@ impl Local {
             worker,
             layout: Arc::default(),
             layout_version: 0,
+            is_untroubled: false,
             serves: ClassSet::default(),
             low_priority: ClassSet::default(),
             normal,
             low,
             contexts: ContextCache::new(),
-            detached: Vec::new(),
+            detached: VecDeque::new(),
             undeliverable: Vec::new(),
         }
     }
@@ -86,6 +69,8 @@ impl Local {
     fn load_layout(&mut self) {
         self.layout_version = self.scheduler.layout_version();
         self.layout = self.scheduler.layout();
+        self.is_untroubled =
+            self.scheduler.is_in(Phase::Running) && !self.scheduler.is_short_of_stacks();
         self.serves = self.layout.role(self.home).map(|role| role.serves).unwrap_or_default();
         self.low_priority = self.layout.low_priority;
         self.outbox.follow(&self.layout);
@@ -96,12 +81,12 @@ impl Local {
     }
 
     #[inline(always)]
-    pub(super) fn may_run_here(&self, traits: Traits) -> bool {
+    fn may_run_here(&self, traits: Traits) -> bool {
         traits.has(Traits::PINNED | Traits::SETTLED) || self.serves.contains(traits.class())
     }
 
     #[inline(always)]
-    pub(super) fn is_low_priority(&self, traits: Traits) -> bool {
+    fn is_low_priority(&self, traits: Traits) -> bool {
         self.low_priority.contains(traits.class())
     }
 
@@ -113,6 +98,19 @@ impl Local {
         } else {
             self.reroute(runnable)
         }
+    }
+
+    /// Queues what has just yielded at normal priority, and takes the next to run.
+    #[inline(always)]
+    pub(super) fn next_after(&mut self, yielded: Option<Runnable>) -> Option<Runnable> {
+        match yielded {
+            Some(pinned) if pinned.traits().has(Traits::PINNED) => {
+                return Some(self.normal.rotate(pinned));
+            }
+            Some(movable) => self.admit(movable),
+            None => {}
+        }
+        self.normal.pop()
     }
 
     #[inline(always)]
@@ -144,7 +142,7 @@ impl Local {
     fn reroute(&mut self, runnable: Runnable) {
         self.refresh_layout();
         let route = self.layout.route_or_normal(runnable.traits().class());
-        let to = self.outbox.choose(&route.workers, self.normal.len());
+        let to = self.outbox.choose(&route.workers, &self.normal);
         self.send(to, runnable);
         self.outbox.renew_stale_reading(to);
     }
@@ -153,10 +151,16 @@ impl Local {
     #[inline(always)]
     pub(super) fn send(&mut self, to: Home, runnable: Runnable) {
         if to == self.home {
-            self.enqueue(runnable);
+            self.send_to_self(runnable);
         } else {
             self.send_message(to, Message::Ready(runnable));
         }
+    }
+
+    /// Out of line, because `send` is inlined wherever a program spawns.
+    #[inline(never)]
+    fn send_to_self(&mut self, runnable: Runnable) {
+        self.enqueue(runnable);
     }
 
     #[inline(always)]

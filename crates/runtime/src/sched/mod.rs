@@ -15,6 +15,7 @@ mod run_queue;
 mod scheduler;
 pub(crate) mod spawn;
 pub(crate) mod steal;
+mod this_worker;
 pub(crate) mod wait;
 pub(crate) mod wake;
 pub(crate) mod waker;

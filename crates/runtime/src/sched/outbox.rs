@@ -1,12 +1,15 @@
 //! A worker's view of the other workers: its lane to each, and what it last knew of their load.
 
+use std::ptr;
 use std::sync::Arc;
 
 use super::placement::{Reading, two_choices};
+use super::run_queue::RunQueue;
 use super::scheduler::BACKLOG;
 use super::{ClassSet, Layout, Worker};
 use crate::context::Home;
 use crate::handoff::{LaneSender, Message, Nudge};
+use crate::sys::arch::prefetch_for_write;
 use crate::sys::clock;
 
 /// Reading a peer's load is a second cache miss, so a reading serves this many choices. It is then
@@ -21,6 +24,8 @@ pub(super) struct Outbox {
     peers: Vec<Option<Peer>>,
     stale: Option<Home>,
     tickets: u64,
+    /// The next slot of the lane that was used last.
+    likely_line: usize,
 }
 
 struct Peer {
@@ -42,7 +47,13 @@ pub(super) enum Unsent {
 
 impl Outbox {
     pub(super) fn new(home: Home) -> Outbox {
-        Outbox { home, peers: Vec::new(), stale: None, tickets: u64::from(home.0) << 32 }
+        Outbox {
+            home,
+            peers: Vec::new(),
+            stale: None,
+            likely_line: 0,
+            tickets: u64::from(home.0) << 32,
+        }
     }
 
     pub(super) fn follow(&mut self, layout: &Layout) {
@@ -74,15 +85,24 @@ impl Outbox {
         self.peer(home).map(|peer| peer.serves)
     }
 
+    /// Starts to fetch the line that the next hand-off will probably write, so that the miss
+    /// overlaps the work of preparing it.
+    #[inline(always)]
+    pub(super) fn anticipate(&self) {
+        prefetch_for_write(ptr::without_provenance::<u8>(self.likely_line));
+    }
+
     #[inline(always)]
     pub(super) fn send(&mut self, to: Home, message: Message) -> Result<(), Unsent> {
         let Some(peer) = self.peer(to) else { return Err(Unsent::NoLane(message)) };
         peer.sends_since_reading += 1;
         let lane = peer.lane.get_or_insert_with(|| peer.worker.open_lane());
         lane.send(message).map_err(Unsent::NoLane)?;
-        match peer.worker.mailbox.sleep.nudge_unfenced() {
+        let (next_line, mailbox) = (lane.next_line(), peer.worker.mailbox);
+        self.likely_line = next_line;
+        match mailbox.sleep.nudge_unfenced() {
             Nudge::Nothing => {}
-            Nudge::Ring => peer.worker.mailbox.ring(),
+            Nudge::Ring => mailbox.ring(),
             Nudge::Gone => return Err(Unsent::Unread),
         }
         Ok(())
@@ -97,9 +117,9 @@ impl Outbox {
         }
     }
 
-    /// Picks the worker for new work. `waiting_here` is the length of this worker's own queue.
+    /// Picks the worker for new work. `here` is this worker's own queue.
     #[inline(always)]
-    pub(super) fn choose(&mut self, candidates: &[Home], waiting_here: usize) -> Home {
+    pub(super) fn choose(&mut self, candidates: &[Home], here: &RunQueue) -> Home {
         let (first, second) = two_choices(candidates, || {
             self.tickets += 1;
             self.tickets
@@ -112,12 +132,12 @@ impl Outbox {
         }
         // Work kept here waits for the spawner, which may run for long, so a tie goes to the peer.
         let other = if first == self.home { second } else { first };
-        let load_here = waiting_here + 1;
-        if self.load(other) <= load_here {
+        let load_there = self.load(other);
+        if load_there <= 1 || load_there <= here.len() + 1 {
             return other;
         }
         // With no backlog here, keeping the work on the word of an old reading could strand it.
-        if waiting_here < BACKLOG && self.read(other, 0).load() <= load_here {
+        if here.len() < BACKLOG && self.read(other, 0).load() <= here.len() + 1 {
             return other;
         }
         self.home

@@ -48,11 +48,11 @@ impl Reading {
         Reading { waiting: worker.status.waiting() + worker.mailbox.len(), running }
     }
 
-    /// Counts the messages in the reader's own lane, less those that it has only just sent, which
-    /// are either there or running.
+    /// Counts the messages in the reader's own lane, less those that it has only just sent. A
+    /// message keeps its slot while it has its first turn, so it may be counted as running too.
     pub(super) fn add_lane(&mut self, in_lane: usize, just_sent: usize) {
         self.waiting += in_lane.saturating_sub(just_sent);
-        self.running = self.running.saturating_sub(just_sent.saturating_sub(in_lane));
+        self.running = self.running.saturating_sub(just_sent);
     }
 
     #[inline(always)]

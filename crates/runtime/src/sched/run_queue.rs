@@ -4,15 +4,26 @@
 //! needs no atomics. Each pinned entry notes how much movable work came before it.
 
 use std::collections::VecDeque;
+use std::mem;
 use std::sync::Arc;
 
 use crate::context::{Runnable, Traits};
 use crate::handoff::{QueueOwner, StealQueue};
 
+/// Pinned work is fetched this many turns ahead, since another core may have written it.
+const PREFETCH_DISTANCE: usize = 3;
+
 pub(super) struct RunQueue {
     movable: QueueOwner,
-    pinned: VecDeque<(Runnable, u64)>,
+    /// The oldest pinned entry. Keeping it out of the ring makes short queues cheap.
+    first_pinned: Option<Pinned>,
+    more_pinned: VecDeque<Pinned>,
     pinned_taken: u64,
+}
+
+struct Pinned {
+    runnable: Runnable,
+    movable_before: u64,
 }
 
 /// The place that a newcomer would have taken in a queue.
@@ -24,7 +35,12 @@ pub(super) struct Place {
 
 impl RunQueue {
     pub(super) fn new() -> RunQueue {
-        RunQueue { movable: QueueOwner::new(), pinned: VecDeque::new(), pinned_taken: 0 }
+        RunQueue {
+            movable: QueueOwner::new(),
+            first_pinned: None,
+            more_pinned: VecDeque::new(),
+            pinned_taken: 0,
+        }
     }
 
     pub(super) fn stealable(&self) -> Arc<StealQueue> {
@@ -37,22 +53,42 @@ impl RunQueue {
         if !runnable.traits().has(Traits::PINNED) {
             return self.movable.push(runnable);
         }
-        self.pinned.push_back((runnable, self.movable.tail()));
+        let entry = Pinned { runnable, movable_before: self.movable.tail() };
+        match &mut self.first_pinned {
+            Some(_) => self.more_pinned.push_back(entry),
+            vacancy => *vacancy = Some(entry),
+        }
         0
     }
 
     #[inline(always)]
     pub(super) fn pop(&mut self) -> Option<Runnable> {
-        let older = self.pinned.front().map_or(u64::MAX, |&(_, movable_before)| movable_before);
-        self.movable.pop_before(older).or_else(|| {
-            let (runnable, _) = self.pinned.pop_front()?;
+        let Some(first) = &self.first_pinned else { return self.movable.pop() };
+        self.movable.pop_before(first.movable_before).or_else(|| {
             self.pinned_taken += 1;
-            Some(runnable)
+            let second = self.more_pinned.pop_front();
+            if let Some(soon) = self.more_pinned.get(PREFETCH_DISTANCE) {
+                soon.runnable.prefetch();
+            }
+            mem::replace(&mut self.first_pinned, second).map(|first| first.runnable)
         })
     }
 
+    /// Adds pinned work and takes the oldest work.
+    #[inline(always)]
+    pub(super) fn rotate(&mut self, pinned: Runnable) -> Runnable {
+        // With only pinned work waiting, and at most one piece of it, this is a swap.
+        if self.more_pinned.is_empty() && self.movable.is_known_empty() {
+            self.pinned_taken += 1;
+            let Some(first) = &mut self.first_pinned else { return pinned };
+            return mem::replace(&mut first.runnable, pinned);
+        }
+        self.push(pinned);
+        self.pop().expect("one was just added")
+    }
+
     pub(super) fn pop_movable(&mut self) -> Option<Runnable> {
-        self.movable.pop_before(u64::MAX)
+        self.movable.pop()
     }
 
     #[inline(always)]
@@ -62,7 +98,7 @@ impl RunQueue {
 
     #[inline(always)]
     pub(super) fn len(&self) -> usize {
-        self.pinned.len() + self.movable_len()
+        self.pinned_len() + self.movable_len()
     }
 
     #[inline(always)]
@@ -70,8 +106,13 @@ impl RunQueue {
         self.len() == 0
     }
 
+    #[inline(always)]
+    fn pinned_len(&self) -> usize {
+        usize::from(self.first_pinned.is_some()) + self.more_pinned.len()
+    }
+
     pub(super) fn end(&self) -> Place {
-        Place { movable: self.movable.tail(), pinned: self.pinned_taken + self.pinned.len() as u64 }
+        Place { movable: self.movable.tail(), pinned: self.pinned_taken + self.pinned_len() as u64 }
     }
 
     /// Whether all that was ahead of `place` has left.

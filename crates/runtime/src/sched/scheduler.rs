@@ -68,6 +68,7 @@ pub(crate) struct Scheduler {
 
 #[derive(Default)]
 struct ReadOnEverySpawn {
+    /// It also changes with the other two, so that one load tells a worker that nothing has.
     layout_version: AtomicU64,
     phase: AtomicU8,
     workers_short_of_stacks: AtomicUsize,
@@ -116,6 +117,7 @@ impl Scheduler {
 
     pub(crate) fn enter(&self, phase: Phase) {
         self.hot.phase.store(phase as u8, Release);
+        self.hot.layout_version.fetch_add(1, Release);
     }
 
     #[inline(always)]
@@ -127,6 +129,7 @@ impl Scheduler {
     pub(super) fn set_short_of_stacks(&self, is_short: bool) {
         let change = if is_short { 1 } else { usize::MAX };
         self.hot.workers_short_of_stacks.fetch_add(change, Relaxed);
+        self.hot.layout_version.fetch_add(1, Release);
     }
 
     pub(crate) fn control(&self) -> Option<Arc<dyn CoreControl>> {

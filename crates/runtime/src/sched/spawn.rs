@@ -1,17 +1,15 @@
-//! Spawning: first a worker and a context are reserved, then the work is moved in and sent.
-//!
-//! A refusal comes before the closure is touched, so the caller can have it back.
+//! Spawning: choose a worker, move the work into a context, and send it.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use arachne_policy::{Class, Tenant};
 
-use super::local::{Local, with_local};
+use super::local::Local;
 use super::mailbox::Mailbox;
 use super::placement::{FULL, Reading, two_choices};
 use super::scheduler::BACKLOG;
-use super::{Layout, Phase, Scheduler, ambient, wake};
+use super::{Layout, Phase, Scheduler, ambient, this_worker, wake};
 use crate::Error;
 use crate::context::{self, Home, Joiner, Runnable, Traits, Vacant};
 use crate::sys::clock;
@@ -46,20 +44,12 @@ impl From<Error> for Refusal {
     }
 }
 
-/// A place for new work. It counts as spawned already, so it must be launched.
-#[must_use]
-pub(crate) struct Reservation {
-    vacant: Vacant,
-    traits: Traits,
-    way: Way,
-}
-
-#[derive(Clone, Copy)]
-enum Way {
-    /// From a worker of the same runtime.
-    Lane(Home),
-    Inbox(Home),
-    Cancel,
+/// A place for new work.
+pub(crate) struct Berth {
+    pub(crate) vacant: Vacant,
+    pub(crate) traits: Traits,
+    /// There if the class is dedicated. The work should hold it for as long as it runs.
+    pub(crate) lease: Option<Lease>,
 }
 
 /// A dedicated core, which goes back to the policy on drop.
@@ -76,41 +66,89 @@ impl Drop for Lease {
     }
 }
 
-/// The common case: a worker spawns on its own runtime, and nothing is amiss. `runtime` is `None`
-/// for the caller's own. If this declines, [`reserve_anywhere`] knows what to do.
+/// Spawns `work`, which `fill` moves into its berth, or hands it back untouched. `runtime` is `None`
+/// for the caller's own.
+///
+/// The common case, in which a worker spawns on its own runtime and nothing is amiss, is inlined
+/// whole. The caller's wish is usually constant, and most of the tests fold away.
 #[inline(always)]
-pub(crate) fn reserve_on_worker(
+pub(crate) fn spawn<W, T>(
     runtime: Option<&Arc<Scheduler>>,
     wish: Wish,
-) -> Option<Result<Reservation, Refusal>> {
-    if runtime.is_none() && ambient::entered().is_some() {
-        return None;
-    }
-    let reserved = with_local(|local| {
-        let local =
-            local.filter(|local| runtime.is_none_or(|s| Arc::ptr_eq(s, &local.scheduler)))?;
-        let home = local.choose_worker(wish)?;
+    work: W,
+    fill: impl FnOnce(W, Berth) -> (Runnable, Joiner<T>),
+) -> Result<Joiner<T>, (Refusal, W)> {
+    if (runtime.is_some() || !ambient::is_entered_on_worker())
+        && let Some(mut local) = this_worker::borrow()
+        && runtime.is_none_or(|scheduler| Arc::ptr_eq(scheduler, &local.scheduler))
+        && let Some(home) = local.choose_worker(wish)
+    {
         if wish.fail_on == FailOn::Backlog && local.is_full(home) {
-            return Some((None, home));
+            return Err((Refusal::Full, work));
         }
+        let berth = Berth { vacant: local.contexts.take(), traits: wish.traits(), lease: None };
+        let (runnable, joiner) = fill(work, berth);
         local.worker.counters.spawned.add(1);
-        Some((Some(local.contexts.take()), home))
-    });
-    let (vacant, home) = reserved?;
-    let reserve = |vacant| Reservation { vacant, traits: wish.traits(), way: Way::Lane(home) };
-    Some(vacant.map(reserve).ok_or(Refusal::Full))
+        local.send(home, runnable);
+        local.prepare_for_next_spawn(home);
+        return Ok(joiner);
+    }
+    spawn_by_inbox(runtime, wish.class, wish.core, wish.fail_on, work, fill)
 }
 
-/// Reserves for any caller. The lease is there if the class is dedicated.
+/// Spawns normal work that cannot be refused.
+///
+/// # Panics
+/// Outside a runtime.
+#[inline(always)]
+#[track_caller]
+pub(crate) fn spawn_plain<W, T>(
+    runtime: Option<&Arc<Scheduler>>,
+    work: W,
+    fill: impl FnOnce(W, Berth) -> (Runnable, Joiner<T>),
+) -> Joiner<T> {
+    let Ok(joiner) = spawn(runtime, Wish::default(), work, fill) else { no_runtime() };
+    joiner
+}
+
+#[cold]
+#[track_caller]
+pub(crate) fn no_runtime() -> ! {
+    panic!("{}", Error::NoRuntime)
+}
+
+/// It takes the wish in pieces, so that the common case need not build one in memory.
+#[cold]
 #[inline(never)]
-pub(crate) fn reserve_anywhere(
+fn spawn_by_inbox<W, T>(
+    runtime: Option<&Arc<Scheduler>>,
+    class: Class,
+    core: Option<usize>,
+    fail_on: FailOn,
+    work: W,
+    fill: impl FnOnce(W, Berth) -> (Runnable, Joiner<T>),
+) -> Result<Joiner<T>, (Refusal, W)> {
+    let (berth, home) = match find_berth(runtime, Wish { class, core, fail_on }) {
+        Ok(found) => found,
+        Err(refusal) => return Err((refusal, work)),
+    };
+    let (runnable, joiner) = fill(work, berth);
+    match home {
+        Some(home) => wake::post(Mailbox::at(home), runnable),
+        None => wake::conclude(runnable.cancel()),
+    }
+    Ok(joiner)
+}
+
+/// Serves any caller. There is no worker if the runtime has shut down.
+fn find_berth(
     runtime: Option<&Arc<Scheduler>>,
     wish: Wish,
-) -> Result<(Reservation, Option<Lease>), Refusal> {
+) -> Result<(Berth, Option<Home>), Refusal> {
     let scheduler = runtime.cloned().or_else(ambient::scheduler).ok_or(Error::NoRuntime)?;
-    let reserve = |traits, way| Reservation { vacant: context::take_vacant(), traits, way };
+    let berth = |traits, lease| Berth { vacant: context::take_vacant(), traits, lease };
     match (scheduler.is_in(Phase::Running), wish.fail_on) {
-        (false, FailOn::Nothing) => return Ok((reserve(wish.traits(), Way::Cancel), None)),
+        (false, FailOn::Nothing) => return Ok((berth(wish.traits(), None), None)),
         (false, _) => return Err(Error::ShutDown.into()),
         (true, FailOn::Nothing) => {}
         (true, _) if scheduler.is_short_of_stacks() => return Err(Error::StacksExhausted.into()),
@@ -120,65 +158,17 @@ pub(crate) fn reserve_anywhere(
         scheduler.report_backlog(None);
     }
     let shared = choose_from_outside(&scheduler, &scheduler.read_layout(), wish)?;
-    let (home, traits, lease) = match shared {
-        Some(home) => (home, wish.traits(), None),
+    let (home, berth) = match shared {
+        Some(home) => (home, berth(wish.traits(), None)),
         None => {
             let control = scheduler.control().ok_or(Error::ShutDown)?;
             let (tenant, home) = control.admit_tenant(wish.class)?;
             let lease = Lease { scheduler: Arc::clone(&scheduler), tenant };
-            (home, wish.traits() | Traits::PINNED, Some(lease))
+            (home, berth(wish.traits() | Traits::PINNED, Some(lease)))
         }
     };
     scheduler.spawned_outside.fetch_add(1, Release);
-    Ok((reserve(traits, Way::Inbox(home)), lease))
-}
-
-/// Reserves for normal work that cannot be refused.
-///
-/// # Panics
-/// Outside a runtime.
-#[inline(always)]
-#[track_caller]
-pub(crate) fn reserve(runtime: Option<&Arc<Scheduler>>) -> Reservation {
-    if let Some(Ok(reservation)) = reserve_on_worker(runtime, Wish::default()) {
-        return reservation;
-    }
-    match reserve_anywhere(runtime, Wish::default()) {
-        Ok((reservation, _)) => reservation,
-        Err(_) => no_runtime(),
-    }
-}
-
-#[cold]
-#[track_caller]
-pub(crate) fn no_runtime() -> ! {
-    panic!("{}", Error::NoRuntime)
-}
-
-impl Reservation {
-    /// Has `fill` put the work in the context, and sends it.
-    #[inline(always)]
-    pub(crate) fn launch<T>(
-        self,
-        fill: impl FnOnce(Vacant, Traits) -> (Runnable, Joiner<T>),
-    ) -> Joiner<T> {
-        let (runnable, joiner) = fill(self.vacant, self.traits);
-        match self.way {
-            Way::Lane(home) => send_from_worker(home, runnable),
-            Way::Inbox(home) => wake::post(Mailbox::at(home), runnable),
-            Way::Cancel => wake::conclude(runnable.cancel()),
-        }
-        joiner
-    }
-}
-
-#[inline]
-fn send_from_worker(home: Home, runnable: Runnable) {
-    with_local(|local| {
-        let local = local.expect("the reservation was made on this worker");
-        local.send(home, runnable);
-        local.outbox.renew_stale_reading(home);
-    });
+    Ok((berth, Some(home)))
 }
 
 impl Wish {
@@ -192,16 +182,22 @@ impl Wish {
 impl Local {
     #[inline(always)]
     fn choose_worker(&mut self, wish: Wish) -> Option<Home> {
-        let in_trouble = wish.fail_on != FailOn::Nothing && self.scheduler.is_short_of_stacks();
-        if in_trouble || !self.scheduler.is_in(Phase::Running) {
+        self.outbox.anticipate();
+        self.refresh_layout();
+        if !self.is_untroubled {
             return None;
         }
-        self.refresh_layout();
         let route = self.layout.route(wish.class)?;
         match wish.core {
             Some(index) => *self.layout.cores.get(index)?,
-            None => Some(self.outbox.choose(&route.workers, self.normal.len())),
+            None => Some(self.outbox.choose(&route.workers, &self.normal)),
         }
+    }
+
+    #[inline(never)]
+    fn prepare_for_next_spawn(&mut self, last_sent_to: Home) {
+        self.outbox.renew_stale_reading(last_sent_to);
+        self.contexts.prefetch_ahead();
     }
 
     fn is_full(&mut self, home: Home) -> bool {

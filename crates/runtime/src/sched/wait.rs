@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
-use super::local::with_local;
+use super::this_worker::with_local;
 use super::waker;
 use crate::context::Tokens;
 use crate::context::current::{self, Current};

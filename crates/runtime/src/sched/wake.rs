@@ -2,10 +2,8 @@
 //!
 //! None of these switches threads.
 
-use std::mem;
-
-use super::local::with_local;
 use super::mailbox::Mailbox;
+use super::this_worker::{self, with_local};
 use crate::context::{
     self, ContextId, Detached, Ended, Joiner, Outcome, Runnable, Tokens, Vacant, Woken,
 };
@@ -13,14 +11,22 @@ use crate::handoff::Message;
 use crate::unwind::contain;
 
 /// Releasing a handle takes an atomic instruction, which waits until the spawn before it has
-/// reached the other core. A batch waits once, and finds most of its threads finished, so their
-/// contexts come back to the worker that spawns.
+/// reached the other core. A batch waits once.
 const DETACH_BATCH: usize = 32;
+/// By this many spawns later, a thread has usually finished. Its context then comes back to the
+/// worker that spawns, and is not pulled away from the one that is about to run it.
+const DETACH_LAG: usize = 192;
+const PREFETCHED: usize = 12;
 
 /// Queues what a wake-up made runnable.
-#[inline]
+#[inline(always)]
 pub(crate) fn schedule(woken: Option<Woken>) {
-    let Some(woken) = woken else { return };
+    if let Some(woken) = woken {
+        queue(woken);
+    }
+}
+
+fn queue(woken: Woken) {
     let not_on_a_worker = with_local(|local| match local {
         Some(local) => {
             local.wake(woken);
@@ -42,19 +48,20 @@ pub(crate) fn post(mailbox: &Mailbox, runnable: Runnable) {
 }
 
 /// Between workers, a signal is a message, so the sender never fetches the context's hot line.
-#[inline]
+#[inline(always)]
 pub(crate) fn signal(id: ContextId) {
-    let sent = id.signal_route().is_some_and(|home| {
-        with_local(|local| {
-            let local = local.filter(|local| local.home != home)?;
-            local.send_message(home, Message::Signal(id));
-            Some(())
-        })
-        .is_some()
-    });
-    if !sent {
-        schedule(id.wake(Tokens::SIGNAL));
+    if let Some(mut local) = this_worker::borrow() {
+        local.outbox.anticipate();
+        if let Some(home) = id.signal_route().filter(|&home| home != local.home) {
+            return local.send_message(home, Message::Signal(id));
+        }
     }
+    signal_directly(id);
+}
+
+#[inline(never)]
+fn signal_directly(id: ContextId) {
+    schedule(id.wake(Tokens::SIGNAL));
 }
 
 pub(crate) fn conclude(Ended { joiner, vacant }: Ended) {
@@ -91,27 +98,31 @@ pub(crate) fn detach<T>(joiner: Joiner<T>) {
 }
 
 fn defer_release(detached: Detached) {
-    let deferred = with_local(|local| match local {
-        Some(local) => {
-            local.detached.push(detached);
-            Ok(local.detached.len())
-        }
-        None => Err(detached),
-    });
-    match deferred {
-        Ok(DETACH_BATCH..) => release_detached(),
-        Ok(_) => {}
-        Err(detached) => recycle(detached.release()),
+    let Some(mut local) = this_worker::borrow() else {
+        let (vacant, panic) = detached.release();
+        recycle(vacant);
+        return contain(|| drop(panic));
+    };
+    local.detached.push_back(detached);
+    if local.detached.len() >= DETACH_LAG + DETACH_BATCH {
+        drop(local);
+        release_detached(DETACH_BATCH);
     }
 }
 
-pub(super) fn release_detached() {
-    let Some(mut batch) = with_local(|local| Some(mem::take(&mut local?.detached))) else { return };
-    batch.iter().for_each(Detached::prefetch);
-    batch.drain(..).for_each(|detached| recycle(detached.release()));
-    with_local(|local| {
-        if let Some(local) = local.filter(|local| local.detached.is_empty()) {
-            local.detached = batch;
+/// Releases up to `most` of the handles that were dropped on this worker, oldest first.
+#[inline(never)]
+pub(super) fn release_detached(most: usize) {
+    let Some(mut local) = this_worker::borrow() else { return };
+    local.detached.iter().take(most.min(PREFETCHED)).for_each(Detached::prefetch);
+    for _ in 0..most {
+        let Some(detached) = local.detached.pop_front() else { return };
+        local.detached.get(PREFETCHED - 1).into_iter().for_each(Detached::prefetch);
+        let (vacant, panic) = detached.release();
+        vacant.into_iter().for_each(|vacant| local.contexts.put(vacant));
+        if let Some(payload) = panic {
+            drop(local);
+            return contain(|| drop(payload));
         }
-    });
+    }
 }

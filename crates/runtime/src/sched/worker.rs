@@ -23,6 +23,8 @@ pub(crate) struct Worker {
     pub(super) stealable: [Arc<StealQueue>; 2],
     /// Someone has seen a backlog, and asks this worker to take it to the policy.
     pub(super) summoned: AtomicBool,
+    /// The count of turns at which its next upkeep is due.
+    pub(super) upkeep_at: CachePadded<AtomicU64>,
     lane_count: AtomicUsize,
     lanes: CachePadded<Mutex<Lanes>>,
     pub(crate) status: CachePadded<Status>,
@@ -60,6 +62,13 @@ impl Status {
         self.waiting.store(waiting, Relaxed);
         self.movable.store(movable, Relaxed);
         self.activity.store(activity as u8, Release);
+    }
+
+    /// As [`publish`](Self::publish), for an idle worker, whose queues are known to be empty.
+    #[inline(always)]
+    pub(super) fn publish_busy(&self, now: Nanos) {
+        self.since.store(now, Relaxed);
+        self.activity.store(Activity::Busy as u8, Release);
     }
 
     #[inline(always)]
@@ -100,6 +109,11 @@ impl Counter {
         self.0.store(self.0.load(Relaxed).wrapping_add(amount), Release);
     }
 
+    #[inline(always)]
+    pub(super) fn set(&self, total: u64) {
+        self.0.store(total, Release);
+    }
+
     pub(crate) fn get(&self) -> u64 {
         self.0.load(Acquire)
     }
@@ -129,6 +143,7 @@ impl Worker {
             timers: Timers::new(),
             stealable,
             summoned: AtomicBool::new(false),
+            upkeep_at: CachePadded::default(),
             lane_count: AtomicUsize::new(0),
             lanes: CachePadded::default(),
             status: CachePadded::default(),
@@ -139,6 +154,12 @@ impl Worker {
     #[inline(always)]
     pub(crate) fn home(&self) -> Home {
         self.mailbox.home
+    }
+
+    /// Has the worker do its upkeep after its current turn.
+    #[inline(always)]
+    pub(crate) fn hurry_upkeep(&self) {
+        self.upkeep_at.store(0, Relaxed);
     }
 
     /// Makes a lane to this worker.

@@ -19,6 +19,8 @@ const BETWEEN_BATCHES: Nanos = 100 * MICROSECOND;
 /// Hands out the most recently freed fiber, whose stack is likeliest to be in the CPU's cache.
 pub(crate) struct FiberCache {
     pool: Arc<StackPool>,
+    /// The last fiber freed. Threads that never pause use only this one.
+    warmest: Option<Fiber>,
     sizes: [Shelf; StackSize::COUNT],
     next_trim: Nanos,
 }
@@ -33,11 +35,20 @@ struct Shelf {
 
 impl FiberCache {
     pub(crate) fn new(pool: Arc<StackPool>) -> FiberCache {
-        FiberCache { pool, sizes: array::from_fn(|_| Shelf::default()), next_trim: NEVER }
+        FiberCache {
+            pool,
+            warmest: None,
+            sizes: array::from_fn(|_| Shelf::default()),
+            next_trim: NEVER,
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(&mut self, size: StackSize) -> io::Result<Fiber> {
+        self.warmest.take_if(|fiber| fiber.size() == size).map_or_else(|| self.unshelve(size), Ok)
+    }
+
+    fn unshelve(&mut self, size: StackSize) -> io::Result<Fiber> {
         let shelf = &mut self.sizes[size.index()];
         let fiber = shelf.fibers.pop_back();
         shelf.untouched = shelf.untouched.min(shelf.fibers.len());
@@ -49,8 +60,14 @@ impl FiberCache {
         self.pool.take(size).map(Fiber::new)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn put(&mut self, fiber: Fiber) {
+        if let Some(cooler) = self.warmest.replace(fiber) {
+            self.shelve(cooler);
+        }
+    }
+
+    fn shelve(&mut self, fiber: Fiber) {
         let shelf = &mut self.sizes[fiber.size().index()];
         shelf.fibers.push_back(fiber);
         if shelf.fibers.len() > KEPT && self.next_trim == NEVER {

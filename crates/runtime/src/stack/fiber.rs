@@ -19,20 +19,22 @@ use std::sync::Arc;
 use corosensei::{Coroutine, Yielder};
 
 use super::slab::{Stack, StackSize};
+use crate::sys::thread_word::{ThreadWord, kernel_thread_key};
+
+const UNBOUND: usize = 0;
 
 /// A job to start, or `None` to continue the suspended one.
-type Input = Option<NonNull<Launch>>;
+type Input = Option<NonNull<Call>>;
 
-/// The byte is the job's word to whoever resumed it, and means nothing here.
-enum Output {
-    Paused(u8),
-    Finished(u8),
-}
+/// The job's word to whoever resumed it, which means nothing here, and [`FINISHED`].
+type Output = usize;
+const FINISHED: Output = 1 << 8;
 
-/// A closure on the worker's stack, and the function that moves it out and calls it.
-struct Launch {
-    closure: *mut (),
-    call: unsafe fn(*mut ()) -> u8,
+/// A job. It is a bare function and not a closure, to save a start one indirect call.
+#[derive(Clone, Copy)]
+pub(crate) struct Call {
+    pub(crate) function: unsafe fn(*const (), *const ()) -> u8,
+    pub(crate) arguments: [*const (); 2],
 }
 
 /// What a fiber's own code, and the overflow report, can see of it.
@@ -46,19 +48,15 @@ pub(super) struct Header {
 struct Parts {
     header: Header,
     coroutine: Coroutine<Input, Output, (), Stack>,
-    /// The only kernel thread that may resume the job, by the address of its [`RUNNING`].
-    bound_to: Option<usize>,
+    /// The only kernel thread that may resume the job, or [`UNBOUND`]. A worker that leaves a bound
+    /// job behind never exits, so no other thread comes to have its key.
+    bound_to: usize,
     memo: usize,
 }
 
-thread_local! {
-    static RUNNING: Cell<*const Header> = const { Cell::new(ptr::null()) };
-}
-
-/// Never inlined, so that no caller can keep the thread-local's address across a switch (S4).
-#[inline(never)]
+#[inline(always)]
 pub(super) fn running() -> *const Header {
-    RUNNING.get()
+    ThreadWord::Fiber.get()
 }
 
 /// Gives the worker back until the job is resumed. Returns false, at once, outside a fiber.
@@ -69,7 +67,7 @@ pub(crate) fn suspend(reason: u8) -> bool {
         return false;
     }
     // SAFETY: S4; the fiber is running, so it is alive and `serve` has recorded its yielder.
-    unsafe { (*(*header).yielder.get()).suspend(Output::Paused(reason)) };
+    unsafe { (*(*header).yielder.get()).suspend(reason.into()) };
     true
 }
 
@@ -92,7 +90,7 @@ impl Fiber {
         let yielder = Cell::new(ptr::null());
         let header = Header { yielder, guard: stack.guard(), size: stack.size(), name: None };
         let coroutine = Coroutine::with_stack(stack, serve);
-        let parts = Box::new(Parts { header, coroutine, bound_to: None, memo: 0 });
+        let parts = Box::new(Parts { header, coroutine, bound_to: UNBOUND, memo: 0 });
         Fiber(Suspended(NonNull::from(Box::leak(parts))))
     }
 
@@ -107,27 +105,26 @@ impl Fiber {
         self.0.parts_mut().header.name = name;
     }
 
-    /// Keeps a number for the scheduler until the next job has finished.
-    #[inline]
-    pub(crate) fn set_memo(&mut self, memo: usize) {
-        self.0.parts_mut().memo = memo;
-    }
-
+    /// The number that the last job was given when it first paused.
     #[inline]
     pub(crate) fn memo(&self) -> usize {
         self.0.parts().memo
     }
 
-    /// Runs `job` until it suspends or ends. A panic that escapes it aborts the process.
+    /// Runs `job` until it suspends or ends. If it suspends, the fiber keeps `memo`. A panic that
+    /// escapes it aborts the process.
+    ///
+    /// # Safety
+    /// The function may be called with these arguments.
     #[inline(always)]
-    pub(crate) fn start<F: FnOnce() -> u8 + 'static>(self, job: F) -> Step {
-        unsafe fn call<F: FnOnce() -> u8>(closure: *mut ()) -> u8 {
-            // SAFETY: `start` made this pair, gave up the closure, and is still waiting (S4).
-            unsafe { closure.cast::<F>().read()() }
+    pub(crate) unsafe fn start(self, job: Call, memo: usize) -> Step {
+        let fiber = Suspended(ManuallyDrop::new(self).0.0);
+        let mut step = fiber.switch_to(Some(NonNull::from(&job)));
+        if let Step::Paused(fiber, _) = &mut step {
+            let parts = fiber.parts_mut();
+            (parts.bound_to, parts.memo) = (kernel_thread_key(), memo);
         }
-        let mut job = ManuallyDrop::new(job);
-        let launch = Launch { closure: (&raw mut job).cast(), call: call::<F> };
-        Suspended(ManuallyDrop::new(self).0.0).switch_to(Some(NonNull::from(&launch)))
+        step
     }
 }
 
@@ -145,17 +142,22 @@ impl Suspended {
     /// If it is bound to another kernel thread.
     #[inline(always)]
     pub(crate) fn resume(self) -> Step {
-        let bound_here = self.parts().bound_to.is_none_or(|thread| thread == this_thread());
-        assert!(bound_here, "a started thread reached the wrong worker");
+        #[cold]
+        fn check_unbound(bound_to: usize) {
+            assert!(bound_to == UNBOUND, "a started thread reached the wrong worker");
+        }
+        if self.parts().bound_to != kernel_thread_key() {
+            check_unbound(self.parts().bound_to);
+        }
         self.switch_to(None)
     }
 
-    /// Lets any kernel thread resume the job, this once.
+    /// Lets any kernel thread resume the job.
     ///
     /// # Safety
     /// S3: the job's author has promised that it may move.
     pub(crate) unsafe fn unbind(&mut self) {
-        self.parts_mut().bound_to = None;
+        self.parts_mut().bound_to = UNBOUND;
     }
 
     #[inline(always)]
@@ -164,15 +166,16 @@ impl Suspended {
         // SAFETY: this value owns the parts. The job sees only the header, which is disjoint from
         // what is written here, and only until the switch back (S4).
         let output = unsafe {
-            RUNNING.set(&raw const (*parts).header);
+            ThreadWord::Fiber.set(&raw const (*parts).header);
             let output = (*parts).coroutine.resume(input);
-            RUNNING.set(ptr::null());
-            (*parts).bound_to = Some(this_thread());
+            ThreadWord::Fiber.set(ptr::null::<Header>());
             output
         };
-        match output.as_yield().expect("a fiber between jobs is only ever given a job") {
-            Output::Paused(reason) => Step::Paused(self, reason),
-            Output::Finished(result) => Step::Finished(Fiber(self), result),
+        let output = output.as_yield().expect("a fiber between jobs is only ever given a job");
+        if output & FINISHED == 0 {
+            Step::Paused(self, output as u8)
+        } else {
+            Step::Finished(Fiber(self), output as u8)
         }
     }
 
@@ -189,23 +192,17 @@ impl Suspended {
     }
 }
 
-/// Called only on a worker's own stack, which never moves. A worker that leaves a bound job behind
-/// never exits, so no other thread comes to have its address.
-#[inline(always)]
-fn this_thread() -> usize {
-    RUNNING.with(|running| ptr::from_ref(running).addr())
-}
-
 /// Handing a job to a waiting coroutine costs a third of making a new one.
 fn serve(yielder: &Yielder<Input, Output>, mut input: Input) {
     // SAFETY: S4.
     unsafe { (*running()).yielder.set(yielder) };
-    while let Some(launch) = input {
-        // SAFETY: `Fiber::start` is waiting for the next switch, with the launch on its stack (S4).
+    while let Some(job) = input {
+        // SAFETY: `Fiber::start` vouches for the job, and has it on its stack until the next
+        // switch (S4).
         let result = unsafe {
-            let Launch { closure, call } = launch.read();
-            call(closure)
+            let Call { function, arguments: [first, second] } = job.read();
+            function(first, second)
         };
-        input = yielder.suspend(Output::Finished(result));
+        input = yielder.suspend(Output::from(result) | FINISHED);
     }
 }

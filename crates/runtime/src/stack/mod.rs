@@ -7,8 +7,7 @@
 //!   job that is dropped leaks its stack.
 //! - **S3.** A suspended job resumes on the kernel thread that it left, unless its author
 //!   promised, through `movable`, that it may move.
-//! - **S4.** The thread-local that names the running fiber is set only while that fiber runs, and
-//!   its address is never kept across a switch.
+//! - **S4.** The thread word that names the running fiber is set only while that fiber runs.
 
 #![allow(unsafe_code)]
 
@@ -18,6 +17,6 @@ mod overflow;
 mod slab;
 
 pub(crate) use cache::FiberCache;
-pub(crate) use fiber::{Fiber, Step, Suspended, suspend};
+pub(crate) use fiber::{Call, Fiber, Step, Suspended, suspend};
 pub(crate) use overflow::OverflowWatch;
 pub(crate) use slab::{StackPool, StackSize};

@@ -76,7 +76,8 @@ impl StackPool {
             Some(low) => low,
             None => slabs.carve(size.with_guard())?,
         };
-        Ok(Stack { low, size, pool: Arc::clone(self) })
+        let high = StackPointer::new(low + size.with_guard()).expect("it is above `low`");
+        Ok(Stack { low, high, size, pool: Arc::clone(self) })
     }
 }
 
@@ -97,6 +98,7 @@ impl Slabs {
 
 pub(super) struct Stack {
     low: usize,
+    high: StackPointer,
     size: StackSize,
     pool: Arc<StackPool>,
 }
@@ -111,7 +113,7 @@ impl Stack {
     }
 
     pub(super) fn usable(&self) -> Range<usize> {
-        self.low + GUARD_BYTES..self.low + self.size.with_guard()
+        self.low + GUARD_BYTES..self.high.get()
     }
 }
 
@@ -119,8 +121,7 @@ impl Stack {
 unsafe impl corosensei::stack::Stack for Stack {
     #[inline]
     fn base(&self) -> StackPointer {
-        // SAFETY: S1; no mapping ends at address zero.
-        unsafe { StackPointer::new_unchecked(self.usable().end) }
+        self.high
     }
 
     fn limit(&self) -> StackPointer {

@@ -13,3 +13,4 @@ pub(crate) mod futex;
 pub(crate) mod memory;
 pub(crate) mod poller;
 pub(crate) mod quota;
+pub(crate) mod thread_word;

@@ -23,7 +23,8 @@ use std::task::Poll;
 
 pub use join::{AbortHandle, JoinError, JoinHandle};
 
-use crate::sched::{self, Scheduler};
+use crate::sched::Scheduler;
+use crate::sched::spawn::{Berth, spawn_plain};
 use crate::thread::Claim;
 
 /// Starts a task on the current runtime. A future of up to 40 bytes needs no allocation.
@@ -47,8 +48,8 @@ where
     F: Future + Send + 'static,
     F::Output: Send + 'static,
 {
-    let reservation = sched::spawn::reserve(runtime);
-    JoinHandle(Claim::new(reservation.launch(|vacant, traits| vacant.task(traits, future))))
+    let fill = |future, berth: Berth| berth.vacant.task(berth.traits, future);
+    JoinHandle(Claim::new(spawn_plain(runtime, future, fill)))
 }
 
 /// Lets the work that is runnable on this core go first.

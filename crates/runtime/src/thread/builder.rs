@@ -4,12 +4,11 @@ use std::sync::Arc;
 
 use arachne_policy::{Class, InvalidSetting};
 
-use super::JoinHandle;
-use super::spawn::launch;
+use super::{Claim, JoinHandle};
 use crate::Error;
-use crate::context::{MayMove, ThreadOptions};
+use crate::context::{Joiner, MayMove, Runnable, ThreadOptions};
 use crate::sched::Scheduler;
-use crate::sched::spawn::{self, FailOn, Lease, Refusal, Reservation, Wish};
+use crate::sched::spawn::{self, Berth, FailOn, Lease, Refusal, Wish};
 use crate::stack::StackSize;
 
 /// Options for a new thread.
@@ -86,7 +85,7 @@ impl Builder {
     /// # Errors
     /// If an option is invalid, there is no runtime or it has shut down, no stack can be mapped,
     /// or the class needs a core that cannot be had.
-    #[inline]
+    #[inline(always)]
     pub fn spawn<F, T>(self, f: F) -> Result<JoinHandle<T>, Error>
     where
         F: FnOnce() -> T + Send + 'static,
@@ -105,27 +104,39 @@ impl Builder {
         F: FnOnce() -> T + Send + 'static,
         T: Send + 'static,
     {
-        Ok(match self.reserve(runtime)? {
-            (reservation, options, None) => launch(reservation, options, f),
-            (reservation, options, Some(lease)) => launch(reservation, options, holding(lease, f)),
-        })
+        let joiner = self.launch(
+            runtime,
+            f,
+            #[inline(always)]
+            |f, Berth { vacant, traits, lease }, options| match lease {
+                None => vacant.thread(traits, options, f),
+                Some(lease) => vacant.thread(traits, options, holding(lease, f)),
+            },
+        );
+        Ok(JoinHandle(Claim::new(joiner?)))
     }
 
     #[inline(always)]
-    pub(super) fn reserve(
+    pub(super) fn launch<F, T>(
         self,
         runtime: Option<&Arc<Scheduler>>,
-    ) -> Result<(Reservation, ThreadOptions, Option<Lease>), Error> {
+        f: F,
+        fill: impl FnOnce(F, Berth, ThreadOptions) -> (Runnable, Joiner<T>),
+    ) -> Result<Joiner<T>, Error> {
         let stack_size = self.stack_bytes.map(checked_stack_size).transpose()?;
         let options = ThreadOptions { name: self.name, stack_size, movable: self.movable };
         let wish = Wish { class: self.class, core: self.core, fail_on: FailOn::Trouble };
-        if let Some(Ok(reservation)) = spawn::reserve_on_worker(runtime, wish) {
-            return Ok((reservation, options, None));
-        }
-        match spawn::reserve_anywhere(runtime, wish) {
-            Ok((reservation, lease)) => Ok((reservation, options, lease)),
-            Err(Refusal::Error(error)) => Err(error),
-            Err(Refusal::Full) => unreachable!("a builder does not ask for back-pressure"),
+        let spawned = spawn::spawn(
+            runtime,
+            wish,
+            f,
+            #[inline(always)]
+            |f, berth| fill(f, berth, options),
+        );
+        match spawned {
+            Ok(joiner) => Ok(joiner),
+            Err((Refusal::Error(error), _)) => Err(error),
+            Err((Refusal::Full, _)) => unreachable!("a builder does not ask for back-pressure"),
         }
     }
 }

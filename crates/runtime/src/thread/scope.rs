@@ -16,8 +16,8 @@ use super::builder::holding;
 use super::join::into_result;
 use super::{Builder, Claim, Thread};
 use crate::Error;
-use crate::context::{ContextId, ThreadOptions, Tokens};
-use crate::sched::spawn::{self, Reservation};
+use crate::context::{ContextId, Joiner, Runnable, ThreadOptions, Tokens, Traits, Vacant};
+use crate::sched::spawn::{self, Berth};
 use crate::sched::wait::Blocker;
 use crate::sched::{Scheduler, ambient, wake};
 use crate::unwind::contain;
@@ -180,16 +180,19 @@ impl<'scope> Scope<'scope, '_> {
         F: FnOnce() -> T + Send + 'scope,
         T: Send + 'scope,
     {
-        self.launch(spawn::reserve(Some(&self.scheduler)), ThreadOptions::default(), f)
+        let fill =
+            |f, berth: Berth| self.fill(berth.vacant, berth.traits, ThreadOptions::default(), f);
+        ScopedJoinHandle::new(spawn::spawn_plain(Some(&self.scheduler), f, fill))
     }
 
     #[inline(always)]
-    fn launch<F, T>(
+    fn fill<F, T>(
         &'scope self,
-        reservation: Reservation,
+        vacant: Vacant,
+        traits: Traits,
         options: ThreadOptions,
         f: F,
-    ) -> ScopedJoinHandle<'scope, T>
+    ) -> (Runnable, Joiner<Covered<thread::Result<T>>>)
     where
         F: FnOnce() -> T + Send + 'scope,
         T: Send + 'scope,
@@ -202,9 +205,7 @@ impl<'scope> Scope<'scope, '_> {
             Covered::new(result, closure.ticket.take())
         };
         // SAFETY: C8; the ticket is dropped after the closure and the result.
-        let joiner = reservation
-            .launch(|vacant, traits| unsafe { vacant.borrowing_thread(traits, options, main) });
-        ScopedJoinHandle { claim: Claim::new(joiner), scope: PhantomData }
+        unsafe { vacant.borrowing_thread(traits, options, main) }
     }
 }
 
@@ -222,12 +223,11 @@ impl Builder {
         F: FnOnce() -> T + Send + 'scope,
         T: Send + 'scope,
     {
-        Ok(match self.reserve(Some(&scope.scheduler))? {
-            (reservation, options, None) => scope.launch(reservation, options, f),
-            (reservation, options, Some(lease)) => {
-                scope.launch(reservation, options, holding(lease, f))
-            }
-        })
+        let fill = |f, Berth { vacant, traits, lease }, options| match lease {
+            None => scope.fill(vacant, traits, options, f),
+            Some(lease) => scope.fill(vacant, traits, options, holding(lease, f)),
+        };
+        self.launch(Some(&scope.scheduler), f, fill).map(ScopedJoinHandle::new)
     }
 }
 
@@ -246,6 +246,10 @@ pub struct ScopedJoinHandle<'scope, T> {
 }
 
 impl<T> ScopedJoinHandle<'_, T> {
+    fn new(joiner: Joiner<Covered<thread::Result<T>>>) -> Self {
+        ScopedJoinHandle { claim: Claim::new(joiner), scope: PhantomData }
+    }
+
     /// As [`JoinHandle::join`](crate::JoinHandle::join). A panic that is returned here does not
     /// make the scope panic.
     ///

@@ -7,8 +7,8 @@ use arachne_policy::Class;
 
 use super::{Claim, JoinHandle};
 use crate::Error;
-use crate::context::{self, ThreadOptions, Traits};
-use crate::sched::spawn::{self, FailOn, Refusal, Reservation, Wish};
+use crate::context::{self, Joiner, Runnable, ThreadOptions, Traits};
+use crate::sched::spawn::{self, Berth, FailOn, Refusal, Wish};
 use crate::sched::{Scheduler, ambient};
 
 /// Starts a thread on the current runtime, on whichever core the policy finds less loaded.
@@ -42,16 +42,16 @@ where
     F: FnOnce() -> T + Send + 'static,
     T: Send + 'static,
 {
-    launch(spawn::reserve(runtime), ThreadOptions::default(), f)
+    JoinHandle(Claim::new(spawn::spawn_plain(runtime, f, fill_plain)))
 }
 
 #[inline(always)]
-pub(super) fn launch<F, T>(reservation: Reservation, options: ThreadOptions, f: F) -> JoinHandle<T>
+fn fill_plain<F, T>(f: F, berth: Berth) -> (Runnable, Joiner<T>)
 where
     F: FnOnce() -> T + Send + 'static,
     T: Send + 'static,
 {
-    JoinHandle(Claim::new(reservation.launch(|vacant, traits| vacant.thread(traits, options, f))))
+    berth.vacant.thread(berth.traits, ThreadOptions::default(), f)
 }
 
 /// As [`spawn`], with back-pressure.
@@ -84,13 +84,10 @@ where
     T: Send + 'static,
 {
     let wish = Wish { fail_on: FailOn::Backlog, ..Wish::default() };
-    let reserved = spawn::reserve_on_worker(runtime, wish).unwrap_or_else(|| {
-        spawn::reserve_anywhere(runtime, wish).map(|(reservation, _)| reservation)
-    });
-    match reserved {
-        Ok(reservation) => Ok(launch(reservation, ThreadOptions::default(), f)),
-        Err(Refusal::Error(Error::NoRuntime)) => spawn::no_runtime(),
-        Err(_) => Err(Full(f)),
+    match spawn::spawn(runtime, wish, f, fill_plain) {
+        Ok(joiner) => Ok(JoinHandle(Claim::new(joiner))),
+        Err((Refusal::Error(Error::NoRuntime), _)) => spawn::no_runtime(),
+        Err((_, f)) => Err(Full(f)),
     }
 }
 

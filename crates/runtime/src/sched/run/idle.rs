@@ -1,69 +1,102 @@
 //! What a worker does when its queue is empty: background work, spinning, stealing and sleep.
 
-use std::hint;
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::{hint, mem};
 
-use super::{Loop, Next};
-use crate::handoff::Arrival;
+use super::Loop;
+use crate::context::{Runnable, Tokens};
+use crate::handoff::{Arrival, Message};
 use crate::sched::scheduler::BACKLOG;
 use crate::sched::worker::LONG_JOB;
 use crate::sched::{Activity, Phase, Worker, steal, wake};
 use crate::sys::clock::{self, MICROSECOND, Nanos};
 
-/// Lines read between two readings of the clock. A message waits out a reading, so they are rare.
-const POLLS_PER_ROUND: usize = 128;
-/// About half the time of a round.
-const HALF_A_ROUND: Nanos = 100;
+/// Lines read between two upkeeps: a few microseconds. A message that arrives during an upkeep
+/// waits for its end, so they are rare.
+const POLLS_PER_ROUND: u64 = 4096;
+/// A `pause` takes about as long as this many polls.
+const POLLS_PER_PAUSE: u64 = 32;
+/// A round that seems longer was interrupted by the kernel.
+const LONGEST_ROUND: Nanos = 4 * MICROSECOND;
 /// Reading another worker's status slows its next hand-off, so a spinner does it this rarely.
 const BETWEEN_LOOKS: Nanos = 8 * MICROSECOND;
 const MOST_STOLEN: usize = 64;
 /// How long a worker stays drowsy. See [`SleepState`](crate::handoff::SleepState).
 const STORE_BUFFER_GRACE: Nanos = MICROSECOND;
 
+enum Spin {
+    Ran {
+        after_polls: u64,
+        yielded: Option<Runnable>,
+    },
+    /// There is something for the upkeep to deal with.
+    Interrupted,
+    Nothing,
+}
+
 impl Loop<'_> {
-    #[inline(always)]
-    pub(super) fn find_work(&mut self) -> Next {
+    /// Returns when work is queued, or after giving a turn to work that skipped the queue. That
+    /// work is returned if it is still runnable. Breaks if the runtime has stopped.
+    #[inline(never)]
+    pub(super) fn find_work(&mut self) -> ControlFlow<(), Option<Runnable>> {
         self.collect_mail();
         if !self.local().normal.is_empty() {
-            return Next::LookAgain;
+            return Continue(None);
         }
-        if !self.local().detached.is_empty() {
-            wake::release_detached();
+        while !self.local().detached.is_empty() {
+            wake::release_detached(usize::MAX);
         }
         let began = clock::now();
         self.enter(Activity::Idle, began, false);
         let mut now = began;
-        let (next, found_at) = loop {
+        loop {
             if !self.upkeep(now) {
-                return Next::Stop;
+                return Break(());
             }
             if now >= self.next_look && self.local().normal.is_empty() {
                 self.look_at_one(now);
             }
             if !self.local().normal.is_empty() {
-                break (Next::LookAgain, now);
+                self.leave_idle(began, now);
+                self.enter(Activity::Busy, now, false);
+                return Continue(None);
             }
             let background = self.local().low.pop();
             if let Some(runnable) = background {
-                self.enter(Activity::Background, now, false);
-                self.turns_until_upkeep = 0;
-                return Next::Run(runnable);
+                self.run_in_background(runnable, now);
+                return Continue(None);
             }
             if !self.may_spin(now - began) {
                 now = self.sleep(now);
-            } else if let Some(next) = self.spin_one_round() {
-                break (next, now + HALF_A_ROUND);
-            } else {
-                now = clock::now();
+                continue;
             }
-        };
-        // The core may have gone during the last round of spinning.
-        if self.scheduler.layout_version() != self.duty.layout_version {
-            self.follow_orders();
+            match self.spin_one_round(now) {
+                Spin::Ran { after_polls, yielded } => {
+                    self.leave_idle(began, now + self.round_time * after_polls / POLLS_PER_ROUND);
+                    return Continue(yielded);
+                }
+                Spin::Interrupted => now = clock::now(),
+                Spin::Nothing => {
+                    let round_began = mem::replace(&mut now, clock::now());
+                    self.round_time = (now - round_began).min(LONGEST_ROUND);
+                }
+            }
         }
+    }
+
+    fn leave_idle(&mut self, began: Nanos, now: Nanos) {
         self.spin.record_gap(now - began);
-        self.turns_until_upkeep = self.meter.first_stride();
-        self.enter(Activity::Busy, found_at, matches!(next, Next::Start(_)));
-        next
+        self.meter.leave_idle(now, &self.worker.counters);
+        self.worker.hurry_upkeep();
+    }
+
+    #[inline(never)]
+    fn run_in_background(&mut self, runnable: Runnable, now: Nanos) {
+        self.enter(Activity::Background, now, false);
+        if let Some(yielded) = self.give_turn(runnable) {
+            self.local().admit(yielded);
+        }
+        self.worker.hurry_upkeep();
     }
 
     #[inline(always)]
@@ -73,42 +106,58 @@ impl Loop<'_> {
             && self.scheduler.is_in(Phase::Running)
     }
 
-    /// The receiving half of a hand-off. A thread that arrives here skips the queue.
-    #[inline(always)]
-    fn spin_one_round(&mut self) -> Option<Next> {
+    /// The receiving half of a hand-off. What arrives here runs at once, and the books are kept
+    /// afterwards.
+    #[inline(never)]
+    fn spin_one_round(&mut self, now: Nanos) -> Spin {
+        if mem::take(&mut self.has_slept) {
+            self.scheduler.wake_monitor();
+        }
         // A pause adds 10 to 20 ns to a hand-off, so it is made only where a hypertwin gains.
         let pauses = self.scheduler.tuning.has_hypertwins;
-        let polls = if pauses { POLLS_PER_ROUND / 16 } else { POLLS_PER_ROUND };
-        let mailbox = self.worker.mailbox;
-        for _ in 0..polls.div_ceil(self.lanes.len() + 1) {
-            if let Some(arrival) = self.lanes.iter_mut().find_map(|lane| lane.take_one()) {
-                return self.accept(arrival);
+        let lanes = mem::take(&mut self.lanes);
+        let step = lanes.len() as u64 + if pauses { POLLS_PER_PAUSE } else { 1 };
+        let (mailbox, mut polls) = (self.worker.mailbox, 0);
+        let spin = loop {
+            if let Some(lane) = lanes.iter().find(|lane| lane.has_arrival()) {
+                let Some(arrival) = lane.take_one() else { break Spin::Interrupted };
+                break self.run_at_once(arrival, now, polls);
             }
+            polls += step;
             if !mailbox.is_empty() {
-                self.collect_mail();
-                return (!self.local().normal.is_empty()).then_some(Next::LookAgain);
-            }
-            if pauses {
+                break Spin::Interrupted;
+            } else if polls >= POLLS_PER_ROUND {
+                break Spin::Nothing;
+            } else if pauses {
                 hint::spin_loop();
             }
-        }
-        None
+        };
+        self.lanes = lanes;
+        spin
     }
 
     #[inline(always)]
-    fn accept(&mut self, arrival: Arrival) -> Option<Next> {
-        let mut local = self.local();
-        match arrival {
-            Arrival::Thread(thread) => {
-                let traits = thread.runnable().traits();
-                if local.may_run_here(traits) && !local.is_low_priority(traits) {
-                    return Some(Next::Start(thread));
-                }
-                local.admit(thread.into_runnable());
+    fn run_at_once(&mut self, arrival: Arrival<'_>, now: Nanos, after_polls: u64) -> Spin {
+        let runnable = match arrival {
+            Arrival::Thread(thread) if self.duty.runs_promptly(thread.runnable().traits()) => {
+                self.worker.status.publish_busy(now);
+                self.turns += 1;
+                return Spin::Ran { after_polls, yielded: self.start(thread) };
             }
-            Arrival::Other(message) => local.receive(message),
+            Arrival::Thread(thread) => thread.into_runnable(),
+            Arrival::Other(Message::Ready(runnable)) => runnable,
+            // It was sent here because its thread is bound to this worker.
+            Arrival::Other(Message::Signal(id)) => match id.wake(Tokens::SIGNAL) {
+                Some(woken) => woken.runnable,
+                None => return Spin::Interrupted,
+            },
+        };
+        if !self.duty.runs_promptly(runnable.traits()) {
+            self.local().admit(runnable);
+            return Spin::Interrupted;
         }
-        (!local.normal.is_empty()).then_some(Next::LookAgain)
+        self.worker.status.publish_busy(now);
+        Spin::Ran { after_polls, yielded: self.give_turn(runnable) }
     }
 
     /// Sleeps unless something turns up. Returns the time afterwards.
@@ -148,7 +197,7 @@ impl Loop<'_> {
     #[inline(never)]
     fn look_at_one(&mut self, now: Nanos) {
         self.next_look = now + BETWEEN_LOOKS;
-        let victims = std::mem::take(&mut self.duty.victims);
+        let victims = mem::take(&mut self.duty.victims);
         self.looks = self.looks.wrapping_add(1);
         if let Some(victim) = self.looks.checked_rem(victims.len()).map(|turn| &victims[turn])
             && (victim.status.movable() >= BACKLOG || victim.status.is_stuck(now, LONG_JOB))
@@ -160,7 +209,7 @@ impl Loop<'_> {
 
     /// Before sleep, any waiting work is worth taking: it may yet be stuck behind a long job.
     fn look_at_all(&mut self, now: Nanos) -> bool {
-        let victims = std::mem::take(&mut self.duty.victims);
+        let victims = mem::take(&mut self.duty.victims);
         let found = victims.iter().any(|victim| {
             victim.status.activity() != Activity::Idle && self.steal_from(victim, now)
         });

@@ -17,6 +17,8 @@ const HALF_LIFE_BITS: u32 = 19;
 #[derive(Default)]
 pub(super) struct Lineages {
     by_entry: HashMap<usize, Lineage, BuildHasherDefault<AddressHasher>>,
+    /// Has the [`bit`] of each key, so that threads which never pause are spared the look-up.
+    filter: u64,
     residents: usize,
 }
 
@@ -32,7 +34,7 @@ impl Lineages {
     /// If threads of `entry` live long: how many workers onward the next should go.
     #[inline(always)]
     pub(super) fn turn_to_spread(&mut self, entry: usize, now: Nanos) -> Option<usize> {
-        let lineage = self.by_entry.get_mut(&entry)?;
+        let lineage = self.known(entry)?;
         let epoch = now >> HALF_LIFE_BITS;
         lineage.departures >>= epoch.saturating_sub(lineage.epoch).min(63);
         lineage.epoch = epoch;
@@ -46,6 +48,7 @@ impl Lineages {
     #[inline]
     pub(super) fn moved_in(&mut self, entry: usize) {
         self.by_entry.entry(entry).or_default().residents += 1;
+        self.filter |= bit(entry);
         self.residents += 1;
     }
 
@@ -61,14 +64,24 @@ impl Lineages {
     /// A thread has ended without a pause.
     #[inline(always)]
     pub(super) fn passed_through(&mut self, entry: usize) {
-        if let Some(lineage) = self.by_entry.get_mut(&entry) {
+        if let Some(lineage) = self.known(entry) {
             lineage.departures += 1;
         }
+    }
+
+    #[inline(always)]
+    fn known(&mut self, entry: usize) -> Option<&mut Lineage> {
+        if self.filter & bit(entry) == 0 { None } else { self.by_entry.get_mut(&entry) }
     }
 
     pub(super) fn has_residents(&self) -> bool {
         self.residents > 0
     }
+}
+
+#[inline(always)]
+fn bit(entry: usize) -> u64 {
+    1 << (entry / 16 % 64)
 }
 
 /// The keys are our own code addresses, so one multiplication is hash enough.

@@ -7,15 +7,15 @@ use crate::sys::clock::{MICROSECOND, Nanos};
 
 /// The stride doubles while upkeeps come closer together than this.
 const UPKEEP_PERIOD: Nanos = 2 * MICROSECOND;
-/// If turns suddenly become long, mail can wait for this many of them.
-const LONGEST_STRIDE: u32 = 32;
+/// If turns suddenly become long, mail waits for this many of them, or for the monitor.
+const LONGEST_STRIDE: u64 = 64;
 
 pub(super) struct Meter {
     activity: Activity,
     since: Nanos,
     waiting: usize,
     /// Turns between two upkeeps.
-    stride: u32,
+    stride: u64,
     /// An imaginary newcomer to the queue, and when it came.
     probe: Option<(Place, Nanos)>,
 }
@@ -31,15 +31,16 @@ impl Meter {
         self.since
     }
 
-    /// After idleness, nothing is known of how long turns take.
+    /// Ends an idle period. Its status is published apart, since that cannot wait and this can.
     #[inline(always)]
-    pub(super) fn first_stride(&mut self) -> u32 {
-        self.stride = 1;
-        self.stride
+    pub(super) fn leave_idle(&mut self, now: Nanos, counters: &Counters) {
+        counters.idle.add(now.saturating_sub(self.since));
+        // Nothing is known of how long turns will take.
+        (self.activity, self.since, self.waiting, self.stride) = (Activity::Busy, now, 0, 1);
     }
 
     #[inline(always)]
-    pub(super) fn next_stride(&mut self, now: Nanos) -> u32 {
+    pub(super) fn next_stride(&mut self, now: Nanos) -> u64 {
         self.stride = match now.saturating_sub(self.since) / UPKEEP_PERIOD {
             0 => (self.stride * 2).min(LONGEST_STRIDE),
             1 => self.stride,

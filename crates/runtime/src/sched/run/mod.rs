@@ -11,18 +11,20 @@ mod starved;
 mod thread;
 mod upkeep;
 
-use std::cell::RefMut;
+use std::cell::{RefCell, RefMut};
+use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
 use arachne_policy::Class;
 pub(crate) use thread::{WorkerThread, start_worker};
 
-use super::local::{Local, LocalSlot};
+use super::local::Local;
 use super::{Phase, Scheduler, Worker, waker};
 use crate::context::{Ended, Home, Ran, Runnable, Tokens, Traits, Unstarted};
 use crate::handoff::{LaneReader, Message};
-use crate::stack::{Fiber, FiberCache};
+use crate::stack::{Fiber, FiberCache, StackSize};
 use crate::sys::clock::{MILLISECOND, Nanos};
 use crate::sys::poller::Poller;
 use crate::unwind::contain;
@@ -32,19 +34,22 @@ const NOT_RESIDENT: usize = 0;
 
 /// The state that only the loop needs. What jobs need too is in [`Local`].
 struct Loop<'a> {
-    local: &'a LocalSlot,
+    local: &'a RefCell<Local>,
     scheduler: Arc<Scheduler>,
     worker: Arc<Worker>,
     home: Home,
     poller: Arc<Poller>,
     lanes: Vec<LaneReader>,
     fibers: FiberCache,
+    stack_size: StackSize,
     lineages: lineage::Lineages,
     starved: starved::Starved,
     meter: meter::Meter,
     spin: spin::SpinBudget,
     duty: upkeep::Duty,
-    turns_until_upkeep: u32,
+    turns: u64,
+    /// How long the last full round of spinning took.
+    round_time: Nanos,
     next_look: Nanos,
     looks: usize,
     /// It has slept since it last ran anything, so the monitor may have gone to sleep too.
@@ -55,18 +60,10 @@ struct Loop<'a> {
     wakers: Vec<Waker>,
 }
 
-/// What the loop does next.
-enum Next {
-    Start(Unstarted),
-    Run(Runnable),
-    LookAgain,
-    Stop,
-}
-
 impl<'a> Loop<'a> {
     #[inline(always)]
     fn local(&self) -> RefMut<'a, Local> {
-        RefMut::map(self.local.borrow_mut(), |slot| slot.as_deref_mut().expect("it is a worker"))
+        self.local.borrow_mut()
     }
 
     /// Returns when the runtime has stopped.
@@ -74,50 +71,37 @@ impl<'a> Loop<'a> {
         let mut yielded: Option<Runnable> = None;
         loop {
             // A thread that yields is queued after the upkeep, behind what that brings in.
-            if self.turns_until_upkeep == 0 && !self.upkeep_between_turns(yielded.as_ref()) {
+            if self.turns >= self.worker.upkeep_at.load(Relaxed)
+                && !self.upkeep_between_turns(yielded.is_some())
+            {
                 return yielded.into_iter().for_each(|runnable| self.local().admit(runnable));
             }
-            let queued = {
-                let mut local = self.local();
-                if let Some(runnable) = yielded.take() {
-                    local.admit(runnable);
-                }
-                local.normal.pop()
-            };
-            let runnable = match queued {
-                Some(runnable) => runnable,
+            let next = self.local().next_after(yielded);
+            yielded = match next {
+                Some(runnable) => self.give_turn(runnable),
                 None => match self.find_work() {
-                    Next::Run(runnable) => runnable,
-                    Next::Start(thread) => {
-                        self.count_turn();
-                        yielded = self.start(thread);
-                        continue;
-                    }
-                    Next::LookAgain => continue,
-                    Next::Stop => return,
+                    ControlFlow::Continue(yielded) => yielded,
+                    ControlFlow::Break(()) => return,
                 },
-            };
-            self.count_turn();
-            yielded = if runnable.traits().is_started_thread() {
-                self.resume(runnable)
-            } else {
-                match runnable.into_unstarted() {
-                    Ok(thread) => self.start(thread),
-                    Err(task) => self.poll(task),
-                }
             };
         }
     }
 
+    /// Like the three that it chooses from, returns the context if it is runnable after its turn.
     #[inline(always)]
-    fn count_turn(&mut self) {
-        self.turns_until_upkeep = self.turns_until_upkeep.saturating_sub(1);
-        self.worker.counters.turns.add(1);
+    fn give_turn(&mut self, runnable: Runnable) -> Option<Runnable> {
+        self.turns += 1;
+        if runnable.traits().is_started_thread() {
+            return self.resume(runnable);
+        }
+        match runnable.into_unstarted() {
+            Ok(thread) => self.start(thread),
+            Err(task) => self.poll(task),
+        }
     }
 
-    /// Like `resume` and `poll`, returns the context if it is still runnable after its turn.
     #[inline(always)]
-    fn start(&mut self, thread: Unstarted) -> Option<Runnable> {
+    fn start(&mut self, thread: Unstarted<'_>) -> Option<Runnable> {
         if !self.scheduler.is_in(Phase::Running) {
             return self.cancel(thread.into_runnable());
         }
@@ -130,14 +114,13 @@ impl<'a> Loop<'a> {
             self.local().send(elsewhere, thread.into_runnable().settled());
             return None;
         }
-        let size = thread.stack_size().unwrap_or(self.scheduler.tuning.stack_size);
-        let mut fiber = match self.fibers.take(size) {
+        let size = thread.stack_size().unwrap_or(self.stack_size);
+        let fiber = match self.fibers.take(size) {
             Ok(fiber) => fiber,
-            Err(error) => return self.starve(thread, &error),
+            Err(error) => return self.starve(thread.into_runnable(), size, &error),
         };
-        fiber.set_memo(entry);
         thread.runnable().prefetch();
-        match thread.start(fiber) {
+        match thread.start(fiber, entry) {
             Ran::Paused(runnable, waits) => {
                 if entry != NOT_RESIDENT {
                     self.lineages.moved_in(entry);

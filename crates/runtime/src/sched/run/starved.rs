@@ -5,15 +5,16 @@ use std::io;
 
 use super::Loop;
 use crate::Error;
-use crate::context::{Runnable, Unstarted};
+use crate::context::Runnable;
 use crate::sched::Phase;
+use crate::stack::StackSize;
 use crate::sys::clock::{MILLISECOND, NEVER, Nanos};
 
 /// Stacks that other workers or other code free are noticed only by trying again.
 const BETWEEN_RETRIES: Nanos = 10 * MILLISECOND;
 
 pub(super) struct Starved {
-    threads: VecDeque<Unstarted>,
+    threads: VecDeque<(Runnable, StackSize)>,
     next_retry: Nanos,
 }
 
@@ -35,18 +36,23 @@ impl Starved {
     }
 
     pub(super) fn take_all(&mut self) -> impl Iterator<Item = Runnable> {
-        self.threads.drain(..).map(Unstarted::into_runnable)
+        self.threads.drain(..).map(|(thread, _)| thread)
     }
 }
 
 impl Loop<'_> {
     #[cold]
-    pub(super) fn starve(&mut self, thread: Unstarted, error: &io::Error) -> Option<Runnable> {
+    pub(super) fn starve(
+        &mut self,
+        thread: Runnable,
+        size: StackSize,
+        error: &io::Error,
+    ) -> Option<Runnable> {
         if self.starved.next_retry == NEVER {
             tracing::error!(%error, "{}", Error::StacksExhausted);
             self.scheduler.set_short_of_stacks(true);
         }
-        self.starved.threads.push_back(thread);
+        self.starved.threads.push_back((thread, size));
         self.starved.next_retry = self.meter.now() + BETWEEN_RETRIES;
         None
     }
@@ -56,17 +62,16 @@ impl Loop<'_> {
     pub(super) fn retry_starved(&mut self, now: Nanos) {
         let is_closing = !self.scheduler.is_in(Phase::Running);
         let mut stacks = Vec::new();
-        while let Some(thread) = self.starved.threads.pop_front() {
+        while let Some((thread, size)) = self.starved.threads.pop_front() {
             if !is_closing {
-                let size = thread.stack_size().unwrap_or(self.scheduler.tuning.stack_size);
                 let Ok(fiber) = self.fibers.take(size) else {
                     // To the back, in case it is only this thread's size that cannot be had.
-                    self.starved.threads.push_back(thread);
+                    self.starved.threads.push_back((thread, size));
                     break;
                 };
                 stacks.push(fiber);
             }
-            self.local().admit(thread.into_runnable());
+            self.local().admit(thread);
         }
         stacks.into_iter().for_each(|fiber| self.fibers.put(fiber));
         self.starved.next_retry = now + BETWEEN_RETRIES;

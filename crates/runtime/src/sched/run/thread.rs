@@ -1,15 +1,16 @@
 //! A worker's kernel thread: how it starts, and how it ends.
 
+use std::cell::RefCell;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 use std::{io, panic, process, thread};
 
 use super::{Loop, meter::Meter, spin::SpinBudget, starved::Starved};
 use crate::context::{self, Runnable};
-use crate::sched::local::{LOCAL, Local, LocalSlot};
+use crate::sched::local::Local;
 use crate::sched::mailbox::Mailbox;
 use crate::sched::run_queue::RunQueue;
-use crate::sched::{Scheduler, Worker, wake};
+use crate::sched::{Scheduler, Worker, this_worker, wake};
 use crate::stack::{FiberCache, OverflowWatch};
 use crate::sys::affinity::Tid;
 use crate::sys::clock;
@@ -43,7 +44,7 @@ pub(crate) fn start_worker(scheduler: &Arc<Scheduler>, number: usize) -> io::Res
     let mailbox = Mailbox::acquire(Arc::clone(&poller))?;
     let queues = [RunQueue::new(), RunQueue::new()];
     let worker = Arc::new(Worker::new(mailbox, queues.each_ref().map(RunQueue::stealable)));
-    let local = Box::new(Local::new(Arc::clone(scheduler), Arc::clone(&worker), queues));
+    let local = Local::new(Arc::clone(scheduler), Arc::clone(&worker), queues);
 
     let (report_start, started) = mpsc::channel();
     let (report_end, farewell) = mpsc::channel();
@@ -53,7 +54,7 @@ pub(crate) fn start_worker(scheduler: &Arc<Scheduler>, number: usize) -> io::Res
             Err(error) => return drop(report_start.send(Err(error))),
         };
         let _ = report_start.send(Ok(Tid::current()));
-        let farewell = LOCAL.with(|slot| work(slot, local, poller));
+        let farewell = work(local, poller);
         drop(watch);
         let parks = matches!(farewell, Farewell::ParkedForGood);
         let _ = report_end.send(farewell);
@@ -74,12 +75,12 @@ pub(crate) fn start_worker(scheduler: &Arc<Scheduler>, number: usize) -> io::Res
     })
 }
 
-fn work(slot: &LocalSlot, local: Box<Local>, poller: Arc<Poller>) -> Farewell {
+fn work(local: Local, poller: Arc<Poller>) -> Farewell {
     poller::sharpen_timeouts();
     let (scheduler, worker) = (Arc::clone(&local.scheduler), Arc::clone(&local.worker));
-    **slot.borrow_mut() = Some(local);
+    let local = RefCell::new(local);
     let mut worker_loop = Loop {
-        local: slot,
+        local: &local,
         home: worker.home(),
         poller,
         lanes: Vec::new(),
@@ -89,7 +90,9 @@ fn work(slot: &LocalSlot, local: Box<Local>, poller: Arc<Poller>) -> Farewell {
         meter: Meter::new(clock::now()),
         spin: SpinBudget::new(scheduler.tuning.idle_spin),
         duty: Default::default(),
-        turns_until_upkeep: 0,
+        turns: 0,
+        stack_size: scheduler.tuning.stack_size,
+        round_time: 0,
         next_look: 0,
         looks: worker.home().index(),
         has_slept: true,
@@ -100,16 +103,16 @@ fn work(slot: &LocalSlot, local: Box<Local>, poller: Arc<Poller>) -> Farewell {
         worker,
     };
     let ran = panic::catch_unwind(panic::AssertUnwindSafe(|| {
-        worker_loop.run();
-        worker_loop.cancel_everything();
+        this_worker::install(&local, || {
+            worker_loop.run();
+            worker_loop.cancel_everything();
+        });
     }));
     // User code cannot unwind to here. If the thread went on to exit, it would free thread-locals
     // that its residents have lent out.
     if ran.is_err() {
         process::abort();
     }
-    let local = slot.borrow_mut().take();
-    drop(local);
     // Other kernel threads may hold borrows of this one's thread-locals, made by its residents.
     if worker_loop.lineages.has_residents() { Farewell::ParkedForGood } else { Farewell::Exiting }
 }
@@ -138,7 +141,7 @@ impl Loop<'_> {
             }
             left.drain(..).for_each(|runnable| self.conclude(runnable.cancel()));
             self.cancel_undeliverable();
-            wake::release_detached();
+            wake::release_detached(usize::MAX);
         }
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use arachne_policy::Class;
 
 use super::Loop;
-use crate::context::Runnable;
+use crate::context::Traits;
 use crate::sched::scheduler::BACKLOG;
 use crate::sched::{Activity, ClassSet, Phase, Worker, wake};
 use crate::sys::clock::{self, Nanos};
@@ -17,6 +17,7 @@ use crate::sys::clock::{self, Nanos};
 pub(super) struct Duty {
     pub(super) layout_version: u64,
     serves: ClassSet,
+    low_priority: ClassSet,
     pub(super) has_core: bool,
     /// The program has no open core and could get one, so any normal work here should ask.
     asks_for_core: bool,
@@ -25,23 +26,29 @@ pub(super) struct Duty {
     pub(super) victims: Vec<Arc<Worker>>,
 }
 
+impl Duty {
+    /// Whether such work belongs here, at normal priority.
+    #[inline(always)]
+    pub(super) fn runs_promptly(&self, traits: Traits) -> bool {
+        let belongs = traits.has(Traits::PINNED) || self.serves.contains(traits.class());
+        belongs && !self.low_priority.contains(traits.class())
+    }
+}
+
 impl Loop<'_> {
     /// Returns false if the runtime has stopped.
     #[inline(never)]
-    pub(super) fn upkeep_between_turns(&mut self, yielded: Option<&Runnable>) -> bool {
-        let local = self.local();
-        let goes_on = yielded.is_some_and(|runnable| !local.is_low_priority(runnable.traits()));
-        if !goes_on && local.normal.is_empty() {
+    pub(super) fn upkeep_between_turns(&mut self, holds_one: bool) -> bool {
+        if !holds_one && self.local().normal.is_empty() {
             // The search for work is next, and it does the same.
             return true;
         }
-        drop(local);
         let now = clock::now();
         if !self.upkeep(now) {
             return false;
         }
-        self.turns_until_upkeep = self.meter.next_stride(now);
-        self.enter(Activity::Busy, now, goes_on);
+        self.worker.upkeep_at.store(self.turns + self.meter.next_stride(now), Relaxed);
+        self.enter(Activity::Busy, now, holds_one);
         let mut local = self.local();
         self.meter.sample_delay(&local.normal, &self.worker.counters, now);
         if self.duty.has_helpers && local.normal.movable_len() >= BACKLOG {
@@ -98,9 +105,15 @@ impl Loop<'_> {
     fn file_mail(&mut self) {
         let mut local = self.local();
         self.messages.drain(..).for_each(|message| local.receive(message));
-        self.worker.mailbox.pinned.take_all(&mut self.runnables);
-        self.worker.mailbox.movable.take_all(&mut self.runnables);
-        self.runnables.drain(..).for_each(|runnable| local.admit(runnable));
+        if !self.worker.mailbox.is_empty() {
+            // Lanes left to fill during a long walk would overflow, and make the next one longer.
+            let mut empty_lanes =
+                || self.lanes.iter_mut().for_each(|lane| lane.take_all(&mut self.messages));
+            self.worker.mailbox.pinned.take_all_pausing(&mut self.runnables, &mut empty_lanes);
+            self.worker.mailbox.movable.take_all_pausing(&mut self.runnables, &mut empty_lanes);
+            self.runnables.drain(..).for_each(|runnable| local.admit(runnable));
+            self.messages.drain(..).for_each(|message| local.receive(message));
+        }
         self.worker.status.set_waiting(local.normal.len().saturating_sub(1));
     }
 
@@ -112,7 +125,7 @@ impl Loop<'_> {
     }
 
     #[cold]
-    pub(super) fn follow_orders(&mut self) {
+    fn follow_orders(&mut self) {
         if self.worker.summoned.swap(false, Relaxed) {
             self.scheduler.report_backlog(Some(self.home));
         }
@@ -134,6 +147,7 @@ impl Loop<'_> {
         self.duty = Duty {
             layout_version: local.layout_version,
             serves: local.serves(),
+            low_priority: layout.low_priority,
             has_core,
             asks_for_core: !has_core && layout.scout.is_some() && !layout.has_open_core(),
             has_helpers: layout.roles.len() > 1,
@@ -159,6 +173,7 @@ impl Loop<'_> {
     /// work is in hand and not in the queue.
     #[inline(always)]
     pub(super) fn enter(&mut self, activity: Activity, now: Nanos, holds_one: bool) {
+        self.worker.counters.turns.set(self.turns);
         self.meter.enter(activity, now, &self.local().normal, holds_one, &self.worker);
         if activity != Activity::Idle && (self.has_slept || self.duty.asks_for_core) {
             self.announce_work(activity);
