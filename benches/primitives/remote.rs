@@ -1,0 +1,213 @@
+//! Rows in which work crosses from one core to another.
+
+use std::future::poll_fn;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::mpsc;
+use std::task::{Poll, Waker};
+use std::time::Instant;
+
+use arachne::{Builder, Runtime, task};
+use support::bench::clock::{Laps, arrive, hand_offs};
+use support::bench::runtimes::on_first_core;
+use support::bench::{Contest, Goal, Line, Table, is_selected, on_cpu, scaled, two_cpus};
+use support::process;
+
+use crate::peers::{Peers, spawn_may};
+
+const FAST: usize = 3000;
+const SLOW: usize = 300;
+const NAMED: &str = "remote spawn, named core";
+const SIGNAL: &str = "remote signal";
+
+static STOP: Line<AtomicBool> = Line(AtomicBool::new(false));
+static FINISHED: Line<AtomicUsize> = Line(AtomicUsize::new(0));
+
+/// A runtime whose second core has 100,000 blocked threads.
+pub struct Crowd {
+    runtime: Runtime,
+    threads: Vec<arachne::JoinHandle<()>>,
+}
+
+impl Crowd {
+    pub fn gather(runtime: Runtime) -> Crowd {
+        let spawn = |body: fn()| second_core().spawn_on(&runtime.handle(), body).unwrap();
+        let threads = (0..scaled(100_000)).map(|_| spawn(arachne::block)).collect();
+        spawn(|| ()).join().unwrap();
+        Crowd { runtime, threads }
+    }
+}
+
+impl Drop for Crowd {
+    fn drop(&mut self) {
+        assert!(self.threads.iter().all(|thread| !thread.is_finished()));
+        self.threads.iter().for_each(|thread| thread.thread().signal());
+        self.threads.drain(..).for_each(|thread| thread.join().unwrap());
+    }
+}
+
+pub fn enter<'a>(
+    contest: &mut Contest<'a>,
+    ours: &'a Runtime,
+    crowd: Option<&'a Crowd>,
+    peers: &'a Peers,
+) {
+    let tokio = &peers.tokio_remote;
+    let tokio_spawn = || from_first_cpu(|| hand_offs(SLOW, || tokio.spawn(async { arrive() })));
+    let tokio_wake = || from_first_cpu(|| wakes(SLOW, |waiter| drop(tokio.spawn(waiter))));
+    let tokio_dispatch = || from_first_cpu(|| dispatch(2000, || tokio.spawn(async { finish() })));
+
+    (contest.remote(NAMED, Goal::LineFloor(Some(1.5))))
+        .with("Arachne", || named_spawns(ours))
+        .with("tokio", tokio_spawn)
+        .with("may", || from_first_cpu(|| hand_offs(SLOW, || spawn_may(arrive))))
+        .with("std", std_spawns);
+    (contest.remote("remote spawn, placed by policy", Goal::LineFloor(Some(1.6))))
+        .with("Arachne", || on_first_core(ours, || hand_offs(FAST, || arachne::spawn(arrive))));
+    (contest.remote(SIGNAL, Goal::LineFloor(Some(1.4))))
+        .with("Arachne", || signals(ours))
+        .with("tokio", tokio_wake)
+        .with("may", may_signals)
+        .with("std", std_signals);
+    if let Some(crowd) = crowd {
+        (contest.remote("remote spawn, 100,000 blocked on target", Goal::Row(NAMED, Some(1.1))))
+            .with("Arachne", || named_spawns(&crowd.runtime));
+        (contest.remote("remote signal, 100,000 blocked on target", Goal::Row(SIGNAL, Some(1.1))))
+            .with("Arachne", || signals(&crowd.runtime));
+    }
+    (contest.remote("remote spawn, task", Goal::LineFloor(None)))
+        .with("Arachne", || {
+            on_first_core(ours, || hand_offs(FAST, || task::spawn(async { arrive() })))
+        })
+        .with("tokio", tokio_spawn);
+    (contest.remote("remote wake, task", Goal::LineFloor(None)))
+        .with("Arachne", || on_first_core(ours, || wakes(FAST, |waiter| drop(task::spawn(waiter)))))
+        .with("tokio", tokio_wake);
+    (contest.remote("dispatch", Goal::Peer("tokio", Some(0.1))))
+        .with("Arachne", || {
+            on_first_core(ours, || dispatch(2000, || second_core().spawn(finish).unwrap()))
+        })
+        .with("tokio", tokio_dispatch)
+        .with("may", || from_first_cpu(|| dispatch(200, || spawn_may(finish))));
+    (contest.remote("dispatch, task placed by policy", Goal::Peer("tokio", None)))
+        .with("Arachne", || {
+            on_first_core(ours, || dispatch(2000, || task::spawn(async { finish() })))
+        })
+        .with("tokio", tokio_dispatch);
+}
+
+/// What the low latencies cost: the CPU that the receiving side uses while spawns arrive.
+pub fn report_cpu(table: &mut Table, ours: &Runtime, peers: &Peers) {
+    const ROW: &str = "receiver's CPU during remote spawns";
+    let share = |spawns: &dyn Fn() -> Vec<f64>| {
+        let (start, used) = (Instant::now(), process::cpu_time());
+        (0..scaled(20)).for_each(|_| drop(spawns()));
+        let cpus = (process::cpu_time() - used).div_duration_f64(start.elapsed());
+        format!("{:.0}%", (cpus - 1.0).max(0.0) * 100.0)
+    };
+    if is_selected(ROW) {
+        let tokio =
+            || from_first_cpu(|| hand_offs(SLOW, || peers.tokio_remote.spawn(async { arrive() })));
+        let may = || from_first_cpu(|| hand_offs(SLOW, || spawn_may(arrive)));
+        let cells = [
+            ("Arachne", share(&|| named_spawns(ours))),
+            ("tokio", share(&tokio)),
+            ("may", share(&may)),
+        ];
+        table.row(ROW, &cells, String::new(), None);
+    }
+}
+
+fn second_core() -> Builder {
+    Builder::new().on_core(1)
+}
+
+fn from_first_cpu(send: impl FnOnce() -> Vec<f64> + Send) -> Vec<f64> {
+    on_cpu(two_cpus()[0], send)
+}
+
+fn named_spawns(runtime: &Runtime) -> Vec<f64> {
+    on_first_core(runtime, || hand_offs(FAST, || second_core().spawn(arrive).unwrap()))
+}
+
+/// The sender is not pinned, or its threads would inherit its CPU.
+fn std_spawns() -> Vec<f64> {
+    hand_offs(SLOW / 3, || std::thread::spawn(arrive))
+}
+
+#[inline(always)]
+fn await_signals(block: impl Fn()) {
+    while !STOP.0.load(Acquire) {
+        block();
+        arrive();
+    }
+}
+
+#[inline(always)]
+fn send_signals(count: usize, signal: impl Fn(), join: impl FnOnce()) -> Vec<f64> {
+    let samples = hand_offs(count, &signal);
+    STOP.0.store(true, Release);
+    signal();
+    join();
+    STOP.0.store(false, Release);
+    samples
+}
+
+fn signals(runtime: &Runtime) -> Vec<f64> {
+    on_first_core(runtime, || {
+        let waiter = second_core().spawn(|| await_signals(arachne::block)).unwrap();
+        let thread = waiter.thread();
+        send_signals(FAST, || thread.signal(), || waiter.join().unwrap())
+    })
+}
+
+fn may_signals() -> Vec<f64> {
+    let waiter = spawn_may(|| await_signals(may::coroutine::park));
+    let coroutine = waiter.coroutine().clone();
+    from_first_cpu(|| send_signals(SLOW, || coroutine.unpark(), || waiter.join().unwrap()))
+}
+
+fn std_signals() -> Vec<f64> {
+    let waiter = std::thread::spawn(|| {
+        process::confine_to(&two_cpus()[1..]);
+        await_signals(std::thread::park);
+    });
+    let thread = waiter.thread().clone();
+    from_first_cpu(|| send_signals(SLOW, || thread.unpark(), || waiter.join().unwrap()))
+}
+
+type Waiter = std::pin::Pin<Box<dyn Future<Output = ()> + Send>>;
+
+/// Wakes a task through its bare `Waker`, which is the least that any primitive needs.
+fn wakes(count: usize, spawn: impl FnOnce(Waiter)) -> Vec<f64> {
+    let (report, reports) = mpsc::channel::<Waker>();
+    let mut is_known = false;
+    spawn(Box::pin(poll_fn(move |cx| {
+        arrive();
+        if !std::mem::replace(&mut is_known, true) {
+            report.send(cx.waker().clone()).unwrap();
+        }
+        if STOP.0.load(Acquire) { Poll::Ready(()) } else { Poll::Pending }
+    })));
+    let waker = reports.recv().unwrap();
+    send_signals(count, || waker.wake_by_ref(), || assert!(reports.recv().is_err()))
+}
+
+/// Only the one receiving core writes the count.
+#[inline(always)]
+fn finish() {
+    FINISHED.0.store(FINISHED.0.load(Relaxed) + 1, Release);
+}
+
+/// Each batch is timed until its last thread has run.
+#[inline(always)]
+fn dispatch<T>(batch: usize, spawn: impl Fn() -> T) -> Vec<f64> {
+    let mut laps = Laps::new(20);
+    while laps.is_running() {
+        FINISHED.0.store(0, Release);
+        (0..batch).for_each(|_| drop(spawn()));
+        while FINISHED.0.load(Acquire) < batch {}
+        laps.lap(batch);
+    }
+    laps.finish()
+}
