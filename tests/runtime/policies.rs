@@ -98,6 +98,19 @@ fn a_class_of_the_policys_own_stays_on_its_cores() {
 }
 
 #[test]
+fn work_survives_its_class_becoming_dedicated() {
+    const OWN: Class = Class::new(8);
+    let stage = Stage::new(2);
+    stage.edit(|_, plan| plan.share(OWN));
+    // SAFETY: the thread holds nothing, and uses no thread-local.
+    let movable = unsafe { Builder::new().class(OWN).movable() };
+    let thread = movable.spawn_on(&stage.runtime.handle(), arachne::block).unwrap();
+    stage.edit(|_, plan| plan.dedicate(OWN));
+    thread.thread().signal();
+    hold_until("it has run", || thread.is_finished());
+}
+
+#[test]
 fn closing_keeps_started_threads_and_draining_evicts_them() {
     let stage = Stage::new(2);
     let (report, reports) = mpsc::channel();

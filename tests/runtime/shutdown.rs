@@ -67,6 +67,7 @@ fn the_deadline_holds_against_a_spinner_a_stuck_job_and_a_blocked_accept() {
         }
     };
     let on = |core| Builder::new().on_core(core);
+    let blocked = on(0).spawn_on(&handle, arachne::block).unwrap();
     let spinner = on(0).spawn_on(&handle, stuck(started.clone())).unwrap();
     let job = runtime.spawn_blocking(stuck(started.clone()));
     let acceptor = on(1).spawn_on(&handle, move || (started.send(()), listener.accept().is_ok()).1);
@@ -75,6 +76,7 @@ fn the_deadline_holds_against_a_spinner_a_stuck_job_and_a_blocked_accept() {
 
     runtime.shutdown_timeout(Duration::from_millis(20));
     assert_eq!(handle.metrics().cores(), 0);
+    assert_cancelled(blocked);
     assert_cancelled(behind.0);
     assert_cancelled(behind.1);
     RELEASED.store(true, SeqCst);
@@ -134,6 +136,20 @@ fn a_scope_whose_thread_is_cancelled_panics() {
     has_started.recv().unwrap();
     runtime.shutdown_timeout(PATIENCE);
     assert!(support::message(&*parent.join().unwrap_err()).contains("shut down"));
+}
+
+#[test]
+fn a_destructor_cannot_block_the_worker_that_cancels_it() {
+    struct BlocksOnDrop;
+    impl Drop for BlocksOnDrop {
+        fn drop(&mut self) {
+            arachne::block();
+        }
+    }
+    let (runtime, guard) = (fixed(1), BlocksOnDrop);
+    let task = runtime.spawn_task(async move { (future::pending::<()>().await, guard).0 });
+    runtime.shutdown_timeout(Duration::MAX);
+    assert!(arachne::wait(task).unwrap_err().is_cancelled());
 }
 
 #[test]

@@ -83,6 +83,17 @@ fn threads_wait_for_stacks_and_fallible_spawns_fail_until_some_end() {
 }
 
 #[test]
+fn a_stack_freed_on_one_worker_serves_a_thread_starved_on_another() {
+    child::isolated(&[], || {
+        let runtime = support::cores(2, 2).stack_size(1 << 30).build().unwrap();
+        let on = |core| Builder::new().on_core(core).spawn_on(&runtime.handle(), || ()).unwrap();
+        let limit = process::memory("VmSize") + (3 << 29);
+        setrlimit(Resource::RLIMIT_AS, limit, limit).unwrap();
+        assert!(on(0).join().is_ok() && on(1).join().is_ok());
+    });
+}
+
+#[test]
 fn surplus_stacks_return_their_memory() {
     child::isolated(&[], || {
         let runtime = fixed(1);

@@ -40,7 +40,8 @@ pub(super) fn layout_of(plan: &Plan, crew: &Crew, refuge: Home, room: usize) -> 
             None => None,
         };
         for role in &mut layout.roles {
-            if route.as_ref().is_some_and(|route| route.workers.contains(&role.worker.home())) {
+            // Work of a class that has since been dedicated goes where normal work does.
+            if route.as_ref().unwrap_or(&normal).workers.contains(&role.worker.home()) {
                 role.serves.insert(class);
             }
         }

@@ -14,6 +14,7 @@
 //! Anyone may claim slots, by advancing `head`, so work can be taken from a worker that is stuck.
 //! Only the reader uses the copied job, and only the reader advances `released`.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::{array, ptr};
 
@@ -35,6 +36,8 @@ const READY_WITH_JOB: u64 = 1;
 const SIGNAL: u64 = 2;
 const KIND_BITS: u32 = 2;
 const POSITION_SHIFT: u32 = 32;
+/// Set in `head` by an [`AdvanceClaim`].
+const CLAIMED_AHEAD: u64 = 1 << 63;
 
 pub(crate) enum Message {
     Ready(Runnable),
@@ -52,6 +55,15 @@ struct Slot {
     stamp: AtomicU64,
     context: AtomicPtr<Context>,
     job: UnsafeCell<Job>,
+}
+
+impl Slot {
+    /// The stamp of the message at `position`, if it has been sent.
+    #[inline(always)]
+    fn stamp_for(&self, position: u64) -> Option<u64> {
+        let stamp = self.stamp.load(Acquire);
+        ((stamp >> POSITION_SHIFT) as u32 == (position + 1) as u32).then_some(stamp)
+    }
 }
 
 const _: () = assert!(MODELLED || size_of::<Slot>() == 64);
@@ -86,11 +98,9 @@ impl Lane {
         &self.slots[(position % SLOTS) as usize]
     }
 
-    /// The stamp of the message at `position`, if it has been sent.
     #[inline(always)]
     fn stamp_at(&self, position: u64) -> Option<u64> {
-        let stamp = self.slot(position).stamp.load(Acquire);
-        ((stamp >> POSITION_SHIFT) as u32 == (position + 1) as u32).then_some(stamp)
+        self.slot(position).stamp_for(position)
     }
 
     /// The message that `stamp` announced. It may be torn unless the slot is then claimed.
@@ -119,6 +129,9 @@ impl Lane {
     #[inline]
     pub(crate) fn take_all(&self, taken: &mut Vec<Message>) {
         let (first, head) = (taken.len(), self.head.load(Acquire));
+        if head & CLAIMED_AHEAD != 0 {
+            return;
+        }
         let mut end = head;
         while let Some(stamp) = self.stamp_at(end).filter(|_| end - head < SLOTS) {
             // SAFETY: H1; it is removed below unless the claim succeeds.
@@ -203,20 +216,40 @@ impl LaneReader {
     #[inline(always)]
     pub(crate) fn take_one(&self) -> Option<Arrival<'_>> {
         // If a thief has moved the head on, the claim fails.
-        let (lane, head) = (&*self.lane, self.released);
-        let stamp = lane.stamp_at(head)?;
-        lane.head.compare_exchange(head, head + 1, AcqRel, Relaxed).ok()?;
-        // SAFETY: H1 and H2; the slot is claimed, and a release needs this borrow to end.
-        Some(unsafe {
-            let slot = lane.slot(head);
+        let stamp = self.lane.stamp_at(self.released)?;
+        self.lane.head.compare_exchange(self.released, self.released + 1, AcqRel, Relaxed).ok()?;
+        // SAFETY: H1; the slot was just claimed.
+        Some(unsafe { self.arrival(stamp) })
+    }
+
+    /// # Safety
+    /// The caller has just claimed the first slot that is not released, and `stamp` is its stamp.
+    #[inline(always)]
+    unsafe fn arrival(&self, stamp: u64) -> Arrival<'_> {
+        let slot = self.lane.slot(self.released);
+        // SAFETY: H1 and H2; a release needs this borrow to end.
+        unsafe {
             if stamp & READY_WITH_JOB != 0 {
                 Arrival::Thread(Unstarted::new(
                     Runnable::from_raw(slot.context.load(Relaxed)),
                     &slot.job,
                 ))
             } else {
-                Arrival::Other(lane.message_at(head, stamp))
+                Arrival::Other(self.lane.message_at(self.released, stamp))
             }
+        }
+    }
+
+    /// Claims the next slot before its message has come, which takes the atomic instruction out of
+    /// the hand-off. Nobody else can take from the lane meanwhile.
+    #[inline(always)]
+    pub(crate) fn claim_ahead(&self) -> Option<AdvanceClaim<'_>> {
+        let claimed = self.released | CLAIMED_AHEAD;
+        self.lane.head.compare_exchange(self.released, claimed, AcqRel, Relaxed).ok()?;
+        Some(AdvanceClaim {
+            reader: self,
+            slot: self.lane.slot(self.released),
+            position: self.released,
         })
     }
 
@@ -224,7 +257,7 @@ impl LaneReader {
     #[inline]
     pub(crate) fn take_all(&mut self, taken: &mut Vec<Message>) {
         self.lane.take_all(taken);
-        let head = self.lane.head.load(Acquire);
+        let head = self.lane.head.load(Acquire) & !CLAIMED_AHEAD;
         if head != self.released {
             self.released = head;
             self.lane.released.store(head, Release);
@@ -234,5 +267,31 @@ impl LaneReader {
     #[inline(always)]
     pub(crate) fn is_empty(&self) -> bool {
         self.lane.is_empty()
+    }
+}
+
+/// The right to a lane's next message. Dropping it lets others take from the lane again.
+pub(crate) struct AdvanceClaim<'lane> {
+    reader: &'lane LaneReader,
+    slot: &'lane Slot,
+    position: u64,
+}
+
+impl<'lane> AdvanceClaim<'lane> {
+    /// As [`LaneReader::take_one`].
+    #[inline(always)]
+    pub(crate) fn take(self) -> Result<Arrival<'lane>, Self> {
+        let Some(stamp) = self.slot.stamp_for(self.position) else { return Err(self) };
+        let AdvanceClaim { reader, position, .. } = *ManuallyDrop::new(self);
+        reader.lane.head.store(position + 1, Release);
+        // SAFETY: H1; the slot was claimed ahead.
+        Ok(unsafe { reader.arrival(stamp) })
+    }
+}
+
+impl Drop for AdvanceClaim<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.reader.lane.head.store(self.position, Release);
     }
 }

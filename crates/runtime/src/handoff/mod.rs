@@ -16,6 +16,6 @@ mod sleep;
 mod steal_queue;
 
 pub(crate) use inbox::Inbox;
-pub(crate) use lane::{Arrival, Lane, LaneReader, LaneSender, Message};
+pub(crate) use lane::{AdvanceClaim, Arrival, Lane, LaneReader, LaneSender, Message};
 pub(crate) use sleep::{Nudge, SleepState};
 pub(crate) use steal_queue::{QueueOwner, StealQueue};

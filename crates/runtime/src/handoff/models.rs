@@ -32,13 +32,17 @@ fn run_messages(messages: Vec<Message>) -> usize {
     }))
 }
 
-fn run_one(reader: &LaneReader) -> usize {
-    match reader.take_one() {
+fn run_one(arrival: Option<Arrival<'_>>) -> usize {
+    match arrival {
         Some(Arrival::Thread(thread)) => drop(thread.run_on_kernel_thread()),
         Some(Arrival::Other(_)) => panic!("a thread came without its job"),
         None => return 0,
     }
     1
+}
+
+fn take_ahead(reader: &LaneReader) -> Option<Arrival<'_>> {
+    reader.claim_ahead()?.take().ok()
 }
 
 fn run_rest(reader: &mut LaneReader, inbox: &Inbox) -> usize {
@@ -62,7 +66,9 @@ fn a_lane_wraps_or_overflows_and_loses_nothing() {
         let sending = thread::spawn(move || {
             threads.into_iter().for_each(|thread| send_or_overflow(&mut sender, &overflow, thread));
         });
-        let mut ran = run_one(&reader) + run_rest(&mut reader, &inbox) + run_one(&reader);
+        let mut ran = run_one(reader.take_one())
+            + run_rest(&mut reader, &inbox)
+            + run_one(take_ahead(&reader));
         sending.join().unwrap();
         ran += run_rest(&mut reader, &inbox);
         assert_each_ran_once(joiners, ran);
@@ -71,7 +77,12 @@ fn a_lane_wraps_or_overflows_and_loses_nothing() {
 
 #[test]
 fn a_thief_and_the_reader_share_a_lane_while_it_refills() {
-    bounded(3, || {
+    share_a_lane(LaneReader::take_one);
+    share_a_lane(take_ahead);
+}
+
+fn share_a_lane(take: fn(&LaneReader) -> Option<Arrival<'_>>) {
+    bounded(3, move || {
         let ((mut sender, mut reader), inbox) = (Lane::open(), Arc::new(Inbox::new()));
         let ((mut threads, joiners), overflow) = (numbered(3), Arc::clone(&inbox));
         let (last, lane) = (threads.pop().unwrap(), Arc::clone(sender.lane()));
@@ -82,7 +93,7 @@ fn a_thief_and_the_reader_share_a_lane_while_it_refills() {
             lane.take_all(&mut stolen);
             run_messages(stolen)
         });
-        let mut ran = run_one(&reader) + run_rest(&mut reader, &inbox);
+        let mut ran = run_one(take(&reader)) + run_rest(&mut reader, &inbox);
         sending.join().unwrap();
         ran += stealing.join().unwrap() + run_rest(&mut reader, &inbox);
         assert_each_ran_once(joiners, ran);

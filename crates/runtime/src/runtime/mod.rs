@@ -41,6 +41,9 @@ where
 /// again, its joiner gets an error, and its stack and its worker's kernel thread are kept until the
 /// process exits, because other threads may hold borrows of them. Join the threads that matter
 /// first, or use [`shutdown_timeout`](Self::shutdown_timeout).
+///
+/// Nothing can stop a thread that never yields. It runs on without a core until it does, and the
+/// joiners of pinned threads that were queued right behind it get their error only then.
 pub struct Runtime {
     handle: Handle,
     /// `None` once shut down.

@@ -1,13 +1,12 @@
 //! Stopping a runtime: cancel what has not started, wait for what has, then stop the workers.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Release;
 use std::thread;
 use std::time::Duration;
 
-use crate::context::{self, Runnable};
+use crate::context::{self, Woken};
 use crate::cores::Controller;
-use crate::sched::{Layout, Phase, Scheduler, ambient, steal, wake};
+use crate::sched::{Layout, Mailbox, Phase, Scheduler, ambient, steal, wake};
 use crate::sys::clock::{self, MILLISECOND, Nanos};
 
 const FIRST_PAUSE: Duration = Duration::from_micros(20);
@@ -46,7 +45,7 @@ impl Machinery {
         }
     }
 
-    fn wait_and_stop(self, patience: Patience) {
+    fn wait_and_stop(mut self, patience: Patience) {
         let (Patience::UntilQuiet(timeout) | Patience::UntilFinished(timeout)) = patience;
         let deadline = clock::deadline_after(timeout);
         self.scheduler.blocking.close();
@@ -55,14 +54,11 @@ impl Machinery {
         let workers = self.controller.stop();
         self.scheduler.enter(Phase::Stopped);
         workers.iter().for_each(|thread| thread.worker.mailbox.wake());
-        if let Some(monitor) = self.monitor {
+        if let Some(monitor) = self.monitor.take() {
             monitor.thread().unpark();
             let _ = monitor.join();
         }
-        // A worker that is stuck in a job cannot answer the joiners of what waits behind it.
-        let mut stranded = Vec::new();
-        workers.iter().for_each(|thread| steal::everything(&thread.worker, &mut stranded));
-        cancel(&self.scheduler, stranded);
+        self.cancel_for_stuck_workers();
         let deadline = deadline.max(clock::now() + LAST_CALL);
         for thread in workers {
             thread.wait(clock::until(deadline).unwrap_or(Duration::MAX));
@@ -73,6 +69,8 @@ impl Machinery {
         let mut pause = FIRST_PAUSE;
         let mut quiet_at_turn = None;
         loop {
+            // Read first, since the end of a blocking job can make a thread runnable.
+            let has_blocking_jobs = self.scheduler.blocking.threads() > 0;
             let layout = self.scheduler.layout();
             let has_work = self.scheduler.has_unfinished_work();
             if has_work {
@@ -87,11 +85,27 @@ impl Machinery {
             let is_over =
                 !has_work || (stayed_quiet && matches!(patience, Patience::UntilQuiet(_)));
             let left = clock::until(deadline).unwrap_or(Duration::MAX);
-            if (is_over && self.scheduler.blocking.threads() == 0) || left.is_zero() {
+            if (is_over && !has_blocking_jobs) || left.is_zero() {
                 return;
             }
             thread::sleep(pause.min(left));
             pause = (pause * 2).min(LONGEST_PAUSE);
+        }
+    }
+
+    /// A worker that is stuck in a job cannot answer the joiners of what waits behind it.
+    fn cancel_for_stuck_workers(&self) {
+        let (layout, mut stranded) = (self.scheduler.layout(), Vec::new());
+        if self.scheduler.has_unfinished_work() {
+            for Woken { runnable, home } in
+                context::seize_parked(|home, _| layout.role(home).is_some())
+            {
+                wake::cancel_for(Mailbox::at(home), runnable);
+            }
+        }
+        for worker in layout.workers() {
+            steal::everything(worker, &mut stranded);
+            stranded.drain(..).for_each(|runnable| wake::cancel_for(worker.mailbox, runnable));
         }
     }
 
@@ -106,11 +120,4 @@ impl Machinery {
 
 fn is_quiet(layout: &Layout) -> bool {
     layout.workers().all(|worker| worker.mailbox.sleep.is_asleep() && !worker.has_mail())
-}
-
-fn cancel(scheduler: &Scheduler, work: Vec<Runnable>) {
-    for runnable in work {
-        wake::conclude(runnable.cancel());
-        scheduler.finished_outside.fetch_add(1, Release);
-    }
 }

@@ -31,7 +31,7 @@ pub(super) struct Local {
     /// Join handles that were dropped, and are released in batches.
     pub(super) detached: VecDeque<Detached>,
     /// Work for workers that have stopped. Cancelling it runs user code, so the loop does that.
-    pub(super) undeliverable: Vec<Runnable>,
+    pub(super) undeliverable: Vec<(Home, Runnable)>,
 }
 
 impl Local {
@@ -140,6 +140,10 @@ impl Local {
 
     #[inline(never)]
     fn reroute(&mut self, runnable: Runnable) {
+        // The worker that it would go to may be stuck, with nobody left to take it back.
+        if self.scheduler.is_in(Phase::Stopped) {
+            return self.enqueue(runnable);
+        }
         self.refresh_layout();
         let route = self.layout.route_or_normal(runnable.traits().class());
         let to = self.outbox.choose(&route.workers, &self.normal);
@@ -175,7 +179,8 @@ impl Local {
         match unsent {
             Unsent::NoLane(Message::Ready(runnable)) => {
                 self.worker.counters.overflows.add(1);
-                self.undeliverable.extend(Mailbox::at(to).post(runnable).err());
+                self.undeliverable
+                    .extend(Mailbox::at(to).post(runnable).err().map(|refused| (to, refused)));
             }
             // The token coalesces in the context, so a flood of signals takes no memory.
             Unsent::NoLane(signal) => self.receive(signal),
@@ -184,13 +189,7 @@ impl Local {
     }
 
     pub(super) fn recall_unread(&mut self) {
-        let mut recalled = Vec::new();
-        self.outbox.recall(&mut recalled);
-        for message in recalled {
-            if let Message::Ready(runnable) = message {
-                self.undeliverable.push(runnable);
-            }
-        }
+        self.outbox.recall(&mut self.undeliverable);
     }
 
     /// Sends woken work back to the worker that it parked on, if its class still runs there.

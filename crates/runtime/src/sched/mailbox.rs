@@ -4,6 +4,7 @@
 //! never freed: a later runtime reuses them.
 
 use std::io;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use crossbeam_utils::CachePadded;
@@ -28,6 +29,8 @@ pub(crate) struct Mailbox {
     pub(super) pinned: Inbox,
     /// Apart from `pinned`, so that a thief takes only what it can use.
     pub(super) movable: Inbox,
+    /// Work of this worker that others have ended for it.
+    pub(super) cancelled: AtomicU64,
     doorbell: Mutex<Option<Arc<Poller>>>,
 }
 
@@ -46,6 +49,7 @@ impl Mailbox {
             }
         };
         *lock(&mailbox.doorbell) = Some(doorbell);
+        mailbox.cancelled.store(0, Relaxed);
         mailbox.pinned.reopen();
         mailbox.movable.reopen();
         mailbox.sleep.wake_up();
@@ -58,6 +62,7 @@ impl Mailbox {
             sleep: SleepState::new().into(),
             pinned: Inbox::new(),
             movable: Inbox::new(),
+            cancelled: AtomicU64::new(0),
             doorbell: Mutex::new(None),
         }
     }
@@ -67,7 +72,7 @@ impl Mailbox {
         lock(&UNUSED).returned.push(self);
     }
 
-    pub(super) fn at(home: Home) -> &'static Mailbox {
+    pub(crate) fn at(home: Home) -> &'static Mailbox {
         BY_HOME[home.index()].get().expect("a context's home has a mailbox")
     }
 

@@ -23,6 +23,7 @@ mod worker;
 
 pub(crate) use blocking::BlockingPool;
 pub(crate) use layout::{ClassSet, Layout, Role, Route};
+pub(crate) use mailbox::Mailbox;
 pub(crate) use run::{WorkerThread, start_worker};
 pub(crate) use scheduler::{CoreControl, Phase, Scheduler, Tuning};
 pub(crate) use worker::{Activity, Worker};

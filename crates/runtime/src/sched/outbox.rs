@@ -2,12 +2,13 @@
 
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::{Ordering::SeqCst, fence};
 
 use super::placement::{Reading, two_choices};
 use super::run_queue::RunQueue;
 use super::scheduler::BACKLOG;
 use super::{ClassSet, Layout, Worker};
-use crate::context::Home;
+use crate::context::{Home, Runnable};
 use crate::handoff::{LaneSender, Message, Nudge};
 use crate::sys::arch::prefetch_for_write;
 use crate::sys::clock;
@@ -109,10 +110,16 @@ impl Outbox {
     }
 
     /// Takes back what this worker has sent to workers that have stopped.
-    pub(super) fn recall(&mut self, recalled: &mut Vec<Message>) {
-        for peer in self.peers.iter().flatten() {
-            if let (Some(sender), true) = (&peer.lane, peer.worker.mailbox.sleep.is_gone()) {
-                sender.lane().take_all(recalled);
+    pub(super) fn recall(&mut self, recalled: &mut Vec<(Home, Runnable)>) {
+        // Either this sees that a peer has gone, or the peer's last look saw what was sent.
+        fence(SeqCst);
+        let mut messages = Vec::new();
+        for peer in self.peers.iter().flatten().filter(|peer| peer.worker.mailbox.sleep.is_gone()) {
+            peer.lane.iter().for_each(|sender| sender.lane().take_all(&mut messages));
+            for message in messages.drain(..) {
+                if let Message::Ready(runnable) = message {
+                    recalled.push((peer.worker.home(), runnable));
+                }
             }
         }
     }

@@ -10,7 +10,7 @@ use arachne_policy::{Class, Tenant};
 use crossbeam_utils::CachePadded;
 
 use super::mailbox::Mailbox;
-use super::{BlockingPool, Layout};
+use super::{BlockingPool, Layout, Worker};
 use crate::Error;
 use crate::context::Home;
 use crate::handoff::{Nudge, SleepState};
@@ -55,9 +55,8 @@ pub(crate) struct Scheduler {
     hot: CachePadded<ReadOnEverySpawn>,
     layout: CachePadded<RwLock<Arc<Layout>>>,
     next_call_for_help: CachePadded<AtomicU64>,
-    /// What threads other than this runtime's workers have spawned, and cancelled.
+    /// What threads other than this runtime's workers have spawned.
     pub(crate) spawned_outside: CachePadded<AtomicU64>,
-    pub(crate) finished_outside: AtomicU64,
     pub(crate) monitor_sleep: CachePadded<SleepState>,
     pub(crate) monitor: OnceLock<Thread>,
     pub(crate) control: OnceLock<Weak<dyn CoreControl>>,
@@ -81,7 +80,6 @@ impl Scheduler {
             layout: CachePadded::default(),
             next_call_for_help: CachePadded::default(),
             spawned_outside: CachePadded::default(),
-            finished_outside: AtomicU64::new(0),
             monitor_sleep: SleepState::new().into(),
             monitor: OnceLock::new(),
             control: OnceLock::new(),
@@ -168,8 +166,9 @@ impl Scheduler {
 
     /// The totals of threads and tasks spawned and finished. The second never exceeds the first.
     pub(crate) fn totals(&self) -> (u64, u64) {
-        let finished = self.layout().workers().map(|w| w.counters.finished.get()).sum::<u64>()
-            + self.finished_outside.load(Acquire);
+        let finished =
+            |w: &Arc<Worker>| w.counters.finished.get() + w.mailbox.cancelled.load(Acquire);
+        let finished = self.layout().workers().map(finished).sum();
         let spawned = self.layout().workers().map(|w| w.counters.spawned.get()).sum::<u64>()
             + self.spawned_outside.load(Acquire);
         (spawned, finished)

@@ -66,6 +66,12 @@ impl Drop for Lease {
     }
 }
 
+/// Whether to box a closure or future before anything else. It would be boxed in the end anyway,
+/// and an unoptimised build would first copy it into each frame on the way.
+pub(crate) const fn is_bulky<W>() -> bool {
+    size_of::<W>() > 256
+}
+
 /// Spawns `work`, which `fill` moves into its berth, or hands it back untouched. `runtime` is `None`
 /// for the caller's own.
 ///

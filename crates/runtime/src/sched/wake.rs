@@ -2,6 +2,8 @@
 //!
 //! None of these switches threads.
 
+use std::sync::atomic::Ordering::Release;
+
 use super::mailbox::Mailbox;
 use super::this_worker::{self, with_local};
 use crate::context::{
@@ -43,8 +45,14 @@ fn queue(woken: Woken) {
 #[inline(never)]
 pub(crate) fn post(mailbox: &Mailbox, runnable: Runnable) {
     if let Err(refused) = mailbox.post(runnable) {
-        conclude(refused.cancel());
+        cancel_for(mailbox, refused);
     }
+}
+
+/// Cancels work on behalf of a worker that has stopped, or is stuck.
+pub(crate) fn cancel_for(mailbox: &Mailbox, runnable: Runnable) {
+    conclude(runnable.cancel());
+    mailbox.cancelled.fetch_add(1, Release);
 }
 
 /// Between workers, a signal is a message, so the sender never fetches the context's hot line.

@@ -75,6 +75,10 @@ impl FiberCache {
         }
     }
 
+    pub(crate) fn clear(&mut self) {
+        *self = FiberCache::new(Arc::clone(&self.pool));
+    }
+
     /// When [`trim`](Self::trim) next has something to do.
     #[inline]
     pub(crate) fn next_trim(&self) -> Nanos {

@@ -71,6 +71,15 @@ pub(crate) fn suspend(reason: u8) -> bool {
     true
 }
 
+/// Runs `body`, which must not unwind, as if outside any fiber.
+pub(crate) fn without_suspending<R>(body: impl FnOnce() -> R) -> R {
+    let header = running();
+    ThreadWord::Fiber.set(ptr::null::<Header>());
+    let result = body();
+    ThreadWord::Fiber.set(header);
+    result
+}
+
 /// A fiber between jobs.
 pub(crate) struct Fiber(Suspended);
 

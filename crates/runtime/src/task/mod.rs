@@ -24,7 +24,7 @@ use std::task::Poll;
 pub use join::{AbortHandle, JoinError, JoinHandle};
 
 use crate::sched::Scheduler;
-use crate::sched::spawn::{Berth, spawn_plain};
+use crate::sched::spawn::{is_bulky, spawn_plain};
 use crate::thread::Claim;
 
 /// Starts a task on the current runtime. A future of up to 40 bytes needs no allocation.
@@ -48,8 +48,13 @@ where
     F: Future + Send + 'static,
     F::Output: Send + 'static,
 {
-    let fill = |future, berth: Berth| berth.vacant.task(berth.traits, future);
-    JoinHandle(Claim::new(spawn_plain(runtime, future, fill)))
+    JoinHandle(Claim::new(if const { is_bulky::<F>() } {
+        spawn_plain(runtime, Box::pin(future), |future, berth| {
+            berth.vacant.task(berth.traits, future)
+        })
+    } else {
+        spawn_plain(runtime, future, |future, berth| berth.vacant.task(berth.traits, future))
+    }))
 }
 
 /// Lets the work that is runnable on this core go first.

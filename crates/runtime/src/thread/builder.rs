@@ -65,7 +65,8 @@ impl Builder {
     }
 
     /// Lets the thread move to another worker wherever it blocks or yields, as a task may. It can
-    /// then be stolen, and follows the cores as they come and go.
+    /// then be stolen, and follows the cores as they come and go. One that pauses while a panic is
+    /// unwinding on its worker stays there from then on.
     ///
     /// # Safety
     /// The thread may resume on another kernel thread after any call that can block or yield.
@@ -96,6 +97,23 @@ impl Builder {
 
     #[inline(always)]
     pub(crate) fn spawn_with<F, T>(
+        self,
+        runtime: Option<&Arc<Scheduler>>,
+        f: F,
+    ) -> Result<JoinHandle<T>, Error>
+    where
+        F: FnOnce() -> T + Send + 'static,
+        T: Send + 'static,
+    {
+        if const { spawn::is_bulky::<F>() } {
+            self.launch_owned(runtime, Box::new(f))
+        } else {
+            self.launch_owned(runtime, f)
+        }
+    }
+
+    #[inline(always)]
+    fn launch_owned<F, T>(
         self,
         runtime: Option<&Arc<Scheduler>>,
         f: F,

@@ -180,6 +180,19 @@ impl<'scope> Scope<'scope, '_> {
         F: FnOnce() -> T + Send + 'scope,
         T: Send + 'scope,
     {
+        if const { spawn::is_bulky::<F>() } {
+            self.spawn_plain(Box::new(f))
+        } else {
+            self.spawn_plain(f)
+        }
+    }
+
+    #[inline(always)]
+    fn spawn_plain<F, T>(&'scope self, f: F) -> ScopedJoinHandle<'scope, T>
+    where
+        F: FnOnce() -> T + Send + 'scope,
+        T: Send + 'scope,
+    {
         let fill =
             |f, berth: Berth| self.fill(berth.vacant, berth.traits, ThreadOptions::default(), f);
         ScopedJoinHandle::new(spawn::spawn_plain(Some(&self.scheduler), f, fill))

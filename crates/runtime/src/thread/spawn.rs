@@ -8,7 +8,7 @@ use arachne_policy::Class;
 use super::{Claim, JoinHandle};
 use crate::Error;
 use crate::context::{self, Joiner, Runnable, ThreadOptions, Traits};
-use crate::sched::spawn::{self, Berth, FailOn, Refusal, Wish};
+use crate::sched::spawn::{self, Berth, FailOn, Refusal, Wish, is_bulky};
 use crate::sched::{Scheduler, ambient};
 
 /// Starts a thread on the current runtime, on whichever core the policy finds less loaded.
@@ -42,7 +42,11 @@ where
     F: FnOnce() -> T + Send + 'static,
     T: Send + 'static,
 {
-    JoinHandle(Claim::new(spawn::spawn_plain(runtime, f, fill_plain)))
+    JoinHandle(Claim::new(if const { is_bulky::<F>() } {
+        spawn::spawn_plain(runtime, Box::new(f), fill_plain)
+    } else {
+        spawn::spawn_plain(runtime, f, fill_plain)
+    }))
 }
 
 #[inline(always)]
@@ -84,7 +88,12 @@ where
     T: Send + 'static,
 {
     let wish = Wish { fail_on: FailOn::Backlog, ..Wish::default() };
-    match spawn::spawn(runtime, wish, f, fill_plain) {
+    let spawned = if const { is_bulky::<F>() } {
+        spawn::spawn(runtime, wish, Box::new(f), fill_plain).map_err(|(refusal, f)| (refusal, *f))
+    } else {
+        spawn::spawn(runtime, wish, f, fill_plain)
+    };
+    match spawned {
         Ok(joiner) => Ok(JoinHandle(Claim::new(joiner))),
         Err((Refusal::Error(Error::NoRuntime), _)) => spawn::no_runtime(),
         Err((_, f)) => Err(Full(f)),

@@ -5,7 +5,7 @@ use std::{hint, mem};
 
 use super::Loop;
 use crate::context::{Runnable, Tokens};
-use crate::handoff::{Arrival, Message};
+use crate::handoff::{AdvanceClaim, Arrival, LaneReader, Message};
 use crate::sched::scheduler::BACKLOG;
 use crate::sched::worker::LONG_JOB;
 use crate::sched::{Activity, Phase, Worker, steal, wake};
@@ -115,23 +115,41 @@ impl Loop<'_> {
         }
         // A pause adds 10 to 20 ns to a hand-off, so it is made only where a hypertwin gains.
         let pauses = self.scheduler.tuning.has_hypertwins;
-        let lanes = mem::take(&mut self.lanes);
+        let mut lanes = mem::take(&mut self.lanes);
         let step = lanes.len() as u64 + if pauses { POLLS_PER_PAUSE } else { 1 };
-        let (mailbox, mut polls) = (self.worker.mailbox, 0);
-        let spin = loop {
-            if let Some(lane) = lanes.iter().find(|lane| lane.has_arrival()) {
-                let Some(arrival) = lane.take_one() else { break Spin::Interrupted };
-                break self.run_at_once(arrival, now, polls);
-            }
-            polls += step;
-            if !mailbox.is_empty() {
-                break Spin::Interrupted;
-            } else if polls >= POLLS_PER_ROUND {
-                break Spin::Nothing;
-            } else if pauses {
-                hint::spin_loop();
+        let (mailbox, mut polls, mut last_used) = (self.worker.mailbox, 0, 0);
+        let spin = {
+            // The first lane is the one that was used last.
+            let mut claim = lanes.first().and_then(LaneReader::claim_ahead);
+            let others = &lanes[usize::from(claim.is_some())..];
+            let arrival = loop {
+                match claim.take().map(AdvanceClaim::take) {
+                    Some(Ok(arrival)) => break Ok(arrival),
+                    Some(Err(unused)) => claim = Some(unused),
+                    None => {}
+                }
+                if let Some(at) = others.iter().position(LaneReader::has_arrival) {
+                    last_used = at + lanes.len() - others.len();
+                    break others[at].take_one().ok_or(Spin::Interrupted);
+                }
+                polls += step;
+                if !mailbox.is_empty() {
+                    break Err(Spin::Interrupted);
+                } else if polls >= POLLS_PER_ROUND {
+                    break Err(Spin::Nothing);
+                } else if pauses {
+                    hint::spin_loop();
+                }
+            };
+            drop(claim);
+            match arrival {
+                Ok(arrival) => self.run_at_once(arrival, now, polls),
+                Err(spin) => spin,
             }
         };
+        if last_used != 0 {
+            lanes.swap(0, last_used);
+        }
         self.lanes = lanes;
         spin
     }

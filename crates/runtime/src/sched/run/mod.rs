@@ -170,7 +170,9 @@ impl<'a> Loop<'a> {
     #[inline(always)]
     fn retire(&mut self, ended: Ended, fiber: Fiber) -> Option<Runnable> {
         self.fibers.put(fiber);
-        self.starved.stack_freed();
+        if self.duty.is_short_of_stacks {
+            self.share_stacks();
+        }
         self.conclude(ended);
         None
     }

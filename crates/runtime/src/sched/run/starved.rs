@@ -28,13 +28,6 @@ impl Starved {
         self.next_retry
     }
 
-    #[inline(always)]
-    pub(super) fn stack_freed(&mut self) {
-        if self.next_retry != NEVER {
-            self.next_retry = 0;
-        }
-    }
-
     pub(super) fn take_all(&mut self) -> impl Iterator<Item = Runnable> {
         self.threads.drain(..).map(|(thread, _)| thread)
     }
@@ -51,10 +44,20 @@ impl Loop<'_> {
         if self.starved.next_retry == NEVER {
             tracing::error!(%error, "{}", Error::StacksExhausted);
             self.scheduler.set_short_of_stacks(true);
+            self.scheduler.layout().workers().for_each(|worker| worker.mailbox.wake());
         }
         self.starved.threads.push_back((thread, size));
         self.starved.next_retry = self.meter.now() + BETWEEN_RETRIES;
         None
+    }
+
+    /// Returns this worker's spare stacks to the pool, where any starved thread can have them.
+    #[cold]
+    pub(super) fn share_stacks(&mut self) {
+        self.fibers.clear();
+        if self.starved.next_retry != NEVER {
+            self.starved.next_retry = 0;
+        }
     }
 
     /// Queues again as many threads as there are stacks for.

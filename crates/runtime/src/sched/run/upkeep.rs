@@ -8,6 +8,7 @@ use arachne_policy::Class;
 
 use super::Loop;
 use crate::context::Traits;
+use crate::sched::mailbox::Mailbox;
 use crate::sched::scheduler::BACKLOG;
 use crate::sched::{Activity, ClassSet, Phase, Worker, wake};
 use crate::sys::clock::{self, Nanos};
@@ -22,6 +23,8 @@ pub(super) struct Duty {
     /// The program has no open core and could get one, so any normal work here should ask.
     asks_for_core: bool,
     has_helpers: bool,
+    /// Some worker waits for a stack, so this one keeps none that it is not using.
+    pub(super) is_short_of_stacks: bool,
     /// The workers whose movable work could all run here. The monitor looks after the rest.
     pub(super) victims: Vec<Arc<Worker>>,
 }
@@ -131,6 +134,9 @@ impl Loop<'_> {
         }
         self.follow_layout();
         self.cancel_undeliverable();
+        if self.duty.is_short_of_stacks {
+            self.share_stacks();
+        }
     }
 
     fn follow_layout(&mut self) {
@@ -149,6 +155,7 @@ impl Loop<'_> {
             serves: local.serves(),
             low_priority: layout.low_priority,
             has_core,
+            is_short_of_stacks: self.scheduler.is_short_of_stacks(),
             asks_for_core: !has_core && layout.scout.is_some() && !layout.has_open_core(),
             has_helpers: layout.roles.len() > 1,
             victims: victims.map(|role| Arc::clone(&role.worker)).collect(),
@@ -163,10 +170,11 @@ impl Loop<'_> {
         }
     }
 
-    /// This work may belong to another runtime, so it is not counted as finished here.
     pub(super) fn cancel_undeliverable(&mut self) {
         let undeliverable = mem::take(&mut self.local().undeliverable);
-        undeliverable.into_iter().for_each(|runnable| wake::conclude(runnable.cancel()));
+        undeliverable
+            .into_iter()
+            .for_each(|(to, runnable)| wake::cancel_for(Mailbox::at(to), runnable));
     }
 
     /// Closes the meter's period and opens one of `activity`. `holds_one` says that some runnable
