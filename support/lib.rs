@@ -2,8 +2,10 @@
 
 pub mod bench;
 pub mod child;
+pub mod daemon;
 pub mod process;
 pub mod restless;
+pub mod roles;
 
 use std::time::{Duration, Instant};
 

@@ -45,8 +45,7 @@ pub fn arachne_sleeps() -> u64 {
 
 /// The CPUs that the calling kernel thread may use.
 pub fn allowed_cpus() -> Vec<usize> {
-    let set = sched_getaffinity(Pid::from_raw(0)).unwrap();
-    (0..CpuSet::count()).filter(|&cpu| set.is_set(cpu).unwrap()).collect()
+    cpus_allowed_for(0).iter().collect()
 }
 
 /// Confines the calling kernel thread to `cpus`.
@@ -59,4 +58,18 @@ pub fn confine_to(cpus: &[usize]) {
 /// The calling kernel thread. Unlike a thread-local, it cannot be cached across a switch.
 pub fn kernel_thread() -> i32 {
     nix::unistd::gettid().as_raw()
+}
+
+/// The CPUs that any thread on the machine may use.
+pub fn cpus_allowed_for(thread: i32) -> arachne_arbiter::CpuList {
+    let set = sched_getaffinity(Pid::from_raw(thread)).unwrap();
+    (0..CpuSet::count()).filter(|&cpu| set.is_set(cpu).unwrap()).collect()
+}
+
+/// How many times the threads of a process have gone to sleep.
+pub fn sleeps_of(pid: i32) -> u64 {
+    let tasks = fs::read_dir(format!("/proc/{pid}/task"))
+        .unwrap()
+        .map(|task| task.unwrap().path().join("status"));
+    tasks.filter_map(|status| status_field(status.to_str()?, "voluntary_ctxt_switches")).sum()
 }

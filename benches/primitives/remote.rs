@@ -1,26 +1,26 @@
 //! Rows in which work crosses from one core to another.
 
 use std::future::poll_fn;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::mpsc;
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
-use arachne::{Builder, Runtime, task};
+use arachne::{Runtime, task};
 use support::bench::clock::{Laps, arrive, hand_offs};
-use support::bench::runtimes::on_first_core;
+use support::bench::runtimes::{
+    FAST, STOP, await_signals, named_spawns, on_first_core, second_core, send_signals, signals,
+};
 use support::bench::{Contest, Goal, Line, Table, is_selected, on_cpu, scaled, two_cpus};
 use support::process;
 
 use crate::peers::{Peers, spawn_may};
 
-const FAST: usize = 3000;
 const SLOW: usize = 300;
 const NAMED: &str = "remote spawn, named core";
 const SIGNAL: &str = "remote signal";
 
-static STOP: Line<AtomicBool> = Line(AtomicBool::new(false));
 static FINISHED: Line<AtomicUsize> = Line(AtomicUsize::new(0));
 
 /// A runtime whose second core has 100,000 blocked threads.
@@ -118,47 +118,13 @@ pub fn report_cpu(table: &mut Table, ours: &Runtime, peers: &Peers) {
     }
 }
 
-fn second_core() -> Builder {
-    Builder::new().on_core(1)
-}
-
 fn from_first_cpu(send: impl FnOnce() -> Vec<f64> + Send) -> Vec<f64> {
     on_cpu(two_cpus()[0], send)
-}
-
-fn named_spawns(runtime: &Runtime) -> Vec<f64> {
-    on_first_core(runtime, || hand_offs(FAST, || second_core().spawn(arrive).unwrap()))
 }
 
 /// The sender is not pinned, or its threads would inherit its CPU.
 fn std_spawns() -> Vec<f64> {
     hand_offs(SLOW / 3, || std::thread::spawn(arrive))
-}
-
-#[inline(always)]
-fn await_signals(block: impl Fn()) {
-    while !STOP.0.load(Acquire) {
-        block();
-        arrive();
-    }
-}
-
-#[inline(always)]
-fn send_signals(count: usize, signal: impl Fn(), join: impl FnOnce()) -> Vec<f64> {
-    let samples = hand_offs(count, &signal);
-    STOP.0.store(true, Release);
-    signal();
-    join();
-    STOP.0.store(false, Release);
-    samples
-}
-
-fn signals(runtime: &Runtime) -> Vec<f64> {
-    on_first_core(runtime, || {
-        let waiter = second_core().spawn(|| await_signals(arachne::block)).unwrap();
-        let thread = waiter.thread();
-        send_signals(FAST, || thread.signal(), || waiter.join().unwrap())
-    })
 }
 
 fn may_signals() -> Vec<f64> {

@@ -1,10 +1,27 @@
 //! Arachne as the benchmarks set it up.
 
-use arachne::{Builder, Runtime};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use arachne::{Builder, Runtime, UseArbiter};
+
+use super::Line;
+use super::clock::{arrive, hand_offs};
+
+/// Samples in a round, for hand-offs that take under a microsecond.
+pub const FAST: usize = 3000;
+
+pub static STOP: Line<AtomicBool> = Line(AtomicBool::new(false));
 
 /// Default settings, except that it has exactly `cores`, pinned.
 pub fn pinned(cores: usize) -> Runtime {
-    Runtime::builder().min_cores(cores).max_cores(cores).pin(true).build().unwrap()
+    Runtime::builder()
+        .arbiter(UseArbiter::Never)
+        .min_cores(cores)
+        .max_cores(cores)
+        .pin(true)
+        .build()
+        .unwrap()
 }
 
 /// Runs `body` as a thread on the runtime's first core.
@@ -12,4 +29,39 @@ pub fn on_first_core<T: Send>(runtime: &Runtime, body: impl FnOnce() -> T + Send
     let run =
         || arachne::scope(|s| Builder::new().on_core(0).spawn_scoped(s, body).unwrap().join());
     runtime.handle().enter(run).unwrap()
+}
+
+#[inline(always)]
+pub fn second_core() -> Builder {
+    Builder::new().on_core(1)
+}
+
+pub fn named_spawns(runtime: &Runtime) -> Vec<f64> {
+    on_first_core(runtime, || hand_offs(FAST, || second_core().spawn(arrive).unwrap()))
+}
+
+#[inline(always)]
+pub fn await_signals(block: impl Fn()) {
+    while !STOP.0.load(Acquire) {
+        block();
+        arrive();
+    }
+}
+
+#[inline(always)]
+pub fn send_signals(count: usize, signal: impl Fn(), join: impl FnOnce()) -> Vec<f64> {
+    let samples = hand_offs(count, &signal);
+    STOP.0.store(true, Release);
+    signal();
+    join();
+    STOP.0.store(false, Release);
+    samples
+}
+
+pub fn signals(runtime: &Runtime) -> Vec<f64> {
+    on_first_core(runtime, || {
+        let waiter = second_core().spawn(|| await_signals(arachne::block)).unwrap();
+        let thread = waiter.thread();
+        send_signals(FAST, || thread.signal(), || waiter.join().unwrap())
+    })
 }

@@ -22,6 +22,11 @@ fn runtime_settings() {
     assert_refused(new().min_cores(100_000), "min_cores = 100000");
     assert_refused(new().stack_size(0), "stack_size = 0");
     assert_refused(new().stack_size(usize::MAX), "stack_size = 18446744073709551615");
+    assert_refused(new().priority(8), "priority = 8");
+    assert_refused(
+        new().arbiter(arachne::UseArbiter::Required).socket("/nowhere"),
+        "no arbiter answers at /nowhere",
+    );
     assert_refused(new().max_blocking_threads(0), "max_blocking_threads = 0");
     assert_refused(new().estimator(Estimator::new().load_factor(0.0)), "load_factor = 0");
     assert_eq!(new().max_cores(usize::MAX).build().unwrap().run(|| 1), 1);

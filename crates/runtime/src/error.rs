@@ -30,6 +30,8 @@ pub enum Error {
     NoCoreAvailable(Class),
     /// Threads are waiting because no more stacks can be mapped.
     StacksExhausted,
+    /// The arbiter is required, and could not be used.
+    Arbiter(Box<dyn std::error::Error + Send + Sync>),
     /// The kernel refused something that the runtime needs.
     #[non_exhaustive]
     Os {
@@ -72,12 +74,13 @@ impl fmt::Display for Error {
             Error::NoCoreAvailable(class) => write!(
                 f,
                 "no core can be had for a thread of class {class}: other such threads have all \
-                 that max_cores and the machine allow"
+                 that max_cores, the machine and the arbiter allow"
             ),
             Error::StacksExhausted => f.write_str(
                 "no more thread stacks can be mapped; the limit is vm.max_map_count, the address \
                  space (ulimit -v) or vm.overcommit_memory, and a lower stack_size may help",
             ),
+            Error::Arbiter(cause) => write!(f, "the arbiter is required, but {cause}"),
             Error::Os { action, source } => write!(f, "could not {action}: {source}"),
         }
     }

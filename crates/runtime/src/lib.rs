@@ -55,7 +55,7 @@ mod bounds;
 pub use arachne_policy as policy;
 pub use arachne_policy::Class;
 pub use error::Error;
-pub use runtime::{Handle, Metrics, Runtime, RuntimeBuilder, WorkerMetrics, run};
+pub use runtime::{Handle, Metrics, Runtime, RuntimeBuilder, UseArbiter, WorkerMetrics, run};
 pub use thread::{
     Builder, Full, JoinHandle, LocalKey, Scope, ScopedJoinHandle, Thread, ThreadId, block,
     block_timeout, current, current_core, scope, sleep, spawn, spawn_blocking, spawn_os_thread,

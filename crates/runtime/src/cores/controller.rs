@@ -1,39 +1,28 @@
-//! Tells the policy what has happened, and makes the runtime match its plan.
+//! The events that can change which cores a runtime holds. One lock puts them in order.
 
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use arachne_policy::{Class, CoreUse, Load, Planner, Sample, Tenant};
+use arachne_arbiter::Priority;
+use arachne_arbiter::internal::Session;
+use arachne_policy::{Class, Load, Planner, Sample, Tenant};
 
 use super::Embedded;
-use super::crew::{Crew, Member, Post};
-use super::publish::layout_of;
+use super::crew::{Member, Post};
+use super::link::Link;
+use super::state::{State, TIED_UP};
 use crate::Error;
 use crate::context::Home;
 use crate::primitives::lock;
-use crate::sched::{Activity, CoreControl, Scheduler, Worker, WorkerThread};
-use crate::sys::clock::{self, MICROSECOND, Nanos};
+use crate::sched::{Activity, CoreControl, Scheduler, WorkerThread};
+use crate::sys::clock::{self, MILLISECOND, Nanos};
 
-/// For the fast trigger, a core that has been in one job this long is as good as backlogged.
-const TIED_UP: Nanos = 20 * MICROSECOND;
+/// Long enough for a core to be taken from another program by force, on a busy machine.
+const ARBITER_PATIENCE: Nanos = 500 * MILLISECOND;
 
 pub(crate) struct Controller {
     scheduler: Arc<Scheduler>,
     state: Mutex<State>,
-}
-
-struct State {
-    planner: Planner,
-    source: Embedded,
-    crew: Crew,
-    /// The member that takes work while no core is open, if it is spare.
-    refuge: usize,
-    /// A backlog won no core, so none is reported again before the next sample.
-    backlog_refused: bool,
-    policy_failure_logged: bool,
-    is_stopped: bool,
-    cores_gained: u64,
-    cores_released: u64,
 }
 
 impl Controller {
@@ -42,17 +31,7 @@ impl Controller {
         planner: Planner,
         source: Embedded,
     ) -> Arc<Controller> {
-        let state = Mutex::new(State {
-            planner,
-            source,
-            crew: Crew::default(),
-            refuge: 0,
-            backlog_refused: false,
-            policy_failure_logged: false,
-            is_stopped: false,
-            cores_gained: 0,
-            cores_released: 0,
-        });
+        let state = Mutex::new(State::new(planner, source));
         let controller = Arc::new(Controller { scheduler: Arc::clone(scheduler), state });
         scheduler.control.get_or_init(|| Arc::<Controller>::downgrade(&controller) as _);
         controller
@@ -66,6 +45,27 @@ impl Controller {
         }
         state.reconcile(&self.scheduler, None);
         Ok(())
+    }
+
+    /// Hands the workers to the arbiter. If that fails, they stay with the embedded source.
+    pub(crate) fn join_arbiter(
+        &self,
+        session: Arc<Session>,
+        priority: Priority,
+    ) -> Result<(), arachne_arbiter::Error> {
+        let Some(mut state) = self.running() else { return Ok(()) };
+        let mut link = Link::new(session, priority);
+        state.crew.unpin_all(&self.scheduler.tuning.cpus.process);
+        let enrolled = link.enroll(&state.crew);
+        state.change_source(enrolled.is_ok().then_some(link), &self.scheduler);
+        enrolled
+    }
+
+    pub(super) fn leave_arbiter(&self) {
+        if let Some(mut state) = self.running() {
+            state.crew.unpin_all(&self.scheduler.tuning.cpus.process);
+            state.change_source(None, &self.scheduler);
+        }
     }
 
     fn running(&self) -> Option<MutexGuard<'_, State>> {
@@ -159,9 +159,17 @@ impl CoreControl for Controller {
                 state.crew.hire(&self.scheduler, vacant).map_err(Error::os("start a worker"))?
             }
         };
+        let State { link, crew, .. } = &mut *state;
+        if let Some(Err(error)) = link.as_mut().map(|link| link.enroll(crew)) {
+            tracing::warn!(%error, "could not enroll a worker");
+            return Err(Error::NoCoreAvailable(class));
+        }
         let tenant = state.planner.tenant_arrived(class);
         state.crew.members[member].post = Post::Dedicated(Some(tenant));
         state.reconcile(&self.scheduler, None);
+        drop(state);
+        self.await_arbiter();
+        let mut state = self.running().ok_or(Error::ShutDown)?;
         if state.crew.members[member].core.is_none() {
             state.evict(tenant, &self.scheduler);
             return Err(Error::NoCoreAvailable(class));
@@ -169,100 +177,27 @@ impl CoreControl for Controller {
         Ok((tenant, state.crew.members[member].worker().home()))
     }
 
+    fn hear_arbiter(&self) {
+        if let Some(mut state) = self.running() {
+            state.reconcile(&self.scheduler, None);
+        }
+    }
+
+    fn await_arbiter(&self) {
+        let deadline = clock::now() + ARBITER_PATIENCE;
+        while let Some(mut state) = self.running().filter(|state| state.link.is_some()) {
+            state.reconcile(&self.scheduler, None);
+            if state.link.as_ref().is_none_or(Link::is_settled) || clock::now() >= deadline {
+                return;
+            }
+            drop(state);
+            std::thread::sleep(Duration::from_micros(20));
+        }
+    }
+
     fn remove_tenant(&self, tenant: Tenant) {
         if let Some(mut state) = self.running() {
             state.evict(tenant, &self.scheduler);
-        }
-    }
-}
-
-impl State {
-    /// The report may be old by now, and a burst of short jobs is often over before it arrives.
-    fn every_open_core_has_backlog(&self) -> bool {
-        let (plan, now) = (self.planner.plan(), clock::now());
-        let open = || {
-            let is_open = |core| plan.use_of(core) == Some(CoreUse::Open);
-            self.crew
-                .members
-                .iter()
-                .filter(move |m| m.core.is_some_and(is_open))
-                .map(|m| m.worker())
-        };
-        let has_queue = |worker: &Arc<Worker>| worker.waiting() > 0 || worker.has_mail();
-        let is_tied_up = |worker: &Arc<Worker>| {
-            worker.status.activity() == Activity::Busy && worker.status.is_stuck(now, TIED_UP)
-        };
-        open().next().is_none()
-            || (open().any(has_queue)
-                && open().all(|worker| has_queue(worker) || is_tied_up(worker)))
-    }
-
-    fn evict(&mut self, tenant: Tenant, scheduler: &Scheduler) {
-        if let Some(member) = self.crew.position(Post::Dedicated(Some(tenant))) {
-            self.crew.members[member].post = Post::Dedicated(None);
-        }
-        self.planner.tenant_left(tenant);
-        self.reconcile(scheduler, None);
-    }
-
-    /// The most cores that the program could hold now.
-    fn ceiling(&self) -> usize {
-        if self.is_stopped {
-            0
-        } else {
-            self.planner.plan().max_cores().min(self.source.capacity())
-        }
-    }
-
-    /// Takes and returns cores until the request is met. The policy may change its request as it
-    /// hears of each, so the steps are bounded.
-    fn trade_cores(&mut self) {
-        for _ in 0..4 * self.planner.plan().max_cores() {
-            let plan = self.planner.plan();
-            let (held, due) = (plan.cores().len(), plan.requested().min(self.ceiling()));
-            if held < due {
-                self.cores_gained += 1;
-                self.planner.core_added(self.source.free_core(plan.cores()));
-            } else if let Some(core) = plan.next_to_release().filter(|_| held > due) {
-                self.cores_released += 1;
-                self.planner.core_removed(core);
-            } else {
-                return;
-            }
-        }
-    }
-
-    fn reconcile(&mut self, scheduler: &Scheduler, volunteer: Option<Home>) {
-        self.trade_cores();
-        if self.planner.has_failed() && !std::mem::replace(&mut self.policy_failure_logged, true) {
-            tracing::error!("the core policy panicked, and the default policy has replaced it");
-        }
-        let plan = self.planner.plan();
-        self.crew.assign(plan, volunteer, clock::now());
-        self.crew.pin(|core| self.source.pin_for(core), &scheduler.tuning.cpus);
-
-        // If every general worker has a core but none is open, a closed core is the last resort.
-        let members = &self.crew.members;
-        if !members[self.refuge].is_spare() {
-            self.refuge = members.iter().position(|member| member.is_spare()).unwrap_or(0);
-        }
-        let room = self.ceiling().saturating_sub(plan.cores().len());
-        let mut layout = layout_of(plan, &self.crew, members[self.refuge].worker().home(), room);
-        layout.scout.take_if(|_| self.backlog_refused);
-        (layout.cores_gained, layout.cores_released) = (self.cores_gained, self.cores_released);
-
-        let previous = scheduler.layout();
-        if layout == *previous {
-            return;
-        }
-        scheduler.publish(layout);
-        // A sleeper learns of a loss when it next wakes. One that gains may have work to steal.
-        let had_core = |at: usize| previous.roles.get(at).is_some_and(|role| role.core.is_some());
-        for (_, member) in
-            members.iter().enumerate().filter(|(at, m)| m.core.is_some() && !had_core(*at))
-        {
-            member.worker().mailbox.wake();
-            scheduler.wake_monitor();
         }
     }
 }

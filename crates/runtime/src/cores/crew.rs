@@ -7,7 +7,7 @@ use arachne_policy::{CoreId, CoreUse, Plan, Tenant};
 
 use crate::context::Home;
 use crate::sched::{Activity, Scheduler, Worker, WorkerThread, start_worker};
-use crate::sys::affinity::CpuMask;
+use crate::sys::affinity::{CpuMask, Tid};
 use crate::sys::clock::Nanos;
 
 /// A core changes hands only for this much more utilization, so that it does not swing.
@@ -46,6 +46,17 @@ impl Member {
         self.post == Post::General && self.core.is_none()
     }
 
+    pub(super) fn tid(&self) -> Tid {
+        self.thread.tid
+    }
+
+    /// How much it needs a core: by how busy it is, and among equals, by being the `volunteer`.
+    pub(super) fn claim(&self, volunteer: Option<Home>) -> f64 {
+        let is_running = self.worker().status.activity() == Activity::Busy;
+        let has_volunteered = Some(self.worker().home()) == volunteer;
+        self.utilization + f64::from(is_running) + 0.01 * f64::from(has_volunteered)
+    }
+
     fn take_core(&mut self, core: CoreId, now: Nanos) {
         (self.core, self.held_since) = (Some(core), now);
     }
@@ -81,8 +92,14 @@ impl Crew {
     }
 
     /// Gives each core of the plan the right kind of worker. A core for shared work goes to the
-    /// busiest coreless worker, and among equals to `volunteer`.
-    pub(super) fn assign(&mut self, plan: &Plan, volunteer: Option<Home>, now: Nanos) {
+    /// member that the arbiter has `chosen` for it, or else to the one with the best claim.
+    pub(super) fn assign(
+        &mut self,
+        plan: &Plan,
+        volunteer: Option<Home>,
+        chosen: impl Fn(CoreId) -> Option<usize>,
+        now: Nanos,
+    ) {
         let post_on = |core| match plan.use_of(core)? {
             CoreUse::Open | CoreUse::Closed => Some(Post::General),
             CoreUse::Seated(tenant) => Some(Post::Dedicated(Some(tenant))),
@@ -97,16 +114,15 @@ impl Crew {
             if self.holder_of(core).is_some() {
                 continue;
             }
-            let claim = |member: &Member| {
-                let is_running = member.worker().status.activity() == Activity::Busy;
-                let need = member.utilization + if is_running { 1.0 } else { 0.0 };
-                need + if Some(member.worker().home()) == volunteer { 0.01 } else { 0.0 }
-            };
             let post = post_on(core);
+            let members = self.members.iter_mut().enumerate().rev();
             let free =
-                self.members.iter_mut().rev().filter(|m| m.core.is_none() && Some(m.post) == post);
-            let claims = free.map(|member| (claim(member), member));
-            if let Some((_, member)) = claims.max_by(|a, b| a.0.total_cmp(&b.0)) {
+                members.filter(|(_, member)| member.core.is_none() && Some(member.post) == post);
+            let claims = free
+                .map(|(at, member)| ((chosen(core) == Some(at), member.claim(volunteer)), member));
+            if let Some((_, member)) =
+                claims.max_by(|a, b| a.0.partial_cmp(&b.0).expect("loads are numbers"))
+            {
                 member.take_core(core, now);
             }
         }
@@ -139,11 +155,19 @@ impl Crew {
                     continue;
                 }
                 member.pinned_to = cpu;
-                let mask = cpu.map_or(Ok(*shared), CpuMask::single);
+                let mask = cpu.map_or(Ok(*shared), |cpu| CpuMask::of([cpu]));
                 if let Err(error) = mask.and_then(|mask| mask.apply_to(member.thread.tid)) {
                     tracing::warn!(%error, cpu, "could not set a worker's CPU affinity");
                 }
             }
+        }
+    }
+
+    /// Frees every worker, whoever pinned it.
+    pub(super) fn unpin_all(&mut self, shared: &CpuMask) {
+        for member in &mut self.members {
+            member.pinned_to = None;
+            let _ = shared.apply_to(member.tid());
         }
     }
 

@@ -50,7 +50,9 @@ impl Monitor {
             idle_reported: false,
         };
         let builder = thread::Builder::new().name("arachne-monitor".to_owned());
-        let handle = scheduler.tuning.cpus.spawn(builder, move || monitor.run())?;
+        let cpus = Arc::clone(&scheduler.tuning.cpus);
+        let handle =
+            scheduler.tuning.cpus.spawn(builder, move || cpus.serve_as_model(|| monitor.run()))?;
         scheduler.monitor.get_or_init(|| handle.thread().clone());
         Ok(handle)
     }
@@ -127,6 +129,9 @@ impl Monitor {
     fn rescue(&self, stuck: &Role, now: Nanos) {
         let victim = &*stuck.worker;
         victim.hurry_upkeep();
+        if stuck.watch.is_some() {
+            self.controller.hear_arbiter();
+        }
         victim.timers.fire(now, &mut Vec::new());
         steal::unload_lanes(victim, &mut Vec::new());
         if !victim.has_movable_work() {

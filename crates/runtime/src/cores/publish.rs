@@ -63,6 +63,7 @@ fn role_of(member: &Member) -> Role {
         worker: Arc::clone(member.worker()),
         core: member.core,
         serves: ClassSet::default(),
+        watch: None,
         held_since: member.held_since,
         held_before: member.held_before,
     }

@@ -1,18 +1,22 @@
 //! The settings of a runtime, and starting one.
 
 use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
+use arachne_arbiter::Options;
 use arachne_policy::{DefaultPolicy, Estimator, InvalidSetting, Planner, Policy};
 
+use super::arbitration::{UseArbiter, settle_priority};
 use super::limits::{self, Given};
 use super::shutdown::Machinery;
 use super::{Handle, Runtime};
 use crate::Error;
-use crate::cores::{Controller, Embedded, Monitor};
-use crate::sched::{BlockingPool, Scheduler, Tuning, ambient};
+use crate::cores::{Controller, Embedded, Liaison, Monitor};
+use crate::sched::{BlockingPool, CoreControl, Scheduler, Tuning, ambient};
 use crate::stack::StackSize;
-use crate::sys::affinity;
+use crate::sys::affinity::{self, CpuMask, SharedCpus};
 use crate::thread::checked_stack_size;
 
 /// The settings of a new [`Runtime`].
@@ -34,6 +38,9 @@ pub struct RuntimeBuilder {
     max_blocking_threads: Option<usize>,
     blocking_keep_alive: Option<Duration>,
     policy: Option<Box<dyn Policy>>,
+    arbiter: UseArbiter,
+    arbiter_options: Options,
+    priority: Option<u8>,
 }
 
 impl RuntimeBuilder {
@@ -56,7 +63,7 @@ impl RuntimeBuilder {
     }
 
     /// Pins each worker that has a core to that CPU. It is off by default, because two programs
-    /// that pin without knowing of each other pick the same CPUs.
+    /// that pin without knowing of each other pick the same CPUs. The arbiter always pins.
     pub fn pin(self, pin: bool) -> Self {
         Self { pin, ..self }
     }
@@ -93,11 +100,41 @@ impl RuntimeBuilder {
         self.policy(DefaultPolicy::new(estimator))
     }
 
-    /// Starts the runtime. It holds its minimum of cores by the time that this returns.
+    /// Whether to get cores from the arbiter daemon. By default it is used if it answers, unless
+    /// the runtime may [`oversubscribe`](Self::oversubscribe). If it then dies, the runtime carries
+    /// on without it, and rejoins when it returns.
+    pub fn arbiter(self, arbiter: UseArbiter) -> Self {
+        Self { arbiter, ..self }
+    }
+
+    /// The arbiter's socket. The default is `ARACHNE_SOCKET`, or else that of the system's daemon
+    /// and then the user's own.
+    pub fn socket(self, path: impl Into<PathBuf>) -> Self {
+        Self { arbiter_options: self.arbiter_options.socket(path), ..self }
+    }
+
+    /// The priority of requests to the arbiter, from 0, the highest, to 7. The default is
+    /// `ARACHNE_PRIORITY`, or else 4.
+    pub fn priority(self, priority: u8) -> Self {
+        Self { priority: Some(priority), ..self }
+    }
+
+    /// Has the arbiter grant no core whose hypertwin another program has.
+    pub fn no_shared_hypertwins(self, required: bool) -> Self {
+        Self { arbiter_options: self.arbiter_options.no_shared_hypertwins(required), ..self }
+    }
+
+    /// Has the arbiter grant cores from only one NUMA node at a time.
+    pub fn one_numa_node(self, required: bool) -> Self {
+        Self { arbiter_options: self.arbiter_options.one_numa_node(required), ..self }
+    }
+
+    /// Starts the runtime. It holds its minimum of cores by the time that this returns, or as many
+    /// of them as the arbiter grants.
     ///
     /// # Errors
-    /// If a setting or environment variable is invalid, or the kernel refuses a thread or a
-    /// descriptor.
+    /// If a setting or environment variable is invalid, the kernel refuses a thread or a
+    /// descriptor, or a required arbiter does not answer.
     pub fn build(self) -> Result<Runtime, Error> {
         let min = Given::from("min_cores", self.min_cores, "ARACHNE_MIN_CORES")?;
         let max = Given::from("max_cores", self.max_cores, "ARACHNE_MAX_CORES")?;
@@ -108,27 +145,64 @@ impl RuntimeBuilder {
                 InvalidSetting::new("max_blocking_threads", 0, "it must be at least 1").into()
             );
         }
-        let cpus = ambient::process_cpus().map_err(Error::os("read the CPU affinity mask"))?;
+        let priority = settle_priority(self.priority)?;
+        let arbiter = match self.arbiter {
+            UseArbiter::IfRunning if self.oversubscribe => UseArbiter::Never,
+            chosen => chosen,
+        };
+        let mut cpus =
+            ambient::shared_cpus().map_err(Error::os("read the CPU affinity mask"))?.process;
+        let session = arbiter.connect(&self.arbiter_options, &cpus)?;
+        if let Some(session) = &session {
+            // Isolation may have narrowed the mask that was read.
+            cpus = CpuMask::of(session.allowed().iter())
+                .map_err(Error::os("use the arbiter's CPUs"))?;
+        }
         let source = Embedded::new(&cpus, self.pin, self.oversubscribe);
+        let cpus = Arc::new(SharedCpus::new(cpus));
         let (min, max) = limits::settle(min, max, source.cpu_count(), source.capacity())?;
         let policy = self.policy.unwrap_or_else(|| Box::new(DefaultPolicy::default()));
         let planner = Planner::start(policy, min, max)?;
 
         let keep_alive = self.blocking_keep_alive.unwrap_or(Duration::from_secs(2));
         let has_hypertwins = affinity::has_hypertwins();
-        let tuning = Tuning { stack_size, idle_spin: self.idle_spin, cpus, has_hypertwins };
-        let scheduler =
-            Scheduler::new(tuning, BlockingPool::new(blocking_threads, keep_alive, cpus));
+        let tuning = Tuning {
+            stack_size,
+            idle_spin: self.idle_spin,
+            cpus: Arc::clone(&cpus),
+            has_hypertwins,
+        };
+        let scheduler = Scheduler::new(
+            tuning,
+            BlockingPool::new(blocking_threads, keep_alive, Arc::clone(&cpus)),
+        );
         let controller = Controller::new(&scheduler, planner, source);
 
         // From here on, a failure drops the runtime, which stops whatever has started.
         let mut runtime =
             Runtime { handle: Handle { scheduler: scheduler.clone() }, machinery: None };
-        let machinery =
-            runtime.machinery.insert(Machinery { scheduler, controller, monitor: None });
+        let machinery = runtime.machinery.insert(Machinery {
+            scheduler,
+            controller,
+            monitor: None,
+            liaison: None,
+        });
         machinery.controller.start()?;
         let monitor = Monitor::start(&machinery.scheduler, &machinery.controller);
         machinery.monitor = Some(monitor.map_err(Error::os("start the monitor"))?);
+        if let Some(session) = session {
+            let controller = Arc::clone(&machinery.controller);
+            let liaison = Liaison::start(
+                controller,
+                Arc::clone(&session),
+                self.arbiter_options,
+                priority,
+                &cpus,
+            );
+            machinery.liaison = Some(liaison.map_err(Error::os("watch the arbiter"))?);
+            arbiter.tolerate(machinery.controller.join_arbiter(session, priority))?;
+            machinery.controller.await_arbiter();
+        }
         Ok(runtime)
     }
 }

@@ -7,11 +7,11 @@ use arachne_policy::InvalidSetting;
 /// Each core may need two workers, and a process can have 8,192.
 const MOST_CORES: usize = 2048;
 
-/// A number of cores, and the setting or variable that gave it.
+/// A number, and the setting or variable that gave it.
 #[derive(Clone, Copy)]
 pub(super) struct Given {
     name: &'static str,
-    value: usize,
+    pub(super) value: usize,
 }
 
 impl Given {
@@ -38,7 +38,7 @@ impl Given {
         }
     }
 
-    fn invalid(self, reason: String) -> InvalidSetting {
+    pub(super) fn invalid(self, reason: String) -> InvalidSetting {
         InvalidSetting::new(self.name, self.value, reason)
     }
 }

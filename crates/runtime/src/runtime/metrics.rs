@@ -16,6 +16,7 @@ use crate::sys::clock::{self, Nanos};
 #[derive(Clone, Debug)]
 pub struct Metrics {
     cores: usize,
+    has_arbiter: bool,
     cores_gained: u64,
     cores_released: u64,
     spawned: u64,
@@ -30,6 +31,7 @@ impl Metrics {
         let (spawned, finished) = scheduler.totals();
         Metrics {
             cores: layout.cores.len(),
+            has_arbiter: layout.has_arbiter,
             cores_gained: layout.cores_gained,
             cores_released: layout.cores_released,
             spawned,
@@ -42,6 +44,11 @@ impl Metrics {
     /// The cores held now.
     pub fn cores(&self) -> usize {
         self.cores
+    }
+
+    /// Whether the cores come from the arbiter now.
+    pub fn has_arbiter(&self) -> bool {
+        self.has_arbiter
     }
 
     /// How many times a core has been gained.

@@ -1,5 +1,6 @@
 //! A runtime's life: building it, using it from outside, and shutting it down.
 
+mod arbitration;
 mod builder;
 mod handle;
 mod limits;
@@ -9,6 +10,7 @@ mod shutdown;
 use std::fmt;
 use std::time::Duration;
 
+pub use arbitration::UseArbiter;
 pub use builder::RuntimeBuilder;
 pub use handle::Handle;
 pub use metrics::{Metrics, WorkerMetrics};

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use crate::context::{self, Woken};
-use crate::cores::Controller;
+use crate::cores::{Controller, Liaison};
 use crate::sched::{Layout, Mailbox, Phase, Scheduler, ambient, steal, wake};
 use crate::sys::clock::{self, MILLISECOND, Nanos};
 
@@ -19,6 +19,7 @@ pub(super) struct Machinery {
     pub(super) scheduler: Arc<Scheduler>,
     pub(super) controller: Arc<Controller>,
     pub(super) monitor: Option<thread::JoinHandle<()>>,
+    pub(super) liaison: Option<Liaison>,
 }
 
 /// What to wait for, and at most how long.
@@ -39,7 +40,7 @@ impl Machinery {
         }
         // The caller is some of the work that there is to wait for.
         let builder = thread::Builder::new().name("arachne-shutdown".to_owned());
-        let cpus = self.scheduler.tuning.cpus;
+        let cpus = Arc::clone(&self.scheduler.tuning.cpus);
         if let Err(error) = cpus.spawn(builder, move || self.wait_and_stop(patience)) {
             tracing::error!(%error, "could not start a thread to shut the runtime down");
         }
@@ -52,6 +53,7 @@ impl Machinery {
         self.wait(patience, deadline);
 
         let workers = self.controller.stop();
+        self.liaison.take().into_iter().for_each(Liaison::dismiss);
         self.scheduler.enter(Phase::Stopped);
         workers.iter().for_each(|thread| thread.worker.mailbox.wake());
         if let Some(monitor) = self.monitor.take() {

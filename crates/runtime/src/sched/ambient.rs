@@ -10,7 +10,7 @@ use crossbeam_utils::CachePadded;
 use super::Scheduler;
 use super::this_worker::with_local;
 use crate::context::current;
-use crate::sys::affinity::CpuMask;
+use crate::sys::affinity::{CpuMask, SharedCpus};
 
 /// Its address is the key of a context-local. A thread-local would leak to other threads across a
 /// switch.
@@ -71,9 +71,12 @@ pub(crate) fn of_worker() -> Option<Arc<Scheduler>> {
     with_local(|local| local.map(|local| Arc::clone(&local.scheduler)))
 }
 
-/// The caller's affinity, or on a worker, what it was before the worker was pinned.
-pub(crate) fn process_cpus() -> io::Result<CpuMask> {
-    of_worker().map_or_else(CpuMask::of_current_thread, |scheduler| Ok(scheduler.tuning.cpus))
+/// The CPUs that the caller may use, leaving aside any pin that it has as a worker.
+pub(crate) fn shared_cpus() -> io::Result<Arc<SharedCpus>> {
+    match of_worker() {
+        Some(scheduler) => Ok(Arc::clone(&scheduler.tuning.cpus)),
+        None => Ok(Arc::new(SharedCpus::new(CpuMask::of_current_thread()?))),
+    }
 }
 
 /// The core that the caller's worker holds.

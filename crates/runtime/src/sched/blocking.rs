@@ -9,14 +9,14 @@ use std::{mem, thread};
 use super::wake::conclude;
 use crate::context::{Runnable, Unstarted};
 use crate::primitives::lock;
-use crate::sys::affinity::CpuMask;
+use crate::sys::affinity::SharedCpus;
 
 pub(crate) struct BlockingPool {
     state: Mutex<State>,
     work_arrived: Condvar,
     max_threads: usize,
     keep_alive: Duration,
-    cpus: CpuMask,
+    cpus: Arc<SharedCpus>,
 }
 
 #[derive(Default)]
@@ -32,7 +32,7 @@ impl BlockingPool {
     pub(crate) fn new(
         max_threads: usize,
         keep_alive: Duration,
-        cpus: CpuMask,
+        cpus: Arc<SharedCpus>,
     ) -> Arc<BlockingPool> {
         let (state, work_arrived) = Default::default();
         Arc::new(BlockingPool { state, work_arrived, max_threads, keep_alive, cpus })

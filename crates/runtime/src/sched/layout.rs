@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use arachne_arbiter::internal::Watch;
 use arachne_policy::{Class, CoreId};
 
 use super::Worker;
@@ -20,6 +21,7 @@ pub(crate) struct Layout {
     pub(crate) low_priority: ClassSet,
     /// The coreless worker to wake for a backlog, if that could win the program a core.
     pub(crate) scout: Option<Home>,
+    pub(crate) has_arbiter: bool,
     pub(crate) cores_gained: u64,
     pub(crate) cores_released: u64,
 }
@@ -30,6 +32,8 @@ pub(crate) struct Role {
     pub(crate) core: Option<CoreId>,
     /// The classes whose movable work belongs here.
     pub(crate) serves: ClassSet,
+    /// Where the arbiter, if there is one, says that it has orders for this worker's core.
+    pub(crate) watch: Option<Watch>,
     /// When it got its core, and how long it had held cores before that.
     pub(crate) held_since: Nanos,
     pub(crate) held_before: Nanos,

@@ -4,6 +4,7 @@
 //! never freed: a later runtime reuses them.
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -89,6 +90,11 @@ impl Mailbox {
         if self.sleep.nudge() == Nudge::Ring {
             self.ring();
         }
+    }
+
+    /// Has the worker's sleep end when `socket` has data, in place of any earlier socket.
+    pub(crate) fn also_wake_on(&self, socket: OwnedFd) -> io::Result<()> {
+        lock(&self.doorbell).as_ref().map_or(Ok(()), |poller| poller.also_wake_on(socket))
     }
 
     #[cold]

@@ -15,7 +15,7 @@ use crate::Error;
 use crate::context::Home;
 use crate::handoff::{Nudge, SleepState};
 use crate::stack::{StackPool, StackSize};
-use crate::sys::affinity::CpuMask;
+use crate::sys::affinity::SharedCpus;
 use crate::sys::clock::{MICROSECOND, Nanos};
 
 /// This much movable work waiting on one worker is worth waking another for.
@@ -30,6 +30,10 @@ pub(crate) trait CoreControl: Send + Sync {
     /// Finds a core, and an empty worker on it, for a thread of a dedicated class.
     fn admit_tenant(&self, class: Class) -> Result<(Tenant, Home), Error>;
     fn remove_tenant(&self, tenant: Tenant);
+    /// Carries out the arbiter's orders.
+    fn hear_arbiter(&self);
+    /// Waits briefly until the arbiter, if there is one, has answered all that was asked of it.
+    fn await_arbiter(&self);
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,8 +50,7 @@ pub(crate) struct Tuning {
     pub(crate) stack_size: StackSize,
     /// `None` adapts it to the load.
     pub(crate) idle_spin: Option<Duration>,
-    /// The process's CPUs, as they were before anything was pinned.
-    pub(crate) cpus: CpuMask,
+    pub(crate) cpus: Arc<SharedCpus>,
     pub(crate) has_hypertwins: bool,
 }
 

@@ -160,8 +160,12 @@ fn find_berth(
         (true, _) if scheduler.is_short_of_stacks() => return Err(Error::StacksExhausted.into()),
         (true, _) => {}
     }
-    if wish.core.is_some() && !scheduler.read_layout().has_open_core() {
-        scheduler.report_backlog(None);
+    if wish.core.is_some()
+        && !scheduler.read_layout().has_open_core()
+        && let Some(control) = scheduler.control()
+    {
+        control.report_backlog(None);
+        control.await_arbiter();
     }
     let shared = choose_from_outside(&scheduler, &scheduler.read_layout(), wish)?;
     let (home, berth) = match shared {

@@ -1,10 +1,13 @@
 //! Which CPUs a kernel thread may run on.
 
 use std::os::unix::thread::JoinHandleExt;
+use std::sync::Mutex;
 use std::{fs, io, thread};
 
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
+
+use crate::primitives::lock;
 
 /// A kernel thread of this process.
 #[derive(Clone, Copy, Debug)]
@@ -13,6 +16,10 @@ pub(crate) struct Tid(Pid);
 impl Tid {
     pub(crate) fn current() -> Tid {
         Tid(nix::unistd::gettid())
+    }
+
+    pub(crate) fn number(self) -> i32 {
+        self.0.as_raw()
     }
 }
 
@@ -24,9 +31,9 @@ impl CpuMask {
         Ok(CpuMask(sched_getaffinity(Pid::from_raw(0))?))
     }
 
-    pub(crate) fn single(cpu: usize) -> io::Result<CpuMask> {
+    pub(crate) fn of(cpus: impl IntoIterator<Item = usize>) -> io::Result<CpuMask> {
         let mut set = CpuSet::new();
-        set.set(cpu)?;
+        cpus.into_iter().try_for_each(|cpu| set.set(cpu))?;
         Ok(CpuMask(set))
     }
 
@@ -39,7 +46,7 @@ impl CpuMask {
     }
 
     /// Starts a kernel thread on these CPUs. A plain spawn would inherit the caller's pin.
-    pub(crate) fn spawn<T: Send + 'static>(
+    fn spawn<T: Send + 'static>(
         self,
         builder: thread::Builder,
         main: impl FnOnce() -> T + Send + 'static,
@@ -59,6 +66,36 @@ impl CpuMask {
         };
         drop(placed);
         Ok(handle)
+    }
+}
+
+/// Where a runtime's threads run when they have no core.
+pub(crate) struct SharedCpus {
+    /// The process's CPUs, as they were before anything was pinned.
+    pub(crate) process: CpuMask,
+    /// A thread that is never pinned. An isolating arbiter keeps it off the granted cores.
+    model: Mutex<Option<Tid>>,
+}
+
+impl SharedCpus {
+    pub(crate) fn new(process: CpuMask) -> SharedCpus {
+        SharedCpus { process, model: Mutex::new(None) }
+    }
+
+    /// New threads get the calling thread's CPUs for as long as `body` runs.
+    pub(crate) fn serve_as_model(&self, body: impl FnOnce()) {
+        *lock(&self.model) = Some(Tid::current());
+        body();
+        *lock(&self.model) = None;
+    }
+
+    pub(crate) fn spawn<T: Send + 'static>(
+        &self,
+        builder: thread::Builder,
+        main: impl FnOnce() -> T + Send + 'static,
+    ) -> io::Result<thread::JoinHandle<T>> {
+        let models = lock(&self.model).and_then(|model| sched_getaffinity(model.0).ok());
+        models.map_or(self.process, CpuMask).spawn(builder, main)
     }
 }
 

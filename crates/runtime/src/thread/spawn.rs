@@ -154,7 +154,8 @@ where
     JoinHandle(Claim::new(joiner))
 }
 
-/// Starts a plain OS thread that may run on all of the process's CPUs.
+/// Starts a plain OS thread that may run on all of the process's CPUs, or under an isolating arbiter,
+/// on all the shared ones.
 ///
 /// One started with `std::thread::spawn` inherits its parent's affinity, which on a pinned worker
 /// is a single CPU.
@@ -169,5 +170,5 @@ where
     F: FnOnce() -> T + Send + 'static,
     T: Send + 'static,
 {
-    ambient::process_cpus()?.spawn(builder, f)
+    ambient::shared_cpus()?.spawn(builder, f)
 }

@@ -4,6 +4,7 @@ use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use arachne_arbiter::internal::Watch;
 use arachne_policy::Class;
 
 use super::Loop;
@@ -23,6 +24,7 @@ pub(super) struct Duty {
     /// The program has no open core and could get one, so any normal work here should ask.
     asks_for_core: bool,
     has_helpers: bool,
+    watch: Option<Watch>,
     /// Some worker waits for a stack, so this one keeps none that it is not using.
     pub(super) is_short_of_stacks: bool,
     /// The workers whose movable work could all run here. The monitor looks after the rest.
@@ -124,6 +126,7 @@ impl Loop<'_> {
     pub(super) fn has_orders(&self) -> bool {
         self.scheduler.layout_version() != self.duty.layout_version
             || self.worker.summoned.load(Relaxed)
+            || self.duty.watch.as_ref().is_some_and(Watch::has_news)
             || !self.local().undeliverable.is_empty()
     }
 
@@ -133,6 +136,10 @@ impl Loop<'_> {
             self.scheduler.report_backlog(Some(self.home));
         }
         self.follow_layout();
+        if self.duty.watch.as_mut().is_some_and(Watch::take_news) {
+            self.scheduler.control().inspect(|control| control.hear_arbiter());
+            self.follow_layout();
+        }
         self.cancel_undeliverable();
         if self.duty.is_short_of_stacks {
             self.share_stacks();
@@ -145,6 +152,7 @@ impl Loop<'_> {
         local.refresh_layout();
         let layout = &local.layout;
         let has_core = layout.role(self.home).is_some_and(|role| role.core.is_some());
+        let watch = layout.role(self.home).and_then(|role| role.watch.as_ref());
         let victims = layout.roles.iter().filter(|role| {
             role.worker.home() != self.home
                 && !role.serves.is_empty()
@@ -155,6 +163,13 @@ impl Loop<'_> {
             serves: local.serves(),
             low_priority: layout.low_priority,
             has_core,
+            // The same watch remembers what it has seen.
+            watch: self
+                .duty
+                .watch
+                .take()
+                .filter(|old| Some(old) == watch)
+                .or_else(|| watch.cloned()),
             is_short_of_stacks: self.scheduler.is_short_of_stacks(),
             asks_for_core: !has_core && layout.scout.is_some() && !layout.has_open_core(),
             has_helpers: layout.roles.len() > 1,

@@ -1,0 +1,137 @@
+//! Finding the daemon, and talking on its socket.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr, sockopt};
+use nix::sys::time::TimeVal;
+use nix::unistd::geteuid;
+
+use crate::protocol::{Answer, MAX_MESSAGE, Question};
+use crate::{Error, paths, sys};
+
+/// A daemon that is stopped or swamped holds a client up for no longer than this.
+const PATIENCE: TimeVal = TimeVal::new(2, 0);
+
+/// Where to connect, and which cores are acceptable.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Options {
+    socket: Option<PathBuf>,
+    pub(super) no_shared_hypertwins: bool,
+    pub(super) one_numa_node: bool,
+}
+
+impl Options {
+    /// The default socket, and no constraints.
+    pub fn new() -> Options {
+        Options::default()
+    }
+
+    /// The daemon's socket. The default is `ARACHNE_SOCKET`, or else the system's daemon and then
+    /// the user's own.
+    pub fn socket(self, path: impl Into<PathBuf>) -> Options {
+        Options { socket: Some(path.into()), ..self }
+    }
+
+    /// Accepts no core whose hypertwin another client has, or which is not managed.
+    pub fn no_shared_hypertwins(self, no_shared_hypertwins: bool) -> Options {
+        Options { no_shared_hypertwins, ..self }
+    }
+
+    /// Accepts cores from only one NUMA node at a time.
+    pub fn one_numa_node(self, one_numa_node: bool) -> Options {
+        Options { one_numa_node, ..self }
+    }
+
+    pub(crate) fn sockets(&self) -> Vec<PathBuf> {
+        self.socket.clone().map_or_else(paths::default_sockets, |socket| vec![socket])
+    }
+}
+
+/// A connection to a daemon that this user can trust.
+pub(crate) struct Channel {
+    pub(super) socket: OwnedFd,
+    path: PathBuf,
+}
+
+impl Channel {
+    pub(crate) fn open(options: &Options) -> Result<Channel, Error> {
+        let mut channel = Err(Error::Disconnected);
+        for path in options.sockets() {
+            channel = channel.or_else(|_| Channel::open_at(&path));
+        }
+        channel
+    }
+
+    fn open_at(path: &Path) -> Result<Channel, Error> {
+        let connect = || {
+            let socket = socket::socket(
+                AddressFamily::Unix,
+                SockType::SeqPacket,
+                SockFlag::SOCK_CLOEXEC,
+                None,
+            )?;
+            socket::setsockopt(&socket, sockopt::SendTimeout, &PATIENCE)?;
+            socket::setsockopt(&socket, sockopt::ReceiveTimeout, &PATIENCE)?;
+            socket::connect(socket.as_raw_fd(), &UnixAddr::new(path)?)?;
+            Ok((socket::getsockopt(&socket, sockopt::PeerCredentials)?.uid(), socket))
+        };
+        match uninterrupted(connect) {
+            Ok((uid, socket)) if uid == 0 || uid == geteuid().as_raw() => {
+                Ok(Channel { socket, path: path.to_owned() })
+            }
+            Ok((uid, _)) => Err(Error::Untrusted(uid)),
+            Err(source) => Err(Error::Unreachable { socket: path.to_owned(), source }),
+        }
+    }
+
+    pub(super) fn tell(&self, question: &Question) -> io::Result<()> {
+        sys::send(&self.socket, &question.encode(), &[])
+    }
+
+    pub(crate) fn ask(&self, question: &Question) -> Result<(Answer, Vec<OwnedFd>), Error> {
+        // A daemon that has closed the connection may have left its reason.
+        let _ = self.tell(question);
+        self.listen()
+    }
+
+    pub(crate) fn listen(&self) -> Result<(Answer, Vec<OwnedFd>), Error> {
+        let mut buffer = vec![0; MAX_MESSAGE];
+        let mut receive =
+            || uninterrupted(|| sys::receive_with_files(self.socket.as_fd(), &mut buffer));
+        // A reset is reported once, ahead of messages that are still queued.
+        let received = receive().or_else(|error| {
+            if error.kind() == io::ErrorKind::ConnectionReset { receive() } else { Err(error) }
+        });
+        match received.map(|(length, files)| (Answer::decode(&buffer[..length]), files)) {
+            Ok((Some(Answer::Refusal(reason)), _)) => Err(Error::Refused(reason)),
+            Ok((Some(answer), files)) => Ok((answer, files)),
+            Ok((None, _)) => Err(Error::Disconnected),
+            Err(error) => {
+                // An answer that came late would be taken for the next one.
+                self.close();
+                let source = if error.kind() == io::ErrorKind::WouldBlock {
+                    io::ErrorKind::TimedOut.into()
+                } else {
+                    error
+                };
+                Err(Error::Unreachable { socket: self.path.clone(), source })
+            }
+        }
+    }
+
+    pub(super) fn close(&self) {
+        let _ = socket::shutdown(self.socket.as_raw_fd(), socket::Shutdown::Both);
+    }
+}
+
+fn uninterrupted<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    loop {
+        match call() {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            result => return result,
+        }
+    }
+}

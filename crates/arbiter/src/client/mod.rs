@@ -1,0 +1,13 @@
+//! The client's side: a connection, and on top of it, an interface for plain OS threads.
+
+mod connect;
+mod rendezvous;
+mod session;
+mod threads;
+
+#[cfg(feature = "daemon")]
+pub(crate) use connect::Channel;
+pub use connect::Options;
+pub use rendezvous::Rendezvous;
+pub use session::{Grant, Session, Watch};
+pub use threads::{Client, Core, CoreThread};

@@ -1,0 +1,102 @@
+//! Sleeping until a daemon goes, and until one comes back.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
+
+use super::{Options, Session};
+use crate::CpuList;
+
+/// Only if the kernel will not watch the socket's directory.
+const BETWEEN_TRIES_MS: u16 = 1000;
+
+/// Waits that another thread can cancel.
+pub struct Rendezvous {
+    cancelled: EventFd,
+}
+
+impl Rendezvous {
+    /// One that has not been cancelled.
+    pub fn new() -> io::Result<Rendezvous> {
+        Ok(Rendezvous { cancelled: EventFd::from_flags(EfdFlags::EFD_CLOEXEC)? })
+    }
+
+    /// Ends the current wait, and every later one.
+    pub fn cancel(&self) {
+        let _ = self.cancelled.write(1);
+    }
+
+    /// Sleeps until the connection ends. Returns false if cancelled.
+    pub fn await_loss(&self, session: &Session) -> bool {
+        // A hang-up is reported whatever is asked for, and an answer must not be taken for one.
+        self.wait(Some((session.socket(), PollFlags::empty())), PollTimeout::NONE)
+    }
+
+    /// Sleeps until a daemon accepts a connection. Returns `None` if cancelled.
+    pub fn await_daemon(&self, options: &Options, allowed: CpuList) -> Option<Session> {
+        let (sockets, changes) =
+            (options.sockets(), Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).ok());
+        loop {
+            // The watch comes before the attempt, so that a daemon cannot slip in between.
+            let watching = changes
+                .as_ref()
+                .filter(|changes| sockets.iter().all(|socket| watch_for(socket, changes)));
+            if let Ok(session) = Session::connect(options, allowed) {
+                return Some(session);
+            }
+            let timeout = watching.map_or(BETWEEN_TRIES_MS.into(), |_| PollTimeout::NONE);
+            loop {
+                if !self.wait(watching.map(|changes| (changes.as_fd(), PollFlags::POLLIN)), timeout)
+                {
+                    return None;
+                }
+                if watching.is_none_or(|changes| concerns(&sockets, changes)) {
+                    break;
+                }
+            }
+        }
+    }
+
+    fn wait(&self, other: Option<(BorrowedFd<'_>, PollFlags)>, timeout: PollTimeout) -> bool {
+        let files = [(self.cancelled.as_fd(), PollFlags::POLLIN)].into_iter().chain(other);
+        let mut files: Vec<_> = files.map(|(file, events)| PollFd::new(file, events)).collect();
+        while poll(&mut files, timeout).is_err() {}
+        files[0].any() == Some(false)
+    }
+}
+
+/// Watches the nearest directory above `socket` that exists. The daemon sets the socket's mode
+/// once it is listening, so that is the last event.
+fn watch_for(socket: &Path, changes: &Inotify) -> bool {
+    let events = AddWatchFlags::IN_CREATE
+        | AddWatchFlags::IN_ATTRIB
+        | AddWatchFlags::IN_MOVED_TO
+        | AddWatchFlags::IN_DELETE_SELF
+        | AddWatchFlags::IN_MOVE_SELF;
+    let Ok(socket) = std::path::absolute(socket) else { return false };
+    let directories: Vec<_> = socket.ancestors().skip(1).collect();
+    let Some(nearest) =
+        directories.iter().position(|&directory| changes.add_watch(directory, events).is_ok())
+    else {
+        return false;
+    };
+    // A directory below may have been made just before the watch began.
+    directories[..nearest]
+        .iter()
+        .rev()
+        .for_each(|&directory| _ = changes.add_watch(directory, events));
+    true
+}
+
+/// Reads the pending events, and says whether any is about a part of a socket's path.
+fn concerns(sockets: &[std::path::PathBuf], changes: &Inotify) -> bool {
+    let is_part = |name: &std::ffi::OsStr| {
+        sockets.iter().any(|socket| socket.iter().any(|part| part == name))
+    };
+    let events = changes.read_events().unwrap_or_default();
+    events.iter().any(|event| event.name.as_deref().is_none_or(is_part))
+}

@@ -1,0 +1,204 @@
+//! One connection, at the level of the protocol.
+//!
+//! Changes are written to the page, and the daemon reads them at the next [`Session::ring`].
+
+use std::collections::BTreeSet;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::connect::{Channel, Options};
+use crate::protocol::{Answer, Hello, Page, Question, Reply, Slot};
+use crate::{CpuList, Error, Priority};
+
+/// A connection to the daemon.
+pub struct Session {
+    channel: Channel,
+    page: Arc<Page>,
+    doorbell: OwnedFd,
+    grantable: CpuList,
+    allowed: CpuList,
+    /// The slots in use. The lock also keeps questions and their answers in step.
+    slots: Mutex<BTreeSet<Slot>>,
+}
+
+/// A core that the client has not released.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grant {
+    /// The CPU.
+    pub cpu: usize,
+    /// The thread that is pinned there.
+    pub holder: Option<Slot>,
+    /// Whether the daemon wants it back.
+    pub must_release: bool,
+    serial: u32,
+}
+
+impl Grant {
+    /// Whether the two are one grant, read at different times.
+    pub fn is_same(&self, other: &Grant) -> bool {
+        (self.cpu, self.serial) == (other.cpu, other.serial)
+    }
+}
+
+impl Session {
+    /// Connects on behalf of a process that may use the `allowed` CPUs.
+    pub fn connect(options: &Options, allowed: CpuList) -> Result<Session, Error> {
+        let channel = Channel::open(options)?;
+        let Options { no_shared_hypertwins, one_numa_node, .. } = *options;
+        let (answer, files) = channel.ask(&Question::Hello(Hello {
+            no_shared_hypertwins,
+            one_numa_node,
+            allowed,
+        }))?;
+        let (Answer::Welcome { grantable, allowed }, Ok([page, doorbell])) =
+            (answer, <[_; 2]>::try_from(files))
+        else {
+            return Err(Error::Disconnected);
+        };
+        let page = Arc::new(Page::open(page.as_fd())?);
+        Ok(Session { channel, page, doorbell, grantable, allowed, slots: Mutex::default() })
+    }
+
+    /// The CPUs that could be granted.
+    pub fn grantable(&self) -> CpuList {
+        self.grantable
+    }
+
+    /// Where the process's threads may run once the daemon has gone.
+    pub fn allowed(&self) -> CpuList {
+        self.allowed
+    }
+
+    /// Lets the daemon pin a thread. Returns its slot, and the socket on which it is woken.
+    pub fn enroll(&self, thread: i32) -> Result<(Slot, OwnedFd), Error> {
+        let mut slots = self.slots.lock().unwrap_or_else(PoisonError::into_inner);
+        let slot = (0..).map_while(Slot::new).find(|slot| !slots.contains(slot));
+        let slot = slot.ok_or_else(|| {
+            Error::Refused(format!("a client can enroll {} threads", Slot::LIMIT))
+        })?;
+        let (answer, mut files) = self.channel.ask(&Question::Enroll { slot, thread })?;
+        let wake_ups =
+            files.pop().filter(|_| answer == Answer::Enrolled).ok_or(Error::Disconnected)?;
+        slots.insert(slot);
+        Ok((slot, wake_ups))
+    }
+
+    pub(super) fn leave(&self, slot: Slot) {
+        let mut slots = self.slots.lock().unwrap_or_else(PoisonError::into_inner);
+        self.set_rank(slot, 0);
+        if self.channel.tell(&Question::Leave { slot }).is_ok() {
+            slots.remove(&slot);
+        }
+    }
+
+    /// Returns whether that is a change.
+    pub fn set_requests(&self, cores: [usize; Priority::COUNT]) -> bool {
+        let is_change = self.page.requests() != cores;
+        self.page.set_requests(cores);
+        is_change
+    }
+
+    /// The free thread with the highest rank gets the next core. One with rank zero gets none.
+    pub fn set_rank(&self, slot: Slot, rank: u32) {
+        self.page.set_rank(slot, rank);
+    }
+
+    /// The cores held, and those that the daemon wants back.
+    pub fn grants(&self) -> impl Iterator<Item = Grant> {
+        self.grantable.iter().filter_map(|cpu| self.grant_of(cpu))
+    }
+
+    #[inline]
+    pub(super) fn grant_of(&self, cpu: usize) -> Option<Grant> {
+        let order = self.page.order(cpu)?;
+        let is_released = self
+            .page
+            .reply(cpu)
+            .is_some_and(|reply| reply.serial == order.serial && reply.is_released);
+        (!is_released).then_some(Grant {
+            cpu,
+            holder: order.slot,
+            must_release: order.must_release,
+            serial: order.serial,
+        })
+    }
+
+    #[inline]
+    pub(super) fn must_release(&self, grant: &Grant) -> bool {
+        self.page
+            .order(grant.cpu)
+            .is_none_or(|order| order.serial != grant.serial || order.must_release)
+    }
+
+    /// Asks for another thread, or none, on a core. Returns whether that is a change.
+    pub fn hand_over(&self, grant: &Grant, slot: Option<Slot>) -> bool {
+        let earlier = self.page.reply(grant.cpu).filter(|reply| reply.serial == grant.serial);
+        self.page.set_reply(grant.cpu, Reply { serial: grant.serial, slot, is_released: false });
+        earlier.map_or(grant.holder, |reply| reply.slot) != slot
+    }
+
+    /// Gives a core back. It does nothing if the core has been taken and granted anew.
+    pub fn release(&self, grant: &Grant) {
+        if self.page.order(grant.cpu).is_some_and(|order| order.serial == grant.serial) {
+            self.page.set_reply(
+                grant.cpu,
+                Reply { serial: grant.serial, slot: None, is_released: true },
+            );
+        }
+    }
+
+    /// Has the daemon read the page.
+    pub fn ring(&self) {
+        self.page.ask();
+        // The counter cannot fill, and if the daemon has gone, the socket says so.
+        let _ = nix::unistd::write(&self.doorbell, &1u64.to_ne_bytes());
+    }
+
+    /// How many cores the daemon means this client to have, once it has acted on the last ring.
+    pub fn allotment(&self) -> Option<usize> {
+        let (answered, allotted) = self.page.answered();
+        (answered == self.page.asked()).then_some(allotted)
+    }
+
+    /// A way to check cheaply for orders that concern one thread.
+    pub fn watch(&self, slot: Slot) -> Watch {
+        Watch { page: Arc::clone(&self.page), slot, seen: 0 }
+    }
+
+    /// Disconnects, even if a forked child has the socket too.
+    pub fn close(&self) {
+        self.channel.close();
+    }
+
+    pub(super) fn socket(&self) -> BorrowedFd<'_> {
+        self.channel.socket.as_fd()
+    }
+}
+
+/// One thread's view of whether the daemon has something for it.
+#[derive(Clone)]
+pub struct Watch {
+    page: Arc<Page>,
+    slot: Slot,
+    seen: u64,
+}
+
+impl Watch {
+    /// One load from the page.
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        self.page.news(self.slot) != self.seen
+    }
+
+    /// As [`has_news`](Self::has_news), and marks it as seen. Read the grants afterwards.
+    pub fn take_news(&mut self) -> bool {
+        let edition = self.page.news(self.slot);
+        std::mem::replace(&mut self.seen, edition) != edition
+    }
+}
+
+impl PartialEq for Watch {
+    fn eq(&self, other: &Watch) -> bool {
+        Arc::ptr_eq(&self.page, &other.page) && self.slot == other.slot
+    }
+}

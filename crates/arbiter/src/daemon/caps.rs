@@ -1,0 +1,96 @@
+//! The operator's limits on users.
+
+use std::str::FromStr;
+
+use nix::unistd::User;
+
+use crate::Priority;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Limits {
+    /// Requests above this priority are made at it instead.
+    pub(super) priority: Priority,
+    pub(super) cores: usize,
+}
+
+impl Limits {
+    pub(super) const NONE: Limits = Limits { priority: Priority::HIGHEST, cores: usize::MAX };
+}
+
+/// `USER:priority=P,cores=N`, with either limit left out at will.
+#[derive(Clone, Debug)]
+pub(super) struct Cap {
+    /// `None` for `*`.
+    user: Option<u32>,
+    limits: Limits,
+}
+
+impl FromStr for Cap {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Cap, String> {
+        let (user, settings) = text.split_once(':').ok_or("expected USER:priority=P,cores=N")?;
+        let user = match user.trim() {
+            "*" => None,
+            name => {
+                let by_name = || Some(User::from_name(name).ok()??.uid.as_raw());
+                Some(
+                    name.parse()
+                        .ok()
+                        .or_else(by_name)
+                        .ok_or(format!("there is no user {name:?}"))?,
+                )
+            }
+        };
+        let mut limits = Limits::NONE;
+        for setting in settings.split(',') {
+            match setting.split_once('=').map(|(key, value)| (key.trim(), value.trim())) {
+                Some(("priority", value)) => {
+                    let priority = value.parse().ok().and_then(Priority::new);
+                    limits.priority =
+                        priority.ok_or(format!("priority {value:?} is not from 0 to 7"))?;
+                }
+                Some(("cores", value)) => {
+                    limits.cores = value
+                        .parse()
+                        .map_err(|_| format!("cores {value:?} is not a whole number"))?
+                }
+                _ => return Err(format!("expected priority=P or cores=N, not {setting:?}")),
+            }
+        }
+        Ok(Cap { user, limits })
+    }
+}
+
+pub(super) struct Caps(Vec<Cap>);
+
+impl Caps {
+    pub(super) fn new(caps: Vec<Cap>) -> Caps {
+        Caps(caps)
+    }
+
+    /// Where several caps name a user, the tightest of each limit counts.
+    pub(super) fn limits_of(&self, uid: u32) -> Limits {
+        let is_named = uid == 0 || self.0.iter().any(|cap| cap.user == Some(uid));
+        let caps = self.0.iter().filter(|cap| cap.user == is_named.then_some(uid));
+        caps.fold(Limits::NONE, |so_far, cap| Limits {
+            priority: std::cmp::max_by_key(so_far.priority, cap.limits.priority, |priority| {
+                priority.level()
+            }),
+            cores: so_far.cores.min(cap.limits.cores),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_users_own_caps_replace_the_default_and_root_has_none() {
+        let caps = ["*:priority=6,cores=1", "1000: cores = 4", "1000:priority=2"];
+        let caps = Caps::new(caps.map(|cap| cap.parse().unwrap()).to_vec());
+        let limits = |uid| (caps.limits_of(uid).priority.level(), caps.limits_of(uid).cores);
+        assert_eq!([0, 1000, 1001].map(limits), [(0, usize::MAX), (2, 4), (6, 1)]);
+    }
+}

@@ -1,0 +1,169 @@
+//! Making isolation's changes, each after its entry in the journal.
+
+use std::collections::BTreeMap;
+
+use super::cgroup::Group;
+use super::journal::{Confined, Journal};
+use super::site::{CLIENTS, SHARED, Site};
+use super::threads::{Enrolled, OtherThreads};
+use crate::daemon::ledger::ClientId;
+use crate::daemon::listener::LockFile;
+use crate::daemon::{Failure, process};
+use crate::{CpuList, sys};
+
+pub(super) struct Enforcer {
+    site: Site,
+    _lock: LockFile,
+    journal: Journal,
+    managed: CpuList,
+    enrolled: Enrolled,
+    /// A process may have several connections.
+    pids: BTreeMap<ClientId, i32>,
+    clients: BTreeMap<i32, OtherThreads>,
+}
+
+impl Enforcer {
+    /// Makes the two groups. If that fails, it leaves things as they were.
+    pub(super) fn begin(
+        site: Site,
+        managed: CpuList,
+        enrolled: Enrolled,
+    ) -> Result<Enforcer, Failure> {
+        let (_lock, (pids, clients)) = (site.lock()?, Default::default());
+        let mut enforcer =
+            Enforcer { site, _lock, journal: Journal::new(), managed, enrolled, pids, clients };
+        match enforcer.make_groups() {
+            Ok(()) => Ok(enforcer),
+            Err(failure) => {
+                let _ = enforcer.end();
+                Err(failure)
+            }
+        }
+    }
+
+    fn make_groups(&mut self) -> Result<(), Failure> {
+        let root = self.site.root.clone();
+        let missing = [CLIENTS, SHARED].into_iter().filter(|name| !root.child(name).exists());
+        self.journal.created = missing.map(str::to_owned).collect();
+        self.journal.enabled_controller =
+            root.is_v2 && !root.read("cgroup.subtree_control")?.contains("cpuset");
+        self.save()?;
+        self.journal.created.iter().try_for_each(|name| root.create(name))?;
+        root.child(SHARED).take_all_from(&root);
+        if self.journal.enabled_controller {
+            root.write("cgroup.subtree_control", "+cpuset")
+        } else {
+            Ok(())
+        }
+    }
+
+    fn save(&self) -> Result<(), Failure> {
+        self.journal.save(&self.site.journal)
+    }
+
+    pub(super) fn end(mut self) -> Result<(), Failure> {
+        self.site.undo(&self.journal, |pid, _| {
+            self.clients
+                .get_mut(&pid)
+                .into_iter()
+                .for_each(|threads| threads.keep_off(CpuList::EMPTY, &self.enrolled));
+        })
+    }
+
+    /// Returns the CPUs that the client may use. It claims those that its affinity allowed.
+    pub(super) fn admit(
+        &mut self,
+        id: ClientId,
+        pid: i32,
+        claimed: CpuList,
+    ) -> Result<CpuList, Failure> {
+        if !self.clients.contains_key(&pid) {
+            let (root, clients) = (&self.site.root, self.site.root.child(CLIENTS));
+            let moved =
+                root.processes().contains(&pid) || root.child(SHARED).processes().contains(&pid);
+            // Moving it out of its own group would take it out of that group's limits.
+            if !moved && !clients.contains(pid) && root.contains(pid) {
+                return Err(format!(
+                    "under isolation, a client must start in {}",
+                    clients.path.display()
+                ));
+            }
+            // Its mask may lack managed CPUs only because isolation had narrowed it or its parent.
+            let allowed = claimed | self.managed;
+            let start_time = process::start_time(pid).ok_or("the client has gone")?;
+            self.journal
+                .confined
+                .insert(pid, Confined { start_time, cpus: allowed.to_string(), moved });
+            self.save()?;
+            if moved {
+                clients.take_in(pid)?;
+            }
+            self.clients.insert(
+                pid,
+                OtherThreads::new(pid, allowed, sys::affinity(pid).unwrap_or(claimed)),
+            );
+        }
+        self.pids.insert(id, pid);
+        Ok(self.clients[&pid].allowed)
+    }
+
+    pub(super) fn dismiss(&mut self, id: ClientId) {
+        let Some(pid) =
+            self.pids.remove(&id).filter(|pid| !self.pids.values().any(|other| other == pid))
+        else {
+            return;
+        };
+        let (Some(mut threads), Some(entry)) =
+            (self.clients.remove(&pid), self.journal.confined.get(&pid))
+        else {
+            return;
+        };
+        if process::start_time(pid) == Some(entry.start_time) {
+            if entry.moved {
+                let _ = self.site.root.child(SHARED).take_in(pid);
+            }
+            threads.keep_off(CpuList::EMPTY, &self.enrolled);
+        }
+        self.journal.confined.remove(&pid);
+        let _ = self.save();
+    }
+
+    /// Narrows, or widens, everything but the clients' enrolled threads to the CPUs outside `pool`.
+    pub(super) fn keep_clear(&mut self, pool: CpuList) -> Result<(), Failure> {
+        self.clients.values_mut().for_each(|threads| threads.keep_off(pool, &self.enrolled));
+        let (root, shared) = (self.site.root.clone(), self.site.cpus()? - pool);
+        root.child(SHARED).take_all_from(&root);
+        let groups = root.children().into_iter().filter(|group| *group != root.child(CLIENTS));
+        groups.map(|group| self.narrow(&group, shared, pool)).fold(Ok(()), Result::and)
+    }
+
+    fn narrow(&mut self, group: &Group, parents: CpuList, pool: CpuList) -> Result<(), Failure> {
+        let Ok(present) = group.cpus() else { return Ok(()) };
+        let recorded = self.journal.narrowed.get(&group.path).and_then(|cpus| cpus.parse().ok());
+        if recorded.is_none() {
+            // On version 1, an empty list means that the group is not in use yet.
+            let is_clear = if present.is_empty() {
+                !group.is_v2 || pool.is_empty()
+            } else {
+                (present - parents).is_empty()
+            };
+            if is_clear {
+                return Ok(());
+            }
+            self.journal.narrowed.retain(|path, _| path.exists());
+            self.journal.narrowed.insert(group.path.clone(), present.to_string());
+            self.save()?;
+        }
+        let due = (recorded.unwrap_or(present) & parents).or_else(parents);
+        if !group.is_v2 {
+            // Version 1 wants each group's CPUs within its parent's at every step.
+            group.set_cpus(due | present)?;
+            group
+                .children()
+                .iter()
+                .map(|child| self.narrow(child, due, pool))
+                .fold(Ok(()), Result::and)?;
+        }
+        group.set_cpus(due)
+    }
+}

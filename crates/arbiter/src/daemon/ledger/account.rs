@@ -1,0 +1,76 @@
+//! What the ledger knows of one client.
+
+use std::collections::BTreeMap;
+
+use crate::allocate::Demand;
+use crate::daemon::caps::Limits;
+use crate::protocol::{Hello, Reply, Slot};
+use crate::{CpuList, Priority};
+
+/// A copy of the client's half of its page.
+#[derive(Default)]
+pub(crate) struct Statement {
+    pub(crate) requests: [usize; Priority::COUNT],
+    /// For each enrolled thread.
+    pub(crate) ranks: BTreeMap<Slot, u32>,
+    pub(crate) replies: Vec<(usize, Reply)>,
+}
+
+pub(crate) struct Account {
+    /// What it asks for, as far as its limits and its threads allow. `current` is its allocation.
+    pub(crate) demand: Demand,
+    pub(crate) requests: [usize; Priority::COUNT],
+    pub(crate) held: CpuList,
+    pub(crate) pinned: BTreeMap<Slot, usize>,
+    pub(crate) forced_releases: u64,
+    pub(super) ranks: BTreeMap<Slot, u32>,
+    best_priority: Priority,
+}
+
+impl Account {
+    pub(crate) fn new(user: u32, hello: &Hello, limits: Limits) -> Account {
+        let &Hello { no_shared_hypertwins, one_numa_node, allowed } = hello;
+        let nothing = Demand::new(user, 0, Priority::DEFAULT);
+        Account {
+            demand: Demand {
+                user_limit: limits.cores,
+                no_shared_hypertwins,
+                one_numa_node,
+                allowed,
+                ..nothing
+            },
+            requests: [0; Priority::COUNT],
+            held: CpuList::EMPTY,
+            pinned: BTreeMap::new(),
+            forced_releases: 0,
+            ranks: BTreeMap::new(),
+            best_priority: limits.priority,
+        }
+    }
+
+    fn free_threads(&self) -> impl DoubleEndedIterator<Item = (&Slot, &u32)> {
+        self.ranks.iter().filter(|&(slot, &rank)| rank > 0 && !self.pinned.contains_key(slot))
+    }
+
+    pub(super) fn next_thread(&self) -> Option<Slot> {
+        self.free_threads().rev().max_by_key(|&(_, rank)| rank).map(|(&slot, _)| slot)
+    }
+
+    /// The thread to tell about a core: its holder, or if it has none, any.
+    pub(super) fn reader(&self, holder: Option<Slot>) -> Option<Slot> {
+        holder.or_else(|| self.ranks.keys().next().copied())
+    }
+
+    /// A core that no thread could take is not asked for. Returns whether the demand changed.
+    pub(super) fn update_demand(&mut self) -> bool {
+        let held = self.held.len();
+        let lacking = self.requests.iter().sum::<usize>().saturating_sub(held);
+        let (mut usable, mut cores) =
+            (held + self.free_threads().take(lacking).count(), [0; Priority::COUNT]);
+        for (level, &requested) in self.requests.iter().enumerate() {
+            cores[level.max(self.best_priority.level())] += requested.min(usable);
+            usable -= requested.min(usable);
+        }
+        std::mem::replace(&mut self.demand.cores, cores) != cores
+    }
+}

@@ -1,0 +1,349 @@
+//! Who holds each core and who should, as a state machine: events in, actions out, and time as an
+//! argument.
+//!
+//! ```text
+//!            wanted            another's now           released, or timed out
+//!   shared ---------> granted ---------------> recalled ----------------------> vacant
+//!     ^                  ^---------------------- wanted ------------------------'  |
+//!     '------------------------------ unwanted for a while ------------------------'
+//! ```
+
+mod account;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+pub(super) use account::{Account, Statement};
+
+use crate::allocate::Allocator;
+use crate::protocol::{Order, Slot};
+use crate::{CpuList, Topology};
+
+pub(super) type ClientId = u64;
+
+pub(super) struct Timing {
+    pub(super) release_timeout: Duration,
+    /// How long an unwanted core stays out of the shared pool, in case it is wanted again.
+    pub(super) linger: Duration,
+}
+
+impl Default for Timing {
+    fn default() -> Timing {
+        Timing { release_timeout: Duration::from_millis(10), linger: Duration::from_millis(3) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Action {
+    /// Pin the order's thread to the CPU if `pins`, write the order, and wake a thread to read it.
+    Order { client: ClientId, cpu: usize, order: Option<Order>, pins: bool, wakes: Option<Slot> },
+    /// Move a thread to the shared CPUs.
+    Unpin { client: ClientId, slot: Slot },
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Holding {
+    pub(super) client: ClientId,
+    pub(super) order: Order,
+    /// When a recalled core is taken by force.
+    deadline: Option<Instant>,
+}
+
+pub(super) struct Ledger {
+    topology: Topology,
+    allocator: Allocator,
+    timing: Timing,
+    accounts: BTreeMap<ClientId, Account>,
+    /// Whoever last asked for more comes last, so an uneven share does not displace an incumbent.
+    seniority: Vec<ClientId>,
+    holdings: BTreeMap<usize, Holding>,
+    /// The CPUs that are not shared.
+    pool: CpuList,
+    unwanted_until: BTreeMap<usize, Instant>,
+    needs_allocation: bool,
+    last_serial: u32,
+    actions: Vec<Action>,
+    /// Threads that have lost a core. They are unpinned last, unless they get another.
+    displaced: Vec<(ClientId, Slot)>,
+}
+
+/// Events.
+impl Ledger {
+    pub(super) fn new(managed: &Topology, timing: Timing) -> Ledger {
+        Ledger {
+            topology: managed.clone(),
+            allocator: Allocator::new(managed),
+            timing,
+            accounts: BTreeMap::new(),
+            seniority: Vec::new(),
+            holdings: BTreeMap::new(),
+            pool: CpuList::EMPTY,
+            unwanted_until: BTreeMap::new(),
+            needs_allocation: false,
+            last_serial: 0,
+            actions: Vec::new(),
+            displaced: Vec::new(),
+        }
+    }
+
+    pub(super) fn open(&mut self, client: ClientId, account: Account) {
+        self.accounts.insert(client, account);
+        self.seniority.push(client);
+    }
+
+    pub(super) fn close(&mut self, client: ClientId) {
+        self.needs_allocation |= self.accounts.remove(&client).is_some();
+        self.seniority.retain(|&other| other != client);
+        self.holdings.retain(|_, holding| holding.client != client);
+    }
+
+    /// Takes in what a client has written, none of which need make sense.
+    pub(super) fn hear(&mut self, client: ClientId, statement: Statement) {
+        let Some(account) = self.accounts.get_mut(&client) else { return };
+        if statement.requests.iter().sum::<usize>() > account.requests.iter().sum() {
+            self.seniority.retain(|&other| other != client);
+            self.seniority.push(client);
+            self.needs_allocation = true;
+        }
+        (account.requests, account.ranks) = (statement.requests, statement.ranks);
+        let mut handovers = Vec::new();
+        for (cpu, reply) in statement.replies {
+            match self
+                .holdings
+                .get(&cpu)
+                .filter(|held| held.client == client && held.order.serial == reply.serial)
+            {
+                Some(_) if reply.is_released => self.vacate(cpu, false),
+                Some(held) if held.order.slot != reply.slot => handovers.push((cpu, reply.slot)),
+                _ => {}
+            }
+        }
+        self.hand_over(client, &handovers);
+    }
+
+    /// A thread has left, or has turned out not to exist.
+    pub(super) fn forget_thread(&mut self, client: ClientId, slot: Slot) {
+        let Some(account) = self.accounts.get_mut(&client) else { return };
+        account.ranks.remove(&slot);
+        if let Some(&cpu) = account.pinned.get(&slot) {
+            self.vacate(cpu, false);
+        }
+    }
+
+    /// The kernel will not let this client run on `cpu`.
+    pub(super) fn forbid(&mut self, client: ClientId, cpu: usize) {
+        if let Some(account) =
+            self.accounts.get_mut(&client).filter(|account| account.held.contains(cpu))
+        {
+            account.demand.allowed.0.remove(cpu);
+            self.vacate(cpu, true);
+        }
+    }
+
+    /// Moves towards the allocation, and returns what has to be done, in order.
+    pub(super) fn advance(&mut self, now: Instant) -> Vec<Action> {
+        self.evict_overdue(now);
+        self.allocate();
+        self.recall(now);
+        self.grant();
+        self.update_pool(now);
+        for (client, slot) in self.displaced.drain(..) {
+            if self.accounts.get(&client).is_some_and(|account| !account.pinned.contains_key(&slot))
+            {
+                self.actions.push(Action::Unpin { client, slot });
+            }
+        }
+        std::mem::take(&mut self.actions)
+    }
+}
+
+/// Questions.
+impl Ledger {
+    /// When [`advance`](Self::advance) next has something to do of its own accord.
+    pub(super) fn next_deadline(&self) -> Option<Instant> {
+        self.holdings
+            .values()
+            .filter_map(|held| held.deadline)
+            .chain(self.unwanted_until.values().copied())
+            .min()
+    }
+
+    pub(super) fn managed(&self) -> CpuList {
+        self.topology.cpus()
+    }
+
+    pub(super) fn pool(&self) -> CpuList {
+        self.pool
+    }
+
+    pub(super) fn account(&self, client: ClientId) -> Option<&Account> {
+        self.accounts.get(&client)
+    }
+
+    pub(super) fn holding(&self, cpu: usize) -> Option<&Holding> {
+        self.holdings.get(&cpu)
+    }
+}
+
+/// Steps.
+impl Ledger {
+    fn account_mut(&mut self, client: ClientId) -> &mut Account {
+        self.accounts.get_mut(&client).expect("holdings and seniority name open accounts")
+    }
+
+    fn vacate(&mut self, cpu: usize, tells_client: bool) {
+        let Some(Holding { client, order, .. }) = self.holdings.remove(&cpu) else { return };
+        let account = self.account_mut(client);
+        account.held.0.remove(cpu);
+        account.pinned.retain(|_, pinned_to| *pinned_to != cpu);
+        let wakes = account.reader(order.slot).filter(|_| tells_client);
+        // If the client has chosen which core to lose, the allocator must not pick another.
+        if account.demand.current.contains(cpu) {
+            account.demand.current.0.remove(cpu);
+            self.needs_allocation = true;
+        }
+        self.displaced.extend(order.slot.map(|slot| (client, slot)));
+        self.actions.push(Action::Order { client, cpu, order: None, pins: false, wakes });
+        tracing::debug!(client, cpu, "released");
+    }
+
+    /// All the old threads leave first, so that two may swap.
+    fn hand_over(&mut self, client: ClientId, handovers: &[(usize, Option<Slot>)]) {
+        let account = self.accounts.get_mut(&client).expect("it has just been heard");
+        account.pinned.retain(|_, cpu| handovers.iter().all(|(changing, _)| changing != cpu));
+        for &(cpu, slot) in handovers {
+            let slot = slot.filter(|slot| {
+                account.ranks.contains_key(slot) && !account.pinned.contains_key(slot)
+            });
+            account.pinned.extend(slot.map(|slot| (slot, cpu)));
+            let order = &mut self.holdings.get_mut(&cpu).expect("the reply was checked").order;
+            self.displaced
+                .extend(std::mem::replace(&mut order.slot, slot).map(|old| (client, old)));
+            self.actions.push(Action::Order {
+                client,
+                cpu,
+                order: Some(*order),
+                pins: true,
+                wakes: None,
+            });
+        }
+    }
+
+    fn evict_overdue(&mut self, now: Instant) {
+        let overdue = self
+            .holdings
+            .iter()
+            .filter(|(_, held)| held.deadline.is_some_and(|deadline| deadline <= now));
+        for (cpu, client) in overdue.map(|(&cpu, held)| (cpu, held.client)).collect::<Vec<_>>() {
+            self.account_mut(client).forced_releases += 1;
+            self.vacate(cpu, true);
+            tracing::warn!(client, cpu, "took a core back by force");
+        }
+    }
+
+    fn allocate(&mut self) {
+        for account in self.accounts.values_mut() {
+            self.needs_allocation |= account.update_demand();
+        }
+        if std::mem::take(&mut self.needs_allocation) {
+            let demands: Vec<_> =
+                self.seniority.iter().map(|client| self.accounts[client].demand.clone()).collect();
+            for (client, cpus) in self.seniority.iter().zip(self.allocator.allocate(&demands)) {
+                self.accounts
+                    .get_mut(client)
+                    .expect("seniority names open accounts")
+                    .demand
+                    .current = cpus;
+            }
+        }
+    }
+
+    fn recall(&mut self, now: Instant) {
+        for (&client, account) in &self.accounts {
+            for cpu in (account.held - account.demand.current).iter() {
+                let held = self.holdings.get_mut(&cpu).expect("accounts and holdings agree");
+                if held.deadline.is_none() {
+                    (held.order.must_release, held.deadline) =
+                        (true, Some(now + self.timing.release_timeout));
+                    let wakes = account.reader(held.order.slot);
+                    self.actions.push(Action::Order {
+                        client,
+                        cpu,
+                        order: Some(held.order),
+                        pins: false,
+                        wakes,
+                    });
+                }
+            }
+        }
+    }
+
+    fn grant(&mut self) {
+        let owed = self.accounts.iter().flat_map(|(&client, account)| {
+            (account.demand.current - account.held).iter().map(move |cpu| (client, cpu))
+        });
+        for (client, cpu) in owed.collect::<Vec<_>>() {
+            let Some(slot) =
+                self.accounts[&client].next_thread().filter(|_| self.is_clear_for(client, cpu))
+            else {
+                continue;
+            };
+            self.last_serial = self.last_serial.checked_add(1).unwrap_or(1);
+            let order = Order { serial: self.last_serial, slot: Some(slot), must_release: false };
+            self.holdings.insert(cpu, Holding { client, order, deadline: None });
+            let account = self.account_mut(client);
+            account.held.0.insert(cpu);
+            account.pinned.insert(slot, cpu);
+            self.actions.push(Action::Order {
+                client,
+                cpu,
+                order: Some(order),
+                pins: true,
+                wakes: Some(slot),
+            });
+            tracing::debug!(client, cpu, "granted");
+        }
+    }
+
+    /// Whether a grant would keep every constraint while recalled cores are still held.
+    fn is_clear_for(&self, client: ClientId, cpu: usize) -> bool {
+        let account = &self.accounts[&client];
+        let is_alone = |other: &Account| {
+            let minds = account.demand.no_shared_hypertwins || other.demand.no_shared_hypertwins;
+            !minds || (other.held & self.topology.twins_of(cpu)).is_empty()
+        };
+        let node_of = |cpu| {
+            self.topology.places().iter().find(|place| place.cpu == cpu).map(|place| place.node)
+        };
+        let leaves_node = account.demand.one_numa_node
+            && account.held.iter().next().is_some_and(|held| node_of(held) != node_of(cpu));
+        let mut others =
+            self.accounts.iter().filter(|&(&id, other)| id != client && !other.held.is_empty());
+        !self.holdings.contains_key(&cpu)
+            && !leaves_node
+            && others.all(|(_, other)| is_alone(other))
+    }
+
+    fn update_pool(&mut self, now: Instant) {
+        let mut wanted = CpuList::EMPTY;
+        for account in self.accounts.values() {
+            wanted = wanted | account.held | account.demand.current;
+            if account.demand.no_shared_hypertwins {
+                wanted = account
+                    .held
+                    .iter()
+                    .fold(wanted, |cpus, cpu| cpus | self.topology.twins_of(cpu));
+            }
+        }
+        self.pool = self.pool | wanted;
+        self.unwanted_until.retain(|&cpu, _| !wanted.contains(cpu));
+        for cpu in (self.pool - wanted).iter() {
+            if *self.unwanted_until.entry(cpu).or_insert(now + self.timing.linger) <= now {
+                self.unwanted_until.remove(&cpu);
+                self.pool.0.remove(cpu);
+            }
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! The daemon's socket file, which only one daemon has at a time.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::fcntl::{Flock, FlockArg};
+use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr};
+use nix::unistd::geteuid;
+
+use super::{Failure, failed};
+
+/// A file that one process at a time may hold. It is removed on drop, and released by a kill.
+pub(super) struct LockFile {
+    path: PathBuf,
+    _lock: Flock<File>,
+}
+
+impl LockFile {
+    /// Locks `guarded` by way of a file beside it. Returns `None` if another process has.
+    pub(super) fn beside(guarded: &Path) -> Result<Option<LockFile>, Failure> {
+        let mut path = guarded.to_owned();
+        path.as_mut_os_string().push(".lock");
+        loop {
+            let mut options = File::options();
+            let file = options
+                .create(true)
+                .append(true)
+                .mode(0o600)
+                .custom_flags(libc::O_NOFOLLOW)
+                .open(&path);
+            let Ok(lock) = Flock::lock(
+                file.map_err(failed("create", &path))?,
+                FlockArg::LockExclusiveNonblock,
+            ) else {
+                return Ok(None);
+            };
+            // The last holder may have removed the file between the open and the lock.
+            if lock.metadata().map_err(failed("examine", &path))?.nlink() > 0 {
+                return Ok(Some(LockFile { path, _lock: lock }));
+            }
+        }
+    }
+}
+
+impl Drop for LockFile {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+pub(super) struct Listener {
+    socket: OwnedFd,
+    path: PathBuf,
+    _lock: LockFile,
+}
+
+impl Listener {
+    /// A daemon run by root serves everyone. Any other can move only its own user's threads.
+    pub(super) fn bind(path: &Path) -> Result<Listener, Failure> {
+        let is_root = geteuid().is_root();
+        let address = UnixAddr::new(path).map_err(failed("listen on", path))?;
+        if let Some(directory) = path.parent().filter(|directory| !directory.as_os_str().is_empty())
+        {
+            let mut builder = fs::DirBuilder::new();
+            builder
+                .recursive(true)
+                .mode(if is_root { 0o755 } else { 0o700 })
+                .create(directory)
+                .map_err(failed("create", directory))?;
+        }
+        let in_use = || format!("another daemon is listening on {}", path.display());
+        let lock = LockFile::beside(path)?.ok_or_else(in_use)?;
+        let new_socket = || {
+            let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+            socket::socket(AddressFamily::Unix, SockType::SeqPacket, flags, None)
+                .map_err(failed("listen on", path))
+        };
+        match fs::symlink_metadata(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Ok(found) if !found.file_type().is_socket() => {
+                return Err(format!("{} exists, and is not a socket", path.display()));
+            }
+            _ if socket::connect(new_socket()?.as_raw_fd(), &address)
+                != Err(Errno::ECONNREFUSED) =>
+            {
+                return Err(in_use());
+            }
+            _ => fs::remove_file(path).map_err(failed("replace", path))?,
+        }
+        let socket = new_socket()?;
+        crate::sys::refuse_files(socket.as_fd());
+        socket::bind(socket.as_raw_fd(), &address).map_err(failed("listen on", path))?;
+        let listener = Listener { socket, path: path.to_owned(), _lock: lock };
+        socket::listen(&listener.socket, Backlog::MAXCONN).map_err(failed("listen on", path))?;
+        // Clients that wait for a daemon watch for this change, so it comes last.
+        fs::set_permissions(path, Permissions::from_mode(if is_root { 0o666 } else { 0o600 }))
+            .map_err(failed("set the mode of", path))?;
+        Ok(listener)
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}

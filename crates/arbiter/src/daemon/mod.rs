@@ -1,0 +1,27 @@
+//! The daemon. It trusts no client, and nothing that a client does can block it.
+//!
+//! The ledger decides, with no I/O. The server feeds it from one event loop and carries out its
+//! actions. Work that can take milliseconds, which is logging and isolation, has threads of its own.
+
+mod caps;
+mod cli;
+mod isolation;
+mod ledger;
+mod listener;
+mod log;
+mod process;
+mod server;
+mod status;
+
+pub use cli::main;
+
+/// One line for the operator.
+type Failure = String;
+
+/// Turns an error into a [`Failure`] that says what was being done, and to which path.
+fn failed<E: Into<std::io::Error>>(
+    action: &str,
+    path: &std::path::Path,
+) -> impl FnOnce(E) -> Failure {
+    move |error| format!("cannot {action} {}: {}", path.display(), error.into())
+}

@@ -1,0 +1,283 @@
+//! One connection's life on the socket: the handshake, and threads enrolling and leaving.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::time::Instant;
+
+use nix::errno::Errno;
+use nix::sys::epoll::EpollFlags;
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::socket::{self, AddressFamily, MsgFlags, Shutdown, SockFlag, SockType};
+
+use super::door::Meter;
+use super::{ClientId, Server, Source};
+use crate::daemon::ledger::Account;
+use crate::daemon::process;
+use crate::protocol::{Answer, Hello, Page, Question, Slot, VERSION};
+use crate::{CpuList, sys};
+
+/// A message costs about as much as this many rings of the doorbell, and so does a read of `/proc`.
+const MESSAGE_COST: usize = 8;
+
+pub(super) struct Connection {
+    pub(super) socket: OwnedFd,
+    pub(super) pid: i32,
+    pub(super) uid: u32,
+    pub(super) stage: Stage,
+    pub(super) meter: Meter,
+}
+
+pub(super) enum Stage {
+    Greeting,
+    /// The messages of a status report that are still to be sent.
+    Reporting(VecDeque<Vec<u8>>),
+    /// The isolator is moving it to the clients' cgroup.
+    Admitting(Box<Hello>),
+    Member(Box<Member>),
+}
+
+pub(super) struct Member {
+    pub(super) page: Page,
+    /// The client can make a read of this block, so it is only ever watched for edges.
+    pub(super) doorbell: EventFd,
+    /// A forked child keeps the socket open, so the process is watched too.
+    _exit: Option<OwnedFd>,
+    pub(super) name: String,
+    pub(super) allowed: CpuList,
+    pub(super) threads: BTreeMap<Slot, Thread>,
+    pub(super) edition: u64,
+    /// The count of rings that was last read, and the answer that was last written.
+    pub(super) heard: u32,
+    pub(super) answered: (u32, usize),
+}
+
+pub(super) struct Thread {
+    pub(super) id: i32,
+    pub(super) wake_ups: OwnedFd,
+}
+
+impl Connection {
+    pub(super) fn new(socket: OwnedFd, pid: i32, uid: u32, now: Instant) -> Connection {
+        Connection { socket, pid, uid, stage: Stage::Greeting, meter: Meter::new(now) }
+    }
+
+    pub(super) fn member(&mut self) -> Option<&mut Member> {
+        if let Stage::Member(member) = &mut self.stage { Some(member) } else { None }
+    }
+
+    pub(super) fn threads(&self) -> Vec<i32> {
+        let Stage::Member(member) = &self.stage else { return Vec::new() };
+        member.threads.values().map(|thread| thread.id).collect()
+    }
+
+    /// The descriptors that it ties up, unless it is a stranger, of which there are few.
+    pub(super) fn files(&self) -> usize {
+        match &self.stage {
+            Stage::Greeting | Stage::Reporting(_) => 0,
+            Stage::Admitting(_) => 3,
+            Stage::Member(member) => 3 + member.threads.len(),
+        }
+    }
+
+    /// Takes back its cores and unpins its threads, in case the process lives on.
+    pub(super) fn free_threads(&self) {
+        let Stage::Member(member) = &self.stage else { return };
+        member.allowed.iter().for_each(|cpu| member.page.set_order(cpu, None));
+        self.threads()
+            .into_iter()
+            .for_each(|thread| _ = process::move_thread(self.pid, thread, &member.allowed));
+    }
+}
+
+impl Server {
+    /// Reads one message. The socket is level-triggered, so others get a turn before the next.
+    pub(super) fn serve(&mut self, id: ClientId, now: Instant) {
+        let Some(connection) = self.connections.get(&id) else { return };
+        let (mut buffer, mut cost) = ([0; 512], 1);
+        let received =
+            socket::recv(connection.socket.as_raw_fd(), &mut buffer, MsgFlags::MSG_DONTWAIT);
+        let outcome = match (
+            &connection.stage,
+            received.map(|length| (length, Question::decode(&buffer[..length]))),
+        ) {
+            (Stage::Reporting(_), Err(Errno::EAGAIN)) => return self.send_report(id),
+            (_, Err(Errno::EAGAIN | Errno::EINTR)) => return,
+            (_, Err(_) | Ok((0, _))) => return self.disconnect(id),
+            (Stage::Greeting, Ok((_, Some(Question::Hello(hello))))) => self.greet(id, hello),
+            (Stage::Greeting, Ok((_, Some(Question::Status)))) => return self.begin_report(id),
+            (Stage::Greeting, Ok((_, Some(Question::Foreign(versions))))) => Err(format!(
+                "it speaks protocol version {VERSION}, and the client {} to {}",
+                versions.start(),
+                versions.end()
+            )),
+            (Stage::Member(_), Ok((_, Some(Question::Enroll { slot, thread })))) => {
+                self.enroll(id, slot, thread, &mut cost)
+            }
+            (Stage::Member(_), Ok((_, Some(Question::Leave { slot })))) => {
+                self.remove_thread(id, slot);
+                Ok(())
+            }
+            _ => Err("the message makes no sense".to_owned()),
+        };
+        match outcome {
+            Ok(()) => self.charge(id, cost * MESSAGE_COST, now),
+            Err(reason) => self.refuse(id, reason),
+        }
+    }
+
+    fn refuse(&mut self, id: ClientId, reason: String) {
+        if let Some(connection) = self.connections.get(&id) {
+            tracing::warn!(pid = connection.pid, uid = connection.uid, reason, "refused");
+            let _ = sys::send(&connection.socket, &Answer::Refusal(reason).encode(), &[]);
+            self.disconnect(id);
+        }
+    }
+
+    fn greet(&mut self, id: ClientId, hello: Hello) -> Result<(), String> {
+        let Connection { pid, uid, .. } = self.connections[&id];
+        let own = nix::unistd::geteuid();
+        if pid == 0 {
+            return Err("the client is outside the daemon's PID namespace".to_owned());
+        } else if !own.is_root() && own.as_raw() != uid {
+            return Err(format!("a daemon that is not root serves only its own user, {own}"));
+        } else if !self.has_room(uid) {
+            return Err(format!("user {uid} has too many connections and threads"));
+        }
+        let Some(isolator) = &self.isolator else {
+            return self.welcome(id, hello).map_err(|error| error.to_string());
+        };
+        isolator.admit(id, pid, hello.allowed);
+        self.connections.get_mut(&id).expect("it was just read").stage =
+            Stage::Admitting(Box::new(hello));
+        Ok(())
+    }
+
+    pub(super) fn hear_isolator(&mut self) {
+        while let Some((id, admission)) =
+            self.isolator.as_ref().and_then(|isolator| isolator.next_admission())
+        {
+            let Some(Stage::Admitting(hello)) = self.connections.get(&id).map(|it| &it.stage)
+            else {
+                continue;
+            };
+            let hello = admission.map(|allowed| Hello { allowed, ..**hello });
+            if let Err(reason) =
+                hello.and_then(|hello| self.welcome(id, hello).map_err(|error| error.to_string()))
+            {
+                self.refuse(id, reason);
+            }
+        }
+    }
+
+    fn welcome(&mut self, id: ClientId, hello: Hello) -> io::Result<()> {
+        let connection = self.connections.get_mut(&id).expect("the caller found it");
+        let (Connection { pid, uid, .. }, allowed) = (&*connection, hello.allowed);
+        let (pid, uid, exit) = (*pid, *uid, sys::peer_pidfd(connection.socket.as_fd(), *pid)?);
+        let ((page, file), doorbell) =
+            (Page::create()?, EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
+        if let Some(exit) = &exit {
+            self.epoll.add(exit, Source::Exit.event(id, EpollFlags::EPOLLIN))?;
+        }
+        self.epoll.add(
+            &doorbell,
+            Source::Doorbell.event(id, EpollFlags::EPOLLIN | EpollFlags::EPOLLET),
+        )?;
+        let unfit = if hello.no_shared_hypertwins { self.exposed } else { CpuList::EMPTY };
+        let grantable = (allowed & self.ledger.managed()) - unfit;
+        let welcome = Answer::Welcome { grantable, allowed };
+        sys::send(
+            &connection.socket,
+            &welcome.encode(),
+            &[file.as_raw_fd(), doorbell.as_raw_fd()],
+        )?;
+
+        let (name, threads) = (process::name(pid), BTreeMap::new());
+        tracing::info!(client = id, pid, uid, name, "joined");
+        let member = Member {
+            page,
+            doorbell,
+            _exit: exit,
+            name,
+            allowed,
+            threads,
+            edition: 0,
+            heard: 0,
+            answered: (0, 0),
+        };
+        connection.stage = Stage::Member(Box::new(member));
+        self.ledger.open(
+            id,
+            Account::new(uid, &Hello { allowed: grantable, ..hello }, self.caps.limits_of(uid)),
+        );
+        Ok(())
+    }
+
+    /// A thread that cannot be enrolled is refused alone. Only a client that does not read is dropped.
+    fn enroll(
+        &mut self,
+        id: ClientId,
+        slot: Slot,
+        claimed: i32,
+        cost: &mut usize,
+    ) -> Result<(), String> {
+        let enrolled = self.add_thread(id, slot, claimed, cost);
+        let socket = &self.connections[&id].socket;
+        let sent = match enrolled {
+            Ok(their_end) => {
+                sys::send(socket, &Answer::Enrolled.encode(), &[their_end.as_raw_fd()])
+            }
+            Err(reason) => sys::send(socket, &Answer::Refusal(reason).encode(), &[]),
+        };
+        sent.map_err(|error| format!("cannot answer: {error}"))
+    }
+
+    fn add_thread(
+        &mut self,
+        id: ClientId,
+        slot: Slot,
+        claimed: i32,
+        cost: &mut usize,
+    ) -> Result<OwnedFd, String> {
+        let Connection { pid, uid, .. } = self.connections[&id];
+        let thread = process::find_thread(pid, claimed, cost)
+            .ok_or(format!("thread {claimed} is not the client's"))?;
+        if !self.has_room(uid) {
+            return Err(format!("user {uid} has too many connections and threads"));
+        }
+        let mut same_process = self.users[&uid]
+            .iter()
+            .map(|id| &self.connections[id])
+            .filter(|other| other.pid == pid);
+        let is_enrolled = same_process.any(|other| other.threads().contains(&thread));
+        let member = self
+            .connections
+            .get_mut(&id)
+            .and_then(Connection::member)
+            .expect("the caller found it");
+        if is_enrolled || member.threads.contains_key(&slot) {
+            return Err(format!("thread {claimed}, or its slot, is enrolled already"));
+        }
+        let pair =
+            socket::socketpair(AddressFamily::Unix, SockType::Stream, None, SockFlag::SOCK_CLOEXEC);
+        let (wake_ups, their_end) = pair.map_err(|error| error.to_string())?;
+        // Nothing can be sent back this way, descriptors included.
+        socket::shutdown(wake_ups.as_raw_fd(), Shutdown::Read)
+            .map_err(|error| error.to_string())?;
+        member.threads.insert(slot, Thread { id: thread, wake_ups });
+        self.isolator.iter().for_each(|isolator| isolator.leave_alone(thread, true));
+        self.unpin(id, slot);
+        Ok(their_end)
+    }
+
+    pub(super) fn remove_thread(&mut self, id: ClientId, slot: Slot) {
+        self.ledger.forget_thread(id, slot);
+        let Some(connection) = self.connections.get_mut(&id) else { return };
+        let pid = connection.pid;
+        let Some(member) = connection.member() else { return };
+        if let Some(thread) = member.threads.remove(&slot) {
+            let _ = process::move_thread(pid, thread.id, &member.allowed);
+            self.isolator.iter().for_each(|isolator| isolator.leave_alone(thread.id, false));
+        }
+    }
+}

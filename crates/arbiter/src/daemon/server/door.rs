@@ -1,0 +1,146 @@
+//! Letting connections in, and keeping any one user from using up the daemon.
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::sys::epoll::EpollFlags;
+use nix::sys::socket::{SockFlag, accept4, getsockopt, sockopt};
+
+use super::connection::{Connection, Stage};
+use super::{ClientId, Server, Source};
+
+const ACCEPTS_PER_TURN: usize = 8;
+/// A user's oldest connection that is not a client makes way for a new one beyond this many.
+const MOST_STRANGERS: usize = 64;
+/// A client that causes more events than this in a window is not heard for the next.
+const EVENTS_PER_WINDOW: usize = 2000;
+const WINDOW: Duration = Duration::from_millis(10);
+
+/// How noisy a connection has been.
+pub(super) struct Meter {
+    window_ends: Instant,
+    events: usize,
+}
+
+impl Meter {
+    pub(super) fn new(now: Instant) -> Meter {
+        Meter { window_ends: now + WINDOW, events: 0 }
+    }
+
+    /// Returns when the connection may be heard again, if this has put it over its budget.
+    fn charge(&mut self, events: usize, now: Instant) -> Option<Instant> {
+        if now >= self.window_ends {
+            *self = Meter::new(now);
+        }
+        self.events += events;
+        (self.events > EVENTS_PER_WINDOW)
+            .then(|| now + WINDOW * (self.events / EVENTS_PER_WINDOW) as u32)
+    }
+}
+
+impl Server {
+    pub(super) fn accept(&mut self, now: Instant) {
+        for _ in 0..ACCEPTS_PER_TURN {
+            let socket = match accept4(
+                self.listener.as_fd(),
+                SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC,
+            ) {
+                Ok(socket) => socket,
+                Err(Errno::EAGAIN | Errno::EINTR | Errno::ECONNABORTED) => return,
+                Err(error) => {
+                    tracing::warn!(%error, "cannot accept a connection");
+                    let _ = self.epoll.delete(&self.listener);
+                    return self.muted.push((now + WINDOW, None));
+                }
+            };
+            let Ok(peer) = getsockopt(&socket, sockopt::PeerCredentials) else { continue };
+            self.last_id += 1;
+            let id = self.last_id;
+            if self.epoll.add(&socket, Source::Socket.event(id, EpollFlags::EPOLLIN)).is_ok() {
+                self.connections.insert(id, Connection::new(socket, peer.pid(), peer.uid(), now));
+                self.users.entry(peer.uid()).or_default().push(id);
+                self.make_room(peer.uid(), now);
+            }
+        }
+    }
+
+    fn make_room(&mut self, uid: u32, now: Instant) {
+        let is_stranger = |server: &Server, id: &ClientId| {
+            server
+                .connections
+                .get(id)
+                .is_some_and(|it| matches!(it.stage, Stage::Greeting | Stage::Reporting(_)))
+        };
+        let mut strangers = self.users[&uid].iter().filter(|id| is_stranger(self, id));
+        let (oldest, most) =
+            (strangers.next().copied(), MOST_STRANGERS.min(self.files_per_user / 2));
+        if let Some(oldest) = oldest.filter(|_| strangers.count() >= most) {
+            // Its greeting may have come, and not yet been read.
+            self.serve(oldest, now);
+            if is_stranger(self, &oldest) {
+                self.disconnect(oldest);
+            }
+        }
+    }
+
+    /// Whether a user may have the daemon open more descriptors.
+    pub(super) fn has_room(&self, uid: u32) -> bool {
+        let connections = self.users.get(&uid).into_iter().flatten();
+        connections.map(|id| self.connections[id].files()).sum::<usize>() < self.files_per_user
+    }
+
+    pub(super) fn disconnect(&mut self, id: ClientId) {
+        let Some(connection) = self.connections.remove(&id) else { return };
+        if let Some(ids) = self.users.get_mut(&connection.uid) {
+            ids.retain(|&other| other != id);
+            if ids.is_empty() {
+                self.users.remove(&connection.uid);
+            }
+        }
+        connection.free_threads();
+        if let Stage::Member(member) = &connection.stage {
+            // The client has this file too, so closing it would leave it in the epoll set.
+            let _ = self.epoll.delete(&member.doorbell);
+            self.ledger.close(id);
+            tracing::info!(client = id, pid = connection.pid, "left");
+        }
+        if let (Some(isolator), Stage::Admitting(_) | Stage::Member(_)) =
+            (&self.isolator, &connection.stage)
+        {
+            isolator.dismiss(id, connection.threads());
+        }
+    }
+
+    pub(super) fn charge(&mut self, id: ClientId, events: usize, now: Instant) {
+        let Some(connection) = self.connections.get_mut(&id) else { return };
+        if let Some(until) = connection.meter.charge(events, now) {
+            self.listen_to(id, false);
+            self.muted.push((until, Some(id)));
+        }
+    }
+
+    pub(super) fn unmute(&mut self, now: Instant) {
+        while let Some(due) = self.muted.iter().position(|&(until, _)| until <= now) {
+            match self.muted.swap_remove(due).1 {
+                Some(id) => self.listen_to(id, true),
+                None => {
+                    _ = self
+                        .epoll
+                        .add(&self.listener, Source::Listener.event(0, EpollFlags::EPOLLIN))
+                }
+            }
+        }
+    }
+
+    /// Listening again reports whatever came meanwhile. A hang-up is reported either way.
+    fn listen_to(&self, id: ClientId, listens: bool) {
+        let Some(connection) = self.connections.get(&id) else { return };
+        let Stage::Member(member) = &connection.stage else { return };
+        let flags = if listens { EpollFlags::EPOLLIN } else { EpollFlags::empty() };
+        let _ = self.epoll.modify(&connection.socket, &mut Source::Socket.event(id, flags));
+        let _ = self
+            .epoll
+            .modify(&member.doorbell, &mut Source::Doorbell.event(id, flags | EpollFlags::EPOLLET));
+    }
+}

@@ -1,0 +1,170 @@
+//! The event loop.
+
+mod actions;
+mod connection;
+mod door;
+mod report;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::SigSet;
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+
+use super::Failure;
+use super::caps::Caps;
+use super::isolation::Isolator;
+use super::ledger::{ClientId, Ledger};
+use super::listener::Listener;
+use crate::protocol::Slot;
+use crate::{CpuList, Topology};
+use connection::Connection;
+
+/// What an epoll event is about. A token is one of these, and above it a connection's id.
+#[derive(Clone, Copy)]
+enum Source {
+    Listener,
+    Signals,
+    Isolator,
+    Socket,
+    Doorbell,
+    Exit,
+}
+
+impl Source {
+    const ALL: [Source; 6] = [
+        Source::Listener,
+        Source::Signals,
+        Source::Isolator,
+        Source::Socket,
+        Source::Doorbell,
+        Source::Exit,
+    ];
+
+    fn event(self, id: ClientId, flags: EpollFlags) -> EpollEvent {
+        EpollEvent::new(flags, id << 3 | self as u64)
+    }
+}
+
+pub(super) struct Server {
+    epoll: Epoll,
+    listener: Listener,
+    _signals: SignalFd,
+    ledger: Ledger,
+    /// The listed CPUs, unmanaged ones included.
+    machine: Topology,
+    /// Managed CPUs with a hypertwin that is not managed, on which anything may run.
+    exposed: CpuList,
+    caps: Caps,
+    isolator: Option<Isolator>,
+    connections: BTreeMap<ClientId, Connection>,
+    last_id: ClientId,
+    /// Each user's connections, oldest first.
+    users: BTreeMap<u32, Vec<ClientId>>,
+    /// The most descriptors that one user may tie up.
+    files_per_user: usize,
+    /// When to listen again to a connection that was too noisy, or to the listener if none is named.
+    muted: Vec<(Instant, Option<ClientId>)>,
+    /// The pool that coreless threads have been, or are being, moved off.
+    avoided: CpuList,
+    to_move: VecDeque<(ClientId, Slot)>,
+}
+
+impl Server {
+    pub(super) fn new(
+        listener: Listener,
+        ledger: Ledger,
+        machine: Topology,
+        caps: Caps,
+        isolator: Option<Isolator>,
+        stop_signals: &SigSet,
+    ) -> io::Result<Server> {
+        let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        let files = setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard);
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        let signals = SignalFd::with_flags(stop_signals, SfdFlags::SFD_CLOEXEC)?;
+        epoll.add(&listener, Source::Listener.event(0, EpollFlags::EPOLLIN))?;
+        epoll.add(&signals, Source::Signals.event(0, EpollFlags::EPOLLIN))?;
+        if let Some(isolator) = &isolator {
+            epoll.add(
+                isolator.as_fd(),
+                Source::Isolator.event(0, EpollFlags::EPOLLIN | EpollFlags::EPOLLET),
+            )?;
+        }
+        let exposed = exposed(ledger.managed());
+        Ok(Server {
+            exposed,
+            epoll,
+            listener,
+            _signals: signals,
+            ledger,
+            machine,
+            caps,
+            isolator,
+            connections: BTreeMap::new(),
+            last_id: 0,
+            users: BTreeMap::new(),
+            files_per_user: (files / 4).min(8192) as usize,
+            muted: Vec::new(),
+            avoided: CpuList::EMPTY,
+            to_move: VecDeque::new(),
+        })
+    }
+
+    pub(super) fn run(mut self) -> Result<(), Failure> {
+        let mut events = [EpollEvent::empty(); 64];
+        let mut now = Instant::now();
+        loop {
+            let count = self.epoll.wait(&mut events, self.timeout(now)).unwrap_or(0);
+            now = Instant::now();
+            for event in &events[..count] {
+                let id = event.data() >> 3;
+                match Source::ALL[event.data() as usize % 8] {
+                    Source::Signals => return self.stop(),
+                    Source::Listener => self.accept(now),
+                    Source::Isolator => self.hear_isolator(),
+                    Source::Socket => self.serve(id, now),
+                    Source::Doorbell => self.answer_doorbell(id, now),
+                    Source::Exit => self.disconnect(id),
+                }
+            }
+            self.unmute(now);
+            self.act(now);
+        }
+    }
+
+    /// With nothing pending there is none, so an idle daemon never wakes.
+    fn timeout(&self, now: Instant) -> EpollTimeout {
+        let moving = (!self.to_move.is_empty()).then_some(now);
+        let deadline = self
+            .muted
+            .iter()
+            .map(|&(until, _)| until)
+            .chain(self.ledger.next_deadline())
+            .chain(moving)
+            .min();
+        let Some(deadline) = deadline else { return EpollTimeout::NONE };
+        let rounded_up = deadline.saturating_duration_since(now) + Duration::from_nanos(999_999);
+        rounded_up.try_into().unwrap_or(EpollTimeout::MAX)
+    }
+
+    /// Clients are let go last, so that nothing here changes an affinity after they have set it.
+    fn stop(mut self) -> Result<(), Failure> {
+        tracing::info!("stopping");
+        let undone = self.isolator.take().map_or(Ok(()), Isolator::stop);
+        drop(self.listener);
+        self.connections.values().for_each(Connection::free_threads);
+        undone
+    }
+}
+
+fn exposed(managed: CpuList) -> CpuList {
+    let online = std::fs::read_to_string("/sys/devices/system/cpu/online").ok();
+    let machine =
+        Topology::of_this_machine(online.and_then(|list| list.parse().ok()).unwrap_or(managed));
+    managed.iter().filter(|&cpu| !(machine.twins_of(cpu) - managed).is_empty()).collect()
+}

@@ -1,0 +1,171 @@
+//! The daemon's state as `status` shows it. Later versions may add fields, but not change these.
+
+use std::fmt::Write;
+
+use serde::{Deserialize, Serialize};
+
+use super::Failure;
+use crate::client::Channel;
+use crate::protocol::{Answer, Question};
+use crate::{CpuList, Error, Options, Priority};
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Status {
+    pub(super) protocol: u16,
+    pub(super) isolating: bool,
+    pub(super) cpus: Vec<CpuStatus>,
+    pub(super) clients: Vec<ClientStatus>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct CpuStatus {
+    pub(super) cpu: usize,
+    pub(super) node: usize,
+    pub(super) physical_core: usize,
+    pub(super) state: CpuState,
+    pub(super) pid: Option<i32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum CpuState {
+    Unmanaged,
+    Shared,
+    /// Between two holders, or kept idle beside a client that will not share hypertwins.
+    Reserved,
+    Granted,
+    Recalled,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct ClientStatus {
+    pub(super) id: u64,
+    pub(super) pid: i32,
+    pub(super) uid: u32,
+    pub(super) name: String,
+    pub(super) demand: usize,
+    pub(super) demand_by_priority: [usize; Priority::COUNT],
+    pub(super) cpus: Vec<usize>,
+    pub(super) forced_releases: u64,
+    pub(super) no_shared_hypertwins: bool,
+    pub(super) one_numa_node: bool,
+}
+
+impl CpuState {
+    const ALL: [CpuState; 5] =
+        [Self::Unmanaged, Self::Shared, Self::Reserved, Self::Granted, Self::Recalled];
+
+    fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+impl Status {
+    pub(super) fn fetch(options: &Options) -> Result<Status, Failure> {
+        let read = || {
+            let (channel, mut json) = (Channel::open(options)?, Vec::new());
+            let mut answer = channel.ask(&Question::Status)?.0;
+            loop {
+                match answer {
+                    Answer::Status(part) if part.is_empty() => return Ok(json),
+                    Answer::Status(part) => json.extend(part),
+                    _ => return Err(Error::Disconnected),
+                }
+                answer = channel.listen()?.0;
+            }
+        };
+        let json = read().map_err(|error: Error| error.to_string())?;
+        serde_json::from_slice(&json)
+            .map_err(|error| format!("cannot read the daemon's status: {error}"))
+    }
+
+    pub(super) fn to_json(&self) -> String {
+        serde_json::to_string(self).expect("it holds only numbers and text")
+    }
+
+    pub(super) fn to_table(&self) -> String {
+        let mut text = format!(
+            "Isolation is {}.\n\nNODE  CPUS          STATE      PID\n",
+            if self.isolating { "on" } else { "off" }
+        );
+        for run in self.cpus.chunk_by(|a, b| (a.node, a.state, a.pid) == (b.node, b.state, b.pid)) {
+            let (first, cpus) = (&run[0], run.iter().map(|status| status.cpu).collect::<CpuList>());
+            let pid = first.pid.map_or("-".to_owned(), |pid| pid.to_string());
+            let _ =
+                writeln!(text, "{:<4}  {cpus:<12}  {:<9}  {pid}", first.node, first.state.name());
+        }
+        if self.clients.is_empty() {
+            return text + "\nNo clients.\n";
+        }
+        text += "\nPID      UID     NAME             DEMAND  PRIORITY  GRANTED  FORCED  CPUS\n";
+        for ClientStatus {
+            pid,
+            uid,
+            name,
+            demand,
+            demand_by_priority,
+            cpus,
+            forced_releases,
+            ..
+        } in &self.clients
+        {
+            let levels: CpuList =
+                (0..Priority::COUNT).filter(|&level| demand_by_priority[level] > 0).collect();
+            let or_dash =
+                |list: CpuList| if list.is_empty() { "-".to_owned() } else { list.to_string() };
+            let (levels, granted, cpus) =
+                (or_dash(levels), cpus.len(), or_dash(cpus.iter().copied().collect()));
+            let _ = writeln!(
+                text,
+                "{pid:<7}  {uid:<6}  {name:<15}  {demand:<6}  {levels:<8}  {granted:<7}  {forced_releases:<6}  {cpus}"
+            );
+        }
+        text
+    }
+
+    pub(super) fn to_prometheus(&self) -> String {
+        let mut text = String::new();
+        let mut family = |name: &str, kind: &str, help: &str, samples: Vec<(String, u64)>| {
+            let _ = writeln!(
+                text,
+                "# HELP arachne_arbiter_{name} {help}\n# TYPE arachne_arbiter_{name} {kind}"
+            );
+            samples.iter().for_each(|(labels, value)| {
+                _ = writeln!(text, "arachne_arbiter_{name}{{{labels}}} {value}")
+            });
+        };
+        let in_state = |state: CpuState| {
+            (
+                format!("state=\"{}\"", state.name()),
+                self.cpus.iter().filter(|cpu| cpu.state == state).count() as u64,
+            )
+        };
+        let of_clients = |value: fn(&ClientStatus) -> u64| {
+            let labels = |ClientStatus { id, pid, uid, name, .. }: &ClientStatus| {
+                let name = name.replace('\\', "\\\\").replace('"', "\\\"");
+                format!("client=\"{id}\",pid=\"{pid}\",uid=\"{uid}\",name=\"{name}\"")
+            };
+            self.clients.iter().map(|client| (labels(client), value(client))).collect()
+        };
+        family("cpus", "gauge", "CPUs in each state.", CpuState::ALL.map(in_state).to_vec());
+        family(
+            "client_demand_cores",
+            "gauge",
+            "Cores requested.",
+            of_clients(|client| client.demand as u64),
+        );
+        family(
+            "client_granted_cores",
+            "gauge",
+            "Cores held.",
+            of_clients(|client| client.cpus.len() as u64),
+        );
+        family(
+            "client_forced_releases_total",
+            "counter",
+            "Cores taken by force.",
+            of_clients(|client| client.forced_releases),
+        );
+        text
+    }
+}

@@ -1,0 +1,50 @@
+//! What can go wrong for a client.
+
+use std::path::PathBuf;
+use std::{fmt, io};
+
+/// Why a client could not reach the daemon, or go on using it.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Error {
+    /// No daemon answered.
+    #[non_exhaustive]
+    Unreachable {
+        /// The socket that was tried.
+        socket: PathBuf,
+        /// What the kernel said.
+        source: io::Error,
+    },
+    /// The daemon is run by the user with this id, who is neither root nor the caller.
+    Untrusted(u32),
+    /// The daemon declined, for this reason.
+    Refused(String),
+    /// The daemon has gone, or has stopped making sense.
+    Disconnected,
+    /// The kernel refused something that the client needs.
+    Os(io::Error),
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Error::Unreachable { socket, source } => {
+                write!(f, "no arbiter answers at {}: {source}", socket.display())
+            }
+            Error::Untrusted(uid) => {
+                write!(f, "the arbiter is run by user {uid}, who is neither root nor this user")
+            }
+            Error::Refused(reason) => write!(f, "the arbiter refused: {reason}"),
+            Error::Disconnected => f.write_str("the connection to the arbiter was lost"),
+            Error::Os(source) => source.fmt(f),
+        }
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<io::Error> for Error {
+    fn from(source: io::Error) -> Error {
+        Error::Os(source)
+    }
+}

@@ -1,0 +1,55 @@
+//! The client library of `arachne-arbiter`, a daemon that moves whole cores between programs.
+//!
+//! The Arachne runtime uses the daemon by itself. This library is for programs that manage their
+//! own OS threads: they request cores, block until one is granted, and check now and then whether
+//! they must release it.
+//!
+//! ```no_run
+//! use arachne_arbiter::{Client, Priority};
+//!
+//! let client = Client::connect()?;
+//! let mut thread = client.enroll_current_thread()?;
+//! client.request(1, Priority::DEFAULT);
+//! loop {
+//!     let core = thread.wait_for_core()?;
+//!     while !core.must_release() {
+//!         // Well under a millisecond of work, pinned to `core.cpu()`.
+//!     }
+//! }
+//! # Ok::<(), arachne_arbiter::Error>(())
+//! ```
+//!
+//! [`allocate`] is the daemon's own decision, as a pure function, for tests and simulations.
+
+#![deny(unsafe_code)]
+
+// From the bottom up. Each module imports only from those before it.
+mod cpus;
+mod error;
+mod paths;
+mod priority;
+
+mod sys;
+mod topology;
+
+pub mod allocate;
+mod protocol;
+
+mod client;
+
+#[cfg(feature = "daemon")]
+#[doc(hidden)]
+pub mod daemon;
+
+pub use client::{Client, Core, CoreThread, Options};
+pub use cpus::{CpuList, ParseCpuListError};
+pub use error::Error;
+pub use priority::Priority;
+pub use topology::{Place, Topology};
+
+/// What the runtime builds on. It may change in any release, and the runtime pins the version.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::client::{Grant, Rendezvous, Session, Watch};
+    pub use crate::protocol::Slot;
+}

@@ -1,0 +1,26 @@
+//! Where the daemon's socket is when nobody says.
+
+use std::env;
+use std::path::PathBuf;
+
+use nix::unistd::geteuid;
+
+pub(crate) const SYSTEM_DIRECTORY: &str = "/run/arachne";
+const FILE: &str = "arbiter.sock";
+
+fn variable(name: &str) -> Option<PathBuf> {
+    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+/// The sockets that a client tries, in order. A daemon listens on the last.
+pub(crate) fn default_sockets() -> Vec<PathBuf> {
+    if let Some(socket) = variable("ARACHNE_SOCKET") {
+        return vec![socket];
+    }
+    let mut directories = vec![PathBuf::from(SYSTEM_DIRECTORY)];
+    if !geteuid().is_root() {
+        let private = variable("XDG_RUNTIME_DIR").map(|directory| directory.join("arachne"));
+        directories.push(private.unwrap_or_else(|| format!("/tmp/arachne-{}", geteuid()).into()));
+    }
+    directories.into_iter().map(|directory| directory.join(FILE)).collect()
+}

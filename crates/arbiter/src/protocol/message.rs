@@ -1,0 +1,193 @@
+//! The messages on the socket. Numbers are little-endian. A reader ignores what follows the fields
+//! that it knows, so a later version may add more.
+
+// Each side uses half of this, and the tests use both.
+#![cfg_attr(not(feature = "daemon"), allow(dead_code))]
+
+use std::ops::RangeInclusive;
+
+use super::Slot;
+use crate::CpuList;
+use crate::cpus::Bits;
+
+pub(crate) const VERSION: u16 = 1;
+pub(crate) const MAX_MESSAGE: usize = 16 << 10;
+const MAGIC: &[u8] = b"arachne";
+
+/// From a client. The first is `Hello` or `Status`, and starts with the same twelve bytes in every
+/// version: the kind, the magic, and the oldest and newest versions that the client speaks.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Question {
+    Hello(Hello),
+    Status,
+    /// A first message from a client that speaks only these versions.
+    Foreign(RangeInclusive<u16>),
+    Enroll {
+        slot: Slot,
+        thread: i32,
+    },
+    Leave {
+        slot: Slot,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Hello {
+    pub(crate) no_shared_hypertwins: bool,
+    pub(crate) one_numa_node: bool,
+    pub(crate) allowed: CpuList,
+}
+
+/// From the daemon.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Answer {
+    /// Its kind and layout are the same in every version.
+    Refusal(String),
+    Welcome {
+        /// The CPUs that the client could be granted.
+        grantable: CpuList,
+        /// Where its threads may run once the daemon has gone.
+        allowed: CpuList,
+    },
+    Enrolled,
+    /// Part of a JSON document. An empty part ends it.
+    Status(Vec<u8>),
+}
+
+struct Reader<'a>(&'a [u8]);
+
+impl Reader<'_> {
+    fn bytes<const N: usize>(&mut self) -> Option<[u8; N]> {
+        self.0.split_off(..N)?.try_into().ok()
+    }
+
+    fn short(&mut self) -> Option<u16> {
+        self.bytes().map(u16::from_le_bytes)
+    }
+
+    fn cpus(&mut self) -> Option<CpuList> {
+        let bytes: [u8; 128] = self.bytes()?;
+        Some(CpuList(Bits(std::array::from_fn(|word| {
+            u64::from_le_bytes(bytes.as_chunks().0[word])
+        }))))
+    }
+}
+
+fn cpu_bytes(cpus: &CpuList) -> Vec<u8> {
+    cpus.0.0.iter().flat_map(|word| word.to_le_bytes()).collect()
+}
+
+impl Question {
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let opening = |kind: u8, versions: &RangeInclusive<u16>| {
+            [&[kind], MAGIC, &versions.start().to_le_bytes(), &versions.end().to_le_bytes()]
+                .concat()
+        };
+        match self {
+            Question::Hello(hello) => {
+                let flags =
+                    u8::from(hello.no_shared_hypertwins) | u8::from(hello.one_numa_node) << 1;
+                [opening(1, &(VERSION..=VERSION)), vec![flags], cpu_bytes(&hello.allowed)].concat()
+            }
+            Question::Status => opening(2, &(VERSION..=VERSION)),
+            Question::Foreign(versions) => opening(1, versions),
+            Question::Enroll { slot, thread } => {
+                [&[3][..], &slot.0.to_le_bytes(), &thread.to_le_bytes()].concat()
+            }
+            Question::Leave { slot } => [&[4][..], &slot.0.to_le_bytes()].concat(),
+        }
+    }
+
+    pub(crate) fn decode(message: &[u8]) -> Option<Question> {
+        let mut reader = Reader(message);
+        let [kind] = reader.bytes()?;
+        if let 1 | 2 = kind {
+            reader.0.split_off(..MAGIC.len()).filter(|&magic| magic == MAGIC)?;
+            let versions = reader.short()?..=reader.short()?;
+            if !versions.contains(&VERSION) {
+                return Some(Question::Foreign(versions));
+            }
+        }
+        Some(match kind {
+            1 => {
+                let ([flags], allowed) = (reader.bytes()?, reader.cpus()?);
+                Question::Hello(Hello {
+                    no_shared_hypertwins: flags & 1 != 0,
+                    one_numa_node: flags & 2 != 0,
+                    allowed,
+                })
+            }
+            2 => Question::Status,
+            3 => Question::Enroll {
+                slot: Slot::new(reader.short()?)?,
+                thread: i32::from_le_bytes(reader.bytes()?),
+            },
+            4 => Question::Leave { slot: Slot::new(reader.short()?)? },
+            _ => return None,
+        })
+    }
+}
+
+impl Answer {
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        match self {
+            Answer::Refusal(reason) => [&[0], reason.as_bytes()].concat(),
+            Answer::Welcome { grantable, allowed } => {
+                [&[1][..], &VERSION.to_le_bytes(), &cpu_bytes(grantable), &cpu_bytes(allowed)]
+                    .concat()
+            }
+            Answer::Enrolled => vec![2],
+            Answer::Status(part) => [&[3], &part[..]].concat(),
+        }
+    }
+
+    pub(crate) fn decode(message: &[u8]) -> Option<Answer> {
+        let mut reader = Reader(message);
+        Some(match reader.bytes()? {
+            [0] => Answer::Refusal(String::from_utf8_lossy(reader.0).into_owned()),
+            [1] if reader.short()? == VERSION => {
+                Answer::Welcome { grantable: reader.cpus()?, allowed: reader.cpus()? }
+            }
+            [2] => Answer::Enrolled,
+            [3] => Answer::Status(reader.0.to_vec()),
+            _ => return None,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn questions_survive_extra_fields_and_fail_when_cut_short() {
+        let hello = Hello {
+            no_shared_hypertwins: false,
+            one_numa_node: true,
+            allowed: "1,900".parse().unwrap(),
+        };
+        let slot = Slot(2047);
+        for question in [
+            Question::Hello(hello),
+            Question::Status,
+            Question::Foreign(2..=9),
+            Question::Enroll { slot, thread: 70_000 },
+            Question::Leave { slot },
+        ] {
+            let bytes = question.encode();
+            assert!((0..bytes.len()).all(|length| Question::decode(&bytes[..length]).is_none()));
+            assert_eq!(Question::decode(&[&bytes[..], b"later"].concat()), Some(question));
+        }
+        assert_eq!(Question::decode(&Question::Leave { slot: Slot(2048) }.encode()), None);
+    }
+
+    #[test]
+    fn answers_come_back_as_sent() {
+        let welcome = Answer::Welcome { grantable: "1".parse().unwrap(), allowed: CpuList::ALL };
+        for answer in
+            [welcome, Answer::Refusal("no".into()), Answer::Enrolled, Answer::Status(vec![])]
+        {
+            assert_eq!(Answer::decode(&answer.encode()), Some(answer));
+        }
+    }
+}

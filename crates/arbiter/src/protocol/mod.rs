@@ -1,0 +1,35 @@
+//! What a client and the daemon say to each other.
+//!
+//! ```text
+//!  client                                                   daemon
+//!    | -- Hello (versions, constraints, CPUs) ---------------> |   a SOCK_SEQPACKET Unix socket,
+//!    | <- Welcome, with the page and the doorbell ------------ |   which also tells each side
+//!    | -- Enroll (slot, thread id) --------------------------> |   that the other has gone
+//!    | <- Enrolled, with that thread's wake-up socket -------- |
+//!
+//!    | == requests, ranks, replies ==>  page  <== orders ===== |   a sealed memfd
+//!    | -- doorbell: "read my half" --------------------------> |   an eventfd
+//!    | <- wake-up: "read the orders" ------------------------- |   one socket for each thread
+//! ```
+//!
+//! Only the daemon sets the affinity of an enrolled thread, so the two sides never race over one.
+
+mod message;
+mod page;
+
+#[cfg(feature = "daemon")]
+pub(crate) use message::VERSION;
+pub(crate) use message::{Answer, Hello, MAX_MESSAGE, Question};
+pub(crate) use page::{Order, Page, Reply};
+
+/// The client's own number for one of its threads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Slot(pub(crate) u16);
+
+impl Slot {
+    pub(crate) const LIMIT: usize = 2048;
+
+    pub(crate) fn new(number: u16) -> Option<Slot> {
+        (usize::from(number) < Slot::LIMIT).then_some(Slot(number))
+    }
+}

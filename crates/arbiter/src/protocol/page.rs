@@ -1,0 +1,160 @@
+//! The shared mapping. Each word has one writer, and each fact fits in one word.
+//!
+//! ```text
+//!  the client writes                           the daemon writes
+//!  asked          counts doorbell rings        answered      the last ring acted on, and the
+//!  requests[8]    cores wanted, by priority                  number of cores then allotted
+//!  ranks[slot]    who should get a core        news[slot]    changes when that thread should look
+//!  replies[cpu]   keep, hand over, release     orders[cpu]   granted, or to be released
+//! ```
+//!
+//! The client can overwrite any of it. So the daemon reads only the client's half, checks what it
+//! reads, and keeps its own truth elsewhere.
+
+// Each side uses half of this.
+#![cfg_attr(not(feature = "daemon"), allow(dead_code))]
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+
+use super::Slot;
+use crate::sys::SharedWords;
+use crate::{CpuList, Priority};
+
+const ASKED: usize = 0;
+const REQUESTS: usize = 8;
+const RANKS: usize = 64;
+const REPLIES: usize = RANKS + Slot::LIMIT;
+const ANSWERED: usize = REPLIES + CpuList::LIMIT;
+const NEWS: usize = ANSWERED + 64;
+const ORDERS: usize = NEWS + Slot::LIMIT;
+const WORDS: usize = ORDERS + CpuList::LIMIT;
+
+/// A grant of one CPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Order {
+    /// Never zero. It differs from grant to grant, so that an old reply cannot end a new one.
+    pub(crate) serial: u32,
+    /// The thread that is pinned there.
+    pub(crate) slot: Option<Slot>,
+    pub(crate) must_release: bool,
+}
+
+/// What the client wants done with a grant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Reply {
+    pub(crate) serial: u32,
+    /// The thread that should be pinned there.
+    pub(crate) slot: Option<Slot>,
+    pub(crate) is_released: bool,
+}
+
+fn pack(serial: u32, slot: Option<Slot>, flag: bool) -> u64 {
+    u64::from(serial) << 32
+        | u64::from(flag) << 16
+        | u64::from(slot.map_or(u16::MAX, |slot| slot.0))
+}
+
+fn unpack(word: u64) -> Option<(u32, Option<Slot>, bool)> {
+    (word >> 32 != 0).then(|| ((word >> 32) as u32, Slot::new(word as u16), word >> 16 & 1 != 0))
+}
+
+pub(crate) struct Page(SharedWords);
+
+impl Page {
+    /// The seals keep the client from shrinking the file, which would fault the daemon.
+    pub(crate) fn create() -> io::Result<(Page, OwnedFd)> {
+        let file =
+            memfd_create(c"arachne-arbiter", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?;
+        nix::unistd::ftruncate(&file, (WORDS * size_of::<u64>()) as i64)?;
+        fcntl(
+            &file,
+            FcntlArg::F_ADD_SEALS(
+                SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL,
+            ),
+        )?;
+        Ok((Page::open(file.as_fd())?, file))
+    }
+
+    pub(crate) fn open(file: BorrowedFd<'_>) -> io::Result<Page> {
+        SharedWords::map(file, WORDS).map(Page)
+    }
+
+    #[inline]
+    fn word(&self, index: usize) -> &AtomicU64 {
+        &self.0.words()[index]
+    }
+
+    pub(crate) fn asked(&self) -> u32 {
+        self.word(ASKED).load(Acquire) as u32
+    }
+
+    pub(crate) fn ask(&self) {
+        self.word(ASKED).fetch_add(1, AcqRel);
+    }
+
+    pub(crate) fn requests(&self) -> [usize; Priority::COUNT] {
+        std::array::from_fn(|level| {
+            self.word(REQUESTS + level).load(Acquire).min(CpuList::LIMIT as u64) as usize
+        })
+    }
+
+    pub(crate) fn set_requests(&self, cores: [usize; Priority::COUNT]) {
+        (0..Priority::COUNT)
+            .for_each(|level| self.word(REQUESTS + level).store(cores[level] as u64, Release));
+    }
+
+    /// The free thread with the highest rank gets the next core. One with rank zero gets none.
+    pub(crate) fn rank(&self, slot: Slot) -> u32 {
+        self.word(RANKS + usize::from(slot.0)).load(Acquire) as u32
+    }
+
+    pub(crate) fn set_rank(&self, slot: Slot, rank: u32) {
+        self.word(RANKS + usize::from(slot.0)).store(rank.into(), Release);
+    }
+
+    pub(crate) fn reply(&self, cpu: usize) -> Option<Reply> {
+        let (serial, slot, is_released) = unpack(self.word(REPLIES + cpu).load(Acquire))?;
+        Some(Reply { serial, slot, is_released })
+    }
+
+    pub(crate) fn set_reply(&self, cpu: usize, reply: Reply) {
+        self.word(REPLIES + cpu).store(pack(reply.serial, reply.slot, reply.is_released), Release);
+    }
+
+    /// The value of [`asked`](Self::asked) that the daemon last acted on, and how many cores it
+    /// means the client to have.
+    pub(crate) fn answered(&self) -> (u32, usize) {
+        let word = self.word(ANSWERED).load(Acquire);
+        ((word >> 32) as u32, word as u32 as usize)
+    }
+
+    pub(crate) fn set_answered(&self, asked: u32, allotted: usize) {
+        self.word(ANSWERED).store(u64::from(asked) << 32 | allotted as u64, Release);
+    }
+
+    #[inline]
+    pub(crate) fn news(&self, slot: Slot) -> u64 {
+        self.word(NEWS + usize::from(slot.0)).load(Acquire)
+    }
+
+    pub(crate) fn set_news(&self, slot: Slot, edition: u64) {
+        self.word(NEWS + usize::from(slot.0)).store(edition, Release);
+    }
+
+    #[inline]
+    pub(crate) fn order(&self, cpu: usize) -> Option<Order> {
+        let (serial, slot, must_release) = unpack(self.word(ORDERS + cpu).load(Acquire))?;
+        Some(Order { serial, slot, must_release })
+    }
+
+    pub(crate) fn set_order(&self, cpu: usize, order: Option<Order>) {
+        let word = order.map_or(0, |order| pack(order.serial, order.slot, order.must_release));
+        self.word(ORDERS + cpu).store(word, Release);
+    }
+}

@@ -1,0 +1,62 @@
+//! Whether and how a runtime uses the arbiter daemon.
+
+use std::sync::Arc;
+
+use arachne_arbiter::internal::Session;
+use arachne_arbiter::{Options, Priority};
+use arachne_policy::InvalidSetting;
+
+use super::limits::Given;
+use crate::Error;
+use crate::sys::affinity::CpuMask;
+
+/// Whether a runtime gets its cores from the `arachne-arbiter` daemon.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum UseArbiter {
+    /// If one answers when the runtime is built.
+    #[default]
+    IfRunning,
+    /// The build fails unless one answers.
+    Required,
+    /// Cores come from the process's own CPUs.
+    Never,
+}
+
+pub(super) fn settle_priority(in_code: Option<u8>) -> Result<Priority, InvalidSetting> {
+    let given = Given::from("priority", in_code.map(usize::from), "ARACHNE_PRIORITY")?;
+    given.map_or(Ok(Priority::DEFAULT), |given| {
+        let priority = u8::try_from(given.value).ok().and_then(Priority::new);
+        priority.ok_or_else(|| given.invalid("it must be from 0, the highest, to 7".to_owned()))
+    })
+}
+
+impl UseArbiter {
+    pub(super) fn connect(
+        self,
+        options: &Options,
+        cpus: &CpuMask,
+    ) -> Result<Option<Arc<Session>>, Error> {
+        if self == UseArbiter::Never {
+            return Ok(None);
+        }
+        let session = Session::connect(options, cpus.cpus().into_iter().collect());
+        self.tolerate(session.map(Arc::new))
+    }
+
+    /// Trouble with the daemon is an error only if the daemon is required.
+    pub(super) fn tolerate<T>(
+        self,
+        result: Result<T, arachne_arbiter::Error>,
+    ) -> Result<Option<T>, Error> {
+        match result {
+            Ok(value) => return Ok(Some(value)),
+            Err(error) if self == UseArbiter::Required => return Err(Error::Arbiter(error.into())),
+            Err(error @ arachne_arbiter::Error::Unreachable { .. }) => {
+                tracing::debug!(%error, "using embedded cores")
+            }
+            Err(error) => tracing::warn!(%error, "using embedded cores"),
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,100 @@
+//! The parts that a test, benchmark or example needs other processes to play.
+//!
+//! Each but the arbiter answers every line on its standard input with one line, and exits at the end.
+
+use std::process::exit;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+use std::{env, io, thread};
+
+use arachne::policy::FixedPolicy;
+use arachne::{Builder, Runtime, UseArbiter};
+use arachne_arbiter::{Client, CpuList, Priority};
+use nix::sched::sched_getcpu;
+
+pub const FLAG: &str = "--role";
+
+/// If this process was started to play a role, does that and exits.
+pub fn play() {
+    let arguments: Vec<String> = env::args().skip(1).collect();
+    match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        [FLAG, "arbiter", ..] => {
+            let code = arachne_arbiter::daemon::main(env::args_os().skip(2));
+            exit(i32::from(code != std::process::ExitCode::SUCCESS));
+        }
+        [FLAG, "holder", priority, manners] => {
+            holder(priority.parse().unwrap(), *manners == "polite")
+        }
+        [FLAG, "program", priority, cores, options @ ..] => {
+            program(priority.parse().unwrap(), cores.parse().unwrap(), options)
+        }
+        [FLAG, "hog"] => hog(),
+        _ => {}
+    }
+}
+
+pub fn answer_lines(mut answer: impl FnMut(&str) -> String) -> ! {
+    io::stdin().lines().map_while(Result::ok).for_each(|line| println!("{}", answer(&line)));
+    exit(0)
+}
+
+static LAST_CPU: AtomicUsize = AtomicUsize::new(usize::MAX);
+
+fn note_cpu() {
+    LAST_CPU.store(sched_getcpu().unwrap(), Relaxed);
+}
+
+/// Answers with the CPU on which its spinning thread last ran.
+fn report_cpu() -> ! {
+    answer_lines(|_| LAST_CPU.load(Relaxed).to_string())
+}
+
+/// Spins on one core from the arbiter. Unless it is polite, it never gives that back.
+fn holder(level: u8, is_polite: bool) -> ! {
+    let client = Client::connect().unwrap();
+    client.request(1, Priority::new(level).unwrap());
+    thread::spawn(move || {
+        let mut thread = client.enroll_current_thread().unwrap();
+        while let Ok(core) = thread.wait_for_core() {
+            while !(is_polite && core.must_release()) {
+                note_cpu();
+            }
+        }
+    });
+    report_cpu()
+}
+
+/// Spins, and is no client.
+fn hog() -> ! {
+    thread::spawn(|| {
+        loop {
+            note_cpu();
+        }
+    });
+    report_cpu()
+}
+
+/// A runtime that always asks for `cores`. Answers with the CPUs on which threads find themselves,
+/// one sent to each core that it holds.
+fn program(priority: u8, cores: usize, options: &[&str]) -> ! {
+    let settings =
+        Runtime::builder().arbiter(UseArbiter::Required).priority(priority).max_cores(cores);
+    let settings = settings
+        .no_shared_hypertwins(options.contains(&"whole"))
+        .one_numa_node(options.contains(&"one-node"));
+    let runtime =
+        settings.policy(FixedPolicy::new()).idle_spin(Duration::ZERO).build().unwrap_or_else(
+            |error| {
+                println!("{error}");
+                exit(1)
+            },
+        );
+    answer_lines(|_| {
+        let probe =
+            |core| Builder::new().on_core(core).spawn_on(&runtime.handle(), sched_getcpu).ok();
+        let probes: Vec<_> = (0..runtime.metrics().cores()).filter_map(probe).collect();
+        let cpus: CpuList =
+            probes.into_iter().map(|probe| probe.join().unwrap().unwrap()).collect();
+        cpus.to_string()
+    })
+}

@@ -1,0 +1,35 @@
+//! The daemon and its clients, on this machine. Each test has its own daemon, socket and processes.
+
+mod isolation;
+mod library;
+mod misbehaviour;
+mod runtime;
+
+use arachne_arbiter::CpuList;
+use support::daemon::Daemon;
+
+const PLAYER: &str = env!("CARGO_BIN_EXE_player");
+
+/// A daemon that has one core to grant, and that CPU.
+fn one_core(flags: &[&str]) -> (Daemon, CpuList) {
+    let cpu = CpuList::from_iter(support::process::allowed_cpus().pop());
+    let list = cpu.to_string();
+    (Daemon::start(PLAYER, &[&["--cpus", &list, "--unmanaged", "0"], flags].concat()), cpu)
+}
+
+/// On a busy machine even a willing client can miss the default 10 ms.
+const NO_FORCE: [&str; 2] = ["--release-timeout-ms", "600000"];
+
+/// Says so if the test has to be skipped.
+fn can(what: &str, is_possible: bool) -> bool {
+    if !is_possible {
+        // Unlike `eprintln`, this gets past the harness's capture.
+        let line = format!("skipped {}: it needs {what}\n", std::thread::current().name().unwrap());
+        std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes()).unwrap();
+    }
+    is_possible
+}
+
+fn is_root() -> bool {
+    can("root", nix::unistd::geteuid().is_root())
+}
