@@ -1,7 +1,7 @@
 //! How fast the arbiter moves a core, and what using it costs.
 
 use std::sync::mpsc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use arachne_arbiter::allocate::{Allocator, Demand};
@@ -10,7 +10,7 @@ use support::bench::clock::{Laps, nanos, ticks};
 use support::bench::runtimes::{named_spawns, pinned, signals};
 use support::bench::{Contest, Goal, Table, floor, is_selected, on_cpu, scaled, two_cpus};
 use support::daemon::Daemon;
-use support::{hold_until, process, roles, spin_for};
+use support::{hold_until, process, roles};
 
 const ROUNDS: usize = 15;
 const LARGE: &str = "allocation, 256 cores and 64 clients";
@@ -96,9 +96,12 @@ fn grants(daemon: &Daemon, prepare: impl Fn() + Send) -> Vec<f64> {
         on_cpu(shared, move || {
             let sample = |_| {
                 prepare();
-                // Long enough for the daemon and the waiting thread to be asleep again.
-                thread::sleep(Duration::from_micros(150));
-                spin_for(Duration::from_micros(10));
+                // Long enough for the daemon and the waiting thread to be asleep again, and, as for
+                // the floor, too short for the host to put the idle CPU into a deep sleep.
+                let settling = Instant::now();
+                while settling.elapsed() < Duration::from_micros(80) {
+                    thread::yield_now();
+                }
                 let requested_at = ticks();
                 client.request(1, Priority::HIGHEST);
                 nanos(reports.recv().unwrap() - requested_at)

@@ -12,6 +12,8 @@ pub(super) struct Claims<const WORDS: usize> {
     user_limits: Vec<usize>,
     /// The CPUs of programs that cannot use every CPU. Others leave these for last.
     contested: Bits<WORDS>,
+    /// The union of the claims' levels.
+    levels: u8,
 }
 
 struct Claim<const WORDS: usize> {
@@ -19,6 +21,8 @@ struct Claim<const WORDS: usize> {
     user: usize,
     /// The cores wanted at each priority and all above it.
     wanted: [u16; Priority::COUNT],
+    /// A bit for each priority at which it wants any.
+    levels: u8,
     no_shared_hypertwins: bool,
     one_numa_node: bool,
     is_constrained: bool,
@@ -38,6 +42,7 @@ impl<const WORDS: usize> Claims<WORDS> {
             claims: Vec::with_capacity(demands.len()),
             user_limits: Vec::new(),
             contested: Bits::EMPTY,
+            levels: 0,
         };
         for (demand, first) in demands.iter().zip(first_of_user) {
             let user = all.claims.get(first).map_or(all.user_limits.len(), |claim| claim.user);
@@ -48,8 +53,12 @@ impl<const WORDS: usize> Claims<WORDS> {
                 all.contested = all.contested | allowed;
             }
             let mut total = 0usize;
+            let levels =
+                demand.cores.iter().rev().fold(0, |bits, &cores| bits << 1 | u8::from(cores > 0));
+            all.levels |= levels;
             all.claims.push(Claim {
                 user,
+                levels,
                 wanted: demand.cores.map(|cores| {
                     total = total.saturating_add(cores).min(CpuList::LIMIT);
                     total as u16
@@ -193,14 +202,15 @@ impl<'a, const WORDS: usize> Board<'a, WORDS> {
     pub(super) fn deal(&mut self) {
         let claims = &self.claims.claims;
         let mut rota = Rota::default();
-        for level in 0..Priority::COUNT {
-            let above =
-                |claim: &Claim<WORDS>| level.checked_sub(1).map_or(0, |up| claim.wanted[up]);
+        for level in (0..Priority::COUNT).filter(|level| self.claims.levels >> level & 1 != 0) {
             let wants = |board: &Self, who: usize| {
                 board.hands[who].count < claims[who].wanted[level].into()
             };
-            let askers = (0..claims.len())
-                .filter(|&who| claims[who].wanted[level] > above(&claims[who]) && wants(self, who));
+            let askers = (0..claims.len()).filter(|&who| {
+                claims[who].levels >> level & 1 != 0
+                    && wants(self, who)
+                    && !self.options(who).is_empty()
+            });
             rota.fill(askers.map(|who| (claims[who].user, who)));
             rota.run(|who| match self.deal_one(who) {
                 true if wants(self, who) => Turn::WantsMore,
@@ -216,8 +226,11 @@ impl<'a, const WORDS: usize> Board<'a, WORDS> {
             self.choose_node(who);
         }
         let options = self.options(who);
-        let cpu =
-            best(options, [options - self.avoided, self.hands[who].near, options - self.whole]);
+        let preferred =
+            Some(options - self.avoided).filter(|cpus| !cpus.is_empty()).unwrap_or(options);
+        let cpu = (preferred & self.hands[who].near)
+            .first()
+            .or_else(|| best(preferred, [preferred - self.whole]));
         cpu.inspect(|&cpu| self.give(who, cpu)).is_some()
     }
 

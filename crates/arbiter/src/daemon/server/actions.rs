@@ -1,6 +1,6 @@
 //! Reading clients' pages into the ledger, and carrying out what it decides.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::connection::{Connection, Stage};
 use super::{ClientId, Server};
@@ -11,6 +11,7 @@ use crate::{CpuList, sys};
 
 /// When the pool changes, every coreless thread needs a new mask. Requests are served in between.
 const MOVES_PER_TURN: usize = 4;
+const QUICK_RELEASE: Duration = Duration::from_micros(30);
 
 impl Server {
     pub(super) fn answer_doorbell(&mut self, id: ClientId, now: Instant) {
@@ -37,6 +38,8 @@ impl Server {
                         if pins && !self.pin(client, cpu, order) {
                             has_failed = true;
                         } else {
+                            let is_recall = order.is_some_and(|order| order.must_release);
+                            self.expects_release_until = is_recall.then(|| now + QUICK_RELEASE);
                             self.write_order(client, cpu, order, wakes);
                         }
                     }

@@ -72,6 +72,8 @@ pub(super) struct Server {
     /// The pool that coreless threads have been, or are being, moved off.
     avoided: CpuList,
     to_move: VecDeque<(ClientId, Slot)>,
+    /// A client that is awake releases sooner than the daemon could sleep and wake, so it polls.
+    expects_release_until: Option<Instant>,
 }
 
 impl Server {
@@ -112,6 +114,7 @@ impl Server {
             muted: Vec::new(),
             avoided: CpuList::EMPTY,
             to_move: VecDeque::new(),
+            expects_release_until: None,
         })
     }
 
@@ -139,13 +142,15 @@ impl Server {
 
     /// With nothing pending there is none, so an idle daemon never wakes.
     fn timeout(&self, now: Instant) -> EpollTimeout {
-        let moving = (!self.to_move.is_empty()).then_some(now);
+        let is_busy =
+            !self.to_move.is_empty() || self.expects_release_until.is_some_and(|until| now < until);
+        let polling = is_busy.then_some(now);
         let deadline = self
             .muted
             .iter()
             .map(|&(until, _)| until)
             .chain(self.ledger.next_deadline())
-            .chain(moving)
+            .chain(polling)
             .min();
         let Some(deadline) = deadline else { return EpollTimeout::NONE };
         let rounded_up = deadline.saturating_duration_since(now) + Duration::from_nanos(999_999);
