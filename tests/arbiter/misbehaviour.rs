@@ -63,11 +63,10 @@ impl Raw {
             MsgFlags::MSG_CMSG_CLOEXEC,
         )
         .unwrap();
+        // SAFETY: the kernel has just made these descriptors for this process.
+        let own = |fd| unsafe { File::from_raw_fd(fd) };
         let files = match answer.cmsgs().unwrap().next() {
-            // SAFETY: the kernel has just made these descriptors for this process.
-            Some(ControlMessageOwned::ScmRights(files)) => {
-                files.into_iter().map(|fd| unsafe { File::from_raw_fd(fd) }).collect()
-            }
+            Some(ControlMessageOwned::ScmRights(files)) => files.into_iter().map(own).collect(),
             _ => Vec::new(),
         };
         let length = answer.bytes;

@@ -161,18 +161,19 @@ impl<'a, const WORDS: usize> Board<'a, WORDS> {
 
     #[inline(always)]
     fn give(&mut self, who: usize, cpu: usize) {
-        let (claim, hand, twins) =
-            (&self.claims.claims[who], &mut self.hands[who], self.machine.twins[cpu]);
-        hand.held.insert(cpu);
-        hand.count += 1;
-        hand.near = hand.near | twins;
-        self.budgets[claim.user] -= 1;
+        let only = Bits(std::array::from_fn(|word| u64::from(word == cpu / 64) << (cpu % 64)));
+        self.give_all(who, only, 1, self.machine.twins[cpu]);
+    }
+
+    /// `twins` are `cpus` and their hypertwins.
+    #[inline(always)]
+    fn give_all(&mut self, who: usize, cpus: Bits<WORDS>, count: usize, twins: Bits<WORDS>) {
+        let (claim, hand) = (&self.claims.claims[who], &mut self.hands[who]);
+        (hand.held, hand.near) = (hand.held | cpus, hand.near | twins);
+        hand.count += count;
+        self.budgets[claim.user] -= count;
         self.whole = self.whole - twins;
-        if claim.no_shared_hypertwins {
-            self.free = self.free - twins
-        } else {
-            self.free.remove(cpu)
-        }
+        self.free = self.free - if claim.no_shared_hypertwins { twins } else { cpus };
     }
 
     /// Confines a program to a node: its present one if that has room, and else the roomiest.
@@ -247,6 +248,12 @@ impl<'a, const WORDS: usize> Board<'a, WORDS> {
     /// Gives a program those of `cpus` that it may have, until it has `limit`.
     #[inline(always)]
     fn keep(&mut self, who: usize, cpus: Bits<WORDS>, limit: usize) {
+        let (count, user) = (cpus.len(), self.claims.claims[who].user);
+        let room = self.budgets[user].min(limit.saturating_sub(self.hands[who].count));
+        if count <= room && !self.hands[who].needs_node && (cpus - self.options(who)).is_empty() {
+            let twins = cpus.iter().fold(cpus, |all, cpu| all | self.machine.twins[cpu]);
+            return self.give_all(who, cpus, count, twins);
+        }
         for cpu in cpus.iter() {
             if self.hands[who].count < limit && self.options(who).contains(cpu) {
                 if self.hands[who].needs_node {

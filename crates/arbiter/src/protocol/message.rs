@@ -39,6 +39,7 @@ pub(crate) struct Hello {
 }
 
 /// From the daemon.
+#[expect(clippy::large_enum_variant, reason = "one at a time is made, and none is kept")]
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Answer {
     /// Its kind and layout are the same in every version.
