@@ -55,6 +55,17 @@ pub fn hand_offs<T>(count: usize, mut send: impl FnMut() -> T) -> Vec<f64> {
 pub fn stamped_hand_offs<T>(
     count: usize,
     gap: std::ops::Range<u64>,
+    send: impl FnMut(u64) -> T,
+) -> Vec<f64> {
+    prepared_hand_offs(count, gap, || (), send)
+}
+
+/// As [`stamped_hand_offs`], with a call to `prepare` just before each.
+#[inline(always)]
+pub fn prepared_hand_offs<T>(
+    count: usize,
+    gap: std::ops::Range<u64>,
+    prepare: impl Fn(),
     mut send: impl FnMut(u64) -> T,
 ) -> Vec<f64> {
     let (count, warm_up) = (scaled(count), scaled(count / 10));
@@ -62,6 +73,7 @@ pub fn stamped_hand_offs<T>(
     for _ in 0..count + warm_up {
         ARRIVED_AT.0.store(0, Relaxed);
         crate::spin_for(Duration::from_nanos(fastrand::u64(gap.clone())));
+        prepare();
         let sent_at = ticks();
         let sent = send(sent_at);
         let arrived_at = loop {

@@ -56,6 +56,14 @@ rejects!(BorrowOfALocalThatEscapes,
     good: "fn keep(n: &u8) -> u8 { *n }",
     bad: "fn keep(n: &u8) -> &u8 { n }",
     then: "arachne::local!(static N: u8 = 1); N.with(|n| keep(n));");
+rejects!(MutexGuardSharesItsValue,
+    good: "type Value = u8;",
+    bad: "type Value = std::cell::Cell<u8>;",
+    then: "fn share<T: Sync>(_: T) {} share(arachne::sync::Mutex::new(Value::default()).lock());");
+rejects!(RwLockSharesItsValue,
+    good: "type Value = u8;",
+    bad: "type Value = std::cell::Cell<u8>;",
+    then: "fn share<T: Sync>(_: T) {} share(arachne::sync::RwLock::new(Value::default()));");
 rejects!(MovableWithoutUnsafe,
     good: "let _ = unsafe { arachne::Builder::new().movable() };",
     bad: "let _ = arachne::Builder::new().movable();",

@@ -15,6 +15,7 @@
 //! | start a thread | [`spawn`], [`try_spawn`], [`scope`], [`Builder`] |
 //! | wait | [`JoinHandle::join`], [`block`] and [`Thread::signal`], [`sleep`], [`yield_now`] |
 //! | mix in futures | [`task::spawn`], [`wait`], [`Runtime::block_on`] |
+//! | share data, pass messages, set timers | [`sync`], [`sync::channel`], [`time`] |
 //! | call something that blocks in the kernel | [`spawn_blocking`] |
 //! | decide what runs where | [`Class`], [`policy`] |
 //!
@@ -44,7 +45,9 @@ mod sched;
 mod cores;
 mod thread;
 
+pub mod sync;
 pub mod task;
+pub mod time;
 
 mod runtime;
 

@@ -5,6 +5,11 @@ pub(crate) use loom::{cell::UnsafeCell, sync::atomic};
 #[cfg(not(all(test, loom)))]
 pub(crate) use {plain::UnsafeCell, std::sync::atomic};
 
+#[cfg(all(test, loom))]
+pub(crate) use loom::sync::{Mutex as ModelledMutex, MutexGuard as ModelledMutexGuard};
+#[cfg(not(all(test, loom)))]
+pub(crate) use std::sync::{Mutex as ModelledMutex, MutexGuard as ModelledMutexGuard};
+
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Whether capacities should be tiny, so that a model reaches the paths that handle a full queue.

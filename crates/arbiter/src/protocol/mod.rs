@@ -20,7 +20,9 @@ mod page;
 #[cfg(feature = "daemon")]
 pub(crate) use message::VERSION;
 pub(crate) use message::{Answer, Hello, MAX_MESSAGE, Question};
-pub(crate) use page::{Order, Page, Reply};
+#[cfg(feature = "daemon")]
+pub(crate) use page::Order;
+pub(crate) use page::{Page, Reply};
 
 /// The client's own number for one of its threads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -30,6 +30,21 @@ pub(super) fn set(running: Option<Tagged>) {
     ThreadWord::Context.set(running.map_or(ptr::null(), |tagged| tagged.0.as_ptr().cast_const()));
 }
 
+/// As [`set`], for work that is given a turn, and with it a fresh budget.
+#[inline(always)]
+pub(super) fn begin_turn(running: Tagged) {
+    set(Some(running));
+    ThreadWord::Budget.set(ptr::null::<()>());
+}
+
+/// Counts a call in this turn. Returns true, and starts again from zero, at the `limit`.
+#[inline(always)]
+pub(crate) fn count_call(limit: usize) -> bool {
+    let calls = (ThreadWord::Budget.get::<()>().addr() + 1) % limit;
+    ThreadWord::Budget.set(ptr::without_provenance::<()>(calls));
+    calls == 0
+}
+
 /// The calling thread, task or kernel thread. It is valid only within the call that asked for it.
 #[derive(Clone, Copy)]
 pub(crate) struct Current(Tagged, PhantomData<*const ()>);

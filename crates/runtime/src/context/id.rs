@@ -64,6 +64,20 @@ impl ContextId {
         Tagged::new(self.context, self.generation as u16).0.as_ptr().cast()
     }
 
+    /// The thread that `word` names, and its worker, if it is bound to one and has blocked there.
+    ///
+    /// # Safety
+    /// `word` came from [`to_word`](Self::to_word).
+    #[inline]
+    pub(crate) unsafe fn route_of_word(word: *const ()) -> Option<(ContextId, Home)> {
+        // SAFETY: C1; the word is a `Tagged`.
+        let tagged = Tagged(unsafe { NonNull::new_unchecked(word.cast_mut().cast()) });
+        let (context, route) = (tagged.context(), tagged.context().cold.signal_route.load(Relaxed));
+        let generation =
+            u32::try_from(route >> 16).ok().filter(|&full| full as u16 == tagged.tag())?;
+        Some((ContextId { context, generation }, Home(route as u16)))
+    }
+
     /// # Safety
     /// `word` came from [`to_word`](Self::to_word).
     #[inline]

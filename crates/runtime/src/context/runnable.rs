@@ -81,7 +81,7 @@ impl Runnable {
     /// Gives up the right to run until one of `waits` arrives, unless one has.
     #[inline(always)]
     pub(crate) fn park(self, waits: Tokens, home: Home) -> Option<Runnable> {
-        if waits.has(Tokens::SIGNAL) && self.traits().has(Traits::PINNED) {
+        if waits.has(Tokens::SIGNAL | Tokens::NOTIFY) && self.traits().has(Traits::PINNED) {
             self.id().set_signal_route(home);
         }
         (!self.context().state.park(waits, self.traits(), home)).then_some(self)
@@ -170,7 +170,7 @@ impl<'a> Unstarted<'a> {
         }
         let pin = if traits.has(Traits::MOVABLE) { Traits::STARTED } else { Traits::PINNED };
         let runnable = runnable.with(Traits::STARTED | pin);
-        current::set(Some(runnable.0));
+        current::begin_turn(runnable.0);
         // SAFETY: C3; `STARTED` keeps the context's own copy of the closure from being used.
         let step = unsafe { fiber.start(call, memo) };
         runnable.after_turn(step)
@@ -215,7 +215,7 @@ impl Runnable {
         assert!(self.traits().is_started_thread());
         // SAFETY: C3; a started thread that is not running has its fiber in the payload.
         let fiber: Suspended = self.context().with_payload(|at| unsafe { Payload::take(at) });
-        current::set(Some(self.0));
+        current::begin_turn(self.0);
         self.after_turn(fiber.resume())
     }
 
@@ -259,7 +259,7 @@ impl Runnable {
         assert!(self.traits().is_task());
         let context = self.context();
         context.state.take(Tokens::WAKE);
-        current::set(Some(self.0));
+        current::begin_turn(self.0);
         // SAFETY: C3; the payload of a task that has not ended is its future.
         let polled = unsafe {
             let entry = context.job.with(|job| (*job).entry);

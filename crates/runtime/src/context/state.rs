@@ -28,6 +28,16 @@ impl Tokens {
     /// The runtime's own waits. Each checks its condition again, so a stray one is harmless.
     pub(crate) const NOTIFY: Tokens = Tokens(4);
 
+    pub(crate) const BITS: u32 = 3;
+
+    pub(crate) fn to_bits(self) -> u64 {
+        self.0.into()
+    }
+
+    pub(crate) fn from_low_bits(bits: u64) -> Tokens {
+        Tokens(bits as u8 % (1 << Self::BITS))
+    }
+
     #[inline(always)]
     pub(crate) fn has(self, other: Tokens) -> bool {
         self.0 & other.0 != 0

@@ -54,6 +54,17 @@ pub(crate) struct Timer {
     key: Option<Key>,
 }
 
+impl Timer {
+    /// Has it wake `waker` instead. Returns false if it has fired.
+    pub(crate) fn redirect(&self, waker: &Waker) -> bool {
+        let mut wheel = lock(&self.timers.wheel);
+        let Some(old) = self.key.as_ref().and_then(|key| wheel.get_mut(key)) else { return false };
+        let _replaced = (!old.will_wake(waker)).then(|| std::mem::replace(old, waker.clone()));
+        drop(wheel);
+        true
+    }
+}
+
 impl Drop for Timer {
     fn drop(&mut self) {
         // The waker's destructor is user code, so it runs after the lock is released.

@@ -81,6 +81,11 @@ impl<T> Wheel<T> {
         value
     }
 
+    /// The value, unless it has expired.
+    pub(super) fn get_mut(&mut self, key: &Key) -> Option<&mut T> {
+        self.entries[key.0 as usize].value.as_mut()
+    }
+
     /// No entry expires before this. After removals, none may expire at it either.
     pub(super) fn next_deadline(&self) -> Nanos {
         self.first_slot().map_or(NEVER, |slot| self.slots[slot].earliest << TICK_BITS)

@@ -20,7 +20,7 @@ use std::{array, ptr};
 
 use crossbeam_utils::CachePadded;
 
-use crate::context::{Context, ContextId, Job, Runnable, Unstarted};
+use crate::context::{Context, ContextId, Job, Runnable, Tokens, Unstarted};
 use crate::primitives::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::primitives::atomic::{AtomicPtr, AtomicU64};
 use crate::primitives::{MODELLED, UnsafeCell};
@@ -30,7 +30,7 @@ const SLOTS: u64 = if MODELLED { 2 } else { 64 };
 /// Stores commit in order, so a stream of sends would wait for each slot's line in turn.
 const PREFETCH_DISTANCE: u64 = 6;
 
-/// The stamp's low bits. A signal's generation lies above them.
+/// The stamp's low bits. A signal's token, and then its generation, lie above them.
 const READY: u64 = 0;
 const READY_WITH_JOB: u64 = 1;
 const SIGNAL: u64 = 2;
@@ -41,8 +41,8 @@ const CLAIMED_AHEAD: u64 = 1 << 63;
 
 pub(crate) enum Message {
     Ready(Runnable),
-    /// Asks the receiver to deliver a signal, since it has the context's line and the sender has not.
-    Signal(ContextId),
+    /// Asks the receiver to deliver a token, since it has the context's line and the sender has not.
+    Signal(ContextId, Tokens),
 }
 
 pub(crate) enum Arrival<'lane> {
@@ -116,7 +116,8 @@ impl Lane {
         }
         // SAFETY: C1; even a torn read yields some context's word.
         let context = unsafe { Runnable::context_of(word) };
-        Message::Signal(ContextId { context, generation: stamp as u32 >> KIND_BITS })
+        let id = ContextId { context, generation: stamp as u32 >> (KIND_BITS + Tokens::BITS) };
+        Message::Signal(id, Tokens::from_low_bits(stamp >> KIND_BITS))
     }
 
     #[inline(always)]
@@ -160,9 +161,9 @@ impl LaneSender {
         }
         let slot = self.lane.slot(self.tail);
         let (word, kind) = match message {
-            Message::Signal(id) => (
+            Message::Signal(id, token) => (
                 ptr::from_ref(id.context).cast_mut(),
-                u64::from(id.generation) << KIND_BITS | SIGNAL,
+                (u64::from(id.generation) << Tokens::BITS | token.to_bits()) << KIND_BITS | SIGNAL,
             ),
             Message::Ready(runnable) if runnable.is_unstarted_thread() => {
                 // SAFETY: H2; the slot is before `limit`.

@@ -6,7 +6,7 @@ use loom::thread;
 
 use super::*;
 use crate::context::models::{bounded, new_thread, run};
-use crate::context::{Joiner, Runnable};
+use crate::context::{Joiner, Runnable, Tokens};
 
 /// Threads that return their own numbers.
 fn numbered(count: usize) -> (Vec<Runnable>, Vec<Joiner<usize>>) {
@@ -28,7 +28,7 @@ fn run_all(threads: impl IntoIterator<Item = Runnable>) -> usize {
 fn run_messages(messages: Vec<Message>) -> usize {
     run_all(messages.into_iter().map(|message| match message {
         Message::Ready(runnable) => runnable,
-        Message::Signal(_) => panic!("no signal was sent"),
+        Message::Signal(..) => panic!("no signal was sent"),
     }))
 }
 
@@ -106,11 +106,15 @@ fn a_signal_in_a_lane_keeps_its_generation() {
         let (mut sender, reader) = Lane::open();
         let mut id = new_thread(()).0.id();
         id.generation = (1 << 26) - 1;
-        let sending = thread::spawn(move || assert!(sender.send(Message::Signal(id)).is_ok()));
+        let sending = thread::spawn(move || {
+            assert!(sender.send(Message::Signal(id, Tokens::NOTIFY)).is_ok())
+        });
         let early = reader.take_one();
         sending.join().unwrap();
         let arrival = early.or_else(|| reader.take_one());
-        assert!(matches!(arrival, Some(Arrival::Other(Message::Signal(sent))) if sent == id));
+        assert!(
+            matches!(arrival, Some(Arrival::Other(Message::Signal(sent, Tokens::NOTIFY))) if sent == id)
+        );
     });
 }
 

@@ -10,7 +10,7 @@ use super::outbox::{Outbox, Unsent};
 use super::run_queue::RunQueue;
 use super::scheduler::BACKLOG;
 use super::{ClassSet, Layout, Phase, Scheduler, Worker};
-use crate::context::{ContextCache, Detached, Home, Runnable, Tokens, Traits, Woken};
+use crate::context::{ContextCache, Detached, Home, Runnable, Traits, Woken};
 use crate::handoff::Message;
 use crate::sys::clock;
 
@@ -214,8 +214,8 @@ impl Local {
                 runnable.prefetch();
                 self.admit(runnable);
             }
-            Message::Signal(id) => {
-                if let Some(woken) = id.wake(Tokens::SIGNAL) {
+            Message::Signal(id, token) => {
+                if let Some(woken) = id.wake(token) {
                     self.wake(woken);
                 }
             }

@@ -5,6 +5,7 @@
 
 pub(crate) mod ambient;
 mod blocking;
+pub(crate) mod budget;
 mod layout;
 mod local;
 mod mailbox;

@@ -1,7 +1,7 @@
 //! Taking movable work from a worker, without its help.
 
 use super::{Worker, wake};
-use crate::context::{Runnable, Tokens};
+use crate::context::Runnable;
 use crate::handoff::Message;
 
 /// Moves what is in a worker's lanes to its inboxes, which sorts the movable from the pinned.
@@ -11,7 +11,7 @@ pub(crate) fn unload_lanes(victim: &Worker, scratch: &mut Vec<Message>) {
         let runnable = match message {
             Message::Ready(runnable) => Some(runnable),
             // A signal travels by lane only to the worker that its thread is bound to.
-            Message::Signal(id) => id.wake(Tokens::SIGNAL).map(|woken| woken.runnable),
+            Message::Signal(id, token) => id.wake(token).map(|woken| woken.runnable),
         };
         if let Some(runnable) = runnable {
             wake::post(victim.mailbox, runnable);

@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use super::this_worker::with_local;
-use super::waker;
+use super::{budget, waker};
 use crate::context::Tokens;
 use crate::context::current::{self, Current};
-use crate::driver::Timer;
-use crate::sys::clock::{self, Nanos};
+use crate::driver::{self, Timer};
+use crate::sys::clock::{self, NEVER, Nanos};
 
 /// A caller that is allowed to block.
 #[derive(Clone, Copy)]
@@ -29,6 +29,22 @@ impl Blocker {
         Blocker(current)
     }
 
+    /// As [`enter`](Self::enter), for a call that is often ready. It yields if the budget is spent.
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn enter_and_pay(call: &'static str, instead: &'static str) -> Blocker {
+        #[cold]
+        #[inline(never)]
+        fn yield_turn() {
+            current::yield_fiber();
+        }
+        let blocker = Blocker::enter(call, instead);
+        if budget::is_spent() {
+            yield_turn();
+        }
+        blocker
+    }
+
     #[inline(always)]
     pub(crate) fn current(self) -> Current {
         self.0
@@ -43,6 +59,23 @@ impl Blocker {
         }
     }
 
+    /// If the worker has nothing else to run, spins for about a microsecond or until `is_ready`,
+    /// and returns whether it is. It looks rarely, so that what another core is producing builds up
+    /// and their shared lines change hands once for many items.
+    #[inline]
+    pub(crate) fn linger(self, is_ready: impl Fn() -> bool) -> bool {
+        const LOOKS: usize = 2;
+        const PAUSES_BEFORE_LOOK: usize = 24;
+        let can_spare = with_local(|local| {
+            local.is_some_and(|it| it.normal.is_empty() && it.layout.cores.len() > 1)
+        });
+        can_spare
+            && (0..LOOKS).any(|_| {
+                (0..PAUSES_BEFORE_LOOK).for_each(|_| std::hint::spin_loop());
+                is_ready()
+            })
+    }
+
     /// Waits until `poll` is ready. It is given a waker that ends the wait.
     #[inline(always)]
     pub(crate) fn until_ready<T>(self, mut poll: impl FnMut(&Waker) -> Poll<T>) -> T {
@@ -51,6 +84,18 @@ impl Blocker {
             match poll(&waker) {
                 Poll::Ready(value) => return value,
                 Poll::Pending => self.wait_for(Tokens::NOTIFY),
+            }
+        }
+    }
+
+    /// As [`until_ready`](Self::until_ready), for a caller that has left its waker already.
+    #[inline(always)]
+    pub(crate) fn wait_until_ready<T>(self, mut poll: impl FnMut(&Waker) -> Poll<T>) -> T {
+        let waker = waker::for_notify(self.0.id());
+        loop {
+            self.wait_for(Tokens::NOTIFY);
+            if let Poll::Ready(value) = poll(&waker) {
+                return value;
             }
         }
     }
@@ -68,18 +113,51 @@ impl Blocker {
             if clock::now() >= deadline {
                 return Tokens::NONE;
             }
-            if self.0.is_kernel_thread() {
-                self.0.sleep_in_kernel(waits, deadline);
+            self.pause_until(waits, deadline, &mut timer);
+        }
+    }
+
+    /// As [`until_ready`](Self::until_ready), up to `deadline`. It polls once more after that.
+    pub(crate) fn until_ready_by<T>(
+        self,
+        deadline: Nanos,
+        mut poll: impl FnMut(&Waker) -> Poll<T>,
+    ) -> Option<T> {
+        let waker = waker::for_notify(self.0.id());
+        let mut timer = None;
+        loop {
+            if let Poll::Ready(value) = poll(&waker) {
+                return Some(value);
+            } else if deadline == NEVER {
+                self.wait_for(Tokens::NOTIFY);
+            } else if clock::now() >= deadline {
+                return None;
             } else {
-                timer.get_or_insert_with(|| self.set_timer(deadline));
-                self.0.pause(waits);
+                self.pause_until(Tokens::NOTIFY, deadline, &mut timer);
+                self.0.take(Tokens::NOTIFY);
             }
         }
     }
 
-    fn set_timer(self, deadline: Nanos) -> Timer {
-        let timers = with_local(|local| local.map(|local| Arc::clone(&local.worker.timers)));
-        timers.expect("a fiber runs on a worker").set(deadline, waker::for_notify(self.0.id()))
+    fn pause_until(self, tokens: Tokens, deadline: Nanos, timer: &mut Option<Timer>) {
+        if self.0.is_kernel_thread() {
+            return self.0.sleep_in_kernel(tokens, deadline);
+        }
+        let waker = waker::for_notify(self.0.id());
+        // A movable thread's timer is woken early if its worker stops.
+        if !timer.as_ref().is_some_and(|timer| timer.redirect(&waker)) {
+            *timer = Some(set_timer(deadline, waker));
+        }
+        self.0.pause(tokens);
+    }
+}
+
+/// Sets a timer on the caller's worker, which drives it with a core or without.
+#[inline]
+pub(crate) fn set_timer(deadline: Nanos, waker: Waker) -> Timer {
+    match with_local(|local| local.map(|local| Arc::clone(&local.worker.timers))) {
+        Some(timers) => timers.set(deadline, waker),
+        None => driver::set_outside_workers(deadline, waker),
     }
 }
 

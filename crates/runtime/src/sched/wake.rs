@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Release;
 use super::mailbox::Mailbox;
 use super::this_worker::{self, with_local};
 use crate::context::{
-    self, ContextId, Detached, Ended, Joiner, Outcome, Runnable, Tokens, Vacant, Woken,
+    self, ContextId, Detached, Ended, Home, Joiner, Outcome, Runnable, Tokens, Vacant, Woken,
 };
 use crate::handoff::Message;
 use crate::unwind::contain;
@@ -61,7 +61,7 @@ pub(crate) fn signal(id: ContextId) {
     if let Some(mut local) = this_worker::borrow() {
         local.outbox.anticipate();
         if let Some(home) = id.signal_route().filter(|&home| home != local.home) {
-            return local.send_message(home, Message::Signal(id));
+            return local.send_message(home, Message::Signal(id, Tokens::SIGNAL));
         }
     }
     signal_directly(id);
@@ -70,6 +70,13 @@ pub(crate) fn signal(id: ContextId) {
 #[inline(never)]
 fn signal_directly(id: ContextId) {
     schedule(id.wake(Tokens::SIGNAL));
+}
+
+/// Sends a token to a thread's own worker, if the caller is another worker. Returns whether it did.
+#[inline]
+pub(super) fn send_token(id: ContextId, home: Home, token: Tokens) -> bool {
+    let local = this_worker::borrow().filter(|local| local.home != home);
+    local.map(|mut local| local.send_message(home, Message::Signal(id, token))).is_some()
 }
 
 pub(crate) fn conclude(Ended { joiner, vacant }: Ended) {

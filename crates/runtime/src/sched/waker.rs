@@ -4,7 +4,7 @@
 
 use std::task::{RawWaker, RawWakerVTable, Waker};
 
-use super::wake::schedule;
+use super::wake::{schedule, send_token};
 use crate::context::{ContextId, Tokens};
 
 static WAKE: RawWakerVTable = vtable::<false>();
@@ -35,5 +35,9 @@ fn clone<const IS_NOTIFY: bool>(word: *const ()) -> RawWaker {
 unsafe fn wake<const IS_NOTIFY: bool>(word: *const ()) {
     let token = if IS_NOTIFY { Tokens::NOTIFY } else { Tokens::WAKE };
     // SAFETY: C1; only the functions above pair a word with these tables.
-    schedule(unsafe { ContextId::wake_word(word, token) });
+    unsafe {
+        if !ContextId::route_of_word(word).is_some_and(|(id, home)| send_token(id, home, token)) {
+            schedule(ContextId::wake_word(word, token));
+        }
+    }
 }

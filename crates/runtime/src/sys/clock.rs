@@ -18,6 +18,11 @@ pub(crate) fn now() -> Nanos {
     span(ORIGIN.elapsed())
 }
 
+#[inline]
+pub(crate) fn at(moment: Instant) -> Nanos {
+    span(moment.saturating_duration_since(*ORIGIN))
+}
+
 /// Spans beyond 584 years become [`NEVER`].
 #[inline]
 pub(crate) fn span(duration: Duration) -> Nanos {

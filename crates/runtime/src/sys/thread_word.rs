@@ -12,6 +12,8 @@ pub(crate) enum ThreadWord {
     Fiber,
     Context,
     Worker,
+    /// A count, and not a pointer.
+    Budget,
 }
 
 impl ThreadWord {

@@ -34,7 +34,8 @@ use crate::sys::clock;
 #[inline(always)]
 #[track_caller]
 pub fn block() {
-    Blocker::enter("block", "an `_async` wait, or the task's `Waker`,").wait_for(Tokens::SIGNAL);
+    Blocker::enter("block", "an `_async` wait from `sync`, or the task's `Waker`,")
+        .wait_for(Tokens::SIGNAL);
 }
 
 /// As [`block`], for at most `timeout`.
@@ -43,7 +44,8 @@ pub fn block() {
 /// Inside a task.
 #[track_caller]
 pub fn block_timeout(timeout: Duration) {
-    let blocker = Blocker::enter("block_timeout", "an `_async` wait, or the task's `Waker`,");
+    let blocker =
+        Blocker::enter("block_timeout", "an `_async` wait from `sync`, or the task's `Waker`,");
     blocker.wait_until(Tokens::SIGNAL, clock::deadline_after(timeout));
 }
 
@@ -103,7 +105,12 @@ pub(crate) fn wait_as<F: IntoFuture>(blocker: Blocker, future: F) -> F::Output {
             return output;
         }
         debt.is_owed = true;
-        blocker.wait_for(Tokens::WAKE);
+        // A future that has woken itself is yielding, or has spent its budget.
+        if current.take(Tokens::WAKE) == Tokens::NONE {
+            blocker.wait_for(Tokens::WAKE);
+        } else {
+            current::yield_fiber();
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::ops::ControlFlow::{self, Break, Continue};
 use std::{hint, mem};
 
 use super::Loop;
-use crate::context::{Runnable, Tokens};
+use crate::context::Runnable;
 use crate::handoff::{AdvanceClaim, Arrival, LaneReader, Message};
 use crate::sched::scheduler::BACKLOG;
 use crate::sched::worker::LONG_JOB;
@@ -165,7 +165,7 @@ impl Loop<'_> {
             Arrival::Thread(thread) => thread.into_runnable(),
             Arrival::Other(Message::Ready(runnable)) => runnable,
             // It was sent here because its thread is bound to this worker.
-            Arrival::Other(Message::Signal(id)) => match id.wake(Tokens::SIGNAL) {
+            Arrival::Other(Message::Signal(id, token)) => match id.wake(token) {
                 Some(woken) => woken.runnable,
                 None => return Spin::Interrupted,
             },

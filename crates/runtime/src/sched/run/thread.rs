@@ -126,6 +126,8 @@ impl Loop<'_> {
             let parked = context::seize_parked(|home, _| home == self.home);
             left.extend(parked.into_iter().map(|woken| woken.runnable));
         }
+        // A future that outlives the runtime sets its timer again wherever it is polled next.
+        self.worker.timers.fire(clock::NEVER, &mut self.wakers);
         loop {
             self.collect_mail();
             let mut local = self.local();

@@ -1,0 +1,53 @@
+//! How late a short sleep is, and what a timer costs.
+
+use std::time::{Duration, Instant};
+
+use support::bench::{Contest, Goal, scaled};
+
+use crate::Runtimes;
+
+macro_rules! lateness {
+    ($count:expr, $sleep:path) => {
+        async {
+            let (duration, mut samples) = (Duration::from_micros(100), Vec::new());
+            for _ in 0..scaled($count) {
+                let start = Instant::now();
+                $sleep(duration).await;
+                samples.push((start.elapsed() - duration).as_nanos() as f64);
+            }
+            samples
+        }
+    };
+}
+
+/// All are set, with deadlines spread over a minute, before any is cancelled.
+macro_rules! set_and_cancel {
+    ($sleep:path) => {
+        std::future::poll_fn(|cx| {
+            let (count, start) = (scaled(1_000_000) as u64, Instant::now());
+            let set = |number: u64| {
+                let mut sleep = Box::pin($sleep(Duration::from_micros(
+                    60_000_000 + number * 7919 % 60_000_000,
+                )));
+                assert!(sleep.as_mut().poll(cx).is_pending());
+                sleep
+            };
+            drop((0..count).map(set).collect::<Vec<_>>());
+            std::task::Poll::Ready(vec![start.elapsed().as_nanos() as f64 / count as f64])
+        })
+    };
+}
+
+pub fn enter<'a>(contest: &mut Contest<'a>, runtimes: &'a Runtimes) {
+    let default = arachne::Runtime::builder().arbiter(arachne::UseArbiter::Never).build().unwrap();
+    (contest.local("lateness of a 100 µs sleep", Goal::Peer("tokio", Some(0.05))))
+        .with("Arachne", move || {
+            arachne::wait(default.spawn_task(lateness!(200, arachne::time::sleep))).unwrap()
+        })
+        .with("tokio", || runtimes.in_tokio(lateness!(40, tokio::time::sleep)));
+    (contest.local("1,000,000 timers set and cancelled, each", Goal::Peer("tokio", Some(1.0))))
+        .with("Arachne", || runtimes.in_task(set_and_cancel!(arachne::time::sleep)))
+        .with("tokio", || {
+            runtimes.in_tokio(tokio::task::unconstrained(set_and_cancel!(tokio::time::sleep)))
+        });
+}

@@ -1,0 +1,89 @@
+//! A meeting point.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::task::{Poll, Waker};
+
+use super::wait_queue::{Ticket, WaitQueue};
+use crate::sched::budget;
+use crate::sched::wait::Blocker;
+
+/// Holds threads and tasks until a set number have arrived. It can be used again and again.
+pub struct Barrier {
+    parties: usize,
+    /// With the number that are waiting.
+    waiters: WaitQueue<(), usize>,
+}
+
+/// Tells one of each group that passes a [`Barrier`] from the rest.
+#[derive(Clone, Copy, Debug)]
+pub struct BarrierWaitResult(bool);
+
+impl BarrierWaitResult {
+    /// True for the last to arrive.
+    pub fn is_leader(&self) -> bool {
+        self.0
+    }
+}
+
+impl Barrier {
+    const_unless_modelled! {
+        /// A barrier for groups of `parties`. Zero acts as one.
+        pub fn new(parties: usize) -> Barrier {
+            Barrier { parties, waiters: WaitQueue::new(0) }
+        }
+    }
+
+    /// Blocks until the group is complete.
+    #[track_caller]
+    pub fn wait(&self) -> BarrierWaitResult {
+        let (blocker, mut arrival) =
+            (Blocker::enter_and_pay("wait", "`wait_async().await`"), Arrival(self, None));
+        blocker.until_ready(|waker| arrival.poll(waker))
+    }
+
+    /// [`wait`](Self::wait) as a future. If it is dropped early, it does not count as having arrived.
+    pub async fn wait_async(&self) -> BarrierWaitResult {
+        budget::pay().await;
+        let mut arrival = Arrival(self, None);
+        poll_fn(|cx| arrival.poll(cx.waker())).await
+    }
+}
+
+struct Arrival<'a>(&'a Barrier, Option<Ticket>);
+
+impl Arrival<'_> {
+    fn poll(&mut self, waker: &Waker) -> Poll<BarrierWaitResult> {
+        let Arrival(barrier, ticket) = self;
+        let mut waiters = barrier.waiters.lock();
+        if ticket.is_some() {
+            return waiters
+                .poll(ticket, waker)
+                .map_or(Poll::Pending, |()| Poll::Ready(BarrierWaitResult(false)));
+        }
+        if *waiters.state() + 1 < barrier.parties {
+            *ticket = Some(waiters.push_back(waker, ()));
+            *waiters.state() += 1;
+            return Poll::Pending;
+        }
+        *waiters.state() = 0;
+        while waiters.choose_front().is_some() {}
+        Poll::Ready(BarrierWaitResult(true))
+    }
+}
+
+impl Drop for Arrival<'_> {
+    fn drop(&mut self) {
+        if let Some(ticket) = self.1.take() {
+            let mut waiters = self.0.waiters.lock();
+            let ((), has_passed) = waiters.leave(ticket);
+            *waiters.state() -= usize::from(!has_passed);
+        }
+    }
+}
+
+impl fmt::Debug for Barrier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Barrier").field("parties", &self.parties).finish_non_exhaustive()
+    }
+}

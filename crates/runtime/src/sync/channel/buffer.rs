@@ -1,0 +1,60 @@
+//! Where a channel keeps its messages.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crossbeam_queue::{ArrayQueue, SegQueue};
+
+/// A larger capacity takes memory only as it fills.
+const LARGEST_RING: usize = 1 << 16;
+
+pub(super) enum Buffer<T> {
+    Ring(ArrayQueue<T>),
+    Counted { messages: SegQueue<T>, room: AtomicUsize },
+    Unbounded(SegQueue<T>),
+}
+
+impl<T> Buffer<T> {
+    pub(super) fn new(capacity: Option<usize>) -> Buffer<T> {
+        match capacity {
+            Some(capacity @ 1..=LARGEST_RING) => Buffer::Ring(ArrayQueue::new(capacity)),
+            // A rendezvous decides for itself what may go in.
+            None | Some(0) => Buffer::Unbounded(SegQueue::new()),
+            Some(capacity) => Buffer::Counted { messages: SegQueue::new(), room: capacity.into() },
+        }
+    }
+
+    #[inline]
+    pub(super) fn push(&self, message: T) -> Result<(), T> {
+        match self {
+            Buffer::Ring(ring) => return ring.push(message),
+            Buffer::Counted { room, .. }
+                if room.fetch_update(Relaxed, Relaxed, |room| room.checked_sub(1)).is_err() =>
+            {
+                return Err(message);
+            }
+            Buffer::Counted { messages, .. } | Buffer::Unbounded(messages) => {
+                messages.push(message)
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn pop(&self) -> Option<T> {
+        match self {
+            Buffer::Ring(ring) => ring.pop(),
+            Buffer::Counted { messages, room } => {
+                messages.pop().inspect(|_| _ = room.fetch_add(1, Relaxed))
+            }
+            Buffer::Unbounded(messages) => messages.pop(),
+        }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        match self {
+            Buffer::Ring(ring) => ring.len(),
+            Buffer::Counted { messages, .. } | Buffer::Unbounded(messages) => messages.len(),
+        }
+    }
+}

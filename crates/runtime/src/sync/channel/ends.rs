@@ -1,0 +1,220 @@
+//! The two ends of a channel.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::shared::{Channel, Sending};
+use super::{RecvError, RecvTimeoutError, SendError, SendTimeoutError, TryRecvError, TrySendError};
+use crate::sched::budget;
+use crate::sched::wait::Blocker;
+use crate::sys::clock;
+
+/// A channel that holds up to `capacity` messages. With 0, a send waits for its receiver.
+pub fn bounded<T>(capacity: usize) -> (Sender<T>, Receiver<T>) {
+    open(Some(capacity))
+}
+
+/// A channel that is never full. Its `send` never waits or switches, so a task may call it too.
+pub fn unbounded<T>() -> (Sender<T>, Receiver<T>) {
+    open(None)
+}
+
+fn open<T>(capacity: Option<usize>) -> (Sender<T>, Receiver<T>) {
+    let channel = Arc::new(Channel::new(capacity));
+    (Sender(Arc::clone(&channel)), Receiver(channel))
+}
+
+/// The sending end of a channel. Its messages arrive in the order in which it sent them.
+pub struct Sender<T>(Arc<Channel<T>>);
+
+impl<T> Sender<T> {
+    /// Blocks until the channel has taken `message`.
+    ///
+    /// # Errors
+    /// Returns the message if there is no receiver.
+    #[inline(always)]
+    #[track_caller]
+    pub fn send(&self, message: T) -> Result<(), SendError<T>> {
+        let may_block = self.0.capacity.is_some();
+        let blocker = if may_block {
+            Some(Blocker::enter_and_pay("send", "`send_async(..).await`"))
+        } else {
+            None
+        };
+        match (self.0.send_now(message), blocker) {
+            (Err(TrySendError::Full(message)), Some(blocker)) => self.send_slowly(message, blocker),
+            (sent, _) => sent.map_err(|error| SendError(error.into_inner())),
+        }
+    }
+
+    #[inline(never)]
+    fn send_slowly(&self, message: T, blocker: Blocker) -> Result<(), SendError<T>> {
+        if self.0.capacity != Some(0) {
+            blocker.linger(|| Some(self.0.buffer.len()) < self.0.capacity);
+        }
+        let mut sending = match self.0.send_now(message) {
+            Err(TrySendError::Full(message)) => Sending::new(&self.0, message),
+            sent => return sent.map_err(|error| SendError(error.into_inner())),
+        };
+        blocker.until_ready(|waker| sending.poll(waker))
+    }
+
+    /// [`send`](Self::send) as a future. If it is dropped before the channel has taken the message,
+    /// the message is dropped with it.
+    ///
+    /// # Errors
+    /// Returns the message if there is no receiver.
+    pub async fn send_async(&self, message: T) -> Result<(), SendError<T>> {
+        budget::pay().await;
+        let mut sending = match self.0.send_now(message) {
+            Err(TrySendError::Full(message)) => Sending::new(&self.0, message),
+            sent => return sent.map_err(|error| SendError(error.into_inner())),
+        };
+        poll_fn(|cx| sending.poll(cx.waker())).await
+    }
+
+    /// As [`send`](Self::send), for at most `timeout`.
+    ///
+    /// # Errors
+    /// Returns the message if time runs out or there is no receiver.
+    #[track_caller]
+    pub fn send_timeout(&self, message: T, timeout: Duration) -> Result<(), SendTimeoutError<T>> {
+        let blocker = Blocker::enter_and_pay("send_timeout", "`time::timeout(.., send_async(..))`");
+        let mut sending = match self.0.send_now(message) {
+            Err(TrySendError::Full(message)) => Sending::new(&self.0, message),
+            sent => {
+                return sent.map_err(|error| SendTimeoutError::Disconnected(error.into_inner()));
+            }
+        };
+        match blocker.until_ready_by(clock::deadline_after(timeout), |waker| sending.poll(waker)) {
+            Some(sent) => {
+                sent.map_err(|SendError(message)| SendTimeoutError::Disconnected(message))
+            }
+            None => sending.withdraw().map(SendTimeoutError::Timeout).map_or(Ok(()), Err),
+        }
+    }
+
+    /// Sends if there is room and no sender is waiting; with no capacity, if a receiver is waiting.
+    /// Should that receiver leave without the message, the next one gets it.
+    ///
+    /// # Errors
+    /// Returns the message if it would have to wait, or there is no receiver.
+    pub fn try_send(&self, message: T) -> Result<(), TrySendError<T>> {
+        self.0.try_send(message)
+    }
+
+    /// Whether every receiver has been dropped.
+    pub fn is_disconnected(&self) -> bool {
+        self.0.receivers.load(Relaxed) == 0
+    }
+}
+
+/// The receiving end of a channel.
+pub struct Receiver<T>(Arc<Channel<T>>);
+
+impl<T> Receiver<T> {
+    /// Blocks until there is a message.
+    ///
+    /// # Errors
+    /// If the channel is empty and there is no sender.
+    #[inline(always)]
+    #[track_caller]
+    pub fn recv(&self) -> Result<T, RecvError> {
+        let blocker = Blocker::enter_and_pay("recv", "`recv_async().await`");
+        self.0.receive_now().unwrap_or_else(
+            #[inline(always)]
+            || {
+                if blocker.linger(|| !self.is_empty())
+                    && let Some(received) = self.0.receive_now()
+                {
+                    return received;
+                }
+                let mut turn = self.0.receiving.turn();
+                blocker.until_ready(|waker| turn.poll(waker, || self.0.pop()))
+            },
+        )
+    }
+
+    /// [`recv`](Self::recv) as a future. It takes a message only in the poll that returns it.
+    ///
+    /// # Errors
+    /// If the channel is empty and there is no sender.
+    pub async fn recv_async(&self) -> Result<T, RecvError> {
+        budget::pay().await;
+        if let Some(received) = self.0.receive_now() {
+            return received;
+        }
+        let mut turn = self.0.receiving.turn();
+        poll_fn(|cx| turn.poll(cx.waker(), || self.0.pop())).await
+    }
+
+    /// As [`recv`](Self::recv), for at most `timeout`.
+    ///
+    /// # Errors
+    /// If time runs out, or the channel is empty and there is no sender.
+    #[track_caller]
+    pub fn recv_timeout(&self, timeout: Duration) -> Result<T, RecvTimeoutError> {
+        let blocker = Blocker::enter_and_pay("recv_timeout", "`time::timeout(.., recv_async())`");
+        let mut turn = self.0.receiving.turn();
+        let received = blocker.until_ready_by(clock::deadline_after(timeout), |waker| {
+            turn.poll(waker, || self.0.pop())
+        });
+        received
+            .ok_or(RecvTimeoutError::Timeout)?
+            .map_err(|RecvError| RecvTimeoutError::Disconnected)
+    }
+
+    /// Takes a message if there is one, even ahead of receivers that are waiting.
+    ///
+    /// # Errors
+    /// If the channel is empty.
+    pub fn try_recv(&self) -> Result<T, TryRecvError> {
+        self.0.pop().ok_or(TryRecvError::Empty)?.map_err(|RecvError| TryRecvError::Disconnected)
+    }
+
+    /// Blocks for each message, until the channel is disconnected.
+    pub fn iter(&self) -> impl Iterator<Item = T> {
+        std::iter::from_fn(|| self.recv().ok())
+    }
+
+    /// The number of messages in the channel at this moment.
+    pub fn len(&self) -> usize {
+        self.0.buffer.len()
+    }
+
+    /// Whether that is none.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+}
+
+macro_rules! counted_end {
+    ($end:ident, $count:ident, $drop:ident) => {
+        impl<T> Clone for $end<T> {
+            fn clone(&self) -> Self {
+                self.0.$count.fetch_add(1, Relaxed);
+                $end(Arc::clone(&self.0))
+            }
+        }
+
+        impl<T> Drop for $end<T> {
+            fn drop(&mut self) {
+                self.0.$drop();
+            }
+        }
+
+        impl<T> fmt::Debug for $end<T> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_struct(stringify!($end))
+                    .field("capacity", &self.0.capacity)
+                    .finish_non_exhaustive()
+            }
+        }
+    };
+}
+
+counted_end!(Sender, senders, drop_sender);
+counted_end!(Receiver, receivers, drop_receiver);

@@ -1,0 +1,195 @@
+//! What the two ends of a channel share, and one send in progress.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::task::{Poll, Waker};
+
+use crossbeam_utils::CachePadded;
+
+use super::buffer::Buffer;
+use super::gate::{Gate, Turn};
+use super::{RecvError, SendError, TrySendError};
+use crate::sync::wait_queue::{Ticket, WaitQueue};
+
+pub(super) struct Channel<T> {
+    pub(super) buffer: Buffer<T>,
+    pub(super) capacity: Option<usize>,
+    pub(super) senders: AtomicUsize,
+    pub(super) receivers: AtomicUsize,
+    pub(super) sending: CachePadded<Gate>,
+    pub(super) receiving: CachePadded<Gate>,
+    /// With no capacity, a sender waits here with its message until a receiver takes that.
+    offers: WaitQueue<Option<T>>,
+}
+
+impl<T> Channel<T> {
+    pub(super) fn new(capacity: Option<usize>) -> Channel<T> {
+        Channel {
+            buffer: Buffer::new(capacity),
+            capacity,
+            senders: AtomicUsize::new(1),
+            receivers: AtomicUsize::new(1),
+            sending: Gate::new().into(),
+            receiving: Gate::new().into(),
+            offers: WaitQueue::new(()),
+        }
+    }
+
+    #[inline(always)]
+    fn is_rendezvous(&self) -> bool {
+        self.capacity == Some(0)
+    }
+
+    /// Sends at once, if that overtakes nobody and needs no rendezvous.
+    #[inline]
+    pub(super) fn send_now(&self, message: T) -> Result<(), TrySendError<T>> {
+        match self.capacity {
+            Some(capacity) if capacity == 0 || !self.sending.is_clear() => {
+                Err(TrySendError::Full(message))
+            }
+            _ => self.push(message),
+        }
+    }
+
+    pub(super) fn try_send(&self, message: T) -> Result<(), TrySendError<T>> {
+        if self.receivers.load(Acquire) == 0 {
+            return Err(TrySendError::Disconnected(message));
+        } else if !self.is_rendezvous() {
+            return self.send_now(message);
+        }
+        // If the receiver that this is for gives up, the next one finds the message.
+        let offers = self.offers.lock();
+        if !offers.is_empty() || self.receiving.waiting() <= self.buffer.len() {
+            return Err(TrySendError::Full(message));
+        }
+        self.buffer.push(message).map_err(TrySendError::Full)?;
+        drop(offers);
+        self.announce_message();
+        Ok(())
+    }
+
+    #[inline]
+    fn push(&self, message: T) -> Result<(), TrySendError<T>> {
+        if self.receivers.load(Acquire) == 0 {
+            return Err(TrySendError::Disconnected(message));
+        }
+        self.buffer.push(message).map_err(TrySendError::Full)?;
+        self.announce_message();
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn announce_message(&self) {
+        // This fences, as `drop_receiver` does, so one of the two finds the message.
+        self.receiving.notify();
+        if self.receivers.load(Acquire) == 0 {
+            self.discard_messages();
+        }
+    }
+
+    /// A message may hold the other end of a channel on which its sender waits for a reply.
+    #[cold]
+    fn discard_messages(&self) {
+        while self.buffer.pop().is_some() {}
+    }
+
+    /// Under the lock, so that an offer cannot overtake its sender's earlier `try_send`.
+    #[inline(never)]
+    fn take_offer(&self) -> Option<T> {
+        let mut offers = self.offers.lock();
+        self.buffer.pop().or_else(|| offers.choose_front().and_then(Option::take))
+    }
+
+    /// `None` if the channel is empty but connected.
+    #[inline]
+    pub(super) fn pop(&self) -> Option<Result<T, RecvError>> {
+        let is_disconnected = self.senders.load(Acquire) == 0;
+        let message = match self.capacity {
+            Some(0) => self.take_offer(),
+            Some(_) => self.buffer.pop().inspect(|_| self.sending.notify()),
+            None => self.buffer.pop(),
+        };
+        message.map(Ok).or(is_disconnected.then_some(Err(RecvError)))
+    }
+
+    /// Receives at once, if that overtakes nobody.
+    #[inline]
+    pub(super) fn receive_now(&self) -> Option<Result<T, RecvError>> {
+        if self.receiving.is_clear() { self.pop() } else { None }
+    }
+
+    pub(super) fn drop_sender(&self) {
+        if self.senders.fetch_sub(1, AcqRel) == 1 {
+            self.receiving.notify();
+        }
+    }
+
+    pub(super) fn drop_receiver(&self) {
+        if self.receivers.fetch_sub(1, AcqRel) == 1 {
+            self.sending.notify();
+            let mut offers = self.offers.lock();
+            while offers.choose_front().is_some() {}
+            drop(offers);
+            self.discard_messages();
+        }
+    }
+}
+
+pub(super) struct Sending<'a, T> {
+    channel: &'a Channel<T>,
+    message: Option<T>,
+    turn: Turn<'a>,
+    offer: Option<Ticket>,
+}
+
+impl<'a, T> Sending<'a, T> {
+    pub(super) fn new(channel: &'a Channel<T>, message: T) -> Self {
+        Sending { channel, message: Some(message), turn: channel.sending.turn(), offer: None }
+    }
+
+    pub(super) fn poll(&mut self, waker: &Waker) -> Poll<Result<(), SendError<T>>> {
+        if self.channel.is_rendezvous() {
+            return self.poll_offer(waker);
+        }
+        self.turn.poll(waker, || {
+            match self.channel.push(self.message.take().expect("it is sent once")) {
+                Ok(()) => Some(Ok(())),
+                Err(TrySendError::Disconnected(message)) => Some(Err(SendError(message))),
+                Err(TrySendError::Full(message)) => {
+                    self.message = Some(message);
+                    None
+                }
+            }
+        })
+    }
+
+    fn poll_offer(&mut self, waker: &Waker) -> Poll<Result<(), SendError<T>>> {
+        let mut offers = self.channel.offers.lock();
+        let untaken = match self.message.take() {
+            Some(message) if self.channel.receivers.load(Acquire) == 0 => Some(Some(message)),
+            None => offers.poll(&mut self.offer, waker),
+            message => {
+                self.offer = Some(offers.push_back(waker, message));
+                drop(offers);
+                self.channel.receiving.notify();
+                return Poll::Pending;
+            }
+        };
+        untaken.map_or(Poll::Pending, |untaken| {
+            Poll::Ready(untaken.map(SendError).map_or(Ok(()), Err))
+        })
+    }
+
+    /// Returns the message, unless a receiver has just taken it.
+    pub(super) fn withdraw(&mut self) -> Option<T> {
+        self.message.take().or_else(|| self.channel.offers.lock().leave(self.offer.take()?).0)
+    }
+}
+
+impl<T> Drop for Sending<'_, T> {
+    fn drop(&mut self) {
+        if self.offer.is_some() {
+            self.withdraw();
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! Locks and channels that work between any mix of threads, tasks, plain OS threads and runtimes.
+//!
+//! A wait that blocks has the plain name, and its future adds `_async`. The blocking form panics
+//! inside a task, whether or not it would wait. Nothing here poisons, no waiter starves, and
+//! dropping a waiting future loses no permit, message or notification.
+//!
+//! An unlock, a notify, a `try_` call, an unbounded send and a drop never switch threads. The calls
+//! that may wait also yield now and then when they need not, so that a loop whose lock or channel is
+//! always ready still lets its neighbours run.
+//!
+//! ```
+//! use arachne::sync::Mutex;
+//!
+//! static TOTAL: Mutex<u32> = Mutex::new(0);
+//!
+//! arachne::run(|| {
+//!     let thread = arachne::spawn(|| *TOTAL.lock() += 1);
+//!     let task = arachne::task::spawn(async { *TOTAL.lock_async().await += 2 });
+//!     thread.join().unwrap();
+//!     arachne::wait(task).unwrap();
+//! });
+//! assert_eq!(*TOTAL.lock(), 3);
+//! ```
+
+// Rule L1. A lock's value is reached only through a guard, and a guard exists only while its holder
+// has the lock: alone, if the guard can write.
+
+/// loom's types cannot be made in a constant.
+macro_rules! const_unless_modelled {
+    ($(#[$attribute:meta])* $visibility:vis fn $($rest:tt)*) => {
+        #[cfg(not(all(test, loom)))]
+        $(#[$attribute])* $visibility const fn $($rest)*
+        #[cfg(all(test, loom))]
+        $(#[$attribute])* $visibility fn $($rest)*
+    };
+}
+
+mod barrier;
+pub mod channel;
+mod condvar;
+#[cfg(all(test, loom))]
+mod models;
+mod mutex;
+mod once;
+mod raw_mutex;
+mod rwlock;
+mod semaphore;
+mod spin;
+mod wait_queue;
+
+pub use barrier::{Barrier, BarrierWaitResult};
+pub use condvar::{Condvar, WaitTimeoutResult};
+pub use mutex::{Mutex, MutexGuard};
+pub use once::OnceCell;
+pub use rwlock::{RwLock, RwLockReadGuard, RwLockWriteGuard};
+pub use semaphore::{Semaphore, SemaphorePermit};
+pub use spin::{SpinLock, SpinLockGuard};

@@ -1,0 +1,157 @@
+//! A lock around a value.
+
+#![allow(unsafe_code)]
+
+use std::cell::UnsafeCell;
+use std::fmt;
+use std::future::poll_fn;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::time::Duration;
+
+use super::raw_mutex::RawMutex;
+use crate::sched::budget;
+use crate::sched::wait::Blocker;
+use crate::sys::clock;
+
+/// Gives one thread or task at a time the use of a value. Its guard may be held across a block or
+/// an `.await`.
+pub struct Mutex<T: ?Sized> {
+    raw: RawMutex,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: L1.
+unsafe impl<T: ?Sized + Send> Sync for Mutex<T> {}
+
+impl<T> Mutex<T> {
+    const_unless_modelled! {
+        /// An unlocked mutex.
+        pub fn new(value: T) -> Mutex<T> {
+            Mutex { raw: RawMutex::new(), value: UnsafeCell::new(value) }
+        }
+    }
+
+    /// The value.
+    pub fn into_inner(self) -> T {
+        self.value.into_inner()
+    }
+}
+
+impl<T: ?Sized> Mutex<T> {
+    /// Blocks until the lock is the caller's.
+    #[inline(always)]
+    #[track_caller]
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        self.lock_as(Blocker::enter_and_pay("lock", "`lock_async().await`"))
+    }
+
+    #[inline(always)]
+    pub(super) fn lock_as(&self, blocker: Blocker) -> MutexGuard<'_, T> {
+        #[inline(never)]
+        fn wait(raw: &RawMutex, blocker: Blocker) {
+            let mut acquisition = raw.acquire();
+            blocker.until_ready(|waker| acquisition.poll(waker));
+        }
+        if !self.raw.lock_uncontended() {
+            wait(&self.raw, blocker);
+        }
+        self.guard()
+    }
+
+    /// [`lock`](Self::lock) as a future.
+    pub async fn lock_async(&self) -> MutexGuard<'_, T> {
+        budget::pay().await;
+        let mut acquisition = self.raw.acquire();
+        poll_fn(|cx| acquisition.poll(cx.waker())).await;
+        self.guard()
+    }
+
+    /// As [`lock`](Self::lock), for at most `timeout`.
+    #[track_caller]
+    pub fn lock_timeout(&self, timeout: Duration) -> Option<MutexGuard<'_, T>> {
+        let blocker = Blocker::enter_and_pay("lock_timeout", "`time::timeout(.., lock_async())`");
+        let mut acquisition = self.raw.acquire();
+        blocker
+            .until_ready_by(clock::deadline_after(timeout), |waker| acquisition.poll(waker))
+            .map(|()| self.guard())
+    }
+
+    /// Takes the lock if it is free.
+    #[inline]
+    pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        self.raw.try_lock().then(|| self.guard())
+    }
+
+    /// The value, with no need to lock.
+    pub fn get_mut(&mut self) -> &mut T {
+        self.value.get_mut()
+    }
+
+    /// The caller has just taken the lock.
+    #[inline(always)]
+    fn guard(&self) -> MutexGuard<'_, T> {
+        MutexGuard { mutex: self, value: PhantomData }
+    }
+}
+
+impl<T: Default> Default for Mutex<T> {
+    fn default() -> Mutex<T> {
+        Mutex::new(T::default())
+    }
+}
+
+impl<T> From<T> for Mutex<T> {
+    fn from(value: T) -> Mutex<T> {
+        Mutex::new(value)
+    }
+}
+
+impl<T: ?Sized + fmt::Debug> fmt::Debug for Mutex<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Mutex").field(&self.try_lock()).finish()
+    }
+}
+
+/// The use of a [`Mutex`]'s value. Dropping it unlocks, on any thread.
+#[must_use = "dropping it unlocks"]
+pub struct MutexGuard<'a, T: ?Sized> {
+    mutex: &'a Mutex<T>,
+    /// Sharing the guard shares the value.
+    value: PhantomData<&'a mut T>,
+}
+
+impl<'a, T: ?Sized> MutexGuard<'a, T> {
+    pub(super) fn unlock(guard: Self) -> &'a Mutex<T> {
+        guard.mutex
+    }
+}
+
+impl<T: ?Sized> Deref for MutexGuard<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        // SAFETY: L1.
+        unsafe { &*self.mutex.value.get() }
+    }
+}
+
+impl<T: ?Sized> DerefMut for MutexGuard<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: L1.
+        unsafe { &mut *self.mutex.value.get() }
+    }
+}
+
+impl<T: ?Sized> Drop for MutexGuard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.mutex.raw.unlock();
+    }
+}
+
+impl<T: ?Sized + fmt::Debug> fmt::Debug for MutexGuard<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (**self).fmt(f)
+    }
+}

@@ -1,0 +1,88 @@
+//! A value that is made once, by code that may block or await.
+
+use std::convert::Infallible;
+use std::sync::OnceLock;
+
+use super::Mutex;
+use crate::sched::wait::Blocker;
+
+/// A cell that is filled once. While one initialiser runs, the others wait. If it fails, panics or
+/// is dropped, the next has a turn.
+#[derive(Debug)]
+pub struct OnceCell<T> {
+    value: OnceLock<T>,
+    turn: Mutex<()>,
+}
+
+impl<T> OnceCell<T> {
+    const_unless_modelled! {
+        /// An empty cell.
+        pub fn new() -> OnceCell<T> {
+            OnceCell { value: OnceLock::new(), turn: Mutex::new(()) }
+        }
+    }
+
+    /// The value, if there is one yet.
+    pub fn get(&self) -> Option<&T> {
+        self.value.get()
+    }
+
+    /// Fills the cell without waiting. An initialiser that is running then has its value dropped.
+    ///
+    /// # Errors
+    /// Returns `value` if the cell is full.
+    pub fn set(&self, value: T) -> Result<(), T> {
+        self.value.set(value)
+    }
+
+    /// The value, which `init` makes if need be.
+    #[track_caller]
+    pub fn get_or_init(&self, init: impl FnOnce() -> T) -> &T {
+        let Ok(value) = self.get_or_try_init(|| Ok::<T, Infallible>(init()));
+        value
+    }
+
+    /// As [`get_or_init`](Self::get_or_init).
+    ///
+    /// # Errors
+    /// That of `init`. The cell stays empty.
+    #[track_caller]
+    pub fn get_or_try_init<E>(&self, init: impl FnOnce() -> Result<T, E>) -> Result<&T, E> {
+        let blocker = Blocker::enter("get_or_init", "`get_or_init_async(..).await`");
+        let _turn = self.get().is_none().then(|| self.turn.lock_as(blocker));
+        self.get().map_or_else(|| init().map(|value| self.value.get_or_init(|| value)), Ok)
+    }
+
+    /// [`get_or_init`](Self::get_or_init) as a future.
+    pub async fn get_or_init_async<F: Future<Output = T>>(&self, init: impl FnOnce() -> F) -> &T {
+        let Ok(value) =
+            self.get_or_try_init_async(|| async { Ok::<T, Infallible>(init().await) }).await;
+        value
+    }
+
+    /// [`get_or_try_init`](Self::get_or_try_init) as a future.
+    ///
+    /// # Errors
+    /// That of `init`. The cell stays empty.
+    pub async fn get_or_try_init_async<E, F>(&self, init: impl FnOnce() -> F) -> Result<&T, E>
+    where
+        F: Future<Output = Result<T, E>>,
+    {
+        let _turn = if self.get().is_none() { Some(self.turn.lock_async().await) } else { None };
+        match self.get() {
+            Some(value) => Ok(value),
+            None => init().await.map(|value| self.value.get_or_init(|| value)),
+        }
+    }
+
+    /// The value, if there is one.
+    pub fn into_inner(self) -> Option<T> {
+        self.value.into_inner()
+    }
+}
+
+impl<T> Default for OnceCell<T> {
+    fn default() -> OnceCell<T> {
+        OnceCell::new()
+    }
+}

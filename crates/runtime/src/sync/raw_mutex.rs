@@ -1,0 +1,124 @@
+//! Mutual exclusion, apart from the value that it protects.
+//!
+//! An unlock normally frees the lock and wakes a waiter to try again, so the lock is not tied up
+//! while that waiter gets to a core. One that keeps losing that race is handed the lock instead.
+
+use std::task::{Poll, Waker};
+
+use super::wait_queue::{Ticket, WaitQueue, Waiters};
+use crate::primitives::MODELLED;
+use crate::primitives::atomic::AtomicU8;
+use crate::primitives::atomic::Ordering::{Acquire, Relaxed, Release};
+
+const LOCKED: u8 = 1;
+/// There are waiters. It changes only under the queue's lock.
+const QUEUED: u8 = 2;
+
+const LOSSES_BEFORE_HANDOFF: u8 = if MODELLED { 1 } else { 3 };
+/// About as long as it takes to block and be woken from another core.
+const SPINS: u32 = if MODELLED { 0 } else { 40 };
+
+pub(super) struct RawMutex {
+    state: AtomicU8,
+    /// Each says whether it is to be handed the lock.
+    waiters: WaitQueue<bool>,
+}
+
+impl RawMutex {
+    const_unless_modelled! {
+        pub(super) fn new() -> RawMutex {
+            RawMutex { state: AtomicU8::new(0), waiters: WaitQueue::new(()) }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn try_lock(&self) -> bool {
+        self.state.fetch_or(LOCKED, Acquire) & LOCKED == 0
+    }
+
+    /// Cheaper than [`try_lock`](Self::try_lock), but fails while there are waiters.
+    #[inline(always)]
+    pub(super) fn lock_uncontended(&self) -> bool {
+        self.state.compare_exchange(0, LOCKED, Acquire, Relaxed).is_ok()
+    }
+
+    /// Only the holder may call it.
+    #[inline(always)]
+    pub(super) fn unlock(&self) {
+        if self.state.compare_exchange(LOCKED, 0, Release, Relaxed).is_err() {
+            self.unlock_and_wake();
+        }
+    }
+
+    #[inline(never)]
+    fn unlock_and_wake(&self) {
+        let mut waiters = self.waiters.lock();
+        let is_handed_over = waiters.choose_front().is_some_and(|is_owed| *is_owed);
+        let queued = if waiters.is_empty() { 0 } else { QUEUED };
+        self.state.swap(queued | if is_handed_over { LOCKED } else { 0 }, Release);
+    }
+
+    pub(super) fn acquire(&self) -> Acquisition<'_> {
+        Acquisition { mutex: self, ticket: None, losses: 0 }
+    }
+
+    fn spin(&self) -> bool {
+        (0..SPINS).any(|_| {
+            std::hint::spin_loop();
+            self.state.load(Relaxed) & LOCKED == 0 && self.try_lock()
+        })
+    }
+
+    fn note_if_empty(&self, waiters: &Waiters<'_, bool, ()>) {
+        if waiters.is_empty() {
+            self.state.fetch_and(!QUEUED, Relaxed);
+        }
+    }
+}
+
+/// One attempt to take the lock.
+pub(super) struct Acquisition<'a> {
+    mutex: &'a RawMutex,
+    ticket: Option<Ticket>,
+    losses: u8,
+}
+
+impl Acquisition<'_> {
+    pub(super) fn poll(&mut self, waker: &Waker) -> Poll<()> {
+        let mutex = self.mutex;
+        if self.ticket.is_some() {
+            match mutex.waiters.lock().poll(&mut self.ticket, waker) {
+                None => return Poll::Pending,
+                Some(true) => return Poll::Ready(()),
+                Some(false) => self.losses += 1,
+            }
+        }
+        if mutex.try_lock() || mutex.spin() {
+            return Poll::Ready(());
+        }
+        let mut waiters = mutex.waiters.lock();
+        if mutex.state.fetch_or(LOCKED | QUEUED, Acquire) & LOCKED == 0 {
+            mutex.note_if_empty(&waiters);
+            return Poll::Ready(());
+        }
+        self.ticket = Some(match self.losses {
+            0 => waiters.push_back(waker, false),
+            losses => waiters.push_front(waker, losses >= LOSSES_BEFORE_HANDOFF),
+        });
+        Poll::Pending
+    }
+}
+
+impl Drop for Acquisition<'_> {
+    fn drop(&mut self) {
+        let Some(ticket) = self.ticket.take() else { return };
+        let mut waiters = self.mutex.waiters.lock();
+        let (is_owed, was_chosen) = waiters.leave(ticket);
+        self.mutex.note_if_empty(&waiters);
+        drop(waiters);
+        // Its turn passes on by way of an unlock. If the lock is taken, its holder will make one.
+        if was_chosen && (is_owed || self.mutex.try_lock()) {
+            self.mutex.unlock();
+        }
+    }
+}

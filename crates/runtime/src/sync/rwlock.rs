@@ -1,0 +1,123 @@
+//! A lock for many readers or one writer. A reader takes one permit, and a writer all of them.
+
+#![allow(unsafe_code)]
+
+use std::cell::UnsafeCell;
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::time::Duration;
+
+use super::{Semaphore, SemaphorePermit};
+use crate::sched::wait::Blocker;
+use crate::sys::clock;
+
+const ALL: usize = Semaphore::MAX_PERMITS;
+
+/// Lets many read a value, or one write it. It is granted in order of asking, so a waiting writer
+/// holds up later readers, and a thread that reads twice over can deadlock.
+pub struct RwLock<T: ?Sized> {
+    permits: Semaphore,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: L1.
+unsafe impl<T: ?Sized + Send + Sync> Sync for RwLock<T> {}
+
+impl<T> RwLock<T> {
+    const_unless_modelled! {
+        /// An unlocked lock.
+        pub fn new(value: T) -> RwLock<T> {
+            RwLock { permits: Semaphore::new(ALL), value: UnsafeCell::new(value) }
+        }
+    }
+
+    /// The value.
+    pub fn into_inner(self) -> T {
+        self.value.into_inner()
+    }
+}
+
+/// Makes the four ways to take the lock, and the guard that they return.
+macro_rules! access {
+    ($what:literal, $permits:expr, $guard:ident, $block:ident, $future:ident, $timeout:ident, $try:ident) => {
+        impl<T: ?Sized> RwLock<T> {
+            #[doc = concat!("Blocks until the caller may ", $what, ".")]
+            #[inline]
+            #[track_caller]
+            pub fn $block(&self) -> $guard<'_, T> {
+                let blocker = Blocker::enter_and_pay($what, concat!("`", $what, "_async().await`"));
+                $guard { lock: self, _permit: self.permits.acquire_as(blocker, $permits) }
+            }
+
+            #[doc = concat!("[`", $what, "`](Self::", $what, ") as a future.")]
+            pub async fn $future(&self) -> $guard<'_, T> {
+                $guard { lock: self, _permit: self.permits.acquire_many_async($permits).await }
+            }
+
+            #[doc = concat!("As [`", $what, "`](Self::", $what, "), for at most `timeout`.")]
+            #[track_caller]
+            pub fn $timeout(&self, timeout: Duration) -> Option<$guard<'_, T>> {
+                let instead = concat!("`time::timeout(.., ", $what, "_async())`");
+                let blocker = Blocker::enter_and_pay(stringify!($timeout), instead);
+                let permit = self.permits.acquire_by(blocker, $permits, clock::deadline_after(timeout))?;
+                Some($guard { lock: self, _permit: permit })
+            }
+
+            #[doc = concat!("Succeeds if the caller may ", $what, " at once, and nobody is waiting.")]
+            pub fn $try(&self) -> Option<$guard<'_, T>> {
+                Some($guard { lock: self, _permit: self.permits.try_acquire_many($permits)? })
+            }
+        }
+
+        #[doc = concat!("The right to ", $what, " an [`RwLock`]'s value. Dropping it unlocks.")]
+        #[must_use = "dropping it unlocks"]
+        pub struct $guard<'a, T: ?Sized> {
+            lock: &'a RwLock<T>,
+            _permit: SemaphorePermit<'a>,
+        }
+
+        impl<T: ?Sized> Deref for $guard<'_, T> {
+            type Target = T;
+
+            fn deref(&self) -> &T {
+                // SAFETY: L1.
+                unsafe { &*self.lock.value.get() }
+            }
+        }
+
+        impl<T: ?Sized + fmt::Debug> fmt::Debug for $guard<'_, T> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                (**self).fmt(f)
+            }
+        }
+    };
+}
+
+access!("read", 1, RwLockReadGuard, read, read_async, read_timeout, try_read);
+access!("write", ALL, RwLockWriteGuard, write, write_async, write_timeout, try_write);
+
+impl<T: ?Sized> DerefMut for RwLockWriteGuard<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: L1.
+        unsafe { &mut *self.lock.value.get() }
+    }
+}
+
+impl<T: ?Sized> RwLock<T> {
+    /// The value, with no need to lock.
+    pub fn get_mut(&mut self) -> &mut T {
+        self.value.get_mut()
+    }
+}
+
+impl<T: Default> Default for RwLock<T> {
+    fn default() -> RwLock<T> {
+        RwLock::new(T::default())
+    }
+}
+
+impl<T: ?Sized + fmt::Debug> fmt::Debug for RwLock<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("RwLock").field(&self.try_read()).finish()
+    }
+}

@@ -1,0 +1,212 @@
+//! A count of permits, handed out strictly in order of asking.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::task::{Poll, Waker};
+use std::time::Duration;
+
+use super::wait_queue::{Ticket, WaitQueue, Waiters};
+use crate::primitives::atomic::AtomicUsize;
+use crate::primitives::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use crate::sched::budget;
+use crate::sched::wait::Blocker;
+use crate::sys::clock::{self, NEVER, Nanos};
+
+/// There are waiters, so newcomers must queue too. It changes only under the queue's lock.
+const QUEUED: usize = 1;
+const PERMIT: usize = 2;
+
+/// Limits how many may do something at once. A waiter for many permits holds up those behind it, so
+/// that it cannot starve.
+pub struct Semaphore {
+    state: AtomicUsize,
+    /// Each says how many permits it needs.
+    waiters: WaitQueue<usize>,
+}
+
+impl Semaphore {
+    /// The most permits that a semaphore can have. To make, add or ask for more is a panic.
+    pub const MAX_PERMITS: usize = usize::MAX >> 3;
+
+    const_unless_modelled! {
+        /// A semaphore with this many permits.
+        #[track_caller]
+        pub fn new(permits: usize) -> Semaphore {
+            assert!(permits <= Self::MAX_PERMITS, "more permits than Semaphore::MAX_PERMITS");
+            Semaphore { state: AtomicUsize::new(permits * PERMIT), waiters: WaitQueue::new(()) }
+        }
+    }
+
+    /// Blocks until a permit is the caller's.
+    #[track_caller]
+    pub fn acquire(&self) -> SemaphorePermit<'_> {
+        self.acquire_as(Blocker::enter_and_pay("acquire", "`acquire_async().await`"), 1)
+    }
+
+    /// Blocks until `permits` are the caller's, all at once.
+    #[track_caller]
+    pub fn acquire_many(&self, permits: usize) -> SemaphorePermit<'_> {
+        self.acquire_as(
+            Blocker::enter_and_pay("acquire_many", "`acquire_many_async(..).await`"),
+            permits,
+        )
+    }
+
+    /// As [`acquire`](Self::acquire), for at most `timeout`.
+    #[track_caller]
+    pub fn acquire_timeout(&self, timeout: Duration) -> Option<SemaphorePermit<'_>> {
+        let blocker =
+            Blocker::enter_and_pay("acquire_timeout", "`time::timeout(.., acquire_async())`");
+        self.acquire_by(blocker, 1, clock::deadline_after(timeout))
+    }
+
+    #[inline]
+    pub(super) fn acquire_as(&self, blocker: Blocker, permits: usize) -> SemaphorePermit<'_> {
+        self.try_acquire_many(permits)
+            .or_else(|| self.acquire_by(blocker, permits, NEVER))
+            .expect("there was no deadline")
+    }
+
+    pub(super) fn acquire_by(
+        &self,
+        blocker: Blocker,
+        permits: usize,
+        deadline: Nanos,
+    ) -> Option<SemaphorePermit<'_>> {
+        let mut request = Request::new(self, permits);
+        blocker.until_ready_by(deadline, |waker| request.poll(waker))
+    }
+
+    /// [`acquire`](Self::acquire) as a future.
+    pub async fn acquire_async(&self) -> SemaphorePermit<'_> {
+        self.acquire_many_async(1).await
+    }
+
+    /// [`acquire_many`](Self::acquire_many) as a future.
+    pub async fn acquire_many_async(&self, permits: usize) -> SemaphorePermit<'_> {
+        budget::pay().await;
+        let mut request = Request::new(self, permits);
+        poll_fn(|cx| request.poll(cx.waker())).await
+    }
+
+    /// Takes a permit if there is one and nobody is waiting.
+    pub fn try_acquire(&self) -> Option<SemaphorePermit<'_>> {
+        self.try_acquire_many(1)
+    }
+
+    /// Takes `permits` if there are that many and nobody is waiting.
+    #[inline]
+    pub fn try_acquire_many(&self, permits: usize) -> Option<SemaphorePermit<'_>> {
+        let take = |state: usize| {
+            state.checked_sub(permits.checked_mul(PERMIT)?).filter(|_| state & QUEUED == 0)
+        };
+        self.state
+            .fetch_update(Acquire, Relaxed, take)
+            .ok()
+            .map(|_| SemaphorePermit { semaphore: self, permits })
+    }
+
+    /// Makes more permits available.
+    #[track_caller]
+    pub fn add_permits(&self, permits: usize) {
+        let total = self.available_permits().saturating_add(permits);
+        assert!(total <= Self::MAX_PERMITS, "more permits than Semaphore::MAX_PERMITS");
+        self.release(permits);
+    }
+
+    /// The permits that nobody has at this moment.
+    pub fn available_permits(&self) -> usize {
+        self.state.load(Relaxed) / PERMIT
+    }
+
+    #[inline]
+    fn release(&self, permits: usize) {
+        if self.state.fetch_add(permits * PERMIT, AcqRel) & QUEUED != 0 {
+            self.serve(&mut self.waiters.lock());
+        }
+    }
+
+    fn serve(&self, waiters: &mut Waiters<'_, usize, ()>) {
+        while let Some(&mut needed) = waiters.front() {
+            if self
+                .state
+                .fetch_update(AcqRel, Acquire, |state| state.checked_sub(needed * PERMIT))
+                .is_err()
+            {
+                return;
+            }
+            waiters.choose_front();
+        }
+        self.state.fetch_and(!QUEUED, AcqRel);
+    }
+}
+
+struct Request<'a> {
+    semaphore: &'a Semaphore,
+    permits: usize,
+    ticket: Option<Ticket>,
+}
+
+impl<'a> Request<'a> {
+    fn new(semaphore: &'a Semaphore, permits: usize) -> Request<'a> {
+        assert!(permits <= Semaphore::MAX_PERMITS, "more permits than Semaphore::MAX_PERMITS");
+        Request { semaphore, permits, ticket: None }
+    }
+
+    fn poll(&mut self, waker: &Waker) -> Poll<SemaphorePermit<'a>> {
+        let Request { semaphore, permits, .. } = *self;
+        if let Some(permit) =
+            self.ticket.is_none().then(|| semaphore.try_acquire_many(permits)).flatten()
+        {
+            return Poll::Ready(permit);
+        }
+        let mut waiters = semaphore.waiters.lock();
+        if self.ticket.is_none() {
+            self.ticket = Some(waiters.push_back(Waker::noop(), permits));
+            semaphore.state.fetch_or(QUEUED, AcqRel);
+            semaphore.serve(&mut waiters);
+        }
+        waiters
+            .poll(&mut self.ticket, waker)
+            .map_or(Poll::Pending, |_| Poll::Ready(SemaphorePermit { semaphore, permits }))
+    }
+}
+
+impl Drop for Request<'_> {
+    fn drop(&mut self) {
+        let Some(ticket) = self.ticket.take() else { return };
+        let mut waiters = self.semaphore.waiters.lock();
+        if let (permits, true) = waiters.leave(ticket) {
+            self.semaphore.state.fetch_add(permits * PERMIT, AcqRel);
+        }
+        self.semaphore.serve(&mut waiters);
+    }
+}
+
+/// Permits of a [`Semaphore`], which go back on drop.
+#[derive(Debug)]
+#[must_use = "dropping it returns the permits"]
+pub struct SemaphorePermit<'a> {
+    semaphore: &'a Semaphore,
+    permits: usize,
+}
+
+impl SemaphorePermit<'_> {
+    /// Uses the permits up, so that they do not go back.
+    pub fn forget(self) {
+        std::mem::forget(self);
+    }
+}
+
+impl Drop for SemaphorePermit<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.semaphore.release(self.permits);
+    }
+}
+
+impl fmt::Debug for Semaphore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Semaphore").field("available_permits", &self.available_permits()).finish()
+    }
+}

@@ -1,0 +1,191 @@
+//! The queue in which every primitive's waiters stand. It holds only `Waker`s, so it does not know
+//! a thread from a task.
+//!
+//! A waiter is *queued* until it is *chosen*, and keeps its node until it has seen that. One that
+//! gives up learns whether it had been chosen, and so can pass on what it was given.
+
+use std::sync::PoisonError;
+use std::task::Waker;
+
+use crate::primitives::{ModelledMutex, ModelledMutexGuard};
+use crate::unwind::contain;
+
+const NONE: u32 = u32::MAX;
+
+/// Waiters that each carry a `T`, and the state `S` that their lock also guards. The lock is held
+/// for a few instructions, and never across a switch or a wake-up.
+pub(super) struct WaitQueue<T, S = ()>(ModelledMutex<List<T, S>>);
+
+/// One waiter's claim on its node.
+pub(super) struct Ticket(u32);
+
+struct List<T, S> {
+    front: u32,
+    back: u32,
+    free: u32,
+    state: S,
+    /// Node 0. With a single waiter, the queue touches no other memory.
+    first: Node<T>,
+    more: Vec<Node<T>>,
+}
+
+struct Node<T> {
+    waker: Option<Waker>,
+    previous: u32,
+    next: u32,
+    is_chosen: bool,
+    /// `None` while the node is free.
+    item: Option<T>,
+}
+
+impl<T> Node<T> {
+    const FREE: Node<T> =
+        Node { waker: None, previous: NONE, next: NONE, is_chosen: false, item: None };
+}
+
+impl<T, S> WaitQueue<T, S> {
+    const_unless_modelled! {
+        pub(super) fn new(state: S) -> Self {
+            WaitQueue(ModelledMutex::new(List { front: NONE, back: NONE, free: 0, state, first: Node::FREE, more: Vec::new() }))
+        }
+    }
+
+    #[inline]
+    pub(super) fn lock(&self) -> Waiters<'_, T, S> {
+        Waiters {
+            list: self.0.lock().unwrap_or_else(PoisonError::into_inner),
+            later: Later::default(),
+        }
+    }
+}
+
+/// The locked queue.
+pub(super) struct Waiters<'a, T, S> {
+    list: ModelledMutexGuard<'a, List<T, S>>,
+    /// Dropped second, so that wakers, which are user code, run without the lock.
+    later: Later,
+}
+
+#[derive(Default)]
+struct Later {
+    wake: Option<Waker>,
+    wake_more: Vec<Waker>,
+    discard: Option<Waker>,
+}
+
+impl Drop for Later {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(first) = self.wake.take() {
+            contain(|| first.wake());
+            self.wake_more.drain(..).for_each(|waker| contain(|| waker.wake()));
+        }
+    }
+}
+
+impl<T, S> Waiters<'_, T, S> {
+    #[inline]
+    fn node(&mut self, index: u32) -> &mut Node<T> {
+        match index {
+            0 => &mut self.list.first,
+            _ => &mut self.list.more[index as usize - 1],
+        }
+    }
+
+    pub(super) fn state(&mut self) -> &mut S {
+        &mut self.list.state
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.list.front == NONE
+    }
+
+    pub(super) fn is_front(&self, ticket: &Ticket) -> bool {
+        self.list.front == ticket.0
+    }
+
+    pub(super) fn front(&mut self) -> Option<&mut T> {
+        let front = Some(self.list.front).filter(|&front| front != NONE)?;
+        self.node(front).item.as_mut()
+    }
+
+    #[inline]
+    pub(super) fn push_back(&mut self, waker: &Waker, item: T) -> Ticket {
+        self.insert(self.list.back, NONE, waker, item)
+    }
+
+    pub(super) fn push_front(&mut self, waker: &Waker, item: T) -> Ticket {
+        self.insert(NONE, self.list.front, waker, item)
+    }
+
+    #[inline]
+    fn insert(&mut self, previous: u32, next: u32, waker: &Waker, item: T) -> Ticket {
+        let node =
+            Node { waker: Some(waker.clone()), previous, next, is_chosen: false, item: Some(item) };
+        if self.list.free == NONE {
+            self.list.more.push(Node::FREE);
+            self.list.free = u32::try_from(self.list.more.len()).expect("fewer than 2^32 waiters");
+        }
+        let index = self.list.free;
+        self.list.free = std::mem::replace(self.node(index), node).next;
+        self.join(previous, index);
+        self.join(index, next);
+        Ticket(index)
+    }
+
+    #[inline]
+    fn join(&mut self, previous: u32, next: u32) {
+        *(if previous == NONE { &mut self.list.front } else { &mut self.node(previous).next }) =
+            next;
+        *(if next == NONE { &mut self.list.back } else { &mut self.node(next).previous }) =
+            previous;
+    }
+
+    /// Wakes the first waiter, which stays first.
+    #[inline]
+    pub(super) fn wake_front(&mut self) {
+        if !self.is_empty() {
+            match (self.node(self.list.front).waker.take(), &self.later.wake) {
+                (waker, None) => self.later.wake = waker,
+                (waker, Some(_)) => self.later.wake_more.extend(waker),
+            }
+        }
+    }
+
+    /// Takes the first waiter out of the queue, and wakes it. Returns its item, for a last word.
+    #[inline]
+    pub(super) fn choose_front(&mut self) -> Option<&mut T> {
+        let front = Some(self.list.front).filter(|&front| front != NONE)?;
+        self.wake_front();
+        let next = self.node(front).next;
+        self.join(NONE, next);
+        self.node(front).is_chosen = true;
+        self.node(front).item.as_mut()
+    }
+
+    /// If the waiter has been chosen, ends its wait and returns its item. If not, leaves `waker`.
+    #[inline]
+    pub(super) fn poll(&mut self, ticket: &mut Option<Ticket>, waker: &Waker) -> Option<T> {
+        let node = self.node(ticket.as_ref().expect("it is waiting").0);
+        if node.is_chosen {
+            return ticket.take().map(|ticket| self.leave(ticket).0);
+        }
+        if !node.waker.as_ref().is_some_and(|old| old.will_wake(waker)) {
+            self.later.discard = node.waker.replace(waker.clone());
+        }
+        None
+    }
+
+    /// Ends a wait. Returns the item, and whether the waiter had been chosen.
+    #[inline]
+    pub(super) fn leave(&mut self, Ticket(index): Ticket) -> (T, bool) {
+        let vacancy = Node { next: std::mem::replace(&mut self.list.free, index), ..Node::FREE };
+        let Node { waker, previous, next, is_chosen, item } =
+            std::mem::replace(self.node(index), vacancy);
+        if !is_chosen {
+            self.join(previous, next);
+        }
+        self.later.discard = waker;
+        (item.expect("a ticket's node is in use"), is_chosen)
+    }
+}

@@ -1,0 +1,21 @@
+//! Timers for futures. A thread uses [`sleep`](crate::sleep) and the `_timeout` calls, or passes one
+//! of these to [`wait`](crate::wait).
+//!
+//! Timers resolve a microsecond and never fire early. Setting and cancelling one take constant time.
+//! They work outside a runtime too.
+//!
+//! ```
+//! use std::time::Duration;
+//! use arachne::time::{sleep, timeout};
+//!
+//! let late = timeout(Duration::from_micros(100), sleep(Duration::MAX));
+//! assert!(arachne::run(|| arachne::wait(late)).is_err());
+//! ```
+
+mod interval;
+mod sleep;
+mod timeout;
+
+pub use interval::{Interval, MissedTickBehavior, interval, interval_at};
+pub use sleep::{Sleep, sleep, sleep_until};
+pub use timeout::{Elapsed, Timeout, timeout, timeout_at};

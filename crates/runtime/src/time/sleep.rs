@@ -1,0 +1,85 @@
+//! A future that waits for a moment.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use crate::driver::Timer;
+use crate::sched::{budget, wait};
+use crate::sys::clock;
+
+/// Longer spans are cut to this, so that a deadline can always be represented.
+const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
+/// Completes when `duration` has passed.
+#[inline]
+pub fn sleep(duration: Duration) -> Sleep {
+    Sleep {
+        deadline: later_by(Instant::now(), duration),
+        timer: None,
+        payment: budget::pay(),
+        is_distant: duration >= Duration::from_millis(100),
+    }
+}
+
+/// Completes at `deadline`, or at once if that has passed.
+pub fn sleep_until(deadline: Instant) -> Sleep {
+    Sleep { deadline, timer: None, is_distant: false, payment: budget::pay() }
+}
+
+#[inline]
+pub(super) fn later_by(moment: Instant, duration: Duration) -> Instant {
+    moment.checked_add(duration.min(CENTURY)).unwrap_or(moment)
+}
+
+/// The future of [`sleep`] and [`sleep_until`]. Dropping it cancels its timer.
+#[must_use = "a sleep does nothing unless it is awaited"]
+pub struct Sleep {
+    deadline: Instant,
+    timer: Option<Timer>,
+    /// The first poll need not read the clock. If it is very late, the timer fires at once.
+    is_distant: bool,
+    payment: budget::Payment,
+}
+
+impl Sleep {
+    /// When it completes.
+    pub fn deadline(&self) -> Instant {
+        self.deadline
+    }
+
+    /// Moves the deadline, even after it has completed. It must be polled again.
+    pub fn reset(&mut self, deadline: Instant) {
+        *self = sleep_until(deadline);
+    }
+
+    #[inline]
+    pub(super) fn poll_deadline(&mut self, cx: &Context<'_>) -> Poll<()> {
+        if !std::mem::take(&mut self.is_distant) && Instant::now() >= self.deadline {
+            self.timer = None;
+            return Poll::Ready(());
+        }
+        // A worker that stops wakes its timers early, so that they are set again elsewhere.
+        if !self.timer.as_ref().is_some_and(|timer| timer.redirect(cx.waker())) {
+            self.timer = Some(wait::set_timer(clock::at(self.deadline), cx.waker().clone()));
+        }
+        Poll::Pending
+    }
+}
+
+impl Future for Sleep {
+    type Output = ();
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        std::task::ready!(self.poll_deadline(cx));
+        Pin::new(&mut self.payment).poll(cx)
+    }
+}
+
+impl fmt::Debug for Sleep {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sleep").field("deadline", &self.deadline).finish()
+    }
+}

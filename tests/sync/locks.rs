@@ -1,0 +1,158 @@
+//! Fairness, cancellation, timeouts and the budget.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::task::Poll;
+use std::time::Duration;
+
+use arachne::sync::{Barrier, Condvar, Mutex, OnceCell, RwLock, Semaphore, SpinLock, channel};
+use arachne::task;
+use support::fixed;
+
+use crate::{poll, start};
+
+const BRIEF: Duration = Duration::from_millis(2);
+
+#[test]
+fn a_waiter_that_keeps_losing_the_mutex_is_handed_it() {
+    let mutex = Mutex::new(());
+    let mut guard = mutex.try_lock();
+    let mut waiter = start(mutex.lock_async());
+    let overtaken = (0..100).position(|_| {
+        drop(guard.take());
+        guard = mutex.try_lock();
+        poll(&mut waiter).is_ready()
+    });
+    assert_eq!(overtaken, Some(3));
+}
+
+#[test]
+fn a_waiter_cancelled_as_it_is_chosen_passes_its_turn_on() {
+    let mutex = Mutex::new(());
+    let guard = mutex.lock();
+    let (first, mut second) = (start(mutex.lock_async()), start(mutex.lock_async()));
+    drop((guard, first));
+    assert!(poll(&mut second).is_ready());
+
+    let semaphore = Semaphore::new(0);
+    let (first, mut second) = (start(semaphore.acquire_async()), start(semaphore.acquire_async()));
+    semaphore.add_permits(1);
+    drop(first);
+    assert!(poll(&mut second).is_ready() && semaphore.available_permits() == 1);
+
+    // The first has had its notification, and is waiting for the mutex, when it is dropped.
+    let condvar = Condvar::new();
+    let mut first = start(condvar.wait_async(mutex.lock()));
+    let mut second = start(condvar.wait_async(mutex.lock()));
+    let guard = mutex.lock();
+    condvar.notify_one();
+    assert!(poll(&mut first).is_pending());
+    drop((first, guard));
+    assert!(poll(&mut second).is_ready());
+
+    let barrier = Barrier::new(2);
+    drop(start(barrier.wait_async()));
+    let mut other = start(barrier.wait_async());
+    assert!(
+        barrier.wait().is_leader()
+            && matches!(poll(&mut other), Poll::Ready(result) if !result.is_leader())
+    );
+}
+
+#[test]
+fn a_waiting_writer_holds_up_later_readers_until_it_gives_up() {
+    let lock = RwLock::new(1);
+    let (reader, writer) = (lock.read(), start(lock.write_async()));
+    let mut late = start(lock.read_async());
+    assert!(lock.try_read().is_none());
+    drop(writer);
+    assert!(poll(&mut late).is_ready());
+    let mut writer = start(lock.write_async());
+    drop(reader);
+    assert!(poll(&mut writer).is_ready());
+}
+
+#[test]
+fn timeouts_expire_and_leave_everything_usable() {
+    let check = || {
+        let (mutex, lock, semaphore, condvar) =
+            (Mutex::new(1), RwLock::new(2), Semaphore::new(0), Condvar::new());
+        let guards = (mutex.lock(), lock.write());
+        for timeout in [Duration::ZERO, BRIEF] {
+            assert!(
+                mutex.lock_timeout(timeout).is_none()
+                    && semaphore.acquire_timeout(timeout).is_none()
+            );
+            assert!(lock.read_timeout(timeout).is_none() && lock.write_timeout(timeout).is_none());
+        }
+        drop(guards);
+        assert!(
+            condvar.wait_timeout(mutex.lock_timeout(Duration::ZERO).unwrap(), BRIEF).1.timed_out()
+        );
+        assert_eq!(*lock.write_timeout(Duration::MAX).unwrap(), 2);
+    };
+    fixed(1).run(check);
+    check();
+}
+
+#[test]
+fn a_once_cell_runs_one_initialiser_at_a_time_until_one_succeeds() {
+    let cell = OnceCell::new();
+    assert_eq!(cell.get_or_try_init(|| Err("no")), Err("no"));
+    let stalled = start(cell.get_or_init_async(std::future::pending));
+    let mut next = start(cell.get_or_init_async(|| async { 2 }));
+    drop(stalled);
+    assert_eq!(poll(&mut next), Poll::Ready(&2));
+    assert_eq!((cell.get_or_init(|| 3), cell.set(4)), (&2, Err(4)));
+}
+
+#[test]
+fn work_that_is_always_ready_lets_its_neighbours_run() {
+    let neighbour = || {
+        let has_run = Arc::new(AtomicBool::new(false));
+        let flag = Arc::clone(&has_run);
+        arachne::spawn(move || flag.store(true, SeqCst));
+        move || has_run.load(SeqCst)
+    };
+    let spin_async = move || async move {
+        let (mutex, has_run) = (Mutex::new(()), neighbour());
+        for _ in 0..1000 {
+            drop(mutex.lock_async().await);
+        }
+        has_run()
+    };
+    fixed(1).run(|| {
+        let ((sender, receiver), mutex, spin, has_run) =
+            (channel::unbounded(), Mutex::new(()), SpinLock::new(()), neighbour());
+        (0..1000).for_each(|number| drop((sender.send(number), mutex.try_lock(), spin.lock())));
+        assert!(!has_run(), "a call that cannot block switched");
+        assert!(receiver.iter().take(1000).any(|_| has_run()));
+        let has_run = neighbour();
+        assert!((0..1000).any(|_| (mutex.lock(), has_run()).1));
+        assert!(arachne::wait(spin_async()) && arachne::wait(task::spawn(spin_async())).unwrap());
+    });
+}
+
+#[test]
+fn blocking_forms_panic_in_a_task_even_when_ready() {
+    let calls: [fn(); 9] = [
+        || drop(Mutex::new(()).lock()),
+        || drop(RwLock::new(()).read()),
+        || drop(RwLock::new(()).write_timeout(BRIEF)),
+        || drop(Semaphore::new(1).acquire()),
+        || _ = Barrier::new(1).wait(),
+        || _ = OnceCell::new().get_or_init(|| ()),
+        || drop(Condvar::new().wait(Mutex::new(()).try_lock().unwrap())),
+        || _ = channel::bounded(1).0.send(()),
+        || _ = channel::unbounded::<()>().1.recv(),
+    ];
+    let runtime = fixed(1);
+    for call in calls {
+        let text =
+            runtime.block_on(runtime.spawn_task(async move { call() })).unwrap_err().to_string();
+        assert!(text.contains("_async"), "{text}");
+    }
+    assert!(
+        runtime.block_on(runtime.spawn_task(async { channel::unbounded().0.send(()) })).is_ok()
+    );
+}
