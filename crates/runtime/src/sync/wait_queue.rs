@@ -50,7 +50,7 @@ impl<T, S> WaitQueue<T, S> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn lock(&self) -> Waiters<'_, T, S> {
         Waiters {
             list: self.0.lock().unwrap_or_else(PoisonError::into_inner),
@@ -69,22 +69,28 @@ pub(super) struct Waiters<'a, T, S> {
 #[derive(Default)]
 struct Later {
     wake: Option<Waker>,
-    wake_more: Vec<Waker>,
+    /// Usually absent, and then there is nothing to drop.
+    wake_more: Option<Vec<Waker>>,
     discard: Option<Waker>,
 }
 
+#[inline(never)]
+fn wake_all(wakers: Vec<Waker>) {
+    wakers.into_iter().for_each(|waker| contain(|| waker.wake()));
+}
+
 impl Drop for Later {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if let Some(first) = self.wake.take() {
             contain(|| first.wake());
-            self.wake_more.drain(..).for_each(|waker| contain(|| waker.wake()));
+            self.wake_more.take().into_iter().for_each(wake_all);
         }
     }
 }
 
 impl<T, S> Waiters<'_, T, S> {
-    #[inline]
+    #[inline(always)]
     fn node(&mut self, index: u32) -> &mut Node<T> {
         match index {
             0 => &mut self.list.first,
@@ -109,7 +115,7 @@ impl<T, S> Waiters<'_, T, S> {
         self.node(front).item.as_mut()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn push_back(&mut self, waker: &Waker, item: T) -> Ticket {
         self.insert(self.list.back, NONE, waker, item)
     }
@@ -118,7 +124,7 @@ impl<T, S> Waiters<'_, T, S> {
         self.insert(NONE, self.list.front, waker, item)
     }
 
-    #[inline]
+    #[inline(always)]
     fn insert(&mut self, previous: u32, next: u32, waker: &Waker, item: T) -> Ticket {
         let node =
             Node { waker: Some(waker.clone()), previous, next, is_chosen: false, item: Some(item) };
@@ -133,7 +139,7 @@ impl<T, S> Waiters<'_, T, S> {
         Ticket(index)
     }
 
-    #[inline]
+    #[inline(always)]
     fn join(&mut self, previous: u32, next: u32) {
         *(if previous == NONE { &mut self.list.front } else { &mut self.node(previous).next }) =
             next;
@@ -142,18 +148,18 @@ impl<T, S> Waiters<'_, T, S> {
     }
 
     /// Wakes the first waiter, which stays first.
-    #[inline]
+    #[inline(always)]
     pub(super) fn wake_front(&mut self) {
         if !self.is_empty() {
             match (self.node(self.list.front).waker.take(), &self.later.wake) {
                 (waker, None) => self.later.wake = waker,
-                (waker, Some(_)) => self.later.wake_more.extend(waker),
+                (waker, Some(_)) => self.later.wake_more.get_or_insert_default().extend(waker),
             }
         }
     }
 
     /// Takes the first waiter out of the queue, and wakes it. Returns its item, for a last word.
-    #[inline]
+    #[inline(always)]
     pub(super) fn choose_front(&mut self) -> Option<&mut T> {
         let front = Some(self.list.front).filter(|&front| front != NONE)?;
         self.wake_front();
@@ -164,7 +170,7 @@ impl<T, S> Waiters<'_, T, S> {
     }
 
     /// If the waiter has been chosen, ends its wait and returns its item. If not, leaves `waker`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll(&mut self, ticket: &mut Option<Ticket>, waker: &Waker) -> Option<T> {
         let node = self.node(ticket.as_ref().expect("it is waiting").0);
         if node.is_chosen {
@@ -177,7 +183,7 @@ impl<T, S> Waiters<'_, T, S> {
     }
 
     /// Ends a wait. Returns the item, and whether the waiter had been chosen.
-    #[inline]
+    #[inline(always)]
     pub(super) fn leave(&mut self, Ticket(index): Ticket) -> (T, bool) {
         let vacancy = Node { next: std::mem::replace(&mut self.list.free, index), ..Node::FREE };
         let Node { waker, previous, next, is_chosen, item } =

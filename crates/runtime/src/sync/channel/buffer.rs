@@ -24,7 +24,7 @@ impl<T> Buffer<T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&self, message: T) -> Result<(), T> {
         match self {
             Buffer::Ring(ring) => return ring.push(message),
@@ -40,7 +40,7 @@ impl<T> Buffer<T> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn pop(&self) -> Option<T> {
         match self {
             Buffer::Ring(ring) => ring.pop(),

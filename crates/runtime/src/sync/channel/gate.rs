@@ -55,6 +55,7 @@ impl Gate {
         }
     }
 
+    #[inline(always)]
     pub(crate) fn turn(&self) -> Turn<'_> {
         Turn { gate: self, ticket: None, is_first: false }
     }
@@ -69,7 +70,7 @@ pub(crate) struct Turn<'a> {
 
 impl Turn<'_> {
     /// Makes the `attempt` if it is this waiter's turn. No lock is held meanwhile.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll<T>(
         &mut self,
         waker: &Waker,
@@ -83,7 +84,7 @@ impl Turn<'_> {
     }
 
     /// Returns whether it is first.
-    #[inline]
+    #[inline(always)]
     fn go_to_sleep(&mut self, waker: &Waker) -> bool {
         let mut waiters = self.gate.waiters.lock();
         if self.ticket.is_some() {
@@ -102,7 +103,7 @@ impl Turn<'_> {
 }
 
 impl Drop for Turn<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         let Some(ticket) = self.ticket.take() else { return };
         let mut waiters = self.gate.waiters.lock();

@@ -41,7 +41,7 @@ impl<T> Channel<T> {
     }
 
     /// Sends at once, if that overtakes nobody and needs no rendezvous.
-    #[inline]
+    #[inline(always)]
     pub(super) fn send_now(&self, message: T) -> Result<(), TrySendError<T>> {
         match self.capacity {
             Some(capacity) if capacity == 0 || !self.sending.is_clear() => {
@@ -68,7 +68,7 @@ impl<T> Channel<T> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(&self, message: T) -> Result<(), TrySendError<T>> {
         if self.receivers.load(Acquire) == 0 {
             return Err(TrySendError::Disconnected(message));
@@ -101,7 +101,7 @@ impl<T> Channel<T> {
     }
 
     /// `None` if the channel is empty but connected.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pop(&self) -> Option<Result<T, RecvError>> {
         let is_disconnected = self.senders.load(Acquire) == 0;
         let message = match self.capacity {
@@ -113,7 +113,7 @@ impl<T> Channel<T> {
     }
 
     /// Receives at once, if that overtakes nobody.
-    #[inline]
+    #[inline(always)]
     pub(super) fn receive_now(&self) -> Option<Result<T, RecvError>> {
         if self.receiving.is_clear() { self.pop() } else { None }
     }
