@@ -66,7 +66,8 @@ macro_rules! lock_loop {
             let $lock = &$locks[random.usize(..LOCKS)].0;
             let _guard = $take;
             work($steps);
-            count += 1;
+            // A pass that ends after the clock has stopped does not count.
+            count += u64::from(!STOP.0.load(Relaxed));
         }
         count
     }};
