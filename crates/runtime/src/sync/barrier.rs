@@ -67,7 +67,7 @@ impl Arrival<'_> {
             return Poll::Pending;
         }
         *waiters.state() = 0;
-        while waiters.choose_front().is_some() {}
+        waiters.choose_all();
         Poll::Ready(BarrierWaitResult(true))
     }
 }

@@ -106,8 +106,7 @@ impl Condvar {
 
     /// Wakes every waiter.
     pub fn notify_all(&self) {
-        let mut waiters = self.waiters.lock();
-        while waiters.choose_front().is_some() {}
+        self.waiters.lock().choose_all();
     }
 
     #[inline]

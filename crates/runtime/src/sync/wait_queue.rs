@@ -110,8 +110,13 @@ impl<T, S> Waiters<'_, T, S> {
         self.list.front == ticket.0
     }
 
+    #[inline(always)]
+    fn front_index(&self) -> Option<u32> {
+        (!self.is_empty()).then_some(self.list.front)
+    }
+
     pub(super) fn front(&mut self) -> Option<&mut T> {
-        let front = Some(self.list.front).filter(|&front| front != NONE)?;
+        let front = self.front_index()?;
         self.node(front).item.as_mut()
     }
 
@@ -161,12 +166,16 @@ impl<T, S> Waiters<'_, T, S> {
     /// Takes the first waiter out of the queue, and wakes it. Returns its item, for a last word.
     #[inline(always)]
     pub(super) fn choose_front(&mut self) -> Option<&mut T> {
-        let front = Some(self.list.front).filter(|&front| front != NONE)?;
+        let front = self.front_index()?;
         self.wake_front();
         let next = self.node(front).next;
         self.join(NONE, next);
         self.node(front).is_chosen = true;
         self.node(front).item.as_mut()
+    }
+
+    pub(super) fn choose_all(&mut self) {
+        while self.choose_front().is_some() {}
     }
 
     /// If the waiter has been chosen, ends its wait and returns its item. If not, leaves `waker`.

@@ -127,9 +127,7 @@ impl<T> Channel<T> {
     pub(super) fn drop_receiver(&self) {
         if self.receivers.fetch_sub(1, AcqRel) == 1 {
             self.sending.notify();
-            let mut offers = self.offers.lock();
-            while offers.choose_front().is_some() {}
-            drop(offers);
+            self.offers.lock().choose_all();
             self.discard_messages();
         }
     }
