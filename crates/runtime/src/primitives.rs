@@ -15,6 +15,17 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 /// Whether capacities should be tiny, so that a model reaches the paths that handle a full queue.
 pub(crate) const MODELLED: bool = cfg!(all(test, loom));
 
+/// A `SeqCst` fence that directly follows a successful read-modify-write. On x86-64 that is a full
+/// fence already.
+#[inline(always)]
+pub(crate) fn fence_after_update() {
+    if cfg!(target_arch = "x86_64") && !MODELLED {
+        std::sync::atomic::compiler_fence(atomic::Ordering::SeqCst);
+    } else {
+        atomic::fence(atomic::Ordering::SeqCst);
+    }
+}
+
 /// Locks a mutex regardless of poison. A thread that blocks while it unwinds makes its neighbours
 /// look as if they were panicking, so poison here would prove nothing.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::state::EXTRAS;
 use super::{Context, ContextId, Home, Tagged, Tokens, Traits, Vacant, locals, pool};
@@ -128,6 +128,13 @@ impl Current {
     ) -> R {
         // SAFETY: C3; the caller is the code that this context is running.
         unsafe { locals::with(self.context(), key, init, borrower) }
+    }
+
+    /// Names the line that the caller will write first when it wakes, or null for none. See
+    /// [`ContextId::prefetch_first_need`].
+    #[inline(always)]
+    pub(crate) fn set_first_need(self, line: *const u8) {
+        self.context().next.store(line.cast_mut().cast(), Relaxed);
     }
 
     /// Consumes whichever of `tokens` have arrived, and returns them.

@@ -57,7 +57,7 @@ use crate::stack::StackSize;
 #[repr(C, align(128))]
 pub(crate) struct Context {
     state: state::AtomicState,
-    /// The link of an intrusive inbox.
+    /// The link of an intrusive inbox. While the context is parked, it is a hint for a prefetch.
     next: AtomicPtr<Context>,
     job: UnsafeCell<Job>,
     cold: Cold,

@@ -93,7 +93,7 @@ impl Monitor {
     }
 
     fn has_gone_idle(&mut self, layout: &Layout, now: Nanos) -> bool {
-        let turns = layout.workers().map(|worker| worker.counters.turns.get()).sum();
+        let turns = layout.turns();
         if turns != self.turns || layout.workers().any(|w| w.status.activity() != Activity::Idle) {
             (self.turns, self.worked_at, self.idle_reported) = (turns, now, false);
         }
@@ -111,8 +111,7 @@ impl Monitor {
         let layout = self.scheduler.layout();
         let sleeps = layout.workers().all(|worker| worker.mailbox.sleep.is_asleep())
             && !wake_sleepers_with_mail(&layout)
-            && layout.workers().map(|worker| worker.counters.turns.get()).sum::<u64>()
-                == self.turns
+            && layout.turns() == self.turns
             && state.commit();
         while sleeps && state.is_asleep() && !self.scheduler.is_in(Phase::Stopped) {
             thread::park();

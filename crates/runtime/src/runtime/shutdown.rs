@@ -80,8 +80,7 @@ impl Machinery {
             }
             // Workers are read one at a time, so work could pass between them unseen. It cannot
             // do so twice without one of them taking a turn.
-            let turn = is_quiet(&layout)
-                .then(|| layout.workers().map(|w| w.counters.turns.get()).sum::<u64>());
+            let turn = is_quiet(&layout).then(|| layout.turns());
             let stayed_quiet =
                 turn.is_some() && std::mem::replace(&mut quiet_at_turn, turn) == turn;
             let is_over =

@@ -67,6 +67,11 @@ impl Layout {
         self.roles.iter().map(|role| &role.worker)
     }
 
+    /// All the turns that the workers have given.
+    pub(crate) fn turns(&self) -> u64 {
+        self.workers().map(|worker| worker.counters.turns.get()).sum()
+    }
+
     pub(crate) fn has_open_core(&self) -> bool {
         self.cores.iter().any(Option::is_some)
     }

@@ -1,9 +1,11 @@
 //! Blocking the calling thread, be it the runtime's or the kernel's.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use super::this_worker::with_local;
+use super::waker::Sleeper;
 use super::{budget, waker};
 use crate::context::Tokens;
 use crate::context::current::{self, Current};
@@ -50,6 +52,19 @@ impl Blocker {
         self.0
     }
 
+    /// The waker that [`until_ready`](Self::until_ready) and its like hand out. It owns nothing, so
+    /// it is spared the indirect call of a drop.
+    #[inline(always)]
+    pub(crate) fn waker(self) -> ManuallyDrop<Waker> {
+        ManuallyDrop::new(waker::for_notify(self.0.id()))
+    }
+
+    /// The same, in one word.
+    #[inline(always)]
+    pub(crate) fn sleeper(self) -> Sleeper {
+        Sleeper::of(self.0.id())
+    }
+
     /// Waits for one token, and consumes it.
     #[inline(always)]
     pub(crate) fn wait_for(self, token: Tokens) {
@@ -79,7 +94,7 @@ impl Blocker {
     /// Waits until `poll` is ready. It is given a waker that ends the wait.
     #[inline(always)]
     pub(crate) fn until_ready<T>(self, mut poll: impl FnMut(&Waker) -> Poll<T>) -> T {
-        let waker = waker::for_notify(self.0.id());
+        let waker = self.waker();
         loop {
             match poll(&waker) {
                 Poll::Ready(value) => return value,
@@ -91,7 +106,7 @@ impl Blocker {
     /// As [`until_ready`](Self::until_ready), for a caller that has left its waker already.
     #[inline(always)]
     pub(crate) fn wait_until_ready<T>(self, mut poll: impl FnMut(&Waker) -> Poll<T>) -> T {
-        let waker = waker::for_notify(self.0.id());
+        let waker = self.waker();
         loop {
             self.wait_for(Tokens::NOTIFY);
             if let Poll::Ready(value) = poll(&waker) {
@@ -123,7 +138,7 @@ impl Blocker {
         deadline: Nanos,
         mut poll: impl FnMut(&Waker) -> Poll<T>,
     ) -> Option<T> {
-        let waker = waker::for_notify(self.0.id());
+        let waker = self.waker();
         let mut timer = None;
         loop {
             if let Poll::Ready(value) = poll(&waker) {
@@ -143,22 +158,22 @@ impl Blocker {
         if self.0.is_kernel_thread() {
             return self.0.sleep_in_kernel(tokens, deadline);
         }
-        let waker = waker::for_notify(self.0.id());
-        // A movable thread's timer is woken early if its worker stops.
-        if !timer.as_ref().is_some_and(|timer| timer.redirect(&waker)) {
-            *timer = Some(set_timer(deadline, waker));
-        }
+        keep_timer(timer, deadline, &self.waker());
         self.0.pause(tokens);
     }
 }
 
-/// Sets a timer on the caller's worker, which drives it with a core or without.
+/// Makes `timer` wake `waker` at `deadline`. A new one is set on the caller's worker, which drives
+/// it with a core or without. A worker that stops fires its timers early, so that they come here again.
 #[inline]
-pub(crate) fn set_timer(deadline: Nanos, waker: Waker) -> Timer {
-    match with_local(|local| local.map(|local| Arc::clone(&local.worker.timers))) {
-        Some(timers) => timers.set(deadline, waker),
-        None => driver::set_outside_workers(deadline, waker),
+pub(crate) fn keep_timer(timer: &mut Option<Timer>, deadline: Nanos, waker: &Waker) {
+    if timer.as_ref().is_some_and(|timer| timer.redirect(waker)) {
+        return;
     }
+    *timer = Some(match with_local(|local| local.map(|local| Arc::clone(&local.worker.timers))) {
+        Some(timers) => timers.set(deadline, waker.clone()),
+        None => driver::set_outside_workers(deadline, waker.clone()),
+    });
 }
 
 #[cold]

@@ -4,6 +4,7 @@
 
 use std::sync::atomic::Ordering::Release;
 
+use super::local::Local;
 use super::mailbox::Mailbox;
 use super::this_worker::{self, with_local};
 use crate::context::{
@@ -73,10 +74,14 @@ fn signal_directly(id: ContextId) {
 }
 
 /// Sends a token to a thread's own worker, if the caller is another worker. Returns whether it did.
-#[inline]
+#[inline(always)]
 pub(super) fn send_token(id: ContextId, home: Home, token: Tokens) -> bool {
+    #[inline(never)]
+    fn send(local: &mut Local, id: ContextId, home: Home, token: Tokens) {
+        local.send_message(home, Message::Signal(id, token));
+    }
     let local = this_worker::borrow().filter(|local| local.home != home);
-    local.map(|mut local| local.send_message(home, Message::Signal(id, token))).is_some()
+    local.map(|mut local| send(&mut local, id, home, token)).is_some()
 }
 
 pub(crate) fn conclude(Ended { joiner, vacant }: Ended) {

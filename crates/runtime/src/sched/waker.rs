@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::ptr::NonNull;
 use std::task::{RawWaker, RawWakerVTable, Waker};
 
 use super::wake::{schedule, send_token};
@@ -22,6 +23,52 @@ pub(crate) fn for_future(id: ContextId) -> Waker {
 pub(crate) fn for_notify(id: ContextId) -> Waker {
     // SAFETY: C1; the word stays valid for ever, on any thread.
     unsafe { Waker::new(id.to_word(), &NOTIFY) }
+}
+
+/// What [`for_notify`] makes, in one word whose two lowest bits are clear.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Sleeper(NonNull<()>);
+
+// SAFETY: C1; the word stays valid for ever, on any thread.
+unsafe impl Send for Sleeper {}
+
+impl Sleeper {
+    #[inline(always)]
+    pub(super) fn of(id: ContextId) -> Sleeper {
+        Sleeper(NonNull::new(id.to_word().cast_mut()).expect("a context has an address"))
+    }
+
+    #[inline(always)]
+    pub(crate) fn into_raw(self) -> NonNull<()> {
+        self.0
+    }
+
+    /// # Safety
+    /// `raw` came from [`into_raw`](Self::into_raw).
+    #[inline(always)]
+    pub(crate) unsafe fn from_raw(raw: NonNull<()>) -> Sleeper {
+        Sleeper(raw)
+    }
+
+    #[cfg(not(all(test, loom)))]
+    #[inline(always)]
+    pub(crate) fn wake(self) {
+        // SAFETY: C1; the word came from a `ContextId`.
+        unsafe { wake::<true>(self.0.as_ptr()) }
+    }
+}
+
+/// A model has no workers, so there the word points to any waker.
+#[cfg(all(test, loom))]
+impl Sleeper {
+    pub(crate) fn modelled(waker: &'static Waker) -> Sleeper {
+        Sleeper(NonNull::from(waker).cast())
+    }
+
+    pub(crate) fn wake(self) {
+        // SAFETY: C1 holds for what `modelled` was given, and a model makes no other kind.
+        unsafe { self.0.cast::<Waker>().as_ref() }.wake_by_ref();
+    }
 }
 
 const fn vtable<const IS_NOTIFY: bool>() -> RawWakerVTable {

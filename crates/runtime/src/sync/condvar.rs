@@ -1,22 +1,24 @@
 //! Waiting for a change to what a mutex protects.
 
-use std::fmt;
 use std::future::poll_fn;
 use std::task::{Poll, Waker};
 use std::time::Duration;
+use std::{fmt, ptr};
 
 use super::MutexGuard;
-use super::wait_queue::{Ticket, WaitQueue};
+use super::seat::{QUEUED, Seat, State};
+use super::wait_queue::{LazyQueue, Ticket, Waiters};
 use crate::sched::wait::Blocker;
-use crate::sched::waker;
-use crate::sys::arch::prefetch_for_write;
+use crate::sched::waker::Sleeper;
 use crate::sys::clock;
 
 /// Lets holders of a [`Mutex`](super::Mutex) wait until another has changed its value. Waiters are
 /// woken in order. The value may have changed again by then, so wait in a loop.
 pub struct Condvar {
+    /// A notification empties it.
+    seat: Seat,
     /// Each says whether it was chosen alone.
-    waiters: WaitQueue<bool>,
+    waiters: LazyQueue<bool>,
 }
 
 /// Whether a timed wait ended without a notification.
@@ -34,7 +36,7 @@ impl Condvar {
     const_unless_modelled! {
         /// One with no waiters.
         pub fn new() -> Condvar {
-            Condvar { waiters: WaitQueue::new(()) }
+            Condvar { seat: Seat::new(), waiters: LazyQueue::new() }
         }
     }
 
@@ -43,14 +45,19 @@ impl Condvar {
     #[track_caller]
     pub fn wait<'a, T: ?Sized>(&self, guard: MutexGuard<'a, T>) -> MutexGuard<'a, T> {
         let blocker = Blocker::enter("wait", "`wait_async(..).await`");
-        let mut wait = self.enqueue(&waker::for_notify(blocker.current().id()));
+        let seated = Some(blocker.sleeper()).filter(|&thread| self.sit(thread));
+        let mut wait = if seated.is_some() { None } else { Some(self.enqueue(&blocker.waker())) };
         let mutex = MutexGuard::unlock(guard);
-        blocker.wait_until_ready(|waker| {
-            // The notifier probably has this line as well as the queue's, and the misses can overlap.
-            prefetch_for_write(std::ptr::from_ref(mutex).cast::<u8>());
-            wait.poll(waker)
-        });
-        wait.must_pass_on = false;
+        blocker.current().set_first_need(ptr::from_ref(mutex).cast());
+        blocker.wait_until_ready(
+            #[inline(always)]
+            |waker| match &mut wait {
+                Some(wait) => wait.poll(waker).map(|()| wait.must_pass_on = false),
+                None if self.seated() == seated => Poll::Pending,
+                None => Poll::Ready(()),
+            },
+        );
+        blocker.current().set_first_need(ptr::null());
         mutex.lock_as(blocker)
     }
 
@@ -99,23 +106,55 @@ impl Condvar {
     /// Wakes the waiter that has waited longest, if there is one.
     #[inline]
     pub fn notify_one(&self) {
-        if let Some(is_alone) = self.waiters.lock().choose_front() {
-            *is_alone = true;
+        let before = self.notify_seated();
+        if before.seated().is_none() && before.has(QUEUED) {
+            self.notify_queued(|waiters| {
+                waiters.choose_front().into_iter().for_each(|it| *it = true)
+            });
         }
     }
 
     /// Wakes every waiter.
     pub fn notify_all(&self) {
-        self.waiters.lock().choose_all();
+        if self.notify_seated().has(QUEUED) {
+            self.notify_queued(|waiters| waiters.choose_all());
+        }
     }
 
-    #[inline]
-    fn enqueue(&self, waker: &Waker) -> Wait<'_> {
-        Wait {
-            condvar: self,
-            ticket: Some(self.waiters.lock().push_back(waker, false)),
-            must_pass_on: false,
+    /// Returns the state before.
+    #[inline(always)]
+    fn notify_seated(&self) -> State {
+        let seen = self.seat.load();
+        let before = if seen.seated().is_some() { self.seat.change(State::vacated) } else { seen };
+        before.seated().into_iter().for_each(Sleeper::wake);
+        before
+    }
+
+    #[inline(never)]
+    fn notify_queued(&self, choose: impl FnOnce(&mut Waiters<'_, bool, ()>)) {
+        let mut waiters = self.waiters.lock();
+        choose(&mut waiters);
+        if waiters.is_empty() {
+            self.seat.change(|state| state.without(QUEUED));
         }
+    }
+
+    /// For a wait that cannot be given up.
+    #[inline(always)]
+    pub(super) fn sit(&self, thread: Sleeper) -> bool {
+        self.seat.sit(thread)
+    }
+
+    #[inline(always)]
+    pub(super) fn seated(&self) -> Option<Sleeper> {
+        self.seat.load().seated()
+    }
+
+    #[inline(never)]
+    fn enqueue(&self, waker: &Waker) -> Wait<'_> {
+        let mut waiters = self.waiters.lock();
+        self.seat.change(|state| state.with(QUEUED));
+        Wait { condvar: self, ticket: Some(waiters.push_back(waker, false)), must_pass_on: false }
     }
 }
 

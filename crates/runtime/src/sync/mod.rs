@@ -44,6 +44,7 @@ mod mutex;
 mod once;
 mod raw_mutex;
 mod rwlock;
+mod seat;
 mod semaphore;
 mod spin;
 mod wait_queue;

@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Wake, Waker};
 
 use loom::cell::Cell;
 use loom::future::block_on;
@@ -14,9 +14,32 @@ use super::channel::gate::Gate;
 use super::wait_queue::WaitQueue;
 use super::{Condvar, Mutex, Semaphore};
 use crate::context::models::bounded;
+use crate::sched::waker::Sleeper;
 
 fn poll_once<F: Future>(future: std::pin::Pin<&mut F>) -> Poll<F::Output> {
     future.poll(&mut Context::from_waker(Waker::noop()))
+}
+
+/// Stands in for a `Blocker`.
+struct Parker(thread::Thread);
+
+impl Wake for Parker {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+impl Parker {
+    fn new() -> (&'static Waker, Sleeper) {
+        let waker = Box::leak(Box::new(Waker::from(Arc::new(Parker(thread::current())))));
+        (waker, Sleeper::modelled(waker))
+    }
+
+    fn until(mut is_ready: impl FnMut() -> bool) {
+        while !is_ready() {
+            thread::park();
+        }
+    }
 }
 
 fn spawn<T: 'static>(shared: &Arc<T>, body: impl FnOnce(&T) + 'static) -> thread::JoinHandle<()> {
@@ -110,20 +133,69 @@ fn a_cancelled_request_neither_keeps_permits_nor_blocks_the_queue() {
 }
 
 #[test]
-fn a_gate_lets_each_waiter_have_what_is_added() {
-    fn take((gate, items): &(Gate, AtomicUsize)) {
-        let attempt = || items.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1)).ok();
-        let mut turn = gate.turn();
-        block_on(poll_fn(|cx| turn.poll(cx.waker(), attempt)));
-    }
+fn a_seated_waiter_and_a_queued_one_are_each_notified() {
     bounded(2, || {
-        let shared = Arc::new((Gate::new(), AtomicUsize::new(0)));
-        let takers = [(); 2].map(|()| spawn(&shared, take));
-        for _ in 0..2 {
-            shared.1.fetch_add(1, Relaxed);
-            shared.0.notify();
-        }
-        takers.into_iter().for_each(|thread| thread.join().unwrap());
-        assert!(shared.0.is_clear());
+        let pair = Arc::new((Mutex::new(0), Condvar::new()));
+        let (_, sleeper) = Parker::new();
+        assert!(pair.1.sit(sleeper));
+        let queued = spawn(&pair, |(count, changed)| {
+            let mut count = block_on(count.lock_async());
+            while *count < 2 {
+                count = block_on(changed.wait_async(count));
+            }
+        });
+        let notifier = spawn(&pair, |(count, changed)| {
+            for _ in 0..2 {
+                *block_on(count.lock_async()) += 1;
+                changed.notify_one();
+            }
+        });
+        Parker::until(|| pair.1.seated() != Some(sleeper));
+        [queued, notifier].into_iter().for_each(|thread| thread.join().unwrap());
     });
+}
+
+type Stock = (Gate, AtomicUsize);
+
+fn attempt(stock: &Stock) -> Option<usize> {
+    stock.1.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1)).ok()
+}
+
+fn take_as_future(stock: &Stock) {
+    let mut turn = stock.0.turn(None);
+    block_on(poll_fn(|cx| turn.poll(cx.waker(), || attempt(stock))));
+}
+
+fn take_as_thread(stock: &Stock) {
+    let (waker, sleeper) = Parker::new();
+    let mut turn = stock.0.turn(Some(sleeper));
+    Parker::until(|| turn.poll(waker, || attempt(stock)).is_ready());
+}
+
+fn sit_and_give_up(stock: &Stock) {
+    let (waker, sleeper) = Parker::new();
+    assert!(stock.0.turn(Some(sleeper)).poll(waker, || None::<()>).is_pending());
+}
+
+#[test]
+fn a_gate_lets_each_waiter_have_what_is_added() {
+    type Taker = fn(&Stock);
+    let cases: [([Taker; 2], usize); 4] = [
+        ([take_as_future, take_as_future], 2),
+        ([take_as_thread, take_as_future], 2),
+        ([take_as_thread, take_as_thread], 2),
+        ([sit_and_give_up, take_as_future], 1),
+    ];
+    for (takers, items) in cases {
+        bounded(2, move || {
+            let stock = Arc::new((Gate::new(), AtomicUsize::new(0)));
+            let takers = takers.map(|taker| spawn(&stock, taker));
+            for _ in 0..items {
+                stock.1.fetch_add(1, Relaxed);
+                stock.0.notify();
+            }
+            takers.into_iter().for_each(|thread| thread.join().unwrap());
+            assert!(stock.0.is_clear());
+        });
+    }
 }

@@ -5,7 +5,7 @@
 
 use std::task::{Poll, Waker};
 
-use super::wait_queue::{Ticket, WaitQueue, Waiters};
+use super::wait_queue::{LazyQueue, Ticket, Waiters};
 use crate::primitives::MODELLED;
 use crate::primitives::atomic::AtomicU8;
 use crate::primitives::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -21,13 +21,13 @@ const SPINS: u32 = if MODELLED { 0 } else { 40 };
 pub(super) struct RawMutex {
     state: AtomicU8,
     /// Each says whether it is to be handed the lock.
-    waiters: WaitQueue<bool>,
+    waiters: LazyQueue<bool>,
 }
 
 impl RawMutex {
     const_unless_modelled! {
         pub(super) fn new() -> RawMutex {
-            RawMutex { state: AtomicU8::new(0), waiters: WaitQueue::new(()) }
+            RawMutex { state: AtomicU8::new(0), waiters: LazyQueue::new() }
         }
     }
 

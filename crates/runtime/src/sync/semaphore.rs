@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use super::wait_queue::{Ticket, WaitQueue, Waiters};
+use super::wait_queue::{LazyQueue, Ticket, Waiters};
 use crate::primitives::atomic::AtomicUsize;
 use crate::primitives::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use crate::sched::budget;
@@ -21,7 +21,7 @@ const PERMIT: usize = 2;
 pub struct Semaphore {
     state: AtomicUsize,
     /// Each says how many permits it needs.
-    waiters: WaitQueue<usize>,
+    waiters: LazyQueue<usize>,
 }
 
 impl Semaphore {
@@ -33,7 +33,7 @@ impl Semaphore {
         #[track_caller]
         pub fn new(permits: usize) -> Semaphore {
             assert!(permits <= Self::MAX_PERMITS, "more permits than Semaphore::MAX_PERMITS");
-            Semaphore { state: AtomicUsize::new(permits * PERMIT), waiters: WaitQueue::new(()) }
+            Semaphore { state: AtomicUsize::new(permits * PERMIT), waiters: LazyQueue::new() }
         }
     }
 

@@ -7,6 +7,8 @@
 use std::sync::PoisonError;
 use std::task::Waker;
 
+use once_cell::race::OnceBox;
+
 use crate::primitives::{ModelledMutex, ModelledMutexGuard};
 use crate::unwind::contain;
 
@@ -56,6 +58,28 @@ impl<T, S> WaitQueue<T, S> {
             list: self.0.lock().unwrap_or_else(PoisonError::into_inner),
             later: Later::default(),
         }
+    }
+}
+
+/// A queue that is made when it is first needed, which keeps a lock small enough to share a cache
+/// line with what it protects.
+pub(super) struct LazyQueue<T>(OnceBox<WaitQueue<T>>);
+
+impl<T> LazyQueue<T> {
+    #[cfg(not(all(test, loom)))]
+    pub(super) const fn new() -> Self {
+        LazyQueue(OnceBox::new())
+    }
+
+    /// loom cannot see into a `OnceBox`.
+    #[cfg(all(test, loom))]
+    pub(super) fn new() -> Self {
+        LazyQueue(OnceBox::with_value(Box::new(WaitQueue::new(()))))
+    }
+
+    #[inline]
+    pub(super) fn lock(&self) -> Waiters<'_, T, ()> {
+        self.0.get_or_init(|| Box::new(WaitQueue::new(()))).lock()
     }
 }
 
@@ -202,5 +226,15 @@ impl<T, S> Waiters<'_, T, S> {
         }
         self.later.discard = waker;
         (item.expect("a ticket's node is in use"), is_chosen)
+    }
+}
+
+impl<S> Waiters<'_, (), S> {
+    /// For a waiter that is woken but never chosen: joins the queue, or renews its waker there.
+    pub(super) fn stand(&mut self, ticket: &mut Option<Ticket>, waker: &Waker) {
+        match ticket {
+            Some(_) => _ = self.poll(ticket, waker),
+            None => *ticket = Some(self.push_back(waker, ())),
+        }
     }
 }

@@ -60,10 +60,7 @@ impl Sleep {
             self.timer = None;
             return Poll::Ready(());
         }
-        // A worker that stops wakes its timers early, so that they are set again elsewhere.
-        if !self.timer.as_ref().is_some_and(|timer| timer.redirect(cx.waker())) {
-            self.timer = Some(wait::set_timer(clock::at(self.deadline), cx.waker().clone()));
-        }
+        wait::keep_timer(&mut self.timer, clock::at(self.deadline), cx.waker());
         Poll::Pending
     }
 }

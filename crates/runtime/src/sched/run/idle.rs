@@ -4,7 +4,7 @@ use std::ops::ControlFlow::{self, Break, Continue};
 use std::{hint, mem};
 
 use super::Loop;
-use crate::context::Runnable;
+use crate::context::{Runnable, Tokens};
 use crate::handoff::{AdvanceClaim, Arrival, LaneReader, Message};
 use crate::sched::scheduler::BACKLOG;
 use crate::sched::worker::LONG_JOB;
@@ -165,10 +165,13 @@ impl Loop<'_> {
             Arrival::Thread(thread) => thread.into_runnable(),
             Arrival::Other(Message::Ready(runnable)) => runnable,
             // It was sent here because its thread is bound to this worker.
-            Arrival::Other(Message::Signal(id, token)) => match id.wake(token) {
-                Some(woken) => woken.runnable,
-                None => return Spin::Interrupted,
-            },
+            Arrival::Other(Message::Signal(id, token)) => {
+                if token == Tokens::NOTIFY {
+                    id.prefetch_first_need();
+                }
+                let Some(woken) = id.wake(token) else { return Spin::Interrupted };
+                woken.runnable
+            }
         };
         if !self.duty.runs_promptly(runnable.traits()) {
             self.local().admit(runnable);

@@ -7,6 +7,8 @@ use crossbeam_queue::{ArrayQueue, SegQueue};
 
 /// A larger capacity takes memory only as it fills.
 const LARGEST_RING: usize = 1 << 16;
+/// Up to this capacity, the two ends are hardly ever at work at the same time.
+const SMALL_RING: usize = 8;
 
 pub(super) enum Buffer<T> {
     Ring(ArrayQueue<T>),
@@ -43,6 +45,8 @@ impl<T> Buffer<T> {
     #[inline(always)]
     pub(super) fn pop(&self) -> Option<T> {
         match self {
+            // Finding it empty this way makes no fence. In a large ring it would slow the sender.
+            Buffer::Ring(ring) if ring.capacity() <= SMALL_RING && ring.is_empty() => None,
             Buffer::Ring(ring) => ring.pop(),
             Buffer::Counted { messages, room } => {
                 messages.pop().inspect(|_| _ = room.fetch_add(1, Relaxed))

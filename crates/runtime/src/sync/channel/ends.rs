@@ -55,10 +55,7 @@ impl<T> Sender<T> {
         if self.0.capacity != Some(0) {
             blocker.linger(|| Some(self.0.buffer.len()) < self.0.capacity);
         }
-        let mut sending = match self.0.send_now(message) {
-            Err(TrySendError::Full(message)) => Sending::new(&self.0, message),
-            sent => return sent.map_err(|error| SendError(error.into_inner())),
-        };
+        let mut sending = Sending::new(&self.0, message, Some(blocker.sleeper()));
         blocker.until_ready(|waker| sending.poll(waker))
     }
 
@@ -69,10 +66,7 @@ impl<T> Sender<T> {
     /// Returns the message if there is no receiver.
     pub async fn send_async(&self, message: T) -> Result<(), SendError<T>> {
         budget::pay().await;
-        let mut sending = match self.0.send_now(message) {
-            Err(TrySendError::Full(message)) => Sending::new(&self.0, message),
-            sent => return sent.map_err(|error| SendError(error.into_inner())),
-        };
+        let mut sending = Sending::new(&self.0, message, None);
         poll_fn(|cx| sending.poll(cx.waker())).await
     }
 
@@ -83,12 +77,7 @@ impl<T> Sender<T> {
     #[track_caller]
     pub fn send_timeout(&self, message: T, timeout: Duration) -> Result<(), SendTimeoutError<T>> {
         let blocker = Blocker::enter_and_pay("send_timeout", "`time::timeout(.., send_async(..))`");
-        let mut sending = match self.0.send_now(message) {
-            Err(TrySendError::Full(message)) => Sending::new(&self.0, message),
-            sent => {
-                return sent.map_err(|error| SendTimeoutError::Disconnected(error.into_inner()));
-            }
-        };
+        let mut sending = Sending::new(&self.0, message, Some(blocker.sleeper()));
         match blocker.until_ready_by(clock::deadline_after(timeout), |waker| sending.poll(waker)) {
             Some(sent) => {
                 sent.map_err(|SendError(message)| SendTimeoutError::Disconnected(message))
@@ -132,8 +121,17 @@ impl<T> Receiver<T> {
                 {
                     return received;
                 }
-                let mut turn = self.0.receiving.turn();
-                blocker.until_ready(|waker| turn.poll(waker, || self.0.pop()))
+                let mut turn = self.0.receiving.turn(Some(blocker.sleeper()));
+                blocker.until_ready(
+                    #[inline(always)]
+                    |waker| {
+                        turn.poll(
+                            waker,
+                            #[inline(always)]
+                            || self.0.pop(),
+                        )
+                    },
+                )
             },
         )
     }
@@ -147,7 +145,7 @@ impl<T> Receiver<T> {
         if let Some(received) = self.0.receive_now() {
             return received;
         }
-        let mut turn = self.0.receiving.turn();
+        let mut turn = self.0.receiving.turn(None);
         poll_fn(|cx| turn.poll(cx.waker(), || self.0.pop())).await
     }
 
@@ -158,7 +156,7 @@ impl<T> Receiver<T> {
     #[track_caller]
     pub fn recv_timeout(&self, timeout: Duration) -> Result<T, RecvTimeoutError> {
         let blocker = Blocker::enter_and_pay("recv_timeout", "`time::timeout(.., recv_async())`");
-        let mut turn = self.0.receiving.turn();
+        let mut turn = self.0.receiving.turn(Some(blocker.sleeper()));
         let received = blocker.until_ready_by(clock::deadline_after(timeout), |waker| {
             turn.poll(waker, || self.0.pop())
         });

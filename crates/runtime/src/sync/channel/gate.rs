@@ -6,64 +6,68 @@
 
 use std::task::{Poll, Waker};
 
-use crate::primitives::atomic::Ordering::{Relaxed, SeqCst};
-use crate::primitives::atomic::{AtomicU8, fence};
+use crate::primitives::atomic::Ordering::SeqCst;
+use crate::primitives::atomic::fence;
+use crate::primitives::fence_after_update;
+use crate::sched::waker::Sleeper;
+use crate::sync::seat::{ASLEEP, QUEUED, Seat, State};
 use crate::sync::wait_queue::{Ticket, WaitQueue};
 
-const EMPTY: u8 = 0;
-/// The first waiter has been woken, and will try again.
-const AWAKE: u8 = 1;
-const ASLEEP: u8 = 2;
-
 pub(crate) struct Gate {
-    /// It changes only under the queue's lock.
-    state: AtomicU8,
+    seat: Seat,
     /// With their number.
     waiters: WaitQueue<(), usize>,
 }
 
 impl Gate {
     pub(crate) fn new() -> Gate {
-        Gate { state: AtomicU8::new(EMPTY), waiters: WaitQueue::new(0) }
+        Gate { seat: Seat::new(), waiters: WaitQueue::new(0) }
     }
 
     /// Whether a newcomer may try without queueing.
     #[inline(always)]
     pub(crate) fn is_clear(&self) -> bool {
-        self.state.load(Relaxed) == EMPTY
+        self.seat.load().has_no_waiters()
     }
 
     pub(crate) fn waiting(&self) -> usize {
-        *self.waiters.lock().state()
+        *self.waiters.lock().state() + usize::from(self.seat.load().seated().is_some())
     }
 
     /// Call it after any change that may let the first waiter succeed.
     #[inline(always)]
     pub(crate) fn notify(&self) {
         fence(SeqCst);
-        if self.state.load(Relaxed) == ASLEEP {
+        if self.seat.load().has(ASLEEP) {
             self.wake_first();
         }
     }
 
     #[inline(never)]
     fn wake_first(&self) {
-        let mut waiters = self.waiters.lock();
-        if !waiters.is_empty() {
-            self.state.store(AWAKE, Relaxed);
-            waiters.wake_front();
+        match self.seat.change(|state| state.without(ASLEEP)).seated() {
+            Some(sleeper) => sleeper.wake(),
+            None => self.wake_queue(),
         }
     }
 
+    #[inline(never)]
+    fn wake_queue(&self) {
+        self.waiters.lock().wake_front();
+    }
+
+    /// A place for a future, or for a thread that is about to block.
     #[inline(always)]
-    pub(crate) fn turn(&self) -> Turn<'_> {
-        Turn { gate: self, ticket: None, is_first: false }
+    pub(crate) fn turn(&self, thread: Option<Sleeper>) -> Turn<'_> {
+        Turn { gate: self, thread, is_seated: false, ticket: None, is_first: false }
     }
 }
 
 /// One waiter's place.
 pub(crate) struct Turn<'a> {
     gate: &'a Gate,
+    thread: Option<Sleeper>,
+    is_seated: bool,
     ticket: Option<Ticket>,
     is_first: bool,
 }
@@ -86,33 +90,53 @@ impl Turn<'_> {
     /// Returns whether it is first.
     #[inline(always)]
     fn go_to_sleep(&mut self, waker: &Waker) -> bool {
-        let mut waiters = self.gate.waiters.lock();
-        if self.ticket.is_some() {
-            waiters.poll(&mut self.ticket, waker);
+        let seat = &self.gate.seat;
+        if self.is_seated {
+            seat.change(|state| state.with(ASLEEP));
         } else {
-            self.ticket = Some(waiters.push_back(waker, ()));
-            *waiters.state() += 1;
+            self.is_seated = self.thread.take().is_some_and(|thread| seat.sit(thread));
         }
-        self.is_first = self.ticket.as_ref().is_some_and(|ticket| waiters.is_front(ticket));
-        if self.is_first {
-            self.gate.state.store(ASLEEP, Relaxed);
-            fence(SeqCst);
-        }
+        self.is_first = self.is_seated || self.sleep_in_queue(waker);
+        fence_after_update();
         self.is_first
+    }
+
+    /// Returns whether it is first.
+    #[inline(never)]
+    fn sleep_in_queue(&mut self, waker: &Waker) -> bool {
+        let mut waiters = self.gate.waiters.lock();
+        *waiters.state() += usize::from(self.ticket.is_none());
+        waiters.stand(&mut self.ticket, waker);
+        let join = |state: State| {
+            state.with(if state.seated().is_some() { QUEUED } else { QUEUED | ASLEEP })
+        };
+        self.ticket.as_ref().is_some_and(|ticket| waiters.is_front(ticket))
+            && self.gate.seat.change(join).seated().is_none()
+    }
+
+    #[inline(never)]
+    fn leave_queue(&self, ticket: Ticket) {
+        let mut waiters = self.gate.waiters.lock();
+        let was_front = waiters.is_front(&ticket);
+        waiters.leave(ticket);
+        *waiters.state() -= 1;
+        if was_front {
+            let emptied = if waiters.is_empty() { QUEUED } else { 0 };
+            self.gate.seat.change(|state| {
+                state.without(if state.seated().is_some() { emptied } else { emptied | ASLEEP })
+            });
+            waiters.wake_front();
+        }
     }
 }
 
 impl Drop for Turn<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        let Some(ticket) = self.ticket.take() else { return };
-        let mut waiters = self.gate.waiters.lock();
-        let was_first = waiters.is_front(&ticket);
-        waiters.leave(ticket);
-        *waiters.state() -= 1;
-        if was_first {
-            self.gate.state.store(if waiters.is_empty() { EMPTY } else { AWAKE }, Relaxed);
-            waiters.wake_front();
+        if let Some(ticket) = self.ticket.take() {
+            self.leave_queue(ticket);
+        } else if self.is_seated && self.gate.seat.change(State::vacated).has(QUEUED) {
+            self.gate.wake_queue();
         }
     }
 }

@@ -99,10 +99,7 @@ impl<T> OneshotReceiver<T> {
         if waiters.state().is_closed {
             return Poll::Ready(waiters.state().message.take().ok_or(RecvError));
         }
-        match self.ticket {
-            Some(_) => _ = waiters.poll(&mut self.ticket, waker),
-            None => self.ticket = Some(waiters.push_back(waker, ())),
-        }
+        waiters.stand(&mut self.ticket, waker);
         Poll::Pending
     }
 }

@@ -9,6 +9,7 @@ use crossbeam_utils::CachePadded;
 use super::buffer::Buffer;
 use super::gate::{Gate, Turn};
 use super::{RecvError, SendError, TrySendError};
+use crate::sched::waker::Sleeper;
 use crate::sync::wait_queue::{Ticket, WaitQueue};
 
 pub(super) struct Channel<T> {
@@ -136,29 +137,37 @@ impl<T> Channel<T> {
 pub(super) struct Sending<'a, T> {
     channel: &'a Channel<T>,
     message: Option<T>,
+    has_tried: bool,
     turn: Turn<'a>,
     offer: Option<Ticket>,
 }
 
 impl<'a, T> Sending<'a, T> {
-    pub(super) fn new(channel: &'a Channel<T>, message: T) -> Self {
-        Sending { channel, message: Some(message), turn: channel.sending.turn(), offer: None }
+    pub(super) fn new(channel: &'a Channel<T>, message: T, thread: Option<Sleeper>) -> Self {
+        let turn = channel.sending.turn(thread);
+        Sending { channel, message: Some(message), has_tried: false, turn, offer: None }
     }
 
     pub(super) fn poll(&mut self, waker: &Waker) -> Poll<Result<(), SendError<T>>> {
         if self.channel.is_rendezvous() {
             return self.poll_offer(waker);
         }
-        self.turn.poll(waker, || {
-            match self.channel.push(self.message.take().expect("it is sent once")) {
-                Ok(()) => Some(Ok(())),
-                Err(TrySendError::Disconnected(message)) => Some(Err(SendError(message))),
-                Err(TrySendError::Full(message)) => {
-                    self.message = Some(message);
-                    None
-                }
+        let mut attempt = || match self.channel.push(self.message.take().expect("it is sent once"))
+        {
+            Ok(()) => Some(Ok(())),
+            Err(TrySendError::Disconnected(message)) => Some(Err(SendError(message))),
+            Err(TrySendError::Full(message)) => {
+                self.message = Some(message);
+                None
             }
-        })
+        };
+        if !std::mem::replace(&mut self.has_tried, true)
+            && self.channel.sending.is_clear()
+            && let Some(sent) = attempt()
+        {
+            return Poll::Ready(sent);
+        }
+        self.turn.poll(waker, attempt)
     }
 
     fn poll_offer(&mut self, waker: &Waker) -> Poll<Result<(), SendError<T>>> {
