@@ -6,6 +6,7 @@ pub mod daemon;
 pub mod process;
 pub mod restless;
 pub mod roles;
+pub mod server;
 
 use std::time::{Duration, Instant};
 
@@ -54,4 +55,6 @@ mod manual {
     struct Readme;
     #[doc = include_str!("../docs/guide.md")]
     struct Guide;
+    #[doc = include_str!("../docs/io.md")]
+    struct Io;
 }

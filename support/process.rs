@@ -4,6 +4,7 @@ use std::fs;
 use std::time::Duration;
 
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::Pid;
 
@@ -72,4 +73,22 @@ pub fn sleeps_of(pid: i32) -> u64 {
         .unwrap()
         .map(|task| task.unwrap().path().join("status"));
     tasks.filter_map(|status| status_field(status.to_str()?, "voluntary_ctxt_switches")).sum()
+}
+
+/// Raises the limit on open descriptors as far as it goes, and returns it.
+pub fn raise_descriptor_limit() -> usize {
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
+    most as usize
+}
+
+/// The CPU time that another process has used.
+pub fn cpu_time_of(pid: u32) -> Duration {
+    ClockId::pid_cpu_clock_id(Pid::from_raw(pid as i32)).and_then(ClockId::now).unwrap().into()
+}
+
+/// Its resident memory and page tables, in bytes.
+pub fn memory_of(pid: u32) -> u64 {
+    let field = |name| status_field(&format!("/proc/{pid}/status"), name).unwrap() * 1024;
+    field("VmRSS") + field("VmPTE")
 }

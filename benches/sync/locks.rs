@@ -1,7 +1,5 @@
 //! Mutexes and the condition variable.
 
-use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::hint::black_box;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
@@ -9,7 +7,7 @@ use std::time::Instant;
 
 use support::bench::clock::{arrive, prepared_hand_offs};
 use support::bench::runtimes::{FAST, on_first_core, second_core};
-use support::bench::{Contest, Goal, Line, Table, on_cpu, scaled, two_cpus};
+use support::bench::{Contest, Goal, Line, Notes, on_cpu, scaled, two_cpus};
 use support::laps;
 
 use crate::{Runtimes, spawn_may};
@@ -18,23 +16,6 @@ const THREADS: usize = 1024;
 const LOCKS: usize = 32;
 
 static STOP: Line<AtomicBool> = Line(AtomicBool::new(false));
-
-/// For each row and contender: the standard deviation of the threads' counts, over their mean.
-#[derive(Default)]
-pub struct Spreads(RefCell<BTreeMap<&'static str, BTreeMap<&'static str, Vec<f64>>>>);
-
-impl Spreads {
-    pub fn report(&self, table: &mut Table) {
-        for (row, columns) in self.0.take() {
-            let median = |(column, mut spreads): (_, Vec<f64>)| {
-                spreads.sort_by(f64::total_cmp);
-                (column, format!("{:.2}", spreads[spreads.len() / 2]))
-            };
-            let cells: Vec<_> = columns.into_iter().map(median).collect();
-            table.row(&format!("{row}: spread of work"), &cells, String::new(), None);
-        }
-    }
-}
 
 /// A chain of multiplications, so that preemption does not count as work.
 #[inline(always)]
@@ -94,7 +75,8 @@ macro_rules! run_loops {
     }};
 }
 
-pub fn enter<'a>(contest: &mut Contest<'a>, runtimes: &'a Runtimes, spreads: &'a Spreads) {
+/// A spread is the standard deviation of the threads' counts, over their mean.
+pub fn enter<'a>(contest: &mut Contest<'a>, runtimes: &'a Runtimes, spreads: &'a Notes) {
     macro_rules! uncontended {
         ($mutex:ty, |$lock:ident| $take:expr) => {{
             let $lock = <$mutex>::new(0u64);
@@ -131,14 +113,7 @@ pub fn enter<'a>(contest: &mut Contest<'a>, runtimes: &'a Runtimes, spreads: &'a
             let mean = counts.iter().sum::<u64>() as f64 / THREADS as f64;
             let variance = counts.iter().map(|&count| (count as f64 - mean).powi(2)).sum::<f64>()
                 / THREADS as f64;
-            spreads
-                .0
-                .borrow_mut()
-                .entry(row)
-                .or_default()
-                .entry(column)
-                .or_default()
-                .push(variance.sqrt() / mean);
+            spreads.add(row, column, variance.sqrt() / mean);
             vec![nanos / (mean * THREADS as f64)]
         };
         let (ours, tokio) = (&runtimes.two_cores, &runtimes.tokio_pair);

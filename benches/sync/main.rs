@@ -7,7 +7,7 @@ mod timers;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use support::bench::runtimes::pinned;
-use support::bench::{Contest, Table, on_cpu, two_cpus};
+use support::bench::{Contest, Notes, Table, on_cpu, two_cpus};
 use support::process::confine_to;
 use tokio::runtime::Builder;
 
@@ -55,7 +55,7 @@ fn main() {
             .unwrap(),
     };
     let mut table = Table::new(&["Arachne", "tokio", "may", "std", "parking_lot", "floor"]);
-    let spreads = locks::Spreads::default();
+    let spreads = Notes::new("spread of work", |spread| format!("{spread:.2}"));
     let mut contest = Contest::default();
     locks::enter(&mut contest, &runtimes, &spreads);
     channels::enter(&mut contest, &runtimes);

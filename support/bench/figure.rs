@@ -37,6 +37,9 @@ pub fn show_nanos(nanos: f64) -> String {
 
 impl fmt::Display for Figure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.p50 == self.p99 {
+            return f.write_str(&show_nanos(self.p50));
+        }
         write!(f, "{} / {}", show_nanos(self.p50), show_nanos(self.p99))
     }
 }

@@ -4,6 +4,7 @@ pub mod clock;
 mod contest;
 mod figure;
 pub mod floor;
+mod notes;
 pub mod runtimes;
 mod table;
 
@@ -11,6 +12,7 @@ use std::sync::LazyLock;
 
 pub use contest::{Contest, Goal};
 pub use figure::{Figure, show_nanos};
+pub use notes::Notes;
 pub use table::Table;
 
 use crate::process;

@@ -16,7 +16,9 @@
 //! | wait | [`JoinHandle::join`], [`block`] and [`Thread::signal`], [`sleep`], [`yield_now`] |
 //! | mix in futures | [`task::spawn`], [`wait`], [`Runtime::block_on`] |
 //! | share data, pass messages, set timers | [`sync`], [`sync::channel`], [`time`] |
-//! | call something that blocks in the kernel | [`spawn_blocking`] |
+//! | use sockets, files, signals and child processes | [`net`], [`io`], [`fs`], [`signal`], [`process`] |
+//! | call something that blocks in the kernel | [`spawn_blocking`], [`run_blocking`] |
+//! | use hyper, axum and tokio's libraries | [`compat`] |
 //! | decide what runs where | [`Class`], [`policy`] |
 //!
 //! Threads are cooperative: one keeps its core until it blocks, yields or ends. Once started, it
@@ -49,7 +51,17 @@ pub mod sync;
 pub mod task;
 pub mod time;
 
+#[macro_use]
+pub mod io;
+
+pub mod fs;
+pub mod net;
+pub mod process;
+pub mod signal;
+
 mod runtime;
+
+pub mod compat;
 
 #[cfg(doctest)]
 mod bounds;
@@ -61,6 +73,6 @@ pub use error::Error;
 pub use runtime::{Handle, Metrics, Runtime, RuntimeBuilder, UseArbiter, WorkerMetrics, run};
 pub use thread::{
     Builder, Full, JoinHandle, LocalKey, Scope, ScopedJoinHandle, Thread, ThreadId, block,
-    block_timeout, current, current_core, scope, sleep, spawn, spawn_blocking, spawn_os_thread,
-    try_spawn, wait, yield_now,
+    block_timeout, current, current_core, run_blocking, scope, sleep, spawn, spawn_blocking,
+    spawn_os_thread, try_spawn, wait, yield_now,
 };

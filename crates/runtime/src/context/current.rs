@@ -37,6 +37,25 @@ pub(super) fn begin_turn(running: Tagged) {
     ThreadWord::Budget.set(ptr::null::<()>());
 }
 
+/// Runs `body` as `running`, under the rules of a task: a blocking call panics.
+pub(super) fn without_blocking<R>(running: Tagged, body: impl FnOnce() -> R) -> R {
+    struct Restore(Option<Tagged>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            set(self.0);
+        }
+    }
+    let _outer = Restore(self::running());
+    set(Some(running.with_tag_bits(Traits::TASK.0)));
+    stack::without_suspending(body)
+}
+
+/// Runs `body` as the caller, under the rules of a task.
+#[cfg(feature = "tokio-bridge")]
+pub(crate) fn as_task<R>(body: impl FnOnce() -> R) -> R {
+    without_blocking(get().0, body)
+}
+
 /// Counts a call in this turn. Returns true, and starts again from zero, at the `limit`.
 #[inline(always)]
 pub(crate) fn count_call(limit: usize) -> bool {

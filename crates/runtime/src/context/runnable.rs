@@ -9,7 +9,7 @@ use super::state::ABORT;
 use super::{Context, ContextId, Ended, Home, Job, Tagged, Tokens, Traits, current};
 use crate::primitives::UnsafeCell;
 use crate::primitives::atomic::AtomicPtr;
-use crate::stack::{self, Call, Fiber, StackSize, Step, Suspended};
+use crate::stack::{Call, Fiber, StackSize, Step, Suspended};
 use crate::sys::arch::prefetch_for_write;
 
 /// The one capability of C3. It is a single word, and has no destructor: dropping it leaks.
@@ -283,17 +283,14 @@ impl Runnable {
         let context = self.context();
         // Destructors run as they would in an aborted task, wherever the caller is: they see the
         // work's own locals, and cannot block.
-        let outer = current::running();
-        current::set(Some(self.0.with_tag_bits(Traits::TASK.0)));
         // SAFETY: C3, and the traits say what the payload holds.
-        let ending = stack::without_suspending(|| unsafe {
+        let ending = current::without_blocking(self.0, || unsafe {
             if self.traits().is_started_thread() {
                 join::abandon(context)
             } else {
                 (context.job.with(|job| (*job).entry).cancel)(context)
             }
         });
-        current::set(outer);
         // SAFETY: the ending is this context's (C7).
         unsafe { ending.complete(context) }
     }

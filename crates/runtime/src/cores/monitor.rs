@@ -124,14 +124,14 @@ impl Monitor {
         sleeps
     }
 
-    /// Fires a stuck worker's timers and moves its movable work, to a new core if need be.
+    /// Serves a stuck worker's timers and descriptors, and moves its movable work, to a new core if need be.
     fn rescue(&self, stuck: &Role, now: Nanos) {
         let victim = &*stuck.worker;
         victim.hurry_upkeep();
         if stuck.watch.is_some() {
             self.controller.hear_arbiter();
         }
-        victim.timers.fire(now, &mut Vec::new());
+        victim.drive_for(now, &mut Default::default());
         steal::unload_lanes(victim, &mut Vec::new());
         if !victim.has_movable_work() {
             return;

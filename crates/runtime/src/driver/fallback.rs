@@ -1,15 +1,17 @@
-//! Timers for futures that are polled outside any worker. Their thread starts on first use, and
-//! sleeps while none is set.
+//! Drivers for waits that are made outside any worker. Each has a thread that starts on first use, and
+//! sleeps while there is nothing to do.
 
-use std::sync::{Arc, LazyLock};
+use std::io;
+use std::sync::{Arc, LazyLock, Mutex};
 use std::task::Waker;
 use std::thread::{self, Thread};
 
-use super::{Timer, Timers};
+use super::{Harvest, Reactor, Timer, Timers};
+use crate::primitives::lock;
 use crate::sys::clock::{self, Nanos};
-use crate::sys::poller;
+use crate::sys::poller::{self, Poller};
 
-static FALLBACK: LazyLock<(Arc<Timers>, Thread)> = LazyLock::new(|| {
+static TIMERS: LazyLock<(Arc<Timers>, Thread)> = LazyLock::new(|| {
     let timers = Timers::new();
     let driven = Arc::clone(&timers);
     let drive = move || {
@@ -27,12 +29,31 @@ static FALLBACK: LazyLock<(Arc<Timers>, Thread)> = LazyLock::new(|| {
     )
 });
 
-pub(crate) fn set_outside_workers(deadline: Nanos, waker: Waker) -> Timer {
-    let (timers, thread) = &*FALLBACK;
+pub(crate) fn set_timer(deadline: Nanos, waker: Waker) -> Timer {
+    let (timers, thread) = &*TIMERS;
     let timer = Arc::clone(timers).set(deadline, waker);
     // If another deadline is well before this one, its setter has seen to the thread.
     if timers.next_deadline() >= deadline {
         thread.unpark();
     }
     timer
+}
+
+pub(crate) fn reactor() -> io::Result<Arc<Reactor>> {
+    static REACTOR: Mutex<Option<Arc<Reactor>>> = Mutex::new(None);
+    let mut shared = lock(&REACTOR);
+    if let Some(reactor) = &*shared {
+        return Ok(Arc::clone(reactor));
+    }
+    let poller = Arc::new(Poller::new()?);
+    let reactor = Reactor::new(Arc::clone(&poller));
+    let driven = Arc::clone(&reactor);
+    thread::Builder::new().name("arachne-sockets".to_owned()).spawn(move || {
+        let mut harvest = Harvest::default();
+        loop {
+            poller.wait(None, &mut harvest.events);
+            driven.dispatch(&mut harvest);
+        }
+    })?;
+    Ok(Arc::clone(shared.insert(reactor)))
 }

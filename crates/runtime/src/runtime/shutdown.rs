@@ -60,6 +60,7 @@ impl Machinery {
             monitor.thread().unpark();
             let _ = monitor.join();
         }
+        workers.iter().for_each(|thread| thread.worker.reactor.close());
         self.cancel_for_stuck_workers();
         let deadline = deadline.max(clock::now() + LAST_CALL);
         for thread in workers {

@@ -1,5 +1,6 @@
 //! Blocking the calling thread, be it the runtime's or the kernel's.
 
+use std::io;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
@@ -9,7 +10,7 @@ use super::waker::Sleeper;
 use super::{budget, waker};
 use crate::context::Tokens;
 use crate::context::current::{self, Current};
-use crate::driver::{self, Timer};
+use crate::driver::{Reactor, Timer, fallback};
 use crate::sys::clock::{self, NEVER, Nanos};
 
 /// A caller that is allowed to block.
@@ -172,8 +173,20 @@ pub(crate) fn keep_timer(timer: &mut Option<Timer>, deadline: Nanos, waker: &Wak
     }
     *timer = Some(match with_local(|local| local.map(|local| Arc::clone(&local.worker.timers))) {
         Some(timers) => timers.set(deadline, waker.clone()),
-        None => driver::set_outside_workers(deadline, waker.clone()),
+        None => fallback::set_timer(deadline, waker.clone()),
     });
+}
+
+/// The reactor of the caller's worker, unless that is the `current` one.
+#[inline]
+pub(crate) fn nearer_reactor(current: Option<&Arc<Reactor>>) -> io::Result<Option<Arc<Reactor>>> {
+    let if_other = |own: &Arc<Reactor>| {
+        current.is_none_or(|current| !Arc::ptr_eq(current, own)).then(|| Arc::clone(own))
+    };
+    match with_local(|local| local.map(|local| if_other(&local.worker.reactor))) {
+        Some(nearer) => Ok(nearer),
+        None => fallback::reactor().map(Some),
+    }
 }
 
 #[cold]

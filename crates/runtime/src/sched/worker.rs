@@ -8,7 +8,7 @@ use crossbeam_utils::CachePadded;
 
 use super::mailbox::Mailbox;
 use crate::context::Home;
-use crate::driver::Timers;
+use crate::driver::{Harvest, Reactor, Timers};
 use crate::handoff::{Lane, LaneReader, LaneSender, Message, StealQueue};
 use crate::primitives::lock;
 use crate::sys::clock::{MICROSECOND, Nanos};
@@ -19,6 +19,7 @@ pub(super) const LONG_JOB: Nanos = 10 * MICROSECOND;
 pub(crate) struct Worker {
     pub(crate) mailbox: &'static Mailbox,
     pub(crate) timers: Arc<Timers>,
+    pub(crate) reactor: Arc<Reactor>,
     /// Its runnable work that may move: of normal priority, and of low.
     pub(super) stealable: [Arc<StealQueue>; 2],
     /// Someone has seen a backlog, and asks this worker to take it to the policy.
@@ -137,10 +138,15 @@ pub(crate) struct Counters {
 }
 
 impl Worker {
-    pub(super) fn new(mailbox: &'static Mailbox, stealable: [Arc<StealQueue>; 2]) -> Worker {
+    pub(super) fn new(
+        mailbox: &'static Mailbox,
+        reactor: Arc<Reactor>,
+        stealable: [Arc<StealQueue>; 2],
+    ) -> Worker {
         Worker {
             mailbox,
             timers: Timers::new(),
+            reactor,
             stealable,
             summoned: AtomicBool::new(false),
             upkeep_at: CachePadded::default(),
@@ -160,6 +166,12 @@ impl Worker {
     #[inline(always)]
     pub(crate) fn hurry_upkeep(&self) {
         self.upkeep_at.store(0, Relaxed);
+    }
+
+    /// Serves its timers and descriptors, from another thread, while it is stuck.
+    pub(crate) fn drive_for(&self, now: Nanos, harvest: &mut Harvest) {
+        self.timers.fire(now, &mut harvest.wakers);
+        self.reactor.poll_for_owner(harvest);
     }
 
     /// Makes a lane to this worker.

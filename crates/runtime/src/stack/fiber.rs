@@ -54,16 +54,20 @@ struct Parts {
     memo: usize,
 }
 
+/// Set in the thread word while the fiber must not suspend. It makes the word negative, so that one
+/// comparison tests for this and for null.
+const HELD: usize = 1 << (usize::BITS - 1);
+
 #[inline(always)]
 pub(super) fn running() -> *const Header {
-    ThreadWord::Fiber.get()
+    ThreadWord::Fiber.get::<Header>().map_addr(|word| word & !HELD)
 }
 
 /// Gives the worker back until the job is resumed. Returns false, at once, outside a fiber.
 #[inline(always)]
 pub(crate) fn suspend(reason: u8) -> bool {
-    let header = running();
-    if header.is_null() {
+    let header = ThreadWord::Fiber.get::<Header>();
+    if header.addr() as isize <= 0 {
         return false;
     }
     // SAFETY: S4; the fiber is running, so it is alive and `serve` has recorded its yielder.
@@ -71,13 +75,17 @@ pub(crate) fn suspend(reason: u8) -> bool {
     true
 }
 
-/// Runs `body`, which must not unwind, as if outside any fiber.
+/// Runs `body` as if outside any fiber.
 pub(crate) fn without_suspending<R>(body: impl FnOnce() -> R) -> R {
-    let header = running();
-    ThreadWord::Fiber.set(ptr::null::<Header>());
-    let result = body();
-    ThreadWord::Fiber.set(header);
-    result
+    struct Restore(*const Header);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            ThreadWord::Fiber.set(self.0);
+        }
+    }
+    let outer = Restore(ThreadWord::Fiber.get());
+    ThreadWord::Fiber.set(outer.0.map_addr(|word| word | HELD));
+    body()
 }
 
 /// A fiber between jobs.

@@ -1,8 +1,13 @@
 //! Safe wrappers over what the kernel and the CPU offer. Nothing here knows of the runtime.
 //!
-//! # Rule
+//! # Rules
 //! **K1.** A system call receives only pointers to live values of the type and size that its
 //! manual page asks for, and the kernel keeps none of them after it returns.
+//!
+//! **K2.** A receive that returns `n` has initialised the first `n` bytes of its buffer, and makes no
+//! byte uninitialised.
+//!
+//! **K3.** A signal handler does only what is async-signal-safe, and cannot panic.
 
 #![allow(unsafe_code)]
 
@@ -13,4 +18,6 @@ pub(crate) mod futex;
 pub(crate) mod memory;
 pub(crate) mod poller;
 pub(crate) mod quota;
+pub(crate) mod signal;
+pub(crate) mod socket;
 pub(crate) mod thread_word;

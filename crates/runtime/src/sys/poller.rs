@@ -1,7 +1,7 @@
-//! Where a worker sleeps, and how it is woken.
+//! Where a worker sleeps, how it is woken, and how it hears of descriptors.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -16,8 +16,10 @@ use nix::sys::time::TimeSpec;
 
 use crate::primitives::lock;
 
-const DOORBELL: u64 = 0;
-const SOCKET: u64 = 1;
+/// All lower keys are descriptors'.
+const SOCKET: u64 = u64::MAX - 1;
+const DOORBELL: u64 = u64::MAX;
+const MOST_EVENTS: usize = 512;
 
 /// An epoll set with a doorbell in it.
 #[derive(Debug)]
@@ -25,6 +27,68 @@ pub(crate) struct Poller {
     epoll: Epoll,
     doorbell: EventFd,
     socket: Mutex<Option<OwnedFd>>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Interest {
+    Read,
+    Write,
+    Both,
+}
+
+impl Interest {
+    fn event(self, key: usize) -> EpollEvent {
+        let read = EpollFlags::EPOLLIN | EpollFlags::EPOLLRDHUP | EpollFlags::EPOLLPRI;
+        let flags = match self {
+            Interest::Read => read,
+            Interest::Write => EpollFlags::EPOLLOUT,
+            Interest::Both => read | EpollFlags::EPOLLOUT,
+        };
+        EpollEvent::new(flags | EpollFlags::EPOLLET, key as u64)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Readiness(EpollFlags);
+
+impl Readiness {
+    const BROKEN: EpollFlags = EpollFlags::EPOLLERR.union(EpollFlags::EPOLLHUP);
+
+    pub(crate) fn may_read(self) -> bool {
+        self.0.contains(EpollFlags::EPOLLIN) || self.is_exceptional()
+    }
+
+    pub(crate) fn may_write(self) -> bool {
+        self.0.intersects(EpollFlags::EPOLLOUT | Self::BROKEN)
+    }
+
+    pub(crate) fn is_exceptional(self) -> bool {
+        self.0.intersects(EpollFlags::EPOLLRDHUP | EpollFlags::EPOLLPRI | Self::BROKEN)
+    }
+}
+
+/// What one wait reported.
+#[derive(Default)]
+pub(crate) struct Events {
+    room: Vec<EpollEvent>,
+    count: usize,
+}
+
+impl Events {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+
+    /// The descriptors' keys and states.
+    pub(crate) fn drain(&mut self) -> impl Iterator<Item = (usize, Readiness)> {
+        let events = self.room[..std::mem::take(&mut self.count)].iter();
+        let of_descriptors = events.filter(|event| event.data() < SOCKET);
+        of_descriptors.map(|event| (event.data() as usize, Readiness(event.events())))
+    }
+
+    fn has(&self, key: u64) -> bool {
+        self.room[..self.count].iter().any(|event| event.data() == key)
+    }
 }
 
 impl Poller {
@@ -51,14 +115,44 @@ impl Poller {
         Ok(())
     }
 
-    /// Sleeps until the doorbell rings or `timeout` passes. It may return early.
-    pub(crate) fn wait(&self, timeout: Option<Duration>) {
-        let events = &mut [EpollEvent::empty(); 2];
-        let ready = self.wait_for_events(events, timeout).unwrap_or(0);
-        if events[..ready].iter().any(|event| event.data() == SOCKET)
+    pub(crate) fn add(&self, fd: BorrowedFd<'_>, key: usize, interest: Interest) -> io::Result<()> {
+        Ok(self.epoll.add(fd, interest.event(key))?)
+    }
+
+    pub(crate) fn modify(
+        &self,
+        fd: BorrowedFd<'_>,
+        key: usize,
+        interest: Interest,
+    ) -> io::Result<()> {
+        Ok(self.epoll.modify(fd, &mut interest.event(key))?)
+    }
+
+    pub(crate) fn remove(&self, fd: BorrowedFd<'_>) -> io::Result<()> {
+        Ok(self.epoll.delete(fd)?)
+    }
+
+    /// Sleeps until there is an event, the doorbell rings or `timeout` passes. It may return early.
+    pub(crate) fn wait(&self, timeout: Option<Duration>, events: &mut Events) {
+        events.room.resize(MOST_EVENTS, EpollEvent::empty());
+        events.count = self.wait_for_events(&mut events.room, timeout).unwrap_or(0);
+        if events.has(SOCKET)
             && let Some(socket) = &*lock(&self.socket)
         {
             let _ = recv(socket.as_raw_fd(), &mut [0; 1024], MsgFlags::MSG_DONTWAIT);
+        }
+    }
+
+    pub(crate) fn poll(&self, events: &mut Events) {
+        self.wait(Some(Duration::ZERO), events);
+    }
+
+    /// As [`poll`](Self::poll), from a thread that does not sleep here. If it takes a wake-up that
+    /// was meant for the one that does, it makes another.
+    pub(crate) fn poll_for_owner(&self, events: &mut Events) {
+        self.poll(events);
+        if events.has(DOORBELL) || events.has(SOCKET) {
+            self.ring();
         }
     }
 
@@ -68,8 +162,10 @@ impl Poller {
         timeout: Option<Duration>,
     ) -> nix::Result<usize> {
         static KERNEL_HAS_PWAIT2: AtomicBool = AtomicBool::new(true);
-        let Some(timeout) = timeout.map(TimeSpec::from_duration) else {
-            return self.epoll.wait(events, EpollTimeout::NONE);
+        let timeout = match timeout {
+            None => return self.epoll.wait(events, EpollTimeout::NONE),
+            Some(Duration::ZERO) => return self.epoll.wait(events, EpollTimeout::ZERO),
+            Some(timeout) => TimeSpec::from_duration(timeout),
         };
         if KERNEL_HAS_PWAIT2.load(Relaxed) {
             match self.pwait2(events, &timeout) {
@@ -97,4 +193,21 @@ impl Poller {
 /// Asks for this thread's timeouts on time. By default the kernel may delay each by 50 µs.
 pub(crate) fn sharpen_timeouts() {
     let _ = nix::sys::prctl::set_timerslack(1);
+}
+
+/// Whether a call in this direction would return at once, with data, an end or an error.
+pub(crate) fn is_ready_now(fd: BorrowedFd<'_>, interest: Interest) -> io::Result<bool> {
+    let flags = PollFlags::from_bits_truncate(interest.event(0).events().bits() as _);
+    Ok(nix::poll::poll(&mut [PollFd::new(fd, flags)], 0u8)? > 0)
+}
+
+/// Fails for what epoll cannot watch, such as a regular file.
+pub(crate) fn check_pollable(fd: BorrowedFd<'_>) -> io::Result<()> {
+    match Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?.add(fd, EpollEvent::empty()) {
+        Err(Errno::EPERM) => Err(io::Error::new(
+            io::ErrorKind::Unsupported,
+            "this descriptor cannot be polled; for regular files, use arachne::fs",
+        )),
+        added => Ok(added?),
+    }
 }

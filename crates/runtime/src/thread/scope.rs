@@ -15,12 +15,12 @@ use std::{fmt, thread};
 use super::builder::holding;
 use super::join::into_result;
 use super::{Builder, Claim, Thread};
-use crate::Error;
-use crate::context::{ContextId, Joiner, Runnable, ThreadOptions, Tokens, Traits, Vacant};
+use crate::context::{self, ContextId, Joiner, Runnable, ThreadOptions, Tokens, Traits, Vacant};
 use crate::sched::spawn::{self, Berth};
 use crate::sched::wait::Blocker;
 use crate::sched::{Scheduler, ambient, wake};
 use crate::unwind::contain;
+use crate::{Class, Error};
 
 /// Runs `f`, whose threads may borrow from the caller, and returns when they have all ended.
 ///
@@ -78,6 +78,23 @@ pub(crate) fn run_on<T: Send>(scheduler: &Arc<Scheduler>, f: impl FnOnce() -> T 
     let blocker = Blocker::enter("run", "`spawn(..).join_async().await`");
     let result = scope_on(Arc::clone(scheduler), blocker, |scope| scope.spawn(f).join());
     result.unwrap_or_else(|payload| panic::resume_unwind(payload))
+}
+
+/// Runs `f` on the blocking pool, and passes on its panic. Returns `None` if the pool refused it.
+pub(super) fn lend_to_pool<T: Send>(
+    scheduler: Arc<Scheduler>,
+    blocker: Blocker,
+    f: impl FnOnce() -> T + Send,
+) -> Option<T> {
+    let result = scope_on(scheduler, blocker, |scope| {
+        let job = || ambient::enter(&scope.scheduler, f);
+        let (traits, options) = (Traits::of(Class::NORMAL), ThreadOptions::default());
+        let (runnable, joiner) = scope.fill(context::take_vacant(), traits, options, job);
+        scope.scheduler.blocking.submit(runnable);
+        let result = ScopedJoinHandle::new(joiner).join();
+        (!scope.tally.cancelled.swap(false, Relaxed)).then_some(result)
+    });
+    result.map(|result| result.unwrap_or_else(|payload| panic::resume_unwind(payload)))
 }
 
 /// Spawns the threads of a [`scope`].

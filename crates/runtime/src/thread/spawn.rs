@@ -3,11 +3,9 @@
 use std::sync::Arc;
 use std::{fmt, io};
 
-use arachne_policy::Class;
-
 use super::{Claim, JoinHandle};
 use crate::Error;
-use crate::context::{self, Joiner, Runnable, ThreadOptions, Traits};
+use crate::context::{Joiner, Runnable, ThreadOptions};
 use crate::sched::spawn::{self, Berth, FailOn, Refusal, Wish, is_bulky};
 use crate::sched::{Scheduler, ambient};
 
@@ -123,36 +121,6 @@ impl<F> fmt::Display for Full<F> {
 }
 
 impl<F> std::error::Error for Full<F> {}
-
-/// Runs `f` on an OS thread outside the workers, where it may block in the kernel.
-///
-/// The pool has at most [`max_blocking_threads`](crate::RuntimeBuilder::max_blocking_threads), and
-/// further jobs queue.
-///
-/// # Panics
-/// Outside a runtime.
-#[track_caller]
-pub fn spawn_blocking<F, T>(f: F) -> JoinHandle<T>
-where
-    F: FnOnce() -> T + Send + 'static,
-    T: Send + 'static,
-{
-    let Some(scheduler) = ambient::scheduler() else { spawn::no_runtime() };
-    spawn_blocking_on(scheduler, f)
-}
-
-pub(crate) fn spawn_blocking_on<F, T>(scheduler: Arc<Scheduler>, f: F) -> JoinHandle<T>
-where
-    F: FnOnce() -> T + Send + 'static,
-    T: Send + 'static,
-{
-    let pool = Arc::clone(&scheduler.blocking);
-    let job = move || ambient::enter(&scheduler, f);
-    let (runnable, joiner) =
-        context::take_vacant().thread(Traits::of(Class::NORMAL), ThreadOptions::default(), job);
-    pool.submit(runnable);
-    JoinHandle(Claim::new(joiner))
-}
 
 /// Starts a plain OS thread that may run on all of the process's CPUs, or under an isolating arbiter,
 /// on all the shared ones.

@@ -57,17 +57,24 @@ impl Loop<'_> {
                 self.look_at_one(now);
             }
             if !self.local().normal.is_empty() {
+                self.poll_sockets_while_busy(now);
                 self.leave_idle(began, now);
                 self.enter(Activity::Busy, now, false);
                 return Continue(None);
             }
             let background = self.local().low.pop();
             if let Some(runnable) = background {
+                // What this wakes waits for one turn.
+                self.poll_sockets_while_spinning(now);
                 self.run_in_background(runnable, now);
                 return Continue(None);
             }
             if !self.may_spin(now - began) {
                 now = self.sleep(now);
+                continue;
+            }
+            if self.poll_sockets_while_spinning(now) {
+                now = clock::now();
                 continue;
             }
             match self.spin_one_round(now) {
@@ -192,7 +199,11 @@ impl Loop<'_> {
         {
             self.worker.counters.sleeps.add(1);
             self.has_slept = true;
-            self.poller.wait(clock::until(self.next_deadline()));
+            self.poller.wait(clock::until(self.next_deadline()), &mut self.sockets.harvest.events);
+            state.wake_up();
+            let now = clock::now();
+            self.wake_for_events(now);
+            return now;
         }
         state.wake_up();
         clock::now()
@@ -241,7 +252,7 @@ impl Loop<'_> {
     fn steal_from(&mut self, victim: &Worker, now: Nanos) -> bool {
         let is_stuck = victim.status.is_stuck(now, LONG_JOB);
         if is_stuck {
-            victim.timers.fire(now, &mut self.wakers);
+            victim.drive_for(now, &mut self.sockets.harvest);
             steal::unload_lanes(victim, &mut self.messages);
         }
         steal::from_queue(victim, MOST_STOLEN, &mut self.runnables);

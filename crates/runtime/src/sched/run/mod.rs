@@ -6,6 +6,7 @@
 mod idle;
 mod lineage;
 mod meter;
+mod sockets;
 mod spin;
 mod starved;
 mod thread;
@@ -15,7 +16,6 @@ use std::cell::{RefCell, RefMut};
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::Waker;
 
 use arachne_policy::Class;
 pub(crate) use thread::{WorkerThread, start_worker};
@@ -46,6 +46,7 @@ struct Loop<'a> {
     starved: starved::Starved,
     meter: meter::Meter,
     spin: spin::SpinBudget,
+    sockets: sockets::Sockets,
     duty: upkeep::Duty,
     turns: u64,
     /// How long the last full round of spinning took.
@@ -57,7 +58,6 @@ struct Loop<'a> {
     /// Buffers that are kept to save allocations.
     messages: Vec<Message>,
     runnables: Vec<Runnable>,
-    wakers: Vec<Waker>,
 }
 
 impl<'a> Loop<'a> {

@@ -7,6 +7,7 @@ use std::{io, panic, process, thread};
 
 use super::{Loop, meter::Meter, spin::SpinBudget, starved::Starved};
 use crate::context::{self, Runnable};
+use crate::driver::Reactor;
 use crate::sched::local::Local;
 use crate::sched::mailbox::Mailbox;
 use crate::sched::run_queue::RunQueue;
@@ -43,7 +44,11 @@ pub(crate) fn start_worker(scheduler: &Arc<Scheduler>, number: usize) -> io::Res
     let poller = Arc::new(Poller::new()?);
     let mailbox = Mailbox::acquire(Arc::clone(&poller))?;
     let queues = [RunQueue::new(), RunQueue::new()];
-    let worker = Arc::new(Worker::new(mailbox, queues.each_ref().map(RunQueue::stealable)));
+    let worker = Arc::new(Worker::new(
+        mailbox,
+        Reactor::new(Arc::clone(&poller)),
+        queues.each_ref().map(RunQueue::stealable),
+    ));
     let local = Local::new(Arc::clone(scheduler), Arc::clone(&worker), queues);
 
     let (report_start, started) = mpsc::channel();
@@ -89,6 +94,7 @@ fn work(local: Local, poller: Arc<Poller>) -> Farewell {
         starved: Starved::new(),
         meter: Meter::new(clock::now()),
         spin: SpinBudget::new(scheduler.tuning.idle_spin),
+        sockets: Default::default(),
         duty: Default::default(),
         turns: 0,
         stack_size: scheduler.tuning.stack_size,
@@ -98,7 +104,6 @@ fn work(local: Local, poller: Arc<Poller>) -> Farewell {
         has_slept: true,
         messages: Vec::new(),
         runnables: Vec::new(),
-        wakers: Vec::new(),
         scheduler,
         worker,
     };
@@ -127,7 +132,7 @@ impl Loop<'_> {
             left.extend(parked.into_iter().map(|woken| woken.runnable));
         }
         // A future that outlives the runtime sets its timer again wherever it is polled next.
-        self.worker.timers.fire(clock::NEVER, &mut self.wakers);
+        self.worker.timers.fire(clock::NEVER, &mut Vec::new());
         loop {
             self.collect_mail();
             let mut local = self.local();

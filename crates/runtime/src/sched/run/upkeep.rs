@@ -52,6 +52,7 @@ impl Loop<'_> {
         if !self.upkeep(now) {
             return false;
         }
+        self.poll_sockets_while_busy(now);
         self.worker.upkeep_at.store(self.turns + self.meter.next_stride(now), Relaxed);
         self.enter(Activity::Busy, now, holds_one);
         let mut local = self.local();
@@ -78,7 +79,7 @@ impl Loop<'_> {
     /// is then served alike by a busy worker, a spinning one and a sleeping one.
     #[inline(always)]
     fn poll_drivers(&mut self, now: Nanos) {
-        self.worker.timers.fire(now, &mut self.wakers);
+        self.worker.timers.fire(now, &mut self.sockets.harvest.wakers);
         if self.starved.next_retry() <= now {
             self.retry_starved(now);
         }

@@ -1,0 +1,136 @@
+//! Sockets, beside tokio. Each server is a process on one CPU, and its client has the other.
+
+mod clients;
+mod servers;
+
+use std::io::Read;
+use std::time::Duration;
+
+use arachne::net::UnixStream;
+use clients::{echo_round_trips, memory_for_each_connection, wrk};
+use support::bench::runtimes::{named_spawns, pinned};
+use support::bench::{
+    Contest, Figure, Goal, Notes, Table, is_selected, scaled, show_nanos, two_cpus,
+};
+use support::process::{confine_to, raise_descriptor_limit};
+
+const ROUNDS: usize = 7;
+const MANY: usize = 10_000;
+const QUIET: &str = "remote spawn, no sockets";
+
+fn main() {
+    let descriptors = raise_descriptor_limit();
+    if servers::serve_as_child() {
+        return;
+    }
+    confine_to(&two_cpus());
+    let mut table = Table::new(&["Arachne", "tokio", "thread per request", "bare epoll", "floor"]);
+    round_trips(&mut table);
+    if descriptors > scaled(MANY) + 100 {
+        throughput(&mut table);
+        memory(&mut table);
+        spawns_beside_sockets(&mut table);
+    } else {
+        eprintln!(
+            "Skipped all but the round trips: they need a limit on descriptors above {MANY}."
+        );
+    }
+    println!("{table}");
+}
+
+fn round_trips(table: &mut Table) {
+    let cpu = Notes::new("server's CPU", |share| format!("{:.0}%", 100.0 * share));
+    let mut contest = Contest::default();
+    let servers =
+        [("Arachne", "echo threads"), ("tokio", "echo tokio"), ("bare epoll", "echo bare")];
+    let row = contest.local("echo round trip", Goal::Peer("tokio", Some(0.8)));
+    for (column, server) in servers {
+        let cpu = &cpu;
+        row.with(column, move || {
+            let (samples, share) = echo_round_trips(server);
+            cpu.add("echo round trip", column, share);
+            samples
+        });
+    }
+    let row = contest.local("echo round trip, p99", Goal::Peer("tokio", Some(0.9)));
+    for (column, server) in servers {
+        row.with(column, move || vec![Figure::of(echo_round_trips(server).0).p99]);
+    }
+    contest.run(2 * ROUNDS + 1, table);
+    cpu.report(table);
+}
+
+/// A figure is the time for each request, so a lower one is more requests a second.
+fn throughput(table: &mut Table) {
+    if !clients::has_wrk() {
+        return eprintln!("Skipped the HTTP rows: they need wrk (`apt install wrk`).");
+    }
+    let rate = Notes::new("requests a second", |rate| format!("{rate:.0}"));
+    let cpu = Notes::new("server's CPU for each", show_nanos);
+    let hyper = &[("Arachne", "hyper tasks"), ("tokio", "hyper tokio")][..];
+    let plain = &[
+        ("Arachne", "http threads"),
+        ("tokio", "http tokio"),
+        ("thread per request", "http requests"),
+    ][..];
+    let mut contest = Contest::default();
+    for (name, connections, servers) in [
+        ("hyper, 64 connections", 64, hyper),
+        ("hyper, 10,000 connections", MANY, hyper),
+        ("thread per connection, 64", 64, plain),
+        ("thread per connection, 10,000", MANY, plain),
+    ] {
+        let row = contest.local(name, Goal::Peer("tokio", Some(1.0)));
+        for &(column, server) in servers {
+            let (rate, cpu) = (&rate, &cpu);
+            row.with(column, move || {
+                let (per_second, cpu_for_each) = wrk(server, scaled(connections));
+                rate.add(name, column, per_second);
+                cpu.add(name, column, cpu_for_each);
+                vec![1e9 / per_second]
+            });
+        }
+    }
+    contest.run(ROUNDS, table);
+    [rate, cpu].iter().for_each(|notes| notes.report(table));
+}
+
+fn memory(table: &mut Table) {
+    let bytes = |server| memory_for_each_connection(server, scaled(MANY));
+    for (name, server, limit) in [
+        ("memory for an idle connection, as a thread", "http threads", 8),
+        ("memory for an idle connection, with the helper", "http requests", 1),
+    ] {
+        if is_selected(name) {
+            let [ours, tokio] = [server, "http tokio"].map(bytes);
+            let cells = [("Arachne", format!("{ours} B")), ("tokio", format!("{tokio} B"))];
+            table.row(
+                name,
+                &cells,
+                String::new(),
+                Some((format!("≤ {limit} KiB"), ours <= limit << 10)),
+            );
+        }
+    }
+}
+
+fn spawns_beside_sockets(table: &mut Table) {
+    let (quiet, crowded) = (pinned(2), pinned(2));
+    let await_one = |number| {
+        let (peer, mut socket) = UnixStream::pair().unwrap();
+        let on_core = arachne::Builder::new().on_core(number % 2);
+        (peer, on_core.spawn_on(&crowded.handle(), move || socket.read(&mut [0])).unwrap())
+    };
+    let waiters: Vec<_> = (0..1000).map(await_one).collect();
+    std::thread::sleep(Duration::from_millis(50));
+    let mut contest = Contest::default();
+    contest.remote(QUIET, Goal::LineFloor(None)).with("Arachne", || named_spawns(&quiet));
+    (contest.remote("remote spawn, 1,000 sockets awaited", Goal::Row(QUIET, Some(1.2))))
+        .with("Arachne", || named_spawns(&crowded));
+    contest.run(3 * ROUNDS, table);
+    for (peer, waiter) in waiters {
+        assert!(!waiter.is_finished());
+        drop(peer);
+        waiter.join().unwrap().unwrap();
+    }
+}

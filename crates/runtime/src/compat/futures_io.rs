@@ -1,0 +1,54 @@
+//! The I/O traits of the futures crates.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use futures_io::{AsyncRead, AsyncWrite};
+
+use super::polled::{self, Count, Itself, write_streams};
+use crate::driver::Direction;
+use crate::io::Waitable;
+use crate::net::{Stream, TcpStream, UnixStream, calls};
+
+fn read(stream: &impl Stream, cx: &mut Context<'_>, buffer: &mut [u8]) -> Count {
+    if buffer.is_empty() {
+        return Poll::Ready(Ok(0));
+    }
+    stream.socket().watched.poll(cx, Direction::Read, calls::read(buffer))
+}
+
+macro_rules! read_streams {
+    ($($type:ty),*) => {$(
+        impl AsyncRead for $type {
+            fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut [u8]) -> Count {
+                read(self.itself(), cx, buffer)
+            }
+        }
+    )*};
+}
+
+read_streams!(TcpStream, &TcpStream, UnixStream, &UnixStream);
+write_streams!(AsyncWrite, poll_close, {});
+
+impl<T: AsFd> AsyncRead for Waitable<T> {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut [u8]) -> Count {
+        self.poll_read_with(cx, |inner| Ok(nix::unistd::read(inner, buffer)?))
+    }
+}
+
+/// Only a drop closes the descriptor.
+impl<T: AsFd> AsyncWrite for Waitable<T> {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Count {
+        self.poll_write_with(cx, |inner| Ok(nix::unistd::write(inner, bytes)?))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_close(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.poll_flush(cx)
+    }
+}

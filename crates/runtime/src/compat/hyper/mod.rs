@@ -1,0 +1,98 @@
+//! hyper on Arachne, and with it axum, tonic and other tower services.
+//!
+//! [`serve`] is the one call that most servers need. For anything else, hand hyper's own builders an
+//! [`Executor`], a [`Timer`] and a stream from [`net`](crate::net).
+
+mod notice;
+mod serve;
+
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use hyper::rt::{self, ReadBufCursor};
+pub use serve::{serve, serve_each};
+
+use super::polled::{self, Itself, write_streams};
+use crate::net::{TcpStream, UnixStream};
+use crate::{Handle, time};
+
+/// Runs hyper's futures as tasks.
+#[derive(Clone, Debug)]
+pub struct Executor(Handle);
+
+impl Executor {
+    /// For the runtime that the caller is running on.
+    ///
+    /// # Panics
+    /// Outside a runtime.
+    #[track_caller]
+    pub fn current() -> Executor {
+        Executor(Handle::current())
+    }
+}
+
+impl From<Handle> for Executor {
+    fn from(handle: Handle) -> Executor {
+        Executor(handle)
+    }
+}
+
+impl<F: Future<Output: Send> + Send + 'static> rt::Executor<F> for Executor {
+    fn execute(&self, future: F) {
+        self.0.spawn_task(future);
+    }
+}
+
+/// Gives hyper its timeouts. Without one, they are off.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Timer;
+
+impl Timer {
+    /// The timer.
+    pub fn new() -> Timer {
+        Timer
+    }
+}
+
+impl rt::Sleep for time::Sleep {}
+
+impl rt::Timer for Timer {
+    fn sleep(&self, duration: Duration) -> Pin<Box<dyn rt::Sleep>> {
+        Box::pin(time::sleep(duration))
+    }
+
+    fn sleep_until(&self, deadline: Instant) -> Pin<Box<dyn rt::Sleep>> {
+        Box::pin(time::sleep_until(deadline))
+    }
+
+    fn reset(&self, sleep: &mut Pin<Box<dyn rt::Sleep>>, deadline: Instant) {
+        match sleep.as_mut().downcast_mut_pin::<time::Sleep>() {
+            Some(ours) => ours.get_mut().reset(deadline),
+            None => *sleep = self.sleep_until(deadline),
+        }
+    }
+}
+
+macro_rules! read_streams {
+    ($($type:ty),*) => {$(
+        impl rt::Read for $type {
+            fn poll_read(
+                self: Pin<&mut Self>,
+                cx: &mut Context<'_>,
+                mut buffer: ReadBufCursor<'_>,
+            ) -> Poll<io::Result<()>> {
+                polled::read_into(self.itself(), cx, &mut buffer)
+            }
+        }
+    )*};
+}
+
+read_streams!(TcpStream, &TcpStream, UnixStream, &UnixStream);
+write_streams!(rt::Write, poll_shutdown, {
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+});

@@ -1,0 +1,94 @@
+//! Awaiting libraries that need tokio's reactor, such as reqwest and most database drivers.
+//!
+//! A [`bridge`]d future is polled where it is awaited, with a tokio runtime in context. That runtime,
+//! on a thread of its own, watches the future's sockets and timers and runs whatever it spawns. Each
+//! wait therefore costs one more wake-up than under tokio alone.
+//!
+//! ```
+//! use std::time::Duration;
+//! use arachne::compat::tokio::bridge;
+//!
+//! // Inside the block, because tokio looks for its runtime as soon as `sleep` is called.
+//! let nap = bridge(async { tokio::time::sleep(Duration::from_millis(1)).await });
+//! arachne::run(|| arachne::wait(nap));
+//! ```
+
+use std::pin::Pin;
+use std::sync::Mutex;
+use std::task::{Context, Poll};
+use std::{future, io, thread};
+
+use tokio::runtime::{Builder, Handle};
+
+use crate::context::current;
+use crate::primitives::lock;
+
+/// Lets `future` use a tokio runtime that the process shares, which starts on first use and sleeps
+/// while it has nothing to do.
+///
+/// As in a task, the future must not make blocking calls: tokio's context cannot survive a switch.
+///
+/// # Panics
+/// If the kernel refuses that runtime its thread or descriptors. [`handle`] returns the error instead.
+#[track_caller]
+pub fn bridge<F: IntoFuture>(future: F) -> Bridged<F::IntoFuture> {
+    match handle() {
+        Ok(handle) => bridge_on(handle, future),
+        Err(error) => panic!("could not start tokio for the bridge: {error}"),
+    }
+}
+
+/// As [`bridge`], with a tokio runtime of the caller's own.
+pub fn bridge_on<F: IntoFuture>(handle: Handle, future: F) -> Bridged<F::IntoFuture> {
+    Bridged { future: Some(within(&handle, || future.into_future())), handle }
+}
+
+/// The runtime behind [`bridge`].
+pub fn handle() -> io::Result<Handle> {
+    static SHARED: Mutex<Option<Handle>> = Mutex::new(None);
+    let mut shared = lock(&SHARED);
+    if let Some(handle) = &*shared {
+        return Ok(handle.clone());
+    }
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let handle = runtime.handle().clone();
+    let builder = thread::Builder::new().name("arachne-tokio".to_owned());
+    crate::spawn_os_thread(builder, move || runtime.block_on(future::pending::<()>()))?;
+    Ok(shared.insert(handle).clone())
+}
+
+fn within<R>(handle: &Handle, body: impl FnOnce() -> R) -> R {
+    current::as_task(|| {
+        let _entered = handle.enter();
+        body()
+    })
+}
+
+pin_project_lite::pin_project! {
+    /// The future of [`bridge`] and [`bridge_on`].
+    #[derive(Debug)]
+    #[must_use = "a future does nothing unless it is awaited"]
+    pub struct Bridged<F> {
+        #[pin]
+        future: Option<F>,
+        handle: Handle,
+    }
+
+    impl<F> PinnedDrop for Bridged<F> {
+        fn drop(this: Pin<&mut Self>) {
+            // Destructors spawn, as a pool does to take a connection back.
+            let mut this = this.project();
+            within(this.handle, || this.future.set(None));
+        }
+    }
+}
+
+impl<F: Future> Future for Bridged<F> {
+    type Output = F::Output;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
+        let this = self.project();
+        let future = this.future.as_pin_mut().expect("it is there until the drop");
+        within(this.handle, || future.poll(cx))
+    }
+}

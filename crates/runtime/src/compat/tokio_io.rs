@@ -1,0 +1,53 @@
+//! tokio's I/O traits. They need nothing of tokio's runtime.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use super::polled::{self, Count, Itself, write_streams};
+use crate::io::Waitable;
+use crate::net::{TcpStream, UnixStream};
+
+type Done = Poll<io::Result<()>>;
+
+macro_rules! read_streams {
+    ($($type:ty),*) => {$(
+        impl AsyncRead for $type {
+            fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Done {
+                polled::read_into(self.itself(), cx, buffer)
+            }
+        }
+    )*};
+}
+
+read_streams!(TcpStream, &TcpStream, UnixStream, &UnixStream);
+write_streams!(AsyncWrite, poll_shutdown, {
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+});
+
+impl<T: AsFd> AsyncRead for Waitable<T> {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Done {
+        self.poll_read_with(cx, |inner| Ok(nix::unistd::read(inner, buffer.initialize_unfilled())?))
+            .map_ok(|count| buffer.advance(count))
+    }
+}
+
+/// Only a drop closes the descriptor.
+impl<T: AsFd> AsyncWrite for Waitable<T> {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Count {
+        self.poll_write_with(cx, |inner| Ok(nix::unistd::write(inner, bytes)?))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Done {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Done {
+        self.poll_flush(cx)
+    }
+}

@@ -1,0 +1,181 @@
+//! An open file.
+
+use std::fs::{Metadata, OpenOptions};
+use std::io::{self, IoSlice, IoSliceMut, Read, Seek, SeekFrom, Write};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::sched::wait::Blocker;
+use crate::thread::{offload, run_blocking_as};
+
+/// An open file, whose calls go to the blocking pool. Wrap it in a `BufReader` or `BufWriter` for small
+/// reads and writes.
+///
+/// The futures own their buffers, because the call goes on if one is dropped. Those that read name an
+/// offset, so that none can move the cursor past bytes that nobody receives.
+#[derive(Debug)]
+pub struct File(Arc<std::fs::File>);
+
+macro_rules! opens {
+    ($($(#[$doc:meta])* fn $name:ident, $future:ident($($argument:ident: $type:ty)?) = $options:expr;)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $name(path: impl AsRef<Path> $(, $argument: $type)?) -> io::Result<File> {
+            let path = path.as_ref();
+            run_blocking_as(enter!($name, $future), || $options.open(path)).map(File::from)
+        }
+
+        #[doc = concat!("[`", stringify!($name), "`](Self::", stringify!($name), ") as a future.")]
+        pub async fn $future(path: impl AsRef<Path> $(, $argument: $type)?) -> io::Result<File> {
+            let (path, options) = (path.as_ref().to_owned(), $options.clone());
+            offload(move || options.open(path)).await.map(File::from)
+        }
+    )*};
+}
+
+macro_rules! as_in_std_file {
+    ($(fn $name:ident, $future:ident($($argument:ident: $type:ty)?) -> $result:ty;)*) => {$(
+        #[doc = concat!("As [`std::fs::File::", stringify!($name), "`].")]
+        #[track_caller]
+        pub fn $name(&self $(, $argument: $type)?) -> io::Result<$result> {
+            run_blocking_as(enter!($name, $future), || self.0.$name($($argument)?))
+        }
+
+        #[doc = concat!("[`", stringify!($name), "`](Self::", stringify!($name), ") as a future.")]
+        pub async fn $future(&self $(, $argument: $type)?) -> io::Result<$result> {
+            let file = Arc::clone(&self.0);
+            offload(move || file.$name($($argument)?)).await
+        }
+    )*};
+}
+
+impl File {
+    opens! {
+        /// Opens a file to read.
+        fn open, open_async() = OpenOptions::new().read(true);
+        /// Makes or empties a file, and opens it to write.
+        fn create, create_async() = OpenOptions::new().write(true).create(true).truncate(true);
+        /// Opens a file as `options` say.
+        fn open_with, open_with_async(options: &OpenOptions) = options;
+    }
+
+    as_in_std_file! {
+        fn metadata, metadata_async() -> Metadata;
+        fn set_len, set_len_async(size: u64) -> ();
+        fn sync_all, sync_all_async() -> ();
+        fn sync_data, sync_data_async() -> ();
+    }
+
+    /// Reads up to `most` bytes from `offset`. It returns fewer only at the end of the file.
+    pub async fn read_at_async(&self, most: usize, offset: u64) -> io::Result<Vec<u8>> {
+        let file = Arc::clone(&self.0);
+        offload(move || {
+            let mut bytes = Vec::new();
+            At(&file, offset).take(most as u64).read_to_end(&mut bytes).map(|_| bytes)
+        })
+        .await
+    }
+
+    /// [`FileExt::write_all_at`] as a future.
+    pub async fn write_all_at_async(
+        &self,
+        bytes: impl Into<Vec<u8>>,
+        offset: u64,
+    ) -> io::Result<()> {
+        let (file, bytes) = (Arc::clone(&self.0), bytes.into());
+        offload(move || file.write_all_at(&bytes, offset)).await
+    }
+
+    /// [`Write::write_all`] as a future.
+    pub async fn write_all_async(&self, bytes: impl Into<Vec<u8>>) -> io::Result<()> {
+        let (file, bytes) = (Arc::clone(&self.0), bytes.into());
+        offload(move || (&*file).write_all(&bytes)).await
+    }
+
+    /// The std file.
+    ///
+    /// # Errors
+    /// If the call of a dropped future is still using it, and it cannot be duplicated.
+    pub fn into_std(self) -> io::Result<std::fs::File> {
+        Arc::try_unwrap(self.0).or_else(|shared| shared.try_clone())
+    }
+}
+
+struct At<'a>(&'a std::fs::File, u64);
+
+impl Read for At<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read_at(buffer, self.1).inspect(|&count| self.1 += count as u64)
+    }
+}
+
+impl From<std::fs::File> for File {
+    fn from(file: std::fs::File) -> File {
+        File(Arc::new(file))
+    }
+}
+
+impl Read for &File {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        run_blocking_as(enter!(read, read_at_async), || (&*self.0).read(buffer))
+    }
+
+    fn read_vectored(&mut self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        run_blocking_as(enter!(read_vectored, read_at_async), || (&*self.0).read_vectored(buffers))
+    }
+}
+
+impl Write for &File {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        run_blocking_as(enter!(write, write_all_async), || (&*self.0).write(bytes))
+    }
+
+    fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        run_blocking_as(enter!(write_vectored, write_all_async), || {
+            (&*self.0).write_vectored(slices)
+        })
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+io_by_reference!([] File);
+
+impl FileExt for File {
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        run_blocking_as(enter!(read_at, read_at_async), || self.0.read_at(buffer, offset))
+    }
+
+    fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<usize> {
+        run_blocking_as(enter!(write_at, write_all_at_async), || self.0.write_at(bytes, offset))
+    }
+}
+
+/// A seek only sets a number in the kernel, so it is made in place.
+impl Seek for &File {
+    fn seek(&mut self, position: SeekFrom) -> io::Result<u64> {
+        (&*self.0).seek(position)
+    }
+}
+
+impl Seek for File {
+    fn seek(&mut self, position: SeekFrom) -> io::Result<u64> {
+        (&*self).seek(position)
+    }
+}
+
+impl AsFd for File {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl AsRawFd for File {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+}

@@ -1,0 +1,92 @@
+//! Files, by way of the blocking pool.
+//!
+//! The kernel cannot poll a file, so each call here is made on an OS thread while the caller's worker
+//! runs other work. That adds two wake-ups, some 15 µs. For several calls in a row, pass a closure that
+//! uses `std::fs` to [`run_blocking`](crate::run_blocking) or [`spawn_blocking`](crate::spawn_blocking).
+//!
+//! A future that is dropped does not stop its call.
+//!
+//! ```
+//! # let folder = tempfile::tempdir()?;
+//! # let path = folder.path().join("notes");
+//! arachne::run(|| {
+//!     arachne::fs::write(&path, "silk")?;
+//!     assert_eq!(arachne::fs::read_to_string(&path)?, "silk");
+//!     Ok::<(), std::io::Error>(())
+//! })?;
+//! # Ok::<(), std::io::Error>(())
+//! ```
+
+mod file;
+
+use std::fs::{DirEntry, Metadata, Permissions};
+use std::io;
+use std::path::{Path, PathBuf};
+
+pub use file::File;
+
+use crate::sched::wait::Blocker;
+use crate::thread::{offload, run_blocking_as};
+
+/// Each `$path` may be borrowed, and each `$other` is owned.
+macro_rules! as_in_std_fs {
+    ($(fn $name:ident, $future:ident($($path:ident),+ $(; $other:ident: $type:ty)?) -> $result:ty;)*) => {$(
+        #[doc = concat!("As [`std::fs::", stringify!($name), "`].")]
+        #[track_caller]
+        pub fn $name($($path: impl AsRef<Path>),+ $(, $other: $type)?) -> io::Result<$result> {
+            $(let $path = $path.as_ref();)+
+            run_blocking_as(enter!($name, $future), move || std::fs::$name($($path),+ $(, $other)?))
+        }
+
+        #[doc = concat!("[`", stringify!($name), "()`] as a future.")]
+        pub async fn $future($($path: impl AsRef<Path>),+ $(, $other: $type)?) -> io::Result<$result> {
+            $(let $path = $path.as_ref().to_owned();)+
+            offload(move || std::fs::$name($($path),+ $(, $other)?)).await
+        }
+    )*};
+}
+
+as_in_std_fs! {
+    fn canonicalize, canonicalize_async(path) -> PathBuf;
+    fn copy, copy_async(from, to) -> u64;
+    fn create_dir, create_dir_async(path) -> ();
+    fn create_dir_all, create_dir_all_async(path) -> ();
+    fn exists, exists_async(path) -> bool;
+    fn hard_link, hard_link_async(original, link) -> ();
+    fn metadata, metadata_async(path) -> Metadata;
+    fn read, read_async(path) -> Vec<u8>;
+    fn read_link, read_link_async(path) -> PathBuf;
+    fn read_to_string, read_to_string_async(path) -> String;
+    fn remove_dir, remove_dir_async(path) -> ();
+    fn remove_dir_all, remove_dir_all_async(path) -> ();
+    fn remove_file, remove_file_async(path) -> ();
+    fn rename, rename_async(from, to) -> ();
+    fn set_permissions, set_permissions_async(path; permissions: Permissions) -> ();
+    fn symlink_metadata, symlink_metadata_async(path) -> Metadata;
+}
+
+/// As [`std::fs::write`].
+#[track_caller]
+pub fn write(path: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> io::Result<()> {
+    let (path, contents) = (path.as_ref(), contents.as_ref());
+    run_blocking_as(enter!(write, write_async), || std::fs::write(path, contents))
+}
+
+/// [`write()`] as a future.
+pub async fn write_async(path: impl AsRef<Path>, contents: impl Into<Vec<u8>>) -> io::Result<()> {
+    let (path, contents) = (path.as_ref().to_owned(), contents.into());
+    offload(|| std::fs::write(path, contents)).await
+}
+
+/// As [`std::fs::read_dir`], with all the entries at once.
+#[track_caller]
+pub fn read_dir(path: impl AsRef<Path>) -> io::Result<Vec<DirEntry>> {
+    let path = path.as_ref();
+    run_blocking_as(enter!(read_dir, read_dir_async), || std::fs::read_dir(path)?.collect())
+}
+
+/// [`read_dir`] as a future.
+pub async fn read_dir_async(path: impl AsRef<Path>) -> io::Result<Vec<DirEntry>> {
+    let path = path.as_ref().to_owned();
+    offload(|| std::fs::read_dir(path)?.collect()).await
+}

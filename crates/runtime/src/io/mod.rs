@@ -1,0 +1,10 @@
+//! Waiting for any descriptor that the kernel can poll: a pipe, an eventfd, a terminal, or the socket
+//! inside some other library's type.
+
+#[macro_use]
+mod macros;
+mod waitable;
+mod watched;
+
+pub use waitable::Waitable;
+pub(crate) use watched::{Call, Progress, Watched, retry_interrupted};

@@ -1,0 +1,128 @@
+//! Turning names into addresses.
+
+use std::io::{self, ErrorKind};
+use std::net::{self, IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6};
+use std::vec;
+
+use crate::sched::wait::Blocker;
+use crate::thread::{offload, run_blocking_as};
+
+/// The same types as [`std::net::ToSocketAddrs`]. A name is looked up on the blocking pool, and a
+/// literal address is not.
+pub trait ToSocketAddrs: Sealed {}
+
+pub trait Sealed {
+    fn target(&self) -> Target;
+}
+
+pub enum Target {
+    Known(Vec<SocketAddr>),
+    NameAndPort(String, u16),
+    /// With its port after a colon.
+    Name(String),
+}
+
+impl Target {
+    fn resolve(self) -> io::Result<Vec<SocketAddr>> {
+        use std::net::ToSocketAddrs;
+        let (found, name) = match self {
+            Target::Known(addresses) => return Ok(addresses),
+            Target::NameAndPort(name, port) => ((name.as_str(), port).to_socket_addrs(), name),
+            Target::Name(name) => (name.to_socket_addrs(), name),
+        };
+        let explain = |error: io::Error| io::Error::new(error.kind(), format!("{name:?}: {error}"));
+        found.map(Iterator::collect).map_err(explain)
+    }
+
+    pub(super) fn look_up(self, blocker: Blocker) -> io::Result<Vec<SocketAddr>> {
+        match self {
+            Target::Known(addresses) => Ok(addresses),
+            name => run_blocking_as(blocker, || name.resolve()),
+        }
+    }
+
+    pub(super) async fn look_up_async(self) -> io::Result<Vec<SocketAddr>> {
+        match self {
+            Target::Known(addresses) => Ok(addresses),
+            name => offload(|| name.resolve()).await,
+        }
+    }
+}
+
+/// The addresses of a host and port.
+#[track_caller]
+pub fn lookup_host(host: impl ToSocketAddrs) -> io::Result<vec::IntoIter<SocketAddr>> {
+    host.target().look_up(enter!(lookup_host, lookup_host_async)).map(Vec::into_iter)
+}
+
+/// [`lookup_host`] as a future.
+pub async fn lookup_host_async(host: impl ToSocketAddrs) -> io::Result<vec::IntoIter<SocketAddr>> {
+    host.target().look_up_async().await.map(Vec::into_iter)
+}
+
+pub(super) fn no_address() -> io::Error {
+    io::Error::new(ErrorKind::InvalidInput, "there is no address to use")
+}
+
+/// The first success, or else the last error.
+pub(super) fn try_each<T>(
+    addresses: Vec<SocketAddr>,
+    mut attempt: impl FnMut(SocketAddr) -> io::Result<T>,
+) -> io::Result<T> {
+    let mut failure = None;
+    for address in addresses {
+        match attempt(address) {
+            Ok(value) => return Ok(value),
+            Err(error) => failure = Some(error),
+        }
+    }
+    Err(failure.unwrap_or_else(no_address))
+}
+
+macro_rules! targets {
+    ($($($type:ty),+ => |$it:ident| $target:expr;)*) => {$($(
+        impl ToSocketAddrs for $type {}
+
+        impl Sealed for $type {
+            fn target(&self) -> Target {
+                let $it = self;
+                $target
+            }
+        }
+    )+)*};
+}
+
+targets! {
+    SocketAddr, SocketAddrV4, SocketAddrV6, (IpAddr, u16), (Ipv4Addr, u16), (Ipv6Addr, u16) =>
+        |it| Target::Known(net::ToSocketAddrs::to_socket_addrs(it).into_iter().flatten().collect());
+    [SocketAddr] => |it| Target::Known(it.to_vec());
+    str, String => |it| it.parse().map_or_else(|_| Target::Name(it.to_string()), |one| Target::Known(vec![one]));
+    (&str, u16), (String, u16) => |it| match it.0.parse::<IpAddr>() {
+        Ok(address) => (address, it.1).target(),
+        Err(_) => Target::NameAndPort(it.0.to_string(), it.1),
+    };
+}
+
+impl<T: ToSocketAddrs + ?Sized> ToSocketAddrs for &T {}
+
+impl<T: ToSocketAddrs + ?Sized> Sealed for &T {
+    fn target(&self) -> Target {
+        (**self).target()
+    }
+}
+
+/// A constructor that takes an address, and its future.
+macro_rules! binds {
+    ($($(#[$doc:meta])* fn $name:ident, $future:ident = $bind:expr;)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $name(address: impl ToSocketAddrs) -> io::Result<Self> {
+            try_each(address.target().look_up(enter!($name, $future))?, $bind)
+        }
+
+        #[doc = concat!("[`", stringify!($name), "`](Self::", stringify!($name), ") as a future.")]
+        pub async fn $future(address: impl ToSocketAddrs) -> io::Result<Self> {
+            try_each(address.target().look_up_async().await?, $bind)
+        }
+    )*};
+}

@@ -1,0 +1,54 @@
+//! TCP, UDP and Unix sockets that block only the calling thread.
+//!
+//! They follow `std::net` and `std::os::unix::net`, and each call that may block also has an `_async`
+//! form. They work in threads, tasks and plain OS threads, in any runtime or in none.
+//!
+//! ```
+//! use std::io::{Read, Write};
+//! use arachne::net::{TcpListener, TcpStream};
+//!
+//! arachne::run(|| {
+//!     let listener = TcpListener::bind("127.0.0.1:0")?;
+//!     let mut client = TcpStream::connect(listener.local_addr()?)?;
+//!     let (connection, _) = listener.accept()?;
+//!     arachne::spawn(move || std::io::copy(&mut &connection, &mut &connection));
+//!
+//!     let mut reply = [0; 4];
+//!     client.write_all(b"silk")?;
+//!     client.read_exact(&mut reply)?;
+//!     assert_eq!(&reply, b"silk");
+//!     Ok::<(), std::io::Error>(())
+//! })?;
+//! # Ok::<(), std::io::Error>(())
+//! ```
+//!
+//! - Calls take `&self`, so a reader and a writer can share a socket, by reference or in an `Arc`.
+//! - Timeouts and `set_nonblocking` apply to the blocking calls, which then fail with `WouldBlock` as
+//!   std's do. A future takes [`time::timeout`](crate::time::timeout).
+//! - A future that is dropped has read, written or accepted nothing. The exceptions are
+//!   `read_exact_async` and `write_all_async`, which may have done a part.
+//! - No call fails with `Interrupted`, and none raises `SIGPIPE`.
+
+#[macro_use]
+mod socket;
+#[macro_use]
+mod stream;
+#[macro_use]
+mod listener;
+
+#[macro_use]
+mod lookup;
+
+mod requests;
+mod tcp;
+mod udp;
+mod unix;
+
+pub use lookup::{ToSocketAddrs, lookup_host, lookup_host_async};
+pub use requests::{Connection, thread_per_request};
+pub use stream::Stream;
+#[cfg(any(feature = "futures-io", feature = "hyper", feature = "tokio-io"))]
+pub(crate) use stream::calls;
+pub use tcp::{Incoming, TcpListener, TcpStream};
+pub use udp::UdpSocket;
+pub use unix::{UnixDatagram, UnixIncoming, UnixListener, UnixStream};

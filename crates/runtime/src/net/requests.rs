@@ -1,0 +1,204 @@
+//! A fresh thread for each request, and no stack between requests.
+
+use std::io::{self, BufRead, ErrorKind, IoSlice, Read, Write};
+use std::ops::ControlFlow;
+use std::task::{Context, Poll, ready};
+use std::{fmt, future, panic};
+
+use super::Stream;
+use super::stream::calls;
+use crate::driver::Direction;
+use crate::{Error, task, time};
+
+const BUFFER: usize = 8 << 10;
+
+/// Serves a connection by calling `handler`, in a new thread, whenever a request has begun to arrive.
+///
+/// The handler reads one request, blocking for the rest of it if need be, and writes the reply. Calls
+/// for one connection come one at a time, so what the closure captures is that connection's state.
+/// Between them, the connection has no stack and no buffer.
+///
+/// It ends when the peer closes, or the handler breaks, fails or panics. If the stream has a read
+/// timeout, it also ends, with `TimedOut`, after that long without a request. The handle gives the
+/// reason, and may be dropped.
+///
+/// ```
+/// use std::io::{BufRead, Write};
+/// use std::ops::ControlFlow;
+/// use arachne::net::{UnixStream, thread_per_request};
+///
+/// arachne::run(|| {
+///     let (mut client, stream) = UnixStream::pair()?;
+///     let mut count = 0;
+///     thread_per_request(stream, move |connection| {
+///         let mut line = String::new();
+///         connection.read_line(&mut line)?;
+///         count += 1;
+///         write!(connection, "{count}: {line}")?;
+///         Ok(if count < 2 { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+///     });
+///     client.write_all(b"warp\nweft\n")?;
+///     assert_eq!(std::io::read_to_string(client)?, "1: warp\n2: weft\n");
+///     Ok::<(), std::io::Error>(())
+/// })?;
+/// # Ok::<(), std::io::Error>(())
+/// ```
+///
+/// # Panics
+/// Outside a runtime.
+#[track_caller]
+pub fn thread_per_request<S, F>(stream: S, handler: F) -> task::JoinHandle<io::Result<()>>
+where
+    S: Stream,
+    F: FnMut(&mut Connection<S>) -> io::Result<ControlFlow<()>> + Send + 'static,
+{
+    let connection =
+        Connection { stream, input: Vec::new(), read: 0, has_consumed: false, output: Vec::new() };
+    let mut session = Box::new((connection, handler));
+    task::spawn(async move {
+        while session.0.await_request().await? {
+            let thread = crate::spawn(move || {
+                let (connection, handler) = &mut *session;
+                (connection.answer(handler), session)
+            });
+            let flow;
+            (flow, session) = match thread.await {
+                Ok(ended) => ended,
+                Err(cause) if cause.is::<Error>() => return Err(io::Error::other(Error::ShutDown)),
+                Err(payload) => panic::resume_unwind(payload),
+            };
+            if flow?.is_break() {
+                break;
+            }
+        }
+        Ok(())
+    })
+}
+
+/// A stream as the handler of [`thread_per_request`] sees it, buffered in both directions.
+///
+/// What was written is sent when the handler returns, and before any read that needs the socket.
+pub struct Connection<S> {
+    stream: S,
+    input: Vec<u8>,
+    /// How much of the input has been consumed.
+    read: usize,
+    has_consumed: bool,
+    output: Vec<u8>,
+}
+
+impl<S: Stream> Connection<S> {
+    /// The stream, for its addresses and options. To read or write it would bypass the buffers.
+    pub fn stream(&self) -> &S {
+        &self.stream
+    }
+
+    /// What has arrived and not been consumed. A handler may go on to the next request while there is
+    /// any, which sends the replies together.
+    pub fn buffer(&self) -> &[u8] {
+        &self.input[self.read..]
+    }
+
+    /// Returns false if the peer has closed.
+    async fn await_request(&mut self) -> io::Result<bool> {
+        if !self.buffer().is_empty() {
+            return Ok(true);
+        }
+        self.output = Vec::new();
+        let limit = self.stream.socket().timeout(Direction::Read);
+        let arrival = future::poll_fn(|cx| self.poll_input(cx));
+        match limit {
+            Some(limit) => Box::pin(time::timeout(limit, arrival)).await?,
+            None => arrival.await,
+        }
+    }
+
+    fn poll_input(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<bool>> {
+        (self.input, self.read) = (Vec::new(), 0);
+        let input = &mut self.input;
+        let count =
+            ready!(self.stream.socket().watched.poll(cx, Direction::Read, |socket: &_| {
+                let mut arrived = Vec::with_capacity(BUFFER);
+                let progress = calls::read_into(&mut arrived)(socket)?;
+                *input = arrived;
+                Ok(progress)
+            }))?;
+        Poll::Ready(Ok(count > 0))
+    }
+
+    fn answer(
+        &mut self,
+        handler: impl FnOnce(&mut Self) -> io::Result<ControlFlow<()>>,
+    ) -> io::Result<ControlFlow<()>> {
+        self.has_consumed = false;
+        let flow = handler(self);
+        // A handler that fails may have written why.
+        let flushed = self.flush();
+        let flow = flow?;
+        flushed?;
+        if flow.is_continue() && !self.has_consumed {
+            let reason = "the handler read none of its request, so it would be called for ever";
+            return Err(io::Error::new(ErrorKind::InvalidInput, reason));
+        }
+        Ok(flow)
+    }
+}
+
+impl<S: Stream> BufRead for Connection<S> {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        if self.buffer().is_empty() {
+            self.flush()?;
+            self.input.clear();
+            self.read = 0;
+            let call = calls::read_into(&mut self.input);
+            self.stream.socket().block(names!(read), Direction::Read, call)?;
+        }
+        Ok(self.buffer())
+    }
+
+    fn consume(&mut self, count: usize) {
+        self.read += count.min(self.buffer().len());
+        self.has_consumed |= count > 0;
+    }
+}
+
+impl<S: Stream> Read for Connection<S> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.buffer().is_empty() && !(1..BUFFER).contains(&buffer.len()) {
+            self.flush()?;
+            return self.stream.read(buffer);
+        }
+        let count = self.fill_buf()?.read(buffer)?;
+        self.consume(count);
+        Ok(count)
+    }
+}
+
+impl<S: Stream> Write for Connection<S> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        while self.output.len() + bytes.len() > 2 * BUFFER {
+            let slices = [IoSlice::new(&self.output), IoSlice::new(bytes)];
+            let (sent, waiting) = (self.stream.write_vectored(&slices)?, self.output.len());
+            self.output.drain(..sent.min(waiting));
+            if sent > waiting {
+                return Ok(sent - waiting);
+            }
+        }
+        self.output.reserve(if self.output.is_empty() { 1024 } else { 0 });
+        self.output.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        while !self.output.is_empty() {
+            let sent = self.stream.write(&self.output)?;
+            self.output.drain(..sent);
+        }
+        Ok(())
+    }
+}
+
+impl<S: fmt::Debug> fmt::Debug for Connection<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connection").field("stream", &self.stream).finish_non_exhaustive()
+    }
+}

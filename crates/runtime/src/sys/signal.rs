@@ -1,0 +1,74 @@
+//! Turns signals into bytes on a socket.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::{mem, ptr};
+
+use libc::c_int;
+use signal_hook_registry::{SigId, register, unregister};
+
+use super::socket;
+use crate::primitives::lock;
+
+const SIGNALS: usize = 32;
+
+static LISTENERS: [AtomicUsize; SIGNALS] = [const { AtomicUsize::new(0) }; SIGNALS];
+static HAS_BEEN_HOOKED: Mutex<[bool; SIGNALS]> = Mutex::new([false; SIGNALS]);
+
+/// While this lives, each arrival of its signal sends the signal's number to a socket.
+pub(crate) struct Hook {
+    signal: c_int,
+    id: SigId,
+}
+
+impl Hook {
+    /// `signal` is one whose default action ends the process.
+    pub(crate) fn new(signal: c_int, socket: Arc<OwnedFd>) -> io::Result<Hook> {
+        let mut hooked = lock(&HAS_BEEN_HOOKED);
+        let is_first = !mem::replace(&mut hooked[signal as usize], true);
+        let is_fatal = is_first && has_default_action(signal);
+        // If the socket is full, plenty of reports are waiting already.
+        let report = move || drop(socket::send(socket.as_fd(), &[signal as u8]));
+        // SAFETY: K3; the action makes one `send`, and the registry keeps `errno`.
+        let id = unsafe { register(signal, report) }?;
+        LISTENERS[signal as usize].fetch_add(1, SeqCst);
+        let hook = Hook { signal, id };
+        if is_fatal {
+            keep_default_action(signal)?;
+        }
+        Ok(hook)
+    }
+}
+
+impl Drop for Hook {
+    fn drop(&mut self) {
+        LISTENERS[self.signal as usize].fetch_sub(1, SeqCst);
+        unregister(self.id);
+    }
+}
+
+fn has_default_action(signal: c_int) -> bool {
+    // SAFETY: K1; all zeros is a valid `sigaction`.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(signal, ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_DFL
+    }
+}
+
+/// The registry never removes its handler, so with no listener the signal would be ignored.
+fn keep_default_action(signal: c_int) -> io::Result<()> {
+    let die_unless_heard = move || {
+        if LISTENERS[signal as usize].load(SeqCst) == 0 {
+            // SAFETY: K3; both are async-signal-safe.
+            unsafe {
+                libc::signal(signal, libc::SIG_DFL);
+                libc::raise(signal);
+            }
+        }
+    };
+    // SAFETY: K3, as above.
+    unsafe { register(signal, die_unless_heard) }.map(drop)
+}

@@ -1,0 +1,112 @@
+//! Calls on stream sockets. None of them blocks or raises `SIGPIPE`, whatever the socket's flags.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::socket::{self, MsgFlags};
+use socket2::SockRef;
+
+const RECEIVE: MsgFlags = MsgFlags::MSG_DONTWAIT;
+const SEND: MsgFlags = MsgFlags::MSG_DONTWAIT.union(MsgFlags::MSG_NOSIGNAL);
+/// The kernel refuses a call with more.
+pub(crate) const MOST_SLICES: usize = libc::UIO_MAXIOV as usize;
+
+pub(crate) fn recv(fd: BorrowedFd<'_>, buffer: &mut [u8]) -> io::Result<usize> {
+    Ok(socket::recv(fd.as_raw_fd(), buffer, RECEIVE)?)
+}
+
+pub(crate) fn peek(fd: BorrowedFd<'_>, buffer: &mut [u8]) -> io::Result<usize> {
+    Ok(socket::recv(fd.as_raw_fd(), buffer, RECEIVE | MsgFlags::MSG_PEEK)?)
+}
+
+pub(crate) fn recv_vectored(
+    fd: BorrowedFd<'_>,
+    buffers: &mut [IoSliceMut<'_>],
+) -> io::Result<usize> {
+    Ok(socket::recvmsg::<()>(fd.as_raw_fd(), buffers, None, RECEIVE)?.bytes)
+}
+
+pub(crate) fn send(fd: BorrowedFd<'_>, bytes: &[u8]) -> io::Result<usize> {
+    Ok(socket::send(fd.as_raw_fd(), bytes, SEND)?)
+}
+
+pub(crate) fn send_vectored(fd: BorrowedFd<'_>, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+    match slices {
+        // The kernel has less to copy in and check.
+        [only] => send(fd, only),
+        _ => SockRef::from(&fd)
+            .send_vectored_with_flags(&slices[..slices.len().min(MOST_SLICES)], SEND.bits()),
+    }
+}
+
+/// A buffer whose unfilled part need not be initialised.
+pub(crate) trait Unfilled {
+    fn room(&self) -> usize;
+
+    /// Appends what has arrived.
+    fn recv_from(&mut self, fd: BorrowedFd<'_>) -> io::Result<usize>;
+}
+
+fn recv_uninit(fd: BorrowedFd<'_>, room: &mut [MaybeUninit<u8>]) -> io::Result<usize> {
+    SockRef::from(&fd).recv_with_flags(room, RECEIVE.bits())
+}
+
+impl Unfilled for Vec<u8> {
+    fn room(&self) -> usize {
+        self.capacity() - self.len()
+    }
+
+    fn recv_from(&mut self, fd: BorrowedFd<'_>) -> io::Result<usize> {
+        let count = recv_uninit(fd, self.spare_capacity_mut())?;
+        // SAFETY: K2.
+        unsafe { self.set_len(self.len() + count) };
+        Ok(count)
+    }
+}
+
+#[cfg(feature = "tokio-io")]
+impl Unfilled for tokio::io::ReadBuf<'_> {
+    fn room(&self) -> usize {
+        self.remaining()
+    }
+
+    fn recv_from(&mut self, fd: BorrowedFd<'_>) -> io::Result<usize> {
+        // SAFETY: K2.
+        let count = unsafe {
+            let count = recv_uninit(fd, self.unfilled_mut())?;
+            self.assume_init(count);
+            count
+        };
+        self.advance(count);
+        Ok(count)
+    }
+}
+
+#[cfg(feature = "hyper")]
+impl Unfilled for hyper::rt::ReadBufCursor<'_> {
+    fn room(&self) -> usize {
+        self.remaining()
+    }
+
+    fn recv_from(&mut self, fd: BorrowedFd<'_>) -> io::Result<usize> {
+        // SAFETY: K2.
+        unsafe {
+            let count = recv_uninit(fd, self.as_mut())?;
+            self.advance(count);
+            Ok(count)
+        }
+    }
+}
+
+/// Sets or clears `O_NONBLOCK` on any descriptor. Returns whether it was set.
+pub(crate) fn set_nonblocking(fd: BorrowedFd<'_>, nonblocking: bool) -> io::Result<bool> {
+    let before = OFlag::from_bits_retain(fcntl(fd, FcntlArg::F_GETFL)?);
+    let mut flags = before;
+    flags.set(OFlag::O_NONBLOCK, nonblocking);
+    if flags != before {
+        fcntl(fd, FcntlArg::F_SETFL(flags))?;
+    }
+    Ok(before.contains(OFlag::O_NONBLOCK))
+}

@@ -1,0 +1,79 @@
+//! Calls that block in the kernel, made on OS threads outside the workers.
+
+use std::sync::Arc;
+use std::{io, panic};
+
+use arachne_policy::Class;
+
+use super::{Claim, JoinHandle, scope};
+use crate::Error;
+use crate::context::{self, ThreadOptions, Traits};
+use crate::sched::wait::Blocker;
+use crate::sched::{Scheduler, ambient, spawn};
+
+/// Runs `f` on an OS thread outside the workers, where it may block in the kernel.
+///
+/// The pool has at most [`max_blocking_threads`](crate::RuntimeBuilder::max_blocking_threads), and
+/// further jobs queue.
+///
+/// # Panics
+/// Outside a runtime.
+#[track_caller]
+pub fn spawn_blocking<F, T>(f: F) -> JoinHandle<T>
+where
+    F: FnOnce() -> T + Send + 'static,
+    T: Send + 'static,
+{
+    let Some(scheduler) = ambient::scheduler() else { spawn::no_runtime() };
+    spawn_blocking_on(scheduler, f)
+}
+
+pub(crate) fn spawn_blocking_on<F, T>(scheduler: Arc<Scheduler>, f: F) -> JoinHandle<T>
+where
+    F: FnOnce() -> T + Send + 'static,
+    T: Send + 'static,
+{
+    let pool = Arc::clone(&scheduler.blocking);
+    let job = move || ambient::enter(&scheduler, f);
+    let (runnable, joiner) =
+        context::take_vacant().thread(Traits::of(Class::NORMAL), ThreadOptions::default(), job);
+    pool.submit(runnable);
+    JoinHandle(Claim::new(joiner))
+}
+
+/// As [`spawn_blocking`] and a join, for a closure that may borrow. A caller that is on no worker, or
+/// whose runtime is shutting down, runs it in place.
+///
+/// ```
+/// let mut text = String::new();
+/// arachne::run(|| arachne::run_blocking(|| text = std::fs::read_to_string("/proc/version").unwrap()));
+/// assert!(text.starts_with("Linux"));
+/// ```
+///
+/// # Panics
+/// If `f` does, or inside a task.
+#[track_caller]
+pub fn run_blocking<T: Send>(f: impl FnOnce() -> T + Send) -> T {
+    run_blocking_as(Blocker::enter("run_blocking", "`spawn_blocking(..).join_async().await`"), f)
+}
+
+pub(crate) fn run_blocking_as<T: Send>(blocker: Blocker, f: impl FnOnce() -> T + Send) -> T {
+    let mut unused = Some(f);
+    let mut call = || unused.take().expect("it is called once")();
+    ambient::of_worker()
+        .and_then(|scheduler| scope::lend_to_pool(scheduler, blocker, &mut call))
+        .unwrap_or_else(call)
+}
+
+/// Makes an I/O call for a future.
+pub(crate) async fn offload<T: Send + 'static>(
+    call: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    let scheduler = ambient::scheduler().ok_or_else(|| io::Error::other(Error::NoRuntime))?;
+    spawn_blocking_on(scheduler, call).await.unwrap_or_else(|cause| {
+        match cause.downcast::<Error>() {
+            Ok(error) => Err(io::Error::other(*error)),
+            Err(payload) => panic::resume_unwind(payload),
+        }
+    })
+}

@@ -1,0 +1,48 @@
+//! The channels and I/O traits of tokio and the futures crates, which need no bridge.
+
+use arachne::io::Waitable;
+use arachne::net::UnixStream;
+use arachne::{task, wait};
+use futures::{SinkExt, StreamExt};
+use support::fixed;
+
+#[test]
+fn foreign_channels_pass_messages_between_threads_and_tasks() {
+    let total = fixed(2).run(|| {
+        let (first, mut from_first) = tokio::sync::mpsc::channel(1);
+        let (mut second, mut from_second) = futures::channel::mpsc::channel(1);
+        let (last, from_last) = tokio::sync::oneshot::channel();
+        arachne::spawn(move || (0..5000u64).for_each(|number| wait(first.send(number)).unwrap()));
+        task::spawn(async move {
+            while let Some(number) = from_first.recv().await {
+                second.send(2 * number).await.unwrap();
+            }
+        });
+        arachne::spawn(move || {
+            last.send(std::iter::from_fn(|| wait(from_second.next())).sum::<u64>())
+        });
+        wait(task::spawn(from_last)).unwrap().unwrap()
+    });
+    assert_eq!(total, 5000 * 4999);
+}
+
+#[test]
+fn bytes_cross_a_socket_and_two_pipes_through_both_families_of_traits() {
+    fixed(1).run(|| {
+        let pipe = || {
+            let (reader, writer) = std::io::pipe().unwrap();
+            (Waitable::new(reader).unwrap(), Waitable::new(writer).unwrap())
+        };
+        let ((first_out, mut first_in), (mut last_out, mut last_in)) = (pipe(), pipe());
+        let (mut near, far) = UnixStream::pair().unwrap();
+        task::spawn(async move { tokio::io::copy(&mut &[7; 500_000][..], &mut first_in).await });
+        task::spawn(async move {
+            futures::io::copy(first_out, &mut near).await?;
+            futures::AsyncWriteExt::close(&mut near).await
+        });
+        task::spawn(async move { futures::io::copy(&far, &mut last_in).await });
+        let mut received = Vec::new();
+        wait(tokio::io::copy(&mut last_out, &mut received)).unwrap();
+        assert!(received == [7; 500_000]);
+    });
+}

@@ -1,0 +1,14 @@
+//! Arachne with real peers and libraries from the tokio ecosystem, on loopback.
+
+#![cfg(any(test, doctest))]
+
+#[cfg(test)]
+mod channels;
+#[cfg(test)]
+mod http;
+#[cfg(test)]
+mod tls;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/tokio.md")]
+struct ComingFromTokio;

@@ -1,0 +1,64 @@
+//! Signals and child processes.
+
+use std::io::Write;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, Stdio};
+
+use arachne::io::Waitable;
+use arachne::signal::{Signal, Signals};
+use arachne::{process, wait};
+use nix::sys::signal::{self, SigHandler, raise};
+use support::bench::runtimes::{on_first_core, pinned};
+use support::process::allowed_cpus;
+use support::{child, fixed};
+
+#[test]
+fn every_listener_hears_a_signal_and_with_none_it_is_fatal_again() {
+    let output = child::output(&[], || {
+        // SAFETY: it is no handler. A background job starts with this signal ignored.
+        unsafe { signal::signal(signal::SIGINT, SigHandler::SigDfl) }.unwrap();
+        fixed(1).run(|| {
+            let [first, second] = [(); 2].map(|()| Signals::termination().unwrap());
+            for (sent, heard) in
+                [(signal::SIGINT, Signal::Interrupt), (signal::SIGTERM, Signal::Terminate)]
+            {
+                arachne::spawn(move || raise(sent).unwrap());
+                assert_eq!([first.recv().unwrap(), wait(second.recv_async()).unwrap()], [heard; 2]);
+                println!("heard {heard}");
+            }
+        });
+        raise(signal::SIGINT).unwrap();
+    });
+    let Some(output) = output else { return };
+    assert!(String::from_utf8_lossy(&output.stdout).contains("heard SIGINT\nheard SIGTERM"));
+    assert_eq!(output.status.signal(), Some(libc::SIGINT));
+}
+
+#[test]
+fn a_child_does_not_inherit_a_workers_pin() {
+    let count = || {
+        let mut command = Command::new("nproc");
+        command.env_remove("OMP_NUM_THREADS");
+        command
+    };
+    let all = count().output().unwrap().stdout;
+    on_first_core(&pinned(1), || {
+        assert_eq!(allowed_cpus().len(), 1);
+        assert_eq!(process::output(&mut count()).unwrap().stdout, all);
+        assert_eq!(wait(process::output_async(count())).unwrap().stdout, all);
+    });
+}
+
+#[test]
+fn a_childs_pipes_and_its_end_block_only_the_thread() {
+    fixed(1).run(|| {
+        let mut cat = Command::new("cat");
+        let mut cat = process::spawn(cat.stdin(Stdio::piped()).stdout(Stdio::piped())).unwrap();
+        let mut input = Waitable::new(cat.stdin.take().unwrap()).unwrap();
+        let output = Waitable::new(cat.stdout.take().unwrap()).unwrap();
+        let reader = arachne::spawn(|| std::io::read_to_string(output).unwrap());
+        arachne::spawn(move || input.write_all(&[b'x'; 300_000]));
+        assert!(process::wait(&mut cat).unwrap().success());
+        assert_eq!(reader.join().unwrap().len(), 300_000);
+    });
+}
