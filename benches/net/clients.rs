@@ -6,7 +6,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use support::bench::clock::{nanos, ticks};
-use support::bench::{is_quick, on_cpu, scaled, two_cpus};
+use support::bench::{on_cpu, scaled, two_cpus};
 use support::process::{cpu_time_of, memory_of};
 use support::spin_for;
 
@@ -38,7 +38,7 @@ pub fn has_wrk() -> bool {
 /// Returns the requests a second, and the server's nanoseconds of CPU for each.
 pub fn wrk(server: &str, connections: usize) -> (f64, f64) {
     let server = servers::start(server);
-    let seconds = if is_quick() { 1 } else { 2 + connections / 5000 };
+    let seconds = 1 + connections / 5000;
     let mut wrk = Command::new("wrk");
     wrk.args(["-t1", "--timeout=30s", &format!("-c{connections}"), &format!("-d{seconds}s")]);
     wrk.arg(format!("http://{}/", server.address));

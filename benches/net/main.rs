@@ -73,13 +73,13 @@ fn throughput(table: &mut Table) {
         ("tokio", "http tokio"),
         ("thread per request", "http requests"),
     ][..];
-    let mut contest = Contest::default();
     for (name, connections, servers) in [
         ("hyper, 64 connections", 64, hyper),
         ("hyper, 10,000 connections", MANY, hyper),
         ("thread per connection, 64", 64, plain),
         ("thread per connection, 10,000", MANY, plain),
     ] {
+        let mut contest = Contest::default();
         let row = contest.local(name, Goal::Peer("tokio", Some(1.0)));
         for &(column, server) in servers {
             let (rate, cpu) = (&rate, &cpu);
@@ -90,8 +90,8 @@ fn throughput(table: &mut Table) {
                 vec![1e9 / per_second]
             });
         }
+        contest.run(if connections == MANY { ROUNDS + 2 } else { 3 * ROUNDS }, table);
     }
-    contest.run(ROUNDS, table);
     [rate, cpu].iter().for_each(|notes| notes.report(table));
 }
 
@@ -116,7 +116,7 @@ fn memory(table: &mut Table) {
 
 fn spawns_beside_sockets(table: &mut Table) {
     let (quiet, crowded) = (pinned(2), pinned(2));
-    let await_one = |number| {
+    let await_one = |number: usize| {
         let (peer, mut socket) = UnixStream::pair().unwrap();
         let on_core = arachne::Builder::new().on_core(number % 2);
         (peer, on_core.spawn_on(&crowded.handle(), move || socket.read(&mut [0])).unwrap())

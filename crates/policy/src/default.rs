@@ -15,12 +15,17 @@ pub struct DefaultPolicy {
     estimator: Estimator,
     /// Cores wanted for work other than tenants.
     shared: usize,
+    /// The program can have only one core, which it asks for as work arrives.
+    has_nothing_to_estimate: bool,
 }
+
+/// Each sample takes some microseconds from a CPU that may be a worker's.
+const LEISURELY: Duration = Duration::from_millis(20);
 
 impl DefaultPolicy {
     /// The policy with these thresholds.
     pub fn new(estimator: Estimator) -> DefaultPolicy {
-        DefaultPolicy { estimator, shared: 0 }
+        DefaultPolicy { estimator, ..DefaultPolicy::default() }
     }
 
     /// Continues from the plan of a policy that has failed.
@@ -40,11 +45,13 @@ impl DefaultPolicy {
 impl Policy for DefaultPolicy {
     fn start(&mut self, plan: &mut Plan) -> Result<(), InvalidSetting> {
         declare_classes(plan);
+        self.has_nothing_to_estimate = plan.max_cores() == 1;
         self.estimator.validate()
     }
 
     fn interval(&self) -> Duration {
-        self.estimator.sample_interval()
+        let least = if self.has_nothing_to_estimate { LEISURELY } else { Duration::ZERO };
+        self.estimator.sample_interval().max(least)
     }
 
     fn core_added(&mut self, _: CoreId, plan: &mut Plan) {

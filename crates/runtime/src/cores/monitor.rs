@@ -19,6 +19,8 @@ use crate::sys::clock::{self, MICROSECOND, MILLISECOND, Nanos};
 /// worker's CPU for some microseconds, so at other times it is slower.
 const WATCHFUL_TICK: Nanos = MILLISECOND;
 const SLOW_TICK: Nanos = 5 * MILLISECOND;
+/// A lone worker has nobody to pass work to, and probably shares its CPU with the monitor.
+const LONE_TICK: Nanos = 20 * MILLISECOND;
 const STUCK: Nanos = 500 * MICROSECOND;
 const IDLE_AFTER: Nanos = 10 * MILLISECOND;
 const MOST_RESCUED: usize = 1024;
@@ -75,7 +77,7 @@ impl Monitor {
             if now >= next_sample {
                 self.sample(&layout, now);
             }
-            tick = if needs_watching(&layout) { WATCHFUL_TICK } else { SLOW_TICK };
+            tick = tick_for(&layout);
             if self.has_gone_idle(&layout, now) && self.sleep() {
                 tick = WATCHFUL_TICK;
             }
@@ -174,12 +176,17 @@ fn helper_for(layout: &Layout, class: Class, now: Nanos, turn: usize) -> Option<
     workers.find(|worker| !worker.status.is_stuck(now, STUCK))
 }
 
-/// Whether some worker is running jobs while help for it sleeps.
-fn needs_watching(layout: &Layout) -> bool {
+fn tick_for(layout: &Layout) -> Nanos {
     let is_resting =
         |role: &Role| !role.serves.is_empty() && role.worker.mailbox.sleep.is_resting();
-    layout.workers().any(|worker| worker.status.activity() != Activity::Idle)
-        && (layout.scout.is_some() || layout.roles.iter().any(is_resting))
+    let is_busy = layout.workers().any(|worker| worker.status.activity() != Activity::Idle);
+    if is_busy && (layout.scout.is_some() || layout.roles.iter().any(is_resting)) {
+        WATCHFUL_TICK
+    } else if is_busy || layout.roles.len() > 1 || layout.has_arbiter {
+        SLOW_TICK
+    } else {
+        LONE_TICK
+    }
 }
 
 /// The backstop for hand-offs that make no fence. Returns whether it woke anyone.

@@ -1,6 +1,6 @@
 //! Calls on stream sockets. None of them blocks or raises `SIGPIPE`, whatever the socket's flags.
 
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
@@ -10,6 +10,7 @@ use socket2::SockRef;
 
 const RECEIVE: MsgFlags = MsgFlags::MSG_DONTWAIT;
 const SEND: MsgFlags = MsgFlags::MSG_DONTWAIT.union(MsgFlags::MSG_NOSIGNAL);
+const SMALL_SEND: usize = 512;
 /// The kernel refuses a call with more.
 pub(crate) const MOST_SLICES: usize = libc::UIO_MAXIOV as usize;
 
@@ -33,12 +34,13 @@ pub(crate) fn send(fd: BorrowedFd<'_>, bytes: &[u8]) -> io::Result<usize> {
 }
 
 pub(crate) fn send_vectored(fd: BorrowedFd<'_>, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-    match slices {
-        // The kernel has less to copy in and check.
-        [only] => send(fd, only),
-        _ => SockRef::from(&fd)
-            .send_vectored_with_flags(&slices[..slices.len().min(MOST_SLICES)], SEND.bits()),
+    // A `sendmsg` costs the kernel more than this copy does.
+    let mut joined = io::Cursor::new([0; SMALL_SEND]);
+    if slices.iter().all(|slice| joined.write_all(slice).is_ok()) {
+        return send(fd, &joined.get_ref()[..joined.position() as usize]);
     }
+    let slices = &slices[..slices.len().min(MOST_SLICES)];
+    SockRef::from(&fd).send_vectored_with_flags(slices, SEND.bits())
 }
 
 /// A buffer whose unfilled part need not be initialised.
