@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use support::bench::clock::{nanos, ticks};
 use support::bench::{on_cpu, scaled, two_cpus};
 use support::process::{cpu_time_of, memory_of};
+use support::server::Server;
 use support::spin_for;
 
 use crate::servers::{self, REPLY};
@@ -36,8 +37,8 @@ pub fn has_wrk() -> bool {
 }
 
 /// Returns the requests a second, and the server's nanoseconds of CPU for each.
-pub fn wrk(server: &str, connections: usize) -> (f64, f64) {
-    let server = servers::start(server);
+pub fn wrk(server: &Server, connections: usize) -> (f64, f64) {
+    let used = cpu_time_of(server.pid());
     let seconds = 1 + connections / 5000;
     let mut wrk = Command::new("wrk");
     wrk.args(["-t1", "--timeout=30s", &format!("-c{connections}"), &format!("-d{seconds}s")]);
@@ -48,7 +49,7 @@ pub fn wrk(server: &str, connections: usize) -> (f64, f64) {
         let line = report.lines().find(|line| line.contains(label)).expect(&report);
         line.split_whitespace().nth(word).unwrap().parse().unwrap()
     };
-    let cpu = cpu_time_of(server.pid()).as_nanos() as f64;
+    let cpu = (cpu_time_of(server.pid()) - used).as_nanos() as f64;
     (number("Requests/sec", 1), cpu / number("requests in", 0))
 }
 

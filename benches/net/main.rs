@@ -82,9 +82,10 @@ fn throughput(table: &mut Table) {
         let mut contest = Contest::default();
         let row = contest.local(name, Goal::Peer("tokio", Some(1.0)));
         for &(column, server) in servers {
-            let (rate, cpu) = (&rate, &cpu);
+            // It lasts for all rounds, so that only the first pays for its memory and descriptor table.
+            let (server, rate, cpu) = (servers::start(server), &rate, &cpu);
             row.with(column, move || {
-                let (per_second, cpu_for_each) = wrk(server, scaled(connections));
+                let (per_second, cpu_for_each) = wrk(&server, scaled(connections));
                 rate.add(name, column, per_second);
                 cpu.add(name, column, cpu_for_each);
                 vec![1e9 / per_second]
