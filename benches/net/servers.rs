@@ -15,7 +15,6 @@ use hyper::{Response, rt};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use support::bench::{on_cpu, two_cpus};
 use support::server::Server;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 const REQUEST: &str = "NET_SERVER";
 const BUFFER: usize = 512;
@@ -109,6 +108,7 @@ async fn converse_async(
     mut stream: tokio::net::TcpStream,
     mut protocol: impl Protocol,
 ) -> io::Result<()> {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
     let mut buffer = [0; BUFFER];
     while let count @ 1.. = stream.read(&mut buffer).await? {
         if let Some(reply) = protocol.reply(&buffer[..count]) {
