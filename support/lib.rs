@@ -1,6 +1,7 @@
 //! What the benchmarks, examples and end-to-end tests share.
 
 pub mod bench;
+pub mod c;
 pub mod child;
 pub mod daemon;
 pub mod process;

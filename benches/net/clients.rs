@@ -13,7 +13,8 @@ use support::spin_for;
 
 use crate::servers::{self, REPLY};
 
-/// Returns the samples, and the share of a CPU that the server used. The client blocks for each reply.
+/// Returns the samples, and the share of a CPU that the server used. The client blocks for each
+/// reply.
 pub fn echo_round_trips(server: &str) -> (Vec<f64>, f64) {
     let server = servers::start(server);
     on_cpu(two_cpus()[0], || {

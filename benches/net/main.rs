@@ -82,7 +82,8 @@ fn throughput(table: &mut Table) {
         let mut contest = Contest::default();
         let row = contest.local(name, Goal::Peer("tokio", Some(1.0)));
         for &(column, server) in servers {
-            // It lasts for all rounds, so that only the first pays for its memory and descriptor table.
+            // It lasts for all rounds, so that only the first pays for its memory and descriptor
+            // table.
             let (server, rate, cpu) = (servers::start(server), &rate, &cpu);
             row.with(column, move || {
                 let (per_second, cpu_for_each) = wrk(&server, scaled(connections));

@@ -1,5 +1,5 @@
-//! The servers. Arachne has its default settings, and tokio its current-thread runtime, which is its
-//! best on one CPU.
+//! The servers. Arachne has its default settings, and tokio its current-thread runtime, which is
+//! its best on one CPU.
 
 use std::convert::Infallible;
 use std::io::{self, BufRead, Read, Write};
@@ -83,7 +83,8 @@ impl Protocol for Echo {
     }
 }
 
-/// Holds the last four bytes. The clients do not pipeline, so a request can end only where a read does.
+/// Holds the last four bytes. The clients do not pipeline, so a request can end only where a read
+/// does.
 struct Http(u32);
 
 impl Protocol for Http {

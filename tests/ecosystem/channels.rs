@@ -46,3 +46,22 @@ fn bytes_cross_a_socket_and_two_pipes_through_both_families_of_traits() {
         assert!(received == [7; 500_000]);
     });
 }
+
+#[test]
+fn a_task_that_polls_many_idle_streams_sleeps() {
+    let runtime = fixed(1);
+    let (peers, mut streams): (Vec<_>, Vec<_>) =
+        (0..300).map(|_| UnixStream::pair().unwrap()).unzip();
+    let reader = runtime.spawn_task(async move {
+        let mut bytes = [[0]; 300];
+        let reads = streams
+            .iter_mut()
+            .zip(&mut bytes)
+            .map(|(it, byte)| futures::AsyncReadExt::read(it, byte));
+        futures::future::select_all(reads).await.1
+    });
+    std::thread::sleep(std::time::Duration::from_millis(50));
+    wait(peers[127].write_async(b"x")).unwrap();
+    assert_eq!(wait(reader).unwrap(), 127);
+    assert!(runtime.metrics().workers()[0].turns < 10);
+}

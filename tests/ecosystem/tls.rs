@@ -14,7 +14,8 @@ fn a_blocking_client_talks_to_a_task_over_tls() {
     let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
     let mut roots = RootCertStore::empty();
     roots.add(identity.cert.der().clone()).unwrap();
-    // It lacks post-quantum ciphers, which a test does not miss, and builds far sooner than the default.
+    // It lacks post-quantum ciphers, which a test does not miss, and builds far sooner than the
+    // default.
     #[allow(deprecated)]
     let ring = Arc::new(rustls::crypto::ring::default_provider());
     let server = ServerConfig::builder_with_provider(Arc::clone(&ring));

@@ -45,3 +45,15 @@ fn a_unix_sender_waits_for_room_whether_or_not_it_is_connected() {
         });
     });
 }
+
+#[test]
+fn a_shutdown_ends_a_blocked_receive() {
+    fixed(1).run(|| {
+        let (socket, _peer) = UnixDatagram::pair().unwrap();
+        arachne::scope(|scope| {
+            scope.spawn(|| socket.shutdown(std::net::Shutdown::Read).unwrap());
+            assert_eq!(socket.recv(&mut [0]).unwrap(), 0);
+            assert!(socket.recv_from(&mut [0]).unwrap().1.is_unnamed());
+        });
+    });
+}

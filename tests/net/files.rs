@@ -27,9 +27,7 @@ fn files_work_in_both_forms_and_fail_as_std_does() {
         assert_eq!(wait(fs::read_async(&path)).unwrap_err().kind(), ErrorKind::NotFound);
     });
     assert_eq!(fs::read_to_string(&other).unwrap(), "warp Weft");
-    assert!(
-        wait(fs::read_async(&other)).unwrap_err().to_string().contains("needs an Arachne runtime")
-    );
+    assert_eq!(wait(fs::read_async(&other)).unwrap(), b"warp Weft");
 }
 
 #[test]

@@ -62,3 +62,13 @@ fn a_childs_pipes_and_its_end_block_only_the_thread() {
         assert_eq!(reader.join().unwrap().len(), 300_000);
     });
 }
+
+#[test]
+fn a_flood_of_one_signal_hides_no_other() {
+    child::isolated(&[], || {
+        let signals = Signals::new([Signal::User1, Signal::Terminate]).unwrap();
+        (0..5000).for_each(|_| raise(signal::SIGUSR1).unwrap());
+        raise(signal::SIGTERM).unwrap();
+        assert_eq!([(); 2].map(|()| signals.recv().unwrap()), [Signal::User1, Signal::Terminate]);
+    });
+}

@@ -28,6 +28,13 @@ impl fmt::Display for CoreId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Tenant(pub(crate) u64);
 
+impl Tenant {
+    /// A number that no other tenant of the program has had.
+    pub const fn number(self) -> u64 {
+        self.0
+    }
+}
+
 /// What a held core is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

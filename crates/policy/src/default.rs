@@ -28,6 +28,14 @@ impl DefaultPolicy {
         DefaultPolicy { estimator, ..DefaultPolicy::default() }
     }
 
+    /// Uses other thresholds from the next sample on.
+    ///
+    /// # Errors
+    /// If one is out of range. The old ones then stay.
+    pub fn set_estimator(&mut self, estimator: Estimator) -> Result<(), InvalidSetting> {
+        estimator.validate().map(|()| self.estimator = estimator)
+    }
+
     /// Continues from the plan of a policy that has failed.
     pub(crate) fn take_over(plan: &mut Plan) -> Box<dyn Policy> {
         let policy = DefaultPolicy { shared: plan.open_cores().len(), ..Self::default() };

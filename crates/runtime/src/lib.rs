@@ -62,6 +62,8 @@ pub mod signal;
 mod runtime;
 
 pub mod compat;
+#[doc(hidden)]
+pub mod internal;
 
 #[cfg(doctest)]
 mod bounds;

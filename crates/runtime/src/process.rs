@@ -1,8 +1,8 @@
 //! Child processes that may use all of this process's CPUs.
 //!
-//! A child inherits the affinity of the thread that starts it, which on a pinned worker is one CPU. So
-//! these start it from the blocking pool, where the fork also holds up no worker. Under an isolating
-//! arbiter, the child gets the shared CPUs.
+//! A child inherits the affinity of the thread that starts it, which on a pinned worker is one CPU.
+//! So these start it from the blocking pool, where the fork also holds up no worker. Under an
+//! isolating arbiter, the child gets the shared CPUs.
 //!
 //! [`Waitable`](crate::io::Waitable) makes a child's pipes block only the calling thread.
 //!

@@ -9,6 +9,7 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
+use std::collections::HashSet;
 use std::fmt;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
@@ -44,10 +45,12 @@ impl fmt::Display for Signal {
     }
 }
 
-/// Receives signals, from when it is made until it is dropped. Every `Signals` hears each of its own.
+/// Receives signals, from when it is made until it is dropped. Every `Signals` hears each of its
+/// own. Repeats of a signal that has not been received yet count as one.
 ///
 /// A handler that the program had set still runs. If there was none, a signal that no `Signals` is
-/// listening for ends the process again, so dropping this lets a second Ctrl-C cut a shutdown short.
+/// listening for ends the process again, so dropping this lets a second Ctrl-C cut a shutdown
+/// short.
 pub struct Signals {
     hooks: Vec<(Signal, Hook)>,
     arrivals: UnixStream,
@@ -56,6 +59,7 @@ pub struct Signals {
 impl Signals {
     /// Listens for these signals.
     pub fn new(signals: impl IntoIterator<Item = Signal>) -> io::Result<Signals> {
+        let signals: HashSet<Signal> = signals.into_iter().collect();
         let (arrivals, reports) = UnixStream::pair()?;
         let reports = Arc::new(reports.as_fd().try_clone_to_owned()?);
         let hook = |signal| Ok((signal, Hook::new(signal as i32, Arc::clone(&reports))?));
@@ -85,7 +89,8 @@ impl Signals {
     }
 
     fn identify(&self, [number]: [u8; 1]) -> io::Result<Signal> {
-        let signal = self.hooks.iter().map(|&(signal, _)| signal).find(|&it| it as u8 == number);
+        let hook = self.hooks.iter().find(|&&(signal, _)| signal as u8 == number);
+        let signal = hook.inspect(|(_, hook)| hook.acknowledge()).map(|&(signal, _)| signal);
         signal
             .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidInput, "no signal is listened for"))
     }

@@ -43,7 +43,8 @@ pub(super) fn close(stream: &impl Stream) -> Poll<io::Result<()>> {
     })
 }
 
-/// Implements a trait for writing, whose method to close is `$close`, on each stream and on references.
+/// Implements a trait for writing, whose method to close is `$close`, on each stream and on
+/// references.
 macro_rules! write_streams {
     ($trait:path, $close:ident, $more:tt) => {
         write_streams!($trait, $close, $more, TcpStream);

@@ -1,8 +1,8 @@
 //! Awaiting libraries that need tokio's reactor, such as reqwest and most database drivers.
 //!
-//! A [`bridge`]d future is polled where it is awaited, with a tokio runtime in context. That runtime,
-//! on a thread of its own, watches the future's sockets and timers and runs whatever it spawns. Each
-//! wait therefore costs one more wake-up than under tokio alone.
+//! A [`bridge`]d future is polled where it is awaited, with a tokio runtime in context. That
+//! runtime, on a thread of its own, watches the future's sockets and timers and runs whatever it
+//! spawns. Each wait therefore costs one more wake-up than under tokio alone.
 //!
 //! ```
 //! use std::time::Duration;
@@ -29,7 +29,8 @@ use crate::primitives::lock;
 /// As in a task, the future must not make blocking calls: tokio's context cannot survive a switch.
 ///
 /// # Panics
-/// If the kernel refuses that runtime its thread or descriptors. [`handle`] returns the error instead.
+/// If the kernel refuses that runtime its thread or descriptors. [`handle`] returns the error
+/// instead.
 #[track_caller]
 pub fn bridge<F: IntoFuture>(future: F) -> Bridged<F::IntoFuture> {
     match handle() {

@@ -64,6 +64,12 @@ pub(crate) fn count_call(limit: usize) -> bool {
     calls == 0
 }
 
+#[inline(always)]
+pub(crate) fn uncount_call() {
+    ThreadWord::Budget
+        .set(ThreadWord::Budget.get::<()>().map_addr(|calls| calls.saturating_sub(1)));
+}
+
 /// The calling thread, task or kernel thread. It is valid only within the call that asked for it.
 #[derive(Clone, Copy)]
 pub(crate) struct Current(Tagged, PhantomData<*const ()>);

@@ -53,6 +53,11 @@ impl ContextId {
         state.has(DONE) || state.generation() != self.generation
     }
 
+    #[inline(always)]
+    pub(crate) fn embedders_word(self) -> &'static std::sync::atomic::AtomicU64 {
+        &self.context.cold.embedder
+    }
+
     /// The worker that this thread is bound to, once it has blocked there.
     #[inline]
     pub(crate) fn signal_route(self) -> Option<Home> {

@@ -121,7 +121,7 @@ impl<T> Joiner<T> {
     /// # Safety
     /// `HANDLE` was just set, and the context's outcome will be a `T` (C4).
     #[inline(always)]
-    pub(super) unsafe fn new(context: &'static Context) -> Joiner<T> {
+    pub(crate) unsafe fn new(context: &'static Context) -> Joiner<T> {
         Joiner { context, outcome: PhantomData }
     }
 

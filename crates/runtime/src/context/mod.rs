@@ -75,6 +75,8 @@ struct Cold {
     stack_size: UnsafeCell<Option<StackSize>>,
     /// Where a kernel thread sleeps. Each wake-up changes it.
     futex: std::sync::atomic::AtomicU32,
+    /// The C library's. Nothing here reads it, or clears it between generations.
+    embedder: std::sync::atomic::AtomicU64,
 }
 
 #[cfg(not(all(test, loom)))]
@@ -96,6 +98,7 @@ impl Context {
                 locals: UnsafeCell::new(None),
                 stack_size: UnsafeCell::new(None),
                 futex: 0.into(),
+                embedder: 0.into(),
             },
         }
     }

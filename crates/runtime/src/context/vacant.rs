@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::job::{Entry, Payload};
 use super::state::{ABANDONED, EXTRAS, HANDLE};
-use super::{Context, Joiner, Runnable, Traits};
+use super::{Context, ContextId, Joiner, Runnable, Traits};
 use crate::stack::StackSize;
 use crate::sys::arch::prefetch_for_write;
 
@@ -33,6 +33,12 @@ impl Vacant {
             context.cold.name.with_mut(|name| unsafe { *name = None });
         }
         context.state.vacate(last).then_some(Vacant(context))
+    }
+
+    /// The id of the work that it will be given.
+    #[inline(always)]
+    pub(crate) fn next_id(&self) -> ContextId {
+        ContextId::of(self.0)
     }
 
     #[inline(always)]

@@ -126,7 +126,8 @@ impl Monitor {
         sleeps
     }
 
-    /// Serves a stuck worker's timers and descriptors, and moves its movable work, to a new core if need be.
+    /// Serves a stuck worker's timers and descriptors, and moves its movable work, to a new core if
+    /// need be.
     fn rescue(&self, stuck: &Role, now: Nanos) {
         let victim = &*stuck.worker;
         victim.hurry_upkeep();

@@ -1,5 +1,5 @@
-//! Drivers for waits that are made outside any worker. Each has a thread that starts on first use, and
-//! sleeps while there is nothing to do.
+//! Drivers for waits that are made outside any worker. Each has a thread that starts on first use,
+//! and sleeps while there is nothing to do.
 
 use std::io;
 use std::sync::{Arc, LazyLock, Mutex};

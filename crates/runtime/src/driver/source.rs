@@ -68,8 +68,8 @@ struct Watcher {
 }
 
 impl Source {
-    /// Ready if a call may succeed. Otherwise `waker` is woken at the next edge, by the reactor that
-    /// `nearest` gives.
+    /// Ready if a call may succeed. Otherwise `waker` is woken at the next edge, by the reactor
+    /// that `nearest` gives.
     pub(crate) fn poll_ready(
         self: &Arc<Self>,
         fd: BorrowedFd<'_>,
@@ -116,6 +116,13 @@ impl Source {
         let waiter = found.map(|at| side.waiters.swap_remove(at));
         side.note_waiters();
         drop((sides, waiter));
+    }
+
+    /// As an edge on both sides.
+    pub(crate) fn wake_waiters(&self) {
+        let mut wakers = Vec::new();
+        lock(&self.0).iter_mut().for_each(|side| side.set_ready(&mut wakers));
+        wake_all(&mut wakers);
     }
 
     /// Takes the descriptor out of every reactor, and wakes whoever still waits for it.

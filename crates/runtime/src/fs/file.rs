@@ -10,11 +10,11 @@ use std::sync::Arc;
 use crate::sched::wait::Blocker;
 use crate::thread::{offload, run_blocking_as};
 
-/// An open file, whose calls go to the blocking pool. Wrap it in a `BufReader` or `BufWriter` for small
-/// reads and writes.
+/// An open file, whose calls go to the blocking pool. Wrap it in a `BufReader` or `BufWriter` for
+/// small reads and writes.
 ///
-/// The futures own their buffers, because the call goes on if one is dropped. Those that read name an
-/// offset, so that none can move the cursor past bytes that nobody receives.
+/// The futures own their buffers, because the call goes on if one is dropped. Those that read name
+/// an offset, so that none can move the cursor past bytes that nobody receives.
 #[derive(Debug)]
 pub struct File(Arc<std::fs::File>);
 

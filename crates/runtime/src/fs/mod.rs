@@ -1,8 +1,9 @@
 //! Files, by way of the blocking pool.
 //!
-//! The kernel cannot poll a file, so each call here is made on an OS thread while the caller's worker
-//! runs other work. That adds two wake-ups, some 15 µs. For several calls in a row, pass a closure that
-//! uses `std::fs` to [`run_blocking`](crate::run_blocking) or [`spawn_blocking`](crate::spawn_blocking).
+//! The kernel cannot poll a file, so each call here is made on an OS thread while the caller's
+//! worker runs other work. That adds two wake-ups, some 15 µs. For several calls in a row, pass a
+//! closure that uses `std::fs` to [`run_blocking`](crate::run_blocking) or
+//! [`spawn_blocking`](crate::spawn_blocking).
 //!
 //! A future that is dropped does not stop its call.
 //!

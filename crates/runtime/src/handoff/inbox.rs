@@ -49,7 +49,8 @@ impl Inbox {
         self.take_all_pausing(taken, || {});
     }
 
-    /// As [`take_all`](Self::take_all). Each entry is a cache miss, so it calls `pause` now and then.
+    /// As [`take_all`](Self::take_all). Each entry is a cache miss, so it calls `pause` now and
+    /// then.
     #[inline]
     pub(crate) fn take_all_pausing(&self, taken: &mut Vec<Runnable>, pause: impl FnMut()) {
         let empty = |top: *mut Context| (top.addr() > CLOSED.addr()).then_some(ptr::null_mut());

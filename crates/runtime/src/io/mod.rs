@@ -1,5 +1,5 @@
-//! Waiting for any descriptor that the kernel can poll: a pipe, an eventfd, a terminal, or the socket
-//! inside some other library's type.
+//! Waiting for any descriptor that the kernel can poll: a pipe, an eventfd, a terminal, or the
+//! socket inside some other library's type.
 
 #[macro_use]
 mod macros;

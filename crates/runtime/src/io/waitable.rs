@@ -62,6 +62,11 @@ impl<T: AsFd> Waitable<T> {
         self.watched.get()
     }
 
+    /// Has every waiter make its call again, for instance to notice a flag.
+    pub fn wake_waiters(&self) {
+        self.watched.wake_waiters();
+    }
+
     /// What it wraps, with the flags that that came with.
     ///
     /// # Errors

@@ -1,4 +1,5 @@
-//! The one loop behind all I/O: make a call that cannot block, and wait for an edge if it would have.
+//! The one loop behind all I/O: make a call that cannot block, and wait for an edge if it would
+//! have.
 
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
@@ -6,6 +7,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
+use crate::context::current;
 use crate::driver::{Direction, Place, Source};
 use crate::sched::budget;
 use crate::sched::wait::{Blocker, nearer_reactor};
@@ -48,6 +50,10 @@ impl<T: AsFd> Watched<T> {
 
     pub(crate) fn into_inner(mut self) -> T {
         self.retire().expect("it is taken apart once")
+    }
+
+    pub(crate) fn wake_waiters(&self) {
+        self.source.wake_waiters();
     }
 
     fn retire(&mut self) -> Option<T> {
@@ -93,7 +99,13 @@ impl<T: AsFd> Watched<T> {
         mut call: impl Call<T, R>,
     ) -> Poll<io::Result<R>> {
         ready!(std::pin::pin!(budget::pay()).poll(cx));
-        self.attempt(direction, &mut Place::Shared, cx.waker(), &mut call)
+        let polled = self.attempt(direction, &mut Place::Shared, cx.waker(), &mut call);
+        if polled.is_pending() {
+            // Or a task that polls many idle streams would spend its budget, and so wake, in every
+            // turn.
+            current::uncount_call();
+        }
+        polled
     }
 
     #[inline]

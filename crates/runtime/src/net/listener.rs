@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 /// With no descriptor to spare, `accept` fails at once and the connection stays queued, so a loop
-/// that logs the error and carries on would spin. After one such failure, the next call pauses first.
+/// that logs the error and carries on would spin. After one such failure, the next call pauses
+/// first.
 #[derive(Default)]
 pub(super) struct Pace {
     is_short: AtomicBool,
@@ -32,8 +33,8 @@ macro_rules! listener {
             /// Blocks until a client connects.
             ///
             /// # Errors
-            /// As std's. If the process has run out of descriptors, the client stays queued, and the
-            /// next call waits 10 ms before it tries again.
+            /// As std's. If the process has run out of descriptors, the client stays queued, and
+            /// the next call waits 10 ms before it tries again.
             #[track_caller]
             pub fn accept(&self) -> io::Result<($stream, $address)> {
                 if let Some(pause) = self.1.pause().filter(|_| !self.0.is_nonblocking()) {
@@ -50,8 +51,8 @@ macro_rules! listener {
                 self.1.record(self.0.watched.future(Direction::Read, $accept).await)
             }
 
-            /// Makes a blocking [`accept`](Self::accept) fail with `WouldBlock` after `timeout`, which
-            /// must not be zero.
+            /// Makes a blocking [`accept`](Self::accept) fail with `WouldBlock` after `timeout`,
+            /// which must not be zero.
             pub fn set_accept_timeout(
                 &self,
                 timeout: Option<std::time::Duration>,

@@ -1,7 +1,7 @@
 //! TCP, UDP and Unix sockets that block only the calling thread.
 //!
-//! They follow `std::net` and `std::os::unix::net`, and each call that may block also has an `_async`
-//! form. They work in threads, tasks and plain OS threads, in any runtime or in none.
+//! They follow `std::net` and `std::os::unix::net`, and each call that may block also has an
+//! `_async` form. They work in threads, tasks and plain OS threads, in any runtime or in none.
 //!
 //! ```
 //! use std::io::{Read, Write};

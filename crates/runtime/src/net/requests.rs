@@ -12,11 +12,12 @@ use crate::{Error, task, time};
 
 const BUFFER: usize = 8 << 10;
 
-/// Serves a connection by calling `handler`, in a new thread, whenever a request has begun to arrive.
+/// Serves a connection by calling `handler`, in a new thread, whenever a request has begun to
+/// arrive.
 ///
-/// The handler reads one request, blocking for the rest of it if need be, and writes the reply. Calls
-/// for one connection come one at a time, so what the closure captures is that connection's state.
-/// Between them, the connection has no stack and no buffer.
+/// The handler reads one request, blocking for the rest of it if need be, and writes the reply.
+/// Calls for one connection come one at a time, so what the closure captures is that connection's
+/// state. Between them, the connection has no stack and no buffer.
 ///
 /// It ends when the peer closes, or the handler breaks, fails or panics. If the stream has a read
 /// timeout, it also ends, with `TimedOut`, after that long without a request. The handle gives the
@@ -93,8 +94,8 @@ impl<S: Stream> Connection<S> {
         &self.stream
     }
 
-    /// What has arrived and not been consumed. A handler may go on to the next request while there is
-    /// any, which sends the replies together.
+    /// What has arrived and not been consumed. A handler may go on to the next request while there
+    /// is any, which sends the replies together.
     pub fn buffer(&self) -> &[u8] {
         &self.input[self.read..]
     }

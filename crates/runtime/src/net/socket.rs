@@ -1,4 +1,5 @@
-//! What every kind of socket has: a std socket that does not block, its readiness, and its timeouts.
+//! What every kind of socket has: a std socket that does not block, its readiness, and its
+//! timeouts.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};

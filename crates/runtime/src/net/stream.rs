@@ -116,8 +116,8 @@ macro_rules! stream {
                 Ok(())
             }
 
-            /// [`Read::read_to_end`](io::Read::read_to_end) as a future. If it is dropped, what it has
-            /// read is in `bytes`.
+            /// [`Read::read_to_end`](io::Read::read_to_end) as a future. If it is dropped, what it
+            /// has read is in `bytes`.
             pub async fn read_to_end_async(&self, bytes: &mut Vec<u8>) -> io::Result<usize> {
                 let before = bytes.len();
                 loop {

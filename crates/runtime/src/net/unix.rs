@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{self, SocketAddr, UnixDatagram as Datagram};
@@ -16,6 +17,7 @@ use super::stream::calls;
 use crate::driver::Direction;
 use crate::io::Progress;
 use crate::sched::wait::Blocker;
+use crate::sys::poller;
 use crate::thread::wait_as;
 use crate::time;
 
@@ -163,10 +165,11 @@ impl UnixDatagram {
         /// Sends a datagram to the connected peer.
         Write fn send, send_async(bytes: &[u8]) -> usize = call!(|it: Datagram| it.send(bytes));
         /// Receives a datagram. What does not fit is discarded.
-        Read fn recv, recv_async(buffer: &mut [u8]) -> usize = call!(|it: Datagram| it.recv(buffer));
+        Read fn recv, recv_async(buffer: &mut [u8]) -> usize =
+            call!(|it: Datagram| or_ended(it, || it.recv(buffer), || Ok(0)));
         /// As [`recv`](Self::recv), with the sender's address.
         Read fn recv_from, recv_from_async(buffer: &mut [u8]) -> (usize, SocketAddr) =
-            call!(|it: Datagram| it.recv_from(buffer));
+            call!(|it: Datagram| or_ended(it, || it.recv_from(buffer), || Ok((0, SocketAddr::from_pathname("")?))));
     }
 
     as_in_std! { std::os::unix::net::UnixDatagram:
@@ -175,5 +178,21 @@ impl UnixDatagram {
         fn local_addr() -> SocketAddr;
         fn peer_addr() -> SocketAddr;
         fn shutdown(how: std::net::Shutdown) -> ();
+    }
+}
+
+/// After `shutdown(Read)`, the kernel gives a call that may block an empty result, but fails one
+/// that may not.
+fn or_ended<R>(
+    socket: &Datagram,
+    mut receive: impl FnMut() -> io::Result<R>,
+    empty: impl FnOnce() -> io::Result<R>,
+) -> io::Result<R> {
+    let would_block = |error: &io::Error| error.kind() == ErrorKind::WouldBlock;
+    match receive() {
+        Err(error) if would_block(&error) && poller::has_hung_up(socket.as_fd())? => {
+            receive().or_else(|error| if would_block(&error) { empty() } else { Err(error) })
+        }
+        received => received,
     }
 }

@@ -139,8 +139,7 @@ impl RuntimeBuilder {
         let min = Given::from("min_cores", self.min_cores, "ARACHNE_MIN_CORES")?;
         let max = Given::from("max_cores", self.max_cores, "ARACHNE_MAX_CORES")?;
         let stack_size = self.stack_bytes.map_or(Ok(StackSize::DEFAULT), checked_stack_size)?;
-        let blocking_threads = self.max_blocking_threads.unwrap_or(512);
-        if blocking_threads == 0 {
+        if self.max_blocking_threads == Some(0) {
             return Err(
                 InvalidSetting::new("max_blocking_threads", 0, "it must be at least 1").into()
             );
@@ -164,7 +163,6 @@ impl RuntimeBuilder {
         let policy = self.policy.unwrap_or_else(|| Box::new(DefaultPolicy::default()));
         let planner = Planner::start(policy, min, max)?;
 
-        let keep_alive = self.blocking_keep_alive.unwrap_or(Duration::from_secs(2));
         let has_hypertwins = affinity::has_hypertwins();
         let tuning = Tuning {
             stack_size,
@@ -174,7 +172,11 @@ impl RuntimeBuilder {
         };
         let scheduler = Scheduler::new(
             tuning,
-            BlockingPool::new(blocking_threads, keep_alive, Arc::clone(&cpus)),
+            BlockingPool::new(
+                self.max_blocking_threads,
+                self.blocking_keep_alive,
+                Arc::clone(&cpus),
+            ),
         );
         let controller = Controller::new(&scheduler, planner, source);
 

@@ -14,7 +14,7 @@ use crate::{Builder, Error, Full, JoinHandle, task, thread};
 /// It does not keep the runtime running. After shutdown, what is spawned is cancelled at once.
 #[derive(Clone)]
 pub struct Handle {
-    pub(super) scheduler: Arc<Scheduler>,
+    pub(crate) scheduler: Arc<Scheduler>,
 }
 
 impl Handle {

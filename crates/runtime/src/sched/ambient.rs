@@ -20,7 +20,8 @@ fn with_entered<R>(access: impl FnOnce(&Cell<Option<Arc<Scheduler>>>) -> R) -> R
     current::get().with_local(ptr::from_ref(&ENTERED).addr(), Cell::default, access)
 }
 
-/// How many calls to [`enter`] are in progress on workers. While none is, a spawn there need not look.
+/// How many calls to [`enter`] are in progress on workers. While none is, a spawn there need not
+/// look.
 static ENTERED_ON_WORKERS: CachePadded<AtomicUsize> = CachePadded::new(AtomicUsize::new(0));
 
 /// Makes `scheduler` the caller's runtime during `body`.
@@ -77,6 +78,11 @@ pub(crate) fn shared_cpus() -> io::Result<Arc<SharedCpus>> {
         Some(scheduler) => Ok(Arc::clone(&scheduler.tuning.cpus)),
         None => Ok(Arc::new(SharedCpus::new(CpuMask::of_current_thread()?))),
     }
+}
+
+#[inline]
+pub(crate) fn worker_number() -> Option<usize> {
+    with_local(|local| local.map(|local| local.worker.number))
 }
 
 /// The core that the caller's worker holds.

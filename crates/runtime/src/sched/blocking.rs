@@ -30,10 +30,12 @@ struct State {
 
 impl BlockingPool {
     pub(crate) fn new(
-        max_threads: usize,
-        keep_alive: Duration,
+        max_threads: Option<usize>,
+        keep_alive: Option<Duration>,
         cpus: Arc<SharedCpus>,
     ) -> Arc<BlockingPool> {
+        let (max_threads, keep_alive) =
+            (max_threads.unwrap_or(512), keep_alive.unwrap_or(Duration::from_secs(2)));
         let (state, work_arrived) = Default::default();
         Arc::new(BlockingPool { state, work_arrived, max_threads, keep_alive, cpus })
     }

@@ -38,6 +38,14 @@ pub(crate) enum Refusal {
     Error(Error),
 }
 
+impl Refusal {
+    /// For a spawn that did not ask for back-pressure.
+    pub(crate) fn into_error(self) -> Error {
+        let Refusal::Error(error) = self else { unreachable!("no core is full for this spawn") };
+        error
+    }
+}
+
 impl From<Error> for Refusal {
     fn from(error: Error) -> Refusal {
         Refusal::Error(error)
@@ -72,8 +80,8 @@ pub(crate) const fn is_bulky<W>() -> bool {
     size_of::<W>() > 256
 }
 
-/// Spawns `work`, which `fill` moves into its berth, or hands it back untouched. `runtime` is `None`
-/// for the caller's own.
+/// Spawns `work`, which `fill` moves into its berth, or hands it back untouched. `runtime` is
+/// `None` for the caller's own.
 ///
 /// The common case, in which a worker spawns on its own runtime and nothing is amiss, is inlined
 /// whole. The caller's wish is usually constant, and most of the tests fold away.

@@ -165,7 +165,8 @@ impl Blocker {
 }
 
 /// Makes `timer` wake `waker` at `deadline`. A new one is set on the caller's worker, which drives
-/// it with a core or without. A worker that stops fires its timers early, so that they come here again.
+/// it with a core or without. A worker that stops fires its timers early, so that they come here
+/// again.
 #[inline]
 pub(crate) fn keep_timer(timer: &mut Option<Timer>, deadline: Nanos, waker: &Waker) {
     if timer.as_ref().is_some_and(|timer| timer.redirect(waker)) {

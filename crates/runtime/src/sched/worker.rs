@@ -17,6 +17,8 @@ use crate::sys::clock::{MICROSECOND, Nanos};
 pub(super) const LONG_JOB: Nanos = 10 * MICROSECOND;
 
 pub(crate) struct Worker {
+    /// Its place among its runtime's workers, oldest first.
+    pub(crate) number: usize,
     pub(crate) mailbox: &'static Mailbox,
     pub(crate) timers: Arc<Timers>,
     pub(crate) reactor: Arc<Reactor>,
@@ -139,11 +141,13 @@ pub(crate) struct Counters {
 
 impl Worker {
     pub(super) fn new(
+        number: usize,
         mailbox: &'static Mailbox,
         reactor: Arc<Reactor>,
         stealable: [Arc<StealQueue>; 2],
     ) -> Worker {
         Worker {
+            number,
             mailbox,
             timers: Timers::new(),
             reactor,

@@ -85,7 +85,7 @@ fn report(header: &Header) {
     let _ = writeln!(
         message,
         "\narachne: thread '{:.80}' overflowed its {} KiB stack; raise stack_size on \
-         arachne::Builder or Runtime::builder()",
+         arachne::Builder or Runtime::builder(), or in C, --stackSize",
         header.name.as_deref().map_or("<unnamed>", String::as_str),
         header.size.bytes() >> 10,
     );

@@ -5,8 +5,8 @@
 //! dropping a waiting future loses no permit, message or notification.
 //!
 //! An unlock, a notify, a `try_` call, an unbounded send and a drop never switch threads. The calls
-//! that may wait also yield now and then when they need not, so that a loop whose lock or channel is
-//! always ready still lets its neighbours run.
+//! that may wait also yield now and then when they need not, so that a loop whose lock or channel
+//! is always ready still lets its neighbours run.
 //!
 //! ```
 //! use arachne::sync::Mutex;

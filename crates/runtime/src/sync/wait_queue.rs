@@ -83,6 +83,14 @@ impl<T> LazyQueue<T> {
     }
 }
 
+/// C may destroy a mutex once it is free, while its last holder still has the queue locked.
+#[cfg(not(all(test, loom)))]
+impl<T> Drop for LazyQueue<T> {
+    fn drop(&mut self) {
+        drop(self.0.get().map(WaitQueue::lock));
+    }
+}
+
 /// The locked queue.
 pub(super) struct Waiters<'a, T, S> {
     list: ModelledMutexGuard<'a, List<T, S>>,

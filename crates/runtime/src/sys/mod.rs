@@ -4,8 +4,8 @@
 //! **K1.** A system call receives only pointers to live values of the type and size that its
 //! manual page asks for, and the kernel keeps none of them after it returns.
 //!
-//! **K2.** A receive that returns `n` has initialised the first `n` bytes of its buffer, and makes no
-//! byte uninitialised.
+//! **K2.** A receive that returns `n` has initialised the first `n` bytes of its buffer, and makes
+//! no byte uninitialised.
 //!
 //! **K3.** A signal handler does only what is async-signal-safe, and cannot panic.
 

@@ -197,7 +197,12 @@ pub(crate) fn sharpen_timeouts() {
 
 /// Whether a call in this direction would return at once, with data, an end or an error.
 pub(crate) fn is_ready_now(fd: BorrowedFd<'_>, interest: Interest) -> io::Result<bool> {
-    let flags = PollFlags::from_bits_truncate(interest.event(0).events().bits() as _);
+    let flags = PollFlags::from_bits_retain(interest.event(0).events().bits() as _);
+    Ok(nix::poll::poll(&mut [PollFd::new(fd, flags)], 0u8)? > 0)
+}
+
+pub(crate) fn has_hung_up(fd: BorrowedFd<'_>) -> io::Result<bool> {
+    let flags = PollFlags::from_bits_retain(libc::POLLRDHUP);
     Ok(nix::poll::poll(&mut [PollFd::new(fd, flags)], 0u8)? > 0)
 }
 

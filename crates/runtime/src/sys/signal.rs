@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::{mem, ptr};
 
@@ -21,6 +21,8 @@ static HAS_BEEN_HOOKED: Mutex<[bool; SIGNALS]> = Mutex::new([false; SIGNALS]);
 pub(crate) struct Hook {
     signal: c_int,
     id: SigId,
+    /// Arrivals count as one until they are acknowledged, so that no signal can crowd out another.
+    is_pending: Arc<AtomicBool>,
 }
 
 impl Hook {
@@ -29,23 +31,33 @@ impl Hook {
         let mut hooked = lock(&HAS_BEEN_HOOKED);
         let is_first = !mem::replace(&mut hooked[signal as usize], true);
         let is_fatal = is_first && has_default_action(signal);
-        // If the socket is full, plenty of reports are waiting already.
-        let report = move || drop(socket::send(socket.as_fd(), &[signal as u8]));
+        let is_pending = Arc::new(AtomicBool::new(false));
+        let pending = Arc::clone(&is_pending);
+        let report = move || {
+            if !pending.swap(true, SeqCst) {
+                let _ = socket::send(socket.as_fd(), &[signal as u8]);
+            }
+        };
         // SAFETY: K3; the action makes one `send`, and the registry keeps `errno`.
         let id = unsafe { register(signal, report) }?;
         LISTENERS[signal as usize].fetch_add(1, SeqCst);
-        let hook = Hook { signal, id };
+        let hook = Hook { signal, id, is_pending };
         if is_fatal {
             keep_default_action(signal)?;
         }
         Ok(hook)
     }
+
+    pub(crate) fn acknowledge(&self) {
+        self.is_pending.store(false, SeqCst);
+    }
 }
 
 impl Drop for Hook {
     fn drop(&mut self) {
-        LISTENERS[self.signal as usize].fetch_sub(1, SeqCst);
+        // This waits for a handler in progress, which must not go on to find its signal unheard.
         unregister(self.id);
+        LISTENERS[self.signal as usize].fetch_sub(1, SeqCst);
     }
 }
 

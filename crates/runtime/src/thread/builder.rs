@@ -6,7 +6,7 @@ use arachne_policy::{Class, InvalidSetting};
 
 use super::{Claim, JoinHandle};
 use crate::Error;
-use crate::context::{Joiner, MayMove, Runnable, ThreadOptions};
+use crate::context::{ContextId, Joiner, MayMove, Runnable, ThreadOptions};
 use crate::sched::Scheduler;
 use crate::sched::spawn::{self, Berth, FailOn, Lease, Refusal, Wish};
 use crate::stack::StackSize;
@@ -105,30 +105,38 @@ impl Builder {
         F: FnOnce() -> T + Send + 'static,
         T: Send + 'static,
     {
-        if const { spawn::is_bulky::<F>() } {
-            self.launch_owned(runtime, Box::new(f))
+        let spawned = if const { spawn::is_bulky::<F>() } {
+            self.launch_owned(runtime, FailOn::Trouble, Box::new(f), |_| ())
         } else {
-            self.launch_owned(runtime, f)
-        }
+            self.launch_owned(runtime, FailOn::Trouble, f, |_| ())
+        };
+        spawned.map_err(Refusal::into_error)
     }
 
+    /// `announce` is given the thread's id before the thread can start. It must not be user code.
     #[inline(always)]
-    fn launch_owned<F, T>(
+    pub(crate) fn launch_owned<F, T>(
         self,
         runtime: Option<&Arc<Scheduler>>,
+        fail_on: FailOn,
         f: F,
-    ) -> Result<JoinHandle<T>, Error>
+        announce: impl FnOnce(ContextId),
+    ) -> Result<JoinHandle<T>, Refusal>
     where
         F: FnOnce() -> T + Send + 'static,
         T: Send + 'static,
     {
         let joiner = self.launch(
             runtime,
+            fail_on,
             f,
             #[inline(always)]
-            |f, Berth { vacant, traits, lease }, options| match lease {
-                None => vacant.thread(traits, options, f),
-                Some(lease) => vacant.thread(traits, options, holding(lease, f)),
+            |f, Berth { vacant, traits, lease }, options| {
+                announce(vacant.next_id());
+                match lease {
+                    None => vacant.thread(traits, options, f),
+                    Some(lease) => vacant.thread(traits, options, holding(lease, f)),
+                }
             },
         );
         Ok(JoinHandle(Claim::new(joiner?)))
@@ -138,12 +146,14 @@ impl Builder {
     pub(super) fn launch<F, T>(
         self,
         runtime: Option<&Arc<Scheduler>>,
+        fail_on: FailOn,
         f: F,
         fill: impl FnOnce(F, Berth, ThreadOptions) -> (Runnable, Joiner<T>),
-    ) -> Result<Joiner<T>, Error> {
-        let stack_size = self.stack_bytes.map(checked_stack_size).transpose()?;
+    ) -> Result<Joiner<T>, Refusal> {
+        let stack_size =
+            self.stack_bytes.map(checked_stack_size).transpose().map_err(Error::from)?;
         let options = ThreadOptions { name: self.name, stack_size, movable: self.movable };
-        let wish = Wish { class: self.class, core: self.core, fail_on: FailOn::Trouble };
+        let wish = Wish { class: self.class, core: self.core, fail_on };
         let spawned = spawn::spawn(
             runtime,
             wish,
@@ -151,11 +161,7 @@ impl Builder {
             #[inline(always)]
             |f, berth| fill(f, berth, options),
         );
-        match spawned {
-            Ok(joiner) => Ok(joiner),
-            Err((Refusal::Error(error), _)) => Err(error),
-            Err((Refusal::Full, _)) => unreachable!("a builder does not ask for back-pressure"),
-        }
+        spawned.map_err(|(refusal, _)| refusal)
     }
 }
 

@@ -74,7 +74,7 @@ pub(super) fn into_result<T>(outcome: Outcome<T>) -> thread::Result<T> {
 /// The right to a thread's result. Dropping it detaches the thread.
 ///
 /// It is also a future, which is how a task waits for a thread.
-pub struct JoinHandle<T>(pub(super) Claim<T>);
+pub struct JoinHandle<T>(pub(crate) Claim<T>);
 
 impl<T> JoinHandle<T> {
     /// Blocks until the thread has ended, and returns its result.

@@ -1,6 +1,6 @@
 //! Calls that block in the kernel, made on OS threads outside the workers.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::{io, panic};
 
 use arachne_policy::Class;
@@ -9,7 +9,7 @@ use super::{Claim, JoinHandle, scope};
 use crate::Error;
 use crate::context::{self, ThreadOptions, Traits};
 use crate::sched::wait::Blocker;
-use crate::sched::{Scheduler, ambient, spawn};
+use crate::sched::{BlockingPool, Scheduler, ambient, spawn};
 
 /// Runs `f` on an OS thread outside the workers, where it may block in the kernel.
 ///
@@ -34,15 +34,21 @@ where
     T: Send + 'static,
 {
     let pool = Arc::clone(&scheduler.blocking);
-    let job = move || ambient::enter(&scheduler, f);
+    submit(&pool, move || ambient::enter(&scheduler, f))
+}
+
+fn submit<T: Send + 'static>(
+    pool: &Arc<BlockingPool>,
+    job: impl FnOnce() -> T + Send + 'static,
+) -> JoinHandle<T> {
     let (runnable, joiner) =
         context::take_vacant().thread(Traits::of(Class::NORMAL), ThreadOptions::default(), job);
     pool.submit(runnable);
     JoinHandle(Claim::new(joiner))
 }
 
-/// As [`spawn_blocking`] and a join, for a closure that may borrow. A caller that is on no worker, or
-/// whose runtime is shutting down, runs it in place.
+/// As [`spawn_blocking`] and a join, for a closure that may borrow. A caller that is on no worker,
+/// or whose runtime is shutting down, runs it in place.
 ///
 /// ```
 /// let mut text = String::new();
@@ -69,11 +75,17 @@ pub(crate) fn run_blocking_as<T: Send>(blocker: Blocker, f: impl FnOnce() -> T +
 pub(crate) async fn offload<T: Send + 'static>(
     call: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
-    let scheduler = ambient::scheduler().ok_or_else(|| io::Error::other(Error::NoRuntime))?;
-    spawn_blocking_on(scheduler, call).await.unwrap_or_else(|cause| {
-        match cause.downcast::<Error>() {
-            Ok(error) => Err(io::Error::other(*error)),
-            Err(payload) => panic::resume_unwind(payload),
+    /// For futures that are polled outside any runtime.
+    static SHARED: OnceLock<Arc<BlockingPool>> = OnceLock::new();
+    let job = match ambient::scheduler() {
+        Some(scheduler) => spawn_blocking_on(scheduler, call),
+        None => {
+            let cpus = ambient::shared_cpus()?;
+            submit(SHARED.get_or_init(|| BlockingPool::new(None, None, cpus)), call)
         }
+    };
+    job.await.unwrap_or_else(|cause| match cause.downcast::<Error>() {
+        Ok(error) => Err(io::Error::other(*error)),
+        Err(payload) => panic::resume_unwind(payload),
     })
 }

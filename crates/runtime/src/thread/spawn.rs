@@ -122,8 +122,8 @@ impl<F> fmt::Display for Full<F> {
 
 impl<F> std::error::Error for Full<F> {}
 
-/// Starts a plain OS thread that may run on all of the process's CPUs, or under an isolating arbiter,
-/// on all the shared ones.
+/// Starts a plain OS thread that may run on all of the process's CPUs, or under an isolating
+/// arbiter, on all the shared ones.
 ///
 /// One started with `std::thread::spawn` inherits its parent's affinity, which on a pinned worker
 /// is a single CPU.

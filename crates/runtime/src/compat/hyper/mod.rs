@@ -1,7 +1,7 @@
 //! hyper on Arachne, and with it axum, tonic and other tower services.
 //!
-//! [`serve`] is the one call that most servers need. For anything else, hand hyper's own builders an
-//! [`Executor`], a [`Timer`] and a stream from [`net`](crate::net).
+//! [`serve`] is the one call that most servers need. For anything else, hand hyper's own builders
+//! an [`Executor`], a [`Timer`] and a stream from [`net`](crate::net).
 
 mod notice;
 mod serve;

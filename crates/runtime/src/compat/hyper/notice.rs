@@ -33,8 +33,8 @@ impl Drop for Notice {
     }
 }
 
-/// A future for a task, whose waker never changes. Every poll of a connection polls this too, so only
-/// the first takes the lock that all share.
+/// A future for a task, whose waker never changes. Every poll of a connection polls this too, so
+/// only the first takes the lock that all share.
 pub(super) struct Listener {
     board: Arc<Board>,
     key: Option<usize>,

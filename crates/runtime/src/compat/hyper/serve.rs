@@ -23,8 +23,9 @@ use crate::{task, time};
 
 type AnyError = Box<dyn Error + Send + Sync>;
 
-/// hyper's own limit for a request's head begins only once it knows the protocol.
-const FIRST_BYTE_WITHIN: Duration = Duration::from_secs(30);
+/// After this long, a peer that has sent nothing is dropped and an HTTP/2 one is pinged. hyper's
+/// own limit covers only the head of an HTTP/1 request.
+const SILENCE: Duration = Duration::from_secs(30);
 
 /// Serves an axum `Router`, or any tower service, over HTTP/1.1 and HTTP/2, with a task for each
 /// connection and `TCP_NODELAY` set.
@@ -43,8 +44,8 @@ const FIRST_BYTE_WITHIN: Duration = Duration::from_secs(30);
 /// ```
 ///
 /// # Errors
-/// If the listener itself is unusable. Trouble with one connection, or a lack of descriptors, is only
-/// logged.
+/// If the listener itself is unusable. Trouble with one connection, or a lack of descriptors, is
+/// only logged.
 ///
 /// # Panics
 /// Outside a runtime.
@@ -112,13 +113,18 @@ where
 {
     stream.set_nodelay(true)?;
     let mut closing = pin!(closing);
-    match unless(closing.as_mut(), time::timeout(FIRST_BYTE_WITHIN, stream.readable_async())).await
-    {
+    match unless(closing.as_mut(), time::timeout(SILENCE, stream.readable_async())).await {
         Some(readable) => readable??,
         None => return Ok(()),
     }
     let mut builder = auto::Builder::new(Executor::current());
-    builder.http1().timer(Timer).http2().timer(Timer).enable_connect_protocol();
+    builder
+        .http1()
+        .timer(Timer)
+        .http2()
+        .timer(Timer)
+        .enable_connect_protocol()
+        .keep_alive_interval(SILENCE);
     let service = TowerToHyperService::new(service);
     let mut connection = pin!(builder.serve_connection_with_upgrades(stream, service));
     if let Some(ended) = unless(closing, connection.as_mut()).await {

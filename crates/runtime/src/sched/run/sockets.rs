@@ -1,13 +1,15 @@
 //! When a worker asks the kernel about its descriptors.
 //!
-//! An empty poll costs as much as several spawns, and a hand-off that arrives during one waits for its
-//! end. So a worker polls only while a descriptor is awaited, and rarely unless events have been coming.
+//! An empty poll costs as much as several spawns, and a hand-off that arrives during one waits for
+//! its end. So a worker polls only while a descriptor is awaited, and rarely unless events have
+//! been coming.
 
 use super::Loop;
 use crate::driver::Harvest;
 use crate::sys::clock::{MICROSECOND, Nanos};
 
-/// New events join the back of the run queue, so a busy worker gains little by hearing of them sooner.
+/// New events join the back of the run queue, so a busy worker gains little by hearing of them
+/// sooner.
 const WHILE_BUSY: Nanos = 50 * MICROSECOND;
 const WHILE_SPINNING: Nanos = 10 * MICROSECOND;
 /// For this long after an event, a spinning worker does nothing but poll.

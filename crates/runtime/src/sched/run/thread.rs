@@ -45,6 +45,7 @@ pub(crate) fn start_worker(scheduler: &Arc<Scheduler>, number: usize) -> io::Res
     let mailbox = Mailbox::acquire(Arc::clone(&poller))?;
     let queues = [RunQueue::new(), RunQueue::new()];
     let worker = Arc::new(Worker::new(
+        number,
         mailbox,
         Reactor::new(Arc::clone(&poller)),
         queues.each_ref().map(RunQueue::stealable),

@@ -1,8 +1,8 @@
 //! Waiting in turn for a lock-free structure to allow something.
 //!
-//! Only the first waiter tries, and it keeps its place until it succeeds, so nobody overtakes it and
-//! a waiter that is dropped has taken nothing. The waiter sets `ASLEEP`, fences and tries; the other
-//! side makes its change, fences and reads `ASLEEP`. One of them must see the other's write.
+//! Only the first waiter tries, and it keeps its place until it succeeds, so nobody overtakes it
+//! and a waiter that is dropped has taken nothing. The waiter sets `ASLEEP`, fences and tries; the
+//! other side makes its change, fences and reads `ASLEEP`. One of them must see the other's write.
 
 use std::task::{Poll, Waker};
 

@@ -1,0 +1,143 @@
+//! The arbiter's client, for programs that manage their own pthreads.
+
+use std::ffi::{CStr, OsStr, c_char, c_int, c_uint};
+use std::os::unix::ffi::OsStrExt;
+use std::ptr::{self, NonNull};
+
+use ::arachne_arbiter::{Client, Core, CoreThread, Error, Options, Priority};
+
+use crate::boundary::{Errno, INVALID, or_else, quietly, status};
+use crate::{clock, log};
+
+/// Accept no core whose hypertwin another program has.
+pub const ARACHNE_ARBITER_NO_SHARED_HYPERTWINS: c_uint = 1;
+/// Accept cores from only one NUMA node at a time.
+pub const ARACHNE_ARBITER_ONE_NUMA_NODE: c_uint = 2;
+
+/// A connection to the arbiter, for a program that manages its own pthreads. It needs no
+/// arachne_init(), and any thread may use it.
+pub struct arachne_arbiter(Client);
+
+/// A pthread that can be granted a core. Only that pthread may use it.
+pub struct arachne_arbiter_thread {
+    /// It borrows `thread`, and so is dropped first.
+    core: Option<Core<'static>>,
+    /// A leaked box.
+    thread: NonNull<CoreThread>,
+}
+
+impl Drop for arachne_arbiter_thread {
+    fn drop(&mut self) {
+        self.core = None;
+        // SAFETY: F3; nothing borrows it now.
+        drop(unsafe { Box::from_raw(self.thread.as_ptr()) });
+    }
+}
+
+fn explain(error: Error) -> Errno {
+    log::report(&error);
+    Errno(if matches!(error, Error::Disconnected) { libc::ECONNRESET } else { libc::ECONNREFUSED })
+}
+
+/// Connects to the daemon at `socket_path`, or if that is NULL, at ARACHNE_SOCKET or the usual
+/// places. `flags` are ARACHNE_ARBITER_ values. Errors: ECONNREFUSED, with the reason on the error
+/// stream.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_arbiter_connect(
+    socket_path: *const c_char,
+    flags: c_uint,
+) -> *mut arachne_arbiter {
+    or_else(ptr::null_mut(), || {
+        if flags & !(ARACHNE_ARBITER_NO_SHARED_HYPERTWINS | ARACHNE_ARBITER_ONE_NUMA_NODE) != 0 {
+            return Err(INVALID);
+        }
+        let mut options = Options::new()
+            .no_shared_hypertwins(flags & ARACHNE_ARBITER_NO_SHARED_HYPERTWINS != 0)
+            .one_numa_node(flags & ARACHNE_ARBITER_ONE_NUMA_NODE != 0);
+        if !socket_path.is_null() {
+            // SAFETY: F1.
+            options = options
+                .socket(OsStr::from_bytes(unsafe { CStr::from_ptr(socket_path) }.to_bytes()));
+        }
+        Ok(Box::into_raw(Box::new(arachne_arbiter(
+            Client::connect_with(&options).map_err(explain)?,
+        ))))
+    })
+}
+
+/// Frees the connection, which closes once its threads have left too. NULL is allowed.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_arbiter_disconnect(arbiter: Option<Box<arachne_arbiter>>) {
+    quietly(|| drop(arbiter));
+}
+
+/// Asks for this many cores in all, in place of any earlier request, at a priority from 0, the
+/// highest, to 7. The usual one is 4. Cores go only to threads that are waiting for one.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_arbiter_request(
+    arbiter: Option<&arachne_arbiter>,
+    cores: usize,
+    priority: c_int,
+) -> c_int {
+    let priority = u8::try_from(priority).ok().and_then(Priority::new);
+    status(|| {
+        arbiter
+            .zip(priority)
+            .map(|(arbiter, priority)| arbiter.0.request(cores, priority))
+            .ok_or(INVALID)
+    })
+}
+
+/// Lets the daemon set the calling pthread's affinity until arachne_arbiter_leave(). Errors:
+/// ECONNRESET if the daemon has gone, ECONNREFUSED if it refuses, and EPERM on an Arachne thread.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_arbiter_enroll(
+    arbiter: Option<&arachne_arbiter>,
+) -> *mut arachne_arbiter_thread {
+    or_else(ptr::null_mut(), || {
+        if arachne::internal::worker_number().is_some() {
+            return Err(Errno(libc::EPERM));
+        }
+        let thread = arbiter.ok_or(INVALID)?.0.enroll_current_thread().map_err(explain)?;
+        let thread = NonNull::from(Box::leak(Box::new(thread)));
+        Ok(Box::into_raw(Box::new(arachne_arbiter_thread { core: None, thread })))
+    })
+}
+
+/// Releases any core that the thread has, sleeps until it has been pinned to one, and returns that
+/// CPU's number. A negative `milliseconds` is no limit. Errors: ETIMEDOUT, and ECONNRESET if the
+/// daemon has gone.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_arbiter_wait(
+    thread: Option<&mut arachne_arbiter_thread>,
+    milliseconds: c_int,
+) -> c_int {
+    or_else(-1, || {
+        let thread = thread.ok_or(INVALID)?;
+        thread.core = None;
+        // SAFETY: F3; nothing borrows it now, and it outlives the new borrow.
+        let granted = unsafe { thread.thread.as_mut() }
+            .wait_for_core_timeout(clock::milliseconds(milliseconds));
+        let core = granted.map_err(explain)?.ok_or(Errno(libc::ETIMEDOUT))?;
+        Ok(thread.core.insert(core).cpu() as c_int)
+    })
+}
+
+/// Returns 0 while the thread may keep its core, and otherwise 1. It costs one load. A thread that
+/// does not release in time, which is 10 ms by default, is moved to the shared CPUs.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_arbiter_must_release(thread: Option<&arachne_arbiter_thread>) -> c_int {
+    thread.and_then(|thread| thread.core.as_ref()).is_none_or(Core::must_release).into()
+}
+
+/// Gives back the thread's core, if it has one.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_arbiter_release(thread: Option<&mut arachne_arbiter_thread>) -> c_int {
+    status(|| thread.map(|thread| thread.core = None).ok_or(INVALID))
+}
+
+/// Releases any core, ends the enrolment and frees `thread`. NULL is allowed.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_arbiter_leave(thread: Option<Box<arachne_arbiter_thread>>) {
+    quietly(|| drop(thread));
+}

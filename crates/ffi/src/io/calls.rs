@@ -1,0 +1,234 @@
+//! Reading, writing, connecting and closing.
+
+use std::ffi::{c_int, c_void};
+use std::io;
+use std::time::Duration;
+
+use libc::{
+    MSG_DONTWAIT, MSG_NOSIGNAL, MSG_PEEK, MSG_WAITALL, O_NONBLOCK, sockaddr, socklen_t, ssize_t,
+};
+
+use super::table;
+use super::waiting::{
+    Direction, checked, is_arachne_thread, option, set_status_flags, status_flags, until_done,
+};
+use crate::boundary::{Errno, Opaque, Result, or_else, status};
+
+/// The kernel reports no edge when a Unix listener's full queue has room again.
+const BETWEEN_TRIES: Duration = Duration::from_millis(1);
+
+/// As recv, blocking only this thread.
+///
+/// On an Arachne thread, the calls from here to arachne_close() wait whether or not the descriptor
+/// has O_NONBLOCK, up to any SO_RCVTIMEO or SO_SNDTIMEO, and never fail with EINTR. MSG_DONTWAIT
+/// asks them not to wait. A descriptor that they have used must be closed with arachne_close(). On
+/// a plain pthread they are the plain calls.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_recv(
+    fd: c_int,
+    buffer: *mut c_void,
+    size: usize,
+    flags: c_int,
+) -> ssize_t {
+    // SAFETY: F1.
+    count(|| unsafe { receive(fd, buffer, size, flags) })
+}
+
+/// As send, blocking only this thread until all is sent. It never raises SIGPIPE.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_send(
+    fd: c_int,
+    buffer: *const c_void,
+    size: usize,
+    flags: c_int,
+) -> ssize_t {
+    // SAFETY: F1.
+    count(|| unsafe { send(fd, buffer, size, flags) })
+}
+
+/// As read, blocking only this thread. Anything but a socket is read on the pool of
+/// arachne_run_blocking(), unless it has O_NONBLOCK.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_read(fd: c_int, buffer: *mut c_void, size: usize) -> ssize_t {
+    let start = Opaque(buffer);
+    // SAFETY: F1.
+    count(|| match if size == 0 { Ok(0) } else { unsafe { receive(fd, buffer, size, 0) } } {
+        // SAFETY: F1.
+        Err(Errno(libc::ENOTSOCK)) => {
+            on_file(fd, Direction::Read, || checked(unsafe { libc::read(fd, start.get(), size) }))
+        }
+        received => received,
+    })
+}
+
+/// As write, blocking only this thread until all is written. It is as arachne_send() for a socket,
+/// and as arachne_read() for anything else.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_write(fd: c_int, buffer: *const c_void, size: usize) -> ssize_t {
+    let start = Opaque(buffer.cast_mut());
+    // SAFETY: F1.
+    let write = |done| {
+        checked(unsafe { libc::write(fd, start.get().wrapping_byte_add(done), size - done) })
+    };
+    // SAFETY: F1.
+    count(|| match unsafe { send(fd, buffer, size, 0) } {
+        Err(Errno(libc::ENOTSOCK)) => {
+            whole(size, |done| on_file(fd, Direction::Write, || write(done)))
+        }
+        sent => sent,
+    })
+}
+
+/// As accept, blocking only this thread. It leaves O_NONBLOCK set on the listener. After EMFILE or
+/// ENFILE, it sleeps for 10 ms before it returns, so that a loop which tries again does not spin.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_accept(
+    fd: c_int,
+    address: *mut sockaddr,
+    size: *mut socklen_t,
+) -> c_int {
+    // SAFETY: F1.
+    let accept =
+        || checked(unsafe { libc::accept(fd, address, size) } as isize).map(|new| new as c_int);
+    or_else(-1, || {
+        if !is_arachne_thread() {
+            return Ok(accept().inspect(|&new| table::forget(new))?);
+        }
+        let flags = status_flags(fd)?;
+        if flags & O_NONBLOCK == 0 {
+            set_status_flags(fd, flags | O_NONBLOCK)?;
+        }
+        let accepted = until_done(fd, Direction::Read, accept);
+        if let Err(Errno(libc::EMFILE | libc::ENFILE)) = accepted {
+            arachne::sleep(Duration::from_millis(10));
+        }
+        accepted.inspect(|&new| table::forget(new))
+    })
+}
+
+/// As connect, blocking only this thread. After SO_SNDTIMEO it fails with EINPROGRESS, or for a
+/// Unix socket, it goes on waiting.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_connect(
+    fd: c_int,
+    address: *const sockaddr,
+    size: socklen_t,
+) -> c_int {
+    // SAFETY: F1.
+    let connect = || checked(unsafe { libc::connect(fd, address, size) } as isize).map(drop);
+    status(|| {
+        table::forget(fd);
+        if !is_arachne_thread() {
+            return Ok(connect()?);
+        }
+        let flags = status_flags(fd)?;
+        set_status_flags(fd, flags | O_NONBLOCK)?;
+        let begun = loop {
+            match connect().map_err(Errno::from) {
+                Err(Errno(libc::EAGAIN))
+                    if option(fd, libc::SO_DOMAIN, 0)
+                        .is_ok_and(|it: c_int| it == libc::AF_UNIX) =>
+                {
+                    arachne::sleep(BETWEEN_TRIES)
+                }
+                begun => break begun,
+            }
+        };
+        set_status_flags(fd, flags)?;
+        if begun != Err(Errno(libc::EINPROGRESS)) {
+            return begun;
+        }
+        match until_done(fd, Direction::Write, || super::poll::probe(fd, libc::POLLOUT)) {
+            Err(Errno(libc::EAGAIN)) => begun,
+            ended => ended.and_then(|()| match option(fd, libc::SO_ERROR, 0)? {
+                0 => Ok(()),
+                code => Err(Errno(code)),
+            }),
+        }
+    })
+}
+
+/// As close. Threads that are waiting for the descriptor in these calls fail with EBADF. If
+/// SO_LINGER makes it wait, that blocks only this thread.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_close(fd: c_int) -> c_int {
+    // SAFETY: F1.
+    let close = || checked(unsafe { libc::close(fd) } as isize).map(drop);
+    let lingers = || {
+        let linger = option(fd, libc::SO_LINGER, libc::linger { l_onoff: 0, l_linger: 0 });
+        linger.is_ok_and(|linger| linger.l_onoff != 0 && linger.l_linger != 0)
+    };
+    status(|| match table::begin_closing(fd) {
+        true if is_arachne_thread() && lingers() => Ok(arachne::run_blocking(close)?),
+        true => Ok(close()?),
+        false => Ok(()),
+    })
+}
+
+fn count(body: impl FnOnce() -> Result<usize>) -> ssize_t {
+    or_else(-1, || body().map(|count| count as ssize_t))
+}
+
+/// # Safety
+/// F1.
+unsafe fn receive(fd: c_int, buffer: *mut c_void, size: usize, flags: c_int) -> Result<usize> {
+    // SAFETY: F1.
+    let recv = |done, flags| {
+        checked(unsafe { libc::recv(fd, buffer.wrapping_byte_add(done), size - done, flags) })
+    };
+    if flags & MSG_DONTWAIT != 0 || !is_arachne_thread() {
+        return Ok(recv(0, flags)?);
+    }
+    let step = |done| until_done(fd, Direction::Read, || recv(done, flags | MSG_DONTWAIT));
+    let wants_all = flags & (MSG_WAITALL | MSG_PEEK) == MSG_WAITALL
+        && option(fd, libc::SO_TYPE, 0).is_ok_and(|kind: c_int| kind == libc::SOCK_STREAM);
+    if wants_all { whole(size, step) } else { step(0) }
+}
+
+/// # Safety
+/// F1.
+unsafe fn send(fd: c_int, buffer: *const c_void, size: usize, flags: c_int) -> Result<usize> {
+    let send = |done, flags| {
+        // SAFETY: F1.
+        checked(unsafe {
+            libc::send(fd, buffer.wrapping_byte_add(done), size - done, flags | MSG_NOSIGNAL)
+        })
+    };
+    if flags & MSG_DONTWAIT != 0 || !is_arachne_thread() {
+        return Ok(send(0, flags)?);
+    }
+    whole(size, |done| until_done(fd, Direction::Write, || send(done, flags | MSG_DONTWAIT)))
+}
+
+/// Goes on from what is done until all is, or a step does nothing. An error after some progress is
+/// left for the next call to find.
+fn whole(size: usize, mut step: impl FnMut(usize) -> Result<usize>) -> Result<usize> {
+    let mut done = step(0)?;
+    while (1..size).contains(&done)
+        && let Ok(count @ 1..) = step(done)
+    {
+        done += count;
+    }
+    Ok(done)
+}
+
+/// `O_NONBLOCK` is shared with other processes, as a terminal's is, so it is used but never set.
+fn on_file(
+    fd: c_int,
+    direction: Direction,
+    call: impl Fn() -> io::Result<usize> + Send,
+) -> Result<usize> {
+    if !is_arachne_thread() {
+        Ok(call()?)
+    } else if status_flags(fd)? & O_NONBLOCK != 0 {
+        until_done(fd, direction, call)
+    } else {
+        let uninterrupted = move || loop {
+            match call() {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                result => return result,
+            }
+        };
+        Ok(arachne::run_blocking(uninterrupted)?)
+    }
+}

@@ -1,0 +1,6 @@
+//! System calls that block only the calling thread.
+
+mod calls;
+mod poll;
+mod table;
+mod waiting;

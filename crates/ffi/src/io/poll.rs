@@ -1,0 +1,87 @@
+//! Waiting for any of several descriptors.
+
+use std::ffi::{c_int, c_short};
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::Poll;
+
+use libc::{nfds_t, pollfd};
+
+use super::table;
+use super::waiting::{Direction, attempt, checked, is_arachne_thread};
+use crate::boundary::{Errno, Result, or_else};
+use crate::clock;
+
+const WRITING: c_short = libc::POLLOUT | libc::POLLWRNORM | libc::POLLWRBAND;
+
+/// As poll, blocking only this thread. It fails with EBADF if one of the descriptors is given to
+/// arachne_close() meanwhile.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_poll(
+    fds: *mut pollfd,
+    count: nfds_t,
+    milliseconds: c_int,
+) -> c_int {
+    // SAFETY: F1.
+    let poll = |limit| {
+        checked(unsafe { libc::poll(fds, count, limit) } as isize).map(|ready| ready as c_int)
+    };
+    or_else(-1, || {
+        if !is_arachne_thread() {
+            return Ok(poll(milliseconds)?);
+        }
+        let mut limit = arachne::time::sleep(clock::milliseconds(milliseconds));
+        let mut is_over = milliseconds == 0;
+        loop {
+            match poll(0).map_err(Errno::from) {
+                Ok(0) if !is_over => {}
+                Err(Errno(libc::EINTR)) => continue,
+                ready => return ready,
+            }
+            // SAFETY: F1; the kernel has just accepted them.
+            let wanted: Vec<_> =
+                (0..count as usize).map(|at| unsafe { fds.add(at).read() }).collect();
+            is_over = !await_any(&wanted, &mut limit)?;
+        }
+    })
+}
+
+/// Returns false if `limit` came first.
+fn await_any(wanted: &[pollfd], limit: &mut arachne::time::Sleep) -> Result<bool> {
+    let (mut waits, mut partial) = (Vec::new(), Vec::new());
+    for &pollfd { fd, events, .. } in wanted.iter().filter(|it| it.fd >= 0) {
+        let entry = table::entry(fd)?;
+        let wait = |direction, events| {
+            let entry = Arc::clone(&entry);
+            Box::pin(async move { attempt(&entry, direction, || probe(fd, events)).await })
+        };
+        if events & WRITING != 0 {
+            waits.push(wait(Direction::Write, events & WRITING));
+        }
+        // Either side hears of errors and hang-ups.
+        if events & !WRITING != 0 || events == 0 {
+            waits.push(wait(Direction::Read, events & !WRITING));
+            partial.extend((events & libc::POLLIN == 0).then_some(entry));
+        }
+    }
+    let outcome = arachne::wait(poll_fn(|cx| {
+        match waits.iter_mut().map(|it| it.as_mut().poll(cx)).find(Poll::is_ready) {
+            Some(ended) => ended.map(|result| Ok(result.map(|()| true)?)),
+            None => Pin::new(&mut *limit).poll(cx).map(|()| Ok(false)),
+        }
+    }));
+    // These were marked as having nothing to read, though data was not looked for.
+    partial.iter().for_each(|entry| entry.wake_waiters());
+    outcome
+}
+
+/// Fails with `WouldBlock` unless one of `events` has come.
+pub(super) fn probe(fd: c_int, events: c_short) -> io::Result<()> {
+    // SAFETY: F2.
+    match checked(unsafe { libc::poll(&mut pollfd { fd, events, revents: 0 }, 1, 0) } as isize)? {
+        0 => Err(io::ErrorKind::WouldBlock.into()),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,87 @@
+//! Repeating a call until it does not block.
+
+use std::ffi::c_int;
+use std::future::poll_fn;
+use std::io;
+use std::pin::{Pin, pin};
+use std::task::Poll;
+use std::time::Duration;
+
+use arachne::internal::worker_number;
+
+use super::table::{self, Descriptor, Entry};
+use crate::boundary::{Errno, Result};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Direction {
+    Read,
+    Write,
+}
+
+/// A pthread has no neighbours to hold up, so it makes the plain call.
+pub(super) fn is_arachne_thread() -> bool {
+    worker_number().is_some()
+}
+
+/// The result of a call that sets `errno`.
+pub(super) fn checked(result: isize) -> io::Result<usize> {
+    usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(Errno::last().0))
+}
+
+pub(super) async fn attempt<R>(
+    entry: &Entry,
+    direction: Direction,
+    mut call: impl FnMut() -> io::Result<R>,
+) -> io::Result<R> {
+    let call = |descriptor: &Descriptor| descriptor.check_open().and_then(|()| call());
+    match direction {
+        Direction::Read => entry.read_with_async(call).await,
+        Direction::Write => entry.write_with_async(call).await,
+    }
+}
+
+/// It gives up with `EAGAIN` after the socket's own timeout.
+pub(super) fn until_done<R>(
+    fd: c_int,
+    direction: Direction,
+    call: impl FnMut() -> io::Result<R>,
+) -> Result<R> {
+    let entry = table::entry(fd)?;
+    let (mut attempt, mut limit) = (pin!(attempt(&entry, direction, call)), None);
+    arachne::wait(poll_fn(|cx| {
+        if let Poll::Ready(result) = attempt.as_mut().poll(cx) {
+            return Poll::Ready(result.map_err(Errno::from));
+        }
+        match limit.get_or_insert_with(|| timeout(fd, direction).map(arachne::time::sleep)) {
+            Some(limit) => Pin::new(limit).poll(cx).map(|()| Err(Errno(libc::EAGAIN))),
+            None => Poll::Pending,
+        }
+    }))
+}
+
+fn timeout(fd: c_int, direction: Direction) -> Option<Duration> {
+    let name = if direction == Direction::Read { libc::SO_RCVTIMEO } else { libc::SO_SNDTIMEO };
+    let time = option(fd, name, libc::timeval { tv_sec: 0, tv_usec: 0 }).ok()?;
+    Some(Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000))
+        .filter(|time| !time.is_zero())
+}
+
+/// Reads a socket option, whose type is that of `value` and has no invalid bytes.
+pub(super) fn option<T>(fd: c_int, name: c_int, mut value: T) -> io::Result<T> {
+    let mut size = size_of::<T>() as libc::socklen_t;
+    // SAFETY: F2.
+    checked(unsafe {
+        libc::getsockopt(fd, libc::SOL_SOCKET, name, (&raw mut value).cast(), &mut size)
+    } as isize)?;
+    Ok(value)
+}
+
+pub(super) fn status_flags(fd: c_int) -> io::Result<c_int> {
+    // SAFETY: F2.
+    checked(unsafe { libc::fcntl(fd, libc::F_GETFL) } as isize).map(|flags| flags as c_int)
+}
+
+pub(super) fn set_status_flags(fd: c_int, flags: c_int) -> io::Result<()> {
+    // SAFETY: F2.
+    checked(unsafe { libc::fcntl(fd, libc::F_SETFL, flags) } as isize).map(drop)
+}

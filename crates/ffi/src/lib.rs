@@ -1,0 +1,31 @@
+//! The C library. Its doc comments become those of `include/arachne.h`, and `cbindgen.toml` has
+//! that file's opening.
+//!
+//! # Rules
+//! - **F1.** A pointer from C is null, or is valid for what the header says is done with it, for as long
+//!   as the header says. A function pointer from C may be called as the header says, on any thread.
+//! - **F2.** A call to the C library gets only pointers of the kind that its manual page asks for.
+//! - **F3.** An object that lives in C's memory is reached only through atomics, or under its own lock.
+//!   It does not move, and is not destroyed, while it is in use.
+
+// The names are C's, and F1 is every function's contract.
+#![allow(non_camel_case_types, clippy::missing_safety_doc, unreachable_pub)]
+
+// From the bottom up. Each module imports only from those before it.
+mod boundary;
+mod clock;
+mod log;
+
+mod ends;
+mod options;
+mod policy;
+
+mod lifecycle;
+
+mod thread;
+
+mod io;
+mod sync;
+
+mod arbiter;
+mod metrics;

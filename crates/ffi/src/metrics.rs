@@ -1,0 +1,111 @@
+//! The runtime's counters.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::NonNull;
+use std::time::Duration;
+
+use crate::boundary::{INVALID, Result, status};
+use crate::lifecycle;
+
+/// The runtime's state and running totals. Later versions may add fields at the end.
+#[repr(C)]
+pub struct arachne_metrics {
+    /// Cores held now.
+    pub cores: u64,
+    /// Kernel threads that run Arachne threads, with a core or without.
+    pub workers: u64,
+    /// 1 if the cores come from the arbiter now.
+    pub has_arbiter: u64,
+    pub cores_gained: u64,
+    pub cores_released: u64,
+    pub threads_created: u64,
+    pub threads_finished: u64,
+    /// Pthreads that arachne_run_blocking() has now.
+    pub blocking_threads: u64,
+}
+
+/// One worker's state and running totals. Later versions may add fields at the end.
+#[repr(C)]
+pub struct arachne_worker_metrics {
+    /// The core that it holds now, or -1.
+    pub core: i64,
+    /// About how many threads are waiting to run on it now.
+    pub waiting: u64,
+    /// Time for which it has held a core.
+    pub core_ns: u64,
+    pub busy_ns: u64,
+    pub idle_ns: u64,
+    /// The sum, and the number, of samples of how long a runnable thread waited.
+    pub queue_delay_ns: u64,
+    pub queue_delay_samples: u64,
+    /// Times that it started or resumed a thread.
+    pub turns: u64,
+    /// Threads that it took from other workers.
+    pub stolen: u64,
+    /// Times that it slept in the kernel.
+    pub sleeps: u64,
+}
+
+/// Fills `metrics`, whose sizeof is `size`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_get_metrics(metrics: *mut arachne_metrics, size: usize) -> c_int {
+    status(|| {
+        let all = lifecycle::handle()?.metrics();
+        let figures = arachne_metrics {
+            cores: all.cores() as u64,
+            workers: all.workers().len() as u64,
+            has_arbiter: all.has_arbiter().into(),
+            cores_gained: all.cores_gained(),
+            cores_released: all.cores_released(),
+            threads_created: all.spawned(),
+            threads_finished: all.finished(),
+            blocking_threads: all.blocking_threads() as u64,
+        };
+        // SAFETY: F1.
+        unsafe { deliver(&figures, metrics.cast(), size) }
+    })
+}
+
+/// Fills `metrics`, whose sizeof is `size`, for the worker whose arachne_thread_getid() is
+/// `worker`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_get_worker_metrics(
+    worker: c_int,
+    metrics: *mut arachne_worker_metrics,
+    size: usize,
+) -> c_int {
+    status(|| {
+        let (all, nanos) =
+            (lifecycle::handle()?.metrics(), |time: Duration| time.as_nanos() as u64);
+        let one = all.workers().get(worker as usize).ok_or(INVALID)?;
+        let figures = arachne_worker_metrics {
+            core: one.core.map_or(-1, |core| core.number() as i64),
+            waiting: one.waiting as u64,
+            core_ns: nanos(one.core_time),
+            busy_ns: nanos(one.busy_time),
+            idle_ns: nanos(one.idle_time),
+            queue_delay_ns: nanos(one.queue_delay),
+            queue_delay_samples: one.queue_delay_samples,
+            turns: one.turns,
+            stolen: one.stolen,
+            sleeps: one.sleeps,
+        };
+        // SAFETY: F1.
+        unsafe { deliver(&figures, metrics.cast(), size) }
+    })
+}
+
+/// A caller with an older header gets the fields that it knows, and one with a newer gets zeros for
+/// the rest.
+///
+/// # Safety
+/// F1.
+unsafe fn deliver<T>(figures: &T, out: *mut c_void, size: usize) -> Result<()> {
+    let out = NonNull::new(out).ok_or(INVALID)?.cast::<u8>();
+    // SAFETY: F1.
+    unsafe {
+        out.write_bytes(0, size);
+        out.copy_from(NonNull::from(figures).cast(), size.min(size_of::<T>()));
+    }
+    Ok(())
+}

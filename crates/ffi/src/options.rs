@@ -1,0 +1,147 @@
+//! The options that `arachne_init` takes from a command line.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use arachne::policy::InvalidSetting;
+use arachne::{RuntimeBuilder, UseArbiter};
+
+const DEFAULT_STACK: usize = 1 << 20;
+
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Options {
+    min_cores: Option<usize>,
+    max_cores: Option<usize>,
+    stack_bytes: Option<usize>,
+    uses_arbiter: Option<bool>,
+    socket: Option<PathBuf>,
+    pins: bool,
+    pub(crate) ignores_load: bool,
+}
+
+impl Options {
+    /// Also returns the positions of the arguments that are the program's own.
+    pub(crate) fn parse(arguments: &[&[u8]]) -> Result<(Options, Vec<usize>), InvalidSetting> {
+        let (mut options, mut kept) = (Options::default(), Vec::new());
+        let end = arguments.iter().position(|&it| it == b"--").unwrap_or(arguments.len());
+        let mut rest = arguments[..end].iter().copied().enumerate();
+        kept.extend(rest.next().map(|(program, _)| program));
+        while let Some((position, argument)) = rest.next() {
+            let mut halves = argument.splitn(2, |&byte| byte == b'=');
+            let name = String::from_utf8_lossy(halves.next().unwrap_or_default());
+            let mut value = || {
+                let value = halves.next().or_else(|| rest.next().map(|(_, next)| next));
+                value.ok_or_else(|| InvalidSetting::new(&name, "(nothing)", "it needs a value"))
+            };
+            match &*name {
+                "--minNumCores" => options.min_cores = Some(number(&name, value()?)?),
+                "--maxNumCores" => options.max_cores = Some(number(&name, value()?)?),
+                "--stackSize" => options.stack_bytes = Some(number(&name, value()?)?),
+                "--enableArbiter" => options.uses_arbiter = Some(switch(&name, value()?)?),
+                "--coreArbiterSocketPath" => {
+                    options.socket = Some(OsStr::from_bytes(value()?).into())
+                }
+                "--pinWorkers" => options.pins = switch(&name, value()?)?,
+                _ if argument == b"--disableLoadEstimation" => options.ignores_load = true,
+                _ => kept.push(position),
+            }
+        }
+        kept.extend(end..arguments.len());
+        Ok((options, kept))
+    }
+
+    pub(crate) fn into_builder(self) -> RuntimeBuilder {
+        let mut builder = RuntimeBuilder::default()
+            .stack_size(self.stack_bytes.unwrap_or(DEFAULT_STACK))
+            .pin(self.pins)
+            .arbiter(match self.uses_arbiter {
+                None => UseArbiter::IfRunning,
+                Some(true) => UseArbiter::Required,
+                Some(false) => UseArbiter::Never,
+            });
+        if let Some(cores) = self.min_cores {
+            builder = builder.min_cores(cores);
+        }
+        if let Some(cores) = self.max_cores {
+            builder = builder.max_cores(cores);
+        }
+        self.socket.into_iter().fold(builder, RuntimeBuilder::socket)
+    }
+}
+
+/// The option that sets what the runtime calls `setting`.
+pub(crate) fn option_for(setting: &str) -> Option<&'static str> {
+    match setting {
+        "min_cores" => Some("--minNumCores"),
+        "max_cores" => Some("--maxNumCores"),
+        "stack_size" => Some("--stackSize"),
+        _ => None,
+    }
+}
+
+fn number(name: &str, value: &[u8]) -> Result<usize, InvalidSetting> {
+    let text = String::from_utf8_lossy(value);
+    let invalid = |_| InvalidSetting::new(name, format!("{text:?}"), "it must be a whole number");
+    text.trim().parse().map_err(invalid)
+}
+
+fn switch(name: &str, value: &[u8]) -> Result<bool, InvalidSetting> {
+    match value.trim_ascii() {
+        b"0" | b"false" => Ok(false),
+        b"1" | b"true" => Ok(true),
+        _ => Err(InvalidSetting::new(
+            name,
+            format!("\"{}\"", value.escape_ascii()),
+            "it must be 0 or 1",
+        )),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn parse(line: &str) -> Result<(Options, Vec<usize>), String> {
+        let arguments: Vec<_> = line.split(' ').map(str::as_bytes).collect();
+        Options::parse(&arguments).map_err(|invalid| invalid.to_string())
+    }
+
+    #[test]
+    fn it_takes_its_own_options_in_both_forms_up_to_a_double_dash() {
+        let (options, kept) =
+            parse("--stackSize -v --minNumCores 1 x=y --maxNumCores=2 -- --stackSize").unwrap();
+        assert_eq!(
+            options,
+            Options { min_cores: Some(1), max_cores: Some(2), ..Options::default() }
+        );
+        assert_eq!(kept, [0, 1, 4, 6, 7]);
+    }
+
+    #[test]
+    fn an_error_names_the_option_and_the_value() {
+        assert_eq!(
+            parse("p --stackSize 1M").unwrap_err(),
+            "invalid --stackSize = \"1M\": it must be a whole number"
+        );
+        assert!(parse("p --minNumCores").unwrap_err().contains("needs a value"));
+        assert!(parse("p --enableArbiter 2").unwrap_err().contains("0 or 1"));
+    }
+
+    proptest! {
+        #[test]
+        fn any_line_keeps_its_foreign_arguments_in_order(
+            line in prop::collection::vec("--(minNumCores|pinWorkers|)(=.?)?|[01]|(?s).{0,4}", 0..8)
+        ) {
+            let arguments: Vec<_> = line.iter().map(String::as_bytes).collect();
+            if let Ok((_, kept)) = Options::parse(&arguments) {
+                prop_assert!(kept.is_sorted_by(|first, second| first < second));
+                let is_ours = |at: usize| line[at].starts_with("--") && line[at].len() > 8;
+                let mut taken = (0..line.len()).filter(|at| !kept.contains(at));
+                prop_assert!(taken.all(|at| is_ours(at) || is_ours(at - 1)));
+            }
+        }
+    }
+}

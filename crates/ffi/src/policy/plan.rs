@@ -1,0 +1,270 @@
+//! What a policy in C can ask of its plan, and do to it.
+
+use std::ffi::c_int;
+use std::mem::MaybeUninit;
+use std::{ptr, slice};
+
+use arachne::policy::{CoreId, CoreUse, Plan, Priority, Tenant};
+
+use crate::boundary::{Errno, INVALID, Result, class_of, or_else, status};
+
+/// The core takes new threads. Every core arrives open.
+pub const ARACHNE_CORE_OPEN: c_int = 0;
+/// It takes no new threads, but those that started on it still run there.
+pub const ARACHNE_CORE_CLOSED: c_int = 1;
+/// Nothing runs on it. Threads that cannot move carry on without a core.
+pub const ARACHNE_CORE_IDLE: c_int = 2;
+/// A tenant has it.
+pub const ARACHNE_CORE_SEATED: c_int = 3;
+
+/// The cores that the program holds and wants, and the use of each. Naming a core that is not held,
+/// or a tenant that has left, fails with EINVAL.
+pub struct arachne_plan {
+    _opaque: (),
+}
+
+impl arachne_plan {
+    pub(super) fn lend(plan: &mut Plan) -> *mut arachne_plan {
+        ptr::from_mut(plan).cast()
+    }
+}
+
+/// # Safety
+/// F1.
+unsafe fn ask(plan: *mut arachne_plan, question: impl FnOnce(&mut Plan) -> Result<usize>) -> c_int {
+    // SAFETY: F1; it came from `lend`.
+    or_else(-1, || {
+        question(unsafe { plan.cast::<Plan>().as_mut() }.ok_or(INVALID)?).map(|it| it as c_int)
+    })
+}
+
+/// # Safety
+/// F1.
+unsafe fn edit(plan: *mut arachne_plan, edit: impl FnOnce(&mut Plan) -> Result<()>) -> c_int {
+    // SAFETY: F1; it came from `lend`.
+    status(|| edit(unsafe { plan.cast::<Plan>().as_mut() }.ok_or(INVALID)?))
+}
+
+fn held(plan: &Plan, core: c_int) -> Result<CoreId> {
+    Some(CoreId::new(core as usize)).filter(|&core| plan.use_of(core).is_some()).ok_or(INVALID)
+}
+
+fn live(plan: &Plan, tenant: u64) -> Result<Tenant> {
+    plan.tenants().into_iter().find(|it| it.number() == tenant).ok_or(INVALID)
+}
+
+/// Returns the fewest cores that the program asks for.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_plan_min_cores(plan: *mut arachne_plan) -> c_int {
+    // SAFETY: F1.
+    unsafe { ask(plan, |plan| Ok(plan.min_cores())) }
+}
+
+/// Returns the most cores that the program asks for.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_plan_max_cores(plan: *mut arachne_plan) -> c_int {
+    // SAFETY: F1.
+    unsafe { ask(plan, |plan| Ok(plan.max_cores())) }
+}
+
+/// Returns the number of cores asked for. Fewer may be granted.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_plan_requested(plan: *mut arachne_plan) -> c_int {
+    // SAFETY: F1.
+    unsafe { ask(plan, |plan| Ok(plan.requested())) }
+}
+
+/// Returns the number of cores held.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_plan_core_count(plan: *mut arachne_plan) -> c_int {
+    // SAFETY: F1.
+    unsafe { ask(plan, |plan| Ok(plan.cores().len())) }
+}
+
+/// Returns one of the cores held, counted from 0, oldest first.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_plan_core(plan: *mut arachne_plan, index: c_int) -> c_int {
+    // SAFETY: F1.
+    unsafe {
+        ask(plan, |plan| plan.cores().get(index as usize).map(|core| core.number()).ok_or(INVALID))
+    }
+}
+
+/// Returns an ARACHNE_CORE_ value.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_plan_core_use(plan: *mut arachne_plan, core: c_int) -> c_int {
+    // SAFETY: F1.
+    unsafe {
+        ask(plan, |plan| {
+            Ok(match plan.use_of(held(plan, core)?) {
+                Some(CoreUse::Open) => ARACHNE_CORE_OPEN,
+                Some(CoreUse::Closed) => ARACHNE_CORE_CLOSED,
+                Some(CoreUse::Seated(_)) => ARACHNE_CORE_SEATED,
+                _ => ARACHNE_CORE_IDLE,
+            } as usize)
+        })
+    }
+}
+
+/// Returns the number of tenants, seated or not.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_plan_tenant_count(plan: *mut arachne_plan) -> c_int {
+    // SAFETY: F1.
+    unsafe { ask(plan, |plan| Ok(plan.tenants().len())) }
+}
+
+/// Writes one of the tenants, counted from 0, oldest first.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_plan_tenant(
+    plan: *mut arachne_plan,
+    index: c_int,
+    tenant: Option<&mut MaybeUninit<u64>>,
+) -> c_int {
+    // SAFETY: F1.
+    unsafe {
+        edit(plan, |plan| {
+            let found = plan.tenants().get(index as usize).copied();
+            tenant.zip(found).map(|(out, found)| _ = out.write(found.number())).ok_or(INVALID)
+        })
+    }
+}
+
+/// Returns the class that a tenant was created in.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_plan_class_of(plan: *mut arachne_plan, tenant: u64) -> c_int {
+    // SAFETY: F1.
+    unsafe {
+        ask(plan, |plan| {
+            plan.class_of(live(plan, tenant)?).map(|class| class.number().into()).ok_or(INVALID)
+        })
+    }
+}
+
+/// Returns a tenant's core. Errors: ENOENT if it has none.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_plan_seat_of(plan: *mut arachne_plan, tenant: u64) -> c_int {
+    // SAFETY: F1.
+    unsafe {
+        ask(plan, |plan| {
+            plan.seat_of(live(plan, tenant)?).map(CoreId::number).ok_or(Errno(libc::ENOENT))
+        })
+    }
+}
+
+/// Asks for this many cores in all, within the program's minimum and maximum.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_plan_request(plan: *mut arachne_plan, cores: c_int) -> c_int {
+    // SAFETY: F1.
+    unsafe {
+        edit(plan, |plan| {
+            usize::try_from(cores).map(|cores| plan.request(cores)).map_err(|_| INVALID)
+        })
+    }
+}
+
+/// Names the core to give up when the request next falls below the number held.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_plan_release_first(plan: *mut arachne_plan, core: c_int) -> c_int {
+    // SAFETY: F1.
+    unsafe { edit(plan, |plan| held(plan, core).map(|core| plan.release_first(core))) }
+}
+
+/// Lets a class run on any open core. Classes are below 64, and a policy's own start at 8.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_plan_share(plan: *mut arachne_plan, thread_class: c_int) -> c_int {
+    // SAFETY: F1.
+    unsafe { edit(plan, |plan| class_of(thread_class).map(|class| plan.share(class))) }
+}
+
+/// Keeps a class on these cores. While none is open, it runs where normal threads do.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_plan_share_on(
+    plan: *mut arachne_plan,
+    thread_class: c_int,
+    cores: *const c_int,
+    count: usize,
+) -> c_int {
+    // SAFETY: F1.
+    unsafe {
+        edit(plan, |plan| {
+            let cores = match count {
+                0 => &[],
+                _ if cores.is_null() => return Err(INVALID),
+                _ => slice::from_raw_parts(cores, count),
+            };
+            let cores = cores.iter().map(|&core| held(plan, core)).collect::<Result<Vec<_>>>()?;
+            class_of(thread_class).map(|class| plan.share_on(class, cores))
+        })
+    }
+}
+
+/// Makes each later thread of a class, other than 0, a tenant.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_plan_dedicate(
+    plan: *mut arachne_plan,
+    thread_class: c_int,
+) -> c_int {
+    // SAFETY: F1.
+    unsafe {
+        edit(plan, |plan| {
+            class_of(thread_class)
+                .ok()
+                .filter(|_| thread_class != 0)
+                .map(|class| plan.dedicate(class))
+                .ok_or(INVALID)
+        })
+    }
+}
+
+/// Has a class that is shared run only while its core has nothing else, or with 0, as usual.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_plan_set_low_priority(
+    plan: *mut arachne_plan,
+    thread_class: c_int,
+    is_low: c_int,
+) -> c_int {
+    // SAFETY: F1.
+    unsafe {
+        edit(plan, |plan| {
+            let priority = if is_low == 0 { Priority::Normal } else { Priority::Low };
+            class_of(thread_class).map(|class| plan.set_priority(class, priority))
+        })
+    }
+}
+
+/// Makes a core open, closed or idle.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_plan_set_core_use(
+    plan: *mut arachne_plan,
+    core: c_int,
+    new_use: c_int,
+) -> c_int {
+    // SAFETY: F1.
+    unsafe {
+        edit(plan, |plan| {
+            let change = match new_use {
+                ARACHNE_CORE_OPEN => Plan::reopen,
+                ARACHNE_CORE_CLOSED => Plan::close,
+                ARACHNE_CORE_IDLE => Plan::drain,
+                _ => return Err(INVALID),
+            };
+            held(plan, core).map(|core| change(plan, core))
+        })
+    }
+}
+
+/// Empties a core and gives it to a tenant. A core that the tenant had before is left idle.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_plan_seat(
+    plan: *mut arachne_plan,
+    tenant: u64,
+    core: c_int,
+) -> c_int {
+    // SAFETY: F1.
+    unsafe {
+        edit(plan, |plan| {
+            let tenant = live(plan, tenant)?;
+            held(plan, core).map(|core| plan.seat(tenant, core))
+        })
+    }
+}

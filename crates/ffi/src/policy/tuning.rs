@@ -1,0 +1,102 @@
+//! The default policy, with thresholds that the program may change at any time.
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use arachne::policy::{
+    CoreId, DefaultPolicy, Estimator, InvalidSetting, Plan, Policy, Sample, Tenant,
+};
+
+use crate::boundary::{INVALID, lock, or_else};
+use crate::log;
+
+/// Thresholds that the policy has yet to take up.
+static NEWS: Mutex<Option<Estimator>> = Mutex::new(None);
+
+/// Asks for another core when the mean utilization of those held reaches `utilization`, above 0 and
+/// up to 1, instead of by load factor. It may be called before or after arachne_init(). A bad value
+/// is reported and ignored, and sets errno to EINVAL.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_set_maxutil(utilization: f64) {
+    propose(Estimator::new().max_utilization(utilization));
+}
+
+/// Asks for another core when the mean number of runnable threads on a core reaches `load_factor`,
+/// which is above 0. The default is 1.5. Otherwise it is as arachne_set_maxutil().
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_set_loadfactor(load_factor: f64) {
+    propose(Estimator::new().load_factor(load_factor));
+}
+
+fn propose(estimator: Estimator) {
+    or_else((), || {
+        estimator.validate().map_err(log::report).map_err(|()| INVALID)?;
+        *lock(&NEWS) = Some(estimator);
+        Ok(())
+    });
+}
+
+pub(super) struct Tuned {
+    policy: DefaultPolicy,
+    ignores_load: bool,
+}
+
+impl Tuned {
+    pub(super) fn new(ignores_load: bool) -> Tuned {
+        Tuned { policy: DefaultPolicy::default(), ignores_load }
+    }
+
+    fn settle(&self, plan: &mut Plan) {
+        if self.ignores_load {
+            plan.request(plan.min_cores().max(1) + plan.tenants().len());
+        }
+    }
+}
+
+impl Policy for Tuned {
+    fn start(&mut self, plan: &mut Plan) -> Result<(), InvalidSetting> {
+        self.policy.start(plan).map(|()| self.settle(plan))
+    }
+
+    fn interval(&self) -> Duration {
+        self.policy.interval()
+    }
+
+    fn sample(&mut self, sample: &Sample, plan: &mut Plan) {
+        if let Some(estimator) = lock(&NEWS).take() {
+            self.policy.set_estimator(estimator).expect("it was checked");
+        }
+        self.policy.sample(sample, plan);
+        self.settle(plan);
+    }
+
+    fn core_added(&mut self, core: CoreId, plan: &mut Plan) {
+        self.policy.core_added(core, plan);
+        self.settle(plan);
+    }
+
+    fn core_removed(&mut self, core: CoreId, plan: &mut Plan) {
+        self.policy.core_removed(core, plan);
+        self.settle(plan);
+    }
+
+    fn backlog(&mut self, plan: &mut Plan) {
+        self.policy.backlog(plan);
+        self.settle(plan);
+    }
+
+    fn idle(&mut self, plan: &mut Plan) {
+        self.policy.idle(plan);
+        self.settle(plan);
+    }
+
+    fn tenant_arrived(&mut self, tenant: Tenant, plan: &mut Plan) {
+        self.policy.tenant_arrived(tenant, plan);
+        self.settle(plan);
+    }
+
+    fn tenant_left(&mut self, tenant: Tenant, plan: &mut Plan) {
+        self.policy.tenant_left(tenant, plan);
+        self.settle(plan);
+    }
+}

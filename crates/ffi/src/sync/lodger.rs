@@ -1,0 +1,82 @@
+//! A Rust value in C's memory, which a static initialiser can only fill with zeros. It is made on
+//! first use.
+
+use std::cell::UnsafeCell;
+use std::mem::MaybeUninit;
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use crate::boundary::{INVALID, Result};
+
+/// The words of each C struct, with room to grow.
+type Room = [u64; 8];
+
+const VACANT: u64 = 0;
+const MOVING_IN: u64 = 1;
+/// Unlikely enough that a struct which was never initialised is noticed.
+const PRESENT: u64 = 0xA4AC_44E5_0F7E_AD01;
+
+#[repr(C)]
+pub(super) struct Lodger<T> {
+    state: AtomicU64,
+    value: UnsafeCell<MaybeUninit<T>>,
+}
+
+impl<T> Lodger<T> {
+    /// # Safety
+    /// F1 and F3; the room only ever holds a `T`.
+    #[inline(always)]
+    pub(super) unsafe fn at(room: *mut Room) -> Result<&'static Lodger<T>> {
+        const {
+            assert!(
+                size_of::<Self>() <= size_of::<Room>() && align_of::<Self>() <= align_of::<Room>()
+            )
+        };
+        // SAFETY: F3; it fits, and any bytes are a `Lodger`.
+        unsafe { room.cast::<Self>().as_ref() }.ok_or(INVALID)
+    }
+
+    #[inline(always)]
+    pub(super) fn get(&self, make: impl FnOnce() -> T) -> Result<&T> {
+        if self.state.load(Acquire) != PRESENT {
+            self.move_in(make)?;
+        }
+        // SAFETY: F3; it is present.
+        Ok(unsafe { (*self.value.get()).assume_init_ref() })
+    }
+
+    #[cold]
+    fn move_in(&self, make: impl FnOnce() -> T) -> Result<()> {
+        loop {
+            match self.state.compare_exchange(VACANT, MOVING_IN, Acquire, Acquire) {
+                Ok(_) => break,
+                Err(PRESENT) => return Ok(()),
+                Err(MOVING_IN) => std::thread::yield_now(),
+                Err(_) => return Err(INVALID),
+            }
+        }
+        // SAFETY: F3; the exchange made this the only writer, and nobody reads yet.
+        unsafe { (*self.value.get()).write(make()) };
+        self.state.store(PRESENT, Release);
+        Ok(())
+    }
+
+    /// # Safety
+    /// F3: nobody is using the value.
+    pub(super) unsafe fn evict(&self) {
+        if self.state.swap(VACANT, Acquire) == PRESENT {
+            // SAFETY: F3.
+            unsafe { (*self.value.get()).assume_init_drop() };
+        }
+    }
+}
+
+/// What an `_init` function does.
+///
+/// # Safety
+/// F1.
+pub(super) unsafe fn clear<S>(object: *mut S) -> Result<()> {
+    // SAFETY: F1.
+    NonNull::new(object).map(|object| unsafe { object.write_bytes(0, 1) }).ok_or(INVALID)
+}

@@ -1,0 +1,183 @@
+//! The mutex, and the condition variable that goes with it.
+
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use arachne::sync::{Condvar, Mutex, MutexGuard};
+use libc::timespec;
+
+use super::lodger::{Lodger, clear};
+use crate::boundary::{Errno, Result, number};
+use crate::clock;
+
+/// A mutex that is not recursive, and may be held across calls that block. Initialise it with
+/// ARACHNE_MUTEX_INITIALIZER, arachne_mutex_init() or zeros. Like the other locks, it works between
+/// Arachne threads and pthreads, within one process.
+#[repr(C)]
+pub struct arachne_mutex_t {
+    opaque: [u64; 8],
+}
+
+/// A condition variable. Initialise it with ARACHNE_COND_INITIALIZER, arachne_cond_init() or zeros.
+#[repr(C)]
+pub struct arachne_cond_t {
+    opaque: [u64; 8],
+}
+
+type Guard = MutexGuard<'static, ()>;
+
+#[derive(Default)]
+struct Lock {
+    mutex: Mutex<()>,
+    /// Only the holder touches it (F3).
+    guard: Cell<Option<Guard>>,
+}
+
+impl Lock {
+    /// # Safety
+    /// F1.
+    #[inline(always)]
+    unsafe fn at(mutex: *mut arachne_mutex_t) -> Result<&'static Lock> {
+        // SAFETY: F1.
+        unsafe { Lodger::at(mutex.cast()) }?.get(Lock::default)
+    }
+
+    #[inline(always)]
+    fn keep(&self, guard: Option<Guard>, otherwise: c_int) -> Result<()> {
+        self.guard.set(Some(guard.ok_or(Errno(otherwise))?));
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn give_up(&self) -> Result<Guard> {
+        self.guard.take().ok_or(Errno(libc::EPERM))
+    }
+}
+
+/// # Safety
+/// F1.
+#[inline(always)]
+unsafe fn with(
+    mutex: *mut arachne_mutex_t,
+    body: impl FnOnce(&'static Lock) -> Result<()>,
+) -> c_int {
+    // SAFETY: F1.
+    number(|| body(unsafe { Lock::at(mutex) }?))
+}
+
+/// # Safety
+/// F1.
+unsafe fn condvar(cond: *mut arachne_cond_t) -> Result<Arc<Condvar>> {
+    // SAFETY: F1.
+    unsafe { Lodger::at(cond.cast()) }?.get(Arc::default).cloned()
+}
+
+/// As pthread_mutex_init, with no attributes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_mutex_init(mutex: *mut arachne_mutex_t) -> c_int {
+    // SAFETY: F1.
+    number(|| unsafe { clear(mutex) })
+}
+
+/// As pthread_mutex_destroy, with EBUSY if it is locked. A lock of any kind may own a little
+/// memory until it is destroyed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_mutex_destroy(mutex: *mut arachne_mutex_t) -> c_int {
+    // SAFETY: F1 and F3.
+    number(|| unsafe {
+        drop(Lock::at(mutex)?.mutex.try_lock().ok_or(Errno(libc::EBUSY))?);
+        Lodger::<Lock>::at(mutex.cast()).map(|lodger| lodger.evict())
+    })
+}
+
+/// As pthread_mutex_lock.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_mutex_lock(mutex: *mut arachne_mutex_t) -> c_int {
+    // SAFETY: F1.
+    unsafe { with(mutex, |lock| lock.keep(Some(lock.mutex.lock()), 0)) }
+}
+
+/// As pthread_mutex_trylock.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_mutex_trylock(mutex: *mut arachne_mutex_t) -> c_int {
+    // SAFETY: F1.
+    unsafe { with(mutex, |lock| lock.keep(lock.mutex.try_lock(), libc::EBUSY)) }
+}
+
+/// As pthread_mutex_timedlock. Deadlines here are on CLOCK_REALTIME, but a later step of that clock
+/// does not move them.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_mutex_timedlock(
+    mutex: *mut arachne_mutex_t,
+    deadline: Option<&timespec>,
+) -> c_int {
+    // SAFETY: F1.
+    unsafe {
+        with(mutex, |lock| {
+            lock.keep(lock.mutex.lock_timeout(clock::until(deadline)?), libc::ETIMEDOUT)
+        })
+    }
+}
+
+/// As pthread_mutex_unlock, with EPERM if it is not locked.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_mutex_unlock(mutex: *mut arachne_mutex_t) -> c_int {
+    // SAFETY: F1.
+    unsafe { with(mutex, |lock| lock.give_up().map(drop)) }
+}
+
+/// As pthread_cond_init, with no attributes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_cond_init(cond: *mut arachne_cond_t) -> c_int {
+    // SAFETY: F1.
+    number(|| unsafe { clear(cond) })
+}
+
+/// As pthread_cond_destroy.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_cond_destroy(cond: *mut arachne_cond_t) -> c_int {
+    // SAFETY: F1 and F3.
+    number(|| unsafe { Lodger::<Arc<Condvar>>::at(cond.cast()).map(|lodger| lodger.evict()) })
+}
+
+/// As pthread_cond_wait, with EPERM if the mutex is not locked.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_cond_wait(
+    cond: *mut arachne_cond_t,
+    mutex: *mut arachne_mutex_t,
+) -> c_int {
+    // SAFETY: F1.
+    unsafe { with(mutex, |lock| lock.keep(Some(condvar(cond)?.wait(lock.give_up()?)), 0)) }
+}
+
+/// As pthread_cond_timedwait.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_cond_timedwait(
+    cond: *mut arachne_cond_t,
+    mutex: *mut arachne_mutex_t,
+    deadline: Option<&timespec>,
+) -> c_int {
+    number(|| {
+        // SAFETY: F1.
+        let (condvar, lock, limit) =
+            unsafe { (condvar(cond)?, Lock::at(mutex)?, clock::until(deadline)?) };
+        let (guard, result) = condvar.wait_timeout(lock.give_up()?, limit);
+        lock.guard.set(Some(guard));
+        if result.timed_out() { Err(Errno(libc::ETIMEDOUT)) } else { Ok(()) }
+    })
+}
+
+/// As pthread_cond_signal.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_cond_signal(cond: *mut arachne_cond_t) -> c_int {
+    // SAFETY: F1.
+    number(|| unsafe { condvar(cond) }.map(|it| it.notify_one()))
+}
+
+/// As pthread_cond_broadcast.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_cond_broadcast(cond: *mut arachne_cond_t) -> c_int {
+    // SAFETY: F1.
+    number(|| unsafe { condvar(cond) }.map(|it| it.notify_all()))
+}

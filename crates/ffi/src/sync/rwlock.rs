@@ -1,0 +1,130 @@
+//! The read-write lock. A reader takes one permit, and a writer all of them.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use arachne::sync::Semaphore;
+use libc::timespec;
+
+use super::lodger::{Lodger, clear};
+use super::semaphore::{Patience, take};
+use crate::boundary::{Errno, Result, number};
+
+const ALL: usize = 1 << 32;
+
+/// A lock for many readers or one writer, granted in order of asking. So a writer does not starve,
+/// and a thread that reads twice over can deadlock. Initialise it with ARACHNE_RWLOCK_INITIALIZER,
+/// arachne_rwlock_init() or zeros.
+#[repr(C)]
+pub struct arachne_rwlock_t {
+    opaque: [u64; 8],
+}
+
+struct Lock {
+    permits: Semaphore,
+    has_writer: AtomicBool,
+}
+
+/// # Safety
+/// F1.
+unsafe fn lock_at(rwlock: *mut arachne_rwlock_t) -> Result<&'static Arc<Lock>> {
+    let make = || Arc::new(Lock { permits: Semaphore::new(ALL), has_writer: false.into() });
+    // SAFETY: F1.
+    unsafe { Lodger::at(rwlock.cast()) }?.get(make)
+}
+
+/// # Safety
+/// F1.
+unsafe fn acquire(rwlock: *mut arachne_rwlock_t, permits: usize, patience: Patience<'_>) -> c_int {
+    number(|| {
+        // SAFETY: F1.
+        let lock = unsafe { lock_at(rwlock) }?;
+        take(&lock.permits, permits, patience, libc::EBUSY)?;
+        if permits == ALL {
+            lock.has_writer.store(true, Relaxed);
+        }
+        Ok(())
+    })
+}
+
+/// As pthread_rwlock_init, with no attributes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_rwlock_init(rwlock: *mut arachne_rwlock_t) -> c_int {
+    // SAFETY: F1.
+    number(|| unsafe { clear(rwlock) })
+}
+
+/// As pthread_rwlock_destroy, with EBUSY if it is locked.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_rwlock_destroy(rwlock: *mut arachne_rwlock_t) -> c_int {
+    // SAFETY: F1 and F3.
+    number(|| unsafe {
+        if lock_at(rwlock)?.permits.available_permits() < ALL {
+            return Err(Errno(libc::EBUSY));
+        }
+        Lodger::<Arc<Lock>>::at(rwlock.cast()).map(|lodger| lodger.evict())
+    })
+}
+
+/// As pthread_rwlock_rdlock.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_rwlock_rdlock(rwlock: *mut arachne_rwlock_t) -> c_int {
+    // SAFETY: F1.
+    unsafe { acquire(rwlock, 1, Patience::Forever) }
+}
+
+/// As pthread_rwlock_tryrdlock.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_rwlock_tryrdlock(rwlock: *mut arachne_rwlock_t) -> c_int {
+    // SAFETY: F1.
+    unsafe { acquire(rwlock, 1, Patience::None) }
+}
+
+/// As pthread_rwlock_timedrdlock.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_rwlock_timedrdlock(
+    rwlock: *mut arachne_rwlock_t,
+    deadline: Option<&timespec>,
+) -> c_int {
+    // SAFETY: F1.
+    unsafe { acquire(rwlock, 1, Patience::Until(deadline)) }
+}
+
+/// As pthread_rwlock_wrlock.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_rwlock_wrlock(rwlock: *mut arachne_rwlock_t) -> c_int {
+    // SAFETY: F1.
+    unsafe { acquire(rwlock, ALL, Patience::Forever) }
+}
+
+/// As pthread_rwlock_trywrlock.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_rwlock_trywrlock(rwlock: *mut arachne_rwlock_t) -> c_int {
+    // SAFETY: F1.
+    unsafe { acquire(rwlock, ALL, Patience::None) }
+}
+
+/// As pthread_rwlock_timedwrlock.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_rwlock_timedwrlock(
+    rwlock: *mut arachne_rwlock_t,
+    deadline: Option<&timespec>,
+) -> c_int {
+    // SAFETY: F1.
+    unsafe { acquire(rwlock, ALL, Patience::Until(deadline)) }
+}
+
+/// As pthread_rwlock_unlock, with EPERM if it is not locked.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_rwlock_unlock(rwlock: *mut arachne_rwlock_t) -> c_int {
+    number(|| {
+        // SAFETY: F1.
+        let lock = Arc::clone(unsafe { lock_at(rwlock) }?);
+        if lock.permits.available_permits() == ALL {
+            return Err(Errno(libc::EPERM));
+        }
+        lock.permits.add_permits(if lock.has_writer.swap(false, Relaxed) { ALL } else { 1 });
+        Ok(())
+    })
+}

@@ -1,0 +1,132 @@
+//! The semaphore.
+
+use std::ffi::{c_int, c_uint};
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+
+use arachne::sync::Semaphore;
+use libc::timespec;
+
+use super::lodger::Lodger;
+use crate::boundary::{Errno, INVALID, Result, status};
+use crate::clock;
+
+const MOST: usize = c_int::MAX as usize;
+
+/// A semaphore, whose waiters are served in order. Initialise it with
+/// ARACHNE_SEM_INITIALIZER(value) or arachne_sem_init().
+#[repr(C)]
+pub struct arachne_sem_t {
+    initial: c_uint,
+    opaque: [u64; 8],
+}
+
+pub(super) enum Patience<'a> {
+    None,
+    Until(Option<&'a timespec>),
+    Forever,
+}
+
+/// `busy` is the error for a caller with no patience.
+pub(super) fn take(
+    semaphore: &Semaphore,
+    permits: usize,
+    patience: Patience<'_>,
+    busy: c_int,
+) -> Result<()> {
+    let permit = match patience {
+        Patience::None => semaphore.try_acquire_many(permits).ok_or(Errno(busy))?,
+        Patience::Forever => semaphore.acquire_many(permits),
+        Patience::Until(deadline) => {
+            let limited = arachne::time::timeout(
+                clock::until(deadline)?,
+                semaphore.acquire_many_async(permits),
+            );
+            arachne::wait(limited).map_err(|_| Errno(libc::ETIMEDOUT))?
+        }
+    };
+    permit.forget();
+    Ok(())
+}
+
+/// # Safety
+/// F1.
+unsafe fn lodger(sem: *mut arachne_sem_t) -> Result<&'static Lodger<Arc<Semaphore>>> {
+    // SAFETY: F1.
+    unsafe { Lodger::at(if sem.is_null() { sem.cast() } else { &raw mut (*sem).opaque }) }
+}
+
+/// # Safety
+/// F1.
+unsafe fn with(sem: *mut arachne_sem_t, body: impl FnOnce(&Arc<Semaphore>) -> Result<()>) -> c_int {
+    // SAFETY: F1; nothing writes `initial` while the semaphore is in use.
+    status(|| {
+        body(unsafe { lodger(sem)?.get(|| Arc::new(Semaphore::new((*sem).initial as usize))) }?)
+    })
+}
+
+/// As sem_init, within one process.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_sem_init(
+    sem: Option<&mut MaybeUninit<arachne_sem_t>>,
+    value: c_uint,
+) -> c_int {
+    let fresh = arachne_sem_t { initial: value, opaque: [0; 8] };
+    status(|| sem.filter(|_| value as usize <= MOST).map(|sem| _ = sem.write(fresh)).ok_or(INVALID))
+}
+
+/// As sem_destroy.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_sem_destroy(sem: *mut arachne_sem_t) -> c_int {
+    // SAFETY: F1 and F3.
+    status(|| unsafe { lodger(sem).map(|lodger| lodger.evict()) })
+}
+
+/// As sem_wait. No signal interrupts it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_sem_wait(sem: *mut arachne_sem_t) -> c_int {
+    // SAFETY: F1.
+    unsafe { with(sem, |it| take(it, 1, Patience::Forever, libc::EAGAIN)) }
+}
+
+/// As sem_trywait.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_sem_trywait(sem: *mut arachne_sem_t) -> c_int {
+    // SAFETY: F1.
+    unsafe { with(sem, |it| take(it, 1, Patience::None, libc::EAGAIN)) }
+}
+
+/// As sem_timedwait.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_sem_timedwait(
+    sem: *mut arachne_sem_t,
+    deadline: Option<&timespec>,
+) -> c_int {
+    // SAFETY: F1.
+    unsafe { with(sem, |it| take(it, 1, Patience::Until(deadline), libc::EAGAIN)) }
+}
+
+/// As sem_post, except that a signal handler must not call it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_sem_post(sem: *mut arachne_sem_t) -> c_int {
+    let post = |it: &Arc<Semaphore>| {
+        (it.available_permits() < MOST)
+            .then(|| Arc::clone(it).add_permits(1))
+            .ok_or(Errno(libc::EOVERFLOW))
+    };
+    // SAFETY: F1.
+    unsafe { with(sem, post) }
+}
+
+/// As sem_getvalue.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_sem_getvalue(
+    sem: *mut arachne_sem_t,
+    value: Option<&mut MaybeUninit<c_int>>,
+) -> c_int {
+    let get = |it: &Arc<Semaphore>| {
+        value.map(|out| _ = out.write(it.available_permits().min(MOST) as c_int))
+    };
+    // SAFETY: F1.
+    unsafe { with(sem, |it| get(it).ok_or(INVALID)) }
+}

@@ -1,0 +1,149 @@
+//! The options of a new thread.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::mem::MaybeUninit;
+
+use arachne::{Builder, Class};
+
+use crate::boundary::{Errno, INVALID, Result, class_of, number};
+
+/// Shares cores with other normal threads.
+pub const ARACHNE_CLASS_NORMAL: c_int = 0;
+/// Has a core to itself, and so may block in the kernel, as an event loop does.
+pub const ARACHNE_CLASS_EXCLUSIVE: c_int = 1;
+/// Runs only while its core has no normal work.
+pub const ARACHNE_CLASS_BACKGROUND: c_int = 2;
+
+const _: () = assert!(
+    ARACHNE_CLASS_NORMAL == Class::NORMAL.number() as c_int
+        && ARACHNE_CLASS_EXCLUSIVE == Class::EXCLUSIVE.number() as c_int
+        && ARACHNE_CLASS_BACKGROUND == Class::BACKGROUND.number() as c_int
+);
+
+/// The options of a new thread. Its fields are private. It may be copied, and owns nothing.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct arachne_attr_t {
+    name: [u8; 32],
+    stack_bytes: usize,
+    core_plus_one: u32,
+    class_number: u8,
+    is_movable: u8,
+    is_detached: u8,
+    reserved: [u64; 6],
+}
+
+impl arachne_attr_t {
+    #[inline(always)]
+    pub(super) fn builder(&self) -> Builder {
+        let mut builder = Builder::new().class(Class::new(self.class_number));
+        if self.name[0] != 0 {
+            let name = CStr::from_bytes_until_nul(&self.name).unwrap_or_default();
+            builder = builder.name(name.to_string_lossy());
+        }
+        if self.stack_bytes != 0 {
+            builder = builder.stack_size(self.stack_bytes);
+        }
+        if let Some(core) = self.core_plus_one.checked_sub(1) {
+            builder = builder.on_core(core as usize);
+        }
+        // SAFETY: F1; the header passes the contract on, and the library's own calls keep to it.
+        if self.is_movable != 0 { unsafe { builder.movable() } } else { builder }
+    }
+
+    pub(super) fn is_joinable(&self) -> bool {
+        self.is_detached == 0
+    }
+}
+
+fn edit(
+    attr: Option<&mut arachne_attr_t>,
+    edit: impl FnOnce(&mut arachne_attr_t) -> Result<()>,
+) -> c_int {
+    number(|| edit(attr.ok_or(INVALID)?))
+}
+
+/// As pthread_attr_init: a joinable thread of the normal class, with the default stack, on any
+/// core.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_attr_init(attr: Option<&mut MaybeUninit<arachne_attr_t>>) -> c_int {
+    number(|| attr.map(|attr| _ = attr.write(arachne_attr_t::default())).ok_or(INVALID))
+}
+
+/// As pthread_attr_destroy. It need not be called.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_attr_destroy(attr: Option<&mut arachne_attr_t>) -> c_int {
+    edit(attr, |_| Ok(()))
+}
+
+/// As pthread_setname_np, with up to 31 bytes. The report of a stack overflow gives the name.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_attr_setname(
+    attr: Option<&mut arachne_attr_t>,
+    name: *const c_char,
+) -> c_int {
+    edit(attr, |attr| {
+        // SAFETY: F1.
+        let name = unsafe { CStr::from_ptr(name.as_ref().map(|_| name).ok_or(INVALID)?) };
+        let name = name.to_bytes_with_nul();
+        attr.name.get_mut(..name.len()).ok_or(Errno(libc::ERANGE))?.copy_from_slice(name);
+        Ok(())
+    })
+}
+
+/// As pthread_attr_setstacksize, from 4 KiB to 1 GiB. Only the pages that are touched take memory.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_attr_setstacksize(
+    attr: Option<&mut arachne_attr_t>,
+    bytes: usize,
+) -> c_int {
+    edit(attr, |attr| {
+        (1 << 12..=1 << 30).contains(&bytes).then(|| attr.stack_bytes = bytes).ok_or(INVALID)
+    })
+}
+
+/// Sets an ARACHNE_CLASS_ value, or a class of the program's own policy. Errors are as
+/// pthread_attr_init's.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_attr_setclass(
+    attr: Option<&mut arachne_attr_t>,
+    thread_class: c_int,
+) -> c_int {
+    edit(attr, |attr| class_of(thread_class).map(|class| attr.class_number = class.number()))
+}
+
+/// Keeps the thread on one of the cores held, counted from 0 in the order in which they were
+/// gained, or with -1, on none in particular. Errors are as pthread_attr_init's.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_attr_setcore(attr: Option<&mut arachne_attr_t>, index: c_int) -> c_int {
+    edit(attr, |attr| {
+        (index >= -1).then(|| attr.core_plus_one = (index as u32).wrapping_add(1)).ok_or(INVALID)
+    })
+}
+
+/// Lets the thread move to another kernel thread wherever it blocks or yields, so that it follows
+/// the cores as they come and go. Otherwise a thread stays where it started. Errors are as
+/// pthread_attr_init's.
+///
+/// Across such a call, a movable thread must hold no pthread lock and no pointer to thread-local
+/// storage. A function that can block must not use a thread-local on both sides of that. Use
+/// arachne_errno() for errno, and arachne_getspecific() for the rest.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_attr_setmovable(
+    attr: Option<&mut arachne_attr_t>,
+    is_movable: c_int,
+) -> c_int {
+    edit(attr, |attr| {
+        attr.is_movable = (is_movable != 0).into();
+        Ok(())
+    })
+}
+
+/// As pthread_attr_setdetachstate, with 0 for joinable and 1 for detached.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_attr_setdetachstate(
+    attr: Option<&mut arachne_attr_t>,
+    state: c_int,
+) -> c_int {
+    edit(attr, |attr| matches!(state, 0 | 1).then(|| attr.is_detached = state as u8).ok_or(INVALID))
+}

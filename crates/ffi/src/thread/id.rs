@@ -1,0 +1,98 @@
+//! Naming a thread.
+
+use std::ffi::c_int;
+use std::ptr::NonNull;
+
+use arachne::internal::{RawThread, worker_number};
+
+use crate::boundary::{Errno, INVALID, Result, or_else};
+use crate::ends;
+
+/// The library's record of a thread.
+pub struct arachne_thread_context {
+    _opaque: (),
+}
+
+/// Names a thread. It may be copied freely, is never freed, and stays harmless after the thread's
+/// end. One that is all zeros names no thread.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct arachne_thread_id {
+    pub context: *mut arachne_thread_context,
+    pub generation: u32,
+}
+
+impl From<RawThread> for arachne_thread_id {
+    #[inline(always)]
+    fn from(thread: RawThread) -> arachne_thread_id {
+        let (context, generation) = thread.into_parts();
+        arachne_thread_id { context: context.as_ptr().cast(), generation }
+    }
+}
+
+#[inline(always)]
+pub(super) fn thread_of(id: Option<&arachne_thread_id>) -> Result<RawThread> {
+    let id = id.ok_or(INVALID)?;
+    let context = NonNull::new(id.context).ok_or(Errno(libc::ESRCH))?;
+    // SAFETY: F1; the library made the id.
+    Ok(unsafe { RawThread::from_parts(context.cast(), id.generation) })
+}
+
+/// Returns the caller's id. A plain pthread has one too, by which it can be signalled but not
+/// joined.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_thread_self() -> arachne_thread_id {
+    or_else(arachne_thread_id { context: std::ptr::null_mut(), generation: 0 }, || {
+        let thread = RawThread::current();
+        if worker_number().is_none() {
+            ends::set(thread, ends::FOREIGN);
+        }
+        Ok(thread.into())
+    })
+}
+
+/// As pthread_equal.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_thread_equal(
+    first: arachne_thread_id,
+    second: arachne_thread_id,
+) -> c_int {
+    (first.context == second.context && first.generation == second.generation).into()
+}
+
+/// Returns the index of the kernel thread that the caller is running on, or -1 on a plain pthread.
+/// Threads with one index never run at the same time.
+///
+/// Indexes count from 0, and are below the most cores that the program may hold, plus the most
+/// exclusive threads that it has had at once. So they are always below twice --maxNumCores, and
+/// below twice the number of CPUs.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_thread_getid() -> c_int {
+    worker_number().map_or(-1, |number| number as c_int)
+}
+
+/// Returns the number of the core that the caller is running on, which is the CPU's where workers
+/// are pinned. It is -1 on a plain pthread, and while the caller's kernel thread has no core.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_current_core() -> c_int {
+    or_else(-1, || Ok(arachne::current_core().map_or(-1, |core| core.number() as c_int)))
+}
+
+/// As pthread_getname_np, for the caller. A thread with no name gives "".
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_thread_getname(
+    buffer: *mut std::ffi::c_char,
+    size: usize,
+) -> c_int {
+    crate::boundary::number(|| {
+        let thread = arachne::current();
+        let name = [thread.name().unwrap_or_default().as_bytes(), &[0]].concat();
+        let buffer = NonNull::new(buffer).ok_or(INVALID)?;
+        if name.len() > size {
+            return Err(Errno(libc::ERANGE));
+        }
+        // SAFETY: F1.
+        unsafe { buffer.as_ptr().copy_from(name.as_ptr().cast(), name.len()) };
+        Ok(())
+    })
+}

@@ -1,0 +1,71 @@
+//! Waiting for a thread's end.
+
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+
+use arachne::JoinHandle;
+use arachne::internal::RawThread;
+
+use super::id::{arachne_thread_id, thread_of};
+use crate::boundary::{Errno, INVALID, Opaque, Result, number, or_else};
+use crate::ends::{self, CLAIMED, ENDED, FOREIGN, JOINABLE};
+
+const STOPPED_FIRST: Errno = Errno(libc::ESHUTDOWN);
+
+/// Waits until the thread has ended, and returns at once if it has, however long ago. Any number of
+/// threads may do so. For a joinable thread it counts as the join, and discards the result.
+///
+/// If it cannot wait, it returns and sets errno: ESRCH for an id of zeros, EDEADLK for the caller's
+/// own, EINVAL for a pthread's, and ESHUTDOWN if the runtime stopped before the thread had ended.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_thread_join(id: *mut arachne_thread_id) {
+    or_else((), || {
+        // SAFETY: F1.
+        let thread = another(unsafe { id.as_ref() })?;
+        match claim(thread) {
+            Ok(handle) => handle.join().map(drop).map_err(|_| STOPPED_FIRST),
+            Err(_) if ends::flags(thread).is_some_and(|flags| flags & FOREIGN != 0) => Err(INVALID),
+            Err(_) => ends::wait(thread).then_some(()).ok_or(STOPPED_FIRST),
+        }
+    });
+}
+
+/// As pthread_join, for a joinable thread of arachne_thread_spawn(). `result` may be NULL.
+///
+/// Errors: ESRCH if the thread has ended and has no result left, EINVAL if it is running but is not
+/// joinable, EDEADLK if it is the caller, and ESHUTDOWN if the runtime stopped before it had ended.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_thread_join_result(
+    id: Option<&arachne_thread_id>,
+    result: Option<&mut MaybeUninit<*mut c_void>>,
+) -> c_int {
+    number(|| {
+        let value = claim(another(id)?)?.join().map_err(|_| STOPPED_FIRST)?;
+        result.map(|result| result.write(value.get()));
+        Ok(())
+    })
+}
+
+/// As pthread_detach. Errors are ESRCH and EINVAL, as for arachne_thread_join_result().
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_thread_detach(id: Option<&arachne_thread_id>) -> c_int {
+    number(|| claim(thread_of(id)?).map(drop))
+}
+
+fn another(id: Option<&arachne_thread_id>) -> Result<RawThread> {
+    Some(thread_of(id)?)
+        .filter(|&thread| thread != RawThread::current())
+        .ok_or(Errno(libc::EDEADLK))
+}
+
+fn claim(thread: RawThread) -> Result<JoinHandle<Opaque>> {
+    let seen = ends::flags(thread);
+    let is_joinable = seen.is_some_and(|flags| flags & JOINABLE != 0);
+    match if is_joinable { ends::set(thread, CLAIMED) } else { seen.map(|flags| flags | CLAIMED) } {
+        // SAFETY: F3; `create` forgets the handle of a joinable thread, and this call set
+        // `CLAIMED`.
+        Some(flags) if flags & CLAIMED == 0 => Ok(unsafe { thread.into_join_handle() }),
+        Some(flags) if flags & ENDED == 0 => Err(INVALID),
+        _ => Err(Errno(libc::ESRCH)),
+    }
+}

@@ -1,0 +1,8 @@
+//! Threads.
+
+mod attr;
+mod create;
+mod id;
+mod join;
+mod keys;
+mod waits;

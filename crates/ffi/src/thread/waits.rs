@@ -1,0 +1,68 @@
+//! The calls by which a thread gives up its core.
+
+use std::ffi::{c_int, c_void};
+use std::time::Duration;
+
+use super::create::arachne_routine;
+use super::id::{arachne_thread_id, thread_of};
+use crate::boundary::{Errno, INVALID, Opaque, arachne_set_errno, or_else, quietly, status};
+use crate::ends::{self, ENDED};
+
+/// Lets the other threads that can run on this core go first.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_thread_yield() {
+    quietly(arachne::yield_now);
+}
+
+/// Blocks until this thread is signalled, unless it has been since it last blocked. It may return
+/// for no reason, so call it in a loop that checks a condition.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_thread_block() {
+    quietly(arachne::block);
+}
+
+/// As arachne_thread_block(), for at most this long.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_thread_block_for(nanoseconds: u64) {
+    quietly(|| arachne::block_timeout(Duration::from_nanos(nanoseconds)));
+}
+
+/// Ends a thread's arachne_thread_block(), or else its next. Signals that it has not yet consumed
+/// count as one, and it sees what the caller wrote before. Errors: ESRCH if the thread has ended.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_thread_signal(id: Option<&arachne_thread_id>) -> c_int {
+    status(|| {
+        let thread = thread_of(id)?;
+        ends::flags(thread).filter(|flags| flags & ENDED == 0).ok_or(Errno(libc::ESRCH))?;
+        thread.signal();
+        Ok(())
+    })
+}
+
+/// Blocks this thread for at least this long. Nothing ends it early.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_sleep(nanoseconds: u64) {
+    quietly(|| arachne::sleep(Duration::from_nanos(nanoseconds)));
+}
+
+/// Calls `routine(argument)` on a pool of pthreads, where it may block in the kernel, and blocks
+/// only this thread meanwhile. It returns the routine's result, and errno is as the routine left
+/// it. On a plain pthread, the routine is called in place.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_run_blocking(
+    routine: arachne_routine,
+    argument: *mut c_void,
+) -> *mut c_void {
+    let (argument, mut errno) = (Opaque(argument), Errno::last());
+    let result = or_else(None, || {
+        let routine = routine.ok_or(INVALID)?;
+        Ok(Some(arachne::run_blocking(|| {
+            arachne_set_errno(errno.0);
+            // SAFETY: F1.
+            let result = Opaque(unsafe { routine(argument.get()) });
+            errno = Errno::last();
+            result
+        })))
+    });
+    result.inspect(|_| arachne_set_errno(errno.0)).map_or(std::ptr::null_mut(), Opaque::get)
+}

@@ -1,0 +1,94 @@
+//! What the C library builds on. It may change in any release, and that library pins the version.
+
+#![allow(unsafe_code)]
+
+use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicU64;
+
+use crate::context::{ContextId, Joiner, current};
+use crate::sched::spawn::{FailOn, Refusal};
+use crate::sched::{ambient, wake};
+use crate::thread::Claim;
+use crate::{Builder, Error, Handle, JoinHandle};
+
+/// A thread's identity as plain data. It stays harmless after the thread's end.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct RawThread(ContextId);
+
+impl RawThread {
+    #[inline(always)]
+    pub fn current() -> RawThread {
+        RawThread(current::get().id())
+    }
+
+    #[inline(always)]
+    pub fn into_parts(self) -> (NonNull<()>, u32) {
+        (NonNull::from(self.0.context).cast(), self.0.generation)
+    }
+
+    /// # Safety
+    /// `context` came from [`into_parts`](Self::into_parts).
+    #[inline(always)]
+    pub unsafe fn from_parts(context: NonNull<()>, generation: u32) -> RawThread {
+        // SAFETY: C1.
+        RawThread(ContextId { context: unsafe { context.cast().as_ref() }, generation })
+    }
+
+    /// A number below `count`, which is the same for all generations of a context.
+    pub fn shard(self, count: usize) -> usize {
+        ptr::from_ref(self.0.context).addr() / 128 % count
+    }
+
+    /// The caller's own. All generations of a context share it, and it starts as zero.
+    #[inline(always)]
+    pub fn word(self) -> &'static AtomicU64 {
+        self.0.embedders_word()
+    }
+
+    #[inline(always)]
+    pub fn signal(self) {
+        wake::signal(self.0);
+    }
+
+    pub fn is_finished(self) -> bool {
+        self.0.is_finished()
+    }
+
+    /// # Safety
+    /// It takes the place of this thread's `JoinHandle<T>`, which is forgotten, and is made once.
+    pub unsafe fn into_join_handle<T>(self) -> JoinHandle<T> {
+        // SAFETY: C4; the caller's promise.
+        JoinHandle(Claim::new(unsafe { Joiner::new(self.0.context) }))
+    }
+}
+
+/// As [`Builder::spawn_on`]. With `back_pressure`, the error is `None` if the core is full.
+/// `announce` runs before the thread can start, and must not call the runtime.
+#[inline(always)]
+pub fn spawn<T: Send + 'static>(
+    handle: &Handle,
+    builder: Builder,
+    back_pressure: bool,
+    f: impl FnOnce() -> T + Send + 'static,
+    announce: impl FnOnce(RawThread),
+) -> Result<JoinHandle<T>, Option<Error>> {
+    let fail_on = if back_pressure { FailOn::Backlog } else { FailOn::Trouble };
+    let spawned =
+        builder.launch_owned(Some(&handle.scheduler), fail_on, f, |id| announce(RawThread(id)));
+    spawned.map_err(|refusal| match refusal {
+        Refusal::Full => None,
+        Refusal::Error(error) => Some(error),
+    })
+}
+
+/// The place of the caller's worker in [`Metrics::workers`](crate::Metrics::workers).
+#[inline]
+pub fn worker_number() -> Option<usize> {
+    ambient::worker_number()
+}
+
+/// False if the caller has used no [`local!`](crate::local).
+#[inline(always)]
+pub fn may_have_locals() -> bool {
+    current::get().may_have_locals()
+}

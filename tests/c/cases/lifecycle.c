@@ -1,0 +1,149 @@
+/* Starting and stopping, options, forks and signals. */
+#include "check.h"
+
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+
+static void *same(void *argument) { return argument; }
+
+CASE(init_takes_its_options_and_leaves_the_rest_in_order) {
+    const char *argv[] = {"p", "-p", "--maxNumCores", "1", "80", "--disableLoadEstimation", "-v", NULL};
+    int argc = 7;
+    arachne_metrics metrics;
+    CHECK(arachne_init(&argc, argv) == 0 && argc == 4 && argv[4] == NULL);
+    CHECK(!strcmp(argv[1], "-p") && !strcmp(argv[2], "80") && !strcmp(argv[3], "-v"));
+    usleep(60000);
+    CHECK(arachne_get_metrics(&metrics, sizeof metrics) == 0 && metrics.cores == 1);
+    FAILS(arachne_init(NULL, NULL), EALREADY);
+}
+
+CASE(a_bad_option_is_named_and_init_may_be_tried_again) {
+    char *text;
+    size_t size;
+    FILE *stream = open_memstream(&text, &size);
+    arachne_set_errorstream(stream);
+    FAILS(init_with("--minNumCores", "two", NULL), EINVAL);
+    FAILS(init_with("--minNumCores", "2", "--maxNumCores", "1", NULL), EINVAL);
+    FAILS(init_with("--stackSize", "1", NULL), EINVAL);
+    FAILS(init_with("--maxNumCores", NULL), EINVAL);
+    FAILS(init_with("--enableArbiter=1", "--coreArbiterSocketPath", "/nonexistent", NULL), ECONNREFUSED);
+    SETS(arachne_set_maxutil(1.5), EINVAL);
+    SETS(arachne_set_loadfactor(-1), EINVAL);
+    CHECK(strstr(text, "--minNumCores = \"two\"") && strstr(text, "--stackSize") && strstr(text, "/nonexistent"));
+    arachne_set_errorstream(NULL);
+    fclose(stream);
+    free(text);
+    SETS(arachne_set_maxutil(0.8), 0);
+    CHECK(arachne_init(NULL, NULL) == 0);
+    SETS(arachne_set_loadfactor(2), 0);
+}
+
+static void *stop_and_block(void *unused) {
+    SETS(arachne_wait_termination(), EDEADLK);
+    arachne_shutdown();
+    for (;;) arachne_thread_block();
+    return unused;
+}
+
+CASE(calls_before_init_and_after_shutdown_fail_and_no_joiner_hangs) {
+    arachne_thread_id id;
+    arachne_metrics metrics;
+    FAILS(arachne_thread_create(&id, same, NULL), ENXIO);
+    FAILS(arachne_get_metrics(&metrics, sizeof metrics), ENXIO);
+    SETS(arachne_wait_termination(), ENXIO);
+    CHECK(arachne_thread_getid() == -1);
+    init_one_core();
+    CHECK(arachne_thread_create(&id, stop_and_block, NULL) == 0);
+    SETS(arachne_thread_join(&id), ESHUTDOWN);
+    arachne_wait_termination();
+    FAILS(arachne_thread_create(&id, same, NULL), ESHUTDOWN);
+    CHECK(arachne_thread_spawn(&id, NULL, same, NULL) == ESHUTDOWN);
+    FAILS(arachne_init(NULL, NULL), EALREADY);
+}
+
+CASE(a_fork_before_init_works_and_one_after_it_is_told_so) {
+    arachne_thread_id id;
+    int status;
+    arachne_sleep(1000);
+    for (int is_after = 0; is_after < 2; is_after++) {
+        pid_t child = fork();
+        if (child == 0 && is_after) {
+            FAILS(arachne_thread_create(&id, same, NULL), ESHUTDOWN);
+            _exit(0);
+        } else if (child == 0) {
+            CHECK(setsid() > 0);
+            init_one_core();
+            _exit(finish(start(same, &id)) != &id);
+        }
+        CHECK(waitpid(child, &status, 0) == child && status == 0);
+        if (!is_after) init_one_core();
+    }
+}
+
+static char *trap;
+
+static void on_fault(int number) { CHECK(number == SIGSEGV && mprotect(trap, 1, PROT_WRITE) == 0); }
+static void on_term(int number) { (void)number, arachne_shutdown(); }
+
+static void *fault_and_raise(void *unused) {
+    *(volatile char *)trap = 1;
+    raise(SIGTERM);
+    return unused;
+}
+
+CASE(the_programs_own_signal_handlers_still_run) {
+    trap = mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    signal(SIGSEGV, on_fault);
+    signal(SIGTERM, on_term);
+    init_one_core();
+    arachne_thread_id id = start(fault_and_raise, NULL);
+    arachne_wait_termination();
+    CHECK(finish(id) == NULL && *trap == 1);
+}
+
+static volatile int keeps_going = 1;
+
+__attribute__((no_sanitize_address)) static void *recurse(void *outer) {
+    volatile char frame[1000] = {0};
+    return keeps_going && recurse((void *)frame) ? outer : NULL;
+}
+
+CASE(a_stack_overflow_is_reported) {
+    int ends[2], status;
+    char report[500] = "";
+    CHECK(pipe(ends) == 0);
+    pid_t child = fork();
+    if (child == 0) {
+        arachne_attr_t attr;
+        arachne_thread_id id;
+        dup2(ends[1], STDERR_FILENO);
+        init_one_core();
+        CHECK(arachne_attr_init(&attr) == 0 && arachne_attr_setname(&attr, "abyss") == 0);
+        CHECK(arachne_thread_spawn(&id, &attr, recurse, NULL) == 0);
+        finish(id);
+    }
+    CHECK(waitpid(child, &status, 0) == child && WIFSIGNALED(status) && WTERMSIG(status) == SIGABRT);
+    CHECK(read(ends[0], report, sizeof report - 1) > 0);
+    CHECK(strstr(report, "'abyss' overflowed its 1024 KiB") && strstr(report, "--stackSize"));
+}
+
+CASE(null_pointers_are_refused) {
+    arachne_thread_id id;
+    init_one_core();
+    FAILS(arachne_thread_create(NULL, same, NULL), EINVAL);
+    FAILS(arachne_thread_create(&id, NULL, NULL), EINVAL);
+    FAILS(arachne_thread_create_with_class(&id, same, NULL, 300), EINVAL);
+    FAILS(arachne_thread_create_with_class(&id, same, NULL, 9), EINVAL);
+    SETS(arachne_thread_join(NULL), EINVAL);
+    SETS(arachne_run_blocking(NULL, NULL), EINVAL);
+    FAILS(arachne_thread_signal(NULL), EINVAL);
+    FAILS(arachne_sem_post(NULL), EINVAL);
+    FAILS(arachne_get_metrics(NULL, 8), EINVAL);
+    FAILS(arachne_plan_request(NULL, 1), EINVAL);
+    FAILS(arachne_arbiter_wait(NULL, 0), EINVAL);
+    CHECK(arachne_thread_join_result(NULL, NULL) == EINVAL && arachne_thread_detach(NULL) == EINVAL);
+    CHECK(arachne_attr_init(NULL) == EINVAL && arachne_key_create(NULL, NULL) == EINVAL);
+    CHECK(arachne_mutex_lock(NULL) == EINVAL && arachne_cond_wait(NULL, NULL) == EINVAL);
+    CHECK(arachne_rwlock_rdlock(NULL) == EINVAL);
+}

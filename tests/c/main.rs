@@ -1,0 +1,169 @@
+//! The C library, as a C programmer meets it.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use support::c::{ROOT, compiler, libraries, run, static_link_flags};
+use support::daemon::Daemon;
+use support::server::Server;
+use tempfile::TempDir;
+
+fn in_repository(path: &str) -> PathBuf {
+    Path::new(ROOT).join(path)
+}
+
+fn install() -> TempDir {
+    let prefix = tempfile::tempdir().unwrap();
+    let mut install = Command::new(in_repository("crates/ffi/install"));
+    run(install.arg("--prefix").arg(prefix.path()).arg("--from").arg(libraries()));
+    prefix
+}
+
+fn run_cases(flags: &[&str], link: impl IntoIterator<Item = PathBuf>) {
+    let folder = tempfile::tempdir().unwrap();
+    let program = folder.path().join("cases");
+    let files = fs::read_dir(in_repository("tests/c/cases")).unwrap().map(|it| it.unwrap().path());
+    let sources = files.filter(|path| path.extension().is_some_and(|it| it == "c"));
+    run(compiler("cc")
+        .args(["-std=gnu11", "-D_GNU_SOURCE"])
+        .args(flags)
+        .args(sources)
+        .args(link)
+        .arg("-o")
+        .arg(&program));
+    let cases = run(&mut Command::new(&program));
+    assert!(cases.lines().count() > 20, "{cases}");
+    for case in cases.lines() {
+        let daemon = case
+            .starts_with("the_arbiter")
+            .then(|| Daemon::start(env!("CARGO_BIN_EXE_player"), &[]));
+        let socket = daemon.as_ref().map_or(folder.path().join("no daemon"), |it| it.socket());
+        // The last two would take the faults that the cases make on purpose.
+        let sanitizer = "detect_stack_use_after_return=0:handle_segv=0:use_sigaltstack=0";
+        run(Command::new(&program)
+            .arg(case)
+            .env("ARACHNE_SOCKET", socket)
+            .env("ASAN_OPTIONS", sanitizer));
+    }
+}
+
+#[test]
+fn the_cases_pass_with_the_static_library_under_lto() {
+    run_cases(&["-O2", "-flto"], static_link_flags());
+}
+
+#[test]
+fn the_cases_pass_with_the_shared_library() {
+    let prefix = install();
+    let folder = prefix.path().join("lib").display().to_string();
+    run_cases(
+        &["-O2"],
+        [
+            format!("-L{folder}"),
+            format!("-Wl,-rpath,{folder}"),
+            "-larachne_ffi".into(),
+            "-lpthread".into(),
+        ]
+        .map(PathBuf::from),
+    );
+}
+
+#[test]
+fn the_cases_pass_under_address_sanitizer() {
+    run_cases(&["-O1", "-g", "-fsanitize=address"], static_link_flags());
+}
+
+#[test]
+fn the_header_is_clean_c99_and_cpp17() {
+    for (name, language, standard) in [("cc", "c", "-std=c99"), ("c++", "c++", "-std=c++17")] {
+        let source = in_repository("tests/c/header.c");
+        run(compiler(name)
+            .args(["-pedantic", "-fsyntax-only", standard, "-x", language])
+            .arg(source));
+    }
+}
+
+#[test]
+fn the_shared_library_has_a_soname_and_exports_just_what_the_header_declares() {
+    let library = libraries().join("libarachne_ffi.so");
+    assert!(run(Command::new("readelf").arg("-d").arg(&library)).contains("[libarachne_ffi.so.0]"));
+    let symbols = run(Command::new("nm")
+        .args(["-D", "--defined-only", "--format=just-symbols"])
+        .arg(library));
+    let header = fs::read_to_string(in_repository("crates/ffi/include/arachne.h")).unwrap();
+    assert!(symbols.lines().any(|name| name == "arachne_init"));
+    for name in symbols.lines() {
+        assert!(name.starts_with("arachne_") && header.contains(&format!("{name}(")), "{name}");
+    }
+}
+
+#[test]
+fn creating_a_thread_allocates_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let program = folder.path().join("allocations");
+    let wraps = "-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=posix_memalign";
+    run(compiler("cc")
+        .arg(in_repository("tests/c/allocations.c"))
+        .args(static_link_flags())
+        .args([wraps, "-o"])
+        .arg(&program));
+    assert_eq!(run(&mut Command::new(program)), "counted some at first, and then 0\n");
+}
+
+#[test]
+fn the_examples_build_against_an_installed_prefix_and_serve_clients() {
+    let (prefix, examples) = (install(), in_repository("examples/c"));
+    let (made, built) = (prefix.path(), prefix.path().join("build"));
+    let mut make = Command::new("make");
+    make.arg("-f").arg(examples.join("Makefile")).arg("CFLAGS=-O2 -Wall -Wextra -Werror");
+    run(make.current_dir(made).env("PKG_CONFIG_PATH", made.join("lib/pkgconfig")));
+    run(Command::new("cmake")
+        .arg("-S")
+        .arg(examples)
+        .arg("-B")
+        .arg(&built)
+        .env("CMAKE_PREFIX_PATH", made));
+    run(Command::new("cmake").arg("--build").arg(&built));
+    for program in [
+        made.join("libevent_server"),
+        made.join("thread_per_connection"),
+        built.join("thread_per_connection"),
+        built.join("thread_per_connection_static"),
+    ] {
+        let server = Server::start(Command::new(&program).args(["--enableArbiter", "0", "0"]));
+        converse(&server);
+        assert!(server.terminate().success(), "{program:?}");
+    }
+}
+
+fn converse(server: &Server) {
+    let connect = || BufReader::new(TcpStream::connect(server.address).unwrap());
+    let ask = |client: &mut BufReader<TcpStream>, request: &str| {
+        let mut reply = String::new();
+        client
+            .get_mut()
+            .write_all(request.as_bytes())
+            .and_then(|()| client.read_line(&mut reply))
+            .map(|_| reply)
+    };
+    // More sleepers than there are cores, and none holds up the rest.
+    let sleepers: Vec<_> = (0..40).map(|_| connect()).collect();
+    sleepers.iter().for_each(|it| it.get_ref().write_all(b"sleep 99999\n").unwrap());
+    std::thread::scope(|scope| {
+        for _ in 0..8 {
+            scope.spawn(|| {
+                let mut client = connect();
+                (0..200).for_each(|_| {
+                    _ = ask(&mut client, "incr\n").unwrap().trim().parse::<u32>().unwrap()
+                });
+            });
+        }
+    });
+    let mut client = connect();
+    assert_eq!(ask(&mut client, "incr\r\nsi").unwrap(), "1601\n");
+    assert_eq!(ask(&mut client, "lk\n").unwrap(), "silk\n");
+    assert_eq!(ask(&mut client, &"x".repeat(2000)).unwrap_or_default(), "");
+}
