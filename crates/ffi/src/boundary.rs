@@ -90,6 +90,12 @@ pub(crate) fn status(body: impl FnOnce() -> Result<()>) -> c_int {
     or_else(-1, || body().map(|()| 0))
 }
 
+/// As [`status`], for a `body` that does not block or disturb `errno`, and is in a hurry.
+#[inline(always)]
+pub(crate) fn prompt_status(body: impl FnOnce() -> Result<()>) -> c_int {
+    without_panic(body).map_err(|errno| arachne_set_errno(errno.0)).map_or(-1, |()| 0)
+}
+
 /// 0, or an error number, as pthreads do.
 #[inline(always)]
 pub(crate) fn number(body: impl FnOnce() -> Result<()>) -> c_int {

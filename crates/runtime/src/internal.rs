@@ -73,8 +73,8 @@ pub fn spawn<T: Send + 'static>(
     announce: impl FnOnce(RawThread),
 ) -> Result<JoinHandle<T>, Option<Error>> {
     let fail_on = if back_pressure { FailOn::Backlog } else { FailOn::Trouble };
-    let spawned =
-        builder.launch_owned(Some(&handle.scheduler), fail_on, f, |id| announce(RawThread(id)));
+    let spawned = builder
+        .launch_owned(Some(&handle.scheduler), fail_on, f, move |id| announce(RawThread(id)));
     spawned.map_err(|refusal| match refusal {
         Refusal::Full => None,
         Refusal::Error(error) => Some(error),

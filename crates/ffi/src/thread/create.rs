@@ -8,7 +8,7 @@ use arachne::{Builder, Class, internal};
 use super::attr::arachne_attr_t;
 use super::id::arachne_thread_id;
 use super::keys;
-use crate::boundary::{Errno, INVALID, Opaque, Result, class_of, number, status};
+use crate::boundary::{Errno, INVALID, Opaque, Result, class_of, number, prompt_status, status};
 use crate::{ends, lifecycle};
 
 /// What a thread runs.
@@ -27,7 +27,7 @@ pub unsafe extern "C" fn arachne_thread_create(
     argument: *mut c_void,
 ) -> c_int {
     // SAFETY: F1.
-    status(|| unsafe { create(id, Builder::new(), Manner::Original, routine, argument) })
+    prompt_status(|| unsafe { create::<ORIGINAL>(id, Builder::new(), routine, argument) })
 }
 
 /// As arachne_thread_create(), with an ARACHNE_CLASS_ value or a class of the program's own policy.
@@ -41,7 +41,7 @@ pub unsafe extern "C" fn arachne_thread_create_with_class(
 ) -> c_int {
     let builder = class_of(thread_class).map(|class: Class| Builder::new().class(class));
     // SAFETY: F1.
-    status(|| unsafe { create(id, builder?, Manner::Original, routine, argument) })
+    status(|| unsafe { create::<ORIGINAL>(id, builder?, routine, argument) })
 }
 
 /// As pthread_create. `attr` may be NULL. Unless that says detached, the thread must be joined or
@@ -55,28 +55,27 @@ pub unsafe extern "C" fn arachne_thread_spawn(
 ) -> c_int {
     number(|| {
         let builder = attr.map_or_else(Builder::new, arachne_attr_t::builder);
-        let is_joinable = attr.is_none_or(arachne_attr_t::is_joinable);
-        let manner = if is_joinable { Manner::Joinable } else { Manner::Detached };
         // SAFETY: F1.
-        unsafe { create(id, builder, manner, routine, argument) }
+        unsafe {
+            match attr.is_none_or(arachne_attr_t::is_joinable) {
+                true => create::<JOINABLE>(id, builder, routine, argument),
+                false => create::<DETACHED>(id, builder, routine, argument),
+            }
+        }
     })
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Manner {
-    /// Detached, and refused by a full core.
-    Original,
-    Detached,
-    Joinable,
-}
+/// Detached, and refused by a full core.
+const ORIGINAL: u8 = 0;
+const DETACHED: u8 = 1;
+const JOINABLE: u8 = 2;
 
 /// # Safety
 /// F1.
 #[inline(always)]
-unsafe fn create(
+unsafe fn create<const MANNER: u8>(
     id: *mut arachne_thread_id,
     builder: Builder,
-    manner: Manner,
     routine: arachne_routine,
     argument: *mut c_void,
 ) -> Result<()> {
@@ -89,16 +88,15 @@ unsafe fn create(
         ends::announce();
         result
     };
-    let announce = |thread: internal::RawThread| {
-        if manner == Manner::Joinable {
+    let announce = move |thread: internal::RawThread| {
+        if MANNER == JOINABLE {
             ends::set(thread, ends::JOINABLE);
         }
         // SAFETY: F1.
         unsafe { id.write(thread.into()) };
     };
-    match internal::spawn(lifecycle::handle()?, builder, manner == Manner::Original, main, announce)
-    {
-        Ok(handle) if manner == Manner::Joinable => std::mem::forget(handle),
+    match internal::spawn(lifecycle::handle()?, builder, MANNER == ORIGINAL, main, announce) {
+        Ok(handle) if MANNER == JOINABLE => std::mem::forget(handle),
         Ok(_detached) => {}
         Err(error) => return Err(error.map_or(Errno(libc::EAGAIN), Errno::from)),
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::create::arachne_routine;
 use super::id::{arachne_thread_id, thread_of};
-use crate::boundary::{Errno, INVALID, Opaque, arachne_set_errno, or_else, quietly, status};
+use crate::boundary::{Errno, INVALID, Opaque, arachne_set_errno, or_else, prompt_status, quietly};
 use crate::ends::{self, ENDED};
 
 /// Lets the other threads that can run on this core go first.
@@ -31,7 +31,7 @@ pub extern "C" fn arachne_thread_block_for(nanoseconds: u64) {
 /// count as one, and it sees what the caller wrote before. Errors: ESRCH if the thread has ended.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_thread_signal(id: Option<&arachne_thread_id>) -> c_int {
-    status(|| {
+    prompt_status(|| {
         let thread = thread_of(id)?;
         ends::flags(thread).filter(|flags| flags & ENDED == 0).ok_or(Errno(libc::ESRCH))?;
         thread.signal();

@@ -151,9 +151,9 @@ impl Outbox {
     }
 
     /// Whether at least `limit` are waiting on a peer.
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_waiting(&mut self, home: Home, limit: usize) -> bool {
-        let at_most = self.consult(home).map_or(0, |p| p.reading.waiting + p.sends_since_reading);
+        let at_most = self.peer(home).map_or(0, |p| p.reading.waiting + p.sends_since_reading);
         at_most >= limit && self.read(home, 0).waiting >= limit
     }
 

@@ -218,6 +218,7 @@ impl Local {
         self.contexts.prefetch_ahead();
     }
 
+    #[inline(always)]
     fn is_full(&mut self, home: Home) -> bool {
         if home == self.home {
             self.normal.len() >= FULL

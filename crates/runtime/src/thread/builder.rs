@@ -131,7 +131,7 @@ impl Builder {
             fail_on,
             f,
             #[inline(always)]
-            |f, Berth { vacant, traits, lease }, options| {
+            move |f, Berth { vacant, traits, lease }, options| {
                 announce(vacant.next_id());
                 match lease {
                     None => vacant.thread(traits, options, f),
