@@ -5,11 +5,11 @@
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 
-use crate::context::{ContextId, Joiner, current};
-use crate::sched::spawn::{FailOn, Refusal};
+use crate::context::{ContextId, Joiner, ThreadOptions, current};
+use crate::sched::spawn::{self, FailOn, Refusal, Wish};
 use crate::sched::{ambient, wake};
-use crate::thread::Claim;
-use crate::{Builder, Error, Handle, JoinHandle};
+use crate::thread::{Claim, fill_owned};
+use crate::{Builder, Class, Error, Handle, JoinHandle};
 
 /// A thread's identity as plain data. It stays harmless after the thread's end.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -62,23 +62,42 @@ impl RawThread {
     }
 }
 
-/// As [`Builder::spawn_on`]. With `back_pressure`, the error is `None` if the core is full.
-/// `announce` runs before the thread can start, and must not call the runtime.
+/// As [`Builder::spawn_on`]. `announce` runs before the thread can start, and must not call the
+/// runtime.
 #[inline(always)]
 pub fn spawn<T: Send + 'static>(
     handle: &Handle,
     builder: Builder,
-    back_pressure: bool,
+    f: impl FnOnce() -> T + Send + 'static,
+    announce: impl FnOnce(RawThread),
+) -> Result<JoinHandle<T>, Error> {
+    builder.launch_owned(Some(&handle.scheduler), f, move |id| announce(RawThread(id)))
+}
+
+/// As [`spawn`], with back-pressure and no option but a class. The error is `None` if the core is full.
+#[inline(always)]
+pub fn try_spawn<T: Send + 'static>(
+    handle: &Handle,
+    class: Class,
     f: impl FnOnce() -> T + Send + 'static,
     announce: impl FnOnce(RawThread),
 ) -> Result<JoinHandle<T>, Option<Error>> {
-    let fail_on = if back_pressure { FailOn::Backlog } else { FailOn::Trouble };
-    let spawned = builder
-        .launch_owned(Some(&handle.scheduler), fail_on, f, move |id| announce(RawThread(id)));
-    spawned.map_err(|refusal| match refusal {
-        Refusal::Full => None,
-        Refusal::Error(error) => Some(error),
-    })
+    let wish = Wish { class, core: None, fail_on: FailOn::Backlog };
+    let spawned = spawn::spawn(
+        Some(&handle.scheduler),
+        wish,
+        f,
+        #[inline(always)]
+        move |f, berth| {
+            announce(RawThread(berth.vacant.next_id()));
+            fill_owned(f, berth, ThreadOptions::default())
+        },
+    );
+    match spawned {
+        Ok(joiner) => Ok(JoinHandle(Claim::new(joiner))),
+        Err((Refusal::Full, _)) => Err(None),
+        Err((Refusal::Error(error), _)) => Err(Some(error)),
+    }
 }
 
 /// The place of the caller's worker in [`Metrics::workers`](crate::Metrics::workers).

@@ -27,7 +27,7 @@ pub unsafe extern "C" fn arachne_thread_create(
     argument: *mut c_void,
 ) -> c_int {
     // SAFETY: F1.
-    prompt_status(|| unsafe { create::<ORIGINAL>(id, Builder::new(), routine, argument) })
+    prompt_status(|| unsafe { create(id, Class::NORMAL, routine, argument) })
 }
 
 /// As arachne_thread_create(), with an ARACHNE_CLASS_ value or a class of the program's own policy.
@@ -39,9 +39,8 @@ pub unsafe extern "C" fn arachne_thread_create_with_class(
     argument: *mut c_void,
     thread_class: c_int,
 ) -> c_int {
-    let builder = class_of(thread_class).map(|class: Class| Builder::new().class(class));
     // SAFETY: F1.
-    status(|| unsafe { create::<ORIGINAL>(id, builder?, routine, argument) })
+    status(|| unsafe { create(id, class_of(thread_class)?, routine, argument) })
 }
 
 /// As pthread_create. `attr` may be NULL. Unless that says detached, the thread must be joined or
@@ -54,51 +53,50 @@ pub unsafe extern "C" fn arachne_thread_spawn(
     argument: *mut c_void,
 ) -> c_int {
     number(|| {
+        let (id, main) = (NonNull::new(id).ok_or(INVALID)?, main_of(routine, argument)?);
         let builder = attr.map_or_else(Builder::new, arachne_attr_t::builder);
-        // SAFETY: F1.
-        unsafe {
-            match attr.is_none_or(arachne_attr_t::is_joinable) {
-                true => create::<JOINABLE>(id, builder, routine, argument),
-                false => create::<DETACHED>(id, builder, routine, argument),
+        let is_joinable = attr.is_none_or(arachne_attr_t::is_joinable);
+        let handle = internal::spawn(lifecycle::handle()?, builder, main, move |thread| {
+            if is_joinable {
+                ends::set(thread, ends::JOINABLE);
             }
+            // SAFETY: F1.
+            unsafe { id.write(thread.into()) };
+        })?;
+        if is_joinable {
+            std::mem::forget(handle);
         }
+        Ok(())
     })
 }
-
-/// Detached, and refused by a full core.
-const ORIGINAL: u8 = 0;
-const DETACHED: u8 = 1;
-const JOINABLE: u8 = 2;
 
 /// # Safety
 /// F1.
 #[inline(always)]
-unsafe fn create<const MANNER: u8>(
+unsafe fn create(
     id: *mut arachne_thread_id,
-    builder: Builder,
+    class: Class,
     routine: arachne_routine,
     argument: *mut c_void,
 ) -> Result<()> {
-    let (id, routine, argument) =
-        (NonNull::new(id).ok_or(INVALID)?, routine.ok_or(INVALID)?, Opaque(argument));
-    let main = move || {
+    let (id, main) = (NonNull::new(id).ok_or(INVALID)?, main_of(routine, argument)?);
+    // SAFETY: F1.
+    let announce = move |thread: internal::RawThread| unsafe { id.write(thread.into()) };
+    let spawned = internal::try_spawn(lifecycle::handle()?, class, main, announce);
+    spawned.map(drop).map_err(|error| error.map_or(Errno(libc::EAGAIN), Errno::from))
+}
+
+#[inline(always)]
+fn main_of(
+    routine: arachne_routine,
+    argument: *mut c_void,
+) -> Result<impl FnOnce() -> Opaque + Send> {
+    let (routine, argument) = (routine.ok_or(INVALID)?, Opaque(argument));
+    Ok(move || {
         // SAFETY: F1.
         let result = Opaque(unsafe { routine(argument.get()) });
         keys::run_destructors();
         ends::announce();
         result
-    };
-    let announce = move |thread: internal::RawThread| {
-        if MANNER == JOINABLE {
-            ends::set(thread, ends::JOINABLE);
-        }
-        // SAFETY: F1.
-        unsafe { id.write(thread.into()) };
-    };
-    match internal::spawn(lifecycle::handle()?, builder, MANNER == ORIGINAL, main, announce) {
-        Ok(handle) if MANNER == JOINABLE => std::mem::forget(handle),
-        Ok(_detached) => {}
-        Err(error) => return Err(error.map_or(Errno(libc::EAGAIN), Errno::from)),
-    }
-    Ok(())
+    })
 }

@@ -38,14 +38,6 @@ pub(crate) enum Refusal {
     Error(Error),
 }
 
-impl Refusal {
-    /// For a spawn that did not ask for back-pressure.
-    pub(crate) fn into_error(self) -> Error {
-        let Refusal::Error(error) = self else { unreachable!("no core is full for this spawn") };
-        error
-    }
-}
-
 impl From<Error> for Refusal {
     fn from(error: Error) -> Refusal {
         Refusal::Error(error)

@@ -105,12 +105,11 @@ impl Builder {
         F: FnOnce() -> T + Send + 'static,
         T: Send + 'static,
     {
-        let spawned = if const { spawn::is_bulky::<F>() } {
-            self.launch_owned(runtime, FailOn::Trouble, Box::new(f), |_| ())
+        if const { spawn::is_bulky::<F>() } {
+            self.launch_owned(runtime, Box::new(f), |_| ())
         } else {
-            self.launch_owned(runtime, FailOn::Trouble, f, |_| ())
-        };
-        spawned.map_err(Refusal::into_error)
+            self.launch_owned(runtime, f, |_| ())
+        }
     }
 
     /// `announce` is given the thread's id before the thread can start. It must not be user code.
@@ -118,25 +117,20 @@ impl Builder {
     pub(crate) fn launch_owned<F, T>(
         self,
         runtime: Option<&Arc<Scheduler>>,
-        fail_on: FailOn,
         f: F,
         announce: impl FnOnce(ContextId),
-    ) -> Result<JoinHandle<T>, Refusal>
+    ) -> Result<JoinHandle<T>, Error>
     where
         F: FnOnce() -> T + Send + 'static,
         T: Send + 'static,
     {
         let joiner = self.launch(
             runtime,
-            fail_on,
             f,
             #[inline(always)]
-            move |f, Berth { vacant, traits, lease }, options| {
-                announce(vacant.next_id());
-                match lease {
-                    None => vacant.thread(traits, options, f),
-                    Some(lease) => vacant.thread(traits, options, holding(lease, f)),
-                }
+            move |f, berth, options| {
+                announce(berth.vacant.next_id());
+                fill_owned(f, berth, options)
             },
         );
         Ok(JoinHandle(Claim::new(joiner?)))
@@ -146,14 +140,12 @@ impl Builder {
     pub(super) fn launch<F, T>(
         self,
         runtime: Option<&Arc<Scheduler>>,
-        fail_on: FailOn,
         f: F,
         fill: impl FnOnce(F, Berth, ThreadOptions) -> (Runnable, Joiner<T>),
-    ) -> Result<Joiner<T>, Refusal> {
-        let stack_size =
-            self.stack_bytes.map(checked_stack_size).transpose().map_err(Error::from)?;
+    ) -> Result<Joiner<T>, Error> {
+        let stack_size = self.stack_bytes.map(checked_stack_size).transpose()?;
         let options = ThreadOptions { name: self.name, stack_size, movable: self.movable };
-        let wish = Wish { class: self.class, core: self.core, fail_on };
+        let wish = Wish { class: self.class, core: self.core, fail_on: FailOn::Trouble };
         let spawned = spawn::spawn(
             runtime,
             wish,
@@ -161,7 +153,23 @@ impl Builder {
             #[inline(always)]
             |f, berth| fill(f, berth, options),
         );
-        spawned.map_err(|(refusal, _)| refusal)
+        match spawned {
+            Ok(joiner) => Ok(joiner),
+            Err((Refusal::Error(error), _)) => Err(error),
+            Err((Refusal::Full, _)) => unreachable!("a builder does not ask for back-pressure"),
+        }
+    }
+}
+
+#[inline(always)]
+pub(crate) fn fill_owned<T: Send + 'static>(
+    f: impl FnOnce() -> T + Send + 'static,
+    Berth { vacant, traits, lease }: Berth,
+    options: ThreadOptions,
+) -> (Runnable, Joiner<T>) {
+    match lease {
+        None => vacant.thread(traits, options, f),
+        Some(lease) => vacant.thread(traits, options, holding(lease, f)),
     }
 }
 

@@ -16,7 +16,7 @@ use super::builder::holding;
 use super::join::into_result;
 use super::{Builder, Claim, Thread};
 use crate::context::{self, ContextId, Joiner, Runnable, ThreadOptions, Tokens, Traits, Vacant};
-use crate::sched::spawn::{self, Berth, FailOn, Refusal};
+use crate::sched::spawn::{self, Berth};
 use crate::sched::wait::Blocker;
 use crate::sched::{Scheduler, ambient, wake};
 use crate::unwind::contain;
@@ -257,8 +257,7 @@ impl Builder {
             None => scope.fill(vacant, traits, options, f),
             Some(lease) => scope.fill(vacant, traits, options, holding(lease, f)),
         };
-        let launched = self.launch(Some(&scope.scheduler), FailOn::Trouble, f, fill);
-        launched.map(ScopedJoinHandle::new).map_err(Refusal::into_error)
+        self.launch(Some(&scope.scheduler), f, fill).map(ScopedJoinHandle::new)
     }
 }
 
