@@ -58,4 +58,10 @@ mod manual {
     struct Guide;
     #[doc = include_str!("../docs/io.md")]
     struct Io;
+    #[doc = include_str!("../docs/policies.md")]
+    struct Policies;
+    #[doc = include_str!("../docs/stages.md")]
+    struct Stages;
+    #[doc = include_str!("../docs/delegation.md")]
+    struct Delegation;
 }

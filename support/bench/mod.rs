@@ -8,7 +8,7 @@ mod notes;
 pub mod runtimes;
 mod table;
 
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
 pub use contest::{Contest, Goal};
 pub use figure::{Figure, show_nanos};
@@ -17,13 +17,18 @@ pub use table::Table;
 
 use crate::process;
 
+static IS_QUICK: OnceLock<bool> = OnceLock::new();
+static IS_EXAMPLE: OnceLock<()> = OnceLock::new();
+
 /// Whether this run only checks that the benchmark works. Its figures then mean nothing.
 pub fn is_quick() -> bool {
-    static QUICK: LazyLock<bool> = LazyLock::new(|| {
-        let has = |flag| std::env::args().any(|argument| argument == flag);
-        has("--quick") || !has("--bench")
-    });
-    *QUICK
+    let has = |flag| std::env::args().any(|argument| argument == flag);
+    *IS_QUICK.get_or_init(|| IS_EXAMPLE.get().is_none() && (has("--quick") || !has("--bench")))
+}
+
+/// An example calls this first. It has a command line of its own, and always measures every row.
+pub fn measure_in_full() {
+    IS_EXAMPLE.get_or_init(|| ());
 }
 
 /// `count`, or a small part of it in a quick run.
@@ -34,7 +39,9 @@ pub fn scaled(count: usize) -> usize {
 /// Whether the command line selects this row: it names part of it, or names nothing.
 pub fn is_selected(row: &str) -> bool {
     let filters: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    filters.is_empty() || filters.iter().any(|filter| row.contains(filter))
+    IS_EXAMPLE.get().is_some()
+        || filters.is_empty()
+        || filters.iter().any(|filter| row.contains(filter))
 }
 
 /// The two CPUs that the benchmarks use. The first call must precede any pinning.

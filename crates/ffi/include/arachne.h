@@ -9,7 +9,8 @@
  *   ENXIO            The call needs the runtime, and arachne_init has not succeeded.
  *   ESHUTDOWN        The call needs the runtime, and arachne_shutdown has been called, or this process
  *                    was forked after arachne_init.
- *   ENOTRECOVERABLE  The library found a fault in itself, and has printed it.
+ *   ENOTRECOVERABLE  The call would block where that is forbidden, or the library found a fault in
+ *                    itself. It has printed which.
  *
  * Locks, keys, sleeps, signals and I/O need no runtime, and work on plain pthreads too.
  *
@@ -77,6 +78,11 @@ struct timespec;
 #define ARACHNE_CLASS_BACKGROUND 2
 
 /**
+ * As exclusive, and the program keeps the core's hypertwins idle.
+ */
+#define ARACHNE_CLASS_SOLITARY 3
+
+/**
  * Accept no core whose hypertwin another program has.
  */
 #define ARACHNE_ARBITER_NO_SHARED_HYPERTWINS 1
@@ -96,6 +102,21 @@ typedef struct arachne_arbiter arachne_arbiter;
  * A pthread that can be granted a core. Only that pthread may use it.
  */
 typedef struct arachne_arbiter_thread arachne_arbiter_thread;
+
+/**
+ * Values that one core each owns, and that other threads use by sending it operations.
+ *
+ * A shard's operations run one at a time, exactly once each, in the order in which they were
+ * handed over. An operation must not block: any call of this library that may block fails in it
+ * with ENOTRECOVERABLE. It may use arachne_delegate_send(). After shutdown the callers run the
+ * operations themselves.
+ */
+typedef struct arachne_delegate arachne_delegate;
+
+/**
+ * An operation whose result has yet to be collected.
+ */
+typedef struct arachne_pending arachne_pending;
 
 /**
  * The cores that the program holds and wants, and the use of each. Naming a core that is not held,
@@ -246,6 +267,11 @@ typedef struct arachne_sem_t {
 } arachne_sem_t;
 
 /**
+ * What is done to a shard's value.
+ */
+typedef void *(*arachne_operation)(void *value, void *argument);
+
+/**
  * The runtime's state and running totals. Later versions may add fields at the end.
  */
 typedef struct arachne_metrics {
@@ -330,10 +356,30 @@ void arachne_set_errno(int value);
 void arachne_set_errorstream(FILE *stream);
 
 /**
- * Replaces the default policy, or with NULL restores it. `size` is the sizeof of `*policy`, which
- * is copied. Errors: EALREADY after arachne_init() has succeeded.
+ * Replaces the default policy, and any stages or sets, or with NULL restores it. `size` is the
+ * sizeof of `*policy`, which is copied. Errors: EALREADY after arachne_init() has succeeded.
  */
 int arachne_set_policy(const struct arachne_policy *policy, size_t size);
+
+/**
+ * Gives a class, from 8 to 63, a set of cores to itself, which grows and shrinks with that class's
+ * load. Errors: EALREADY after arachne_init() has succeeded, and EINVAL if there are stages or a
+ * policy in C.
+ */
+int arachne_add_core_set(int thread_class);
+
+/**
+ * Adds a stage, a part of the program that has cores of its own, and returns it. It is also the
+ * class with which to create a thread in it. Errors: EALREADY after arachne_init() has succeeded,
+ * and EINVAL if the name is taken, there are 56 already, or there are sets or a policy in C.
+ */
+int arachne_stage_create(const char *name);
+
+/**
+ * Sets whether the built-in policies start a normal thread on its creator's NUMA node. Errors:
+ * EALREADY after arachne_init() has succeeded.
+ */
+int arachne_set_stay_on_node(int stays);
 
 /**
  * Returns the fewest cores that the program asks for.
@@ -429,6 +475,22 @@ int arachne_plan_set_core_use(struct arachne_plan *plan, int core, int new_use);
 int arachne_plan_seat(struct arachne_plan *plan, uint64_t tenant, int core);
 
 /**
+ * Sets whether new threads of a class start on their creator's NUMA node.
+ */
+int arachne_plan_keep_on_node(struct arachne_plan *plan, int thread_class, int keeps);
+
+/**
+ * Returns a core's NUMA node.
+ */
+int arachne_plan_node_of(struct arachne_plan *plan, int core);
+
+/**
+ * Returns one of a core's other hypertwins, held or not, counted from 0. Errors: ENOENT past the
+ * last.
+ */
+int arachne_plan_twin_of(struct arachne_plan *plan, int core, int index);
+
+/**
  * Asks for another core when the mean utilization of those held reaches `utilization`, above 0 and
  * up to 1, instead of by load factor. It may be called before or after arachne_init(). A bad value
  * is reported and ignored, and sets errno to EINVAL.
@@ -440,6 +502,12 @@ void arachne_set_maxutil(double utilization);
  * which is above 0. The default is 1.5. Otherwise it is as arachne_set_maxutil().
  */
 void arachne_set_loadfactor(double load_factor);
+
+/**
+ * Holds as many cores as keep the mean wait of a runnable thread under `nanoseconds`, which is
+ * above 0, instead of using thresholds. Otherwise it is as arachne_set_maxutil().
+ */
+void arachne_set_delay_target(uint64_t nanoseconds);
 
 /**
  * Starts the runtime. Call it once, and after any fork by which the program becomes a daemon. Its
@@ -907,6 +975,76 @@ int arachne_arbiter_release(struct arachne_arbiter_thread *thread);
 void arachne_arbiter_leave(struct arachne_arbiter_thread *thread);
 
 /**
+ * Gives `value` a core of its own. Errors: EAGAIN if none can be had.
+ */
+struct arachne_delegate *arachne_delegate_dedicated(void *value);
+
+/**
+ * Serves `value` from one of the open cores, counted from 0 and round, which runs other threads
+ * too. Calls from that core cost about as much as a lock.
+ */
+struct arachne_delegate *arachne_delegate_designated(size_t core, void *value);
+
+/**
+ * Makes a shard for each core that the program may hold. `make` gives each one's value before this
+ * returns.
+ */
+struct arachne_delegate *arachne_delegate_flat(void *(*make)(size_t shard, void *argument),
+                                               void *argument);
+
+/**
+ * As arachne_delegate_flat(), with this many shards, served from as many cores as their load
+ * needs.
+ */
+struct arachne_delegate *arachne_delegate_elastic(size_t shards,
+                                                  void *(*make)(size_t shard, void *argument),
+                                                  void *argument);
+
+/**
+ * Returns the number of shards, or 0 for NULL.
+ */
+size_t arachne_delegate_shards(const struct arachne_delegate *delegate);
+
+/**
+ * Waits until all that was handed over has run, and frees the delegate. The values are then the
+ * caller's again. NULL is allowed.
+ */
+void arachne_delegate_destroy(struct arachne_delegate *delegate);
+
+/**
+ * Runs `operation(value, argument)` on the shard at `key` modulo their number, and blocks this
+ * thread until it has. `result` may be NULL.
+ */
+int arachne_delegate_call(const struct arachne_delegate *delegate,
+                          size_t key,
+                          arachne_operation operation,
+                          void *argument,
+                          void **result);
+
+/**
+ * As arachne_delegate_call(), but it does not wait. It never blocks, so a sender that is always
+ * faster than the server fills memory.
+ */
+int arachne_delegate_send(const struct arachne_delegate *delegate,
+                          size_t key,
+                          arachne_operation operation,
+                          void *argument);
+
+/**
+ * As arachne_delegate_send(), for an operation whose result is wanted later. Pass what it returns
+ * to arachne_delegate_finish().
+ */
+struct arachne_pending *arachne_delegate_begin(const struct arachne_delegate *delegate,
+                                               size_t key,
+                                               arachne_operation operation,
+                                               void *argument);
+
+/**
+ * Blocks until the operation has run, and frees `pending`. `result` may be NULL.
+ */
+int arachne_delegate_finish(struct arachne_pending *pending, void **result);
+
+/**
  * Fills `metrics`, whose sizeof is `size`.
  */
 int arachne_get_metrics(struct arachne_metrics *metrics, size_t size);
@@ -916,6 +1054,19 @@ int arachne_get_metrics(struct arachne_metrics *metrics, size_t size);
  * `worker`.
  */
 int arachne_get_worker_metrics(int worker, struct arachne_worker_metrics *metrics, size_t size);
+
+/**
+ * Moves the calling thread, which must be movable, to a stage, and returns the one that it was in,
+ * or 0 for none. It returns there after each wake-up. To leave, pass what this returned. Errors:
+ * EPERM if the thread is not movable.
+ */
+int arachne_stage_enter(int stage);
+
+/**
+ * Runs `routine(argument)` as a thread in a stage, and blocks until it ends. Any thread may call
+ * it. `result` may be NULL.
+ */
+int arachne_stage_run(int stage, arachne_routine routine, void *argument, void **result);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -122,6 +122,9 @@ pub(crate) fn class_of(number: c_int) -> Result<Class> {
     u8::try_from(number).ok().filter(|&number| number < Class::LIMIT).map(Class::new).ok_or(INVALID)
 }
 
+/// What a thread runs.
+pub type arachne_routine = Option<unsafe extern "C" fn(*mut c_void) -> *mut c_void>;
+
 /// A pointer that belongs to the C program, which passes it between threads.
 #[derive(Clone, Copy)]
 pub(crate) struct Opaque(pub(crate) *mut c_void);

@@ -28,4 +28,6 @@ mod io;
 mod sync;
 
 mod arbiter;
+mod delegate;
 mod metrics;
+mod stage;

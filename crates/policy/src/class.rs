@@ -13,7 +13,11 @@ impl Class {
     pub const EXCLUSIVE: Class = Class(1);
     /// Runs only while its core has no normal work, and never asks for a core.
     pub const BACKGROUND: Class = Class(2);
+    /// As [`EXCLUSIVE`](Self::EXCLUSIVE), and the program keeps the core's hypertwins idle.
+    pub const SOLITARY: Class = Class(3);
 
+    /// The numbers of a policy's own classes.
+    pub const OWN: std::ops::Range<u8> = 8..Class::LIMIT;
     /// Classes numbered from here up are unknown to every policy.
     pub const LIMIT: u8 = 64;
 
@@ -34,6 +38,7 @@ impl fmt::Display for Class {
             Class::NORMAL => f.write_str("NORMAL"),
             Class::EXCLUSIVE => f.write_str("EXCLUSIVE"),
             Class::BACKGROUND => f.write_str("BACKGROUND"),
+            Class::SOLITARY => f.write_str("SOLITARY"),
             Class(number) => write!(f, "{number}"),
         }
     }

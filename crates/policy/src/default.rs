@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use crate::standard::{declare_classes, seat_tenants};
-use crate::{CoreId, Estimator, InvalidSetting, Load, Plan, Policy, Sample, Tenant};
+use crate::standard::{cores_for_tenants, declare_classes, seat_tenants};
+use crate::{Class, CoreId, Estimator, InvalidSetting, Load, Plan, Policy, Sample, Tenant};
 
 /// Asks for as many cores as the [`Estimator`] wants for shared work, plus one for each exclusive
 /// thread.
@@ -15,6 +15,7 @@ pub struct DefaultPolicy {
     estimator: Estimator,
     /// Cores wanted for work other than tenants.
     shared: usize,
+    stays_on_node: bool,
     /// The program can have only one core, which it asks for as work arrives.
     has_nothing_to_estimate: bool,
 }
@@ -26,6 +27,18 @@ impl DefaultPolicy {
     /// The policy with these thresholds.
     pub fn new(estimator: Estimator) -> DefaultPolicy {
         DefaultPolicy { estimator, ..DefaultPolicy::default() }
+    }
+
+    /// The policy that holds as many cores as keep the mean wait of runnable work under `target`.
+    /// See [`Estimator::queue_delay`].
+    pub fn with_delay_target(target: Duration) -> DefaultPolicy {
+        DefaultPolicy::new(Estimator::new().queue_delay(target))
+    }
+
+    /// Starts normal work on its spawner's NUMA node. See [`Plan::keep_on_node`].
+    #[must_use]
+    pub fn stay_on_node(self, stays_on_node: bool) -> DefaultPolicy {
+        DefaultPolicy { stays_on_node, ..self }
     }
 
     /// Uses other thresholds from the next sample on.
@@ -45,14 +58,15 @@ impl DefaultPolicy {
     }
 
     fn update(&self, plan: &mut Plan) {
-        plan.request(self.shared + plan.tenants().len());
         seat_tenants(plan);
+        plan.request(self.shared + cores_for_tenants(plan));
     }
 }
 
 impl Policy for DefaultPolicy {
     fn start(&mut self, plan: &mut Plan) -> Result<(), InvalidSetting> {
         declare_classes(plan);
+        plan.keep_on_node(Class::NORMAL, self.stays_on_node);
         self.has_nothing_to_estimate = plan.max_cores() == 1;
         self.estimator.validate()
     }

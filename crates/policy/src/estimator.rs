@@ -11,12 +11,24 @@ pub(crate) const DEFAULT_INTERVAL: Duration = Duration::from_millis(5);
 /// never be undercut, so the level at which a core goes back is at least this.
 const LOWEST_RELEASE_LEVEL: f64 = 0.1;
 
+/// The simulation in the examples chose these three. A sample within `NOISE` times the square root
+/// of the level, as random arrivals would give, moves the level by `SMOOTHING` of the difference.
+/// Any other is a step.
+const NOISE: f64 = 0.5;
+const SMOOTHING: f64 = 0.1;
+/// A backlog on cores that have been at least this busy is put down to their load, and not to a
+/// burst.
+const BUSY: f64 = 0.55;
+
+/// How many are waiting on a core when the runtime reports a backlog.
+const BACKLOG: f64 = 4.0;
+
 /// Decides when a set of cores should grow or shrink.
 ///
 /// It grows when the *load factor*, the mean number of runnable threads on a core, reaches a
 /// threshold. The load factor says little about life with one core fewer, so the estimator marks
 /// the utilization at which it grew, and shrinks when utilization is back below that mark by the
-/// *hysteresis*.
+/// *hysteresis*. Both use a smoothed level, so that the noise of a steady load moves no core.
 ///
 /// ```
 /// use arachne_policy::{Estimator, Load};
@@ -24,7 +36,8 @@ const LOWEST_RELEASE_LEVEL: f64 = 0.1;
 /// let mut estimator = Estimator::new();
 /// assert_eq!(estimator.estimate(1, Load::new(0.8, 1.6)), 2);
 /// assert_eq!(estimator.estimate(2, Load::new(0.75, 0.9)), 2);
-/// assert_eq!(estimator.estimate(2, Load::new(0.7, 0.8)), 1);
+/// assert_eq!(estimator.estimate(2, Load::new(0.65, 0.7)), 2, "it may be noise");
+/// assert_eq!(estimator.estimate(2, Load::new(0.3, 0.3)), 1);
 /// ```
 #[derive(Clone, Debug)]
 pub struct Estimator {
@@ -35,12 +48,17 @@ pub struct Estimator {
     marks: Vec<Option<f64>>,
     /// The current interval includes time from before a burst, so it understates the load.
     burst_in_interval: bool,
+    /// Utilization, smoothed.
+    level: Option<f64>,
+    /// About how long the last in a backlog would wait.
+    backlog_wait: Duration,
 }
 
 #[derive(Clone, Copy, Debug)]
 enum Threshold {
     LoadFactor(f64),
     Utilization(f64),
+    Delay(Duration),
 }
 
 impl Default for Estimator {
@@ -51,6 +69,8 @@ impl Default for Estimator {
             hysteresis: 0.09,
             marks: Vec::new(),
             burst_in_interval: false,
+            level: None,
+            backlog_wait: Duration::MAX,
         }
     }
 }
@@ -71,6 +91,14 @@ impl Estimator {
     #[must_use]
     pub fn max_utilization(self, threshold: f64) -> Estimator {
         Estimator { threshold: Threshold::Utilization(threshold), ..self }
+    }
+
+    /// Grows when the mean wait of runnable work on the worst core passes `target`, instead of by
+    /// load factor. A backlog then adds a core only if turns are long enough for it to miss the
+    /// target.
+    #[must_use]
+    pub fn queue_delay(self, target: Duration) -> Estimator {
+        Estimator { threshold: Threshold::Delay(target), ..self }
     }
 
     /// Sets the time over which load is averaged.
@@ -102,6 +130,9 @@ impl Estimator {
             Threshold::Utilization(value) if !(value > 0.0 && value <= 1.0) => {
                 Err(InvalidSetting::new("max_utilization", value, "it must be above 0, up to 1"))
             }
+            Threshold::Delay(Duration::ZERO) => {
+                Err(InvalidSetting::new("queue_delay", "0s", "it must be above 0"))
+            }
             _ if !(0.0..1.0).contains(&self.hysteresis) => {
                 let reason = "it must be at least 0 and below 1";
                 Err(InvalidSetting::new("hysteresis", self.hysteresis, reason))
@@ -118,23 +149,45 @@ impl Estimator {
     /// carried over the last interval. It grows by one at a time, and may shrink by many.
     pub fn estimate(&mut self, cores: usize, load: Load) -> usize {
         let after_burst = mem::take(&mut self.burst_in_interval);
+        let level = self.follow(load.utilization);
+        // By Little's law, a turn is to a wait as the number running is to the number waiting.
+        let turn =
+            load.queue_delay.as_secs_f64() * load.utilization / (load.runnable - load.utilization);
+        self.backlog_wait =
+            Duration::try_from_secs_f64(BACKLOG * turn).unwrap_or(self.backlog_wait);
         if self.overloads(cores, load) {
             // Work on coreless workers can take utilization past the number of cores.
-            self.mark(cores, Some(load.utilization.min(cores as f64)));
+            self.mark(cores, Some(level.min(load.utilization).min(cores as f64)));
             return cores + 1;
         }
         if after_burst {
             return cores;
         }
+        let load = Load { utilization: load.utilization.max(level), ..load };
         (0..cores).rev().take_while(|&fewer| self.fits(fewer, load)).last().unwrap_or(cores)
     }
 
     /// The fast trigger: each of `cores` has a backlog, so the set should grow at once.
     pub fn burst(&mut self, cores: usize) -> usize {
-        // The burst is not in any average yet, so there is no utilization to mark.
-        self.mark(cores, None);
+        if cores > 0
+            && matches!(self.threshold, Threshold::Delay(target) if self.backlog_wait < target)
+        {
+            return cores;
+        }
+        // A new burst is not in any average yet, so there is no utilization to mark. But one that
+        // comes while the set has been busy shows that it is too small for that level.
+        let level = self.level.filter(|&level| level >= BUSY * cores as f64);
+        self.mark(cores, level);
         self.burst_in_interval = true;
         cores + 1
+    }
+
+    /// Returns the level of utilization: an average that ignores noise, and follows a step at once.
+    fn follow(&mut self, utilization: f64) -> f64 {
+        let is_near = |level: &f64| (utilization - level).abs() <= NOISE * level.sqrt();
+        let average =
+            self.level.filter(is_near).map(|level| level + SMOOTHING * (utilization - level));
+        *self.level.insert(average.unwrap_or(utilization))
     }
 
     fn overloads(&self, cores: usize, load: Load) -> bool {
@@ -145,6 +198,11 @@ impl Estimator {
                     load.runnable >= limit * cores || load.utilization > cores + self.hysteresis
                 }
                 Threshold::Utilization(limit) => load.utilization >= limit * cores,
+                Threshold::Delay(target) => {
+                    load.queue_delay > target
+                        || load.utilization > cores + self.hysteresis
+                        || cores == 0.0
+                }
             }
     }
 
@@ -154,7 +212,7 @@ impl Estimator {
         }
         let capacity = match self.threshold {
             Threshold::Utilization(limit) => limit * cores as f64,
-            Threshold::LoadFactor(_) => {
+            Threshold::LoadFactor(_) | Threshold::Delay(_) => {
                 self.marks.get(cores).copied().flatten().unwrap_or(cores as f64)
             }
         };

@@ -39,6 +39,7 @@
 mod class;
 mod cores;
 mod default;
+mod division;
 mod estimator;
 mod fixed;
 mod invalid;
@@ -46,6 +47,9 @@ mod load;
 mod plan;
 mod planner;
 mod policy;
+mod sets;
+mod site;
+mod stages;
 mod standard;
 
 pub use class::{Class, Priority};
@@ -58,3 +62,6 @@ pub use load::{Load, Sample};
 pub use plan::{Placement, Plan};
 pub use planner::Planner;
 pub use policy::Policy;
+pub use sets::SetsPolicy;
+pub use site::Site;
+pub use stages::StagePolicy;

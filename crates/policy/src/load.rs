@@ -4,7 +4,7 @@ use std::iter::Sum;
 use std::ops::Add;
 use std::time::Duration;
 
-use crate::CoreId;
+use crate::{Class, CoreId};
 
 /// The load on one core, or the total of several, averaged over an interval.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -53,12 +53,20 @@ pub struct Sample {
     pub cores: Vec<(CoreId, Load)>,
     /// The load of threads that had to stay on workers with no core. It is unmet demand.
     pub coreless: Load,
+    /// For each class that ran: the mean number of its threads and tasks that were running or
+    /// waiting to. Where classes share a core, its queue is divided among them by their time on it.
+    pub classes: Vec<(Class, f64)>,
 }
 
 impl Sample {
     /// A sample from its parts.
     pub fn new(now: Duration, cores: Vec<(CoreId, Load)>, coreless: Load) -> Sample {
-        Sample { now, cores, coreless }
+        Sample { now, cores, coreless, classes: Vec::new() }
+    }
+
+    /// The figure in [`classes`](Self::classes) for one class; zero if it did not run.
+    pub fn runnable_in(&self, class: Class) -> f64 {
+        self.classes.iter().find(|(it, _)| *it == class).map_or(0.0, |&(_, runnable)| runnable)
     }
 
     /// The load on one core; zero if it was not in use.

@@ -1,8 +1,8 @@
 //! What a policy wants, as data.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{Class, CoreId, CoreUse, Priority, Tenant};
+use crate::{Class, CoreId, CoreUse, Priority, Site, Tenant};
 
 /// Where the work of one class goes.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,6 +30,10 @@ pub struct Plan {
     tenants: BTreeMap<Tenant, Class>,
     classes: BTreeMap<Class, (Placement, Priority)>,
     release_first: Option<CoreId>,
+    preferred: Vec<CoreId>,
+    kept_on_node: BTreeSet<Class>,
+    /// Every core that the program might be granted.
+    sites: BTreeMap<CoreId, Site>,
 }
 
 /// Edits.
@@ -42,6 +46,17 @@ impl Plan {
     /// Names the core to give up when the request next falls below the number held.
     pub fn release_first(&mut self, core: CoreId) {
         self.release_first = Some(core);
+    }
+
+    /// Names the cores to take first when more are due. Only the embedded source takes such wishes.
+    pub fn prefer(&mut self, cores: impl IntoIterator<Item = CoreId>) {
+        self.preferred = cores.into_iter().collect();
+    }
+
+    /// Sets whether new work of a class starts on its spawner's NUMA node, while the class has a
+    /// core there. Work that is left waiting may still be taken by another node.
+    pub fn keep_on_node(&mut self, class: Class, keeps: bool) {
+        _ = if keeps { self.kept_on_node.insert(class) } else { self.kept_on_node.remove(&class) };
     }
 
     /// Lets a class run on any open core.
@@ -138,6 +153,36 @@ impl Plan {
         self.cores.iter().copied().filter(|core| self.uses[core] == CoreUse::Open).collect()
     }
 
+    /// The cores given to [`prefer`](Self::prefer).
+    pub fn preferred(&self) -> &[CoreId] {
+        &self.preferred
+    }
+
+    /// What [`keep_on_node`](Self::keep_on_node) set.
+    pub fn stays_on_node(&self, class: Class) -> bool {
+        self.kept_on_node.contains(&class)
+    }
+
+    /// Every core whose site is known, held or not, in order.
+    pub fn machine(&self) -> Vec<CoreId> {
+        self.sites.keys().copied().collect()
+    }
+
+    /// A core's NUMA node, or 0 if that is unknown.
+    pub fn node_of(&self, core: CoreId) -> usize {
+        self.sites.get(&core).map_or(0, |site| site.node)
+    }
+
+    /// The other hypertwins of a core, held or not.
+    pub fn twins_of(&self, core: CoreId) -> Vec<CoreId> {
+        let site = self.sites.get(&core);
+        self.sites
+            .iter()
+            .filter(|&(&id, it)| id != core && Some(it) == site)
+            .map(|(&id, _)| id)
+            .collect()
+    }
+
     /// What a core is doing, if it is held.
     pub fn use_of(&self, core: CoreId) -> Option<CoreUse> {
         self.uses.get(&core).copied()
@@ -193,7 +238,7 @@ impl Plan {
 
 /// Facts, which only the planner records.
 impl Plan {
-    pub(crate) fn new(min_cores: usize, max_cores: usize) -> Plan {
+    pub(crate) fn new(min_cores: usize, max_cores: usize, sites: BTreeMap<CoreId, Site>) -> Plan {
         Plan {
             min_cores,
             max_cores,
@@ -203,6 +248,9 @@ impl Plan {
             tenants: BTreeMap::new(),
             classes: BTreeMap::from([(Class::NORMAL, (Placement::Anywhere, Priority::Normal))]),
             release_first: None,
+            preferred: Vec::new(),
+            kept_on_node: BTreeSet::new(),
+            sites,
         }
     }
 

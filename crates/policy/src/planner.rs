@@ -6,7 +6,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::time::Duration;
 
 use crate::estimator::DEFAULT_INTERVAL;
-use crate::{Class, CoreId, DefaultPolicy, InvalidSetting, Plan, Policy, Sample, Tenant};
+use crate::{Class, CoreId, DefaultPolicy, InvalidSetting, Plan, Policy, Sample, Site, Tenant};
 
 /// A policy together with its plan: the side that a runtime, a test or a simulation talks to.
 pub struct Planner {
@@ -23,6 +23,19 @@ impl Planner {
     /// # Errors
     /// If the minimum exceeds the maximum, or the policy rejects its settings or panics.
     pub fn start(
+        policy: Box<dyn Policy>,
+        min_cores: usize,
+        max_cores: usize,
+    ) -> Result<Planner, InvalidSetting> {
+        Planner::start_on([], policy, min_cores, max_cores)
+    }
+
+    /// As [`start`](Self::start), on a machine whose cores have these sites.
+    ///
+    /// # Errors
+    /// As `start`.
+    pub fn start_on(
+        sites: impl IntoIterator<Item = (CoreId, Site)>,
         mut policy: Box<dyn Policy>,
         min_cores: usize,
         max_cores: usize,
@@ -31,7 +44,7 @@ impl Planner {
             let reason = format!("it is above max_cores = {max_cores}");
             return Err(InvalidSetting::new("min_cores", min_cores, reason));
         }
-        let mut plan = Plan::new(min_cores, max_cores);
+        let mut plan = Plan::new(min_cores, max_cores, sites.into_iter().collect());
         let interval = survive(|| policy.start(&mut plan).map(|()| policy.interval()))
             .ok_or_else(|| InvalidSetting::new("policy", "(custom)", "it panicked at start"))??;
         Ok(Planner { policy, plan, interval, next_tenant: 0, failed: false })

@@ -28,6 +28,8 @@ pub enum Error {
     CoreNotOpen(usize),
     /// A thread of this class needs a core to itself, and none can be had.
     NoCoreAvailable(Class),
+    /// Only a task or a movable thread can enter a stage.
+    NotMovable,
     /// Threads are waiting because no more stacks can be mapped.
     StacksExhausted,
     /// The arbiter is required, and could not be used.
@@ -75,6 +77,9 @@ impl fmt::Display for Error {
                 f,
                 "no core can be had for a thread of class {class}: other such threads have all \
                  that max_cores, the machine and the arbiter allow"
+            ),
+            Error::NotMovable => f.write_str(
+                "only a task or a movable thread can enter a stage; other threads use `Stage::run`",
             ),
             Error::StacksExhausted => f.write_str(
                 "no more thread stacks can be mapped; the limit is vm.max_map_count, the address \

@@ -19,7 +19,7 @@
 //! | use sockets, files, signals and child processes | [`net`], [`io`], [`fs`], [`signal`], [`process`] |
 //! | call something that blocks in the kernel | [`spawn_blocking`], [`run_blocking`] |
 //! | use hyper, axum and tokio's libraries | [`compat`] |
-//! | decide what runs where | [`Class`], [`policy`] |
+//! | decide what runs where | [`Class`], [`policy`], [`stage`], [`delegate`] |
 //!
 //! Threads are cooperative: one keeps its core until it blocks, yields or ends. Once started, it
 //! stays on one kernel thread, so `!Send` values and thread-locals are safe to hold across a block.
@@ -50,6 +50,9 @@ mod thread;
 pub mod sync;
 pub mod task;
 pub mod time;
+
+pub mod delegate;
+pub mod stage;
 
 #[macro_use]
 pub mod io;

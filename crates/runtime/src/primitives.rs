@@ -10,6 +10,11 @@ pub(crate) use loom::sync::{Mutex as ModelledMutex, MutexGuard as ModelledMutexG
 #[cfg(not(all(test, loom)))]
 pub(crate) use std::sync::{Mutex as ModelledMutex, MutexGuard as ModelledMutexGuard};
 
+#[cfg(all(test, loom))]
+pub(crate) use loom::thread::yield_now as yield_cpu;
+#[cfg(not(all(test, loom)))]
+pub(crate) use std::thread::yield_now as yield_cpu;
+
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Whether capacities should be tiny, so that a model reaches the paths that handle a full queue.

@@ -1,51 +1,128 @@
-//! Which policy the runtime has: the default one, with thresholds that may change, or one written
-//! in C.
+//! Which policy the runtime has: a built-in one, with thresholds that may change, or one written in
+//! C.
 
 mod custom;
 mod plan;
 mod tuning;
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_char, c_int};
 use std::ptr::NonNull;
 use std::sync::Mutex;
 
-use arachne::RuntimeBuilder;
+use arachne::policy::{DefaultPolicy, Estimator, SetsPolicy, StagePolicy};
+use arachne::{Class, RuntimeBuilder};
 use custom::{Custom, arachne_policy};
+use tuning::{Manner, Tuned};
 
-use crate::boundary::{Errno, INVALID, lock, status};
+use crate::boundary::{Errno, INVALID, Result, class_of, lock, or_else};
+use crate::log;
 
-enum Choice {
+enum Kind {
     Default,
+    Sets(SetsPolicy),
+    Stages(StagePolicy),
     Custom(Custom),
-    /// The runtime has started.
-    Closed,
 }
 
-static CHOICE: Mutex<Choice> = Mutex::new(Choice::Default);
+/// `None` once the runtime has started.
+static CHOICE: Mutex<Option<(Kind, Manner)>> =
+    Mutex::new(Some((Kind::Default, Manner { ignores_load: false, stays_on_node: false })));
 
-/// Replaces the default policy, or with NULL restores it. `size` is the sizeof of `*policy`, which
-/// is copied. Errors: EALREADY after arachne_init() has succeeded.
+fn choosing(choose: impl FnOnce(&mut Kind, &mut Manner) -> Result<c_int>) -> c_int {
+    or_else(-1, || match &mut *lock(&CHOICE) {
+        Some((kind, manner)) => choose(kind, manner),
+        None => Err(Errno(libc::EALREADY)),
+    })
+}
+
+fn another_kind() -> Errno {
+    log::report(
+        "a program can have stages, sets of cores or a policy of its own, but only one of those",
+    );
+    INVALID
+}
+
+/// Replaces the default policy, and any stages or sets, or with NULL restores it. `size` is the
+/// sizeof of `*policy`, which is copied. Errors: EALREADY after arachne_init() has succeeded.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_set_policy(policy: *const arachne_policy, size: usize) -> c_int {
-    status(|| {
-        let mut choice = lock(&CHOICE);
-        *choice = match NonNull::new(policy.cast_mut()) {
-            _ if matches!(*choice, Choice::Closed) => return Err(Errno(libc::EALREADY)),
+    choosing(|kind, _| {
+        *kind = match NonNull::new(policy.cast_mut()) {
             // SAFETY: F1.
-            Some(policy) => Choice::Custom(unsafe { Custom::copy(policy, size) }.ok_or(INVALID)?),
-            None => Choice::Default,
+            Some(policy) => Kind::Custom(unsafe { Custom::copy(policy, size) }.ok_or(INVALID)?),
+            None => Kind::Default,
         };
-        Ok(())
+        Ok(0)
+    })
+}
+
+/// Gives a class, from 8 to 63, a set of cores to itself, which grows and shrinks with that class's
+/// load. Errors: EALREADY after arachne_init() has succeeded, and EINVAL if there are stages or a
+/// policy in C.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_add_core_set(thread_class: c_int) -> c_int {
+    choosing(|kind, _| {
+        let class = class_of(thread_class)
+            .ok()
+            .filter(|it| Class::OWN.contains(&it.number()))
+            .ok_or(INVALID)?;
+        let sets = match kind {
+            Kind::Default => SetsPolicy::new(Estimator::new()),
+            Kind::Sets(sets) => sets.clone(),
+            _ => return Err(another_kind()),
+        };
+        *kind = Kind::Sets(sets.with(class, Estimator::new()));
+        Ok(0)
+    })
+}
+
+/// Adds a stage, a part of the program that has cores of its own, and returns it. It is also the
+/// class with which to create a thread in it. Errors: EALREADY after arachne_init() has succeeded,
+/// and EINVAL if the name is taken, there are 56 already, or there are sets or a policy in C.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_stage_create(name: *const c_char) -> c_int {
+    choosing(|kind, _| {
+        // SAFETY: F1.
+        let name =
+            unsafe { CStr::from_ptr(NonNull::new(name.cast_mut()).ok_or(INVALID)?.as_ptr()) };
+        if let Kind::Default = kind {
+            *kind = Kind::Stages(StagePolicy::default());
+        }
+        let Kind::Stages(stages) = kind else { return Err(another_kind()) };
+        let class = stages.add(&name.to_string_lossy()).map_err(log::report);
+        class.map(|class| class.number().into()).map_err(|()| INVALID)
+    })
+}
+
+/// Sets whether the built-in policies start a normal thread on its creator's NUMA node. Errors:
+/// EALREADY after arachne_init() has succeeded.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_set_stay_on_node(stays: c_int) -> c_int {
+    choosing(|_, manner| {
+        manner.stays_on_node = stays != 0;
+        Ok(0)
     })
 }
 
 pub(crate) fn choose(builder: RuntimeBuilder, ignores_load: bool) -> RuntimeBuilder {
-    match *lock(&CHOICE) {
-        Choice::Custom(custom) => builder.policy(custom),
-        _ => builder.policy(tuning::Tuned::new(ignores_load)),
+    let Some((kind, manner)) = &*lock(&CHOICE) else { return builder };
+    let manner = Manner { ignores_load, ..*manner };
+    match kind {
+        Kind::Default => builder.policy(Tuned::new(
+            DefaultPolicy::default(),
+            DefaultPolicy::set_estimator,
+            manner,
+        )),
+        Kind::Sets(sets) => {
+            builder.policy(Tuned::new(sets.clone(), SetsPolicy::set_estimator, manner))
+        }
+        Kind::Stages(stages) => {
+            builder.policy(Tuned::new(stages.clone(), StagePolicy::set_estimator, manner))
+        }
+        Kind::Custom(custom) => builder.policy(*custom),
     }
 }
 
 pub(crate) fn close_choice() {
-    *lock(&CHOICE) = Choice::Closed;
+    *lock(&CHOICE) = None;
 }

@@ -268,3 +268,38 @@ pub unsafe extern "C" fn arachne_plan_seat(
         })
     }
 }
+
+/// Sets whether new threads of a class start on their creator's NUMA node.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_plan_keep_on_node(
+    plan: *mut arachne_plan,
+    thread_class: c_int,
+    keeps: c_int,
+) -> c_int {
+    // SAFETY: F1.
+    unsafe {
+        edit(plan, |plan| class_of(thread_class).map(|class| plan.keep_on_node(class, keeps != 0)))
+    }
+}
+
+/// Returns a core's NUMA node.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_plan_node_of(plan: *mut arachne_plan, core: c_int) -> c_int {
+    // SAFETY: F1.
+    unsafe { ask(plan, |plan| Ok(plan.node_of(held(plan, core)?))) }
+}
+
+/// Returns one of a core's other hypertwins, held or not, counted from 0. Errors: ENOENT past the
+/// last.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_plan_twin_of(
+    plan: *mut arachne_plan,
+    core: c_int,
+    index: c_int,
+) -> c_int {
+    let twin = |plan: &mut Plan| {
+        Ok(plan.twins_of(held(plan, core)?).get(index as usize).map(|it| it.number()))
+    };
+    // SAFETY: F1.
+    unsafe { ask(plan, |plan| twin(plan).and_then(|twin| twin.ok_or(Errno(libc::ENOENT)))) }
+}

@@ -1,11 +1,9 @@
-//! The default policy, with thresholds that the program may change at any time.
+//! A built-in policy, with thresholds that the program may change at any time.
 
 use std::sync::Mutex;
 use std::time::Duration;
 
-use arachne::policy::{
-    CoreId, DefaultPolicy, Estimator, InvalidSetting, Plan, Policy, Sample, Tenant,
-};
+use arachne::policy::{Class, CoreId, Estimator, InvalidSetting, Plan, Policy, Sample, Tenant};
 
 use crate::boundary::{INVALID, lock, or_else};
 use crate::log;
@@ -28,6 +26,13 @@ pub extern "C" fn arachne_set_loadfactor(load_factor: f64) {
     propose(Estimator::new().load_factor(load_factor));
 }
 
+/// Holds as many cores as keep the mean wait of a runnable thread under `nanoseconds`, which is
+/// above 0, instead of using thresholds. Otherwise it is as arachne_set_maxutil().
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_set_delay_target(nanoseconds: u64) {
+    propose(Estimator::new().queue_delay(Duration::from_nanos(nanoseconds)));
+}
+
 fn propose(estimator: Estimator) {
     or_else((), || {
         estimator.validate().map_err(log::report).map_err(|()| INVALID)?;
@@ -36,26 +41,38 @@ fn propose(estimator: Estimator) {
     });
 }
 
-pub(super) struct Tuned {
-    policy: DefaultPolicy,
-    ignores_load: bool,
+#[derive(Clone, Copy)]
+pub(super) struct Manner {
+    pub(super) ignores_load: bool,
+    pub(super) stays_on_node: bool,
 }
 
-impl Tuned {
-    pub(super) fn new(ignores_load: bool) -> Tuned {
-        Tuned { policy: DefaultPolicy::default(), ignores_load }
+type Setter<P> = fn(&mut P, Estimator) -> Result<(), InvalidSetting>;
+
+pub(super) struct Tuned<P> {
+    policy: P,
+    set_estimator: Setter<P>,
+    manner: Manner,
+}
+
+impl<P> Tuned<P> {
+    pub(super) fn new(policy: P, set_estimator: Setter<P>, manner: Manner) -> Tuned<P> {
+        Tuned { policy, set_estimator, manner }
     }
 
     fn settle(&self, plan: &mut Plan) {
-        if self.ignores_load {
-            plan.request(plan.min_cores().max(1) + plan.tenants().len());
+        if self.manner.ignores_load {
+            plan.request(plan.min_cores().max(1) + plan.tenants().len() + plan.preferred().len());
         }
     }
 }
 
-impl Policy for Tuned {
+impl<P: Policy> Policy for Tuned<P> {
     fn start(&mut self, plan: &mut Plan) -> Result<(), InvalidSetting> {
-        self.policy.start(plan).map(|()| self.settle(plan))
+        self.policy.start(plan)?;
+        plan.keep_on_node(Class::NORMAL, self.manner.stays_on_node);
+        self.settle(plan);
+        Ok(())
     }
 
     fn interval(&self) -> Duration {
@@ -64,7 +81,7 @@ impl Policy for Tuned {
 
     fn sample(&mut self, sample: &Sample, plan: &mut Plan) {
         if let Some(estimator) = lock(&NEWS).take() {
-            self.policy.set_estimator(estimator).expect("it was checked");
+            (self.set_estimator)(&mut self.policy, estimator).expect("it was checked");
         }
         self.policy.sample(sample, plan);
         self.settle(plan);

@@ -13,11 +13,14 @@ pub const ARACHNE_CLASS_NORMAL: c_int = 0;
 pub const ARACHNE_CLASS_EXCLUSIVE: c_int = 1;
 /// Runs only while its core has no normal work.
 pub const ARACHNE_CLASS_BACKGROUND: c_int = 2;
+/// As exclusive, and the program keeps the core's hypertwins idle.
+pub const ARACHNE_CLASS_SOLITARY: c_int = 3;
 
 const _: () = assert!(
     ARACHNE_CLASS_NORMAL == Class::NORMAL.number() as c_int
         && ARACHNE_CLASS_EXCLUSIVE == Class::EXCLUSIVE.number() as c_int
         && ARACHNE_CLASS_BACKGROUND == Class::BACKGROUND.number() as c_int
+        && ARACHNE_CLASS_SOLITARY == Class::SOLITARY.number() as c_int
 );
 
 /// The options of a new thread. Its fields are private. It may be copied, and owns nothing.

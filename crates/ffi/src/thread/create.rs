@@ -8,11 +8,10 @@ use arachne::{Builder, Class, internal};
 use super::attr::arachne_attr_t;
 use super::id::arachne_thread_id;
 use super::keys;
-use crate::boundary::{Errno, INVALID, Opaque, Result, class_of, number, prompt_status, status};
+use crate::boundary::{
+    Errno, INVALID, Opaque, Result, arachne_routine, class_of, number, prompt_status, status,
+};
 use crate::{ends, lifecycle};
-
-/// What a thread runs.
-pub type arachne_routine = Option<unsafe extern "C" fn(*mut c_void) -> *mut c_void>;
 
 /// Starts a thread that runs `routine(argument)`, and discards its result. Any thread may call it.
 /// It writes `*id` before the thread starts, and allocates nothing. The thread need never be
@@ -87,7 +86,7 @@ unsafe fn create(
 }
 
 #[inline(always)]
-fn main_of(
+pub(crate) fn main_of(
     routine: arachne_routine,
     argument: *mut c_void,
 ) -> Result<impl FnOnce() -> Opaque + Send> {

@@ -6,3 +6,5 @@ mod id;
 mod join;
 mod keys;
 mod waits;
+
+pub(crate) use create::main_of;

@@ -3,9 +3,10 @@
 use std::ffi::{c_int, c_void};
 use std::time::Duration;
 
-use super::create::arachne_routine;
 use super::id::{arachne_thread_id, thread_of};
-use crate::boundary::{Errno, INVALID, Opaque, arachne_set_errno, or_else, prompt_status, quietly};
+use crate::boundary::{
+    Errno, INVALID, Opaque, arachne_routine, arachne_set_errno, or_else, prompt_status, quietly,
+};
 use crate::ends::{self, ENDED};
 
 /// Lets the other threads that can run on this core go first.

@@ -6,6 +6,8 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
+use arachne_policy::Class;
+
 use super::state::EXTRAS;
 use super::{Context, ContextId, Home, Tagged, Tokens, Traits, Vacant, locals, pool};
 use crate::stack;
@@ -38,9 +40,11 @@ pub(super) fn begin_turn(running: Tagged) {
 }
 
 /// Runs `body` as `running`, under the rules of a task: a blocking call panics.
+#[inline(always)]
 pub(super) fn without_blocking<R>(running: Tagged, body: impl FnOnce() -> R) -> R {
     struct Restore(Option<Tagged>);
     impl Drop for Restore {
+        #[inline(always)]
         fn drop(&mut self) {
             set(self.0);
         }
@@ -50,10 +54,16 @@ pub(super) fn without_blocking<R>(running: Tagged, body: impl FnOnce() -> R) -> 
     stack::without_suspending(body)
 }
 
-/// Runs `body` as the caller, under the rules of a task.
-#[cfg(feature = "tokio-bridge")]
+/// Runs `body` as the caller, under the rules of a task. It cannot change the caller's class.
+#[inline(always)]
 pub(crate) fn as_task<R>(body: impl FnOnce() -> R) -> R {
-    without_blocking(get().0, body)
+    without_blocking(get().0.with_tag_bits(Traits::PINNED.0), body)
+}
+
+/// Changes the class of the running work. Its worker finds that when the turn ends.
+#[inline(always)]
+pub(crate) fn set_class(class: Class) {
+    set(running().map(|running| running.with_class(class)));
 }
 
 /// Counts a call in this turn. Returns true, and starts again from zero, at the `limit`.
@@ -131,6 +141,16 @@ impl Current {
     #[inline(always)]
     pub(crate) fn is_kernel_thread(self) -> bool {
         Traits(self.0.tag()).has(Traits::KERNEL)
+    }
+
+    #[inline(always)]
+    pub(crate) fn class(self) -> Class {
+        Traits(self.0.tag()).class()
+    }
+
+    #[inline(always)]
+    pub(crate) fn may_move(self) -> bool {
+        !Traits(self.0.tag()).has(Traits::PINNED | Traits::KERNEL)
     }
 
     pub(crate) fn name(self) -> Option<Arc<String>> {

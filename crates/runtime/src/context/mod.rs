@@ -42,6 +42,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::task::Waker;
 
+use arachne_policy::Class;
 pub(crate) use id::{ContextId, Woken};
 pub(crate) use job::{Failure, Job, Outcome};
 pub(crate) use join::{Detached, Ended, Joiner};
@@ -129,6 +130,13 @@ impl Tagged {
     #[inline(always)]
     fn with_tag_bits(self, bits: u16) -> Tagged {
         Tagged(self.0.map_addr(|address| address | usize::from(bits) << Self::SHIFT))
+    }
+
+    /// For a tag that holds traits.
+    #[inline(always)]
+    fn with_class(self, class: Class) -> Tagged {
+        let others = self.tag() - Traits::of(Traits(self.tag()).class()).0;
+        Tagged::new(self.context(), others | Traits::of(class).0)
     }
 
     #[inline(always)]

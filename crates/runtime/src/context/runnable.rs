@@ -221,12 +221,13 @@ impl Runnable {
 
     #[inline(always)]
     fn after_turn(mut self, step: Step) -> Ran {
+        let as_it_paused = current::running();
         current::set(None);
         let context = self.context();
         match step {
             Step::Paused(mut fiber, waits) => {
                 if !self.traits().has(Traits::PINNED) {
-                    self = self.set_loose(&mut fiber);
+                    self = self.reclassed(as_it_paused).set_loose(&mut fiber);
                 }
                 // SAFETY: C3; the closure has left the payload, and no outcome has come.
                 context.with_payload(|payload| unsafe { Payload::put(payload, fiber) });
@@ -240,6 +241,12 @@ impl Runnable {
                 Ran::Ended(unsafe { Ending::from_byte(ending).complete(context) }, fiber)
             }
         }
+    }
+
+    /// The running work's own tag differs from this one only if it has changed its class.
+    #[inline(always)]
+    fn reclassed(self, as_it_paused: Option<Tagged>) -> Runnable {
+        as_it_paused.map_or(self, Runnable)
     }
 
     #[inline(always)]
@@ -269,11 +276,12 @@ impl Runnable {
                 (entry.poll)(context, &mut task::Context::from_waker(waker))
             }
         };
+        let as_it_paused = current::running();
         current::set(None);
         match polled {
             // SAFETY: the ending is this context's (C7).
             Poll::Ready(ending) => Ok(unsafe { ending.complete(context) }),
-            Poll::Pending => Err(self),
+            Poll::Pending => Err(self.reclassed(as_it_paused)),
         }
     }
 

@@ -73,10 +73,16 @@ impl Controller {
     }
 
     /// Passes on the load of each worker, oldest first. Returns the time until the next sample.
-    pub(super) fn sample(&self, now: Nanos, loads: &[Load]) -> Duration {
+    pub(super) fn sample(
+        &self,
+        now: Nanos,
+        loads: &[Load],
+        classes: Vec<(Class, f64)>,
+    ) -> Duration {
         let Some(mut guard) = self.running() else { return Duration::MAX };
         let state = &mut *guard;
         let mut sample = Sample::new(Duration::from_nanos(now), Vec::new(), Load::default());
+        sample.classes = classes;
         for (member, &load) in state.crew.members.iter_mut().zip(loads) {
             member.utilization = load.utilization;
             match (member.core, member.post) {

@@ -1,6 +1,6 @@
 //! The source of cores that needs no daemon: the CPUs that the process may use.
 
-use arachne_policy::CoreId;
+use arachne_policy::{CoreId, Plan};
 
 use crate::sys::affinity::CpuMask;
 use crate::sys::clock::{MILLISECOND, Nanos};
@@ -49,11 +49,14 @@ impl Embedded {
         };
     }
 
-    /// The first core that is not `held`. Those beyond the CPUs are numbered after the last CPU.
-    pub(super) fn free_core(&self, held: &[CoreId]) -> CoreId {
+    /// A core that the plan prefers, or else the first that it lacks. Those beyond the CPUs are
+    /// numbered after the last CPU.
+    pub(super) fn free_core(&self, plan: &Plan) -> CoreId {
         let beyond = self.cpus.last().map_or(0, |last| last + 1)..;
-        let mut cores = self.cpus.iter().copied().chain(beyond).map(CoreId::new);
-        cores.find(|core| !held.contains(core)).expect("the list has no end")
+        let preferred =
+            plan.preferred().iter().map(|core| core.number()).filter(|cpu| self.cpus.contains(cpu));
+        let mut cores = preferred.chain(self.cpus.iter().copied()).chain(beyond).map(CoreId::new);
+        cores.find(|&core| plan.use_of(core).is_none()).expect("the list has no end")
     }
 
     /// The CPU to which the holder of `core` is pinned.

@@ -29,6 +29,8 @@ pub(crate) struct Monitor {
     scheduler: Arc<Scheduler>,
     controller: Arc<Controller>,
     samplers: Vec<Sampler>,
+    /// The workers' totals of runnable time for each class, at the last sample.
+    by_class: [u64; Class::LIMIT as usize],
     sampled_at: Nanos,
     interval: Nanos,
     turns: u64,
@@ -45,6 +47,7 @@ impl Monitor {
             scheduler: Arc::clone(scheduler),
             controller: Arc::clone(controller),
             samplers: Vec::new(),
+            by_class: [0; Class::LIMIT as usize],
             sampled_at: clock::now(),
             interval: clock::span(controller.interval()),
             turns: 0,
@@ -90,8 +93,20 @@ impl Monitor {
         let samplers = self.samplers.iter_mut().zip(layout.workers());
         let loads: Vec<_> =
             samplers.map(|(sampler, worker)| sampler.take(worker, now, elapsed)).collect();
+        let mut classes = Vec::new();
+        for (class, before) in self.by_class.iter_mut().enumerate() {
+            let total = layout
+                .workers()
+                .map(|it| it.runnable_by_class[class].get())
+                .fold(0, u64::wrapping_add);
+            let gained = total.wrapping_sub(std::mem::replace(before, total));
+            classes.extend(
+                (gained > 0)
+                    .then(|| (Class::new(class as u8), gained as f64 / elapsed.max(1) as f64)),
+            );
+        }
         let least = 100 * MICROSECOND;
-        self.interval = clock::span(self.controller.sample(now, &loads)).max(least);
+        self.interval = clock::span(self.controller.sample(now, &loads, classes)).max(least);
     }
 
     fn has_gone_idle(&mut self, layout: &Layout, now: Nanos) -> bool {

@@ -20,12 +20,21 @@ pub(super) fn layout_of(plan: &Plan, crew: &Crew, refuge: Home, room: usize) -> 
         let workers = Some(holders(plan.cores_for(class))).filter(|workers| !workers.is_empty())?;
         let may_grow = plan.placement(class) == Some(&Placement::Anywhere);
         let future = spares.iter().take(if may_grow { room } else { 0 });
-        Some(Route { settlements: workers.iter().chain(future).copied().collect(), workers })
+        let mut by_node: Vec<Vec<Home>> = Vec::new();
+        for core in plan.cores_for(class).into_iter().filter(|_| plan.stays_on_node(class)) {
+            by_node.resize(by_node.len().max(plan.node_of(core) + 1), Vec::new());
+            by_node[plan.node_of(core)].extend(holders(vec![core]));
+        }
+        Some(Route {
+            settlements: workers.iter().chain(future).copied().collect(),
+            workers,
+            by_node,
+        })
     };
     let normal = route_of(Class::NORMAL).unwrap_or_else(|| {
         let others = spares.iter().copied().filter(|&spare| spare != refuge);
         let settlements = [refuge].into_iter().chain(others).take(room.max(1)).collect();
-        Route { workers: vec![refuge], settlements }
+        Route { workers: vec![refuge], settlements, by_node: Vec::new() }
     });
 
     let mut layout =
@@ -54,6 +63,11 @@ pub(super) fn layout_of(plan: &Plan, crew: &Crew, refuge: Home, room: usize) -> 
         crew.holder_of(core).filter(|_| plan.use_of(core) == Some(CoreUse::Open)).map(home)
     };
     layout.cores = plan.cores().iter().map(open_holder).collect();
+    layout.max_cores = plan.max_cores();
+    if layout.routes.iter().flatten().any(|route| !route.by_node.is_empty()) {
+        let cpus = plan.machine().last().map_or(0, |last| last.number() + 1);
+        layout.nodes = (0..cpus).map(|cpu| plan.node_of(CoreId::new(cpu))).collect();
+    }
     layout.scout = spares.first().copied().filter(|_| room > 0);
     layout
 }

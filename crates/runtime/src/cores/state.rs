@@ -113,7 +113,7 @@ impl State {
             let plan = self.planner.plan();
             let (held, due) = (plan.cores().len(), plan.requested().min(self.ceiling()));
             if held < due && self.link.is_none() {
-                self.gain(self.source.free_core(plan.cores()));
+                self.gain(self.source.free_core(plan));
             } else if let Some(core) = plan.next_to_release().filter(|_| held > due) {
                 self.link.iter_mut().for_each(|link| link.surrender(core));
                 self.lose(core);

@@ -5,6 +5,8 @@
 //!   that word, only the one whose atomic step removed it from the queue may use it.
 //! - **H2.** The job in a lane's slot is written by the sender while the slot is released, and read
 //!   by the lane's one reader between claiming the slot and releasing it. Nobody else touches it.
+//! - **H3.** A ring's slot is written by the client that took its position, and then read by the holder
+//!   of the ring's one claim, who alone touches the value and the spill.
 
 #![allow(unsafe_code)]
 
@@ -12,10 +14,12 @@ mod inbox;
 mod lane;
 #[cfg(all(test, loom))]
 mod models;
+mod ring;
 mod sleep;
 mod steal_queue;
 
 pub(crate) use inbox::Inbox;
 pub(crate) use lane::{AdvanceClaim, Arrival, Lane, LaneReader, LaneSender, Message};
+pub(crate) use ring::{Claim, Duty, Ring};
 pub(crate) use sleep::{Nudge, SleepState};
 pub(crate) use steal_queue::{QueueOwner, StealQueue};

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use arachne_arbiter::Options;
-use arachne_policy::{DefaultPolicy, Estimator, InvalidSetting, Planner, Policy};
+use arachne_arbiter::{Options, Place, Topology};
+use arachne_policy::{CoreId, DefaultPolicy, Estimator, InvalidSetting, Planner, Policy, Site};
 
 use super::arbitration::{UseArbiter, settle_priority};
 use super::limits::{self, Given};
@@ -161,7 +161,10 @@ impl RuntimeBuilder {
         let cpus = Arc::new(SharedCpus::new(cpus));
         let (min, max) = limits::settle(min, max, source.cpu_count(), source.capacity())?;
         let policy = self.policy.unwrap_or_else(|| Box::new(DefaultPolicy::default()));
-        let planner = Planner::start(policy, min, max)?;
+        let topology = Topology::of_this_machine(cpus.process.cpus().into_iter().collect());
+        let site =
+            |place: &Place| (CoreId::new(place.cpu), Site::new(place.node, place.physical_core));
+        let planner = Planner::start_on(topology.places().iter().map(site), policy, min, max)?;
 
         let has_hypertwins = affinity::has_hypertwins();
         let tuning = Tuning {

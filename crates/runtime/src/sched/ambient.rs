@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::{io, ptr};
 
+use arachne_policy::Class;
 use crossbeam_utils::CachePadded;
 
 use super::Scheduler;
@@ -91,5 +92,29 @@ pub(crate) fn core() -> Option<arachne_policy::CoreId> {
         let local = local?;
         local.refresh_layout();
         local.layout.role(local.home)?.core
+    })
+}
+
+/// The place among the cores held of an open one, counted round, and whether the caller is on it.
+pub(crate) fn open_core(index: usize) -> Option<(usize, bool)> {
+    with_local(|local| {
+        let local = local?;
+        local.refresh_layout();
+        let open =
+            || local.layout.cores.iter().enumerate().filter_map(|(at, home)| Some((at, (*home)?)));
+        let (at, home) = open().nth(index.checked_rem(open().count())?)?;
+        Some((at, home == local.home))
+    })
+}
+
+/// Whether the caller's runtime shares cores with `class`. The caller is about to be sent to one.
+#[inline]
+pub(crate) fn prepare_to_move(class: Class) -> bool {
+    with_local(|local| {
+        local.is_some_and(|local| {
+            local.outbox.anticipate();
+            local.refresh_layout();
+            local.layout.route(class).is_some()
+        })
     })
 }

@@ -21,6 +21,9 @@ pub(crate) struct Layout {
     pub(crate) low_priority: ClassSet,
     /// The coreless worker to wake for a backlog, if that could win the program a core.
     pub(crate) scout: Option<Home>,
+    /// By CPU number: its NUMA node.
+    pub(crate) nodes: Vec<usize>,
+    pub(crate) max_cores: usize,
     pub(crate) has_arbiter: bool,
     pub(crate) cores_gained: u64,
     pub(crate) cores_released: u64,
@@ -45,6 +48,23 @@ pub(crate) struct Route {
     pub(crate) workers: Vec<Home>,
     /// Where its long-lived threads may settle. These include workers that have no core yet.
     pub(crate) settlements: Vec<Home>,
+    /// By NUMA node: those of the workers that are on it. Empty unless the class stays on its
+    /// spawner's.
+    pub(crate) by_node: Vec<Vec<Home>>,
+}
+
+impl Route {
+    /// The workers for a spawn that is made on `node`.
+    #[inline(always)]
+    pub(crate) fn near(&self, node: impl FnOnce() -> Option<usize>) -> &[Home] {
+        if self.by_node.is_empty() {
+            return &self.workers;
+        }
+        node()
+            .and_then(|node| self.by_node.get(node))
+            .filter(|near| !near.is_empty())
+            .unwrap_or(&self.workers)
+    }
 }
 
 impl Layout {
@@ -61,6 +81,11 @@ impl Layout {
     pub(crate) fn role(&self, home: Home) -> Option<&Role> {
         // Homes are handed out in no particular order, and this is not on a worker's hot path.
         self.roles.iter().find(|role| role.worker.home() == home)
+    }
+
+    /// The NUMA node that the caller is running on.
+    pub(crate) fn current_node(&self) -> Option<usize> {
+        self.nodes.get(nix::sched::sched_getcpu().ok()?).copied()
     }
 
     pub(crate) fn workers(&self) -> impl Iterator<Item = &Arc<Worker>> {

@@ -9,8 +9,9 @@ use super::mailbox::Mailbox;
 use super::outbox::{Outbox, Unsent};
 use super::run_queue::RunQueue;
 use super::scheduler::BACKLOG;
+use super::waker::Sleeper;
 use super::{ClassSet, Layout, Phase, Scheduler, Worker};
-use crate::context::{ContextCache, Detached, Home, Runnable, Traits, Woken};
+use crate::context::{ContextCache, Detached, Home, Runnable, Tokens, Traits, Woken};
 use crate::handoff::Message;
 use crate::sys::clock;
 
@@ -27,6 +28,8 @@ pub(super) struct Local {
     pub(super) normal: RunQueue,
     pub(super) low: RunQueue,
     pub(super) outbox: Outbox,
+    /// See [`Blocker::may_spin_for_reply`](super::wait::Blocker::may_spin_for_reply).
+    pub(super) last_to_ask: Option<Sleeper>,
     pub(super) contexts: ContextCache,
     /// Join handles that were dropped, and are released in batches.
     pub(super) detached: VecDeque<Detached>,
@@ -52,6 +55,7 @@ impl Local {
             low_priority: ClassSet::default(),
             normal,
             low,
+            last_to_ask: None,
             contexts: ContextCache::new(),
             detached: VecDeque::new(),
             undeliverable: Vec::new(),
@@ -215,6 +219,9 @@ impl Local {
                 self.admit(runnable);
             }
             Message::Signal(id, token) => {
+                if token == Tokens::NOTIFY {
+                    id.prefetch_first_need();
+                }
                 if let Some(woken) = id.wake(token) {
                     self.wake(woken);
                 }

@@ -200,7 +200,9 @@ impl Local {
         let route = self.layout.route(wish.class)?;
         match wish.core {
             Some(index) => *self.layout.cores.get(index)?,
-            None => Some(self.outbox.choose(&route.workers, &self.normal)),
+            None => {
+                Some(self.outbox.choose(route.near(|| self.layout.current_node()), &self.normal))
+            }
         }
     }
 
@@ -248,7 +250,9 @@ fn choose_from_outside(
         let worker = &layout.role(home).expect("a route names workers").worker;
         (Reading::of(worker, now), worker.mailbox.sleep.is_resting(), home)
     };
-    let (first, second) = two_choices(&route.workers, || scheduler.spawned_outside.load(Relaxed));
+    let (first, second) = two_choices(route.near(|| layout.current_node()), || {
+        scheduler.spawned_outside.load(Relaxed)
+    });
     let (reading, _, home) =
         std::cmp::min_by_key(read(first), read(second), |&(reading, rests, _)| {
             (reading.load(), rests)

@@ -1,7 +1,7 @@
 //! Blocking the calling thread, be it the runtime's or the kernel's.
 
 use std::io;
-use std::mem::ManuallyDrop;
+use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
@@ -82,14 +82,21 @@ impl Blocker {
     pub(crate) fn linger(self, is_ready: impl Fn() -> bool) -> bool {
         const LOOKS: usize = 2;
         const PAUSES_BEFORE_LOOK: usize = 24;
-        let can_spare = with_local(|local| {
-            local.is_some_and(|it| it.normal.is_empty() && it.layout.cores.len() > 1)
-        });
-        can_spare
+        can_spare_core()
             && (0..LOOKS).any(|_| {
                 (0..PAUSES_BEFORE_LOOK).for_each(|_| std::hint::spin_loop());
                 is_ready()
             })
+    }
+
+    /// Whether to spin for an answer from another core. It would keep the answers for other threads
+    /// waiting in their lane, so the caller must have been the last on this worker to ask.
+    #[inline(always)]
+    pub(crate) fn may_spin_for_reply(self) -> bool {
+        let caller = Some(self.sleeper());
+        with_local(|local| {
+            local.is_some_and(|it| mem::replace(&mut it.last_to_ask, caller) == caller)
+        }) && can_spare_core()
     }
 
     /// Waits until `poll` is ready. It is given a waker that ends the wait.
@@ -162,6 +169,13 @@ impl Blocker {
         keep_timer(timer, deadline, &self.waker());
         self.0.pause(tokens);
     }
+}
+
+/// Whether the caller may spin for a moment: its worker has nothing else to run, and there is
+/// another core to wait for.
+#[inline(always)]
+pub(crate) fn can_spare_core() -> bool {
+    with_local(|local| local.is_some_and(|it| it.normal.is_empty() && it.layout.cores.len() > 1))
 }
 
 /// Makes `timer` wake `waker` at `deadline`. A new one is set on the caller's worker, which drives

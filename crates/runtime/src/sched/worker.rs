@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
+use arachne_policy::Class;
 use crossbeam_utils::CachePadded;
 
 use super::mailbox::Mailbox;
@@ -32,6 +33,8 @@ pub(crate) struct Worker {
     lanes: CachePadded<Mutex<Lanes>>,
     pub(crate) status: CachePadded<Status>,
     pub(crate) counters: CachePadded<Counters>,
+    /// The `runnable` counter, divided by the class that ran last in each period.
+    pub(crate) runnable_by_class: [Counter; Class::LIMIT as usize],
 }
 
 #[derive(Default)]
@@ -158,6 +161,7 @@ impl Worker {
             lanes: CachePadded::default(),
             status: CachePadded::default(),
             counters: CachePadded::default(),
+            runnable_by_class: std::array::from_fn(|_| Counter::default()),
         }
     }
 

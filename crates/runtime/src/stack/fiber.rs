@@ -76,9 +76,11 @@ pub(crate) fn suspend(reason: u8) -> bool {
 }
 
 /// Runs `body` as if outside any fiber.
+#[inline(always)]
 pub(crate) fn without_suspending<R>(body: impl FnOnce() -> R) -> R {
     struct Restore(*const Header);
     impl Drop for Restore {
+        #[inline(always)]
         fn drop(&mut self) {
             ThreadWord::Fiber.set(self.0);
         }

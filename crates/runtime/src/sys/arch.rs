@@ -14,6 +14,18 @@ pub(crate) fn prefetch_for_write<T>(target: *const T) {
     }
 }
 
+/// As [`prefetch_for_write`], to be read.
+#[inline(always)]
+pub(crate) fn prefetch_for_read<T>(target: *const T) {
+    // SAFETY: as above.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("prefetcht0 [{}]", in(reg) target, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        asm!("prfm pldl1keep, [{}]", in(reg) target, options(nostack, readonly, preserves_flags));
+    }
+}
+
 /// The number of low bits that a user-space address can occupy. Kernels with larger address
 /// spaces stay within these unless a program asks otherwise.
 pub(crate) const ADDRESS_BITS: u32 = 48;

@@ -166,11 +166,14 @@ impl Loop<'_> {
         let runnable = match arrival {
             Arrival::Thread(thread) if self.duty.runs_promptly(thread.runnable().traits()) => {
                 self.worker.status.publish_busy(now);
-                self.turns += 1;
+                self.count_turn(thread.runnable().traits());
                 return Spin::Ran { after_polls, yielded: self.start(thread) };
             }
             Arrival::Thread(thread) => thread.into_runnable(),
-            Arrival::Other(Message::Ready(runnable)) => runnable,
+            Arrival::Other(Message::Ready(runnable)) => {
+                runnable.prefetch();
+                runnable
+            }
             // It was sent here because its thread is bound to this worker.
             Arrival::Other(Message::Signal(id, token)) => {
                 if token == Tokens::NOTIFY {

@@ -1,5 +1,8 @@
 //! A worker's account of its own time, and the pace of its upkeep.
 
+use arachne_policy::Class;
+
+use crate::context::Traits;
 use crate::sched::run_queue::{Place, RunQueue};
 use crate::sched::worker::Counters;
 use crate::sched::{Activity, Worker};
@@ -14,6 +17,7 @@ pub(super) struct Meter {
     activity: Activity,
     since: Nanos,
     waiting: usize,
+    pub(super) last_run: Traits,
     /// Turns between two upkeeps.
     stride: u64,
     /// An imaginary newcomer to the queue, and when it came.
@@ -22,7 +26,14 @@ pub(super) struct Meter {
 
 impl Meter {
     pub(super) fn new(now: Nanos) -> Meter {
-        Meter { activity: Activity::Idle, since: now, waiting: 0, stride: 1, probe: None }
+        Meter {
+            activity: Activity::Idle,
+            since: now,
+            waiting: 0,
+            last_run: Traits::of(Class::NORMAL),
+            stride: 1,
+            probe: None,
+        }
     }
 
     /// The time of the last upkeep or change of activity.
@@ -69,7 +80,9 @@ impl Meter {
             Activity::Busy => {
                 // One was running, and the number waiting went from `waiting` to `queued`.
                 let doubled = (2 + self.waiting + queued) as u64;
-                worker.counters.runnable.add(elapsed.wrapping_mul(doubled) / 2);
+                let runnable = elapsed.wrapping_mul(doubled) / 2;
+                worker.counters.runnable.add(runnable);
+                worker.runnable_by_class[usize::from(self.last_run.class().number())].add(runnable);
                 worker.counters.busy.add(elapsed);
             }
             Activity::Background => {}

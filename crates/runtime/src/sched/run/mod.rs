@@ -90,7 +90,7 @@ impl<'a> Loop<'a> {
     /// Like the three that it chooses from, returns the context if it is runnable after its turn.
     #[inline(always)]
     fn give_turn(&mut self, runnable: Runnable) -> Option<Runnable> {
-        self.turns += 1;
+        self.count_turn(runnable.traits());
         if runnable.traits().is_started_thread() {
             return self.resume(runnable);
         }
@@ -98,6 +98,22 @@ impl<'a> Loop<'a> {
             Ok(thread) => self.start(thread),
             Err(task) => self.poll(task),
         }
+    }
+
+    #[inline(always)]
+    fn count_turn(&mut self, traits: Traits) {
+        self.turns += 1;
+        self.meter.last_run = traits;
+    }
+
+    /// Movable work that has left for another class goes at once, and not after the upkeep.
+    #[inline(always)]
+    fn unless_reclassed(&mut self, yielded: Runnable) -> Option<Runnable> {
+        if yielded.traits().class() == self.meter.last_run.class() {
+            return Some(yielded);
+        }
+        self.local().admit(yielded);
+        None
     }
 
     #[inline(always)]
@@ -158,13 +174,19 @@ impl<'a> Loop<'a> {
                 self.conclude(ended);
                 None
             }
-            Err(task) => task.park(Tokens::WAKE, self.home),
+            Err(task) => {
+                task.park(Tokens::WAKE, self.home).and_then(|it| self.unless_reclassed(it))
+            }
         }
     }
 
     #[inline(always)]
     fn park(&mut self, thread: Runnable, waits: Tokens) -> Option<Runnable> {
-        if waits == Tokens::NONE { Some(thread) } else { thread.park(waits, self.home) }
+        match waits {
+            Tokens::NONE if thread.traits().has(Traits::PINNED) => Some(thread),
+            Tokens::NONE => self.unless_reclassed(thread),
+            _ => thread.park(waits, self.home),
+        }
     }
 
     #[inline(always)]

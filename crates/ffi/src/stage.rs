@@ -1,0 +1,46 @@
+//! Running in a stage.
+
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+
+use arachne::stage::Stage;
+use arachne::{Builder, Class};
+
+use crate::boundary::{Errno, INVALID, Opaque, arachne_routine, class_of, or_else, status};
+use crate::{lifecycle, thread};
+
+/// Moves the calling thread, which must be movable, to a stage, and returns the one that it was in,
+/// or 0 for none. It returns there after each wake-up. To leave, pass what this returned. Errors:
+/// EPERM if the thread is not movable.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_stage_enter(stage: c_int) -> c_int {
+    or_else(-1, || {
+        let previous = Stage::current().map_or(Class::NORMAL, Stage::class);
+        match Stage::from(class_of(stage)?).enter() {
+            Ok(guard) => std::mem::forget(guard),
+            Err(arachne::Error::NotMovable) => return Err(Errno(libc::EPERM)),
+            Err(error) => return Err(error.into()),
+        }
+        Ok(previous.number().into())
+    })
+}
+
+/// Runs `routine(argument)` as a thread in a stage, and blocks until it ends. Any thread may call
+/// it. `result` may be NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_stage_run(
+    stage: c_int,
+    routine: arachne_routine,
+    argument: *mut c_void,
+    result: Option<&mut MaybeUninit<*mut c_void>>,
+) -> c_int {
+    status(|| {
+        let (class, main) = (class_of(stage)?, thread::main_of(routine, argument)?);
+        let class =
+            Some(class).filter(|class| Class::OWN.contains(&class.number())).ok_or(INVALID)?;
+        let thread = Builder::new().class(class).spawn_on(lifecycle::handle()?, main)?;
+        let value: Opaque = thread.join().map_err(|_| Errno(libc::ESHUTDOWN))?;
+        result.map(|result| result.write(value.get()));
+        Ok(())
+    })
+}

@@ -1,0 +1,18 @@
+//! Where a core is in the machine.
+
+/// What a core shares with others. Only equality of the numbers matters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Site {
+    /// Its NUMA node.
+    pub node: usize,
+    /// Its physical core, which its hypertwins share.
+    pub physical_core: usize,
+}
+
+impl Site {
+    /// A site from its parts.
+    pub fn new(node: usize, physical_core: usize) -> Site {
+        Site { node, physical_core }
+    }
+}

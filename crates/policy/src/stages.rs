@@ -1,0 +1,181 @@
+//! The policy that gives each stage of a program its own cores.
+
+use std::time::Duration;
+
+use crate::division::{apportion, reassign};
+use crate::{
+    Class, CoreId, DefaultPolicy, Estimator, InvalidSetting, Plan, Policy, Sample, Tenant,
+};
+
+/// The weight of the latest sample in a stage's smoothed load.
+const SMOOTHING: f64 = 0.25;
+/// A stage with less than this share of the load gets no core of its own.
+const EMPTY: f64 = 0.01;
+/// A division stands while no stage's count is this far from its share, so that it does not swing.
+const TOLERANCE: f64 = 0.75;
+/// Stages that share are moved only to take this share of the load off the fullest core.
+const WORTH_A_MOVE: f64 = 0.1;
+
+/// Holds as many cores as a [`DefaultPolicy`] would, and divides them among stages in proportion to
+/// each one's smoothed count of runnable work. Hypertwins go together, since they share their
+/// caches.
+///
+/// With more stages than physical cores, each stage has one, and they are packed evenly. Work that
+/// is in no stage runs anywhere.
+#[derive(Clone, Debug, Default)]
+pub struct StagePolicy {
+    sizing: DefaultPolicy,
+    names: Vec<String>,
+    loads: Vec<f64>,
+    /// For each stage: its physical cores, each named by its lowest hypertwin.
+    units: Vec<Vec<CoreId>>,
+}
+
+impl StagePolicy {
+    /// The policy with no stages yet. `sizing` decides how many cores there are.
+    pub fn new(sizing: DefaultPolicy) -> StagePolicy {
+        StagePolicy { sizing, ..StagePolicy::default() }
+    }
+
+    /// Adds a stage, and returns the class of its work.
+    ///
+    /// # Errors
+    /// If the name is taken, or there are 56 stages already.
+    pub fn add(&mut self, name: &str) -> Result<Class, InvalidSetting> {
+        let invalid = |reason| Err(InvalidSetting::new("stage", format!("{name:?}"), reason));
+        if self.class(name).is_some() {
+            return invalid("another stage has that name");
+        } else if self.names.len() == Class::OWN.len() {
+            return invalid("a program can have 56 stages");
+        }
+        self.names.push(name.to_owned());
+        self.loads.push(0.0);
+        self.units.push(Vec::new());
+        Ok(class_at(self.names.len() - 1))
+    }
+
+    /// The class of the stage with this name.
+    pub fn class(&self, name: &str) -> Option<Class> {
+        self.names.iter().position(|it| it == name).map(class_at)
+    }
+
+    /// As [`DefaultPolicy::set_estimator`].
+    ///
+    /// # Errors
+    /// If a threshold is out of range.
+    pub fn set_estimator(&mut self, estimator: Estimator) -> Result<(), InvalidSetting> {
+        self.sizing.set_estimator(estimator)
+    }
+
+    fn divide(&mut self, plan: &mut Plan) {
+        let unit_of = |core| plan.twins_of(core).into_iter().fold(core, CoreId::min);
+        let cores: Vec<_> =
+            plan.open_cores().into_iter().map(|core| (unit_of(core), core)).collect();
+        let mut units: Vec<_> = cores.iter().map(|&(unit, _)| unit).collect();
+        units.sort_unstable();
+        units.dedup();
+        self.units.iter_mut().for_each(|held| held.retain(|unit| units.contains(unit)));
+
+        let shares = self.shares();
+        if shares.iter().filter(|&&share| share > 0.0).count() <= units.len() {
+            self.spread(&shares, &units);
+        }
+        self.pack(&shares, &units);
+        for (stage, held) in self.units.iter().enumerate() {
+            let own = cores.iter().filter(|(unit, _)| held.contains(unit)).map(|&(_, core)| core);
+            plan.share_on(class_at(stage), own);
+        }
+    }
+
+    /// They add up to about 1. Before there is any load, they are equal.
+    fn shares(&self) -> Vec<f64> {
+        let total: f64 = self.loads.iter().sum();
+        let share =
+            |&load: &f64| if total > 0.0 { load / total } else { 1.0 / self.loads.len() as f64 };
+        self.loads.iter().map(share).map(|share| if share < EMPTY { 0.0 } else { share }).collect()
+    }
+
+    /// Gives each stage that has load some units of its own.
+    fn spread(&mut self, shares: &[f64], units: &[CoreId]) {
+        let loaded = || self.units.iter().zip(shares).filter(|&(_, &share)| share > 0.0);
+        let is_owned = |unit| loaded().filter(|(held, _)| held.contains(unit)).count() == 1;
+        let is_near = |(held, share): (&Vec<_>, &f64)| {
+            !held.is_empty()
+                && (held.len() as f64 - (share * units.len() as f64).max(1.0)).abs() < TOLERANCE
+        };
+        if !units.iter().all(is_owned) || !loaded().all(is_near) {
+            reassign(&mut self.units, &apportion(shares, units.len()), units);
+            return;
+        }
+        let empty = self.units.iter_mut().zip(shares).filter(|&(_, &share)| share == 0.0);
+        empty.for_each(|(held, _)| held.truncate(1));
+    }
+
+    /// Puts each stage that has no unit on the lightest, and evens out the units that are shared.
+    fn pack(&mut self, shares: &[f64], units: &[CoreId]) {
+        if shares.iter().filter(|&&share| share > 0.0).count() > units.len() {
+            self.units.iter_mut().for_each(|held| held.truncate(1));
+        }
+        let mut heaviest_first: Vec<_> = (0..shares.len()).collect();
+        heaviest_first.sort_by(|&a, &b| shares[b].total_cmp(&shares[a]));
+        for stage in heaviest_first {
+            let weight = |unit: &CoreId| -> f64 {
+                let others =
+                    (0..shares.len()).filter(|&at| at != stage && self.units[at].contains(unit));
+                others.map(|at| shares[at] / self.units[at].len() as f64).sum()
+            };
+            let Some(lightest) = units.iter().min_by(|a, b| weight(a).total_cmp(&weight(b))) else {
+                return;
+            };
+            let should_move = match &self.units[stage][..] {
+                [] => true,
+                [only] => shares[stage] > 0.0 && weight(only) - weight(lightest) > WORTH_A_MOVE,
+                _ => false,
+            };
+            if should_move {
+                self.units[stage] = vec![*lightest];
+            }
+        }
+    }
+}
+
+fn class_at(stage: usize) -> Class {
+    Class::new(Class::OWN.start + stage as u8)
+}
+
+/// Passes an event to the sizing policy, and then divides whatever cores there are.
+macro_rules! then_divide {
+    ($($event:ident($($argument:ident: $type:ty)?);)*) => {$(
+        fn $event(&mut self, $($argument: $type,)? plan: &mut Plan) {
+            self.sizing.$event($($argument,)? plan);
+            self.divide(plan);
+        }
+    )*};
+}
+
+impl Policy for StagePolicy {
+    fn start(&mut self, plan: &mut Plan) -> Result<(), InvalidSetting> {
+        self.sizing.start(plan).map(|()| self.divide(plan))
+    }
+
+    fn interval(&self) -> Duration {
+        self.sizing.interval()
+    }
+
+    fn sample(&mut self, sample: &Sample, plan: &mut Plan) {
+        for (stage, load) in self.loads.iter_mut().enumerate() {
+            *load += SMOOTHING * (sample.runnable_in(class_at(stage)) - *load);
+        }
+        self.sizing.sample(sample, plan);
+        self.divide(plan);
+    }
+
+    then_divide! {
+        core_added(core: CoreId);
+        core_removed(core: CoreId);
+        backlog();
+        idle();
+        tenant_arrived(tenant: Tenant);
+        tenant_left(tenant: Tenant);
+    }
+}

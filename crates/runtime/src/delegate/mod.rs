@@ -1,0 +1,152 @@
+//! Values that one core owns, and that others use by sending it closures.
+//!
+//! A lock moves the value, and its own line, to each core that takes it. Here the value stays in
+//! its server's cache, and a call moves one line each way. That pays when many cores contend for a
+//! value that spans many lines. With little contention a lock is several times faster.
+//!
+//! ```
+//! use arachne::delegate::Delegate;
+//!
+//! arachne::run(|| {
+//!     let words = Delegate::designated(0, Vec::new()).unwrap();
+//!     words.send(|words| words.push("warp"));
+//!     let last = "weft";
+//!     words.call(|words| words.push(last));
+//!     assert_eq!(arachne::wait(words.call_async(|words| words.join(" "))), "warp weft");
+//! });
+//! ```
+//!
+//! A server is a task, so workers serve between the turns of other work, and nothing is preempted.
+//! A closure runs under the rules of a task: a blocking call in it panics, and that includes
+//! [`Shard::call`].
+
+mod governor;
+mod request;
+mod server;
+mod shard;
+
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use arachne_policy::InvalidSetting;
+use crossbeam_utils::CachePadded;
+use governor::Governor;
+use server::{Post, Server};
+pub use shard::Shard;
+
+use crate::Error;
+use crate::sched::ambient;
+
+/// One value, or several shards of one, and their servers. Clones share them.
+///
+/// It dereferences to its first shard. When the last clone is dropped, the servers finish what was
+/// sent and drop the values. If the runtime shuts down first, calls go on working, and the callers
+/// run them.
+pub struct Delegate<T>(Arc<Shards<T>>);
+
+/// Every call reads these, so they share their lines with nothing that is written.
+#[repr(align(128))]
+struct Shards<T> {
+    all: Vec<CachePadded<Arc<Shard<T>>>>,
+    governor: Option<Arc<Governor>>,
+}
+
+/// Each form starts on the current runtime, and fails outside one or after its shutdown.
+impl<T: Send + 'static> Delegate<T> {
+    /// Gives the value a core of its own, as [`Class::EXCLUSIVE`](crate::Class::EXCLUSIVE) does a
+    /// thread.
+    ///
+    /// # Errors
+    /// Also if no core can be had.
+    pub fn dedicated(value: T) -> Result<Delegate<T>, Error> {
+        Delegate::start([(value, Post::OwnCore)], None)
+    }
+
+    /// Serves the value from an open core, which runs other work too. `core` counts from 0, and
+    /// wraps round while fewer are held. Calls from that core take a short cut, and cost about as
+    /// much as a lock.
+    pub fn designated(core: usize, value: T) -> Result<Delegate<T>, Error> {
+        Delegate::start([(value, Post::Core(core))], None)
+    }
+
+    /// Makes a shard for each core that the runtime may hold, and designates a core for each.
+    /// `make` is given each shard's index.
+    pub fn flat(mut make: impl FnMut(usize) -> T) -> Result<Delegate<T>, Error> {
+        let cores = ambient::scheduler().ok_or(Error::NoRuntime)?.layout().max_cores;
+        Delegate::start((0..cores).map(|index| (make(index), Post::Core(index))), None)
+    }
+
+    /// Makes this many shards, and serves them from as many of the open cores as their load needs.
+    ///
+    /// # Errors
+    /// Also if `shards` is 0.
+    pub fn elastic(shards: usize, mut make: impl FnMut(usize) -> T) -> Result<Delegate<T>, Error> {
+        if shards == 0 {
+            return Err(InvalidSetting::new("shards", 0, "it must be at least 1").into());
+        }
+        let governor = Arc::new(Governor::new(shards));
+        let posts =
+            (0..shards).map(|index| (make(index), Post::Governed(index, Arc::clone(&governor))));
+        Delegate::start(posts, Some(Arc::clone(&governor)))
+    }
+
+    fn start(
+        posts: impl IntoIterator<Item = (T, Post)>,
+        governor: Option<Arc<Governor>>,
+    ) -> Result<Delegate<T>, Error> {
+        let mut shards = Shards { all: Vec::new(), governor };
+        for (value, post) in posts {
+            let shard = Arc::new(Shard::new(value));
+            Server::start(Arc::clone(&shard), post)?;
+            shards.all.push(shard.into());
+        }
+        Ok(Delegate(Arc::new(shards)))
+    }
+}
+
+impl<T> Delegate<T> {
+    /// The shard for a key, such as a hash: the one at `key` modulo their number.
+    #[inline]
+    pub fn shard(&self, key: usize) -> &Shard<T> {
+        &self.0.all[key % self.0.all.len()]
+    }
+
+    /// Every shard, in order.
+    pub fn shards(&self) -> impl ExactSizeIterator<Item = &Shard<T>> {
+        self.0.all.iter().map(|shard| &***shard)
+    }
+
+    /// How many cores it means to serve from. For the elastic form this follows the load, as of the
+    /// last call.
+    pub fn servers(&self) -> usize {
+        self.0.governor.as_ref().map_or(self.0.all.len(), |governor| governor.servers())
+    }
+}
+
+impl<T> Deref for Delegate<T> {
+    type Target = Shard<T>;
+
+    #[inline]
+    fn deref(&self) -> &Shard<T> {
+        &self.0.all[0]
+    }
+}
+
+impl<T> Clone for Delegate<T> {
+    fn clone(&self) -> Self {
+        Delegate(Arc::clone(&self.0))
+    }
+}
+
+impl<T> Drop for Shards<T> {
+    fn drop(&mut self) {
+        self.all.iter().for_each(|shard| shard.dismiss_server());
+    }
+}
+
+impl<T> fmt::Debug for Delegate<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Delegate").field("shards", &self.0.all.len()).finish_non_exhaustive()
+    }
+}

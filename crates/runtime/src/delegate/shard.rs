@@ -1,0 +1,205 @@
+//! One value, and the three ways to use it.
+
+use std::fmt;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::task::Waker;
+
+use super::request::{self, Request};
+use crate::context::current;
+use crate::handoff::{Claim, Duty, Ring};
+use crate::primitives::lock;
+use crate::sched::wait::Blocker;
+use crate::sync::channel;
+use crate::sys::thread_word::kernel_thread_key;
+use crate::unwind::contain;
+
+/// A server runs this many requests before it wakes their callers.
+const BATCH: usize = 16;
+const NOWHERE: usize = 0;
+
+type Serving<'a, T> = Claim<'a, Request<T>, T>;
+
+/// A value of a [`Delegate`](super::Delegate). Its closures run one at a time, exactly once each,
+/// and in the order in which they were handed over.
+///
+/// A panic in one reaches its caller, and the value stays as the closure left it.
+pub struct Shard<T> {
+    pub(super) ring: Ring<Request<T>, T>,
+    /// The kernel thread whose calls take the short cut.
+    home: AtomicUsize,
+    server: Mutex<Option<Waker>>,
+    is_dismissed: AtomicBool,
+}
+
+impl<T> Shard<T> {
+    /// Runs `f` on the value, and blocks this thread until it has. A closure of up to 32 bytes
+    /// needs no allocation.
+    ///
+    /// # Panics
+    /// If `f` does, or inside a task or a delegated closure.
+    #[inline(always)]
+    #[track_caller]
+    pub fn call<R: Send>(&self, f: impl FnOnce(&mut T) -> R + Send) -> R {
+        let blocker = Blocker::enter_and_pay("call", "`call_async(..).await` or `send`");
+        match self.short_cut() {
+            Some(short_cut) => short_cut.run(f),
+            None => request::call(
+                blocker,
+                f,
+                #[inline(always)]
+                |request| self.submit(request),
+            ),
+        }
+    }
+
+    /// Hands `f` over at once, and gives a future of its result. To drop that does not withdraw it.
+    pub fn call_async<R, F>(&self, f: F) -> impl Future<Output = R> + Send + use<T, R, F>
+    where
+        F: FnOnce(&mut T) -> R + Send + 'static,
+        R: Send + 'static,
+    {
+        let (reply, replied) = channel::oneshot();
+        self.send(move |value| {
+            drop(reply.send(panic::catch_unwind(AssertUnwindSafe(|| f(value)))))
+        });
+        async {
+            crate::sched::budget::pay().await;
+            let result = replied.await.expect("every request is run");
+            result.unwrap_or_else(|payload| panic::resume_unwind(payload))
+        }
+    }
+
+    /// Hands `f` over, and does not wait. It never blocks or fails, so a sender that is always
+    /// faster than the server fills memory: make a [`call`](Self::call) now and then. A panic is
+    /// only reported.
+    #[inline]
+    pub fn send(&self, f: impl FnOnce(&mut T) + Send + 'static) {
+        let f = |value: &mut T| contain(|| f(value));
+        match self.short_cut() {
+            Some(short_cut) => short_cut.run(f),
+            None => self.submit(Request::new(f)),
+        }
+    }
+
+    /// There is none while a closure is running, so none can re-enter its own value.
+    #[inline(always)]
+    fn short_cut(&self) -> Option<ShortCut<'_, T>> {
+        if self.home.load(Relaxed) != kernel_thread_key() {
+            return None;
+        }
+        let mut short_cut = ShortCut { shard: self, claim: Some(self.ring.claim()?) };
+        let claim = short_cut.claim.as_mut()?;
+        (claim.is_drained() || (serve_batch(claim).is_partial() && claim.is_drained()))
+            .then_some(short_cut)
+    }
+
+    #[inline(always)]
+    fn submit(&self, request: Request<T>) {
+        match self.ring.push(request) {
+            Duty::Nothing => {}
+            Duty::WakeServer => self.wake_server(),
+            Duty::Serve => self.ring.serve_orphaned(|claim| _ = serve_batch(claim)),
+        }
+    }
+
+    #[inline(never)]
+    fn wake_server(&self) {
+        // It is a task's waker, and to wake it may drop the task, which comes back here.
+        let server = lock(&self.server).clone();
+        server.into_iter().for_each(Waker::wake);
+    }
+
+    pub(super) fn new(value: T) -> Shard<T> {
+        Shard {
+            ring: Ring::new(value),
+            home: NOWHERE.into(),
+            server: Mutex::new(None),
+            is_dismissed: false.into(),
+        }
+    }
+
+    pub(super) fn set_server(&self, waker: &Waker) {
+        *lock(&self.server) = Some(waker.clone());
+    }
+
+    #[inline]
+    pub(super) fn allow_short_cut_here(&self) {
+        if self.home.load(Relaxed) != kernel_thread_key() {
+            self.home.store(kernel_thread_key(), Relaxed);
+        }
+    }
+
+    pub(super) fn dismiss_server(&self) {
+        self.is_dismissed.store(true, Release);
+        self.wake_server();
+    }
+
+    pub(super) fn is_dismissed(&self) -> bool {
+        self.is_dismissed.load(Acquire)
+    }
+
+    pub(super) fn lose_server(&self) {
+        self.home.store(NOWHERE, Relaxed);
+        self.ring.orphan();
+        self.ring.serve_orphaned(|claim| _ = serve_batch(claim));
+    }
+}
+
+pub(super) struct Batch {
+    pub(super) requests: usize,
+    pub(super) woke_callers: bool,
+}
+
+impl Batch {
+    pub(super) fn is_partial(&self) -> bool {
+        self.requests < BATCH
+    }
+}
+
+#[inline(never)]
+pub(super) fn serve_batch<T>(claim: &mut Serving<'_, T>) -> Batch {
+    let (mut callers, mut count) = ([None; BATCH], 0);
+    current::as_task(|| {
+        while count < BATCH
+            && let Some(request) = claim.pop()
+        {
+            if count > 0 {
+                claim.look_ahead();
+            }
+            callers[count] = claim.with_value(|value| request.run(value));
+            count += 1;
+        }
+    });
+    let woken = callers[..count].iter().flatten().map(|caller| caller.wake()).count();
+    Batch { requests: count, woke_callers: woken > 0 }
+}
+
+struct ShortCut<'a, T> {
+    shard: &'a Shard<T>,
+    /// There until the drop.
+    claim: Option<Serving<'a, T>>,
+}
+
+impl<T> ShortCut<'_, T> {
+    #[inline(always)]
+    fn run<R>(mut self, f: impl FnOnce(&mut T) -> R) -> R {
+        current::as_task(|| self.claim.as_mut().expect("it has not been dropped").with_value(f))
+    }
+}
+
+impl<T> Drop for ShortCut<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.claim = None;
+        self.shard.ring.serve_if_orphaned(|claim| _ = serve_batch(claim));
+    }
+}
+
+impl<T> fmt::Debug for Shard<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Shard").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,143 @@
+//! Running each part of a program on cores of its own, so that each core's caches hold one part's
+//! code and data.
+//!
+//! A [`StagePolicy`](crate::policy::StagePolicy) names the stages and divides the cores among them.
+//! Work moves to its stage, which costs a few cache misses. That pays when each stage nearly fills
+//! a core's own cache, and a request spends microseconds in each.
+//!
+//! ```
+//! use arachne::policy::StagePolicy;
+//! use arachne::stage::Stage;
+//!
+//! let mut policy = StagePolicy::default();
+//! let (parse, execute) = (Stage::add(&mut policy, "parse")?, Stage::add(&mut policy, "execute")?);
+//! let runtime = arachne::Runtime::builder().policy(policy).build()?;
+//!
+//! // A task moves.
+//! let answer = runtime.spawn_task(async move {
+//!     let _parsing = parse.enter_async().await;
+//!     let number: u32 = "21".parse().unwrap();
+//!     let _executing = execute.enter_async().await;
+//!     number * 2
+//! });
+//! // A thread cannot, so it sends a closure.
+//! let text = String::from("42");
+//! assert_eq!(runtime.run(|| parse.run(|| text.parse())), Ok(arachne::wait(answer).unwrap()));
+//! # Ok::<(), arachne::Error>(())
+//! ```
+
+use std::{fmt, panic};
+
+use arachne_policy::{InvalidSetting, StagePolicy};
+
+use crate::context::{ContextId, current};
+use crate::sched::ambient;
+use crate::sched::wait::Blocker;
+use crate::{Builder, Class, Error, task};
+
+/// A part of a program that has cores of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Stage(Class);
+
+impl Stage {
+    /// Adds a stage to a policy, before a runtime is built with that.
+    ///
+    /// # Errors
+    /// As [`StagePolicy::add`].
+    pub fn add(policy: &mut StagePolicy, name: &str) -> Result<Stage, InvalidSetting> {
+        policy.add(name).map(Stage)
+    }
+
+    /// The class of its work, with which [`Builder::class`] starts a thread in it.
+    pub fn class(self) -> Class {
+        self.0
+    }
+
+    /// The stage that the caller is in.
+    pub fn current() -> Option<Stage> {
+        Some(Stage(current::get().class())).filter(|stage| Class::OWN.contains(&stage.0.number()))
+    }
+
+    /// Runs `f`, which may borrow and block, as a thread in this stage, and blocks until it ends.
+    ///
+    /// # Panics
+    /// If `f` does, inside a task, outside a runtime, or if its policy does not know the stage.
+    #[track_caller]
+    pub fn run<T: Send>(self, f: impl FnOnce() -> T + Send) -> T {
+        Blocker::enter("run", "`enter_async().await`");
+        let ended = crate::scope(|scope| {
+            Builder::new().class(self.0).spawn_scoped(scope, f).map(|it| it.join())
+        });
+        match ended {
+            Ok(result) => result.unwrap_or_else(|payload| panic::resume_unwind(payload)),
+            Err(error) => panic!("could not run in a stage: {error}"),
+        }
+    }
+
+    /// Moves the calling thread, which must be [`movable`](Builder::movable), to this stage. It
+    /// returns there after each wake-up, until the guard is dropped.
+    ///
+    /// # Errors
+    /// If the thread is not movable, or the runtime's policy does not know the stage.
+    #[inline(always)]
+    #[track_caller]
+    pub fn enter(self) -> Result<StageGuard, Error> {
+        Blocker::enter("enter", "`enter_async().await`");
+        let guard = self.adopt()?;
+        current::yield_fiber();
+        Ok(guard)
+    }
+
+    /// As [`enter`](Self::enter), for a task, or for a movable thread in [`wait`](crate::wait). It
+    /// is the whole task that moves, with any other futures that it is polling.
+    ///
+    /// # Panics
+    /// Where `enter` fails.
+    pub async fn enter_async(self) -> StageGuard {
+        let guard = self.adopt().unwrap_or_else(|error| panic!("could not enter a stage: {error}"));
+        task::yield_now().await;
+        guard
+    }
+
+    #[inline]
+    fn adopt(self) -> Result<StageGuard, Error> {
+        let current = current::get();
+        if !current.may_move() {
+            return Err(Error::NotMovable);
+        } else if !ambient::prepare_to_move(self.0) {
+            return Err(Error::UnknownClass(self.0));
+        }
+        current::set_class(self.0);
+        Ok(StageGuard { owner: current.id(), previous: current.class() })
+    }
+}
+
+/// Any class that a policy shares can be entered as a stage.
+impl From<Class> for Stage {
+    fn from(class: Class) -> Stage {
+        Stage(class)
+    }
+}
+
+/// Restores the previous stage when it is dropped. A drop never switches, so the work moves back
+/// when it next blocks or yields. Guards nest, and one that is dropped by other work does nothing.
+#[must_use = "dropping it leaves the stage"]
+pub struct StageGuard {
+    owner: ContextId,
+    previous: Class,
+}
+
+impl Drop for StageGuard {
+    #[inline]
+    fn drop(&mut self) {
+        if current::get().id() == self.owner {
+            current::set_class(self.previous);
+        }
+    }
+}
+
+impl fmt::Debug for StageGuard {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StageGuard").field("previous", &self.previous).finish()
+    }
+}
