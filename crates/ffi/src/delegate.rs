@@ -57,8 +57,8 @@ pub unsafe extern "C" fn arachne_delegate_flat(
     make: Option<unsafe extern "C" fn(shard: usize, argument: *mut c_void) -> *mut c_void>,
     argument: *mut c_void,
 ) -> *mut arachne_delegate {
-    // SAFETY: F1.
     create(|| {
+        // SAFETY: F1.
         make.map(|make| Delegate::flat(|shard| Opaque(unsafe { make(shard, argument) })))
             .ok_or(INVALID)
     })
@@ -72,8 +72,8 @@ pub unsafe extern "C" fn arachne_delegate_elastic(
     make: Option<unsafe extern "C" fn(shard: usize, argument: *mut c_void) -> *mut c_void>,
     argument: *mut c_void,
 ) -> *mut arachne_delegate {
-    // SAFETY: F1.
     create(|| {
+        // SAFETY: F1.
         make.map(|make| Delegate::elastic(shards, |shard| Opaque(unsafe { make(shard, argument) })))
             .ok_or(INVALID)
     })

@@ -74,7 +74,7 @@ pub fn spawn<T: Send + 'static>(
     builder.launch_owned(Some(&handle.scheduler), f, move |id| announce(RawThread(id)))
 }
 
-/// As [`spawn`], with back-pressure and no option but a class. The error is `None` if the core is
+/// As `spawn`, with back-pressure and no option but a class. The error is `None` if the core is
 /// full.
 #[inline(always)]
 pub fn try_spawn<T: Send + 'static>(

@@ -1,7 +1,7 @@
 //! Running each part of a program on cores of its own, so that each core's caches hold one part's
 //! code and data.
 //!
-//! A [`StagePolicy`](crate::policy::StagePolicy) names the stages and divides the cores among them.
+//! A [`StagePolicy`] names the stages and divides the cores among them.
 //! Work moves to its stage, which costs a few cache misses. That pays when each stage nearly fills
 //! a core's own cache, and a request spends microseconds in each.
 //!

@@ -53,8 +53,8 @@ pub unsafe extern "C" fn arachne_read(fd: c_int, buffer: *mut c_void, size: usiz
     let start = Opaque(buffer);
     // SAFETY: F1.
     count(|| match if size == 0 { Ok(0) } else { unsafe { receive(fd, buffer, size, 0) } } {
-        // SAFETY: F1.
         Err(Errno(libc::ENOTSOCK)) => {
+            // SAFETY: F1.
             on_file(fd, Direction::Read, || checked(unsafe { libc::read(fd, start.get(), size) }))
         }
         received => received,
@@ -66,8 +66,8 @@ pub unsafe extern "C" fn arachne_read(fd: c_int, buffer: *mut c_void, size: usiz
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_write(fd: c_int, buffer: *const c_void, size: usize) -> ssize_t {
     let start = Opaque(buffer.cast_mut());
-    // SAFETY: F1.
     let write = |done| {
+        // SAFETY: F1.
         checked(unsafe { libc::write(fd, start.get().wrapping_byte_add(done), size - done) })
     };
     // SAFETY: F1.
@@ -172,8 +172,8 @@ fn count(body: impl FnOnce() -> Result<usize>) -> ssize_t {
 /// # Safety
 /// F1.
 unsafe fn receive(fd: c_int, buffer: *mut c_void, size: usize, flags: c_int) -> Result<usize> {
-    // SAFETY: F1.
     let recv = |done, flags| {
+        // SAFETY: F1.
         checked(unsafe { libc::recv(fd, buffer.wrapping_byte_add(done), size - done, flags) })
     };
     if flags & MSG_DONTWAIT != 0 || !is_arachne_thread() {

@@ -24,8 +24,8 @@ pub unsafe extern "C" fn arachne_poll(
     count: nfds_t,
     milliseconds: c_int,
 ) -> c_int {
-    // SAFETY: F1.
     let poll = |limit| {
+        // SAFETY: F1.
         checked(unsafe { libc::poll(fds, count, limit) } as isize).map(|ready| ready as c_int)
     };
     or_else(-1, || {

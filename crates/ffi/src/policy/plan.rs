@@ -32,8 +32,8 @@ impl arachne_plan {
 /// # Safety
 /// F1.
 unsafe fn ask(plan: *mut arachne_plan, question: impl FnOnce(&mut Plan) -> Result<usize>) -> c_int {
-    // SAFETY: F1; it came from `lend`.
     or_else(-1, || {
+        // SAFETY: F1; it came from `lend`.
         question(unsafe { plan.cast::<Plan>().as_mut() }.ok_or(INVALID)?).map(|it| it as c_int)
     })
 }

@@ -59,8 +59,8 @@ unsafe fn lodger(sem: *mut arachne_sem_t) -> Result<&'static Lodger<Arc<Semaphor
 /// # Safety
 /// F1.
 unsafe fn with(sem: *mut arachne_sem_t, body: impl FnOnce(&Arc<Semaphore>) -> Result<()>) -> c_int {
-    // SAFETY: F1; nothing writes `initial` while the semaphore is in use.
     status(|| {
+        // SAFETY: F1; nothing writes `initial` while the semaphore is in use.
         body(unsafe { lodger(sem)?.get(|| Arc::new(Semaphore::new((*sem).initial as usize))) }?)
     })
 }
