@@ -772,14 +772,16 @@ int arachne_accept(int fd, struct sockaddr *address, socklen_t *size);
 int arachne_connect(int fd, const struct sockaddr *address, socklen_t size);
 
 /**
- * As close. Threads that are waiting for the descriptor in these calls fail with EBADF. If
- * SO_LINGER makes it wait, that blocks only this thread.
+ * As close. Threads that are waiting for the descriptor in these calls fail with EBADF, except in
+ * a call that is running on the pool, and the last of them to leave closes it. If there are none
+ * and SO_LINGER makes it wait, that blocks only this thread.
  */
 int arachne_close(int fd);
 
 /**
  * As poll, blocking only this thread. It fails with EBADF if one of the descriptors is given to
- * arachne_close() meanwhile.
+ * arachne_close() meanwhile. Without POLLIN, such events as POLLPRI and POLLRDHUP are noticed
+ * within 10 ms.
  */
 int arachne_poll(struct pollfd *fds, nfds_t count, int milliseconds);
 
@@ -1006,8 +1008,8 @@ struct arachne_delegate *arachne_delegate_elastic(size_t shards,
 size_t arachne_delegate_shards(const struct arachne_delegate *delegate);
 
 /**
- * Waits until all that was handed over has run, and frees the delegate. The values are then the
- * caller's again. NULL is allowed.
+ * Waits until all that was handed over has run, with all that that hands over in turn, and frees
+ * the delegate. The values are then the caller's again. NULL is allowed.
  */
 void arachne_delegate_destroy(struct arachne_delegate *delegate);
 
@@ -1056,9 +1058,9 @@ int arachne_get_metrics(struct arachne_metrics *metrics, size_t size);
 int arachne_get_worker_metrics(int worker, struct arachne_worker_metrics *metrics, size_t size);
 
 /**
- * Moves the calling thread, which must be movable, to a stage, and returns the one that it was in,
- * or 0 for none. It returns there after each wake-up. To leave, pass what this returned. Errors:
- * EPERM if the thread is not movable.
+ * Moves the calling thread, which must be movable, to a stage, and returns the stage or class that
+ * it was in, which is 0 for a normal thread. It returns there after each wake-up. To leave, pass
+ * what this returned. Errors: EPERM if the thread is not movable.
  */
 int arachne_stage_enter(int stage);
 

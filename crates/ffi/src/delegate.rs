@@ -4,6 +4,8 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::pin::Pin;
 use std::ptr;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, fence};
 
 use arachne::Error;
 use arachne::delegate::Delegate;
@@ -17,7 +19,22 @@ use crate::lifecycle;
 /// handed over. An operation must not block: any call of this library that may block fails in it
 /// with ENOTRECOVERABLE. It may use arachne_delegate_send(). After shutdown the callers run the
 /// operations themselves.
-pub struct arachne_delegate(Delegate<Opaque>);
+pub struct arachne_delegate {
+    values: Delegate<Opaque>,
+    is_closing: AtomicBool,
+    /// An operation has handed over another since the closing began.
+    has_more: AtomicBool,
+}
+
+impl arachne_delegate {
+    /// Either this sees that it is closing, or the closer's next round finds what was handed over.
+    fn note_handed_over(&self) {
+        fence(SeqCst);
+        if self.is_closing.load(Relaxed) {
+            self.has_more.store(true, Relaxed);
+        }
+    }
+}
 
 /// An operation whose result has yet to be collected.
 pub struct arachne_pending(Pin<Box<dyn Future<Output = Opaque> + Send>>);
@@ -30,7 +47,12 @@ fn create(
     start: impl FnOnce() -> Result<std::result::Result<Delegate<Opaque>, Error>>,
 ) -> *mut arachne_delegate {
     or_else(ptr::null_mut(), || {
-        Ok(Box::into_raw(Box::new(arachne_delegate(lifecycle::handle()?.enter(start)??))))
+        let values = lifecycle::handle()?.enter(start)??;
+        Ok(Box::into_raw(Box::new(arachne_delegate {
+            values,
+            is_closing: false.into(),
+            has_more: false.into(),
+        })))
     })
 }
 
@@ -82,14 +104,25 @@ pub unsafe extern "C" fn arachne_delegate_elastic(
 /// Returns the number of shards, or 0 for NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_delegate_shards(delegate: Option<&arachne_delegate>) -> usize {
-    delegate.map_or(0, |delegate| delegate.0.shards().len())
+    delegate.map_or(0, |delegate| delegate.values.shards().len())
 }
 
-/// Waits until all that was handed over has run, and frees the delegate. The values are then the
-/// caller's again. NULL is allowed.
+/// Waits until all that was handed over has run, with all that that hands over in turn, and frees
+/// the delegate. The values are then the caller's again. NULL is allowed.
 #[unsafe(no_mangle)]
-pub extern "C" fn arachne_delegate_destroy(delegate: Option<Box<arachne_delegate>>) {
-    quietly(|| delegate.iter().flat_map(|it| it.0.shards()).for_each(|shard| shard.call(|_| ())));
+pub unsafe extern "C" fn arachne_delegate_destroy(delegate: *mut arachne_delegate) {
+    quietly(|| {
+        // SAFETY: F1.
+        let Some(closing) = (unsafe { delegate.as_ref() }) else { return };
+        closing.is_closing.store(true, Relaxed);
+        closing.has_more.store(true, Relaxed);
+        fence(SeqCst);
+        while closing.has_more.swap(false, Relaxed) {
+            closing.values.shards().for_each(|shard| shard.call(|_| ()));
+        }
+        // SAFETY: F3; it came from `create`, and no operation is left to use it.
+        drop(unsafe { Box::from_raw(delegate) });
+    });
 }
 
 fn bind(
@@ -112,7 +145,7 @@ pub unsafe extern "C" fn arachne_delegate_call(
     result: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> c_int {
     status(|| {
-        let value = delegate.ok_or(INVALID)?.0.shard(key).call(bind(operation, argument)?);
+        let value = delegate.ok_or(INVALID)?.values.shard(key).call(bind(operation, argument)?);
         result.map(|result| result.write(value.get()));
         Ok(())
     })
@@ -128,8 +161,10 @@ pub unsafe extern "C" fn arachne_delegate_send(
     argument: *mut c_void,
 ) -> c_int {
     status(|| {
-        let operation = bind(operation, argument)?;
-        delegate.map(|it| it.0.shard(key).send(|value| _ = operation(value))).ok_or(INVALID)
+        let (delegate, operation) = (delegate.ok_or(INVALID)?, bind(operation, argument)?);
+        delegate.values.shard(key).send(|value| _ = operation(value));
+        delegate.note_handed_over();
+        Ok(())
     })
 }
 
@@ -143,7 +178,9 @@ pub unsafe extern "C" fn arachne_delegate_begin(
     argument: *mut c_void,
 ) -> *mut arachne_pending {
     or_else(ptr::null_mut(), || {
-        let future = delegate.ok_or(INVALID)?.0.shard(key).call_async(bind(operation, argument)?);
+        let delegate = delegate.ok_or(INVALID)?;
+        let future = delegate.values.shard(key).call_async(bind(operation, argument)?);
+        delegate.note_handed_over();
         Ok(Box::into_raw(Box::new(arachne_pending(Box::pin(future)))))
     })
 }

@@ -9,13 +9,13 @@ use arachne::{Builder, Class};
 use crate::boundary::{Errno, INVALID, Opaque, arachne_routine, class_of, or_else, status};
 use crate::{lifecycle, thread};
 
-/// Moves the calling thread, which must be movable, to a stage, and returns the one that it was in,
-/// or 0 for none. It returns there after each wake-up. To leave, pass what this returned. Errors:
-/// EPERM if the thread is not movable.
+/// Moves the calling thread, which must be movable, to a stage, and returns the stage or class that
+/// it was in, which is 0 for a normal thread. It returns there after each wake-up. To leave, pass
+/// what this returned. Errors: EPERM if the thread is not movable.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_stage_enter(stage: c_int) -> c_int {
     or_else(-1, || {
-        let previous = Stage::current().map_or(Class::NORMAL, Stage::class);
+        let previous = arachne::internal::current_class();
         match Stage::from(class_of(stage)?).enter() {
             Ok(guard) => std::mem::forget(guard),
             Err(arachne::Error::NotMovable) => return Err(Errno(libc::EPERM)),

@@ -187,6 +187,8 @@ impl Estimator {
         let is_near = |level: &f64| (utilization - level).abs() <= NOISE * level.sqrt();
         let average =
             self.level.filter(is_near).map(|level| level + SMOOTHING * (utilization - level));
+        // An average never reaches zero, and only at zero does the last core go.
+        let average = average.filter(|&it| utilization > 0.0 || it >= LOWEST_RELEASE_LEVEL);
         *self.level.insert(average.unwrap_or(utilization))
     }
 

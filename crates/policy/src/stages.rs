@@ -11,8 +11,9 @@ use crate::{
 const SMOOTHING: f64 = 0.25;
 /// A stage with less than this share of the load gets no core of its own.
 const EMPTY: f64 = 0.01;
-/// A division stands while no stage's count is this far from its share, so that it does not swing.
-const TOLERANCE: f64 = 0.75;
+/// A division stands until another gives the worst-off stage this much more of a core, so that an
+/// odd core does not swing.
+const WORTH_A_CHANGE: f64 = 0.5;
 /// Stages that share are moved only to take this share of the load off the fullest core.
 const WORTH_A_MOVE: f64 = 0.1;
 
@@ -99,12 +100,16 @@ impl StagePolicy {
     fn spread(&mut self, shares: &[f64], units: &[CoreId]) {
         let loaded = || self.units.iter().zip(shares).filter(|&(_, &share)| share > 0.0);
         let is_owned = |unit| loaded().filter(|(held, _)| held.contains(unit)).count() == 1;
-        let is_near = |(held, share): (&Vec<_>, &f64)| {
-            !held.is_empty()
-                && (held.len() as f64 - (share * units.len() as f64).max(1.0)).abs() < TOLERANCE
-        };
-        if !units.iter().all(is_owned) || !loaded().all(is_near) {
-            reassign(&mut self.units, &apportion(shares, units.len()), units);
+        let lack = |share: f64, count: usize| share * units.len() as f64 - count as f64;
+        let best = apportion(shares, units.len());
+        let lack_now = loaded().map(|(held, &share)| lack(share, held.len())).fold(0.0, f64::max);
+        let lack_at_best =
+            shares.iter().zip(&best).map(|(&share, &count)| lack(share, count)).fold(0.0, f64::max);
+        if !units.iter().all(is_owned)
+            || loaded().any(|(held, _)| held.is_empty())
+            || lack_now - lack_at_best > WORTH_A_CHANGE
+        {
+            reassign(&mut self.units, &best, units);
             return;
         }
         let empty = self.units.iter_mut().zip(shares).filter(|&(_, &share)| share == 0.0);

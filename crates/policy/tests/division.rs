@@ -76,6 +76,15 @@ fn stages_divide_whole_physical_cores_in_proportion_with_the_fewest_changes() {
 }
 
 #[test]
+fn an_odd_core_does_not_swing_between_stages_of_about_equal_load() {
+    let (mut planner, stages @ [a, b, c]) = with_stages(8);
+    offer(&mut planner, &[(a, 1.85), (b, 1.75), (c, 0.4)], 8);
+    let before = stages.map(|stage| cores_of(&planner, stage));
+    offer(&mut planner, &[(a, 1.75), (b, 1.85), (c, 0.4)], 8);
+    assert_eq!(stages.map(|stage| cores_of(&planner, stage)), before);
+}
+
+#[test]
 fn an_empty_stage_has_somewhere_to_run_but_takes_no_core_from_the_others() {
     let (mut planner, stages @ [a, b, _]) = with_stages(8);
     offer(&mut planner, &[(a, 3.0), (b, 1.0)], 8);
@@ -122,6 +131,7 @@ fn each_set_follows_its_own_load_and_they_share_a_shortage() {
     assert_eq!(sizes([0.5, 10.2], 64), [1, 21]);
     let short = sizes([7.0, 10.2], 12);
     assert!(short[0] + short[1] == 12 && !short.contains(&0), "{short:?}");
+    assert_eq!(sizes([0.5, 0.2], 64), [1, 1]);
     assert_eq!(sizes([0.5, 0.0], 64), [1, 0]);
 
     let twice = SetsPolicy::new(Estimator::new())

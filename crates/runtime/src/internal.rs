@@ -112,3 +112,8 @@ pub fn worker_number() -> Option<usize> {
 pub fn may_have_locals() -> bool {
     current::get().may_have_locals()
 }
+
+/// The caller's class, which is its stage while it is in one.
+pub fn current_class() -> Class {
+    current::get().class()
+}

@@ -91,3 +91,22 @@ static void *be_interrupted(void *unused) {
 }
 
 CASE(timeouts_polls_and_closes_end_a_wait) { on_one_core(be_interrupted); }
+
+static void *await_hang_up(void *unused) {
+    struct pollfd fd = {ends[0], POLLRDHUP, 0};
+    CHECK(arachne_poll(&fd, 1, -1) == 1 && (fd.revents & POLLRDHUP));
+    return unused;
+}
+
+static void *read_beside_a_poll(void *unused) {
+    CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
+    arachne_thread_id watcher = start(await_hang_up, NULL);
+    for (int round = 0; round < 50; round++) {
+        arachne_thread_id sender = start(send_a_byte, NULL);
+        CHECK(arachne_read(ends[0], received, 1) == 1 && finish(sender) == NULL);
+    }
+    CHECK(arachne_close(ends[1]) == 0 && finish(watcher) == NULL);
+    return unused;
+}
+
+CASE(a_poll_for_a_hang_up_hides_no_data_from_a_reader) { on_one_core(read_beside_a_poll); }

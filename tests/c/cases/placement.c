@@ -92,3 +92,18 @@ CASE(each_form_of_delegation_runs_every_operation_once) {
         CHECK(total == 7 * 1500 + 1);
     }
 }
+
+static void *add_and_pass_on(void *counter, void *left) {
+    ++*(long *)counter;
+    if (left != NULL) {
+        CHECK(arachne_delegate_send(delegate, (size_t)left, add_and_pass_on, (void *)((long)left - 1)) == 0);
+    }
+    return NULL;
+}
+
+CASE(destroying_a_delegate_waits_for_what_its_operations_hand_over) {
+    CHECK(init_with(NULL) == 0 && (delegate = arachne_delegate_elastic(2, counter_for, counters)) != NULL);
+    CHECK(arachne_delegate_send(delegate, 0, add_and_pass_on, (void *)999) == 0);
+    arachne_delegate_destroy(delegate);
+    CHECK(counters[0] + counters[1] == 1000);
+}

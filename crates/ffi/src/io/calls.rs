@@ -2,13 +2,14 @@
 
 use std::ffi::{c_int, c_void};
 use std::io;
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use libc::{
     MSG_DONTWAIT, MSG_NOSIGNAL, MSG_PEEK, MSG_WAITALL, O_NONBLOCK, sockaddr, socklen_t, ssize_t,
 };
 
-use super::table;
+use super::table::{self, Entry};
 use super::waiting::{
     Direction, checked, is_arachne_thread, option, set_status_flags, status_flags, until_done,
 };
@@ -55,7 +56,8 @@ pub unsafe extern "C" fn arachne_read(fd: c_int, buffer: *mut c_void, size: usiz
     count(|| match if size == 0 { Ok(0) } else { unsafe { receive(fd, buffer, size, 0) } } {
         Err(Errno(libc::ENOTSOCK)) => {
             // SAFETY: F1.
-            on_file(fd, Direction::Read, || checked(unsafe { libc::read(fd, start.get(), size) }))
+            let read = || checked(unsafe { libc::read(fd, start.get(), size) });
+            on_file(&table::entry(fd)?, Direction::Read, read)
         }
         received => received,
     })
@@ -73,7 +75,8 @@ pub unsafe extern "C" fn arachne_write(fd: c_int, buffer: *const c_void, size: u
     // SAFETY: F1.
     count(|| match unsafe { send(fd, buffer, size, 0) } {
         Err(Errno(libc::ENOTSOCK)) => {
-            whole(size, |done| on_file(fd, Direction::Write, || write(done)))
+            let entry = table::entry(fd)?;
+            whole(size, |done| on_file(&entry, Direction::Write, || write(done)))
         }
         sent => sent,
     })
@@ -98,7 +101,7 @@ pub unsafe extern "C" fn arachne_accept(
         if flags & O_NONBLOCK == 0 {
             set_status_flags(fd, flags | O_NONBLOCK)?;
         }
-        let accepted = until_done(fd, Direction::Read, accept);
+        let accepted = until_done(&table::entry(fd)?, Direction::Read, accept);
         if let Err(Errno(libc::EMFILE | libc::ENFILE)) = accepted {
             arachne::sleep(Duration::from_millis(10));
         }
@@ -121,10 +124,10 @@ pub unsafe extern "C" fn arachne_connect(
         if !is_arachne_thread() {
             return Ok(connect()?);
         }
-        let flags = status_flags(fd)?;
+        let (entry, flags) = (table::entry(fd)?, status_flags(fd)?);
         set_status_flags(fd, flags | O_NONBLOCK)?;
         let begun = loop {
-            match connect().map_err(Errno::from) {
+            match entry.get_ref().check_open().and_then(|()| connect()).map_err(Errno::from) {
                 Err(Errno(libc::EAGAIN))
                     if option(fd, libc::SO_DOMAIN, 0)
                         .is_ok_and(|it: c_int| it == libc::AF_UNIX) =>
@@ -138,7 +141,7 @@ pub unsafe extern "C" fn arachne_connect(
         if begun != Err(Errno(libc::EINPROGRESS)) {
             return begun;
         }
-        match until_done(fd, Direction::Write, || super::poll::probe(fd, libc::POLLOUT)) {
+        match until_done(&entry, Direction::Write, || super::poll::probe(fd, libc::POLLOUT)) {
             Err(Errno(libc::EAGAIN)) => begun,
             ended => ended.and_then(|()| match option(fd, libc::SO_ERROR, 0)? {
                 0 => Ok(()),
@@ -148,8 +151,9 @@ pub unsafe extern "C" fn arachne_connect(
     })
 }
 
-/// As close. Threads that are waiting for the descriptor in these calls fail with EBADF. If
-/// SO_LINGER makes it wait, that blocks only this thread.
+/// As close. Threads that are waiting for the descriptor in these calls fail with EBADF, except in
+/// a call that is running on the pool, and the last of them to leave closes it. If there are none
+/// and SO_LINGER makes it wait, that blocks only this thread.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_close(fd: c_int) -> c_int {
     // SAFETY: F1.
@@ -179,7 +183,8 @@ unsafe fn receive(fd: c_int, buffer: *mut c_void, size: usize, flags: c_int) -> 
     if flags & MSG_DONTWAIT != 0 || !is_arachne_thread() {
         return Ok(recv(0, flags)?);
     }
-    let step = |done| until_done(fd, Direction::Read, || recv(done, flags | MSG_DONTWAIT));
+    let entry = table::entry(fd)?;
+    let step = |done| until_done(&entry, Direction::Read, || recv(done, flags | MSG_DONTWAIT));
     let wants_all = flags & (MSG_WAITALL | MSG_PEEK) == MSG_WAITALL
         && option(fd, libc::SO_TYPE, 0).is_ok_and(|kind: c_int| kind == libc::SOCK_STREAM);
     if wants_all { whole(size, step) } else { step(0) }
@@ -197,11 +202,12 @@ unsafe fn send(fd: c_int, buffer: *const c_void, size: usize, flags: c_int) -> R
     if flags & MSG_DONTWAIT != 0 || !is_arachne_thread() {
         return Ok(send(0, flags)?);
     }
-    whole(size, |done| until_done(fd, Direction::Write, || send(done, flags | MSG_DONTWAIT)))
+    let entry = table::entry(fd)?;
+    whole(size, |done| until_done(&entry, Direction::Write, || send(done, flags | MSG_DONTWAIT)))
 }
 
-/// Goes on from what is done until all is, or a step does nothing. An error after some progress is
-/// left for the next call to find.
+/// Goes on from what is done until all is, or a step does nothing. An error after some progress
+/// shows only as a short count.
 fn whole(size: usize, mut step: impl FnMut(usize) -> Result<usize>) -> Result<usize> {
     let mut done = step(0)?;
     while (1..size).contains(&done)
@@ -214,17 +220,17 @@ fn whole(size: usize, mut step: impl FnMut(usize) -> Result<usize>) -> Result<us
 
 /// `O_NONBLOCK` is shared with other processes, as a terminal's is, so it is used but never set.
 fn on_file(
-    fd: c_int,
+    entry: &Entry,
     direction: Direction,
     call: impl Fn() -> io::Result<usize> + Send,
 ) -> Result<usize> {
     if !is_arachne_thread() {
         Ok(call()?)
-    } else if status_flags(fd)? & O_NONBLOCK != 0 {
-        until_done(fd, direction, call)
+    } else if status_flags(entry.as_raw_fd())? & O_NONBLOCK != 0 {
+        until_done(entry, direction, call)
     } else {
         let uninterrupted = move || loop {
-            match call() {
+            match entry.get_ref().check_open().and_then(|()| call()) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 result => return result,
             }

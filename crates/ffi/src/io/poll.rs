@@ -3,21 +3,26 @@
 use std::ffi::{c_int, c_short};
 use std::future::poll_fn;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::Poll;
+use std::time::Duration;
 
 use libc::{nfds_t, pollfd};
 
-use super::table;
+use super::table::{self, Entry};
 use super::waiting::{Direction, attempt, checked, is_arachne_thread};
 use crate::boundary::{Errno, Result, or_else};
 use crate::clock;
 
+const BETWEEN_LOOKS: Duration = Duration::from_millis(10);
+const READING: c_short = libc::POLLIN | libc::POLLRDNORM;
 const WRITING: c_short = libc::POLLOUT | libc::POLLWRNORM | libc::POLLWRBAND;
 
 /// As poll, blocking only this thread. It fails with EBADF if one of the descriptors is given to
-/// arachne_close() meanwhile.
+/// arachne_close() meanwhile. Without POLLIN, such events as POLLPRI and POLLRDHUP are noticed
+/// within 10 ms.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_poll(
     fds: *mut pollfd,
@@ -50,31 +55,35 @@ pub unsafe extern "C" fn arachne_poll(
 
 /// Returns false if `limit` came first.
 fn await_any(wanted: &[pollfd], limit: &mut arachne::time::Sleep) -> Result<bool> {
-    let (mut waits, mut partial) = (Vec::new(), Vec::new());
+    let mut waits = Vec::new();
     for &pollfd { fd, events, .. } in wanted.iter().filter(|it| it.fd >= 0) {
         let entry = table::entry(fd)?;
-        let wait = |direction, events| {
-            let entry = Arc::clone(&entry);
-            Box::pin(async move { attempt(&entry, direction, || probe(fd, events)).await })
-        };
-        if events & WRITING != 0 {
-            waits.push(wait(Direction::Write, events & WRITING));
-        }
         // Either side hears of errors and hang-ups.
-        if events & !WRITING != 0 || events == 0 {
-            waits.push(wait(Direction::Read, events & !WRITING));
-            partial.extend((events & libc::POLLIN == 0).then_some(entry));
-        }
+        let sides = [(Direction::Write, events & WRITING), (Direction::Read, events & !WRITING)];
+        let is_wanted =
+            |&(side, part): &(_, c_short)| part != 0 || (events == 0 && side == Direction::Read);
+        let wait = |(side, part)| Box::pin(await_events(Arc::clone(&entry), side, part));
+        waits.extend(sides.into_iter().filter(is_wanted).map(wait));
     }
-    let outcome = arachne::wait(poll_fn(|cx| {
+    arachne::wait(poll_fn(|cx| {
         match waits.iter_mut().map(|it| it.as_mut().poll(cx)).find(Poll::is_ready) {
             Some(ended) => ended.map(|result| Ok(result.map(|()| true)?)),
             None => Pin::new(&mut *limit).poll(cx).map(|()| Ok(false)),
         }
-    }));
-    // These were marked as having nothing to read, though data was not looked for.
-    partial.iter().for_each(|entry| entry.wake_waiters());
-    outcome
+    }))
+}
+
+async fn await_events(entry: Entry, direction: Direction, events: c_short) -> io::Result<()> {
+    let fd = entry.as_raw_fd();
+    if direction == Direction::Write || events & READING != 0 {
+        return attempt(&entry, direction, || probe(fd, events)).await;
+    }
+    // To wait for an edge would tell the descriptor's readers that it has no data, which was not
+    // looked for.
+    while entry.get_ref().check_open().map(|()| probe(fd, events).is_err())? {
+        arachne::time::sleep(BETWEEN_LOOKS).await;
+    }
+    Ok(())
 }
 
 /// Fails with `WouldBlock` unless one of `events` has come.

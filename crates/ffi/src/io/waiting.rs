@@ -3,13 +3,14 @@
 use std::ffi::c_int;
 use std::future::poll_fn;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::pin::{Pin, pin};
 use std::task::Poll;
 use std::time::Duration;
 
 use arachne::internal::worker_number;
 
-use super::table::{self, Descriptor, Entry};
+use super::table::{Descriptor, Entry};
 use crate::boundary::{Errno, Result};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -40,14 +41,15 @@ pub(super) async fn attempt<R>(
     }
 }
 
-/// It gives up with `EAGAIN` after the socket's own timeout.
+/// It gives up with `EAGAIN` after the socket's own timeout. A call of several steps keeps one
+/// `entry` for all of them, or a close between two could hand its number to another file.
 pub(super) fn until_done<R>(
-    fd: c_int,
+    entry: &Entry,
     direction: Direction,
     call: impl FnMut() -> io::Result<R>,
 ) -> Result<R> {
-    let entry = table::entry(fd)?;
-    let (mut attempt, mut limit) = (pin!(attempt(&entry, direction, call)), None);
+    let fd = entry.as_raw_fd();
+    let (mut attempt, mut limit) = (pin!(attempt(entry, direction, call)), None);
     arachne::wait(poll_fn(|cx| {
         if let Poll::Ready(result) = attempt.as_mut().poll(cx) {
             return Poll::Ready(result.map_err(Errno::from));
