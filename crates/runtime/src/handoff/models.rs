@@ -234,7 +234,9 @@ fn client(ring: &Arc<Log>, requests: &'static [u8]) -> thread::JoinHandle<usize>
     thread::spawn(move || {
         let duties = requests.iter().map(|&request| ring.push(request));
         let duties = duties.inspect(|&duty| {
-            (duty == Duty::Serve).then(|| ring.serve_orphaned(serve)).unwrap_or(())
+            if duty == Duty::Serve {
+                ring.serve_orphaned(serve)
+            }
         });
         duties.filter(|&duty| duty == Duty::WakeServer).count()
     })

@@ -30,7 +30,7 @@ impl Wake for Parker {
 }
 
 impl Parker {
-    fn new() -> (&'static Waker, Sleeper) {
+    fn for_this_thread() -> (&'static Waker, Sleeper) {
         let waker = Box::leak(Box::new(Waker::from(Arc::new(Parker(thread::current())))));
         (waker, Sleeper::modelled(waker))
     }
@@ -136,7 +136,7 @@ fn a_cancelled_request_neither_keeps_permits_nor_blocks_the_queue() {
 fn a_seated_waiter_and_a_queued_one_are_each_notified() {
     bounded(2, || {
         let pair = Arc::new((Mutex::new(0), Condvar::new()));
-        let (_, sleeper) = Parker::new();
+        let (_, sleeper) = Parker::for_this_thread();
         assert!(pair.1.sit(sleeper));
         let queued = spawn(&pair, |(count, changed)| {
             let mut count = block_on(count.lock_async());
@@ -167,13 +167,13 @@ fn take_as_future(stock: &Stock) {
 }
 
 fn take_as_thread(stock: &Stock) {
-    let (waker, sleeper) = Parker::new();
+    let (waker, sleeper) = Parker::for_this_thread();
     let mut turn = stock.0.turn(Some(sleeper));
     Parker::until(|| turn.poll(waker, || attempt(stock)).is_ready());
 }
 
 fn sit_and_give_up(stock: &Stock) {
-    let (waker, sleeper) = Parker::new();
+    let (waker, sleeper) = Parker::for_this_thread();
     assert!(stock.0.turn(Some(sleeper)).poll(waker, || None::<()>).is_pending());
 }
 
