@@ -3,6 +3,7 @@
 pub mod bench;
 pub mod c;
 pub mod child;
+pub mod cpuset;
 pub mod daemon;
 pub mod process;
 pub mod restless;

@@ -58,9 +58,14 @@ pub fn two_cpus() -> [usize; 2] {
 
 /// Runs `body` on a new OS thread that is pinned to `cpu`.
 pub fn on_cpu<T: Send>(cpu: usize, body: impl FnOnce() -> T + Send) -> T {
+    on_cpus(&[cpu], body)
+}
+
+/// The same, for a set. Threads and processes that it starts inherit the set.
+pub fn on_cpus<T: Send>(cpus: &[usize], body: impl FnOnce() -> T + Send) -> T {
     std::thread::scope(|scope| {
         let pinned = scope.spawn(|| {
-            process::confine_to(&[cpu]);
+            process::confine_to(cpus);
             body()
         });
         pinned.join().unwrap()

@@ -6,13 +6,20 @@ use super::is_quick;
 
 /// Each row has a name, a cell for each contender, a result and a target.
 pub struct Table {
+    /// The titles of the names and of the ratios.
+    titles: [&'static str; 2],
     columns: Vec<&'static str>,
     rows: Vec<Vec<String>>,
 }
 
 impl Table {
     pub fn new(columns: &[&'static str]) -> Table {
-        Table { columns: columns.to_vec(), rows: Vec::new() }
+        Table { titles: ["p50 / p99", "ratio of p50"], columns: columns.to_vec(), rows: Vec::new() }
+    }
+
+    /// For rows that each hold one figure.
+    pub fn of_medians(columns: &[&'static str]) -> Table {
+        Table { titles: ["median round", "ratio"], ..Table::new(columns) }
     }
 
     /// `target` is its description and whether it was met.
@@ -39,7 +46,8 @@ impl Table {
 
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let titles = ["p50 / p99"].iter().chain(&self.columns).chain(&["ratio of p50", "target"]);
+        let [names, ratios] = &self.titles;
+        let titles = [names].into_iter().chain(&self.columns).chain([ratios, &"target"]);
         let header: Vec<_> = titles.map(|&title| title.to_owned()).collect();
         let width = |column: usize| {
             self.rows.iter().chain([&header]).map(|row| row[column].chars().count()).max()

@@ -2,53 +2,15 @@
 //! isolated only in the guest.
 
 use std::fs;
-use std::path::{Path, PathBuf};
 
 use arachne_arbiter::CpuList;
 use nix::sys::signal::Signal;
+use support::cpuset::Subtree;
 use support::daemon::Daemon;
 use support::hold_until;
 use support::process::cpus_allowed_for;
 
 use crate::{PLAYER, can, is_root};
-
-struct Subtree(PathBuf);
-
-impl Subtree {
-    /// Only where that needs no change to the machine's top-level cgroup.
-    fn create(cpus: CpuList) -> Option<Subtree> {
-        let (v1, v2) = (Path::new("/sys/fs/cgroup/cpuset"), Path::new("/sys/fs/cgroup"));
-        let has_v2 = fs::read_to_string(v2.join("cgroup.subtree_control"))
-            .is_ok_and(|on| on.contains("cpuset"));
-        let top = if has_v2 { v2 } else { v1 };
-        let mems = fs::read_to_string(top.join(if has_v2 {
-            "cpuset.mems.effective"
-        } else {
-            "cpuset.mems"
-        }))
-        .ok()?;
-        let path = top.join(format!("arachne-test-{}", std::process::id()));
-        fs::create_dir(&path).ok()?;
-        let subtree = Subtree(path);
-        fs::write(subtree.0.join("cpuset.mems"), mems).unwrap();
-        fs::write(subtree.0.join("cpuset.cpus"), cpus.to_string()).unwrap();
-        Some(subtree)
-    }
-
-    fn groups(&self) -> Vec<PathBuf> {
-        fs::read_dir(&self.0)
-            .unwrap()
-            .map(|entry| entry.unwrap().path())
-            .filter(|path| path.is_dir())
-            .collect()
-    }
-}
-
-impl Drop for Subtree {
-    fn drop(&mut self) {
-        self.groups().iter().chain([&self.0]).for_each(|group| _ = fs::remove_dir(group));
-    }
-}
 
 #[test]
 fn a_hog_in_the_subtree_leaves_granted_cores_and_is_restored_three_ways() {
@@ -60,10 +22,10 @@ fn a_hog_in_the_subtree_leaves_granted_cores_and_is_restored_three_ways() {
         can("a writable cpuset hierarchy", false);
         return;
     };
-    let root = subtree.0.to_str().unwrap();
+    let root = subtree.path().to_str().unwrap();
     let mut hog =
         support::daemon::Actor::start(std::process::Command::new(PLAYER).args(["--role", "hog"]));
-    fs::write(subtree.0.join("cgroup.procs"), hog.pid().to_string()).unwrap();
+    fs::write(subtree.path().join("cgroup.procs"), hog.pid().to_string()).unwrap();
     let mut daemon = Daemon::start(PLAYER, &["--isolate", "--cgroup-root", root]);
     let state = daemon.directory.path().to_str().unwrap().to_owned();
     let restore = ["restore", "--cgroup-root", root, "--state-dir", &state];

@@ -1,0 +1,49 @@
+//! The cache servers, each in a process of its own.
+
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use support::bench::on_cpus;
+use support::daemon::Actor;
+use support::hold_until;
+
+use crate::generator;
+
+pub const STOCK: &str = "stock memcached";
+pub const PER_REQUEST: &str = "thread per request";
+pub const PER_CONNECTION: &str = "thread per connection";
+pub const ALL: [&str; 3] = [PER_REQUEST, PER_CONNECTION, STOCK];
+
+pub fn has_stock() -> bool {
+    Command::new("memcached").arg("--version").output().is_ok()
+}
+
+pub struct Cache {
+    _process: Actor,
+    pub address: SocketAddr,
+}
+
+impl Cache {
+    /// Returns once it holds every key. Stock memcached gets a worker for each CPU, as it advises.
+    pub fn start(name: &str, cpus: &[usize], connections: usize, arbiter: Option<&Path>) -> Cache {
+        static OURS: LazyLock<PathBuf> = LazyLock::new(|| crate::example("memcached"));
+        let address = TcpListener::bind("127.0.0.1:0").and_then(|it| it.local_addr()).unwrap();
+        let mut command = Command::new(if name == STOCK { Path::new("memcached") } else { &OURS });
+        command.arg(format!("--port={}", address.port())).arg("--listen=127.0.0.1");
+        if name == STOCK {
+            // The user matters only to root, and the backlog is Arachne's.
+            command.args(["--user=nobody", "--listen-backlog=65535"]);
+            command.arg(format!("--threads={}", cpus.len()));
+            command.arg(format!("--conn-limit={}", connections + 1000));
+        } else if name == PER_CONNECTION {
+            command.arg("--thread-per-connection");
+        }
+        command.envs(arbiter.map(|socket| ("ARACHNE_SOCKET", socket)));
+        let process = on_cpus(cpus, || Actor::start(&mut command));
+        hold_until("the cache listens", || TcpStream::connect(address).is_ok());
+        generator::fill(address);
+        Cache { _process: process, address }
+    }
+}

@@ -1,0 +1,46 @@
+//! Whole services under load, beside stock memcached and tokio. Data and plots go to
+//! `target/servers`.
+
+mod arrivals;
+mod batch;
+mod caches;
+mod chart;
+mod generator;
+mod in_process;
+mod over_sockets;
+mod report;
+mod service;
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use report::Report;
+use support::bench::{is_quick, is_selected, two_cpus};
+
+fn main() {
+    support::roles::play();
+    in_process::play_service();
+    two_cpus();
+    let mut report = Report::new(profile_directory().with_file_name("servers"));
+    over_sockets::run(&mut report);
+    in_process::run(&mut report);
+    println!("{report}");
+    if is_selected("nested waits") {
+        let rounds = if is_quick() { "1" } else { "9" };
+        assert!(Command::new(example("replicated")).arg(rounds).status().unwrap().success());
+    }
+}
+
+/// Such as `target/release`.
+fn profile_directory() -> PathBuf {
+    std::env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned()
+}
+
+/// Builds an example, and returns its path.
+fn example(name: &str) -> PathBuf {
+    let target = profile_directory().with_file_name("");
+    let mut build = Command::new(env!("CARGO"));
+    build.args(["build", "--quiet", "--release", "--example", name, "--target-dir"]).arg(&target);
+    assert!(build.status().unwrap().success(), "could not build the example {name}");
+    target.join("release/examples").join(name)
+}

@@ -1,0 +1,124 @@
+//! Alternating rounds with a display of progress, and the tables and files that come of them.
+
+use std::fmt;
+use std::io::{IsTerminal, stderr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use support::bench::{Table, is_quick, scaled};
+
+use crate::chart::Chart;
+
+const ROUNDS: usize = 5;
+
+pub fn round_length() -> Duration {
+    Duration::from_millis(scaled(400) as u64)
+}
+
+/// What the first contender's figure must be.
+#[derive(Clone, Copy)]
+pub enum Target {
+    None,
+    /// As a multiple of the last contender's.
+    AtMost(f64),
+    AtLeast(f64),
+    /// On its own.
+    Above(f64),
+}
+
+/// For each contender, the median of each of its figures.
+pub struct Figures<const N: usize>(Vec<(&'static str, [f64; N])>);
+
+impl<const N: usize> Figures<N> {
+    pub fn of(&self, contender: &str) -> [f64; N] {
+        self.0.iter().find(|(name, _)| *name == contender).unwrap().1
+    }
+
+    pub fn scaled(&self, at: usize, factor: f64) -> impl Iterator<Item = (String, f64)> {
+        self.0.iter().map(move |(name, figures)| (name.to_string(), figures[at] * factor))
+    }
+}
+
+pub struct Report {
+    /// There is none if the figures mean nothing.
+    directory: Option<PathBuf>,
+    /// One for each set of contenders.
+    tables: Vec<(Vec<&'static str>, Table)>,
+}
+
+impl Report {
+    pub fn new(directory: PathBuf) -> Report {
+        let directory = if is_quick() { directory.join("quick") } else { directory };
+        std::fs::create_dir_all(&directory).unwrap();
+        Report { directory: Some(directory), tables: Vec::new() }
+    }
+
+    /// For experiments that are run only to see that they work.
+    pub fn discarded() -> Report {
+        Report { directory: None, tables: Vec::new() }
+    }
+
+    pub fn round_length(&self) -> Duration {
+        if self.directory.is_some() { round_length() } else { round_length() / 10 }
+    }
+
+    pub fn contest<T, const N: usize>(
+        &self,
+        name: &str,
+        contenders: &[(&'static str, T)],
+        measure: impl Fn(&T) -> [f64; N],
+    ) -> Figures<N> {
+        let count = if is_quick() || self.directory.is_none() { 1 } else { ROUNDS };
+        let round = |done: usize| -> Vec<_> {
+            if stderr().is_terminal() {
+                eprint!("\r[{:count$}] {name}", "#".repeat(done));
+            }
+            contenders.iter().map(|(_, contender)| measure(contender)).collect()
+        };
+        let rounds: Vec<_> = (0..count).map(round).collect();
+        eprintln!("\r[{}] {name}", "#".repeat(count));
+        let median = |contender: usize, at: usize| {
+            let mut all: Vec<_> = rounds.iter().map(|round| round[contender][at]).collect();
+            *all.select_nth_unstable_by(count / 2, f64::total_cmp).1
+        };
+        let names = contenders.iter().map(|(name, _)| *name).enumerate();
+        Figures(names.map(|(it, name)| (name, std::array::from_fn(|at| median(it, at)))).collect())
+    }
+
+    pub fn row<const N: usize>(
+        &mut self,
+        name: &str,
+        figure: &str,
+        Figures(figures): &Figures<N>,
+        at: usize,
+        show: fn(f64) -> String,
+        target: Target,
+    ) {
+        let ((_, ours), (peer, theirs)) = (figures[0], figures[figures.len() - 1]);
+        let ratio = ours[at] / theirs[at];
+        let verdict = match target {
+            Target::None => None,
+            Target::AtMost(limit) => Some((format!("≤ {limit}"), ratio <= limit)),
+            Target::AtLeast(limit) => Some((format!("≥ {limit}"), ratio >= limit)),
+            Target::Above(limit) => Some((format!("≥ {}", show(limit)), ours[at] >= limit)),
+        };
+        let ratio = if ratio.is_finite() { format!("{ratio:.2} × {peer}") } else { String::new() };
+        let cells: Vec<_> = figures.iter().map(|(name, all)| (*name, show(all[at]))).collect();
+        let columns: Vec<_> = figures.iter().map(|(name, _)| *name).collect();
+        if self.tables.last().is_none_or(|(last, _)| *last != columns) {
+            self.tables.push((columns.clone(), Table::of_medians(&columns)));
+        }
+        self.tables.last_mut().unwrap().1.row(&format!("{name}: {figure}"), &cells, ratio, verdict);
+    }
+
+    pub fn save(&self, chart: &Chart) {
+        self.directory.iter().for_each(|directory| chart.save(directory));
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.tables.iter().try_for_each(|(_, table)| writeln!(f, "{table}"))?;
+        self.directory.iter().try_for_each(|it| writeln!(f, "Data and plots: {}", it.display()))
+    }
+}

@@ -1,0 +1,139 @@
+//! A runtime in this process, and requests for it that only compute.
+
+use std::sync::atomic::{
+    AtomicU64, AtomicUsize, Ordering::AcqRel, Ordering::Acquire, Ordering::Relaxed,
+};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use nix::time::{ClockId, clock_gettime};
+use support::bench::on_cpus;
+use support::process::cpu_time;
+use support::{PATIENCE, spin_for};
+
+use crate::arrivals::{Outcome, poisson};
+
+pub const ARACHNE: &str = "Arachne";
+pub const TOKIO: &str = "tokio";
+
+pub enum Service {
+    Arachne(arachne::Runtime),
+    Tokio(tokio::runtime::Runtime),
+}
+
+/// The requests, and where the generator runs.
+#[derive(Clone, Copy)]
+pub struct Work<'a> {
+    pub usual: Duration,
+    /// The share and the length of long requests, whose latency is not counted.
+    pub long: (f64, Duration),
+    /// The mean number of cores that the requests would keep busy.
+    pub busy_cores: f64,
+    pub length: Duration,
+    /// The load is on for this long, and then off for as long, again and again.
+    pub spell: Duration,
+    pub generator: Generator<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Generator<'a> {
+    /// It spins on a CPU of its own.
+    Apart(usize),
+    /// It sleeps between requests on the service's CPUs, and preempts it as an interrupt would.
+    Among(&'a [usize]),
+}
+
+impl Service {
+    pub fn start(name: &str, cpus: &[usize]) -> Service {
+        on_cpus(cpus, || match name {
+            TOKIO => {
+                let mut builder = tokio::runtime::Builder::new_multi_thread();
+                Service::Tokio(builder.worker_threads(cpus.len()).build().unwrap())
+            }
+            _ => Service::Arachne(arachne::Runtime::new().unwrap()),
+        })
+    }
+
+    /// Also returns the CPU time that all but the generator used.
+    pub fn offer(&self, work: Work) -> (Outcome, Duration) {
+        let (cpus, is_apart) = match &work.generator {
+            Generator::Apart(cpu) => (std::slice::from_ref(cpu), true),
+            Generator::Among(cpus) => (*cpus, false),
+        };
+        on_cpus(cpus, || {
+            if !is_apart {
+                wake_promptly();
+            }
+            let own = || Duration::from(clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).unwrap());
+            let (all_before, own_before) = (cpu_time(), own());
+            let outcome = self.generate(work, is_apart);
+            (outcome, (cpu_time() - all_before).saturating_sub(own() - own_before))
+        })
+    }
+
+    fn generate(&self, work: Work, spins: bool) -> Outcome {
+        let (long_share, long) = work.long;
+        let mean = work.usual.mul_f64(1.0 - long_share) + long.mul_f64(long_share);
+        let per_second = work.busy_cores / mean.as_secs_f64();
+        let room = (2.0 * per_second * work.length.as_secs_f64()) as usize + 1000;
+        let results = Results::leak(room);
+        let (mut outcome, mut random) = (Outcome::default(), fastrand::Rng::with_seed(1));
+        let began = Instant::now();
+        let is_on = |due: &Instant| ((*due - began).as_nanos() / work.spell.as_nanos()) & 1 == 0;
+        let mut sent = 0;
+        for due in poisson(per_second, work.length, 2).filter(is_on).take(room) {
+            while let Some(left) = due.checked_duration_since(Instant::now()) {
+                if !spins {
+                    thread::sleep(left);
+                }
+            }
+            outcome.lateness.add(due.elapsed());
+            let (is_long, slot) = (random.f64() < long_share, &results.latencies[sent]);
+            let length = if is_long { long } else { work.usual };
+            self.spawn(move || {
+                spin_for(length);
+                slot.store(if is_long { 0 } else { due.elapsed().as_nanos() as u64 }, Relaxed);
+                results.finished.fetch_add(1, AcqRel);
+            });
+            sent += 1;
+        }
+        while results.finished.load(Acquire) < sent {
+            thread::sleep(Duration::from_millis(1));
+            assert!(began.elapsed() < PATIENCE, "some requests never ran");
+        }
+        let counted = results.latencies.iter().map(|slot| slot.load(Relaxed)).filter(|&it| it > 0);
+        counted.for_each(|nanos| outcome.latency.add(Duration::from_nanos(nanos)));
+        outcome
+    }
+
+    fn spawn(&self, request: impl FnOnce() + Send + 'static) {
+        match self {
+            Service::Arachne(runtime) => drop(runtime.spawn(request)),
+            Service::Tokio(runtime) => drop(runtime.spawn(async { request() })),
+        }
+    }
+}
+
+struct Results {
+    latencies: Vec<AtomicU64>,
+    finished: AtomicUsize,
+}
+
+impl Results {
+    /// A count of references would be one more line that every request moves.
+    fn leak(room: usize) -> &'static Results {
+        let latencies = (0..room).map(|_| AtomicU64::new(0)).collect();
+        Box::leak(Box::new(Results { latencies, finished: AtomicUsize::new(0) }))
+    }
+}
+
+/// Without the right to real-time priority, the generator is later, and reports that.
+fn wake_promptly() {
+    let (policy, lowest) =
+        (libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK, libc::sched_param { sched_priority: 1 });
+    // SAFETY: both calls change only the calling thread, and `lowest` outlives its call.
+    unsafe {
+        libc::prctl(libc::PR_SET_TIMERSLACK, 1 as libc::c_ulong);
+        libc::sched_setscheduler(0, policy, &lowest);
+    }
+}
