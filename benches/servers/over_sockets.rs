@@ -1,5 +1,8 @@
 //! The cache server beside stock memcached. Half of the CPUs serve, and the rest make the load.
 
+use std::fmt::Debug;
+use std::ops::RangeInclusive;
+use std::str::FromStr;
 use std::time::Duration;
 
 use support::bench::{is_selected, scaled, show_nanos};
@@ -18,6 +21,19 @@ const MOST: usize = 15_000;
 struct Rig {
     generators: Vec<usize>,
     servers: Vec<usize>,
+    /// For the open-loop experiments.
+    connections: usize,
+    skew: f64,
+}
+
+/// The value of `--name=VALUE` on the command line. A bad one ends the run.
+fn option<T: FromStr + PartialOrd + Debug>(name: &str, range: RangeInclusive<T>) -> Option<T> {
+    let prefix = format!("--{name}=");
+    let word = std::env::args().find(|word| word.starts_with(&prefix))?;
+    word[prefix.len()..].parse().ok().filter(|value| range.contains(value)).or_else(|| {
+        eprintln!("{word}: the value must be a number in {range:?}");
+        std::process::exit(2)
+    })
 }
 
 pub fn run(report: &mut Report) {
@@ -29,8 +45,15 @@ pub fn run(report: &mut Report) {
         return;
     }
     let mut generators = allowed_cpus();
-    let rig = Rig { servers: generators.split_off(generators.len() / 2), generators };
-    let caches = ALL.map(|name| (name, Cache::start(name, &rig.servers, scaled(MOST), None)));
+    let rig = Rig {
+        servers: generators.split_off(generators.len() / 2),
+        generators,
+        connections: option("connections", 1..=MOST).unwrap_or(FEW),
+        skew: option("skew", 0.0..=1.0).unwrap_or(0.0),
+    };
+    let caches = ALL.map(|name| {
+        (name, Cache::start(name, &rig.servers, scaled(MOST).max(rig.connections), None))
+    });
     let peak = rig.connections(&caches, report);
     rig.latency(&caches, peak, report);
     drop(caches);
@@ -72,7 +95,8 @@ impl Rig {
     }
 
     fn at_rate(&self, cache: &Cache, per_second: f64, skew: f64, length: Duration) -> [f64; 3] {
-        let load = Load { connections: FEW, pace: Pace::Open { per_second, skew }, length };
+        let load =
+            Load { connections: self.connections, pace: Pace::Open { per_second, skew }, length };
         offer(cache.address, &self.generators, load).figures()
     }
 
@@ -82,8 +106,9 @@ impl Rig {
             .map(|(name, y)| Chart::new(name, offered, y).log_y());
         for percent in [10, 30, 50, 70, 90] {
             let (name, rate) = (format!("{percent}% of peak"), peak * f64::from(percent) / 100.0);
-            let figures = report
-                .contest(&name, caches, |cache| self.at_rate(cache, rate, 0.0, round_length()));
+            let figures = report.contest(&name, caches, |cache| {
+                self.at_rate(cache, rate, self.skew, round_length())
+            });
             (0..2).for_each(|at| charts[at].add(rate / 1e3, figures.scaled(at, 1e-3)));
             if percent == 50 {
                 latency_rows(report, &name, &figures, Target::AtMost(0.7));
@@ -93,7 +118,8 @@ impl Rig {
     }
 
     fn skew(&self, peak: f64, report: &mut Report) {
-        let caches = ALL.map(|name| (name, Cache::start(name, &self.servers, FEW, None)));
+        let caches =
+            ALL.map(|name| (name, Cache::start(name, &self.servers, self.connections, None)));
         let mut chart = Chart::new("skew", "% of load on hot connections", "p99 latency, µs");
         for percent in [0, 40, 80] {
             let (name, skew) = (format!("{percent}% skew"), f64::from(percent) / 100.0);
@@ -116,8 +142,9 @@ impl Rig {
                 STOCK => Batch::start(&self.servers),
                 _ => Batch::start_isolated(&self.servers).unwrap(),
             };
-            let cache = Cache::start(server, &self.servers, FEW, batch.arbiter().as_deref());
-            self.at_rate(&cache, peak / 4.0, 0.0, length)
+            let cache =
+                Cache::start(server, &self.servers, self.connections, batch.arbiter().as_deref());
+            self.at_rate(&cache, peak / 4.0, self.skew, length)
         });
         latency_rows(report, name, &figures, Target::None);
     }

@@ -1,11 +1,11 @@
-//! The items, in shards that each evict their least recently used.
+//! The items, in shards that each evict their oldest that has not been used lately.
 
-use std::hash::{BuildHasher, RandomState};
+use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arachne::sync::{Mutex, MutexGuard};
-use lru::LruCache;
+use lru::{DefaultHasher, LruCache};
 
 pub const LARGEST_VALUE: usize = 1 << 20;
 /// About what an item takes beyond its key and value: a list node, a table slot and headers.
@@ -20,6 +20,8 @@ pub struct Item {
     pub expires: Option<Instant>,
     /// It differs after each store, for `cas`.
     pub version: u64,
+    /// A read sets this, which misses the cache less than a move in the list would.
+    is_used: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -33,7 +35,7 @@ pub struct Counts {
 
 pub struct Cache {
     shards: Box<[Mutex<Shard>]>,
-    hasher: RandomState,
+    hasher: DefaultHasher,
     started: Instant,
     limit: usize,
 }
@@ -43,12 +45,11 @@ impl Cache {
     pub fn new(limit: usize) -> Cache {
         let count = (limit / (2 * LARGEST_VALUE)).min(MOST_SHARDS);
         let shard = |_| {
-            let (items, counts) =
-                (LruCache::unbounded_with_hasher(RandomState::new()), Counts::default());
+            let (items, counts) = (LruCache::unbounded(), Counts::default());
             Mutex::new(Shard { items, counts, limit: limit / count, flush_at: None })
         };
         let shards = (0..count).map(shard).collect();
-        Cache { shards, hasher: RandomState::new(), started: Instant::now(), limit }
+        Cache { shards, hasher: DefaultHasher::default(), started: Instant::now(), limit }
     }
 
     pub fn shard(&self, key: &[u8]) -> MutexGuard<'_, Shard> {
@@ -92,7 +93,7 @@ fn cost(key: &[u8], item: &Item) -> usize {
 }
 
 pub struct Shard {
-    items: LruCache<Box<[u8]>, Item, RandomState>,
+    items: LruCache<Box<[u8]>, Item>,
     counts: Counts,
     limit: usize,
     flush_at: Option<Instant>,
@@ -110,11 +111,12 @@ impl Shard {
     }
 
     pub fn find(&mut self, key: &[u8]) -> Option<Item> {
-        let item = self.items.get(key)?;
+        let item = self.items.peek_mut(key)?;
         if has_come(item.expires) {
             self.remove(key);
             return None;
         }
+        item.is_used = true;
         Some(item.clone())
     }
 
@@ -126,15 +128,21 @@ impl Shard {
 
     pub fn store(&mut self, key: &[u8], value: Arc<[u8]>, flags: u32, expires: Option<Instant>) {
         self.counts.stores += 1;
-        let item = Item { value, flags, expires, version: self.counts.stores };
+        let item = Item { value, flags, expires, version: self.counts.stores, is_used: false };
         self.counts.bytes += cost(key, &item);
-        self.counts.bytes -= self.items.put(key.into(), item).map_or(0, |old| cost(key, &old));
+        self.remove(key);
         while self.counts.bytes > self.limit
             && let Some((key, item)) = self.items.pop_lru()
         {
+            if item.is_used && !has_come(item.expires) {
+                self.items.put(key, Item { is_used: false, ..item });
+                continue;
+            }
             self.counts.bytes -= cost(&key, &item);
             self.counts.evictions += u64::from(!has_come(item.expires));
         }
+        // It goes in last, so that it is never the one to make room.
+        self.items.put(key.into(), item);
     }
 
     /// Returns whether there was a live item.

@@ -45,7 +45,7 @@ fn a_version_is_not_reused_after_a_delete_or_a_flush() {
 }
 
 #[test]
-fn the_least_recently_used_are_evicted_to_stay_within_the_limit() {
+fn items_that_are_not_read_are_evicted_to_stay_within_the_limit() {
     let (cache, value) = (small(), "v".repeat(100_000));
     talk(&cache, "set kept 0 0 1|k|");
     for key in 0..100 {

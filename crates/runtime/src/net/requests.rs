@@ -1,5 +1,6 @@
 //! A fresh thread for each request, and no stack between requests.
 
+use std::cell::Cell;
 use std::io::{self, BufRead, ErrorKind, IoSlice, Read, Write};
 use std::ops::ControlFlow;
 use std::task::{Context, Poll, ready};
@@ -11,6 +12,11 @@ use crate::driver::Direction;
 use crate::{Error, task, time};
 
 const BUFFER: usize = 8 << 10;
+
+thread_local! {
+    /// A request lands here, so that while it waits for its thread it takes only its own size.
+    static LANDING: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
 
 /// Serves a connection by calling `handler`, in a new thread, whenever a request has begun to
 /// arrive.
@@ -119,10 +125,13 @@ impl<S: Stream> Connection<S> {
         let input = &mut self.input;
         let count =
             ready!(self.stream.socket().watched.poll(cx, Direction::Read, |socket: &_| {
-                let mut arrived = Vec::with_capacity(BUFFER);
-                let progress = calls::read_into(&mut arrived)(socket)?;
-                *input = arrived;
-                Ok(progress)
+                let mut arrived = LANDING.try_with(Cell::take).unwrap_or_default();
+                arrived.clear();
+                arrived.reserve(BUFFER);
+                let progress = calls::read_into(&mut arrived)(socket);
+                input.extend_from_slice(&arrived);
+                _ = LANDING.try_with(|landing| landing.set(arrived));
+                progress
             }))?;
         Poll::Ready(Ok(count > 0))
     }
@@ -150,6 +159,7 @@ impl<S: Stream> BufRead for Connection<S> {
         if self.buffer().is_empty() {
             self.flush()?;
             self.input.clear();
+            self.input.reserve(BUFFER);
             self.read = 0;
             let call = calls::read_into(&mut self.input);
             self.stream.socket().block(names!(read), Direction::Read, call)?;
