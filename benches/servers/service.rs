@@ -97,6 +97,8 @@ impl Service {
             });
             sent += 1;
         }
+        // A last spell without load is part of the run.
+        thread::sleep(work.length.saturating_sub(began.elapsed()));
         while results.finished.load(Acquire) < sent {
             thread::sleep(Duration::from_millis(1));
             assert!(began.elapsed() < PATIENCE, "some requests never ran");
