@@ -51,10 +51,7 @@ fn long_requests(cpus: &[usize], report: &mut Report) {
         let name = format!("1% long requests, {percent}% load");
         let figures = report
             .contest(&name, &PEERS, |peer| Service::start(peer, cpus).offer(work).0.figures());
-        let targets = [Target::AtMost(1.0), Target::AtMost(1.0), Target::None];
-        for (at, target) in targets.into_iter().enumerate() {
-            report.row(&name, Outcome::FIGURES[at], &figures, at, show_nanos, target);
-        }
+        report.latency_rows(&name, &figures, Target::AtMost(1.0), Target::AtMost(1.0));
         for (at, figure) in Outcome::FIGURES[..2].iter().enumerate() {
             let points = figures.scaled(at, 1e-3).map(|(peer, y)| (format!("{peer}, {figure}"), y));
             chart.add(percent.into(), points);
@@ -95,9 +92,7 @@ fn batch_job(cpus: &[usize], report: &mut Report) {
         };
         serve_beside(batch.as_ref(), cpus)
     });
-    for (at, target) in [Target::None, Target::AtMost(1.5), Target::None].into_iter().enumerate() {
-        report.row(name, Outcome::FIGURES[at], &figures, at, show_nanos, target);
-    }
+    report.latency_rows(name, &figures, Target::None, Target::AtMost(1.5));
     report.row(name, "its share of the CPU left", &figures, 3, show_share, Target::Above(0.8));
 }
 

@@ -5,15 +5,14 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
-use support::bench::{is_selected, scaled, show_nanos};
+use support::bench::{is_selected, scaled};
 use support::process::{allowed_cpus, raise_descriptor_limit};
 
-use crate::arrivals::Outcome;
 use crate::batch::Batch;
 use crate::caches::{self, ALL, Cache, PER_REQUEST, STOCK};
 use crate::chart::Chart;
 use crate::generator::{Load, Pace, offer};
-use crate::report::{Figures, Report, Target, round_length};
+use crate::report::{Report, Target, round_length};
 
 const FEW: usize = 100;
 const MOST: usize = 15_000;
@@ -111,7 +110,7 @@ impl Rig {
             });
             (0..2).for_each(|at| charts[at].add(rate / 1e3, figures.scaled(at, 1e-3)));
             if percent == 50 {
-                latency_rows(report, &name, &figures, Target::AtMost(0.7));
+                report.latency_rows(&name, &figures, Target::None, Target::AtMost(0.7));
             }
         }
         charts.iter().for_each(|chart| report.save(chart));
@@ -126,7 +125,7 @@ impl Rig {
             let length = report.round_length();
             let figures = report
                 .contest(&name, &caches, |cache| self.at_rate(cache, peak / 2.0, skew, length));
-            latency_rows(report, &name, &figures, Target::None);
+            report.latency_rows(&name, &figures, Target::None, Target::None);
             chart.add(percent.into(), figures.scaled(1, 1e-3));
         }
         report.save(&chart.log_y());
@@ -146,12 +145,6 @@ impl Rig {
                 Cache::start(server, &self.servers, self.connections, batch.arbiter().as_deref());
             self.at_rate(&cache, peak / 4.0, self.skew, length)
         });
-        latency_rows(report, name, &figures, Target::None);
-    }
-}
-
-fn latency_rows(report: &mut Report, name: &str, figures: &Figures<3>, for_p99: Target) {
-    for (at, target) in [Target::None, for_p99, Target::None].into_iter().enumerate() {
-        report.row(name, Outcome::FIGURES[at], figures, at, show_nanos, target);
+        report.latency_rows(name, &figures, Target::None, Target::None);
     }
 }

@@ -5,8 +5,9 @@ use std::io::{IsTerminal, stderr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use support::bench::{Table, is_quick, scaled};
+use support::bench::{Table, is_quick, scaled, show_nanos};
 
+use crate::arrivals::Outcome;
 use crate::chart::Chart;
 
 const ROUNDS: usize = 5;
@@ -109,6 +110,19 @@ impl Report {
             self.tables.push((columns.clone(), Table::of_medians(&columns)));
         }
         self.tables.last_mut().unwrap().1.row(&format!("{name}: {figure}"), &cells, ratio, verdict);
+    }
+
+    /// A row for each of [`Outcome::FIGURES`], with which `figures` must begin.
+    pub fn latency_rows<const N: usize>(
+        &mut self,
+        name: &str,
+        figures: &Figures<N>,
+        p50: Target,
+        p99: Target,
+    ) {
+        for (at, target) in [p50, p99, Target::None].into_iter().enumerate() {
+            self.row(name, Outcome::FIGURES[at], figures, at, show_nanos, target);
+        }
     }
 
     pub fn save(&self, chart: &Chart) {

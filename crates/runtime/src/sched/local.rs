@@ -9,9 +9,10 @@ use super::mailbox::Mailbox;
 use super::outbox::{Outbox, Unsent};
 use super::run_queue::RunQueue;
 use super::scheduler::BACKLOG;
+use super::wake::wake_at_home;
 use super::waker::Sleeper;
 use super::{ClassSet, Layout, Phase, Scheduler, Worker};
-use crate::context::{ContextCache, Detached, Home, Runnable, Tokens, Traits, Woken};
+use crate::context::{ContextCache, Detached, Home, Runnable, Traits, Woken};
 use crate::handoff::Message;
 use crate::sys::clock;
 
@@ -219,10 +220,7 @@ impl Local {
                 self.admit(runnable);
             }
             Message::Signal(id, token) => {
-                if token == Tokens::NOTIFY {
-                    id.prefetch_first_need();
-                }
-                if let Some(woken) = id.wake(token) {
+                if let Some(woken) = wake_at_home(id, token) {
                     self.wake(woken);
                 }
             }

@@ -73,6 +73,15 @@ fn signal_directly(id: ContextId) {
     schedule(id.wake(Tokens::SIGNAL));
 }
 
+/// Delivers a token that came through a lane to the thread's own worker, which will run it.
+#[inline(always)]
+pub(super) fn wake_at_home(id: ContextId, token: Tokens) -> Option<Woken> {
+    if token == Tokens::NOTIFY {
+        id.prefetch_first_need();
+    }
+    id.wake(token)
+}
+
 /// Sends a token to a thread's own worker, if the caller is another worker. Returns whether it did.
 #[inline(always)]
 pub(super) fn send_token(id: ContextId, home: Home, token: Tokens) -> bool {

@@ -4,9 +4,10 @@ use std::ops::ControlFlow::{self, Break, Continue};
 use std::{hint, mem};
 
 use super::Loop;
-use crate::context::{Runnable, Tokens};
+use crate::context::Runnable;
 use crate::handoff::{AdvanceClaim, Arrival, LaneReader, Message};
 use crate::sched::scheduler::BACKLOG;
+use crate::sched::wake::wake_at_home;
 use crate::sched::worker::LONG_JOB;
 use crate::sched::{Activity, Phase, Worker, steal, wake};
 use crate::sys::clock::{self, MICROSECOND, Nanos};
@@ -176,10 +177,7 @@ impl Loop<'_> {
             }
             // It was sent here because its thread is bound to this worker.
             Arrival::Other(Message::Signal(id, token)) => {
-                if token == Tokens::NOTIFY {
-                    id.prefetch_first_need();
-                }
-                let Some(woken) = id.wake(token) else { return Spin::Interrupted };
+                let Some(woken) = wake_at_home(id, token) else { return Spin::Interrupted };
                 woken.runnable
             }
         };
