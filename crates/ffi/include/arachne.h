@@ -130,6 +130,11 @@ typedef struct arachne_plan arachne_plan;
 typedef struct arachne_thread_context arachne_thread_context;
 
 /**
+ * A recording of which thread ran when, and on which core.
+ */
+typedef struct arachne_trace arachne_trace;
+
+/**
  * The load on one core over an interval.
  */
 typedef struct arachne_load {
@@ -295,6 +300,10 @@ typedef struct arachne_metrics {
    * Pthreads that arachne_run_blocking() has now.
    */
   uint64_t blocking_threads;
+  /**
+   * See arachne_set_stall_report().
+   */
+  uint64_t stalls;
 } arachne_metrics;
 
 /**
@@ -510,6 +519,17 @@ void arachne_set_loadfactor(double load_factor);
 void arachne_set_delay_target(uint64_t nanoseconds);
 
 /**
+ * A thread that runs for `nanoseconds` without blocking or yielding is reported to the error
+ * stream, unless it is exclusive. The default is a second, and 0 reports none.
+ *
+ * Unless `with_backtrace` is 0, the report has the thread's stack. Its kernel thread is then sent
+ * SIGURG, so a call that the kernel does not restart, such as a sleep, fails with EINTR.
+ *
+ * Errors: EALREADY after arachne_init().
+ */
+int arachne_set_stall_report(uint64_t nanoseconds, int with_backtrace);
+
+/**
  * Starts the runtime. Call it once, and after any fork by which the program becomes a daemon. Its
  * threads inherit the caller's signal mask.
  *
@@ -557,7 +577,7 @@ int arachne_attr_init(struct arachne_attr_t *attr);
 int arachne_attr_destroy(struct arachne_attr_t *attr);
 
 /**
- * As pthread_setname_np, with up to 31 bytes. The report of a stack overflow gives the name.
+ * As pthread_setname_np, with up to 31 bytes. Dumps and reports give the name.
  */
 int arachne_attr_setname(struct arachne_attr_t *attr, const char *name);
 
@@ -1045,6 +1065,34 @@ struct arachne_pending *arachne_delegate_begin(const struct arachne_delegate *de
  * Blocks until the operation has run, and frees `pending`. `result` may be NULL.
  */
 int arachne_delegate_finish(struct arachne_pending *pending, void **result);
+
+/**
+ * Writes a line for each thread: its name, state and core, its routine, and what it waits for. Any
+ * thread may call it, though not a signal handler, and it works when every core is stuck.
+ *
+ * Like the other calls that write to a stream, it flushes that, and fails with its error.
+ */
+int arachne_dump(FILE *stream);
+
+/**
+ * Writes the metrics in Prometheus's text format, with a histogram of scheduling delay.
+ */
+int arachne_write_prometheus(FILE *stream);
+
+/**
+ * Starts to record. The latest 131,072 turns of each worker are kept.
+ */
+struct arachne_trace *arachne_trace_start(void);
+
+/**
+ * Writes what has been recorded so far, as JSON that Perfetto opens.
+ */
+int arachne_trace_write(const struct arachne_trace *trace, FILE *stream);
+
+/**
+ * Ends the recording, and frees it. NULL is allowed.
+ */
+void arachne_trace_stop(struct arachne_trace *trace);
 
 /**
  * Fills `metrics`, whose sizeof is `size`.

@@ -81,6 +81,7 @@ pub(crate) fn wait(thread: RawThread) -> bool {
         } else if !std::mem::replace(&mut is_listed, true) {
             waiters.push((thread, cx.waker().clone()));
         }
+        thread.note_awaited();
         Poll::Pending
     }))
 }

@@ -19,6 +19,7 @@ mod log;
 mod ends;
 mod options;
 mod policy;
+mod stalls;
 
 mod lifecycle;
 
@@ -29,5 +30,6 @@ mod sync;
 
 mod arbiter;
 mod delegate;
+mod inspect;
 mod metrics;
 mod stage;

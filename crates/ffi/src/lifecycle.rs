@@ -10,7 +10,7 @@ use arachne::{Error, Handle, Runtime};
 
 use crate::boundary::{Errno, INVALID, Result, lock, or_else, status};
 use crate::options::{Options, option_for};
-use crate::{ends, log, policy};
+use crate::{ends, log, policy, stalls};
 
 const UNSTARTED: u32 = 0;
 const RUNNING: u32 = 1;
@@ -70,7 +70,9 @@ fn start(options: Options) -> Result<()> {
     }
     log::start();
     let ignores_load = options.ignores_load;
-    let runtime = policy::choose(options.into_builder(), ignores_load).build().map_err(explain)?;
+    let runtime = policy::choose(stalls::apply(options.into_builder()), ignores_load)
+        .build()
+        .map_err(explain)?;
     let (hand_over, handed) = mpsc::channel();
     let builder = std::thread::Builder::new().name("arachne-keeper".to_owned());
     arachne::spawn_os_thread(builder, move || handed.recv().map(stop_when_asked))?;
@@ -78,6 +80,7 @@ fn start(options: Options) -> Result<()> {
     unsafe { libc::pthread_atfork(None, None, Some(after_fork_in_child)) };
     HANDLE.get_or_init(|| runtime.handle());
     policy::close_choice();
+    stalls::close_choice();
     PHASE.store(RUNNING, Release);
     hand_over.send(runtime).map_err(|_| io::Error::other("the keeper has gone").into())
 }

@@ -22,6 +22,8 @@ pub struct arachne_metrics {
     pub threads_finished: u64,
     /// Pthreads that arachne_run_blocking() has now.
     pub blocking_threads: u64,
+    /// See arachne_set_stall_report().
+    pub stalls: u64,
 }
 
 /// One worker's state and running totals. Later versions may add fields at the end.
@@ -60,6 +62,7 @@ pub unsafe extern "C" fn arachne_get_metrics(metrics: *mut arachne_metrics, size
             threads_created: all.spawned(),
             threads_finished: all.finished(),
             blocking_threads: all.blocking_threads() as u64,
+            stalls: all.stalls(),
         };
         // SAFETY: F1.
         unsafe { deliver(&figures, metrics.cast(), size) }
@@ -84,8 +87,8 @@ pub unsafe extern "C" fn arachne_get_worker_metrics(
             core_ns: nanos(one.core_time),
             busy_ns: nanos(one.busy_time),
             idle_ns: nanos(one.idle_time),
-            queue_delay_ns: nanos(one.queue_delay),
-            queue_delay_samples: one.queue_delay_samples,
+            queue_delay_ns: nanos(one.scheduling_delay.sum()),
+            queue_delay_samples: one.scheduling_delay.count(),
             turns: one.turns,
             stolen: one.stolen,
             sleeps: one.sleeps,

@@ -38,7 +38,12 @@ pub unsafe extern "C" fn arachne_stage_run(
         let (class, main) = (class_of(stage)?, thread::main_of(routine, argument)?);
         let class =
             Some(class).filter(|class| Class::OWN.contains(&class.number())).ok_or(INVALID)?;
-        let thread = Builder::new().class(class).spawn_on(lifecycle::handle()?, main)?;
+        let thread = arachne::internal::spawn(
+            lifecycle::handle()?,
+            Builder::new().class(class),
+            main,
+            thread::escort(routine, drop),
+        )?;
         let value: Opaque = thread.join().map_err(|_| Errno(libc::ESHUTDOWN))?;
         result.map(|result| result.write(value.get()));
         Ok(())

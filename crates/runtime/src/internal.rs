@@ -2,13 +2,14 @@
 
 #![allow(unsafe_code)]
 
+use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 
-use crate::context::{ContextId, Joiner, ThreadOptions, current};
-use crate::sched::spawn::{self, FailOn, Refusal, Wish};
+use crate::context::{Awaited, ContextId, Joiner, Origin, Runnable, ThreadOptions, current};
+use crate::sched::spawn::{self, Berth, FailOn, Refusal, Wish};
 use crate::sched::{ambient, wake};
-use crate::thread::{Claim, fill_owned};
+use crate::thread::{Claim, holding};
 use crate::{Builder, Class, Error, Handle, JoinHandle};
 
 /// A thread's identity as plain data. It stays harmless after the thread's end.
@@ -50,8 +51,9 @@ impl RawThread {
         wake::signal(self.0);
     }
 
-    pub fn is_finished(self) -> bool {
-        self.0.is_finished()
+    /// Has a dump show that the caller's pending future waits for this thread.
+    pub fn note_awaited(self) {
+        Awaited::Join.note(self.0.context);
     }
 
     /// # Safety
@@ -62,16 +64,48 @@ impl RawThread {
     }
 }
 
-/// As [`Builder::spawn_on`]. `announce` runs before the thread can start, and must not call the
-/// runtime.
+/// What the C library does around each of its threads.
+pub struct Escort<A, E> {
+    /// The function by which a dump knows the thread.
+    pub routine: *const c_void,
+    /// Runs before the thread can start, and must not call the runtime.
+    pub announce: A,
+    /// Runs last on the thread, when any core of its own has gone back.
+    pub at_end: E,
+}
+
+impl<A: FnOnce(RawThread), E: FnOnce() + Send + 'static> Escort<A, E> {
+    #[inline(always)]
+    fn fill<T: Send + 'static>(
+        self,
+        f: impl FnOnce() -> T + Send + 'static,
+        Berth { vacant, traits, lease }: Berth,
+        options: ThreadOptions,
+    ) -> (Runnable, Joiner<T>) {
+        fn followed_by<T>(f: impl FnOnce() -> T, last: impl FnOnce()) -> impl FnOnce() -> T {
+            move || (f(), last()).0
+        }
+        (self.announce)(RawThread(vacant.next_id()));
+        match lease {
+            None => vacant.thread(traits, options, followed_by(f, self.at_end)),
+            Some(lease) => {
+                vacant.thread(traits, options, followed_by(holding(lease, f), self.at_end))
+            }
+        }
+    }
+}
+
+/// As [`Builder::spawn_on`].
 #[inline(always)]
 pub fn spawn<T: Send + 'static>(
     handle: &Handle,
     builder: Builder,
     f: impl FnOnce() -> T + Send + 'static,
-    announce: impl FnOnce(RawThread),
+    escort: Escort<impl FnOnce(RawThread), impl FnOnce() + Send + 'static>,
 ) -> Result<JoinHandle<T>, Error> {
-    builder.launch_owned(Some(&handle.scheduler), f, move |id| announce(RawThread(id)))
+    let origin = Origin::routine(escort.routine);
+    let fill = |f, berth, options| escort.fill(f, berth, options);
+    Ok(JoinHandle(Claim::new(builder.launch(Some(&handle.scheduler), origin, f, fill)?)))
 }
 
 /// As `spawn`, with back-pressure and no option but a class. The error is `None` if the core is
@@ -81,18 +115,15 @@ pub fn try_spawn<T: Send + 'static>(
     handle: &Handle,
     class: Class,
     f: impl FnOnce() -> T + Send + 'static,
-    announce: impl FnOnce(RawThread),
+    escort: Escort<impl FnOnce(RawThread), impl FnOnce() + Send + 'static>,
 ) -> Result<JoinHandle<T>, Option<Error>> {
-    let wish = Wish { class, core: None, fail_on: FailOn::Backlog };
     let spawned = spawn::spawn(
         Some(&handle.scheduler),
-        wish,
+        Wish { class, core: None, fail_on: FailOn::Backlog },
+        Origin::routine(escort.routine),
         f,
         #[inline(always)]
-        move |f, berth| {
-            announce(RawThread(berth.vacant.next_id()));
-            fill_owned(f, berth, ThreadOptions::default())
-        },
+        move |f, berth| escort.fill(f, berth, ThreadOptions::default()),
     );
     match spawned {
         Ok(joiner) => Ok(JoinHandle(Claim::new(joiner))),

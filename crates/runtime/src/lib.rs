@@ -20,6 +20,7 @@
 //! | call something that blocks in the kernel | [`spawn_blocking`], [`run_blocking`] |
 //! | use hyper, axum and tokio's libraries | [`compat`] |
 //! | decide what runs where | [`Class`], [`policy`], [`stage`], [`delegate`] |
+//! | see what it is doing | [`inspect`], [`Metrics`] |
 //!
 //! Threads are cooperative: one keeps its core until it blocks, yields or ends. Once started, it
 //! stays on one kernel thread, so `!Send` values and thread-locals are safe to hold across a block.
@@ -44,8 +45,11 @@ mod handoff;
 
 mod sched;
 
-mod cores;
 mod thread;
+
+pub mod inspect;
+
+mod cores;
 
 pub mod sync;
 pub mod task;
@@ -75,7 +79,9 @@ mod bounds;
 pub use arachne_policy as policy;
 pub use arachne_policy::Class;
 pub use error::Error;
-pub use runtime::{Handle, Metrics, Runtime, RuntimeBuilder, UseArbiter, WorkerMetrics, run};
+pub use runtime::{
+    Handle, Histogram, Metrics, Runtime, RuntimeBuilder, UseArbiter, WorkerMetrics, run,
+};
 pub use thread::{
     Builder, Full, JoinHandle, LocalKey, Scope, ScopedJoinHandle, Thread, ThreadId, block,
     block_timeout, current, current_core, run_blocking, scope, sleep, spawn, spawn_blocking,

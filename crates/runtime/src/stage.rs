@@ -30,7 +30,7 @@ use std::{fmt, panic};
 
 use arachne_policy::{InvalidSetting, StagePolicy};
 
-use crate::context::{ContextId, current};
+use crate::context::{ContextId, Origin, current};
 use crate::sched::ambient;
 use crate::sched::wait::Blocker;
 use crate::{Builder, Class, Error, task};
@@ -65,9 +65,9 @@ impl Stage {
     #[track_caller]
     pub fn run<T: Send>(self, f: impl FnOnce() -> T + Send) -> T {
         Blocker::enter("run", "`enter_async().await`");
-        let ended = crate::scope(|scope| {
-            Builder::new().class(self.0).spawn_scoped(scope, f).map(|it| it.join())
-        });
+        let (builder, origin) = (Builder::new().class(self.0), Origin::caller());
+        let ended =
+            crate::scope(|scope| builder.launch_scoped(scope, origin, f).map(|it| it.join()));
         match ended {
             Ok(result) => result.unwrap_or_else(|payload| panic::resume_unwind(payload)),
             Err(error) => panic!("could not run in a stage: {error}"),

@@ -79,7 +79,7 @@ pub extern "C" fn arachne_attr_destroy(attr: Option<&mut arachne_attr_t>) -> c_i
     edit(attr, |_| Ok(()))
 }
 
-/// As pthread_setname_np, with up to 31 bytes. The report of a stack overflow gives the name.
+/// As pthread_setname_np, with up to 31 bytes. Dumps and reports give the name.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_attr_setname(
     attr: Option<&mut arachne_attr_t>,

@@ -3,7 +3,8 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
 
-use arachne::{Builder, Class, internal};
+use arachne::internal::{self, Escort, RawThread};
+use arachne::{Builder, Class};
 
 use super::attr::arachne_attr_t;
 use super::id::arachne_thread_id;
@@ -55,13 +56,15 @@ pub unsafe extern "C" fn arachne_thread_spawn(
         let (id, main) = (NonNull::new(id).ok_or(INVALID)?, main_of(routine, argument)?);
         let builder = attr.map_or_else(Builder::new, arachne_attr_t::builder);
         let is_joinable = attr.is_none_or(arachne_attr_t::is_joinable);
-        let handle = internal::spawn(lifecycle::handle()?, builder, main, move |thread| {
+        let announce = move |thread: RawThread| {
             if is_joinable {
                 ends::set(thread, ends::JOINABLE);
             }
             // SAFETY: F1.
             unsafe { id.write(thread.into()) };
-        })?;
+        };
+        let handle =
+            internal::spawn(lifecycle::handle()?, builder, main, escort(routine, announce))?;
         if is_joinable {
             std::mem::forget(handle);
         }
@@ -80,9 +83,15 @@ unsafe fn create(
 ) -> Result<()> {
     let (id, main) = (NonNull::new(id).ok_or(INVALID)?, main_of(routine, argument)?);
     // SAFETY: F1.
-    let announce = move |thread: internal::RawThread| unsafe { id.write(thread.into()) };
-    let spawned = internal::try_spawn(lifecycle::handle()?, class, main, announce);
+    let announce = move |thread: RawThread| unsafe { id.write(thread.into()) };
+    let spawned = internal::try_spawn(lifecycle::handle()?, class, main, escort(routine, announce));
     spawned.map(drop).map_err(|error| error.map_or(Errno(libc::EAGAIN), Errno::from))
+}
+
+#[inline(always)]
+pub(crate) fn escort<A>(routine: arachne_routine, announce: A) -> Escort<A, impl FnOnce() + Send> {
+    let routine = routine.map_or(std::ptr::null(), |routine| routine as *const c_void);
+    Escort { routine, announce, at_end: ends::announce }
 }
 
 #[inline(always)]
@@ -95,7 +104,6 @@ pub(crate) fn main_of(
         // SAFETY: F1.
         let result = Opaque(unsafe { routine(argument.get()) });
         keys::run_destructors();
-        ends::announce();
         result
     })
 }

@@ -4,12 +4,12 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::Acquire;
 
 use arachne_policy::Class;
 
 use super::state::EXTRAS;
-use super::{Context, ContextId, Home, Tagged, Tokens, Traits, Vacant, locals, pool};
+use super::{Context, ContextId, Home, Tagged, Tokens, Traits, Vacant, locals, pool, spans};
 use crate::stack;
 use crate::sys::clock::{self, Nanos};
 use crate::sys::futex;
@@ -175,11 +175,10 @@ impl Current {
         unsafe { locals::with(self.context(), key, init, borrower) }
     }
 
-    /// Names the line that the caller will write first when it wakes, or null for none. See
-    /// [`ContextId::prefetch_first_need`].
+    /// Call it before polling a future, which may wait for something that makes no note.
     #[inline(always)]
-    pub(crate) fn set_first_need(self, line: *const u8) {
-        self.context().next.store(line.cast_mut().cast(), Relaxed);
+    pub(crate) fn forget_wait(self) {
+        self.context().forget_wait();
     }
 
     /// Consumes whichever of `tokens` have arrived, and returns them.
@@ -195,7 +194,7 @@ impl Current {
         if self.is_kernel_thread() {
             self.sleep_in_kernel(tokens, clock::NEVER);
         } else {
-            stack::suspend(tokens.0);
+            suspend(tokens);
         }
     }
 
@@ -222,5 +221,10 @@ impl Current {
 /// Lets other work on this worker run. Returns false, at once, if the caller is not on a fiber.
 #[inline(always)]
 pub(crate) fn yield_fiber() -> bool {
-    stack::suspend(Tokens::NONE.0)
+    suspend(Tokens::NONE)
+}
+
+#[inline(always)]
+fn suspend(waits: Tokens) -> bool {
+    stack::suspend(waits.0) || spans::suspend_outside_spans(waits.0)
 }

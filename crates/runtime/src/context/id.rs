@@ -5,7 +5,6 @@ use std::ptr::{self, NonNull};
 use super::state::{ABORT, DONE};
 use super::{Context, Home, Runnable, Tagged, Tokens, Traits};
 use crate::primitives::atomic::Ordering::{Relaxed, Release};
-use crate::sys::arch::prefetch_for_write;
 use crate::sys::futex;
 
 /// One thread or task, for ever: it stays harmless after the work has ended.
@@ -33,14 +32,10 @@ impl ContextId {
         wake(self.context, |generation| generation == self.generation, token, 0)
     }
 
-    /// Starts to fetch what a thread that is about to wake has said that it needs, so that the miss
-    /// overlaps the switch. Any address will do.
+    /// For a thread that is about to wake.
     #[inline(always)]
-    pub(crate) fn prefetch_first_need(self) {
-        let line = self.context.next.load(Relaxed);
-        if !line.is_null() {
-            prefetch_for_write(line);
-        }
+    pub(crate) fn prefetch_awaited(self) {
+        self.context.prefetch_awaited();
     }
 
     /// Has a task dropped at its next turn.

@@ -8,7 +8,7 @@ use std::task::{Poll, Waker};
 
 use super::job::Payload;
 use super::state::{ABANDONED, DONE, EXTRAS, HANDLE, State, WAKER};
-use super::{Context, ContextId, Failure, Outcome, Vacant, locals};
+use super::{Awaited, Context, ContextId, Failure, Outcome, Vacant, locals};
 use crate::sys::arch::prefetch_for_write;
 use crate::unwind::contain;
 
@@ -145,6 +145,7 @@ impl<T> Joiner<T> {
         if self.withdraw_waker().is_err() {
             return Poll::Ready(());
         }
+        Awaited::Join.note(self.context);
         let (slot, waker) = (&self.context.cold.joiner, waker.clone());
         // SAFETY: C5; `WAKER` is clear.
         slot.with_mut(|slot| unsafe { slot.write(Some(waker)) });

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //!  hot line   | state | next | entry | payload (40 bytes)                     |
-//!  cold line  | joiner's waker | signal route | name | locals | stack | futex |
+//!  cold line  | origin | name | joiner's waker | signal route | locals | ...  |
 //!
 //!  payload:   closure --start--> (fiber, while paused) --end--> outcome --join--> empty
 //!             future ------------------------------------end--> outcome --join--> empty
@@ -18,23 +18,33 @@
 //! - **C4.** Once `DONE` is set, the payload belongs to the [`Joiner`], unless `ABANDONED` is set.
 //! - **C5.** The joiner's waker belongs to the `Joiner` while `WAKER` is clear. While it is set, it
 //!   belongs to whoever sets `DONE`, and before that to nobody.
-//! - **C6.** The name and stack size do not change between two vacancies.
+//! - **C6.** The name and stack size do not change between two vacancies. The name changes only
+//!   under its lock, with which anyone may read it.
 //! - **C7.** A context becomes vacant when its work has ended and `HANDLE` and `WAKER` are both
 //!   clear, by the hand of whoever made that true. An abandoned one never does.
 //! - **C8.** Whoever lends a borrow to a thread neither returns nor unwinds until the thread's
 //!   closure and outcome have been dropped. If the thread is abandoned, that is never.
+//! - **C9.** What is kept only for dumps and debuggers is atomic, and names only what lives for ever.
+//!   It may be stale.
 
 #![allow(unsafe_code)]
 
+mod awaited;
+mod census;
 pub(crate) mod current;
+mod debugger;
+mod desk;
 mod id;
 mod job;
 mod join;
 mod locals;
 #[cfg(all(test, loom))]
 pub(crate) mod models;
+mod name;
+mod origin;
 mod pool;
 mod runnable;
+mod spans;
 mod state;
 mod vacant;
 
@@ -43,9 +53,16 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use arachne_policy::Class;
+pub(crate) use awaited::Awaited;
+pub use awaited::Wait;
+pub use census::State;
+pub(crate) use census::{Sighting, census};
+pub(crate) use desk::Desk;
 pub(crate) use id::{ContextId, Woken};
 pub(crate) use job::{Failure, Job, Outcome};
 pub(crate) use join::{Detached, Ended, Joiner};
+pub use origin::Kind;
+pub(crate) use origin::{Label, Origin, Site};
 pub(crate) use pool::{ContextCache, release, seize_parked, take_vacant};
 pub(crate) use runnable::{Ran, Runnable, Unstarted};
 pub(crate) use state::{Home, Tokens, Traits};
@@ -58,7 +75,7 @@ use crate::stack::StackSize;
 #[repr(C, align(128))]
 pub(crate) struct Context {
     state: state::AtomicState,
-    /// The link of an intrusive inbox. While the context is parked, it is a hint for a prefetch.
+    /// The link of an intrusive inbox. While the context is parked, it notes what is [`Awaited`].
     next: AtomicPtr<Context>,
     job: UnsafeCell<Job>,
     cold: Cold,
@@ -67,11 +84,12 @@ pub(crate) struct Context {
 /// What a spawn, a switch and an exit that nobody awaits do not touch.
 #[repr(C, align(64))]
 struct Cold {
+    origin: std::sync::atomic::AtomicPtr<()>,
+    name: UnsafeCell<Option<Arc<String>>>,
     joiner: UnsafeCell<Option<Waker>>,
     /// A generation and the worker that it is bound to. It is written once for each generation,
     /// so a signaller finds it in its own cache.
     signal_route: AtomicU64,
-    name: UnsafeCell<Option<Arc<String>>>,
     locals: UnsafeCell<Option<Box<locals::Locals>>>,
     stack_size: UnsafeCell<Option<StackSize>>,
     /// Where a kernel thread sleeps. Each wake-up changes it.
@@ -93,6 +111,7 @@ impl Context {
             next: AtomicPtr::new(ptr::null_mut()),
             job: UnsafeCell::new(Job::EMPTY),
             cold: Cold {
+                origin: Default::default(),
                 joiner: UnsafeCell::new(None),
                 signal_route: AtomicU64::new(u64::MAX),
                 name: UnsafeCell::new(None),
@@ -102,13 +121,6 @@ impl Context {
                 embedder: 0.into(),
             },
         }
-    }
-
-    /// # Safety
-    /// The context cannot become vacant during the call (C6).
-    unsafe fn name(&self) -> Option<Arc<String>> {
-        // SAFETY: C6.
-        self.cold.name.with(|name| unsafe { (*name).clone() })
     }
 }
 

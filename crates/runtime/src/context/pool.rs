@@ -7,7 +7,7 @@ use std::sync::{LazyLock, Mutex};
 
 use crossbeam_queue::ArrayQueue;
 
-use super::{Context, Home, Runnable, Tagged, Traits, Vacant, Woken};
+use super::{Context, Home, Runnable, Tagged, Traits, Vacant, Woken, debugger};
 use crate::primitives::lock;
 
 const BATCH: usize = 64;
@@ -22,8 +22,10 @@ static DEPOT: LazyLock<Depot> = LazyLock::new(|| Depot {
     empty: ArrayQueue::new(DEPOT_BATCHES),
 });
 
+pub(super) type Chunk = [Context; CHUNK];
+
 struct Arena {
-    chunks: Vec<&'static [Context]>,
+    chunks: Vec<&'static Chunk>,
     vacant: Vec<Vacant>,
 }
 
@@ -45,11 +47,12 @@ impl Arena {
     }
 
     fn grow(&mut self) {
-        let chunk: &'static [Context] =
-            (0..CHUNK).map(|_| Context::new()).collect::<Vec<_>>().leak();
+        let contexts = (0..CHUNK).map(|_| Context::new()).collect::<Vec<_>>().leak();
+        let chunk: &'static Chunk = contexts.first_chunk().expect("that many were made");
         let end = chunk.as_ptr_range().end.addr();
         assert!(end >> Tagged::SHIFT == 0, "the allocator uses the top 16 bits of addresses");
         self.chunks.push(chunk);
+        debugger::announce(&self.chunks);
         // If they were used in order of address, the CPU that runs one would prefetch the next away
         // from the CPU that is about to fill it.
         let scattered =
@@ -67,10 +70,14 @@ pub(crate) fn release(vacant: Vacant) {
     lock(&ARENA).vacant.push(vacant);
 }
 
+/// Every context that there is, vacant or not.
+pub(super) fn all() -> impl Iterator<Item = &'static Context> {
+    lock(&ARENA).chunks.clone().into_iter().flatten()
+}
+
 /// Ends the wait of each context that is parked and `is_wanted`. It reads every context, which
-/// spares spawn and exit the upkeep of a list that only shutdown needs.
+/// spares spawn and exit the upkeep of a list that only shutdown and dumps need.
 pub(crate) fn seize_parked(is_wanted: impl Fn(Home, Traits) -> bool) -> Vec<Woken> {
-    let chunks = lock(&ARENA).chunks.clone();
     let seize = |context: &'static Context| {
         let parked = context.state.seize(|state| {
             !state.traits().has(Traits::KERNEL) && is_wanted(state.home(), state.traits())
@@ -79,7 +86,7 @@ pub(crate) fn seize_parked(is_wanted: impl Fn(Home, Traits) -> bool) -> Vec<Woke
         let runnable = unsafe { Runnable::new(context, parked.traits()) };
         Some(Woken { runnable, home: parked.home() })
     };
-    chunks.into_iter().flatten().filter_map(seize).collect()
+    all().filter_map(seize).collect()
 }
 
 /// One worker's vacant contexts, the most recently used on top.

@@ -88,8 +88,13 @@ impl Runnable {
     }
 
     #[inline(always)]
-    fn context(&self) -> &'static Context {
+    pub(super) fn context(&self) -> &'static Context {
         self.0.context()
+    }
+
+    #[inline(always)]
+    pub(super) fn tagged(&self) -> Tagged {
+        self.0
     }
 
     #[inline(always)]
@@ -266,6 +271,7 @@ impl Runnable {
         assert!(self.traits().is_task());
         let context = self.context();
         context.state.take(Tokens::WAKE);
+        context.forget_wait();
         current::begin_turn(self.0);
         // SAFETY: C3; the payload of a task that has not ended is its future.
         let polled = unsafe {

@@ -1,6 +1,8 @@
 //! An unused context, and giving it work.
 
+use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::job::{Entry, Payload};
 use super::state::{ABANDONED, EXTRAS, HANDLE};
@@ -30,7 +32,7 @@ impl Vacant {
         }
         if last.has(EXTRAS) {
             // SAFETY: C2.
-            context.cold.name.with_mut(|name| unsafe { *name = None });
+            unsafe { context.rename(None) };
         }
         context.state.vacate(last).then_some(Vacant(context))
     }
@@ -81,7 +83,7 @@ impl Vacant {
         if name.is_some() || stack_size.is_some() {
             traits = traits | Traits::CUSTOM;
             // SAFETY: C2.
-            self.0.cold.name.with_mut(|slot| unsafe { *slot = name });
+            unsafe { self.0.rename(name) };
             // SAFETY: C2.
             self.0.cold.stack_size.with_mut(|slot| unsafe { *slot = stack_size });
         }
@@ -100,6 +102,7 @@ impl Vacant {
 
     /// Makes the context of a kernel thread that the runtime did not start.
     pub(super) fn kernel_thread(self) -> &'static Context {
+        self.0.cold.origin.store(ptr::null_mut(), Relaxed);
         self.0.state.occupy(0);
         self.0
     }

@@ -12,6 +12,7 @@ use arachne_policy::Class;
 use super::Controller;
 use super::sampler::Sampler;
 use crate::context::Runnable;
+use crate::inspect::{StallSettings, StallWatch};
 use crate::sched::{Activity, CoreControl, Layout, Phase, Role, Scheduler, Worker, steal, wake};
 use crate::sys::clock::{self, MICROSECOND, MILLISECOND, Nanos};
 
@@ -29,6 +30,7 @@ pub(crate) struct Monitor {
     scheduler: Arc<Scheduler>,
     controller: Arc<Controller>,
     samplers: Vec<Sampler>,
+    stalls: StallWatch,
     /// The workers' totals of runnable time for each class, at the last sample.
     by_class: [u64; Class::LIMIT as usize],
     sampled_at: Nanos,
@@ -42,11 +44,13 @@ impl Monitor {
     pub(crate) fn start(
         scheduler: &Arc<Scheduler>,
         controller: &Arc<Controller>,
+        stalls: StallSettings,
     ) -> io::Result<thread::JoinHandle<()>> {
         let mut monitor = Monitor {
             scheduler: Arc::clone(scheduler),
             controller: Arc::clone(controller),
             samplers: Vec::new(),
+            stalls: StallWatch::new(stalls, Arc::clone(scheduler)),
             by_class: [0; Class::LIMIT as usize],
             sampled_at: clock::now(),
             interval: clock::span(controller.interval()),
@@ -77,6 +81,7 @@ impl Monitor {
             for role in layout.roles.iter().filter(|role| role.worker.status.is_stuck(now, STUCK)) {
                 self.rescue(role, now);
             }
+            self.stalls.check(&layout, now);
             if now >= next_sample {
                 self.sample(&layout, now);
             }

@@ -33,8 +33,8 @@ impl Sampler {
             credited,
             busy,
             runnable: counters.runnable.get(),
-            delay: counters.delay.get(),
-            delay_samples: counters.delay_samples.get(),
+            delay: worker.delays.sum.get(),
+            delay_samples: worker.delays.count(),
         };
 
         let utilization = unseen.min(elapsed) as f64 / elapsed.max(1) as f64;
@@ -43,8 +43,10 @@ impl Sampler {
             + ongoing.min(elapsed) as f64 * (1 + worker.waiting()) as f64;
         let depth = weighted / (recorded + ongoing.min(elapsed)).max(1) as f64;
         let mut load = Load::new(utilization, utilization * depth.max(1.0));
-        let delay =
-            (self.delay - before.delay).checked_div(self.delay_samples - before.delay_samples);
+        let delay = self
+            .delay
+            .wrapping_sub(before.delay)
+            .checked_div(self.delay_samples - before.delay_samples);
         load.queue_delay = Duration::from_nanos(delay.unwrap_or(0));
         load
     }

@@ -10,12 +10,12 @@
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
 use std::panic::{self, AssertUnwindSafe};
-use std::ptr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::task::Poll;
 use std::thread;
 
+use crate::context::Awaited;
 use crate::sched::wait::Blocker;
 use crate::sched::waker::Sleeper;
 
@@ -122,12 +122,11 @@ pub(super) fn call<T, R: Send>(
             // SAFETY: D2; it borrows nothing. It runs after the first, and asks for the wake-up.
             submit(unsafe { Request::borrowing(move |_| Some(caller)) });
         }
-        blocker.current().set_first_need(place.cast());
+        Awaited::Delegate.note(place);
         blocker.wait_until_ready(
             #[inline(always)]
             |_| if is_done() { Poll::Ready(()) } else { Poll::Pending },
         );
-        blocker.current().set_first_need(ptr::null());
     }
     std::mem::forget(guard);
     // SAFETY: D2; it is done.

@@ -74,8 +74,6 @@ impl Inbox {
             // SAFETY: H1; the caller removed the whole list.
             let runnable = unsafe { Runnable::from_raw(next) };
             next = runnable.link().load(Relaxed);
-            // A stale link would pass for a hint to prefetch.
-            runnable.link().store(ptr::null_mut(), Relaxed);
             taken.push(runnable);
             if (taken.len() - first).is_multiple_of(8) {
                 pause();

@@ -3,11 +3,11 @@
 
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
-use crate::context::current;
+use crate::context::{Awaited, current};
 use crate::driver::{Direction, Place, Source};
 use crate::sched::budget;
 use crate::sched::wait::{Blocker, nearer_reactor};
@@ -117,6 +117,9 @@ impl<T: AsFd> Watched<T> {
         call: &mut impl Call<T, R>,
     ) -> Poll<io::Result<R>> {
         let (inner, source) = (self.get(), &self.source);
+        let awaited =
+            if direction == Direction::Read { Awaited::Readable } else { Awaited::Writable };
+        awaited.note_number(inner.as_fd().as_raw_fd() as usize);
         loop {
             let edge =
                 ready!(source.poll_ready(inner.as_fd(), direction, place, waker, nearer_reactor))?;

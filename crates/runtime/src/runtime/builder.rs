@@ -14,6 +14,7 @@ use super::shutdown::Machinery;
 use super::{Handle, Runtime};
 use crate::Error;
 use crate::cores::{Controller, Embedded, Liaison, Monitor};
+use crate::inspect::{Stall, StallSettings};
 use crate::sched::{BlockingPool, CoreControl, Scheduler, Tuning, ambient};
 use crate::stack::StackSize;
 use crate::sys::affinity::{self, CpuMask, SharedCpus};
@@ -41,6 +42,8 @@ pub struct RuntimeBuilder {
     arbiter: UseArbiter,
     arbiter_options: Options,
     priority: Option<u8>,
+    stalls: StallSettings,
+    carries_spans: Option<bool>,
 }
 
 impl RuntimeBuilder {
@@ -129,6 +132,38 @@ impl RuntimeBuilder {
         Self { arbiter_options: self.arbiter_options.one_numa_node(required), ..self }
     }
 
+    /// How long a thread or task may keep its worker before that is reported as a [`Stall`]. The
+    /// default is 1 s, and `Duration::MAX` reports none. It is noticed up to about 10 ms later.
+    pub fn stall_after(mut self, limit: Duration) -> Self {
+        self.stalls.after = limit;
+        self
+    }
+
+    /// Passes each [`Stall`] to `report`, on an OS thread of its own, instead of logging it as a
+    /// `tracing` warning.
+    pub fn on_stall(mut self, report: impl Fn(&Stall) + Send + Sync + 'static) -> Self {
+        self.stalls.report = Arc::new(report);
+        self
+    }
+
+    /// Adds the culprit's backtrace to each [`Stall`]. It needs the feature `backtrace`.
+    ///
+    /// The worker is sent `SIGURG`. The program's own handler for that also runs, and a system call
+    /// that the kernel does not restart, such as a sleep, fails with `EINTR`. Before glibc 2.35, a
+    /// culprit that is itself unwinding can deadlock.
+    #[cfg(feature = "backtrace")]
+    pub fn stall_backtraces(mut self, takes_them: bool) -> Self {
+        self.stalls.takes_backtraces = takes_them;
+        self
+    }
+
+    /// Has each thread leave its `tracing` spans while it is blocked or has yielded, so that they
+    /// stay its own. It costs each switch a call to the subscriber. By default it is on if a
+    /// subscriber that keeps track of spans is installed when the runtime is built.
+    pub fn carry_spans(self, carries_them: bool) -> Self {
+        Self { carries_spans: Some(carries_them), ..self }
+    }
+
     /// Starts the runtime. It holds its minimum of cores by the time that this returns, or as many
     /// of them as the arbiter grants.
     ///
@@ -172,6 +207,7 @@ impl RuntimeBuilder {
             idle_spin: self.idle_spin,
             cpus: Arc::clone(&cpus),
             has_hypertwins,
+            carries_spans: self.carries_spans.unwrap_or_else(subscriber_tracks_spans),
         };
         let scheduler = Scheduler::new(
             tuning,
@@ -193,7 +229,7 @@ impl RuntimeBuilder {
             liaison: None,
         });
         machinery.controller.start()?;
-        let monitor = Monitor::start(&machinery.scheduler, &machinery.controller);
+        let monitor = Monitor::start(&machinery.scheduler, &machinery.controller, self.stalls);
         machinery.monitor = Some(monitor.map_err(Error::os("start the monitor"))?);
         if let Some(session) = session {
             let controller = Arc::clone(&machinery.controller);
@@ -210,6 +246,10 @@ impl RuntimeBuilder {
         }
         Ok(runtime)
     }
+}
+
+fn subscriber_tracks_spans() -> bool {
+    tracing::dispatcher::get_default(|subscriber| subscriber.current_span().is_known())
 }
 
 impl fmt::Debug for RuntimeBuilder {

@@ -5,6 +5,7 @@ use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 
 use super::{Metrics, Runtime};
+use crate::inspect::Trace;
 use crate::sched::wait::Blocker;
 use crate::sched::{Scheduler, ambient, spawn};
 use crate::{Builder, Error, Full, JoinHandle, task, thread};
@@ -37,6 +38,7 @@ impl Handle {
     }
 
     /// As [`spawn`](crate::spawn), on this runtime.
+    #[track_caller]
     pub fn spawn<F, T>(&self, f: F) -> JoinHandle<T>
     where
         F: FnOnce() -> T + Send + 'static,
@@ -49,6 +51,7 @@ impl Handle {
     ///
     /// # Errors
     /// Returns the closure if there is no room for it.
+    #[track_caller]
     pub fn try_spawn<F, T>(&self, f: F) -> Result<JoinHandle<T>, Full<F>>
     where
         F: FnOnce() -> T + Send + 'static,
@@ -58,6 +61,7 @@ impl Handle {
     }
 
     /// As [`task::spawn`], on this runtime.
+    #[track_caller]
     pub fn spawn_task<F>(&self, future: F) -> task::JoinHandle<F::Output>
     where
         F: Future + Send + 'static,
@@ -67,6 +71,7 @@ impl Handle {
     }
 
     /// As [`spawn_blocking`](crate::spawn_blocking), on this runtime.
+    #[track_caller]
     pub fn spawn_blocking<F, T>(&self, f: F) -> JoinHandle<T>
     where
         F: FnOnce() -> T + Send + 'static,
@@ -96,6 +101,12 @@ impl Handle {
     pub fn metrics(&self) -> Metrics {
         Metrics::of(&self.scheduler)
     }
+
+    /// Starts to record every turn and every change of cores, or joins the recording that is in
+    /// progress. A worker begins within microseconds, or when its present turn ends.
+    pub fn trace(&self) -> Trace {
+        Trace::start(&self.scheduler)
+    }
 }
 
 impl Builder {
@@ -103,6 +114,7 @@ impl Builder {
     ///
     /// # Errors
     /// As [`spawn`](Self::spawn).
+    #[track_caller]
     pub fn spawn_on<F, T>(self, handle: &Handle, f: F) -> Result<JoinHandle<T>, Error>
     where
         F: FnOnce() -> T + Send + 'static,

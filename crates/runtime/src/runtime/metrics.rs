@@ -2,17 +2,20 @@
 //!
 //! Each worker writes only its own, so counting costs the hot path no shared write.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use arachne_policy::CoreId;
 
+use super::Histogram;
 use crate::sched::{Activity, Role, Scheduler};
 use crate::sys::clock::{self, Nanos};
 
 /// A runtime's state and running totals.
 ///
 /// Workers are read one at a time while they run, so the figures may be a moment apart. A thread
-/// counts as finished just after its joiner is free to go on.
+/// counts as finished just after its joiner is free to go on. With the feature `serde`, it is
+/// `Serialize`, under the names that [`prometheus`](Self::prometheus) uses.
 #[derive(Clone, Debug)]
 pub struct Metrics {
     cores: usize,
@@ -22,6 +25,8 @@ pub struct Metrics {
     spawned: u64,
     finished: u64,
     blocking_threads: usize,
+    stalls: u64,
+    scheduling_delay: Histogram,
     workers: Vec<WorkerMetrics>,
 }
 
@@ -29,6 +34,9 @@ impl Metrics {
     pub(super) fn of(scheduler: &Scheduler) -> Metrics {
         let (layout, now) = (scheduler.layout(), clock::now());
         let (spawned, finished) = scheduler.totals();
+        let workers: Vec<_> =
+            layout.roles.iter().map(|role| WorkerMetrics::of(role, now)).collect();
+        let delays = workers.iter().map(|worker| &worker.scheduling_delay);
         Metrics {
             cores: layout.cores.len(),
             has_arbiter: layout.has_arbiter,
@@ -37,7 +45,9 @@ impl Metrics {
             spawned,
             finished,
             blocking_threads: scheduler.blocking.threads(),
-            workers: layout.roles.iter().map(|role| WorkerMetrics::of(role, now)).collect(),
+            stalls: scheduler.stalls.load(Relaxed),
+            scheduling_delay: delays.fold(Histogram::default(), Histogram::merge),
+            workers,
         }
     }
 
@@ -76,6 +86,18 @@ impl Metrics {
         self.blocking_threads
     }
 
+    /// How many [stalls](crate::inspect::Stall) have been reported.
+    pub fn stalls(&self) -> u64 {
+        self.stalls
+    }
+
+    /// How long work waits for its turn on a worker that is busy. There is a sample for each 33 µs
+    /// of busy time: the wait of work that had become runnable at that moment. Work that finds its
+    /// worker idle does not queue, and is not sampled.
+    pub fn scheduling_delay(&self) -> &Histogram {
+        &self.scheduling_delay
+    }
+
     /// Each worker, with a core or not. A worker keeps its place in the list.
     pub fn workers(&self) -> &[WorkerMetrics] {
         &self.workers
@@ -98,10 +120,8 @@ pub struct WorkerMetrics {
     pub idle_time: Duration,
     /// Busy time multiplied by the number runnable. Its rate of growth is the load factor.
     pub runnable_time: Duration,
-    /// The sum of the samples of how long runnable work waited while the worker was busy.
-    pub queue_delay: Duration,
-    /// The number of those samples.
-    pub queue_delay_samples: u64,
+    /// Its part of [`Metrics::scheduling_delay`].
+    pub scheduling_delay: Histogram,
     /// Threads and tasks that it spawned, onto any worker.
     pub spawned: u64,
     /// Threads and tasks that ended on it.
@@ -130,8 +150,7 @@ impl WorkerMetrics {
             busy_time: Duration::from_nanos(busy + ongoing(Activity::Busy)),
             idle_time: Duration::from_nanos(idle + ongoing(Activity::Idle)),
             runnable_time: Duration::from_nanos(runnable.wrapping_add(ongoing(Activity::Busy))),
-            queue_delay: Duration::from_nanos(counters.delay.get()),
-            queue_delay_samples: counters.delay_samples.get(),
+            scheduling_delay: Histogram::of_delays(&role.worker),
             spawned: counters.spawned.get(),
             finished: counters.finished.get(),
             turns: counters.turns.get(),

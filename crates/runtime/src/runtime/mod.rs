@@ -2,7 +2,9 @@
 
 mod arbitration;
 mod builder;
+mod export;
 mod handle;
+mod histogram;
 mod limits;
 mod metrics;
 mod shutdown;
@@ -13,6 +15,7 @@ use std::time::Duration;
 pub use arbitration::UseArbiter;
 pub use builder::RuntimeBuilder;
 pub use handle::Handle;
+pub use histogram::Histogram;
 pub use metrics::{Metrics, WorkerMetrics};
 use shutdown::{Machinery, Patience};
 
@@ -91,6 +94,7 @@ impl Runtime {
     }
 
     /// See [`Handle::spawn`].
+    #[track_caller]
     pub fn spawn<F, T>(&self, f: F) -> JoinHandle<T>
     where
         F: FnOnce() -> T + Send + 'static,
@@ -100,6 +104,7 @@ impl Runtime {
     }
 
     /// See [`Handle::spawn_task`].
+    #[track_caller]
     pub fn spawn_task<F>(&self, future: F) -> task::JoinHandle<F::Output>
     where
         F: Future + Send + 'static,
@@ -109,6 +114,7 @@ impl Runtime {
     }
 
     /// See [`Handle::spawn_blocking`].
+    #[track_caller]
     pub fn spawn_blocking<F, T>(&self, f: F) -> JoinHandle<T>
     where
         F: FnOnce() -> T + Send + 'static,

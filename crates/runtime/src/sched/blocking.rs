@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{mem, thread};
 
 use super::wake::conclude;
-use crate::context::{Runnable, Unstarted};
+use crate::context::{Kind, Origin, Runnable, Unstarted};
 use crate::primitives::lock;
 use crate::sys::affinity::SharedCpus;
 
@@ -41,7 +41,8 @@ impl BlockingPool {
     }
 
     /// Queues an unstarted thread. After shutdown it is cancelled instead.
-    pub(crate) fn submit(self: &Arc<Self>, runnable: Runnable) {
+    pub(crate) fn submit(self: &Arc<Self>, runnable: Runnable, origin: Origin) {
+        origin.of_kind(&runnable, Kind::BlockingJob).attach();
         let mut state = lock(&self.state);
         if state.closed {
             drop(state);

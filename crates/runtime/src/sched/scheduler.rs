@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize};
-use std::sync::{Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard, Weak};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, Weak};
 use std::thread::Thread;
 use std::time::Duration;
 
@@ -10,10 +10,11 @@ use arachne_policy::{Class, Tenant};
 use crossbeam_utils::CachePadded;
 
 use super::mailbox::Mailbox;
-use super::{BlockingPool, Layout, Worker};
+use super::{BlockingPool, Layout, Recorder, Worker};
 use crate::Error;
-use crate::context::Home;
+use crate::context::{Desk, Home};
 use crate::handoff::{Nudge, SleepState};
+use crate::primitives::lock;
 use crate::stack::{StackPool, StackSize};
 use crate::sys::affinity::SharedCpus;
 use crate::sys::clock::{MICROSECOND, Nanos};
@@ -52,6 +53,7 @@ pub(crate) struct Tuning {
     pub(crate) idle_spin: Option<Duration>,
     pub(crate) cpus: Arc<SharedCpus>,
     pub(crate) has_hypertwins: bool,
+    pub(crate) carries_spans: bool,
 }
 
 pub(crate) struct Scheduler {
@@ -60,6 +62,9 @@ pub(crate) struct Scheduler {
     next_call_for_help: CachePadded<AtomicU64>,
     /// What threads other than this runtime's workers have spawned.
     pub(crate) spawned_outside: CachePadded<AtomicU64>,
+    pub(crate) stalls: AtomicU64,
+    /// Each trace in progress holds it.
+    recorder: Mutex<Weak<Recorder>>,
     pub(crate) monitor_sleep: CachePadded<SleepState>,
     pub(crate) monitor: OnceLock<Thread>,
     pub(crate) control: OnceLock<Weak<dyn CoreControl>>,
@@ -83,6 +88,8 @@ impl Scheduler {
             layout: CachePadded::default(),
             next_call_for_help: CachePadded::default(),
             spawned_outside: CachePadded::default(),
+            stalls: AtomicU64::new(0),
+            recorder: Mutex::default(),
             monitor_sleep: SleepState::new().into(),
             monitor: OnceLock::new(),
             control: OnceLock::new(),
@@ -107,8 +114,30 @@ impl Scheduler {
     }
 
     pub(crate) fn publish(&self, layout: Layout) {
+        layout.roles.iter().for_each(|role| Desk::at(role.worker.home()).set_core(role.core));
+        let recording = lock(&self.recorder);
+        recording.upgrade().inspect(|recorder| recorder.record_cores(&layout));
         *self.layout.write().unwrap_or_else(PoisonError::into_inner) = Arc::new(layout);
+        self.have_workers_look();
+    }
+
+    /// Has each worker read the layout and all that goes with it again, by its next upkeep.
+    pub(crate) fn have_workers_look(&self) {
         self.hot.layout_version.fetch_add(1, Release);
+    }
+
+    /// Joins the recording that is in progress, if there is one.
+    pub(crate) fn start_recording(&self) -> Arc<Recorder> {
+        let mut recording = lock(&self.recorder);
+        let recorder = recording.upgrade().unwrap_or_default();
+        *recording = Arc::downgrade(&recorder);
+        recorder.record_cores(&self.layout());
+        self.have_workers_look();
+        recorder
+    }
+
+    pub(super) fn recorder(&self) -> Option<Arc<Recorder>> {
+        lock(&self.recorder).upgrade()
     }
 
     #[inline(always)]
@@ -118,7 +147,7 @@ impl Scheduler {
 
     pub(crate) fn enter(&self, phase: Phase) {
         self.hot.phase.store(phase as u8, Release);
-        self.hot.layout_version.fetch_add(1, Release);
+        self.have_workers_look();
     }
 
     #[inline(always)]
@@ -130,7 +159,7 @@ impl Scheduler {
     pub(super) fn set_short_of_stacks(&self, is_short: bool) {
         let change = if is_short { 1 } else { usize::MAX };
         self.hot.workers_short_of_stacks.fetch_add(change, Relaxed);
-        self.hot.layout_version.fetch_add(1, Release);
+        self.have_workers_look();
     }
 
     pub(crate) fn control(&self) -> Option<Arc<dyn CoreControl>> {

@@ -11,7 +11,7 @@ use super::placement::{FULL, Reading, two_choices};
 use super::scheduler::BACKLOG;
 use super::{Layout, Phase, Scheduler, ambient, this_worker, wake};
 use crate::Error;
-use crate::context::{self, Home, Joiner, Runnable, Traits, Vacant};
+use crate::context::{self, Home, Joiner, Label, Origin, Runnable, Traits, Vacant};
 use crate::sys::clock;
 
 /// Where a spawn wants to run, and which conditions should fail it.
@@ -81,6 +81,7 @@ pub(crate) const fn is_bulky<W>() -> bool {
 pub(crate) fn spawn<W, T>(
     runtime: Option<&Arc<Scheduler>>,
     wish: Wish,
+    origin: Origin,
     work: W,
     fill: impl FnOnce(W, Berth) -> (Runnable, Joiner<T>),
 ) -> Result<Joiner<T>, (Refusal, W)> {
@@ -94,12 +95,13 @@ pub(crate) fn spawn<W, T>(
         }
         let berth = Berth { vacant: local.contexts.take(), traits: wish.traits(), lease: None };
         let (runnable, joiner) = fill(work, berth);
+        let label = origin.of(&runnable);
         local.worker.counters.spawned.add(1);
         local.send(home, runnable);
-        local.prepare_for_next_spawn(home);
+        local.after_spawn(home, label);
         return Ok(joiner);
     }
-    spawn_by_inbox(runtime, wish.class, wish.core, wish.fail_on, work, fill)
+    spawn_by_inbox(runtime, wish.class, wish.core, wish.fail_on, origin, work, fill)
 }
 
 /// Spawns normal work that cannot be refused.
@@ -110,10 +112,11 @@ pub(crate) fn spawn<W, T>(
 #[track_caller]
 pub(crate) fn spawn_plain<W, T>(
     runtime: Option<&Arc<Scheduler>>,
+    origin: Origin,
     work: W,
     fill: impl FnOnce(W, Berth) -> (Runnable, Joiner<T>),
 ) -> Joiner<T> {
-    let Ok(joiner) = spawn(runtime, Wish::default(), work, fill) else { no_runtime() };
+    let Ok(joiner) = spawn(runtime, Wish::default(), origin, work, fill) else { no_runtime() };
     joiner
 }
 
@@ -131,6 +134,7 @@ fn spawn_by_inbox<W, T>(
     class: Class,
     core: Option<usize>,
     fail_on: FailOn,
+    origin: Origin,
     work: W,
     fill: impl FnOnce(W, Berth) -> (Runnable, Joiner<T>),
 ) -> Result<Joiner<T>, (Refusal, W)> {
@@ -139,6 +143,7 @@ fn spawn_by_inbox<W, T>(
         Err(refusal) => return Err((refusal, work)),
     };
     let (runnable, joiner) = fill(work, berth);
+    origin.of(&runnable).attach();
     match home {
         Some(home) => wake::post(Mailbox::at(home), runnable),
         None => wake::conclude(runnable.cancel()),
@@ -206,8 +211,10 @@ impl Local {
         }
     }
 
+    /// What can wait until the work is on its way.
     #[inline(never)]
-    fn prepare_for_next_spawn(&mut self, last_sent_to: Home) {
+    fn after_spawn(&mut self, last_sent_to: Home, label: Label) {
+        label.attach();
         self.outbox.renew_stale_reading(last_sent_to);
         self.contexts.prefetch_ahead();
     }

@@ -77,7 +77,7 @@ fn signal_directly(id: ContextId) {
 #[inline(always)]
 pub(super) fn wake_at_home(id: ContextId, token: Tokens) -> Option<Woken> {
     if token == Tokens::NOTIFY {
-        id.prefetch_first_need();
+        id.prefetch_awaited();
     }
     id.wake(token)
 }

@@ -33,6 +33,7 @@ pub(crate) struct Worker {
     lanes: CachePadded<Mutex<Lanes>>,
     pub(crate) status: CachePadded<Status>,
     pub(crate) counters: CachePadded<Counters>,
+    pub(crate) delays: CachePadded<Delays>,
     /// The `runnable` counter, divided by the class that ran last in each period.
     pub(crate) runnable_by_class: [Counter; Class::LIMIT as usize],
 }
@@ -86,9 +87,13 @@ impl Status {
         [Activity::Idle, Activity::Busy, Activity::Background][self.activity.load(Acquire) as usize]
     }
 
-    /// The time since the worker last published.
+    /// When the worker last published.
+    pub(crate) fn since(&self) -> Nanos {
+        self.since.load(Relaxed)
+    }
+
     pub(crate) fn age(&self, now: Nanos) -> Nanos {
-        now.saturating_sub(self.since.load(Relaxed))
+        now.saturating_sub(self.since())
     }
 
     /// Whether it has been running jobs for `limit` without looking up.
@@ -138,8 +143,27 @@ pub(crate) struct Counters {
     pub(crate) idle: Counter,
     /// Busy time, multiplied by the number that were runnable.
     pub(crate) runnable: Counter,
-    pub(crate) delay: Counter,
-    pub(crate) delay_samples: Counter,
+}
+
+/// Samples of how long runnable work waited. Bucket `n` reaches 2^n microseconds.
+#[derive(Default)]
+pub(crate) struct Delays {
+    pub(crate) counts: [Counter; Delays::BUCKETS],
+    pub(crate) sum: Counter,
+}
+
+impl Delays {
+    pub(crate) const BUCKETS: usize = 24;
+
+    pub(super) fn record(&self, delay: Nanos, samples: u64) {
+        let bucket = delay.div_ceil(MICROSECOND).next_power_of_two().ilog2() as usize;
+        self.counts[bucket.min(Self::BUCKETS - 1)].add(samples);
+        self.sum.add(delay.wrapping_mul(samples));
+    }
+
+    pub(crate) fn count(&self) -> u64 {
+        self.counts.iter().map(Counter::get).sum()
+    }
 }
 
 impl Worker {
@@ -161,6 +185,7 @@ impl Worker {
             lanes: CachePadded::default(),
             status: CachePadded::default(),
             counters: CachePadded::default(),
+            delays: CachePadded::default(),
             runnable_by_class: std::array::from_fn(|_| Counter::default()),
         }
     }

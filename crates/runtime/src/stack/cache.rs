@@ -19,6 +19,7 @@ const BETWEEN_BATCHES: Nanos = 100 * MICROSECOND;
 /// Hands out the most recently freed fiber, whose stack is likeliest to be in the CPU's cache.
 pub(crate) struct FiberCache {
     pool: Arc<StackPool>,
+    is_guarded: bool,
     /// The last fiber freed. Threads that never pause use only this one.
     warmest: Option<Fiber>,
     sizes: [Shelf; StackSize::COUNT],
@@ -34,9 +35,10 @@ struct Shelf {
 }
 
 impl FiberCache {
-    pub(crate) fn new(pool: Arc<StackPool>) -> FiberCache {
+    pub(crate) fn new(pool: Arc<StackPool>, is_guarded: bool) -> FiberCache {
         FiberCache {
             pool,
+            is_guarded,
             warmest: None,
             sizes: array::from_fn(|_| Shelf::default()),
             next_trim: NEVER,
@@ -57,7 +59,7 @@ impl FiberCache {
 
     #[cold]
     fn create(&self, size: StackSize) -> io::Result<Fiber> {
-        self.pool.take(size).map(Fiber::new)
+        self.pool.take(size).map(|stack| Fiber::new(stack, self.is_guarded))
     }
 
     #[inline(always)]
@@ -76,7 +78,7 @@ impl FiberCache {
     }
 
     pub(crate) fn clear(&mut self) {
-        *self = FiberCache::new(Arc::clone(&self.pool));
+        *self = FiberCache::new(Arc::clone(&self.pool), self.is_guarded);
     }
 
     /// When [`trim`](Self::trim) next has something to do.

@@ -38,32 +38,44 @@ pub(crate) struct Call {
 }
 
 /// What a fiber's own code, and the overflow report, can see of it.
+#[repr(C)]
 pub(super) struct Header {
-    yielder: Cell<*const Yielder<Input, Output>>,
     pub(super) guard: Range<usize>,
+    /// The first argument of the last job that paused. Only a debugger reads it.
+    owner: *const (),
+    yielder: Cell<*const Yielder<Input, Output>>,
     pub(super) size: StackSize,
     pub(super) name: Option<Arc<String>>,
 }
 
+/// A debugger takes the lowest address above the guard that it finds here for the stack pointer.
+#[repr(C)]
 struct Parts {
     header: Header,
     coroutine: Coroutine<Input, Output, (), Stack>,
+    /// The thread word while it runs: the header, perhaps with [`GUARDED`].
+    word: *const Header,
     /// The only kernel thread that may resume the job, or [`UNBOUND`]. A worker that leaves a bound
     /// job behind never exits, so no other thread comes to have its key.
     bound_to: usize,
     memo: usize,
 }
 
-/// Set in the thread word while the fiber must not suspend. It makes the word negative, so that one
-/// comparison tests for this and for null.
-const HELD: usize = 1 << (usize::BITS - 1);
+const _: () = assert!(size_of::<Parts>() >= 14 * 8, "the gdb script reads this many words");
+
+/// Set in the thread word while the fiber may suspend only by [`suspend_guarded`]. It makes the word
+/// negative, so that one comparison tests for this and for null.
+const GUARDED: usize = 1 << (usize::BITS - 1);
+/// Set while it must not suspend at all.
+const HELD: usize = GUARDED | GUARDED >> 1;
 
 #[inline(always)]
 pub(super) fn running() -> *const Header {
     ThreadWord::Fiber.get::<Header>().map_addr(|word| word & !HELD)
 }
 
-/// Gives the worker back until the job is resumed. Returns false, at once, outside a fiber.
+/// Gives the worker back until the job is resumed. Returns false, at once, outside a fiber and in
+/// one that is guarded.
 #[inline(always)]
 pub(crate) fn suspend(reason: u8) -> bool {
     let header = ThreadWord::Fiber.get::<Header>();
@@ -73,6 +85,21 @@ pub(crate) fn suspend(reason: u8) -> bool {
     // SAFETY: S4; the fiber is running, so it is alive and `serve` has recorded its yielder.
     unsafe { (*(*header).yielder.get()).suspend(reason.into()) };
     true
+}
+
+/// Whether the caller is on a fiber that has something to do around each switch.
+#[inline(always)]
+pub(crate) fn is_guarded() -> bool {
+    ThreadWord::Fiber.get::<Header>().addr() & HELD == GUARDED
+}
+
+/// As [`suspend`], for a caller that has done that.
+#[inline(always)]
+pub(crate) fn suspend_guarded(reason: u8) {
+    assert!(is_guarded());
+    // The switch back restores the word.
+    ThreadWord::Fiber.set(running());
+    suspend(reason);
 }
 
 /// Runs `body` as if outside any fiber.
@@ -105,12 +132,15 @@ pub(crate) enum Step {
 }
 
 impl Fiber {
-    pub(super) fn new(stack: Stack) -> Fiber {
-        let yielder = Cell::new(ptr::null());
-        let header = Header { yielder, guard: stack.guard(), size: stack.size(), name: None };
+    pub(super) fn new(stack: Stack, is_guarded: bool) -> Fiber {
+        let (guard, size, yielder) = (stack.guard(), stack.size(), Cell::new(ptr::null()));
+        let header = Header { guard, owner: ptr::null(), yielder, size, name: None };
         let coroutine = Coroutine::with_stack(stack, serve);
-        let parts = Box::new(Parts { header, coroutine, bound_to: UNBOUND, memo: 0 });
-        Fiber(Suspended(NonNull::from(Box::leak(parts))))
+        let parts = Parts { header, coroutine, word: ptr::null(), bound_to: UNBOUND, memo: 0 };
+        let mut fiber = Suspended(NonNull::from(Box::leak(Box::new(parts))));
+        let header = fiber.0.as_ptr().cast::<Header>();
+        fiber.parts_mut().word = header.map_addr(|at| if is_guarded { at | GUARDED } else { at });
+        Fiber(fiber)
     }
 
     #[inline]
@@ -142,6 +172,7 @@ impl Fiber {
         if let Step::Paused(fiber, _) = &mut step {
             let parts = fiber.parts_mut();
             (parts.bound_to, parts.memo) = (kernel_thread_key(), memo);
+            parts.header.owner = job.arguments[0];
         }
         step
     }
@@ -185,7 +216,7 @@ impl Suspended {
         // SAFETY: this value owns the parts. The job sees only the header, which is disjoint from
         // what is written here, and only until the switch back (S4).
         let output = unsafe {
-            ThreadWord::Fiber.set(&raw const (*parts).header);
+            ThreadWord::Fiber.set((*parts).word);
             let output = (*parts).coroutine.resume(input);
             ThreadWord::Fiber.set(ptr::null::<Header>());
             output

@@ -17,6 +17,8 @@ mod overflow;
 mod slab;
 
 pub(crate) use cache::FiberCache;
-pub(crate) use fiber::{Call, Fiber, Step, Suspended, suspend, without_suspending};
+pub(crate) use fiber::{
+    Call, Fiber, Step, Suspended, is_guarded, suspend, suspend_guarded, without_suspending,
+};
 pub(crate) use overflow::OverflowWatch;
 pub(crate) use slab::{StackPool, StackSize};

@@ -17,6 +17,9 @@ use crate::sys::memory::{self, Mapping};
 /// also a whole number of pages at every page size.
 const GUARD_BYTES: usize = 64 << 10;
 const SLAB_BYTES: usize = 32 << 20;
+/// `gcore` leaves out a mapping that has a guard inside it. So in this many slabs, or about 4,000
+/// stacks of the default size, each guard is a mapping of its own.
+const SPLIT_SLABS: usize = 40;
 
 /// The usable size of a stack: a power of two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,7 +93,9 @@ impl Slabs {
         }
         let low = self.uncarved.start;
         // SAFETY: S1; no stack has been made from these addresses.
-        unsafe { memory::install_guard(low..low + GUARD_BYTES) }?;
+        unsafe {
+            memory::install_guard(low..low + GUARD_BYTES, self.mappings.len() <= SPLIT_SLABS)
+        }?;
         self.uncarved.start += bytes;
         Ok(low)
     }

@@ -5,6 +5,7 @@ use std::future::poll_fn;
 use std::task::{Poll, Waker};
 
 use super::wait_queue::{Ticket, WaitQueue};
+use crate::context::Awaited;
 use crate::sched::budget;
 use crate::sched::wait::Blocker;
 
@@ -55,6 +56,7 @@ struct Arrival<'a>(&'a Barrier, Option<Ticket>);
 impl Arrival<'_> {
     fn poll(&mut self, waker: &Waker) -> Poll<BarrierWaitResult> {
         let Arrival(barrier, ticket) = self;
+        Awaited::Barrier.note(*barrier);
         let mut waiters = barrier.waiters.lock();
         if ticket.is_some() {
             return waiters

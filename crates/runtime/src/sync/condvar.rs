@@ -1,13 +1,14 @@
 //! Waiting for a change to what a mutex protects.
 
+use std::fmt;
 use std::future::poll_fn;
 use std::task::{Poll, Waker};
 use std::time::Duration;
-use std::{fmt, ptr};
 
 use super::MutexGuard;
 use super::seat::{QUEUED, Seat, State};
 use super::wait_queue::{LazyQueue, Ticket, Waiters};
+use crate::context::Awaited;
 use crate::sched::wait::Blocker;
 use crate::sched::waker::Sleeper;
 use crate::sys::clock;
@@ -48,7 +49,7 @@ impl Condvar {
         let seated = Some(blocker.sleeper()).filter(|&thread| self.sit(thread));
         let mut wait = if seated.is_some() { None } else { Some(self.enqueue(&blocker.waker())) };
         let mutex = MutexGuard::unlock(guard);
-        blocker.current().set_first_need(ptr::from_ref(mutex).cast());
+        Awaited::Condvar.note(mutex);
         blocker.wait_until_ready(
             #[inline(always)]
             |waker| match &mut wait {
@@ -57,7 +58,6 @@ impl Condvar {
                 None => Poll::Ready(()),
             },
         );
-        blocker.current().set_first_need(ptr::null());
         mutex.lock_as(blocker)
     }
 
@@ -66,7 +66,11 @@ impl Condvar {
     pub async fn wait_async<'a, T: ?Sized>(&self, guard: MutexGuard<'a, T>) -> MutexGuard<'a, T> {
         let mut wait = self.enqueue(Waker::noop());
         let mutex = MutexGuard::unlock(guard);
-        poll_fn(|cx| wait.poll(cx.waker())).await;
+        poll_fn(|cx| {
+            Awaited::Condvar.note(mutex);
+            wait.poll(cx.waker())
+        })
+        .await;
         let guard = mutex.lock_async().await;
         wait.must_pass_on = false;
         guard
@@ -82,6 +86,7 @@ impl Condvar {
         let blocker = Blocker::enter("wait_timeout", "`time::timeout(.., wait_async(..))`");
         let mut wait = self.enqueue(Waker::noop());
         let mutex = MutexGuard::unlock(guard);
+        Awaited::Condvar.note(mutex);
         let notified =
             blocker.until_ready_by(clock::deadline_after(timeout), |waker| wait.poll(waker));
         wait.must_pass_on = false;

@@ -16,6 +16,7 @@ use crate::sys::clock;
 
 /// Gives one thread or task at a time the use of a value. Its guard may be held across a block or
 /// an `.await`.
+#[repr(C)] // A dump gives the address of `raw` as the mutex's.
 pub struct Mutex<T: ?Sized> {
     raw: RawMutex,
     value: UnsafeCell<T>,

@@ -6,6 +6,7 @@
 use std::task::{Poll, Waker};
 
 use super::wait_queue::{LazyQueue, Ticket, Waiters};
+use crate::context::Awaited;
 use crate::primitives::MODELLED;
 use crate::primitives::atomic::AtomicU8;
 use crate::primitives::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -86,6 +87,7 @@ pub(super) struct Acquisition<'a> {
 impl Acquisition<'_> {
     pub(super) fn poll(&mut self, waker: &Waker) -> Poll<()> {
         let mutex = self.mutex;
+        Awaited::Mutex.note(mutex);
         if self.ticket.is_some() {
             match mutex.waiters.lock().poll(&mut self.ticket, waker) {
                 None => return Poll::Pending,

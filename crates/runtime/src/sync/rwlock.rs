@@ -15,6 +15,7 @@ const ALL: usize = Semaphore::MAX_PERMITS;
 
 /// Lets many read a value, or one write it. It is granted in order of asking, so a waiting writer
 /// holds up later readers, and a thread that reads twice over can deadlock.
+#[repr(C)] // A dump gives the address of `permits` as the lock's.
 pub struct RwLock<T: ?Sized> {
     permits: Semaphore,
     value: UnsafeCell<T>,

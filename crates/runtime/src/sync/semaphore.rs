@@ -6,6 +6,7 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use super::wait_queue::{LazyQueue, Ticket, Waiters};
+use crate::context::Awaited;
 use crate::primitives::atomic::AtomicUsize;
 use crate::primitives::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use crate::sched::budget;
@@ -160,6 +161,7 @@ impl<'a> Request<'a> {
         {
             return Poll::Ready(permit);
         }
+        Awaited::Permits.note(semaphore);
         let mut waiters = semaphore.waiters.lock();
         if self.ticket.is_none() {
             self.ticket = Some(waiters.push_back(Waker::noop(), permits));

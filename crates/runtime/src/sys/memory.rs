@@ -3,7 +3,6 @@
 use std::io;
 use std::ops::Range;
 use std::ptr;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// Makes a guard without splitting the mapping, from Linux 6.13.
 const MADV_GUARD_INSTALL: libc::c_int = 102;
@@ -43,27 +42,18 @@ impl Drop for Mapping {
     }
 }
 
-/// Makes every access to `pages` fault.
+/// Makes every access to `pages` fault. With `splits`, or before Linux 6.13, that costs two of the
+/// process's mappings.
 ///
 /// # Safety
 /// The pages belong to a [`Mapping`] and hold nothing.
-pub(crate) unsafe fn install_guard(pages: Range<usize>) -> io::Result<()> {
-    static KERNEL_HAS_GUARDS: AtomicBool = AtomicBool::new(true);
+pub(crate) unsafe fn install_guard(pages: Range<usize>, splits: bool) -> io::Result<()> {
     let start = ptr::with_exposed_provenance_mut(pages.start);
-    if KERNEL_HAS_GUARDS.load(Relaxed) {
-        // SAFETY: K1, and the caller gives up the pages.
-        if unsafe { libc::madvise(start, pages.len(), MADV_GUARD_INSTALL) } == 0 {
-            return Ok(());
-        }
-        if io::Error::last_os_error().raw_os_error() == Some(libc::EINVAL) {
-            KERNEL_HAS_GUARDS.store(false, Relaxed);
-        }
-    }
     // SAFETY: K1, and the caller gives up the pages.
-    match unsafe { libc::mprotect(start, pages.len(), libc::PROT_NONE) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    let split = || unsafe { libc::mprotect(start, pages.len(), libc::PROT_NONE) } == 0;
+    // SAFETY: as above.
+    let mark = || unsafe { libc::madvise(start, pages.len(), MADV_GUARD_INSTALL) } == 0;
+    if (splits && split()) || mark() || split() { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
 /// Returns the memory behind `pages` to the kernel. They read as zero afterwards.

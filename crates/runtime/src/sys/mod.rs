@@ -8,6 +8,9 @@
 //! no byte uninitialised.
 //!
 //! **K3.** A signal handler does only what is async-signal-safe, and cannot panic.
+//!
+//! **K4.** The system's unwinder may be called from any thread. Since glibc 2.35 and libgcc 12 it takes
+//! no lock, and a handler may call it. Before those, a handler that interrupts it can deadlock.
 
 #![allow(unsafe_code)]
 
@@ -15,6 +18,8 @@ pub(crate) mod affinity;
 pub(crate) mod arch;
 pub(crate) mod clock;
 pub(crate) mod futex;
+#[cfg(feature = "backtrace")]
+pub(crate) mod interrupt;
 pub(crate) mod memory;
 pub(crate) mod poller;
 pub(crate) mod quota;

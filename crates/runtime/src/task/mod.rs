@@ -23,6 +23,7 @@ use std::task::Poll;
 
 pub use join::{AbortHandle, JoinError, JoinHandle};
 
+use crate::context::Origin;
 use crate::sched::Scheduler;
 use crate::sched::spawn::{is_bulky, spawn_plain};
 use crate::thread::Claim;
@@ -49,11 +50,13 @@ where
     F::Output: Send + 'static,
 {
     JoinHandle(Claim::new(if const { is_bulky::<F>() } {
-        spawn_plain(runtime, Box::pin(future), |future, berth| {
+        spawn_plain(runtime, Origin::caller(), Box::pin(future), |future, berth| {
             berth.vacant.task(berth.traits, future)
         })
     } else {
-        spawn_plain(runtime, future, |future, berth| berth.vacant.task(berth.traits, future))
+        spawn_plain(runtime, Origin::caller(), future, |future, berth| {
+            berth.vacant.task(berth.traits, future)
+        })
     }))
 }
 

@@ -6,7 +6,7 @@ use arachne_policy::{Class, InvalidSetting};
 
 use super::{Claim, JoinHandle};
 use crate::Error;
-use crate::context::{ContextId, Joiner, MayMove, Runnable, ThreadOptions};
+use crate::context::{Joiner, MayMove, Origin, Runnable, ThreadOptions};
 use crate::sched::Scheduler;
 use crate::sched::spawn::{self, Berth, FailOn, Lease, Refusal, Wish};
 use crate::stack::StackSize;
@@ -39,7 +39,7 @@ impl Builder {
         Builder::default()
     }
 
-    /// Names the thread, for [`Thread::name`](crate::Thread::name) and overflow reports.
+    /// Names the thread, for [`Thread::name`](crate::Thread::name) and for dumps and reports.
     pub fn name(self, name: impl Into<String>) -> Builder {
         Builder { name: Some(Arc::new(name.into())), ..self }
     }
@@ -87,6 +87,7 @@ impl Builder {
     /// If an option is invalid, there is no runtime or it has shut down, no stack can be mapped,
     /// or the class needs a core that cannot be had.
     #[inline(always)]
+    #[track_caller]
     pub fn spawn<F, T>(self, f: F) -> Result<JoinHandle<T>, Error>
     where
         F: FnOnce() -> T + Send + 'static,
@@ -96,6 +97,7 @@ impl Builder {
     }
 
     #[inline(always)]
+    #[track_caller]
     pub(crate) fn spawn_with<F, T>(
         self,
         runtime: Option<&Arc<Scheduler>>,
@@ -105,41 +107,19 @@ impl Builder {
         F: FnOnce() -> T + Send + 'static,
         T: Send + 'static,
     {
-        if const { spawn::is_bulky::<F>() } {
-            self.launch_owned(runtime, Box::new(f), |_| ())
+        let joiner = if const { spawn::is_bulky::<F>() } {
+            self.launch(runtime, Origin::caller(), Box::new(f), fill_owned)
         } else {
-            self.launch_owned(runtime, f, |_| ())
-        }
-    }
-
-    /// `announce` is given the thread's id before the thread can start. It must not be user code.
-    #[inline(always)]
-    pub(crate) fn launch_owned<F, T>(
-        self,
-        runtime: Option<&Arc<Scheduler>>,
-        f: F,
-        announce: impl FnOnce(ContextId),
-    ) -> Result<JoinHandle<T>, Error>
-    where
-        F: FnOnce() -> T + Send + 'static,
-        T: Send + 'static,
-    {
-        let joiner = self.launch(
-            runtime,
-            f,
-            #[inline(always)]
-            move |f, berth, options| {
-                announce(berth.vacant.next_id());
-                fill_owned(f, berth, options)
-            },
-        );
+            self.launch(runtime, Origin::caller(), f, fill_owned)
+        };
         Ok(JoinHandle(Claim::new(joiner?)))
     }
 
     #[inline(always)]
-    pub(super) fn launch<F, T>(
+    pub(crate) fn launch<F, T>(
         self,
         runtime: Option<&Arc<Scheduler>>,
+        origin: Origin,
         f: F,
         fill: impl FnOnce(F, Berth, ThreadOptions) -> (Runnable, Joiner<T>),
     ) -> Result<Joiner<T>, Error> {
@@ -149,6 +129,7 @@ impl Builder {
         let spawned = spawn::spawn(
             runtime,
             wish,
+            origin,
             f,
             #[inline(always)]
             |f, berth| fill(f, berth, options),
@@ -162,7 +143,7 @@ impl Builder {
 }
 
 #[inline(always)]
-pub(crate) fn fill_owned<T: Send + 'static>(
+fn fill_owned<T: Send + 'static>(
     f: impl FnOnce() -> T + Send + 'static,
     Berth { vacant, traits, lease }: Berth,
     options: ThreadOptions,
@@ -174,7 +155,7 @@ pub(crate) fn fill_owned<T: Send + 'static>(
 }
 
 /// Gives the core back as `f` ends, which is before its joiner can ask for another.
-pub(super) fn holding<T>(lease: Lease, f: impl FnOnce() -> T) -> impl FnOnce() -> T {
+pub(crate) fn holding<T>(lease: Lease, f: impl FnOnce() -> T) -> impl FnOnce() -> T {
     move || {
         let _lease = lease;
         f()

@@ -22,6 +22,12 @@ pub struct ThreadId {
     generation: u32,
 }
 
+impl ThreadId {
+    pub(crate) fn of(id: ContextId) -> ThreadId {
+        ThreadId { context: ptr::from_ref(id.context).addr(), generation: id.generation }
+    }
+}
+
 impl Thread {
     /// Ends the thread's current [`block`](crate::block), or else its next.
     ///
@@ -35,7 +41,7 @@ impl Thread {
 
     /// The thread's identity.
     pub fn id(&self) -> ThreadId {
-        ThreadId { context: ptr::from_ref(self.id.context).addr(), generation: self.id.generation }
+        ThreadId::of(self.id)
     }
 
     /// The name given to [`Builder::name`](crate::Builder::name).

@@ -10,7 +10,7 @@ mod spawn;
 mod waits;
 
 pub use builder::Builder;
-pub(crate) use builder::{checked_stack_size, fill_owned};
+pub(crate) use builder::{checked_stack_size, holding};
 pub use handle::{Thread, ThreadId, current, current_core};
 pub(crate) use join::Claim;
 pub use join::JoinHandle;

@@ -7,7 +7,7 @@ use arachne_policy::Class;
 
 use super::{Claim, JoinHandle, scope};
 use crate::Error;
-use crate::context::{self, ThreadOptions, Traits};
+use crate::context::{self, Origin, ThreadOptions, Traits};
 use crate::sched::wait::Blocker;
 use crate::sched::{BlockingPool, Scheduler, ambient, spawn};
 
@@ -28,6 +28,7 @@ where
     spawn_blocking_on(scheduler, f)
 }
 
+#[track_caller]
 pub(crate) fn spawn_blocking_on<F, T>(scheduler: Arc<Scheduler>, f: F) -> JoinHandle<T>
 where
     F: FnOnce() -> T + Send + 'static,
@@ -37,13 +38,14 @@ where
     submit(&pool, move || ambient::enter(&scheduler, f))
 }
 
+#[track_caller]
 fn submit<T: Send + 'static>(
     pool: &Arc<BlockingPool>,
     job: impl FnOnce() -> T + Send + 'static,
 ) -> JoinHandle<T> {
     let (runnable, joiner) =
         context::take_vacant().thread(Traits::of(Class::NORMAL), ThreadOptions::default(), job);
-    pool.submit(runnable);
+    pool.submit(runnable, Origin::caller());
     JoinHandle(Claim::new(joiner))
 }
 
@@ -63,11 +65,12 @@ pub fn run_blocking<T: Send>(f: impl FnOnce() -> T + Send) -> T {
     run_blocking_as(Blocker::enter("run_blocking", "`spawn_blocking(..).join_async().await`"), f)
 }
 
+#[track_caller]
 pub(crate) fn run_blocking_as<T: Send>(blocker: Blocker, f: impl FnOnce() -> T + Send) -> T {
-    let mut unused = Some(f);
+    let (mut unused, origin) = (Some(f), Origin::caller());
     let mut call = || unused.take().expect("it is called once")();
     ambient::of_worker()
-        .and_then(|scheduler| scope::lend_to_pool(scheduler, blocker, &mut call))
+        .and_then(|scheduler| scope::lend_to_pool(scheduler, blocker, origin, &mut call))
         .unwrap_or_else(call)
 }
 

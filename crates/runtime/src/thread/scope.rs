@@ -15,7 +15,9 @@ use std::{fmt, thread};
 use super::builder::holding;
 use super::join::into_result;
 use super::{Builder, Claim, Thread};
-use crate::context::{self, ContextId, Joiner, Runnable, ThreadOptions, Tokens, Traits, Vacant};
+use crate::context::{
+    self, Awaited, ContextId, Joiner, Origin, Runnable, ThreadOptions, Tokens, Traits, Vacant,
+};
 use crate::sched::spawn::{self, Berth};
 use crate::sched::wait::Blocker;
 use crate::sched::{Scheduler, ambient, wake};
@@ -63,6 +65,7 @@ where
     let scope = Scope { scheduler, tally, scope: PhantomData, env: PhantomData };
     let result = panic::catch_unwind(AssertUnwindSafe(|| f(&scope)));
     let all_ended = || scope.tally.outstanding.load(Acquire) == 0;
+    Awaited::Scope.note_number(0);
     blocker.until_ready(|_| if all_ended() { Poll::Ready(()) } else { Poll::Pending });
     match result {
         Err(payload) => panic::resume_unwind(payload),
@@ -76,7 +79,9 @@ where
 #[track_caller]
 pub(crate) fn run_on<T: Send>(scheduler: &Arc<Scheduler>, f: impl FnOnce() -> T + Send) -> T {
     let blocker = Blocker::enter("run", "`spawn(..).join_async().await`");
-    let result = scope_on(Arc::clone(scheduler), blocker, |scope| scope.spawn(f).join());
+    let origin = Origin::caller();
+    let result =
+        scope_on(Arc::clone(scheduler), blocker, |scope| scope.spawn_from(origin, f).join());
     result.unwrap_or_else(|payload| panic::resume_unwind(payload))
 }
 
@@ -84,13 +89,14 @@ pub(crate) fn run_on<T: Send>(scheduler: &Arc<Scheduler>, f: impl FnOnce() -> T 
 pub(super) fn lend_to_pool<T: Send>(
     scheduler: Arc<Scheduler>,
     blocker: Blocker,
+    origin: Origin,
     f: impl FnOnce() -> T + Send,
 ) -> Option<T> {
     let result = scope_on(scheduler, blocker, |scope| {
         let job = || ambient::enter(&scope.scheduler, f);
         let (traits, options) = (Traits::of(Class::NORMAL), ThreadOptions::default());
         let (runnable, joiner) = scope.fill(context::take_vacant(), traits, options, job);
-        scope.scheduler.blocking.submit(runnable);
+        scope.scheduler.blocking.submit(runnable, origin);
         let result = ScopedJoinHandle::new(joiner).join();
         (!scope.tally.cancelled.swap(false, Relaxed)).then_some(result)
     });
@@ -192,27 +198,31 @@ impl<V: Unclaimed> Drop for Covered<V> {
 impl<'scope> Scope<'scope, '_> {
     /// Starts a thread that may borrow whatever outlives the scope.
     #[inline]
+    #[track_caller]
     pub fn spawn<F, T>(&'scope self, f: F) -> ScopedJoinHandle<'scope, T>
     where
         F: FnOnce() -> T + Send + 'scope,
         T: Send + 'scope,
     {
-        if const { spawn::is_bulky::<F>() } {
-            self.spawn_plain(Box::new(f))
-        } else {
-            self.spawn_plain(f)
-        }
+        self.spawn_from(Origin::caller(), f)
     }
 
     #[inline(always)]
-    fn spawn_plain<F, T>(&'scope self, f: F) -> ScopedJoinHandle<'scope, T>
+    fn spawn_from<F, T>(&'scope self, origin: Origin, f: F) -> ScopedJoinHandle<'scope, T>
     where
         F: FnOnce() -> T + Send + 'scope,
         T: Send + 'scope,
     {
-        let fill =
-            |f, berth: Berth| self.fill(berth.vacant, berth.traits, ThreadOptions::default(), f);
-        ScopedJoinHandle::new(spawn::spawn_plain(Some(&self.scheduler), f, fill))
+        let runtime = Some(&self.scheduler);
+        ScopedJoinHandle::new(if const { spawn::is_bulky::<F>() } {
+            spawn::spawn_plain(runtime, origin, Box::new(f), |f, Berth { vacant, traits, .. }| {
+                self.fill(vacant, traits, ThreadOptions::default(), f)
+            })
+        } else {
+            spawn::spawn_plain(runtime, origin, f, |f, Berth { vacant, traits, .. }| {
+                self.fill(vacant, traits, ThreadOptions::default(), f)
+            })
+        })
     }
 
     #[inline(always)]
@@ -244,6 +254,7 @@ impl Builder {
     ///
     /// # Errors
     /// As [`spawn`](Self::spawn).
+    #[track_caller]
     pub fn spawn_scoped<'scope, F, T>(
         self,
         scope: &'scope Scope<'scope, '_>,
@@ -253,11 +264,20 @@ impl Builder {
         F: FnOnce() -> T + Send + 'scope,
         T: Send + 'scope,
     {
+        self.launch_scoped(scope, Origin::caller(), f)
+    }
+
+    pub(crate) fn launch_scoped<'scope, T: Send + 'scope>(
+        self,
+        scope: &'scope Scope<'scope, '_>,
+        origin: Origin,
+        f: impl FnOnce() -> T + Send + 'scope,
+    ) -> Result<ScopedJoinHandle<'scope, T>, Error> {
         let fill = |f, Berth { vacant, traits, lease }, options| match lease {
             None => scope.fill(vacant, traits, options, f),
             Some(lease) => scope.fill(vacant, traits, options, holding(lease, f)),
         };
-        self.launch(Some(&scope.scheduler), f, fill).map(ScopedJoinHandle::new)
+        self.launch(Some(&scope.scheduler), origin, f, fill).map(ScopedJoinHandle::new)
     }
 }
 

@@ -5,7 +5,7 @@ use std::{fmt, io};
 
 use super::{Claim, JoinHandle};
 use crate::Error;
-use crate::context::{Joiner, Runnable, ThreadOptions};
+use crate::context::{Joiner, Origin, Runnable, ThreadOptions};
 use crate::sched::spawn::{self, Berth, FailOn, Refusal, Wish, is_bulky};
 use crate::sched::{Scheduler, ambient};
 
@@ -41,9 +41,9 @@ where
     T: Send + 'static,
 {
     JoinHandle(Claim::new(if const { is_bulky::<F>() } {
-        spawn::spawn_plain(runtime, Box::new(f), fill_plain)
+        spawn::spawn_plain(runtime, Origin::caller(), Box::new(f), fill_plain)
     } else {
-        spawn::spawn_plain(runtime, f, fill_plain)
+        spawn::spawn_plain(runtime, Origin::caller(), f, fill_plain)
     }))
 }
 
@@ -87,9 +87,10 @@ where
 {
     let wish = Wish { fail_on: FailOn::Backlog, ..Wish::default() };
     let spawned = if const { is_bulky::<F>() } {
-        spawn::spawn(runtime, wish, Box::new(f), fill_plain).map_err(|(refusal, f)| (refusal, *f))
+        spawn::spawn(runtime, wish, Origin::caller(), Box::new(f), fill_plain)
+            .map_err(|(refusal, f)| (refusal, *f))
     } else {
-        spawn::spawn(runtime, wish, f, fill_plain)
+        spawn::spawn(runtime, wish, Origin::caller(), f, fill_plain)
     };
     match spawned {
         Ok(joiner) => Ok(JoinHandle(Claim::new(joiner))),

@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use crate::context::{ContextId, Tokens, current};
+use crate::context::{Awaited, ContextId, Tokens, current};
 use crate::sched::wait::Blocker;
 use crate::sched::{wake, waker};
 use crate::sys::clock;
@@ -56,6 +56,7 @@ pub fn block_timeout(timeout: Duration) {
 #[track_caller]
 pub fn sleep(duration: Duration) {
     let blocker = Blocker::enter("sleep", "the `_async` form, `time::sleep(..).await`,");
+    Awaited::Timer.note_number(0);
     blocker.wait_until(Tokens::NONE, clock::deadline_after(duration));
 }
 
@@ -101,6 +102,7 @@ pub(crate) fn wait_as<F: IntoFuture>(blocker: Blocker, future: F) -> F::Output {
     // polled.
     let mut debt = Debt { id: current.id(), is_owed: current.take(Tokens::WAKE) != Tokens::NONE };
     loop {
+        current.forget_wait();
         if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
             return output;
         }

@@ -5,6 +5,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use crate::context::Awaited;
 use crate::driver::Timer;
 use crate::sched::{budget, wait};
 use crate::sys::clock;
@@ -60,6 +61,7 @@ impl Sleep {
             self.timer = None;
             return Poll::Ready(());
         }
+        Awaited::Timer.note_unless_other();
         wait::keep_timer(&mut self.timer, clock::at(self.deadline), cx.waker());
         Poll::Pending
     }

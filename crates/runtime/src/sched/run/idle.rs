@@ -49,6 +49,8 @@ impl Loop<'_> {
         }
         let began = clock::now();
         self.enter(Activity::Idle, began, false);
+        self.meter.desk.clear();
+        self.duty.trace.iter().for_each(|trace| trace.record(self.meter.desk));
         let mut now = began;
         loop {
             if !self.upkeep(now) {
@@ -167,7 +169,7 @@ impl Loop<'_> {
         let runnable = match arrival {
             Arrival::Thread(thread) if self.duty.runs_promptly(thread.runnable().traits()) => {
                 self.worker.status.publish_busy(now);
-                self.count_turn(thread.runnable().traits());
+                self.count_turn(thread.runnable());
                 return Spin::Ran { after_polls, yielded: self.start(thread) };
             }
             Arrival::Thread(thread) => thread.into_runnable(),

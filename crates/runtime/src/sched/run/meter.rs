@@ -1,9 +1,8 @@
 //! A worker's account of its own time, and the pace of its upkeep.
 
-use arachne_policy::Class;
-
-use crate::context::Traits;
-use crate::sched::run_queue::{Place, RunQueue};
+use super::delay::Probes;
+use crate::context::Desk;
+use crate::sched::run_queue::RunQueue;
 use crate::sched::worker::Counters;
 use crate::sched::{Activity, Worker};
 use crate::sys::clock::{MICROSECOND, Nanos};
@@ -14,25 +13,24 @@ const UPKEEP_PERIOD: Nanos = 2 * MICROSECOND;
 const LONGEST_STRIDE: u64 = 64;
 
 pub(super) struct Meter {
+    pub(super) desk: &'static Desk,
     activity: Activity,
     since: Nanos,
     waiting: usize,
-    pub(super) last_run: Traits,
     /// Turns between two upkeeps.
     stride: u64,
-    /// An imaginary newcomer to the queue, and when it came.
-    probe: Option<(Place, Nanos)>,
+    probes: Probes,
 }
 
 impl Meter {
-    pub(super) fn new(now: Nanos) -> Meter {
+    pub(super) fn new(desk: &'static Desk, now: Nanos) -> Meter {
         Meter {
+            desk,
             activity: Activity::Idle,
             since: now,
             waiting: 0,
-            last_run: Traits::of(Class::NORMAL),
             stride: 1,
-            probe: None,
+            probes: Probes::default(),
         }
     }
 
@@ -82,31 +80,12 @@ impl Meter {
                 let doubled = (2 + self.waiting + queued) as u64;
                 let runnable = elapsed.wrapping_mul(doubled) / 2;
                 worker.counters.runnable.add(runnable);
-                worker.runnable_by_class[usize::from(self.last_run.class().number())].add(runnable);
+                worker.runnable_by_class[usize::from(self.desk.class().number())].add(runnable);
                 worker.counters.busy.add(elapsed);
+                self.probes.advance(self.since, now, queue, worker);
             }
             Activity::Background => {}
         }
-        if activity == Activity::Idle {
-            self.finish_probe(&worker.counters, now);
-        }
         (self.activity, self.since, self.waiting) = (activity, now, waiting);
-    }
-
-    /// Measures how long work that became runnable at an upkeep would wait, with no cost per turn.
-    #[inline(always)]
-    pub(super) fn sample_delay(&mut self, queue: &RunQueue, counters: &Counters, now: Nanos) {
-        if self.probe.is_none_or(|(place, _)| queue.has_reached(place)) {
-            self.finish_probe(counters, now);
-            self.probe = Some((queue.end(), now));
-        }
-    }
-
-    #[inline(always)]
-    fn finish_probe(&mut self, counters: &Counters, now: Nanos) {
-        if let Some((_, since)) = self.probe.take() {
-            counters.delay.add(now.saturating_sub(since));
-            counters.delay_samples.add(1);
-        }
     }
 }

@@ -3,6 +3,7 @@
 //! Everything else that a worker must do is its *upkeep*, which runs every few microseconds: after
 //! every turn if turns are long, and after many if they are short.
 
+mod delay;
 mod idle;
 mod lineage;
 mod meter;
@@ -90,7 +91,7 @@ impl<'a> Loop<'a> {
     /// Like the three that it chooses from, returns the context if it is runnable after its turn.
     #[inline(always)]
     fn give_turn(&mut self, runnable: Runnable) -> Option<Runnable> {
-        self.count_turn(runnable.traits());
+        self.count_turn(&runnable);
         if runnable.traits().is_started_thread() {
             return self.resume(runnable);
         }
@@ -101,15 +102,18 @@ impl<'a> Loop<'a> {
     }
 
     #[inline(always)]
-    fn count_turn(&mut self, traits: Traits) {
+    fn count_turn(&mut self, runnable: &Runnable) {
         self.turns += 1;
-        self.meter.last_run = traits;
+        self.meter.desk.begin_turn(runnable);
+        if let Some(trace) = &self.duty.trace {
+            trace.record(self.meter.desk);
+        }
     }
 
     /// Movable work that has left for another class goes at once, and not after the upkeep.
     #[inline(always)]
     fn unless_reclassed(&mut self, yielded: Runnable) -> Option<Runnable> {
-        if yielded.traits().class() == self.meter.last_run.class() {
+        if yielded.traits().class() == self.meter.desk.class() {
             return Some(yielded);
         }
         self.local().admit(yielded);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{io, panic, process, thread};
 
 use super::{Loop, meter::Meter, spin::SpinBudget, starved::Starved};
-use crate::context::{self, Runnable};
+use crate::context::{self, Desk, Runnable};
 use crate::driver::Reactor;
 use crate::sched::local::Local;
 use crate::sched::mailbox::Mailbox;
@@ -84,16 +84,17 @@ pub(crate) fn start_worker(scheduler: &Arc<Scheduler>, number: usize) -> io::Res
 fn work(local: Local, poller: Arc<Poller>) -> Farewell {
     poller::sharpen_timeouts();
     let (scheduler, worker) = (Arc::clone(&local.scheduler), Arc::clone(&local.worker));
-    let local = RefCell::new(local);
+    let (local, desk) = (RefCell::new(local), Desk::at(worker.home()));
+    desk.take_over(worker.number);
     let mut worker_loop = Loop {
         local: &local,
         home: worker.home(),
         poller,
         lanes: Vec::new(),
-        fibers: FiberCache::new(Arc::clone(&scheduler.stacks)),
+        fibers: FiberCache::new(Arc::clone(&scheduler.stacks), scheduler.tuning.carries_spans),
         lineages: Default::default(),
         starved: Starved::new(),
-        meter: Meter::new(clock::now()),
+        meter: Meter::new(desk, clock::now()),
         spin: SpinBudget::new(scheduler.tuning.idle_spin),
         sockets: Default::default(),
         duty: Default::default(),
@@ -111,6 +112,7 @@ fn work(local: Local, poller: Arc<Poller>) -> Farewell {
     let ran = panic::catch_unwind(panic::AssertUnwindSafe(|| {
         this_worker::install(&local, || {
             worker_loop.run();
+            desk.clear();
             worker_loop.cancel_everything();
         });
     }));

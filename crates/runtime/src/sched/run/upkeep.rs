@@ -10,6 +10,7 @@ use arachne_policy::Class;
 use super::Loop;
 use crate::context::Traits;
 use crate::sched::mailbox::Mailbox;
+use crate::sched::recorder::Turns;
 use crate::sched::scheduler::BACKLOG;
 use crate::sched::{Activity, ClassSet, Phase, Worker, wake};
 use crate::sys::clock::{self, Nanos};
@@ -29,6 +30,7 @@ pub(super) struct Duty {
     pub(super) is_short_of_stacks: bool,
     /// The workers whose movable work could all run here. The monitor looks after the rest.
     pub(super) victims: Vec<Arc<Worker>>,
+    pub(super) trace: Option<Arc<Turns>>,
 }
 
 impl Duty {
@@ -56,7 +58,6 @@ impl Loop<'_> {
         self.worker.upkeep_at.store(self.turns + self.meter.next_stride(now), Relaxed);
         self.enter(Activity::Busy, now, holds_one);
         let mut local = self.local();
-        self.meter.sample_delay(&local.normal, &self.worker.counters, now);
         if self.duty.has_helpers && local.normal.movable_len() >= BACKLOG {
             local.refresh_layout();
             self.scheduler.call_for_help(&local.layout, Class::NORMAL, now);
@@ -175,6 +176,7 @@ impl Loop<'_> {
             asks_for_core: !has_core && layout.scout.is_some() && !layout.has_open_core(),
             has_helpers: layout.roles.len() > 1,
             victims: victims.map(|role| Arc::clone(&role.worker)).collect(),
+            trace: self.scheduler.recorder().map(|it| it.turns_of(self.worker.number)),
         };
         if !local.serves().covers(served) {
             while let Some(runnable) =

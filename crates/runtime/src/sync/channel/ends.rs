@@ -124,13 +124,7 @@ impl<T> Receiver<T> {
                 let mut turn = self.0.receiving.turn(Some(blocker.sleeper()));
                 blocker.until_ready(
                     #[inline(always)]
-                    |waker| {
-                        turn.poll(
-                            waker,
-                            #[inline(always)]
-                            || self.0.pop(),
-                        )
-                    },
+                    |waker| self.0.poll_receive(&mut turn, waker),
                 )
             },
         )
@@ -146,7 +140,7 @@ impl<T> Receiver<T> {
             return received;
         }
         let mut turn = self.0.receiving.turn(None);
-        poll_fn(|cx| turn.poll(cx.waker(), || self.0.pop())).await
+        poll_fn(|cx| self.0.poll_receive(&mut turn, cx.waker())).await
     }
 
     /// As [`recv`](Self::recv), for at most `timeout`.
@@ -158,7 +152,7 @@ impl<T> Receiver<T> {
         let blocker = Blocker::enter_and_pay("recv_timeout", "`time::timeout(.., recv_async())`");
         let mut turn = self.0.receiving.turn(Some(blocker.sleeper()));
         let received = blocker.until_ready_by(clock::deadline_after(timeout), |waker| {
-            turn.poll(waker, || self.0.pop())
+            self.0.poll_receive(&mut turn, waker)
         });
         received
             .ok_or(RecvTimeoutError::Timeout)?

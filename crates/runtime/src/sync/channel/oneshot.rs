@@ -7,6 +7,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use super::{RecvError, RecvTimeoutError, SendError, TryRecvError};
+use crate::context::Awaited;
 use crate::sched::wait::Blocker;
 use crate::sync::wait_queue::{Ticket, WaitQueue};
 use crate::sys::clock;
@@ -99,6 +100,7 @@ impl<T> OneshotReceiver<T> {
         if waiters.state().is_closed {
             return Poll::Ready(waiters.state().message.take().ok_or(RecvError));
         }
+        Awaited::Message.note(Arc::as_ptr(&self.shared));
         waiters.stand(&mut self.ticket, waker);
         Poll::Pending
     }

@@ -9,6 +9,7 @@ use crossbeam_utils::CachePadded;
 use super::buffer::Buffer;
 use super::gate::{Gate, Turn};
 use super::{RecvError, SendError, TrySendError};
+use crate::context::Awaited;
 use crate::sched::waker::Sleeper;
 use crate::sync::wait_queue::{Ticket, WaitQueue};
 
@@ -119,6 +120,21 @@ impl<T> Channel<T> {
         if self.receiving.is_clear() { self.pop() } else { None }
     }
 
+    /// Receives if it is this receiver's `turn`.
+    #[inline(always)]
+    pub(super) fn poll_receive(
+        &self,
+        turn: &mut Turn<'_>,
+        waker: &Waker,
+    ) -> Poll<Result<T, RecvError>> {
+        Awaited::Message.note(self);
+        turn.poll(
+            waker,
+            #[inline(always)]
+            || self.pop(),
+        )
+    }
+
     pub(super) fn drop_sender(&self) {
         if self.senders.fetch_sub(1, AcqRel) == 1 {
             self.receiving.notify();
@@ -149,6 +165,7 @@ impl<'a, T> Sending<'a, T> {
     }
 
     pub(super) fn poll(&mut self, waker: &Waker) -> Poll<Result<(), SendError<T>>> {
+        Awaited::Room.note(self.channel);
         if self.channel.is_rendezvous() {
             return self.poll_offer(waker);
         }

@@ -1,0 +1,90 @@
+//! Writing what the runtime is doing to a C stream.
+
+use std::ffi::c_int;
+use std::io::{self, Write};
+use std::ptr::{self, NonNull};
+
+use arachne::inspect::{Trace, dump};
+use libc::FILE;
+
+use crate::boundary::{INVALID, Result, or_else, quietly, status};
+use crate::lifecycle;
+
+/// A recording of which thread ran when, and on which core.
+pub struct arachne_trace(Trace);
+
+/// Writes a line for each thread: its name, state and core, its routine, and what it waits for. Any
+/// thread may call it, though not a signal handler, and it works when every core is stuck.
+///
+/// Like the other calls that write to a stream, it flushes that, and fails with its error.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_dump(stream: *mut FILE) -> c_int {
+    // SAFETY: F1.
+    status(|| unsafe { Stream::new(stream) }?.finish_with(dump()))
+}
+
+/// Writes the metrics in Prometheus's text format, with a histogram of scheduling delay.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_write_prometheus(stream: *mut FILE) -> c_int {
+    // SAFETY: F1.
+    status(|| {
+        unsafe { Stream::new(stream) }?.finish_with(lifecycle::handle()?.metrics().prometheus())
+    })
+}
+
+/// Starts to record. The latest 131,072 turns of each worker are kept.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_trace_start() -> *mut arachne_trace {
+    or_else(ptr::null_mut(), || {
+        Ok(Box::into_raw(Box::new(arachne_trace(lifecycle::handle()?.trace()))))
+    })
+}
+
+/// Writes what has been recorded so far, as JSON that Perfetto opens.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_trace_write(
+    trace: Option<&arachne_trace>,
+    stream: *mut FILE,
+) -> c_int {
+    // SAFETY: F1.
+    status(|| Ok(trace.ok_or(INVALID)?.0.write_to(unsafe { Stream::new(stream) }?)?))
+}
+
+/// Ends the recording, and frees it. NULL is allowed.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_trace_stop(trace: Option<Box<arachne_trace>>) {
+    quietly(|| drop(trace));
+}
+
+struct Stream(NonNull<FILE>);
+
+impl Stream {
+    /// # Safety
+    /// F1, for as long as the result lives.
+    unsafe fn new(stream: *mut FILE) -> Result<Stream> {
+        NonNull::new(stream).map(Stream).ok_or(INVALID)
+    }
+
+    /// In one piece, so that no other thread's output comes in between.
+    fn finish_with(mut self, text: impl ToString) -> Result<()> {
+        Ok(self.write_all(text.to_string().as_bytes()).and_then(|()| self.flush())?)
+    }
+}
+
+impl Write for Stream {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        // SAFETY: F1 and F2.
+        match unsafe { libc::fwrite(bytes.as_ptr().cast(), 1, bytes.len(), self.0.as_ptr()) } {
+            0 if !bytes.is_empty() => Err(io::Error::last_os_error()),
+            written => Ok(written),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        // SAFETY: F1 and F2.
+        match unsafe { libc::fflush(self.0.as_ptr()) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+}

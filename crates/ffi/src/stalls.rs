@@ -1,0 +1,50 @@
+//! The settings of stall reports.
+
+use std::ffi::c_int;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use arachne::RuntimeBuilder;
+
+use crate::boundary::{Errno, lock, status};
+
+enum Choice {
+    Default,
+    Made { after: Duration, takes_backtraces: bool },
+    Closed,
+}
+
+static CHOICE: Mutex<Choice> = Mutex::new(Choice::Default);
+
+/// A thread that runs for `nanoseconds` without blocking or yielding is reported to the error
+/// stream, unless it is exclusive. The default is a second, and 0 reports none.
+///
+/// Unless `with_backtrace` is 0, the report has the thread's stack. Its kernel thread is then sent
+/// SIGURG, so a call that the kernel does not restart, such as a sleep, fails with EINTR.
+///
+/// Errors: EALREADY after arachne_init().
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_set_stall_report(nanoseconds: u64, with_backtrace: c_int) -> c_int {
+    status(|| {
+        let after =
+            if nanoseconds == 0 { Duration::MAX } else { Duration::from_nanos(nanoseconds) };
+        match &mut *lock(&CHOICE) {
+            Choice::Closed => return Err(Errno(libc::EALREADY)),
+            open => *open = Choice::Made { after, takes_backtraces: with_backtrace != 0 },
+        }
+        Ok(())
+    })
+}
+
+pub(crate) fn apply(builder: RuntimeBuilder) -> RuntimeBuilder {
+    match *lock(&CHOICE) {
+        Choice::Made { after, takes_backtraces } => {
+            builder.stall_after(after).stall_backtraces(takes_backtraces)
+        }
+        Choice::Default | Choice::Closed => builder,
+    }
+}
+
+pub(crate) fn close_choice() {
+    *lock(&CHOICE) = Choice::Closed;
+}

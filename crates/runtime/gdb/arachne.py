@@ -1,0 +1,270 @@
+"""Shows Arachne's threads and tasks in gdb, in a live process or a core file.
+
+    (gdb) source arachne.py
+    (gdb) arachne threads
+    (gdb) arachne bt NAME|ADDRESS|all
+
+It only reads memory, and needs no debug information. `src/context/debugger.rs` has the other half.
+"""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import gdb
+import gdb.unwinder
+
+LAYOUT = 1
+LINE_PAIR = 128  # The size of a context, and of a desk.
+CHUNK = 512
+DESKS = 8192
+FIBER_WORDS = 14
+ADDRESS = (1 << 48) - 1
+
+WAITS, WAITS_FOR_SIGNAL, DONE, ABANDONED = 0b111 << 3, 1 << 3, 1 << 7, 1 << 8
+HAS_PARKED = 0b11 << 21
+HOME_SHIFT = 25
+
+KINDS = ["thread", "task", "blocking job"]
+AWAITED = [
+    "a condition variable, with mutex {:#x}",
+    "a delegate's reply",
+    "mutex {:#x}",
+    "semaphore or rwlock {:#x}",
+    "barrier {:#x}",
+    "a message on channel {:#x}",
+    "room in channel {:#x}",
+    "the end of {:#x}",
+    "the threads of its scope",
+    "a timer",
+    "input on descriptor {}",
+    "room in descriptor {}",
+]
+
+
+def read(address: int, length: int) -> bytes:
+    return bytes(gdb.selected_inferior().read_memory(address, length))
+
+
+def words(address: int, count: int) -> tuple[int, ...]:
+    return struct.unpack(f"<{count}Q", read(address, 8 * count))
+
+
+def text(address: int, length: int) -> str:
+    return read(address, min(length, 4096)).decode(errors="replace")
+
+
+@dataclass
+class Desk:
+    """What one worker is running."""
+
+    work: int
+    tid: int
+    number: int
+    core_plus_one: int
+
+    def __str__(self) -> str:
+        core = f"core {self.core_plus_one - 1}" if self.core_plus_one else "no core"
+        return f"worker {self.number}, {core}"
+
+
+class Context:
+    """One thread, task or blocking job."""
+
+    def __init__(self, address: int, raw: bytes, desks: dict[int, Desk]) -> None:
+        self.address = address
+        self.bits, self.note, _, self.payload, *_, self.origin, self.name_at = struct.unpack_from(
+            "<10Q", raw
+        )
+        self.kind = KINDS[self.origin >> 49]
+        self.desk = next((it for it in desks.values() if it.work & ADDRESS == address), None)
+        if self.bits & ABANDONED:
+            self.state, self.desk = "abandoned", None
+        elif self.desk and not self.bits & WAITS:
+            self.state = "running"
+        else:
+            self.state = "blocked" if self.bits & WAITS else "runnable"
+            home = (self.bits >> HOME_SHIFT) % DESKS
+            self.desk = desks.get(home) if self.bits & HAS_PARKED else None
+
+    def name(self) -> str | None:
+        if not self.name_at:
+            return None
+        # After an Arc's two counts: a String's three words, in whatever order.
+        length, _, start = sorted(words(self.name_at + 16, 3))
+        return text(start, length) if length else ""
+
+    def awaited(self) -> str:
+        if self.bits & WAITS_FOR_SIGNAL:
+            return "a signal"
+        if not self.note >> 63:
+            return "a future"
+        return AWAITED[(self.note >> 48) & 0xFF].format(self.note & ADDRESS)
+
+    def site(self) -> str:
+        address = self.origin & ADDRESS
+        if self.origin >> 48 & 1:
+            symbol = gdb.execute(f"info symbol {address}", to_string=True)
+            return "runs " + (symbol.split(" in ")[0] if " in " in symbol else hex(address))
+        file, length, line, column = struct.unpack("<QQII", read(address, 24))
+        return f"spawned at {text(file, length)}:{line}:{column}"
+
+    def stack_pointer(self) -> int | None:
+        """Where it left off, if it is a thread that has started and is not running."""
+        try:
+            _, guard_end, owner, *rest = words(self.payload, FIBER_WORDS)
+        except gdb.MemoryError:
+            return None
+        if self.kind != "thread" or owner != self.address:
+            return None
+        return min(word for word in rest if word > guard_end)
+
+    def __str__(self) -> str:
+        name = self.name()
+        line = f"{self.kind} {self.address:#x} " + ("" if name is None else f'"{name}" ')
+        line += self.state + (f" on {self.desk}" if self.desk else "")
+        if self.state == "blocked":
+            line += f"; waits for {self.awaited()}"
+        return f"{line}; {self.site()}"
+
+
+def contexts() -> Iterator[Context]:
+    """Those of each copy of the runtime in the program and its libraries."""
+    files = gdb.execute("info files", to_string=True)
+    sections = set(re.findall(r"(0x[0-9a-f]+) - (0x[0-9a-f]+) is \.arachne\b", files))
+    if not sections or not gdb.selected_inferior().threads():
+        raise gdb.GdbError("No process or core file that uses Arachne is loaded.")
+    for start, end in sorted(sections):
+        for index in range(int(start, 16), int(end, 16), 32):
+            yield from contexts_of(index)
+
+
+def contexts_of(index: int) -> Iterator[Context]:
+    layout, desks_at, chunks_at, chunk_count = words(index, 4)
+    if layout != LAYOUT:
+        raise gdb.GdbError("Use the script from the release that the program was built with.")
+    raw = read(desks_at, DESKS * LINE_PAIR)
+    every_desk = (Desk(*fields) for fields in struct.iter_unpack("<4Q96x", raw))
+    desks = {home: desk for home, desk in enumerate(every_desk) if desk.tid}
+    for chunk in words(chunks_at, chunk_count) if chunk_count else ():
+        raw = read(chunk, CHUNK * LINE_PAIR)
+        for at in range(0, len(raw), LINE_PAIR):
+            bits, origin = struct.unpack_from("<Q56xQ", raw, at)
+            if origin and (bits & ABANDONED or not bits & DONE):
+                yield Context(chunk + at, raw[at : at + LINE_PAIR], desks)
+
+
+@dataclass
+class FrameId:
+    sp: gdb.Value
+    pc: gdb.Value
+
+
+class Splice(gdb.unwinder.Unwinder):
+    """Passes a paused thread off as the caller of the innermost frame.
+
+    A core file's registers cannot be set, and a live process's are best left alone.
+    """
+
+    def __init__(self) -> None:
+        super().__init__("arachne")
+        self.stack_pointer: int | None = None
+        self.innermost: tuple[int, int] | None = None
+
+    def __call__(self, frame: gdb.PendingFrame) -> gdb.UnwindInfo | None:
+        if self.stack_pointer is None:
+            return None
+        sp, pc = frame.read_register("sp"), frame.read_register("pc")
+        if self.innermost != (int(sp), int(pc)):
+            return None
+        # The id has to seem inner to the frames that follow it.
+        below = gdb.Value(self.stack_pointer).cast(sp.type)
+        info = frame.create_unwind_info(FrameId(below, pc))
+        for name, value in saved_registers(self.stack_pointer, frame.architecture().name()).items():
+            info.add_saved_register(name, gdb.Value(value).cast(frame.read_register(name).type))
+        return info
+
+
+def saved_registers(sp: int, architecture: str) -> dict[str, int]:
+    """What a switch leaves on the stack, and the stack pointer from before it."""
+    first, second, third = words(sp, 3)
+    if "aarch64" in architecture:
+        return {"x19": first, "x29": second, "pc": third, "x30": third, "sp": sp + 32}
+    return {"rip": first, "rbx": second, "rbp": third, "rsp": sp + 24}
+
+
+def print_frames(frame: gdb.Frame | None) -> None:
+    depth = 0
+    while frame and not re.search(r"arachne::(context::job|stack::fiber::serve)", str(frame.name())):
+        place = frame.find_sal()
+        source = f" at {place.symtab.filename}:{place.line}" if place.symtab else ""
+        print(f"#{depth:<3} {frame.name() or hex(frame.pc())}{source}")
+        frame, depth = frame.older(), depth + 1
+
+
+def print_paused_stack(stack_pointer: int) -> None:
+    real = gdb.newest_frame()
+    SPLICE.innermost = (int(real.read_register("sp")), int(real.read_register("pc")))
+    SPLICE.stack_pointer = stack_pointer
+    try:
+        gdb.invalidate_cached_frames()
+        frame: gdb.Frame | None = gdb.newest_frame()
+        while frame and frame.type() == gdb.INLINE_FRAME:
+            frame = frame.older()
+        print_frames(frame.older() if frame else None)
+    finally:
+        SPLICE.stack_pointer = None
+        gdb.invalidate_cached_frames()
+
+
+def print_running_stack(tid: int) -> None:
+    selected = gdb.selected_thread()
+    try:
+        next(it for it in gdb.selected_inferior().threads() if it.ptid[1] == tid).switch()
+        print_frames(gdb.newest_frame())
+    except StopIteration:
+        print(f"It is on kernel thread {tid}, as the process's own PID namespace numbers them.")
+    finally:
+        selected.switch()
+
+
+class Threads(gdb.Command):
+    """Lists Arachne's threads and tasks.
+    Usage: arachne threads"""
+
+    def invoke(self, argument: str, from_tty: bool) -> None:
+        for context in contexts():
+            print(context)
+
+
+class Backtrace(gdb.Command):
+    """Prints the stacks of Arachne's threads.
+    Usage: arachne bt NAME|ADDRESS|all"""
+
+    def invoke(self, argument: str, from_tty: bool) -> None:
+        wanted = argument.strip().strip('"')
+        chosen = [it for it in contexts() if wanted in ("all", it.name(), hex(it.address))]
+        if not chosen:
+            raise gdb.GdbError(f'No thread is "{wanted}". Give a name, an address, or "all".')
+        for context in chosen:
+            print(f"\n{context}")
+            if context.state == "running" and context.desk:
+                print_running_stack(context.desk.tid)
+            elif stack_pointer := context.stack_pointer():
+                print_paused_stack(stack_pointer)
+            else:
+                print("It has no stack of its own.")
+
+
+class Prefix(gdb.Command):
+    """Commands for programs that use Arachne."""
+
+
+SPLICE = Splice()
+gdb.unwinder.register_unwinder(None, SPLICE, replace=True)
+Prefix("arachne", gdb.COMMAND_STACK, gdb.COMPLETE_NONE, True)
+Threads("arachne threads", gdb.COMMAND_STACK)
+Backtrace("arachne bt", gdb.COMMAND_STACK)

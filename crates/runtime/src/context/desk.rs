@@ -1,0 +1,81 @@
+//! What each worker of the process is running, where a dump or a debugger can see it without the
+//! worker's help.
+
+use std::ptr::{self, NonNull};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
+
+use arachne_policy::{Class, CoreId};
+
+use super::{Context, Home, Runnable, Tagged, Traits};
+use crate::sys::affinity::Tid;
+
+/// It is all zeros, so the pages that no worker uses take no memory.
+pub(super) static DESKS: [Desk; Home::LIMIT] = [const { Desk::empty() }; Home::LIMIT];
+
+#[repr(C, align(128))]
+pub(crate) struct Desk {
+    /// The work that had the latest turn, tagged with its traits, or null while the worker is idle.
+    work: AtomicPtr<Context>,
+    tid: AtomicUsize,
+    number: AtomicUsize,
+    core_plus_one: AtomicUsize,
+}
+
+impl Desk {
+    const fn empty() -> Desk {
+        Desk {
+            work: AtomicPtr::new(ptr::null_mut()),
+            tid: AtomicUsize::new(0),
+            number: AtomicUsize::new(0),
+            core_plus_one: AtomicUsize::new(0),
+        }
+    }
+
+    pub(crate) fn at(home: Home) -> &'static Desk {
+        &DESKS[home.index()]
+    }
+
+    /// Gives the desk to the calling worker.
+    pub(crate) fn take_over(&self, number: usize) {
+        self.tid.store(Tid::current().number() as usize, Relaxed);
+        self.number.store(number, Relaxed);
+    }
+
+    pub(crate) fn set_core(&self, core: Option<CoreId>) {
+        self.core_plus_one.store(core.map_or(0, |core| core.number() + 1), Relaxed);
+    }
+
+    #[inline(always)]
+    pub(crate) fn begin_turn(&self, runnable: &Runnable) {
+        self.work.store(runnable.tagged().0.as_ptr(), Relaxed);
+    }
+
+    #[inline(always)]
+    pub(crate) fn clear(&self) {
+        self.work.store(ptr::null_mut(), Relaxed);
+    }
+
+    /// The class with which the latest turn began.
+    #[inline(always)]
+    pub(crate) fn class(&self) -> Class {
+        self.work().map_or(Class::NORMAL, |work| Traits(work.tag()).class())
+    }
+
+    #[inline(always)]
+    pub(super) fn work(&self) -> Option<Tagged> {
+        NonNull::new(self.work.load(Relaxed)).map(Tagged)
+    }
+
+    pub(crate) fn tid(&self) -> i32 {
+        self.tid.load(Relaxed) as i32
+    }
+
+    pub(super) fn number(&self) -> usize {
+        self.number.load(Relaxed)
+    }
+
+    pub(super) fn core(&self) -> Option<CoreId> {
+        self.core_plus_one.load(Relaxed).checked_sub(1).map(CoreId::new)
+    }
+}

@@ -1,0 +1,141 @@
+//! A list of every thread and task.
+
+use std::fmt;
+use std::panic::Location;
+
+use arachne_policy::CoreId;
+
+use crate::ThreadId;
+use crate::context::{self, Kind, Sighting, Site, State};
+
+/// Lists the threads, tasks and blocking jobs of every runtime in the process.
+///
+/// Any thread may call it, though not a signal handler. It needs no help from the workers and stops
+/// none of them, so it works when they are stuck, and its entries may be a moment apart.
+///
+/// ```
+/// let dump = arachne::run(arachne::inspect::dump);
+/// // thread 0x5581c0 running on worker 0, core 1; spawned at src/main.rs:1:12
+/// assert!(dump.to_string().contains("running on worker"));
+/// ```
+pub fn dump() -> Dump {
+    let mut all = context::census();
+    all.sort_by_key(|seen| (seen.state != State::Running, seen.site.order()));
+    Dump(all.into_iter().map(Entry).collect())
+}
+
+/// The result of [`dump`]. It is displayed as one line for each entry.
+#[derive(Clone, Debug)]
+pub struct Dump(Vec<Entry>);
+
+impl Dump {
+    /// Those that are running, and then the rest by where they were spawned.
+    pub fn entries(&self) -> &[Entry] {
+        &self.0
+    }
+}
+
+impl fmt::Display for Dump {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|entry| writeln!(f, "{entry}"))
+    }
+}
+
+/// One thread, task or blocking job.
+#[derive(Clone, Debug)]
+pub struct Entry(pub(super) Sighting);
+
+impl Entry {
+    /// Its identity, as [`Thread::id`](crate::Thread::id) gives it.
+    pub fn id(&self) -> ThreadId {
+        ThreadId::of(self.0.id)
+    }
+
+    /// Whether it is a thread, a task or a blocking job.
+    pub fn kind(&self) -> Kind {
+        self.0.kind
+    }
+
+    /// The name given to [`Builder::name`](crate::Builder::name).
+    pub fn name(&self) -> Option<&str> {
+        self.0.name.as_deref().map(String::as_str)
+    }
+
+    /// What it is doing, or waiting for.
+    pub fn state(&self) -> State {
+        self.0.state
+    }
+
+    /// The place in [`Metrics::workers`](crate::Metrics::workers) of the worker that is running it,
+    /// or else of the one on which it last blocked.
+    pub fn worker(&self) -> Option<usize> {
+        self.0.place.map(|(worker, _)| worker)
+    }
+
+    /// The core which that worker holds.
+    pub fn core(&self) -> Option<CoreId> {
+        self.0.place?.1
+    }
+
+    /// The call that spawned it, unless that was made from C.
+    pub fn spawned_at(&self) -> Option<&'static Location<'static>> {
+        match self.0.site {
+            Site::Source(location) => Some(location),
+            Site::Routine(_) => None,
+        }
+    }
+}
+
+impl fmt::Display for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {:p} ", self.0.kind.word(), self.0.id.context)?;
+        self.name().iter().try_for_each(|name| write!(f, "{name:?} "))?;
+        f.write_str(match self.0.state {
+            State::Running => "running",
+            State::Runnable => "runnable",
+            State::Blocked(_) => "blocked",
+            State::Abandoned => "abandoned",
+        })?;
+        match self.0.place {
+            Some((worker, Some(core))) => write!(f, " on worker {worker}, core {}", core.number())?,
+            Some((worker, None)) => write!(f, " on worker {worker}, no core")?,
+            None => {}
+        }
+        if let State::Blocked(wait) = self.0.state {
+            write!(f, "; waits for {wait}")?;
+        }
+        let verb = if self.spawned_at().is_some() { "spawned at" } else { "runs" };
+        write!(f, "; {verb} {}", self.0.site)
+    }
+}
+
+impl Kind {
+    pub(super) fn word(self) -> &'static str {
+        match self {
+            Kind::Thread => "thread",
+            Kind::Task => "task",
+            Kind::BlockingJob => "blocking job",
+        }
+    }
+}
+
+impl Site {
+    fn order(self) -> (&'static str, usize) {
+        match self {
+            Site::Source(location) => (location.file(), location.line() as usize),
+            Site::Routine(address) => ("", address),
+        }
+    }
+}
+
+impl fmt::Display for Site {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Site::Source(location) => location.fmt(f),
+            #[cfg(feature = "backtrace")]
+            Site::Routine(address) => f.write_str(&super::backtrace::describe_function(address)),
+            #[cfg(not(feature = "backtrace"))]
+            Site::Routine(address) => write!(f, "{address:#x}"),
+        }
+    }
+}

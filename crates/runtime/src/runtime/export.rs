@@ -1,0 +1,172 @@
+//! Metrics as Prometheus text, and through `serde`. One table gives both their names.
+
+use std::fmt::{self, Display};
+use std::time::Duration;
+
+use super::{Histogram, Metrics, WorkerMetrics};
+use Figure::{Counter, Gauge, Seconds};
+
+struct Series<T> {
+    name: &'static str,
+    help: &'static str,
+    read: Figure<T>,
+}
+
+enum Figure<T> {
+    Gauge(fn(&T) -> u64),
+    Counter(fn(&T) -> u64),
+    /// A total of time.
+    Seconds(fn(&T) -> Duration),
+}
+
+const fn series<T>(name: &'static str, help: &'static str, read: Figure<T>) -> Series<T> {
+    Series { name, help, read }
+}
+
+#[rustfmt::skip]
+const OF_RUNTIME: &[Series<Metrics>] = &[
+    series("cores", "Cores held", Gauge(|it| it.cores() as u64)),
+    series("has_arbiter", "1 if the cores come from the arbiter", Gauge(|it| it.has_arbiter().into())),
+    series("blocking_threads", "OS threads in the blocking pool", Gauge(|it| it.blocking_threads() as u64)),
+    series("cores_gained", "Times that a core was gained", Counter(Metrics::cores_gained)),
+    series("cores_released", "Times that a core was given back", Counter(Metrics::cores_released)),
+    series("spawned", "Threads and tasks spawned", Counter(Metrics::spawned)),
+    series("finished", "Threads and tasks that have ended", Counter(Metrics::finished)),
+    series("stalls", "Turns that outlasted stall_after", Counter(Metrics::stalls)),
+];
+
+#[rustfmt::skip]
+const OF_WORKER: &[Series<WorkerMetrics>] = &[
+    series("has_core", "1 if it holds a core", Gauge(|it| it.core.is_some().into())),
+    series("waiting", "Threads and tasks waiting to run", Gauge(|it| it.waiting as u64)),
+    series("core_seconds", "Time holding a core", Seconds(|it| it.core_time)),
+    series("busy_seconds", "Time running work of normal priority", Seconds(|it| it.busy_time)),
+    series("idle_seconds", "Time with nothing to run", Seconds(|it| it.idle_time)),
+    series("runnable_seconds", "Busy time multiplied by the number runnable", Seconds(|it| it.runnable_time)),
+    series("spawned", "Threads and tasks that it spawned", Counter(|it| it.spawned)),
+    series("finished", "Threads and tasks that ended on it", Counter(|it| it.finished)),
+    series("turns", "Starts, resumptions and polls", Counter(|it| it.turns)),
+    series("overflows", "Hand-offs that found their lane full", Counter(|it| it.overflows)),
+    series("stolen", "Threads and tasks taken from other workers", Counter(|it| it.stolen)),
+    series("sleeps", "Sleeps in the kernel", Counter(|it| it.sleeps)),
+];
+
+impl Metrics {
+    /// The figures in Prometheus's text format. Every name begins with `arachne_`.
+    ///
+    /// ```
+    /// let page = arachne::Runtime::new()?.metrics().prometheus().to_string();
+    /// assert!(page.contains("\narachne_spawned_total 0\n"));
+    /// # Ok::<(), arachne::Error>(())
+    /// ```
+    pub fn prometheus(&self) -> impl Display + use<'_> {
+        Page(self)
+    }
+}
+
+struct Page<'a>(&'a Metrics);
+
+impl Display for Page<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for series in OF_RUNTIME {
+            series.write(f, "arachne", [(String::new(), self.0)])?;
+        }
+        for series in OF_WORKER {
+            let workers = self.0.workers().iter().enumerate();
+            series.write(
+                f,
+                "arachne_worker",
+                workers.map(|(at, it)| (format!("{{worker=\"{at}\"}}"), it)),
+            )?;
+        }
+        write_delays(f, self.0.scheduling_delay())
+    }
+}
+
+impl<T> Series<T> {
+    fn write<'a>(
+        &'a self,
+        f: &mut fmt::Formatter<'_>,
+        prefix: &str,
+        samples: impl IntoIterator<Item = (String, &'a T)>,
+    ) -> fmt::Result {
+        let (suffix, kind) =
+            if matches!(self.read, Gauge(_)) { ("", "gauge") } else { ("_total", "counter") };
+        let name = format!("{prefix}_{}{suffix}", self.name);
+        writeln!(f, "# HELP {name} {}.\n# TYPE {name} {kind}", self.help)?;
+        samples.into_iter().try_for_each(|(labels, source)| match self.read {
+            Gauge(read) | Counter(read) => writeln!(f, "{name}{labels} {}", read(source)),
+            Seconds(read) => writeln!(f, "{name}{labels} {}", read(source).as_secs_f64()),
+        })
+    }
+}
+
+fn write_delays(f: &mut fmt::Formatter<'_>, delays: &Histogram) -> fmt::Result {
+    let name = "arachne_scheduling_delay_seconds";
+    writeln!(f, "# HELP {name} Samples of how long work waits on a busy worker.")?;
+    writeln!(f, "# TYPE {name} histogram")?;
+    let mut so_far = 0;
+    for (bound, count) in delays.buckets() {
+        so_far += count;
+        match bound {
+            Duration::MAX => writeln!(f, "{name}_bucket{{le=\"+Inf\"}} {so_far}")?,
+            _ => writeln!(f, "{name}_bucket{{le=\"{}\"}} {so_far}", bound.as_secs_f64())?,
+        }
+    }
+    writeln!(f, "{name}_sum {}\n{name}_count {so_far}", delays.sum().as_secs_f64())
+}
+
+#[cfg(feature = "serde")]
+mod serialize {
+    use serde::ser::{Serialize, SerializeStruct, Serializer};
+
+    use super::*;
+
+    /// Starts a struct of the figures in `table`, and two more.
+    fn figures<T, S: Serializer>(
+        serializer: S,
+        name: &'static str,
+        table: &[Series<T>],
+        source: &T,
+    ) -> Result<S::SerializeStruct, S::Error> {
+        let mut fields = serializer.serialize_struct(name, table.len() + 2)?;
+        for Series { name, read, .. } in table {
+            match read {
+                Gauge(read) | Counter(read) => fields.serialize_field(name, &read(source))?,
+                Seconds(read) => fields.serialize_field(name, &read(source).as_secs_f64())?,
+            }
+        }
+        Ok(fields)
+    }
+
+    impl Serialize for Metrics {
+        fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+            let mut fields = figures(serializer, "Metrics", OF_RUNTIME, self)?;
+            fields.serialize_field("scheduling_delay", self.scheduling_delay())?;
+            fields.serialize_field("workers", self.workers())?;
+            fields.end()
+        }
+    }
+
+    impl Serialize for WorkerMetrics {
+        fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+            let mut fields = figures(serializer, "WorkerMetrics", OF_WORKER, self)?;
+            fields.serialize_field("core", &self.core.map(|core| core.number()))?;
+            fields.serialize_field("scheduling_delay", &self.scheduling_delay)?;
+            fields.end()
+        }
+    }
+
+    /// Each bucket is its upper bound in seconds, which the last lacks, and its own count.
+    impl Serialize for Histogram {
+        fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+            let seconds = |bound: Duration| (bound != Duration::MAX).then(|| bound.as_secs_f64());
+            let buckets: Vec<_> = self.buckets().map(|(bound, n)| (seconds(bound), n)).collect();
+            let mut fields = serializer.serialize_struct("Histogram", 3)?;
+            fields.serialize_field("count", &self.count())?;
+            fields.serialize_field("sum_seconds", &self.sum().as_secs_f64())?;
+            fields.serialize_field("buckets", &buckets)?;
+            fields.end()
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! The events of a trace, as workers and the controller write them.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+
+use arachne_policy::CoreId;
+
+use super::Layout;
+use crate::context::{Desk, Sighting};
+use crate::primitives::lock;
+use crate::sys::clock::{self, Nanos};
+
+/// Each list keeps only this many of its latest events.
+const KEPT: usize = 1 << 17;
+
+pub(crate) type Events<T> = VecDeque<(Nanos, T)>;
+
+/// One worker's turns. Each lasts until the next event, and `None` is the start of idleness.
+#[derive(Default)]
+pub(crate) struct Turns(pub(crate) Mutex<Events<Option<Sighting>>>);
+
+#[derive(Default)]
+pub(crate) struct Recorder {
+    /// By the worker's number.
+    pub(crate) turns: Mutex<Vec<Arc<Turns>>>,
+    /// The core that each worker holds from then on.
+    pub(crate) cores: Mutex<Events<Vec<Option<CoreId>>>>,
+}
+
+impl Recorder {
+    pub(super) fn turns_of(&self, worker: usize) -> Arc<Turns> {
+        let mut all = lock(&self.turns);
+        let count = all.len().max(worker + 1);
+        all.resize_with(count, Arc::default);
+        Arc::clone(&all[worker])
+    }
+
+    pub(super) fn record_cores(&self, layout: &Layout) {
+        record(&self.cores, layout.roles.iter().map(|role| role.core).collect());
+    }
+}
+
+impl Turns {
+    #[cold]
+    #[inline(never)]
+    pub(super) fn record(&self, desk: &'static Desk) {
+        record(&self.0, desk.sight());
+    }
+}
+
+fn record<T>(events: &Mutex<Events<T>>, event: T) {
+    let mut events = lock(events);
+    if events.len() == KEPT {
+        events.pop_front();
+    }
+    events.push_back((clock::now(), event));
+}

@@ -1,0 +1,68 @@
+//! Something for a debugger to find. It prints its own dump and an empty line, and then stays as it
+//! is until its input ends.
+
+use std::hint::black_box;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use arachne::inspect::{State, dump};
+use arachne::sync::{Barrier, Mutex};
+use arachne::{Builder, task};
+use support::{fixed, hold_until};
+
+static LOCKS: [Mutex<()>; 2] = [const { Mutex::new(()) }; 2];
+static BOTH_HOLD_ONE: Barrier = Barrier::new(2);
+static IS_HOGGING: AtomicBool = AtomicBool::new(false);
+
+#[inline(always)]
+fn take_both(first: usize) {
+    let _first = LOCKS[first].lock();
+    BOTH_HOLD_ONE.wait();
+    drop(black_box(LOCKS[1 - first].lock()));
+}
+
+#[inline(never)]
+fn lock_forwards() {
+    take_both(0);
+}
+
+#[inline(never)]
+fn lock_backwards() {
+    take_both(1);
+}
+
+#[inline(never)]
+fn be_polite() {
+    loop {
+        arachne::yield_now();
+    }
+}
+
+#[inline(never)]
+fn hog_the_core() {
+    IS_HOGGING.store(true, SeqCst);
+    loop {
+        std::thread::park();
+    }
+}
+
+fn main() {
+    // SAFETY: it only lets a debugger that is not this process's parent attach.
+    unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY) };
+    let runtime = fixed(1);
+    let start = |name, f: fn()| Builder::new().name(name).spawn_on(&runtime.handle(), f).unwrap();
+    start("forwards", lock_forwards);
+    start("backwards", lock_backwards);
+    start("polite", be_polite);
+    runtime.run(|| drop(task::spawn(std::future::pending::<()>())));
+    hold_until("the threads have deadlocked", || {
+        let waits =
+            |state| matches!(state, State::Blocked(it) if !it.to_string().contains("barrier"));
+        dump().entries().iter().filter(|it| waits(it.state())).count() == 3
+    });
+    start("hog", hog_the_core);
+    hold_until("the core is taken", || IS_HOGGING.load(SeqCst));
+    runtime.spawn(|| ());
+    println!("{}", dump());
+    std::io::stdin().lines().count();
+    std::process::exit(0);
+}

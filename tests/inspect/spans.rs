@@ -1,0 +1,77 @@
+//! `tracing` spans across switches.
+
+use std::time::Duration;
+
+use arachne::{Builder, task};
+use support::{child, cores, fixed};
+use tracing::{Instrument, Span, info_span};
+use tracing_subscriber::Registry;
+use tracing_subscriber::registry::LookupSpan;
+
+/// The names of the current span and its ancestors.
+#[inline(never)]
+fn lineage() -> Vec<&'static str> {
+    let names = Span::current().with_subscriber(|(id, subscriber)| {
+        let span = subscriber.downcast_ref::<Registry>().unwrap().span(id).unwrap();
+        span.scope().map(|span| span.name()).collect()
+    });
+    names.unwrap_or_default()
+}
+
+#[test]
+fn spans_stay_with_their_thread_while_others_run_on_its_worker() {
+    child::isolated(&[], || {
+        tracing::subscriber::set_global_default(Registry::default()).unwrap();
+        fixed(1).run(|| {
+            let _outer = info_span!("outer").entered();
+            let inner = info_span!("inner").entered();
+            let neighbour = arachne::spawn(|| {
+                assert!(lineage().is_empty());
+                let _own = info_span!("neighbour").entered();
+                arachne::sleep(Duration::from_millis(1));
+                lineage()
+            });
+            let polled =
+                task::spawn(async { lineage() }.instrument(info_span!(parent: None, "task")));
+            arachne::yield_now();
+            assert_eq!(lineage(), ["inner", "outer"]);
+            assert_eq!(neighbour.join().unwrap(), ["neighbour"]);
+            assert_eq!(arachne::wait(polled).unwrap(), ["task"]);
+            drop(inner);
+            assert_eq!(lineage(), ["outer"]);
+        });
+
+        let unaided = cores(1, 1).carry_spans(false).build().unwrap();
+        let leaked =
+            unaided.run(|| info_span!("leaks").in_scope(|| arachne::spawn(lineage).join()));
+        assert_eq!(leaked.unwrap(), ["leaks"]);
+    });
+}
+
+#[test]
+fn spans_follow_a_movable_thread() {
+    #[inline(never)]
+    fn enter(span: &Span) -> tracing::span::Entered<'_> {
+        span.enter()
+    }
+    child::isolated(&[], || {
+        tracing::subscriber::set_global_default(Registry::default()).unwrap();
+        let runtime = cores(0, 3).policy(support::restless::Restless::new(1)).build().unwrap();
+        let wander = || {
+            let (span, first) =
+                (info_span!(parent: None, "wanderer"), support::process::kernel_thread());
+            let entered = enter(&span);
+            while support::process::kernel_thread() == first {
+                arachne::yield_now();
+            }
+            assert_eq!(lineage(), ["wanderer"]);
+            std::mem::forget(entered);
+        };
+        // SAFETY: it uses thread-locals only in calls that are not inlined.
+        unsafe { Builder::new().movable() }
+            .spawn_on(&runtime.handle(), wander)
+            .unwrap()
+            .join()
+            .unwrap();
+    });
+}
