@@ -27,4 +27,4 @@ HAS_SIZE(arachne_mutex_t, 64);
 HAS_SIZE(arachne_cond_t, 64);
 HAS_SIZE(arachne_rwlock_t, 64);
 HAS_SIZE(arachne_sem_t, 72);
-HAS_SIZE(arachne_load, 32);
+HAS_SIZE(arachne_load, 64);

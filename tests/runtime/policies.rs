@@ -124,11 +124,14 @@ fn closing_keeps_started_threads_and_draining_evicts_them() {
     assert_eq!(residents_core(), Some(core));
 
     stage.edit(move |_, plan| plan.drain(core));
-    assert_eq!((residents_core(), stage.runtime.metrics().cores()), (None, 2));
+    // Its worker is now coreless, unless it has seemed busy enough to be given the other core.
+    assert_ne!(residents_core(), Some(core));
+    assert_eq!(stage.runtime.metrics().cores(), 2);
     assert!(stage.runtime.metrics().workers().iter().all(|worker| worker.core != Some(core)));
 
     stage.edit(move |_, plan| plan.reopen(core));
-    assert_eq!(residents_core(), Some(core));
+    assert!(residents_core().is_some());
+    assert!(stage.runtime.metrics().workers().iter().any(|worker| worker.core == Some(core)));
     drop(reports);
     resident.thread().signal();
     resident.join().unwrap();

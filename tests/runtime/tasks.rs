@@ -122,3 +122,31 @@ fn a_waker_outlives_its_runtime() {
     waker.wake();
     assert!(next.block_on(task).unwrap_err().is_cancelled());
 }
+
+#[test]
+fn a_wake_up_is_not_lost_to_the_route_of_a_thread_65536_generations_earlier() {
+    let runtime = fixed(2);
+    let on_core = |core| arachne::Builder::new().on_core(core);
+    let main = move || {
+        let blocker = on_core(0).spawn(arachne::block).unwrap();
+        arachne::yield_now();
+        blocker.thread().signal();
+        blocker.join().unwrap();
+        // The context that was freed last is used first, so these all have the blocker's.
+        (0..65_535).for_each(|_| on_core(0).spawn(|| ()).unwrap().join().unwrap());
+        let woken_from_afar = on_core(0).spawn(move || {
+            let mut is_first = true;
+            arachne::wait(std::future::poll_fn(|cx| {
+                if !std::mem::take(&mut is_first) {
+                    return std::task::Poll::Ready(());
+                }
+                let waker = cx.waker().clone();
+                on_core(1).spawn(|| waker.wake()).unwrap();
+                std::task::Poll::Pending
+            }));
+        });
+        woken_from_afar.unwrap().join().unwrap();
+    };
+    let main = on_core(0).spawn_on(&runtime.handle(), main).unwrap();
+    support::hold_until("the wake-up has arrived", || main.is_finished());
+}

@@ -156,3 +156,24 @@ fn blocking_forms_panic_in_a_task_even_when_ready() {
         runtime.block_on(runtime.spawn_task(async { channel::unbounded().0.send(()) })).is_ok()
     );
 }
+
+#[test]
+fn a_notification_survives_a_waker_that_blocks_inside_the_wait() {
+    struct Notifier(Condvar);
+    impl std::task::Wake for Notifier {
+        fn wake(self: std::sync::Arc<Self>) {
+            self.0.notify_one();
+            arachne::sleep(Duration::from_millis(1));
+        }
+    }
+    let runtime = fixed(1);
+    let waiter = runtime.spawn(|| {
+        let (mutex, notifier) = (Mutex::new(()), std::sync::Arc::new(Notifier(Condvar::new())));
+        let (guard, waker) = (mutex.lock(), std::task::Waker::from(notifier.clone()));
+        let mut rival = std::pin::pin!(mutex.lock_async());
+        assert!(rival.as_mut().poll(&mut std::task::Context::from_waker(&waker)).is_pending());
+        drop(notifier.0.wait(guard));
+    });
+    support::hold_until("the wait has ended", || waiter.is_finished());
+    waiter.join().unwrap();
+}

@@ -155,6 +155,10 @@ typedef struct arachne_load {
    * The mean sampled wait of a runnable thread.
    */
   uint64_t queue_delay_ns;
+  /**
+   * Zeros, which later versions may replace with more figures.
+   */
+  uint64_t reserved[4];
 } arachne_load;
 
 /**
@@ -1029,7 +1033,8 @@ size_t arachne_delegate_shards(const struct arachne_delegate *delegate);
 
 /**
  * Waits until all that was handed over has run, with all that that hands over in turn, and frees
- * the delegate. The values are then the caller's again. NULL is allowed.
+ * the delegate. The values are then the caller's again, and any core of its own has gone back.
+ * NULL is allowed.
  */
 void arachne_delegate_destroy(struct arachne_delegate *delegate);
 

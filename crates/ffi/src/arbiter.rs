@@ -29,7 +29,7 @@ pub struct arachne_arbiter_thread {
 impl Drop for arachne_arbiter_thread {
     fn drop(&mut self) {
         self.core = None;
-        // SAFETY: F3; nothing borrows it now.
+        // SAFETY: F4; nothing borrows it now.
         drop(unsafe { Box::from_raw(self.thread.as_ptr()) });
     }
 }
@@ -115,7 +115,7 @@ pub extern "C" fn arachne_arbiter_wait(
     or_else(-1, || {
         let thread = thread.ok_or(INVALID)?;
         thread.core = None;
-        // SAFETY: F3; nothing borrows it now, and it outlives the new borrow.
+        // SAFETY: F4; nothing borrows it now, and it outlives the new borrow.
         let granted = unsafe { thread.thread.as_mut() }
             .wait_for_core_timeout(clock::milliseconds(milliseconds));
         let core = granted.map_err(explain)?.ok_or(Errno(libc::ETIMEDOUT))?;

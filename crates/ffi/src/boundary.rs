@@ -54,7 +54,7 @@ pub extern "C" fn arachne_errno() -> c_int {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn arachne_set_errno(value: c_int) {
-    // SAFETY: as in `arachne_errno`.
+    // SAFETY: F2, as in `arachne_errno`.
     unsafe { errno_location().write_volatile(value) }
 }
 
@@ -131,7 +131,7 @@ pub(crate) struct Opaque(pub(crate) *mut c_void);
 
 // SAFETY: F1; it is only ever handed back.
 unsafe impl Send for Opaque {}
-// SAFETY: as above.
+// SAFETY: F1, as above.
 unsafe impl Sync for Opaque {}
 
 impl Opaque {

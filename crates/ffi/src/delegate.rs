@@ -4,11 +4,12 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::pin::Pin;
 use std::ptr;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, fence};
+use std::sync::Arc;
+use std::time::Duration;
 
 use arachne::Error;
 use arachne::delegate::Delegate;
+use arachne::sync::channel::{self, Receiver, Sender};
 
 use crate::boundary::{INVALID, Opaque, Result, or_else, quietly, status};
 use crate::lifecycle;
@@ -20,20 +21,15 @@ use crate::lifecycle;
 /// with ENOTRECOVERABLE. It may use arachne_delegate_send(). After shutdown the callers run the
 /// operations themselves.
 pub struct arachne_delegate {
-    values: Delegate<Opaque>,
-    is_closing: AtomicBool,
-    /// An operation has handed over another since the closing began.
-    has_more: AtomicBool,
+    /// C has one reference, and so has each operation that nobody waits for.
+    values: Delegate<Value>,
+    /// Nothing is sent on it. It disconnects when the servers have dropped every value.
+    closed: Receiver<()>,
 }
 
-impl arachne_delegate {
-    /// Either this sees that it is closing, or the closer's next round finds what was handed over.
-    fn note_handed_over(&self) {
-        fence(SeqCst);
-        if self.is_closing.load(Relaxed) {
-            self.has_more.store(true, Relaxed);
-        }
-    }
+struct Value {
+    pointer: Opaque,
+    _open: Sender<()>,
 }
 
 /// An operation whose result has yet to be collected.
@@ -43,23 +39,37 @@ pub struct arachne_pending(Pin<Box<dyn Future<Output = Opaque> + Send>>);
 pub type arachne_operation =
     Option<unsafe extern "C" fn(value: *mut c_void, argument: *mut c_void) -> *mut c_void>;
 
+type Started = std::result::Result<Delegate<Value>, Error>;
+
+/// `start` is given the function that wraps each value.
 fn create(
-    start: impl FnOnce() -> Result<std::result::Result<Delegate<Opaque>, Error>>,
+    start: impl FnOnce(&dyn Fn(*mut c_void) -> Value) -> Result<Started>,
 ) -> *mut arachne_delegate {
     or_else(ptr::null_mut(), || {
-        let values = lifecycle::handle()?.enter(start)??;
-        Ok(Box::into_raw(Box::new(arachne_delegate {
-            values,
-            is_closing: false.into(),
-            has_more: false.into(),
-        })))
+        let (open, closed) = channel::unbounded();
+        let wrap = |pointer| Value { pointer: Opaque(pointer), _open: open.clone() };
+        let values = lifecycle::handle()?.enter(|| start(&wrap))??;
+        Ok(Arc::into_raw(Arc::new(arachne_delegate { values, closed })).cast_mut())
     })
+}
+
+/// An operation may bring about the delegate's destruction before its sender has returned.
+///
+/// # Safety
+/// F4.
+unsafe fn share(delegate: *const arachne_delegate) -> Result<Arc<arachne_delegate>> {
+    // SAFETY: F4; it came from `create`, and C's reference or an operation's is alive.
+    let shared = || unsafe {
+        Arc::increment_strong_count(delegate);
+        Arc::from_raw(delegate)
+    };
+    (!delegate.is_null()).then(shared).ok_or(INVALID)
 }
 
 /// Gives `value` a core of its own. Errors: EAGAIN if none can be had.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_delegate_dedicated(value: *mut c_void) -> *mut arachne_delegate {
-    create(|| Ok(Delegate::dedicated(Opaque(value))))
+    create(|wrap| Ok(Delegate::dedicated(wrap(value))))
 }
 
 /// Serves `value` from one of the open cores, counted from 0 and round, which runs other threads
@@ -69,7 +79,7 @@ pub extern "C" fn arachne_delegate_designated(
     core: usize,
     value: *mut c_void,
 ) -> *mut arachne_delegate {
-    create(|| Ok(Delegate::designated(core, Opaque(value))))
+    create(|wrap| Ok(Delegate::designated(core, wrap(value))))
 }
 
 /// Makes a shard for each core that the program may hold. `make` gives each one's value before this
@@ -79,9 +89,9 @@ pub unsafe extern "C" fn arachne_delegate_flat(
     make: Option<unsafe extern "C" fn(shard: usize, argument: *mut c_void) -> *mut c_void>,
     argument: *mut c_void,
 ) -> *mut arachne_delegate {
-    create(|| {
+    create(|wrap| {
         // SAFETY: F1.
-        make.map(|make| Delegate::flat(|shard| Opaque(unsafe { make(shard, argument) })))
+        make.map(|make| Delegate::flat(|shard| wrap(unsafe { make(shard, argument) })))
             .ok_or(INVALID)
     })
 }
@@ -94,9 +104,9 @@ pub unsafe extern "C" fn arachne_delegate_elastic(
     make: Option<unsafe extern "C" fn(shard: usize, argument: *mut c_void) -> *mut c_void>,
     argument: *mut c_void,
 ) -> *mut arachne_delegate {
-    create(|| {
+    create(|wrap| {
         // SAFETY: F1.
-        make.map(|make| Delegate::elastic(shards, |shard| Opaque(unsafe { make(shard, argument) })))
+        make.map(|make| Delegate::elastic(shards, |shard| wrap(unsafe { make(shard, argument) })))
             .ok_or(INVALID)
     })
 }
@@ -108,30 +118,39 @@ pub extern "C" fn arachne_delegate_shards(delegate: Option<&arachne_delegate>) -
 }
 
 /// Waits until all that was handed over has run, with all that that hands over in turn, and frees
-/// the delegate. The values are then the caller's again. NULL is allowed.
+/// the delegate. The values are then the caller's again, and any core of its own has gone back.
+/// NULL is allowed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_delegate_destroy(delegate: *mut arachne_delegate) {
     quietly(|| {
         // SAFETY: F1.
-        let Some(closing) = (unsafe { delegate.as_ref() }) else { return };
-        closing.is_closing.store(true, Relaxed);
-        closing.has_more.store(true, Relaxed);
-        fence(SeqCst);
-        while closing.has_more.swap(false, Relaxed) {
-            closing.values.shards().for_each(|shard| shard.call(|_| ()));
-        }
-        // SAFETY: F3; it came from `create`, and no operation is left to use it.
-        drop(unsafe { Box::from_raw(delegate) });
+        let Some(closed) = (unsafe { delegate.as_ref() }).map(|it| it.closed.clone()) else {
+            return;
+        };
+        // Where blocking is not allowed, this fails before anything is freed.
+        let _ = closed.recv_timeout(Duration::ZERO);
+        // SAFETY: F4; it came from `create`, and C gives up its reference.
+        drop(unsafe { Arc::from_raw(delegate) });
+        let _ = closed.recv();
     });
 }
 
 fn bind(
     operation: arachne_operation,
     argument: *mut c_void,
-) -> Result<impl FnOnce(&mut Opaque) -> Opaque + Send + use<>> {
+) -> Result<impl FnOnce(&mut Value) -> Opaque + Send + use<>> {
     let (operation, argument) = (operation.ok_or(INVALID)?, Opaque(argument));
     // SAFETY: F1.
-    Ok(move |value: &mut Opaque| Opaque(unsafe { operation(value.get(), argument.get()) }))
+    Ok(move |value: &mut Value| Opaque(unsafe { operation(value.pointer.get(), argument.get()) }))
+}
+
+/// The operation may hand over others, even while the delegate is being destroyed.
+fn keeping_open<F: FnOnce(&mut Value) -> Opaque + Send>(
+    delegate: &Arc<arachne_delegate>,
+    operation: F,
+) -> impl FnOnce(&mut Value) -> Opaque + Send + use<F> {
+    let delegate = Arc::clone(delegate);
+    move |value| (operation(value), drop(delegate)).0
 }
 
 /// Runs `operation(value, argument)` on the shard at `key` modulo their number, and blocks this
@@ -155,15 +174,16 @@ pub unsafe extern "C" fn arachne_delegate_call(
 /// faster than the server fills memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_delegate_send(
-    delegate: Option<&arachne_delegate>,
+    delegate: *const arachne_delegate,
     key: usize,
     operation: arachne_operation,
     argument: *mut c_void,
 ) -> c_int {
     status(|| {
-        let (delegate, operation) = (delegate.ok_or(INVALID)?, bind(operation, argument)?);
+        // SAFETY: F1.
+        let delegate = unsafe { share(delegate) }?;
+        let operation = keeping_open(&delegate, bind(operation, argument)?);
         delegate.values.shard(key).send(|value| _ = operation(value));
-        delegate.note_handed_over();
         Ok(())
     })
 }
@@ -172,15 +192,16 @@ pub unsafe extern "C" fn arachne_delegate_send(
 /// to arachne_delegate_finish().
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_delegate_begin(
-    delegate: Option<&arachne_delegate>,
+    delegate: *const arachne_delegate,
     key: usize,
     operation: arachne_operation,
     argument: *mut c_void,
 ) -> *mut arachne_pending {
     or_else(ptr::null_mut(), || {
-        let delegate = delegate.ok_or(INVALID)?;
-        let future = delegate.values.shard(key).call_async(bind(operation, argument)?);
-        delegate.note_handed_over();
+        // SAFETY: F1.
+        let delegate = unsafe { share(delegate) }?;
+        let operation = keeping_open(&delegate, bind(operation, argument)?);
+        let future = delegate.values.shard(key).call_async(operation);
         Ok(Box::into_raw(Box::new(arachne_pending(Box::pin(future)))))
     })
 }

@@ -7,6 +7,8 @@
 //! - **F2.** A call to the C library gets only pointers of the kind that its manual page asks for.
 //! - **F3.** An object that lives in C's memory is reached only through atomics, or under its own lock.
 //!   It does not move, and is not destroyed, while it is in use.
+//! - **F4.** A handle that the library allocates is freed once, by the call that the header names, and C
+//!   does not use it afterwards.
 
 // The names are C's, and F1 is every function's contract.
 #![allow(non_camel_case_types, clippy::missing_safety_doc, unreachable_pub)]

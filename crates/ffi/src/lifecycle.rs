@@ -16,6 +16,8 @@ const UNSTARTED: u32 = 0;
 const RUNNING: u32 = 1;
 const STOPPING: u32 = 2;
 const STOPPED: u32 = 3;
+/// This process is the child of a fork, and no thread will ever end in it.
+const FORKED: u32 = 4;
 
 /// A futex, because a signal handler may change it.
 static PHASE: AtomicU32 = AtomicU32::new(UNSTARTED);
@@ -98,7 +100,11 @@ fn explain(error: Error) -> Errno {
 
 /// The workers did not come along.
 extern "C" fn after_fork_in_child() {
-    PHASE.store(STOPPED, Release);
+    PHASE.store(FORKED, Release);
+}
+
+pub(crate) fn is_forked_child() -> bool {
+    PHASE.load(Acquire) == FORKED
 }
 
 fn stop_when_asked(runtime: Runtime) {

@@ -18,7 +18,7 @@ impl Class {
 
     /// The numbers of a policy's own classes.
     pub const OWN: std::ops::Range<u8> = 8..Class::LIMIT;
-    /// Classes numbered from here up are unknown to every policy.
+    /// Classes numbered from here up are unknown to every policy. No release will change it.
     pub const LIMIT: u8 = 64;
 
     /// The class with this number. A policy's own classes start at 8; lower numbers are reserved.

@@ -147,3 +147,28 @@ CASE(null_pointers_are_refused) {
     CHECK(arachne_mutex_lock(NULL) == EINVAL && arachne_cond_wait(NULL, NULL) == EINVAL);
     CHECK(arachne_rwlock_rdlock(NULL) == EINVAL);
 }
+
+static void *block_for_ever(void *argument) {
+    while (argument == NULL) arachne_thread_block();
+    return NULL;
+}
+
+CASE(a_forked_child_cannot_join) {
+    init_one_core();
+    arachne_thread_id id = start(block_for_ever, NULL);
+    int status;
+    if (fork() == 0) _exit(arachne_thread_join_result(&id, NULL) == ESHUTDOWN ? 0 : 1);
+    CHECK(wait(&status) > 0 && status == 0);
+}
+
+CASE(an_exclusive_core_is_free_again_after_a_join_or_a_destroy) {
+    init_one_core();
+    for (int round = 0; round < 500; round++) {
+        arachne_thread_id id;
+        CHECK(arachne_thread_create_with_class(&id, same, NULL, ARACHNE_CLASS_EXCLUSIVE) == 0);
+        arachne_thread_join(&id);
+        arachne_delegate *delegate = arachne_delegate_dedicated(NULL);
+        CHECK(delegate != NULL);
+        arachne_delegate_destroy(delegate);
+    }
+}

@@ -21,6 +21,8 @@ pub struct arachne_load {
     pub runnable: f64,
     /// The mean sampled wait of a runnable thread.
     pub queue_delay_ns: u64,
+    /// Zeros, which later versions may replace with more figures.
+    pub reserved: [u64; 4],
 }
 
 /// Decides how many cores the program asks for, and which classes of thread run on each, by editing
@@ -72,14 +74,17 @@ pub(super) struct Custom(arachne_policy);
 unsafe impl Send for Custom {}
 
 impl Custom {
-    /// Fails if `size` cuts a field in two.
+    /// Fails if `size` cuts a field in two, or a field that this version does not know is set.
     ///
     /// # Safety
     /// F1.
     pub(super) unsafe fn copy(policy: NonNull<arachne_policy>, size: usize) -> Option<Custom> {
         let mut copy = MaybeUninit::<arachne_policy>::zeroed();
+        // SAFETY: F1.
+        let is_set = |at| unsafe { policy.cast::<u8>().add(at).read() } != 0;
+        let has_unknown = (size_of_val(&copy)..size).any(is_set);
         // SAFETY: F1; zeros are valid for the fields that are left.
-        (size > 0 && size.is_multiple_of(8)).then(|| unsafe {
+        (size > 0 && size.is_multiple_of(8) && !has_unknown).then(|| unsafe {
             copy.as_mut_ptr()
                 .cast::<u8>()
                 .copy_from(policy.as_ptr().cast(), size.min(size_of_val(&copy)));
@@ -123,6 +128,7 @@ impl Policy for Custom {
             utilization: load.utilization,
             runnable: load.runnable,
             queue_delay_ns: load.queue_delay.as_nanos() as u64,
+            reserved: [0; 4],
         };
         let on_cores = sample.cores.iter().map(|&(core, load)| (core.number() as i64, load));
         let loads: Vec<_> = on_cores.chain([(-1, sample.coreless)]).map(convert).collect();

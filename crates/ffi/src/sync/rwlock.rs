@@ -60,9 +60,8 @@ pub unsafe extern "C" fn arachne_rwlock_init(rwlock: *mut arachne_rwlock_t) -> c
 pub unsafe extern "C" fn arachne_rwlock_destroy(rwlock: *mut arachne_rwlock_t) -> c_int {
     // SAFETY: F1 and F3.
     number(|| unsafe {
-        if lock_at(rwlock)?.permits.available_permits() < ALL {
-            return Err(Errno(libc::EBUSY));
-        }
+        // Taking it, unlike reading its count, orders the last unlock before the free.
+        drop(lock_at(rwlock)?.permits.try_acquire_many(ALL).ok_or(Errno(libc::EBUSY))?);
         Lodger::<Arc<Lock>>::at(rwlock.cast()).map(|lodger| lodger.evict())
     })
 }

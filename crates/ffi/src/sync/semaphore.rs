@@ -86,7 +86,7 @@ pub unsafe extern "C" fn arachne_sem_destroy(sem: *mut arachne_sem_t) -> c_int {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_sem_wait(sem: *mut arachne_sem_t) -> c_int {
     // SAFETY: F1.
-    unsafe { with(sem, |it| take(it, 1, Patience::Forever, libc::EAGAIN)) }
+    unsafe { with(sem, |it| take(&Arc::clone(it), 1, Patience::Forever, libc::EAGAIN)) }
 }
 
 /// As sem_trywait.
@@ -103,7 +103,7 @@ pub unsafe extern "C" fn arachne_sem_timedwait(
     deadline: Option<&timespec>,
 ) -> c_int {
     // SAFETY: F1.
-    unsafe { with(sem, |it| take(it, 1, Patience::Until(deadline), libc::EAGAIN)) }
+    unsafe { with(sem, |it| take(&Arc::clone(it), 1, Patience::Until(deadline), libc::EAGAIN)) }
 }
 
 /// As sem_post, except that a signal handler must not call it.

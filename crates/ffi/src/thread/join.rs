@@ -9,6 +9,7 @@ use arachne::internal::RawThread;
 use super::id::{arachne_thread_id, thread_of};
 use crate::boundary::{Errno, INVALID, Opaque, Result, number, or_else};
 use crate::ends::{self, CLAIMED, ENDED, FOREIGN, JOINABLE};
+use crate::lifecycle;
 
 const STOPPED_FIRST: Errno = Errno(libc::ESHUTDOWN);
 
@@ -53,6 +54,9 @@ pub extern "C" fn arachne_thread_detach(id: Option<&arachne_thread_id>) -> c_int
 }
 
 fn another(id: Option<&arachne_thread_id>) -> Result<RawThread> {
+    if lifecycle::is_forked_child() {
+        return Err(STOPPED_FIRST);
+    }
     Some(thread_of(id)?)
         .filter(|&thread| thread != RawThread::current())
         .ok_or(Errno(libc::EDEADLK))
@@ -62,7 +66,7 @@ fn claim(thread: RawThread) -> Result<JoinHandle<Opaque>> {
     let seen = ends::flags(thread);
     let is_joinable = seen.is_some_and(|flags| flags & JOINABLE != 0);
     match if is_joinable { ends::set(thread, CLAIMED) } else { seen.map(|flags| flags | CLAIMED) } {
-        // SAFETY: F3; `create` forgets the handle of a joinable thread, and this call set
+        // SAFETY: F4; `create` forgets the handle of a joinable thread, and this call set
         // `CLAIMED`.
         Some(flags) if flags & CLAIMED == 0 => Ok(unsafe { thread.into_join_handle() }),
         Some(flags) if flags & ENDED == 0 => Err(INVALID),

@@ -7,6 +7,8 @@ use super::{Context, Home, Runnable, Tagged, Tokens, Traits};
 use crate::primitives::atomic::Ordering::{Relaxed, Release};
 use crate::sys::futex;
 
+pub(super) const NO_ROUTE: u64 = u64::MAX;
+
 /// One thread or task, for ever: it stays harmless after the work has ended.
 #[derive(Clone, Copy)]
 pub(crate) struct ContextId {
@@ -96,6 +98,15 @@ impl ContextId {
         // SAFETY: C1; the word is a `Tagged`.
         let tagged = Tagged(unsafe { NonNull::new_unchecked(word.cast_mut().cast()) });
         wake(tagged.context(), |generation| generation as u16 == tagged.tag(), token, 0)
+    }
+}
+
+impl Context {
+    /// Call it once in 65,536 generations. Or a waker, which has only 16 bits of its own, could
+    /// match an old route, and its wake-up would be dropped there as stale.
+    #[cold]
+    pub(super) fn forget_signal_route(&self) {
+        self.cold.signal_route.store(NO_ROUTE, Relaxed);
     }
 }
 

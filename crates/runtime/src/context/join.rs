@@ -101,7 +101,7 @@ impl Ending {
 /// The caller owns the payload (C3 or C4), and it holds an `Outcome<T>`.
 #[inline(always)]
 unsafe fn take_outcome<T>(context: &Context) -> Outcome<T> {
-    // SAFETY: the caller's promise.
+    // SAFETY: C3 or C4, by the caller's promise.
     context.with_payload(|payload| unsafe { Payload::take(payload) })
 }
 

@@ -101,7 +101,8 @@ struct Cold {
 #[cfg(not(all(test, loom)))]
 const _: () = assert!(std::mem::offset_of!(Context, cold) == 64 && size_of::<Context>() == 128);
 
-// SAFETY: C2 to C6 give each cell one user at a time, and all that they hold is `Send`.
+// SAFETY: C2 to C6 give each cell one user at a time, and all that they hold is `Send`, but for
+// a paused fiber, which S3 covers.
 unsafe impl Sync for Context {}
 
 impl Context {
@@ -113,7 +114,7 @@ impl Context {
             cold: Cold {
                 origin: Default::default(),
                 joiner: UnsafeCell::new(None),
-                signal_route: AtomicU64::new(u64::MAX),
+                signal_route: AtomicU64::new(id::NO_ROUTE),
                 name: UnsafeCell::new(None),
                 locals: UnsafeCell::new(None),
                 stack_size: UnsafeCell::new(None),

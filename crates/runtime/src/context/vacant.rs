@@ -34,6 +34,9 @@ impl Vacant {
             // SAFETY: C2.
             unsafe { context.rename(None) };
         }
+        if last.generation() as u16 == u16::MAX {
+            context.forget_signal_route();
+        }
         context.state.vacate(last).then_some(Vacant(context))
     }
 

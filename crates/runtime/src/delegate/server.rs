@@ -33,9 +33,10 @@ pub(super) enum Post {
 /// It is written at every turn, and is allocated beside what the clients read at every call.
 #[repr(align(128))]
 pub(super) struct Server<T> {
+    /// Dropped first, so that the core has gone back by the time that the value is dropped.
+    lease: Option<Lease>,
     shard: Arc<Shard<T>>,
     post: Post,
-    lease: Option<Lease>,
     is_pinned: bool,
     is_known: bool,
     empty_turns: usize,

@@ -11,12 +11,13 @@
 //! the other writes: the sleeper in [`announce`](SleepState::announce), before its last look, and
 //! the sender in [`nudge`](SleepState::nudge). One of them must see the other's write.
 //!
-//! **Lanes skip the sender's fence**, which would stall it for a cache miss on every hand-off.
-//! They use [`nudge_unfenced`](SleepState::nudge_unfenced), so the race is possible while the
-//! message sits in the sender's store buffer. Two things cover it. The sleeper stays drowsy, and
-//! looking, for far longer than a store buffer takes to drain. And since no manual promises that,
-//! the monitor wakes any sleeper that has mail: on each tick, and last of all after it has seen
-//! every worker asleep, when every sender's stores are visible to it.
+//! **Lanes skip the sender's fence**, which would stall it for a cache miss on every hand-off. They
+//! use [`nudge_unfenced`](SleepState::nudge_unfenced), so the race is possible while the message
+//! sits in the sender's store buffer. Two things cover it. The sleeper stays drowsy, and looking,
+//! for far longer than a store buffer takes to drain. And since no manual promises that, the
+//! monitor wakes any sleeper that has mail: on each tick, and last of all after it has seen every
+//! worker asleep, when every sender's stores are visible to it. A worker that wakes, sends and
+//! sleeps again without rousing the monitor does the same for its own lanes, with a fence.
 
 use crate::primitives::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use crate::primitives::atomic::{AtomicU8, fence};

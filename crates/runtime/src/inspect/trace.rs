@@ -14,10 +14,11 @@ use crate::sched::{Events, Recorder, Scheduler};
 use crate::sys::clock::{self, Nanos};
 
 /// A recording of what each worker ran, and of which cores it held. It begins with
-/// [`Handle::trace`](crate::Handle::trace), and ends when the last `Trace` of the runtime is dropped.
+/// [`Handle::trace`](crate::Handle::trace), and ends when the last `Trace` of the runtime is
+/// dropped.
 ///
-/// It keeps the latest 131,072 turns of each worker, so it can be left on and written when something
-/// has gone wrong.
+/// It keeps the latest 131,072 turns of each worker, so it can be left on and written when
+/// something has gone wrong.
 ///
 /// ```
 /// let runtime = arachne::Runtime::new()?;

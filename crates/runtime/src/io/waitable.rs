@@ -53,6 +53,7 @@ impl<T: AsFd> Waitable<T> {
 
     /// As [`new`](Self::new), with no check and no change of flags, for a descriptor whose calls
     /// avoid blocking in some other way, such as `MSG_DONTWAIT`.
+    #[doc(hidden)] // For the C library, like `internal`.
     pub fn unchanged(inner: T) -> Waitable<T> {
         Waitable { watched: Watched::new(inner), was_nonblocking: true }
     }
@@ -63,6 +64,7 @@ impl<T: AsFd> Waitable<T> {
     }
 
     /// Has every waiter make its call again, for instance to notice a flag.
+    #[doc(hidden)] // For the C library, like `internal`.
     pub fn wake_waiters(&self) {
         self.watched.wake_waiters();
     }

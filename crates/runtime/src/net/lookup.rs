@@ -12,6 +12,7 @@ use crate::thread::{offload, run_blocking_as};
 pub trait ToSocketAddrs: Sealed {}
 
 pub trait Sealed {
+    #[doc(hidden)]
     fn target(&self) -> Target;
 }
 

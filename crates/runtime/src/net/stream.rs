@@ -8,8 +8,10 @@ use super::socket::Socket;
 pub trait Stream: Sealed + AsFd + std::io::Read + std::io::Write + Send + Sync + 'static {}
 
 pub trait Sealed {
+    #[doc(hidden)]
     type Std: Kind + Send + Sync;
 
+    #[doc(hidden)]
     fn socket(&self) -> &Socket<Self::Std>;
 }
 

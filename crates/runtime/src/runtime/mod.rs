@@ -40,12 +40,13 @@ where
 /// A set of workers and the cores that they hold. A process may have several.
 ///
 /// # Shutdown
-/// Dropping it cancels its tasks, its unstarted threads and its queued blocking jobs, whose
-/// joiners get an error. Started threads and blocking jobs go on while they can run, for up to a
-/// second. A thread that is still unfinished then, or is blocked, is *abandoned*: it never runs
-/// again, its joiner gets an error, and its stack and its worker's kernel thread are kept until the
-/// process exits, because other threads may hold borrows of them. Join the threads that matter
-/// first, or use [`shutdown_timeout`](Self::shutdown_timeout).
+/// Dropping it cancels its tasks, its unstarted threads and its queued blocking jobs, whose joiners
+/// get an error. Started threads and blocking jobs go on while they can run, for up to a second. A
+/// thread that is still unfinished then, or is blocked, is *abandoned*: it never runs again, its
+/// joiner gets an error, and its stack and its worker's kernel thread are kept until the process
+/// exits, because other threads may hold borrows of them. It also keeps its locks, and its place in
+/// the queue of any lock or channel, where it holds up those behind it. Join the threads that
+/// matter first, or use [`shutdown_timeout`](Self::shutdown_timeout).
 ///
 /// Nothing can stop a thread that never yields. It runs on without a core until it does, and the
 /// joiners of pinned threads that were queued right behind it get their error only then.

@@ -105,6 +105,8 @@ impl Layout {
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct ClassSet(u64);
 
+const _: () = assert!(Class::LIMIT == 64, "a set and a context's traits have room for no more");
+
 impl ClassSet {
     pub(crate) fn insert(&mut self, class: Class) {
         self.0 |= 1 << class.number();

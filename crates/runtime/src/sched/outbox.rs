@@ -109,6 +109,15 @@ impl Outbox {
         Ok(())
     }
 
+    /// Stands in for the monitor, which may have slept through what this worker has sent.
+    pub(super) fn wake_sleepers_with_mail(&mut self) {
+        for peer in self.peers.iter_mut().flatten() {
+            if peer.lane.as_mut().is_some_and(|lane| lane.backlog() > 0) {
+                peer.worker.mailbox.wake();
+            }
+        }
+    }
+
     /// Takes back what this worker has sent to workers that have stopped.
     pub(super) fn recall(&mut self, recalled: &mut Vec<(Home, Runnable)>) {
         // Either this sees that a peer has gone, or the peer's last look saw what was sent.

@@ -63,8 +63,8 @@ struct Parts {
 
 const _: () = assert!(size_of::<Parts>() >= 14 * 8, "the gdb script reads this many words");
 
-/// Set in the thread word while the fiber may suspend only by [`suspend_guarded`]. It makes the word
-/// negative, so that one comparison tests for this and for null.
+/// Set in the thread word while the fiber may suspend only by [`suspend_guarded`]. It makes the
+/// word negative, so that one comparison tests for this and for null.
 const GUARDED: usize = 1 << (usize::BITS - 1);
 /// Set while it must not suspend at all.
 const HELD: usize = GUARDED | GUARDED >> 1;

@@ -63,7 +63,7 @@ unsafe extern "C" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut
         std::process::abort();
     }
     let Some(previous) = PREVIOUS.get() else { std::process::abort() };
-    // SAFETY: K1; the previous handler is called by the signature that its flags declare.
+    // SAFETY: K3.
     unsafe {
         match previous.sa_sigaction {
             SIG_DFL | SIG_IGN => {

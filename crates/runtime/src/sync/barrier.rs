@@ -43,7 +43,8 @@ impl Barrier {
         blocker.until_ready(|waker| arrival.poll(waker))
     }
 
-    /// [`wait`](Self::wait) as a future. If it is dropped early, it does not count as having arrived.
+    /// [`wait`](Self::wait) as a future. If it is dropped early, it does not count as having
+    /// arrived.
     pub async fn wait_async(&self) -> BarrierWaitResult {
         budget::pay().await;
         let mut arrival = Arrival(self, None);

@@ -50,7 +50,8 @@ impl Condvar {
         let mut wait = if seated.is_some() { None } else { Some(self.enqueue(&blocker.waker())) };
         let mutex = MutexGuard::unlock(guard);
         Awaited::Condvar.note(mutex);
-        blocker.wait_until_ready(
+        // It looks first, as the unlock may have run a waker that blocked and so took the token.
+        blocker.until_ready(
             #[inline(always)]
             |waker| match &mut wait {
                 Some(wait) => wait.poll(waker).map(|()| wait.must_pass_on = false),

@@ -5,7 +5,7 @@ use std::arch::{asm, global_asm};
 /// Starts to bring the cache line at `target` to this core, ready to be written.
 #[inline(always)]
 pub(crate) fn prefetch_for_write<T>(target: *const T) {
-    // SAFETY: a prefetch is a hint. It changes no state and cannot fault, so K1 asks nothing.
+    // SAFETY: K5; a prefetch is a hint, which changes no state and cannot fault.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         asm!("prefetchw [{}]", in(reg) target, options(nostack, readonly, preserves_flags));
@@ -55,7 +55,7 @@ global_asm!(
 #[inline(always)]
 pub(super) fn thread_words() -> *mut *const () {
     let words: *mut *const ();
-    // SAFETY: K1 asks nothing; this is the ELF initial-exec sequence, which reads only the thread
+    // SAFETY: K5; this is the ELF initial-exec sequence, which reads only the thread
     // pointer and a constant. It is not `pure`, so the compiler repeats it at every use.
     unsafe {
         #[cfg(target_arch = "x86_64")]

@@ -1,16 +1,21 @@
 //! Safe wrappers over what the kernel and the CPU offer. Nothing here knows of the runtime.
 //!
 //! # Rules
-//! **K1.** A system call receives only pointers to live values of the type and size that its
-//! manual page asks for, and the kernel keeps none of them after it returns.
+//! **K1.** A system call receives only pointers to live values of the type and size that its manual
+//! page asks for, and the kernel keeps none of them after it returns, unless that page says so.
 //!
 //! **K2.** A receive that returns `n` has initialised the first `n` bytes of its buffer, and makes
 //! no byte uninitialised.
 //!
-//! **K3.** A signal handler does only what is async-signal-safe, and cannot panic.
+//! **K3.** A signal handler does only what is async-signal-safe, and cannot panic. It calls the
+//! handler before it by the signature that that one's flags declare.
 //!
-//! **K4.** The system's unwinder may be called from any thread. Since glibc 2.35 and libgcc 12 it takes
-//! no lock, and a handler may call it. Before those, a handler that interrupts it can deadlock.
+//! **K4.** The system's unwinder may be called from any thread. Since glibc 2.35 and libgcc 12 it
+//! takes no lock, and a handler may call it. Before those, a handler that interrupts it can
+//! deadlock.
+//!
+//! **K5.** Assembly has only the effects that its options declare. The thread words exist for each
+//! kernel thread, and only that thread uses them.
 
 #![allow(unsafe_code)]
 

@@ -19,7 +19,7 @@ pub(crate) enum ThreadWord {
 impl ThreadWord {
     #[inline(always)]
     pub(crate) fn get<T>(self) -> *const T {
-        // SAFETY: K1 asks nothing; the word exists, and no other thread uses it.
+        // SAFETY: K5.
         unsafe { thread_words().add(self as usize).read().cast() }
     }
 

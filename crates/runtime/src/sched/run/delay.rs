@@ -1,8 +1,8 @@
 //! Measuring how long runnable work waits, at no cost to each turn.
 //!
 //! Imaginary work arrives at fixed intervals while the worker is busy. It joins the back of the
-//! queue at the next upkeep, as mail does, and its delay is known when all before it have left. So a
-//! long turn yields as many samples as real arrivals would have.
+//! queue at the next upkeep, as mail does, and its delay is known when all before it have left. So
+//! a long turn yields as many samples as real arrivals would have.
 
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;

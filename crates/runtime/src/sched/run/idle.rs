@@ -196,10 +196,11 @@ impl Loop<'_> {
     fn sleep(&mut self, now: Nanos) -> Nanos {
         let state = &self.worker.mailbox.sleep;
         state.announce();
-        if !self.look_at_all(now)
-            && self.stays_quiet_until(now + STORE_BUFFER_GRACE)
-            && state.commit()
-        {
+        let grace_ends = clock::now() + STORE_BUFFER_GRACE;
+        if self.has_slept {
+            self.local().outbox.wake_sleepers_with_mail();
+        }
+        if !self.look_at_all(now) && self.stays_quiet_until(grace_ends) && state.commit() {
             self.worker.counters.sleeps.add(1);
             self.has_slept = true;
             self.poller.wait(clock::until(self.next_deadline()), &mut self.sockets.harvest.events);
