@@ -90,3 +90,21 @@ fn a_timer_survives_the_loss_of_its_workers_core_and_of_its_runtime() {
     arachne::wait(orphan);
     assert!(start.elapsed() >= 3 * duration);
 }
+
+#[test]
+fn a_loop_of_waits_that_are_too_short_to_block_lets_its_neighbours_run() {
+    use arachne::sync::{Condvar, Mutex, channel};
+    let waits: [fn(); 4] = [
+        || arachne::sleep(Duration::ZERO),
+        || arachne::block_timeout(Duration::ZERO),
+        || _ = channel::oneshot::<()>().1.recv_timeout(Duration::ZERO),
+        || drop(Condvar::new().wait_timeout(Mutex::new(()).lock(), Duration::ZERO)),
+    ];
+    support::fixed(1).run(|| {
+        for wait in waits {
+            let neighbour = arachne::spawn(|| ());
+            (0..1000).for_each(|_| wait());
+            assert!(neighbour.is_finished());
+        }
+    });
+}

@@ -67,6 +67,7 @@ impl Desk {
         NonNull::new(self.work.load(Relaxed)).map(Tagged)
     }
 
+    #[cfg(feature = "backtrace")]
     pub(crate) fn tid(&self) -> i32 {
         self.tid.load(Relaxed) as i32
     }

@@ -36,16 +36,22 @@ impl Blocker {
     #[inline(always)]
     #[track_caller]
     pub(crate) fn enter_and_pay(call: &'static str, instead: &'static str) -> Blocker {
+        let blocker = Blocker::enter(call, instead);
+        blocker.pay();
+        blocker
+    }
+
+    /// Counts a call, and yields if the budget is spent.
+    #[inline(always)]
+    pub(crate) fn pay(self) {
         #[cold]
         #[inline(never)]
         fn yield_turn() {
             current::yield_fiber();
         }
-        let blocker = Blocker::enter(call, instead);
         if budget::is_spent() {
             yield_turn();
         }
-        blocker
     }
 
     #[inline(always)]

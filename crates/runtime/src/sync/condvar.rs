@@ -87,6 +87,8 @@ impl Condvar {
         let blocker = Blocker::enter("wait_timeout", "`time::timeout(.., wait_async(..))`");
         let mut wait = self.enqueue(Waker::noop());
         let mutex = MutexGuard::unlock(guard);
+        // A loop of waits that are too short to block must still let the notifier run.
+        blocker.pay();
         Awaited::Condvar.note(mutex);
         let notified =
             blocker.until_ready_by(clock::deadline_after(timeout), |waker| wait.poll(waker));

@@ -44,8 +44,10 @@ pub fn block() {
 /// Inside a task.
 #[track_caller]
 pub fn block_timeout(timeout: Duration) {
-    let blocker =
-        Blocker::enter("block_timeout", "an `_async` wait from `sync`, or the task's `Waker`,");
+    let blocker = Blocker::enter_and_pay(
+        "block_timeout",
+        "an `_async` wait from `sync`, or the task's `Waker`,",
+    );
     blocker.wait_until(Tokens::SIGNAL, clock::deadline_after(timeout));
 }
 
@@ -55,7 +57,7 @@ pub fn block_timeout(timeout: Duration) {
 /// Inside a task.
 #[track_caller]
 pub fn sleep(duration: Duration) {
-    let blocker = Blocker::enter("sleep", "the `_async` form, `time::sleep(..).await`,");
+    let blocker = Blocker::enter_and_pay("sleep", "the `_async` form, `time::sleep(..).await`,");
     Awaited::Timer.note_number(0);
     blocker.wait_until(Tokens::NONE, clock::deadline_after(duration));
 }

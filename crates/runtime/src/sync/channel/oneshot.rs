@@ -76,7 +76,7 @@ impl<T> OneshotReceiver<T> {
     /// As [`recv`](Self::recv), for at most `timeout`.
     #[track_caller]
     pub fn recv_timeout(&mut self, timeout: Duration) -> Result<T, RecvTimeoutError> {
-        let blocker = Blocker::enter("recv_timeout", "`time::timeout(.., recv_async())`");
+        let blocker = Blocker::enter_and_pay("recv_timeout", "`time::timeout(.., recv_async())`");
         let received =
             blocker.until_ready_by(clock::deadline_after(timeout), |waker| self.poll_with(waker));
         received
