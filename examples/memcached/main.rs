@@ -5,6 +5,8 @@
 mod answer;
 mod cache;
 mod duplex;
+#[cfg(test)]
+mod fuzz;
 mod request;
 #[cfg(test)]
 mod tests;

@@ -87,3 +87,30 @@ fn a_request_that_is_cut_short_stores_nothing() {
     (0..whole.len()).for_each(|end| assert_eq!(talk(&cache, &whole[..end]), ""));
     assert_eq!(stat(&cache, "total_items"), 0);
 }
+
+#[test]
+fn mangled_requests_leave_the_cache_sound() {
+    let valid = "set a 1 0 2|42|incr a 9|append a 0 0 1 noreply|7|gets a b|cas a 0 0 1 3|x|\
+                 gat -1 a|add b 0 99 0||touch b 5|decr b 1|delete b 0|flush_all 1|verbosity 1|";
+    let odd = [
+        "",
+        " ",
+        "\r\n",
+        "\n",
+        "-1",
+        "0",
+        "18446744073709551615",
+        "4294967295",
+        "noreply",
+        "\u{e9}",
+    ];
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..3000 {
+        let mut requests = valid.replace('|', "\r\n").into_bytes();
+        for _ in 0..random.usize(1..6) {
+            let start = random.usize(..requests.len() - 3);
+            requests.splice(start..start + random.usize(..3), random.choice(odd).unwrap().bytes());
+        }
+        crate::fuzz::check(&requests);
+    }
+}

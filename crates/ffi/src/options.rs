@@ -98,10 +98,25 @@ fn switch(name: &str, value: &[u8]) -> Result<bool, InvalidSetting> {
     }
 }
 
+/// What must hold for any command line, whose arguments are parted by zeros.
+#[cfg(any(test, fuzzing))]
+pub(crate) fn check(line: &[u8]) {
+    let arguments: Vec<_> = line.split(|&byte| byte == 0).collect();
+    let kept = match Options::parse(&arguments) {
+        Ok((_, kept)) => kept,
+        Err(invalid) => return assert!(invalid.setting().starts_with("--")),
+    };
+    assert!(kept[0] == 0 && kept.is_sorted_by(|first, second| first < second));
+    let is_ours = |at: usize| arguments[at].starts_with(b"--") && arguments[at].len() > 8;
+    let mut taken = (0..arguments.len()).filter(|at| !kept.contains(at));
+    assert!(taken.all(|at| is_ours(at) || is_ours(at - 1)));
+    let rest: Vec<_> = kept.iter().map(|&at| arguments[at]).collect();
+    let all = (0..rest.len()).collect();
+    assert_eq!(Options::parse(&rest).ok(), Some((Options::default(), all)), "none of ours is left");
+}
+
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-
     use super::*;
 
     fn parse(line: &str) -> Result<(Options, Vec<usize>), String> {
@@ -130,18 +145,30 @@ mod tests {
         assert!(parse("p --enableArbiter 2").unwrap_err().contains("0 or 1"));
     }
 
-    proptest! {
-        #[test]
-        fn any_line_keeps_its_foreign_arguments_in_order(
-            line in prop::collection::vec("--(minNumCores|pinWorkers|)(=.?)?|[01]|(?s).{0,4}", 0..8)
-        ) {
-            let arguments: Vec<_> = line.iter().map(String::as_bytes).collect();
-            if let Ok((_, kept)) = Options::parse(&arguments) {
-                prop_assert!(kept.is_sorted_by(|first, second| first < second));
-                let is_ours = |at: usize| line[at].starts_with("--") && line[at].len() > 8;
-                let mut taken = (0..line.len()).filter(|at| !kept.contains(at));
-                prop_assert!(taken.all(|at| is_ours(at) || is_ours(at - 1)));
-            }
+    #[test]
+    fn any_line_keeps_its_foreign_arguments_in_order() {
+        let words = [
+            "\0",
+            "\0",
+            "\0",
+            "--",
+            "=",
+            "0",
+            "1",
+            " ",
+            "-",
+            "\u{e9}",
+            "99999999999999999999",
+            "--minNumCores",
+            "--pinWorkers",
+            "--coreArbiterSocketPath",
+            "--disableLoadEstimation",
+        ];
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..50_000 {
+            let line: String =
+                (0..random.usize(..12)).map(|_| random.choice(words).unwrap()).collect();
+            check(line.as_bytes());
         }
     }
 }

@@ -198,10 +198,13 @@ def saved_registers(sp: int, architecture: str) -> dict[str, int]:
 
 def print_frames(frame: gdb.Frame | None) -> None:
     depth = 0
-    while frame and not re.search(r"arachne::(context::job|stack::fiber::serve)", str(frame.name())):
+    while frame:
         place = frame.find_sal()
         source = f" at {place.symtab.filename}:{place.line}" if place.symtab else ""
-        print(f"#{depth:<3} {frame.name() or hex(frame.pc())}{source}")
+        line = f"{frame.name() or hex(frame.pc())}{source}"
+        if re.search(r"context(::job::|/job\.rs)|stack::fiber::serve", line):
+            return
+        print(f"#{depth:<3} {line}")
         frame, depth = frame.older(), depth + 1
 
 

@@ -14,11 +14,13 @@ pub(super) fn of_kernel_thread(tid: i32) -> Option<Vec<usize>> {
 /// Leaves out the signal handler at one end, and the worker's loop at the other.
 pub(super) fn describe_stack(return_addresses: &[usize]) -> String {
     let frames: Vec<_> = return_addresses.iter().map(|&address| functions_at(address)).collect();
-    let is_in = |module| move |frame: &Vec<String>| frame.iter().any(|it| it.contains(module));
+    // A frame may have its module in its name, or only in its file, or in neither.
+    let is_handler = |it: &String| it.replace('-', "_").contains("signal_hook_registry");
+    let is_entry = |it: &String| it.contains("context::job::") || it.contains("context/job.rs");
     // The kernel's trampoline comes between the handler and the code that it interrupted.
-    let first = frames.iter().rposition(is_in("signal_hook_registry")).map_or(0, |at| at + 2);
-    let own = frames.iter().skip(first).flatten();
-    let own = own.take_while(|function| !function.starts_with("arachne::context::job::"));
+    let first =
+        frames.iter().rposition(|frame| frame.iter().any(is_handler)).map_or(0, |at| at + 2);
+    let own = frames.iter().skip(first).flatten().take_while(|function| !is_entry(function));
     own.enumerate().map(|(depth, function)| format!("{depth:4}: {function}\n")).collect()
 }
 
