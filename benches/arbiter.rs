@@ -4,8 +4,9 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use arachne_arbiter::allocate::{Allocator, Demand};
-use arachne_arbiter::{CpuList, Priority, Topology};
+use arachne_arbiter::internal::Topology;
+use arachne_arbiter::internal::allocate::{Allocator, Demand};
+use arachne_arbiter::{CpuList, Priority};
 use support::bench::clock::{Laps, nanos, ticks};
 use support::bench::runtimes::{named_spawns, pinned, signals};
 use support::bench::{Contest, Goal, Table, floor, is_selected, on_cpu, scaled, two_cpus};

@@ -124,7 +124,7 @@ fn thread_hops(runtime: &Runtime, stages: [Stage; 2]) -> Vec<f64> {
 
 fn has_hypertwins() -> bool {
     let [first, second] = two_cpus();
-    arachne_arbiter::Topology::of_this_machine([first, second].into_iter().collect())
+    arachne_arbiter::internal::Topology::of_this_machine([first, second].into_iter().collect())
         .twins_of(first)
         .contains(second)
 }

@@ -4,8 +4,9 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use arachne::policy::{Planner, Policy};
-use arachne_arbiter::allocate::{Allocator, Demand};
-use arachne_arbiter::{Priority, Topology};
+use arachne_arbiter::Priority;
+use arachne_arbiter::internal::Topology;
+use arachne_arbiter::internal::allocate::{Allocator, Demand};
 use hdrhistogram::Histogram;
 
 use crate::load::{MILLISECOND, Offer, PERIOD, Pattern, Time};

@@ -36,6 +36,30 @@ fn a_core_goes_to_the_higher_priority_and_back_by_cooperation() {
 }
 
 #[test]
+fn a_request_at_several_priorities_competes_at_each() {
+    let (daemon, cpu) = one_core(&NO_FORCE);
+    let holder = daemon.cast(&["holder", "4", "polite"]);
+    hold_until("the holder has the core", || daemon.cpus_of(holder.pid()) == cpu);
+    let client = daemon.connect();
+    let mut thread = client.enroll_current_thread().unwrap();
+    let request = |cores: [usize; Priority::COUNT]| {
+        client.request_by_priority(cores);
+        hold_until("the daemon has the request", || {
+            daemon.client(std::process::id() as i32).unwrap()["demand_by_priority"]
+                == serde_json::json!(cores)
+        });
+    };
+    request([0, 0, 0, 0, 0, 2, 0, 300]);
+    assert!(thread.wait_for_core_timeout(Duration::ZERO).unwrap().is_none());
+
+    request([0, 0, 1, 0, 0, 2, 0, 300]);
+    let core = thread.wait_for_core().unwrap();
+    assert!(!core.must_release());
+    request([0, 0, 0, 0, 0, 2, 0, 300]);
+    hold_until("the core is recalled", || core.must_release());
+}
+
+#[test]
 fn a_stubborn_stopped_or_killed_holder_loses_its_core() {
     let (daemon, cpu) = one_core(&[]);
     let client = daemon.connect();
@@ -143,7 +167,9 @@ fn an_ordinary_user_can_run_a_daemon_that_others_do_not_trust() {
         as_nobody(&["arbiter", "serve", "--unmanaged", "0"]).stderr(std::process::Stdio::null()),
     );
     let connect = || Client::connect_with(&Options::new().socket(&socket));
-    hold_until("root declines the daemon", || matches!(connect(), Err(Error::Untrusted(65534))));
+    hold_until("root declines the daemon", || {
+        matches!(connect(), Err(Error::Untrusted { uid: 65534, .. }))
+    });
     let mut own = Actor::start(as_nobody(&["program", "4", "1"]).env("ARACHNE_SOCKET", &socket));
     hold_until("its own user gets a core", || own.ask("").parse::<usize>().is_ok());
 }

@@ -4,7 +4,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use arachne_arbiter::{CpuList, Topology};
+use arachne_arbiter::CpuList;
+use arachne_arbiter::internal::Topology;
 use nix::sys::signal::Signal;
 use support::daemon::{Actor, Daemon};
 use support::hold_until;

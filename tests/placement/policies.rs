@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use arachne::policy::{DefaultPolicy, Estimator, FixedPolicy, SetsPolicy};
 use arachne::{Builder, Class, Runtime, UseArbiter, current_core};
-use arachne_arbiter::Topology;
+use arachne_arbiter::internal::Topology;
 use support::process::allowed_cpus;
 use support::{cores, hold_until, spin_for};
 

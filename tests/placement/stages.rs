@@ -47,7 +47,7 @@ fn cores_of(runtime: &Runtime, stage: Stage) -> HashSet<CoreId> {
 
 /// Whether no two of these cores are hypertwins.
 fn are_apart(first: &HashSet<CoreId>, second: &HashSet<CoreId>) -> bool {
-    let topology = arachne_arbiter::Topology::of_this_machine(
+    let topology = arachne_arbiter::internal::Topology::of_this_machine(
         support::process::allowed_cpus().into_iter().collect(),
     );
     let is_near =

@@ -15,10 +15,18 @@ pub enum Error {
         /// What the kernel said.
         source: io::Error,
     },
-    /// The daemon is run by the user with this id, who is neither root nor the caller.
-    Untrusted(u32),
-    /// The daemon declined, for this reason.
-    Refused(String),
+    /// The daemon is run by a user who is neither root nor the caller.
+    #[non_exhaustive]
+    Untrusted {
+        /// That user's id.
+        uid: u32,
+    },
+    /// The daemon declined.
+    #[non_exhaustive]
+    Refused {
+        /// Why, in words for a person.
+        reason: String,
+    },
     /// The daemon has gone, or has stopped making sense.
     Disconnected,
     /// The kernel refused something that the client needs.
@@ -31,10 +39,10 @@ impl fmt::Display for Error {
             Error::Unreachable { socket, source } => {
                 write!(f, "no arbiter answers at {}: {source}", socket.display())
             }
-            Error::Untrusted(uid) => {
+            Error::Untrusted { uid } => {
                 write!(f, "the arbiter is run by user {uid}, who is neither root nor this user")
             }
-            Error::Refused(reason) => write!(f, "the arbiter refused: {reason}"),
+            Error::Refused { reason } => write!(f, "the arbiter refused: {reason}"),
             Error::Disconnected => f.write_str("the connection to the arbiter was lost"),
             Error::Os(source) => source.fmt(f),
         }

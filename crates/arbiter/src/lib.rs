@@ -18,8 +18,6 @@
 //! }
 //! # Ok::<(), arachne_arbiter::Error>(())
 //! ```
-//!
-//! [`allocate`] is the daemon's own decision, as a pure function, for tests and simulations.
 
 #![deny(unsafe_code)]
 
@@ -32,7 +30,7 @@ mod priority;
 mod sys;
 mod topology;
 
-pub mod allocate;
+mod allocate;
 mod protocol;
 
 mod client;
@@ -45,11 +43,16 @@ pub use client::{Client, Core, CoreThread, Options};
 pub use cpus::{CpuList, ParseCpuListError};
 pub use error::Error;
 pub use priority::Priority;
-pub use topology::{Place, Topology};
 
 /// What the runtime builds on. It may change in any release, and the runtime pins the version.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::client::{Grant, Rendezvous, Session, Watch};
     pub use crate::protocol::Slot;
+    pub use crate::topology::{Place, Topology};
+
+    /// The daemon's own decision, as a pure function, for tests and simulations.
+    pub mod allocate {
+        pub use crate::allocate::{Allocator, Demand};
+    }
 }

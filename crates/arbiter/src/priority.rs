@@ -24,7 +24,12 @@ impl Priority {
     }
 
     /// The number given to [`new`](Self::new).
-    pub const fn level(self) -> usize {
+    pub const fn level(self) -> u8 {
+        self.0
+    }
+
+    /// Its place in an array that has an entry for each priority.
+    pub(crate) const fn index(self) -> usize {
         self.0 as usize
     }
 }

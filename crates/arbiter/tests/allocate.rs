@@ -1,7 +1,8 @@
 //! The allocator's promises, on worked examples and on seeded random machines.
 
-use arachne_arbiter::allocate::{Allocator, Demand};
-use arachne_arbiter::{CpuList, Priority, Topology};
+use arachne_arbiter::internal::Topology;
+use arachne_arbiter::internal::allocate::{Allocator, Demand};
+use arachne_arbiter::{CpuList, Priority};
 use fastrand::Rng;
 
 fn demand(user: u32, cores: usize, level: u8) -> Demand {

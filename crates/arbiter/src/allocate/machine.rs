@@ -1,7 +1,8 @@
 //! A topology, as sets that can be intersected.
 
+use crate::CpuList;
 use crate::cpus::Bits;
-use crate::{CpuList, Place, Topology};
+use crate::topology::{Place, Topology};
 
 pub(super) struct Machine<const WORDS: usize> {
     pub(super) all: Bits<WORDS>,

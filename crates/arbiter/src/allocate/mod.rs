@@ -5,8 +5,9 @@
 //! Then each program keeps as many of its present cores as it can, and the rest are placed near them.
 //!
 //! ```
-//! use arachne_arbiter::allocate::{Allocator, Demand};
-//! use arachne_arbiter::{Priority, Topology};
+//! use arachne_arbiter::internal::allocate::{Allocator, Demand};
+//! use arachne_arbiter::internal::Topology;
+//! use arachne_arbiter::Priority;
 //!
 //! let allocator = Allocator::new(&Topology::uniform(1, 2, 2));
 //! let demands = [Demand::new(0, 3, Priority::LOWEST), Demand::new(1, 2, Priority::HIGHEST)];
@@ -21,7 +22,8 @@ mod rota;
 use board::Board;
 use machine::Machine;
 
-use crate::{CpuList, Priority, Topology};
+use crate::topology::Topology;
+use crate::{CpuList, Priority};
 
 /// One program's request, and what it has now.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -49,7 +51,7 @@ impl Demand {
         Demand {
             user,
             user_limit: usize::MAX,
-            cores: std::array::from_fn(|level| if level == priority.level() { cores } else { 0 }),
+            cores: std::array::from_fn(|level| if level == priority.index() { cores } else { 0 }),
             no_shared_hypertwins: false,
             one_numa_node: false,
             allowed: CpuList::ALL,

@@ -82,7 +82,7 @@ impl Channel {
             Ok((uid, socket)) if uid == 0 || uid == geteuid().as_raw() => {
                 Ok(Channel { socket, path: path.to_owned() })
             }
-            Ok((uid, _)) => Err(Error::Untrusted(uid)),
+            Ok((uid, _)) => Err(Error::Untrusted { uid }),
             Err(source) => Err(Error::Unreachable { socket: path.to_owned(), source }),
         }
     }
@@ -106,7 +106,7 @@ impl Channel {
             if error.kind() == io::ErrorKind::ConnectionReset { receive() } else { Err(error) }
         });
         match received.map(|(length, files)| (Answer::decode(&buffer[..length]), files)) {
-            Ok((Some(Answer::Refusal(reason)), _)) => Err(Error::Refused(reason)),
+            Ok((Some(Answer::Refusal(reason)), _)) => Err(Error::Refused { reason }),
             Ok((Some(answer), files)) => Ok((answer, files)),
             Ok((None, _)) => Err(Error::Disconnected),
             Err(error) => {

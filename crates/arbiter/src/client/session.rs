@@ -73,8 +73,8 @@ impl Session {
     pub fn enroll(&self, thread: i32) -> Result<(Slot, OwnedFd), Error> {
         let mut slots = self.slots.lock().unwrap_or_else(PoisonError::into_inner);
         let slot = (0..).map_while(Slot::new).find(|slot| !slots.contains(slot));
-        let slot = slot.ok_or_else(|| {
-            Error::Refused(format!("a client can enroll {} threads", Slot::LIMIT))
+        let slot = slot.ok_or_else(|| Error::Refused {
+            reason: format!("a client can enroll {} threads", Slot::LIMIT),
         })?;
         let (answer, mut files) = self.channel.ask(&Question::Enroll { slot, thread })?;
         let wake_ups =

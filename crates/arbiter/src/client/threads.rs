@@ -44,7 +44,7 @@ impl Client {
     /// that are waiting for one. If the number falls, some must be released.
     pub fn request(&self, cores: usize, priority: Priority) {
         self.request_by_priority(std::array::from_fn(|level| {
-            if level == priority.level() { cores } else { 0 }
+            if level == priority.index() { cores } else { 0 }
         }));
     }
 

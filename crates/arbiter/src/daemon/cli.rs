@@ -16,7 +16,8 @@ use super::listener::Listener;
 use super::server::Server;
 use super::status::Status;
 use super::{Failure, log};
-use crate::{CpuList, Options, Topology, paths, sys};
+use crate::topology::Topology;
+use crate::{CpuList, Options, paths, sys};
 
 /// Moves whole CPU cores between programs as their load changes.
 #[derive(Parser)]

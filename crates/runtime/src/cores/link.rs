@@ -92,8 +92,9 @@ impl Link {
             };
             self.session.set_rank(slot, rank);
         }
-        let requests =
-            std::array::from_fn(|level| if level == self.priority.level() { wanted } else { 0 });
+        let requests = std::array::from_fn(|level| {
+            if level == usize::from(self.priority.level()) { wanted } else { 0 }
+        });
         let mut is_news = self.session.set_requests(requests) || !self.surrendered.is_empty();
         self.surrendered.drain(..).for_each(|grant| self.session.release(&grant));
         for (&core, grant) in &self.grants {

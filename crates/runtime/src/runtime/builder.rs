@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use arachne_arbiter::{Options, Place, Topology};
+use arachne_arbiter::Options;
+use arachne_arbiter::internal::{Place, Topology};
 use arachne_policy::{CoreId, DefaultPolicy, Estimator, InvalidSetting, Planner, Policy, Site};
 
 use super::arbitration::{UseArbiter, settle_priority};

@@ -68,7 +68,7 @@ impl Account {
         let (mut usable, mut cores) =
             (held + self.free_threads().take(lacking).count(), [0; Priority::COUNT]);
         for (level, &requested) in self.requests.iter().enumerate() {
-            cores[level.max(self.best_priority.level())] += requested.min(usable);
+            cores[level.max(self.best_priority.index())] += requested.min(usable);
             usable -= requested.min(usable);
         }
         std::mem::replace(&mut self.demand.cores, cores) != cores

@@ -17,9 +17,10 @@ use std::time::{Duration, Instant};
 
 pub(super) use account::{Account, Statement};
 
+use crate::CpuList;
 use crate::allocate::Allocator;
 use crate::protocol::{Order, Slot};
-use crate::{CpuList, Topology};
+use crate::topology::Topology;
 
 pub(super) type ClientId = u64;
 

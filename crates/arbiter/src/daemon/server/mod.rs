@@ -20,8 +20,9 @@ use super::caps::Caps;
 use super::isolation::Isolator;
 use super::ledger::{ClientId, Ledger};
 use super::listener::Listener;
+use crate::CpuList;
 use crate::protocol::Slot;
-use crate::{CpuList, Topology};
+use crate::topology::Topology;
 use connection::Connection;
 
 /// What an epoll event is about. A token is one of these, and above it a connection's id.

@@ -8,7 +8,8 @@ use super::connection::Stage;
 use super::{ClientId, Server, Source};
 use crate::daemon::status::{ClientStatus, CpuState, CpuStatus, Status};
 use crate::protocol::{Answer, MAX_MESSAGE, VERSION};
-use crate::{Place, sys};
+use crate::sys;
+use crate::topology::Place;
 
 impl Server {
     pub(super) fn begin_report(&mut self, id: ClientId) {
