@@ -173,7 +173,7 @@ fn scribbles_on_the_page_and_a_jammed_doorbell() {
         }
         // One core at the lowest priority, which it will never release.
         bytes.fill(0);
-        (bytes[15 * 8], bytes[64 * 8]) = (1, 1);
+        (bytes[8 * 8], bytes[8 * 8 + 1], bytes[64 * 8]) = (1 << 7, 1, 1);
         page.write_all_at(&bytes, 0).unwrap();
         (0..50_000).for_each(|_| doorbell.write_all(&1u64.to_ne_bytes()).unwrap());
         hold_until("it has the core", || !daemon.cpus_of(std::process::id() as i32).is_empty());

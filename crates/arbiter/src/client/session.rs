@@ -93,9 +93,7 @@ impl Session {
 
     /// Returns whether that is a change.
     pub fn set_requests(&self, cores: [usize; Priority::COUNT]) -> bool {
-        let is_change = self.page.requests() != cores;
-        self.page.set_requests(cores);
-        is_change
+        self.page.set_requests(cores)
     }
 
     /// The free thread with the highest rank gets the next core. One with rank zero gets none.

@@ -49,6 +49,9 @@ impl Client {
     }
 
     /// As [`request`](Self::request), with a number for each priority, highest first.
+    ///
+    /// If six of the numbers are above zero, each counts for at most 511. With seven the limit is
+    /// 255, and with eight it is 127.
     pub fn request_by_priority(&self, cores: [usize; Priority::COUNT]) {
         if self.0.set_requests(cores) {
             self.0.ring();

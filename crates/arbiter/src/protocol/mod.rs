@@ -16,6 +16,7 @@
 
 mod message;
 mod page;
+mod request;
 
 #[cfg(feature = "daemon")]
 pub(crate) use message::VERSION;

@@ -1,9 +1,9 @@
-//! The shared mapping. Each word has one writer, and each fact fits in one word.
+//! The shared mapping. Each word is written by one side, and each fact fits in one word.
 //!
 //! ```text
 //!  the client writes                           the daemon writes
 //!  asked          counts doorbell rings        answered      the last ring acted on, and the
-//!  requests[8]    cores wanted, by priority                  number of cores then allotted
+//!  requests       cores wanted, by priority                  number of cores then allotted
 //!  ranks[slot]    who should get a core        news[slot]    changes when that thread should look
 //!  replies[cpu]   keep, hand over, release     orders[cpu]   granted, or to be released
 //! ```
@@ -22,7 +22,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
-use super::Slot;
+use super::{Slot, request};
 use crate::sys::SharedWords;
 use crate::{CpuList, Priority};
 
@@ -99,14 +99,13 @@ impl Page {
     }
 
     pub(crate) fn requests(&self) -> [usize; Priority::COUNT] {
-        std::array::from_fn(|level| {
-            self.word(REQUESTS + level).load(Acquire).min(CpuList::LIMIT as u64) as usize
-        })
+        request::unpack(self.word(REQUESTS).load(Acquire))
     }
 
-    pub(crate) fn set_requests(&self, cores: [usize; Priority::COUNT]) {
-        (0..Priority::COUNT)
-            .for_each(|level| self.word(REQUESTS + level).store(cores[level] as u64, Release));
+    /// Returns whether that is a change.
+    pub(crate) fn set_requests(&self, cores: [usize; Priority::COUNT]) -> bool {
+        let word = request::pack(cores);
+        self.word(REQUESTS).swap(word, AcqRel) != word
     }
 
     /// The free thread with the highest rank gets the next core. One with rank zero gets none.
@@ -156,5 +155,28 @@ impl Page {
     pub(crate) fn set_order(&self, cpu: usize, order: Option<Order>) {
         let word = order.map_or(0, |order| pack(order.serial, order.slot, order.must_release));
         self.word(ORDERS + cpu).store(word, Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_is_read_whole_while_two_threads_change_it() {
+        let (page, _) = Page::create().unwrap();
+        let requests = [[3, 0, 0, 0, 0, 0, 0, 0], [0, 0, 0, 0, 0, 0, 0, 5]];
+        assert!(page.set_requests(requests[0]) && !page.set_requests(requests[0]));
+        std::thread::scope(|scope| {
+            for cores in requests {
+                let (page, requests) = (&page, &requests);
+                scope.spawn(move || {
+                    for _ in 0..20_000 {
+                        page.set_requests(cores);
+                        assert!(requests.contains(&page.requests()));
+                    }
+                });
+            }
+        });
     }
 }
