@@ -9,7 +9,7 @@ use arachne_arbiter::{Client, Error, Options, Priority};
 use nix::sys::signal::Signal;
 use support::daemon::Actor;
 use support::hold_until;
-use support::process::{cpus_allowed_for, sleeps_of};
+use support::process::{confine_to, cpus_allowed_for, sleeps_of};
 
 use crate::{NO_FORCE, PLAYER, can, is_root, one_core};
 
@@ -33,6 +33,18 @@ fn a_core_goes_to_the_higher_priority_and_back_by_cooperation() {
     assert_eq!(daemon.client(holder.pid()).unwrap()["forced_releases"], 0);
     drop(thread);
     hold_until("this thread is free", || cpus_allowed_for(0) == before);
+}
+
+#[test]
+fn an_affinity_that_is_set_after_leaving_stays() {
+    let (daemon, cpu) = one_core(&[]);
+    let client = daemon.connect();
+    for _ in 0..10 {
+        drop(client.enroll_current_thread().unwrap());
+        confine_to(&cpu.iter().collect::<Vec<_>>());
+        daemon.status();
+        assert_eq!(cpus_allowed_for(0), cpu);
+    }
 }
 
 #[test]

@@ -33,6 +33,14 @@ pub enum Error {
     Os(io::Error),
 }
 
+impl Error {
+    /// Whether nothing listens on the socket, as opposed to a failure that may pass by itself.
+    pub(crate) fn is_absence(&self) -> bool {
+        use io::ErrorKind::{ConnectionRefused, NotFound};
+        matches!(self, Error::Unreachable { source, .. } if matches!(source.kind(), NotFound | ConnectionRefused))
+    }
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

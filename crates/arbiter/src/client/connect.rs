@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr, sockopt};
 use nix::sys::time::TimeVal;
@@ -12,7 +13,7 @@ use crate::protocol::{Answer, MAX_MESSAGE, Question};
 use crate::{Error, paths, sys};
 
 /// A daemon that is stopped or swamped holds a client up for no longer than this.
-const PATIENCE: TimeVal = TimeVal::new(2, 0);
+pub(super) const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Where to connect, and which cores are acceptable.
 #[derive(Clone, Debug, Default)]
@@ -58,14 +59,23 @@ pub(crate) struct Channel {
 
 impl Channel {
     pub(crate) fn open(options: &Options) -> Result<Channel, Error> {
-        let mut channel = Err(Error::Disconnected);
-        for path in options.sockets() {
-            channel = channel.or_else(|_| Channel::open_at(&path));
+        Channel::open_first(&options.sockets())
+    }
+
+    /// Reports that there is no daemon only if that is so of every socket.
+    pub(super) fn open_first(sockets: &[PathBuf]) -> Result<Channel, Error> {
+        let mut failure: Option<Error> = None;
+        for path in sockets {
+            match Channel::open_at(path) {
+                Ok(channel) => return Ok(channel),
+                Err(error) => failure = failure.filter(|it| !it.is_absence()).or(Some(error)),
+            }
         }
-        channel
+        Err(failure.unwrap_or(Error::Disconnected))
     }
 
     fn open_at(path: &Path) -> Result<Channel, Error> {
+        let patience = TimeVal::new(PATIENCE.as_secs() as _, 0);
         let connect = || {
             let socket = socket::socket(
                 AddressFamily::Unix,
@@ -73,8 +83,8 @@ impl Channel {
                 SockFlag::SOCK_CLOEXEC,
                 None,
             )?;
-            socket::setsockopt(&socket, sockopt::SendTimeout, &PATIENCE)?;
-            socket::setsockopt(&socket, sockopt::ReceiveTimeout, &PATIENCE)?;
+            socket::setsockopt(&socket, sockopt::SendTimeout, &patience)?;
+            socket::setsockopt(&socket, sockopt::ReceiveTimeout, &patience)?;
             socket::connect(socket.as_raw_fd(), &UnixAddr::new(path)?)?;
             Ok((socket::getsockopt(&socket, sockopt::PeerCredentials)?.uid(), socket))
         };

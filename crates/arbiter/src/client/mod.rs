@@ -3,6 +3,8 @@
 mod connect;
 mod rendezvous;
 mod session;
+#[cfg(all(test, feature = "daemon"))]
+mod tests;
 mod threads;
 
 #[cfg(feature = "daemon")]

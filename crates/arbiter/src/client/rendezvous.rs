@@ -3,16 +3,18 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 
 use super::{Options, Session};
 use crate::CpuList;
 
-/// Only if the kernel will not watch the socket's directory.
-const BETWEEN_TRIES_MS: u16 = 1000;
+/// The pause doubles after each failure that no change to the socket's file would mark the end of.
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 
 /// Waits that another thread can cancel.
 pub struct Rendezvous {
@@ -33,38 +35,42 @@ impl Rendezvous {
     /// Sleeps until the connection ends. Returns false if cancelled.
     pub fn await_loss(&self, session: &Session) -> bool {
         // A hang-up is reported whatever is asked for, and an answer must not be taken for one.
-        self.wait(Some((session.socket(), PollFlags::empty())), PollTimeout::NONE)
+        self.wait(Some((session.socket(), PollFlags::empty())), None)
     }
 
     /// Sleeps until a daemon accepts a connection. Returns `None` if cancelled.
     pub fn await_daemon(&self, options: &Options, allowed: CpuList) -> Option<Session> {
-        let (sockets, changes) =
-            (options.sockets(), Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).ok());
+        let (sockets, mut changes, mut pause) = (options.sockets(), None, FIRST_PAUSE);
         loop {
+            changes = changes
+                .or_else(|| Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).ok());
             // The watch comes before the attempt, so that a daemon cannot slip in between.
             let watching = changes
                 .as_ref()
                 .filter(|changes| sockets.iter().all(|socket| watch_for(socket, changes)));
-            if let Ok(session) = Session::connect(options, allowed) {
-                return Some(session);
-            }
-            let timeout = watching.map_or(BETWEEN_TRIES_MS.into(), |_| PollTimeout::NONE);
-            loop {
-                if !self.wait(watching.map(|changes| (changes.as_fd(), PollFlags::POLLIN)), timeout)
-                {
+            let retry_at = match Session::connect(options, allowed) {
+                Ok(session) => return Some(session),
+                Err(error) if error.is_absence() && watching.is_some() => None,
+                Err(_) => Some(Instant::now() + pause),
+            };
+            pause = retry_at.map_or(FIRST_PAUSE, |_| LONGEST_PAUSE.min(2 * pause));
+            while retry_at.is_none_or(|time| Instant::now() < time) {
+                let events = watching.map(|changes| (changes.as_fd(), PollFlags::POLLIN));
+                if !self.wait(events, retry_at) {
                     return None;
                 }
-                if watching.is_none_or(|changes| concerns(&sockets, changes)) {
+                if watching.is_some_and(|changes| concerns(&sockets, changes)) {
                     break;
                 }
             }
         }
     }
 
-    fn wait(&self, other: Option<(BorrowedFd<'_>, PollFlags)>, timeout: PollTimeout) -> bool {
+    fn wait(&self, other: Option<(BorrowedFd<'_>, PollFlags)>, deadline: Option<Instant>) -> bool {
         let files = [(self.cancelled.as_fd(), PollFlags::POLLIN)].into_iter().chain(other);
         let mut files: Vec<_> = files.map(|(file, events)| PollFd::new(file, events)).collect();
-        while poll(&mut files, timeout).is_err() {}
+        let left = || deadline.map(|time| time.saturating_duration_since(Instant::now()).into());
+        while ppoll(&mut files, left(), None).is_err() {}
         files[0].any() == Some(false)
     }
 }

@@ -19,6 +19,9 @@ pub struct Session {
     allowed: CpuList,
     /// The slots in use. The lock also keeps questions and their answers in step.
     slots: Mutex<BTreeSet<Slot>>,
+    /// Held from checking that a grant is current until its reply is written, so that a late reply
+    /// cannot overwrite the reply to a newer grant of the same CPU.
+    pub(super) replying: Mutex<()>,
 }
 
 /// A core that the client has not released.
@@ -56,7 +59,15 @@ impl Session {
             return Err(Error::Disconnected);
         };
         let page = Arc::new(Page::open(page.as_fd())?);
-        Ok(Session { channel, page, doorbell, grantable, allowed, slots: Mutex::default() })
+        Ok(Session {
+            channel,
+            page,
+            doorbell,
+            grantable,
+            allowed,
+            slots: Mutex::default(),
+            replying: Mutex::default(),
+        })
     }
 
     /// The CPUs that could be granted.
@@ -83,12 +94,11 @@ impl Session {
         Ok((slot, wake_ups))
     }
 
-    pub(super) fn leave(&self, slot: Slot) {
+    /// Returns whether the daemon has been told. It answers by closing the wake-up socket.
+    pub(super) fn leave(&self, slot: Slot) -> bool {
         let mut slots = self.slots.lock().unwrap_or_else(PoisonError::into_inner);
         self.set_rank(slot, 0);
-        if self.channel.tell(&Question::Leave { slot }).is_ok() {
-            slots.remove(&slot);
-        }
+        self.channel.tell(&Question::Leave { slot }).is_ok() && slots.remove(&slot)
     }
 
     /// Returns whether that is a change.
@@ -108,11 +118,11 @@ impl Session {
 
     #[inline]
     pub(super) fn grant_of(&self, cpu: usize) -> Option<Grant> {
+        // Read second, the reply could be to a newer grant, and hide the release of this one.
+        let reply = self.page.reply(cpu);
         let order = self.page.order(cpu)?;
-        let is_released = self
-            .page
-            .reply(cpu)
-            .is_some_and(|reply| reply.serial == order.serial && reply.is_released);
+        let is_released =
+            reply.is_some_and(|reply| reply.serial == order.serial && reply.is_released);
         (!is_released).then_some(Grant {
             cpu,
             holder: order.slot,
@@ -131,17 +141,19 @@ impl Session {
     /// Asks for another thread, or none, on a core. Returns whether that is a change.
     pub fn hand_over(&self, grant: &Grant, slot: Option<Slot>) -> bool {
         let earlier = self.page.reply(grant.cpu).filter(|reply| reply.serial == grant.serial);
-        self.page.set_reply(grant.cpu, Reply { serial: grant.serial, slot, is_released: false });
+        self.reply(grant.cpu, Reply { serial: grant.serial, slot, is_released: false });
         earlier.map_or(grant.holder, |reply| reply.slot) != slot
     }
 
     /// Gives a core back. It does nothing if the core has been taken and granted anew.
     pub fn release(&self, grant: &Grant) {
-        if self.page.order(grant.cpu).is_some_and(|order| order.serial == grant.serial) {
-            self.page.set_reply(
-                grant.cpu,
-                Reply { serial: grant.serial, slot: None, is_released: true },
-            );
+        self.reply(grant.cpu, Reply { serial: grant.serial, slot: None, is_released: true });
+    }
+
+    fn reply(&self, cpu: usize, reply: Reply) {
+        let _replying = self.replying.lock().unwrap_or_else(PoisonError::into_inner);
+        if self.page.order(cpu).is_some_and(|order| order.serial == reply.serial) {
+            self.page.set_reply(cpu, reply);
         }
     }
 
@@ -150,6 +162,16 @@ impl Session {
         self.page.ask();
         // The counter cannot fill, and if the daemon has gone, the socket says so.
         let _ = nix::unistd::write(&self.doorbell, &1u64.to_ne_bytes());
+    }
+
+    /// The count of rings so far, which wraps around.
+    pub(super) fn rings(&self) -> u32 {
+        self.page.asked()
+    }
+
+    /// Whether the daemon has acted on that many rings, and written the orders that follow.
+    pub(super) fn has_answered(&self, rings: u32) -> bool {
+        self.page.answered().0.wrapping_sub(rings).cast_signed() >= 0
     }
 
     /// How many cores the daemon means this client to have, once it has acted on the last ring.

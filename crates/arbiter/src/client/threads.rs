@@ -10,9 +10,14 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::socket::{MsgFlags, recv};
 
+use super::connect::PATIENCE;
 use super::{Grant, Options, Session};
 use crate::protocol::Slot;
 use crate::{CpuList, Error, Priority, sys};
+
+/// Between looks for the daemon's answer to a ring.
+const FIRST_PAUSE: Duration = Duration::from_micros(20);
+const LONGEST_PAUSE: Duration = Duration::from_millis(5);
 
 /// A connection to the daemon. Clones share it, and it closes when they and their threads are gone.
 #[derive(Clone)]
@@ -69,6 +74,8 @@ impl Client {
 }
 
 /// An OS thread that can be granted a core.
+///
+/// Dropping it waits until the daemon has let go of the thread's affinity, for at most two seconds.
 pub struct CoreThread {
     session: Arc<Session>,
     slot: Slot,
@@ -85,7 +92,10 @@ impl CoreThread {
         self.wait_until(None).map(|core| core.expect("there was no deadline"))
     }
 
-    /// As [`wait_for_core`](Self::wait_for_core), for at most `timeout`.
+    /// As [`wait_for_core`](Self::wait_for_core), but gives up after `timeout`.
+    ///
+    /// It then waits for the daemon to take note, and returns any core that was granted meanwhile.
+    /// A daemon that is stopped can stretch that to two seconds.
     ///
     /// # Errors
     /// If the daemon has gone.
@@ -96,22 +106,48 @@ impl CoreThread {
     fn wait_until(&mut self, deadline: Option<Instant>) -> Result<Option<Core<'_>>, Error> {
         self.session.set_rank(self.slot, 1);
         self.session.ring();
-        let grant = loop {
-            match self.session.grants().find(|grant| grant.holder == Some(self.slot)) {
-                None if self.sleep(deadline)? => {}
-                found => break found,
-            }
-        };
-        // A grant that crosses with this is found by the next wait, or taken back by force.
+        let mut grant = self.grant();
+        while grant.is_none() && self.sleep(deadline)? {
+            grant = self.grant();
+        }
+        // Until it is rung, the daemon goes by the old rank.
         self.session.set_rank(self.slot, 0);
+        self.session.ring();
         if grant.is_none() {
-            self.session.ring();
+            grant = self.crossing_grant()?;
         }
         Ok(grant.map(|grant| Core { thread: self, grant }))
     }
 
+    fn grant(&self) -> Option<Grant> {
+        self.session.grants().find(|grant| grant.holder == Some(self.slot))
+    }
+
+    /// A grant that the daemon makes before it hears that this thread has stopped waiting.
+    fn crossing_grant(&self) -> Result<Option<Grant>, Error> {
+        let (rings, limit) = (self.session.rings(), Instant::now() + PATIENCE);
+        let mut pause = FIRST_PAUSE;
+        // An answer with no grant wakes nobody, so this has to look for it.
+        while !self.session.has_answered(rings) && Instant::now() < limit {
+            self.sleep(Some(limit.min(Instant::now() + pause)))?;
+            pause = LONGEST_PAUSE.min(2 * pause);
+        }
+        Ok(self.grant())
+    }
+
     /// Returns false at the deadline.
     fn sleep(&self, deadline: Option<Instant>) -> Result<bool, Error> {
+        match self.next_wake_up(deadline) {
+            WakeUp::Woken => Ok(true),
+            WakeUp::TimedOut => Ok(false),
+            WakeUp::Closed => {
+                sys::set_affinity(0, &self.session.allowed())?;
+                Err(Error::Disconnected)
+            }
+        }
+    }
+
+    fn next_wake_up(&self, deadline: Option<Instant>) -> WakeUp {
         if let Some(deadline) = deadline {
             let left = deadline.saturating_duration_since(Instant::now());
             match ppoll(
@@ -119,24 +155,33 @@ impl CoreThread {
                 Some(left.into()),
                 None,
             ) {
-                Ok(0) => return Ok(false),
+                Ok(0) => return WakeUp::TimedOut,
                 Ok(_) => {}
-                Err(_) => return Ok(true),
+                Err(_) => return WakeUp::Woken,
             }
         }
         match recv(self.wake_ups.as_raw_fd(), &mut [0; 512], MsgFlags::empty()) {
-            Ok(1..) | Err(Errno::EINTR) => Ok(true),
-            _ => {
-                sys::set_affinity(0, &self.session.allowed())?;
-                Err(Error::Disconnected)
-            }
+            Ok(1..) | Err(Errno::EINTR) => WakeUp::Woken,
+            _ => WakeUp::Closed,
         }
     }
 }
 
+enum WakeUp {
+    Woken,
+    TimedOut,
+    Closed,
+}
+
 impl Drop for CoreThread {
     fn drop(&mut self) {
-        self.session.leave(self.slot);
+        if self.session.leave(self.slot) {
+            // The daemon sets the affinity a last time, which must not undo the program's own.
+            let limit = Instant::now() + PATIENCE;
+            while matches!(self.next_wake_up(Some(limit)), WakeUp::Woken) && Instant::now() < limit
+            {
+            }
+        }
     }
 }
 
@@ -163,8 +208,14 @@ impl Core<'_> {
 
 impl Drop for Core<'_> {
     fn drop(&mut self) {
-        self.thread.session.release(&self.grant);
-        self.thread.session.ring();
+        let release = |grant| {
+            self.thread.session.release(&grant);
+            self.thread.session.ring();
+        };
+        release(self.grant);
+        // If the core was taken before the daemon heard that the wait was over, it may have granted
+        // another, which nothing else would release.
+        self.thread.grant().into_iter().for_each(release);
     }
 }
 

@@ -10,6 +10,9 @@
 //!    | == requests, ranks, replies ==>  page  <== orders ===== |   a sealed memfd
 //!    | -- doorbell: "read my half" --------------------------> |   an eventfd
 //!    | <- wake-up: "read the orders" ------------------------- |   one socket for each thread
+//!
+//!    | -- Leave (slot) --------------------------------------> |
+//!    | <- the end of the wake-up socket ---------------------- |   the thread's affinity is its own
 //! ```
 //!
 //! Only the daemon sets the affinity of an enrolled thread, so the two sides never race over one.

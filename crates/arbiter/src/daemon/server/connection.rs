@@ -278,6 +278,8 @@ impl Server {
         if let Some(thread) = member.threads.remove(&slot) {
             let _ = process::move_thread(pid, thread.id, &member.allowed);
             self.isolator.iter().for_each(|isolator| isolator.leave_alone(thread.id, false));
+            // This tells the thread that its affinity is its own again, so it comes last.
+            drop(thread.wake_ups);
         }
     }
 }

@@ -1,0 +1,102 @@
+//! A stand-in for the daemon, which takes each step when a test says so.
+
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::socket::{self, AddressFamily, Backlog, MsgFlags, SockFlag, SockType, UnixAddr};
+
+use crate::protocol::{Answer, Order, Page, Question, Slot};
+use crate::{CpuList, Options, sys};
+
+/// The only CPU that it grants. It pins nothing.
+pub(super) const CPU: usize = 0;
+const LIMIT_MS: u16 = 60_000;
+
+#[track_caller]
+pub(super) fn hold_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed().as_millis() < LIMIT_MS.into(), "timed out waiting until {what}");
+        thread::sleep(Duration::from_micros(100));
+    }
+}
+
+fn await_input(file: &OwnedFd) {
+    assert_eq!(poll(&mut [PollFd::new(file.as_fd(), PollFlags::POLLIN)], LIMIT_MS), Ok(1));
+}
+
+pub(super) struct Door {
+    listener: OwnedFd,
+    directory: tempfile::TempDir,
+}
+
+impl Door {
+    pub(super) fn open() -> Door {
+        let listener =
+            socket::socket(AddressFamily::Unix, SockType::SeqPacket, SockFlag::SOCK_CLOEXEC, None);
+        let door = Door { listener: listener.unwrap(), directory: tempfile::tempdir().unwrap() };
+        socket::bind(door.listener.as_raw_fd(), &UnixAddr::new(&door.path()).unwrap()).unwrap();
+        socket::listen(&door.listener, Backlog::MAXCONN).unwrap();
+        door
+    }
+
+    pub(super) fn path(&self) -> PathBuf {
+        self.directory.path().join("socket")
+    }
+
+    pub(super) fn options(&self) -> Options {
+        Options::new().socket(self.path())
+    }
+
+    /// Takes the next connection, and its greeting.
+    pub(super) fn accept(&self) -> OwnedFd {
+        await_input(&self.listener);
+        let socket = socket::accept4(self.listener.as_fd(), SockFlag::SOCK_CLOEXEC).unwrap();
+        assert!(matches!(next_question(&socket), Question::Hello(_)));
+        socket
+    }
+
+    pub(super) fn welcome(&self) -> Script {
+        let (socket, (page, file)) = (self.accept(), Page::create().unwrap());
+        let doorbell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC).unwrap();
+        let welcome =
+            Answer::Welcome { grantable: CpuList::from_iter([CPU]), allowed: CpuList::ALL };
+        sys::send(&socket, &welcome.encode(), &[file.as_raw_fd(), doorbell.as_raw_fd()]).unwrap();
+        Script { socket, page }
+    }
+}
+
+pub(super) fn next_question(socket: &OwnedFd) -> Question {
+    let mut buffer = [0; 512];
+    await_input(socket);
+    let length = socket::recv(socket.as_raw_fd(), &mut buffer, MsgFlags::empty()).unwrap();
+    Question::decode(&buffer[..length]).unwrap()
+}
+
+pub(super) struct Script {
+    pub(super) socket: OwnedFd,
+    pub(super) page: Page,
+}
+
+impl Script {
+    /// Takes in the first thread, and returns the daemon's end of its wake-up socket.
+    pub(super) fn enroll(&self) -> UnixStream {
+        assert!(matches!(next_question(&self.socket), Question::Enroll { slot: Slot(0), .. }));
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        sys::send(&self.socket, &Answer::Enrolled.encode(), &[theirs.as_raw_fd()]).unwrap();
+        ours
+    }
+
+    pub(super) fn grant(&self, serial: u32) {
+        self.page.set_order(CPU, Some(Order { serial, slot: Some(Slot(0)), must_release: false }));
+    }
+
+    pub(super) fn released(&self) -> Option<u32> {
+        self.page.reply(CPU).filter(|reply| reply.is_released).map(|reply| reply.serial)
+    }
+}
