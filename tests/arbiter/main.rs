@@ -4,6 +4,7 @@ mod isolation;
 mod library;
 mod misbehaviour;
 mod runtime;
+mod top;
 
 use arachne_arbiter::CpuList;
 use support::daemon::Daemon;

@@ -154,6 +154,14 @@ mod for_daemon {
         }
     }
 
+    /// A terminal's columns and rows, if it knows them.
+    pub(crate) fn terminal_size(terminal: BorrowedFd<'_>) -> Option<(usize, usize)> {
+        let mut size = libc::winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
+        // SAFETY: A1.
+        unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCGWINSZ, &raw mut size) };
+        (size.ws_col > 0 && size.ws_row > 0).then_some((size.ws_col.into(), size.ws_row.into()))
+    }
+
     /// Has the kernel refuse descriptors that a peer sends, from Linux 6.16. Earlier kernels close
     /// them as the message is read.
     pub(crate) fn refuse_files(socket: BorrowedFd<'_>) {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::{Args, Parser};
+use clap::{Args, Parser, value_parser};
 use nix::sys::signal::{SigSet, Signal};
 
 use super::caps::{Cap, Caps};
@@ -15,6 +15,7 @@ use super::ledger::{Ledger, Timing};
 use super::listener::Listener;
 use super::server::Server;
 use super::status::Status;
+use super::top::Top;
 use super::{Failure, log};
 use crate::topology::Topology;
 use crate::{CpuList, Options, paths, sys};
@@ -35,6 +36,17 @@ enum Command {
         /// Print Prometheus text
         #[arg(long, conflicts_with = "json")]
         prometheus: bool,
+    },
+    /// Watch the cores and their holders, until q or Ctrl-C
+    Top {
+        #[command(flatten)]
+        socket: Socket,
+        /// The time between frames
+        #[arg(long, value_name = "MS", default_value_t = 1000, value_parser = value_parser!(u32).range(1..))]
+        interval_ms: u32,
+        /// Stop after this many frames
+        #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+        count: Option<u64>,
     },
     /// Undo the isolation that a killed daemon left behind
     Restore(Cgroups),
@@ -97,6 +109,10 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
                     _ => status.to_table(),
                 })
             })
+        }
+        Command::Top { socket, interval_ms, count } => {
+            let interval = Duration::from_millis(interval_ms.into());
+            Top { options: socket.options(), interval, count }.run()
         }
         Command::Restore(cgroups) => {
             cgroups.site().and_then(|site| site.restore()).and_then(|did_anything| {

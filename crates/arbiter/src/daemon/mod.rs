@@ -12,6 +12,7 @@ mod log;
 mod process;
 mod server;
 mod status;
+mod top;
 
 pub use cli::main;
 

@@ -52,12 +52,28 @@ pub(super) struct ClientStatus {
 }
 
 impl CpuState {
-    const ALL: [CpuState; 5] =
+    pub(super) const ALL: [CpuState; 5] =
         [Self::Unmanaged, Self::Shared, Self::Reserved, Self::Granted, Self::Recalled];
 
-    fn name(self) -> String {
+    pub(super) fn name(self) -> String {
         format!("{self:?}").to_lowercase()
     }
+}
+
+impl ClientStatus {
+    /// The priorities at which it wants cores, as in `2,4-5`.
+    pub(super) fn priority_list(&self) -> String {
+        list_or_dash((0..Priority::COUNT).filter(|&level| self.demand_by_priority[level] > 0))
+    }
+
+    pub(super) fn cpu_list(&self) -> String {
+        list_or_dash(self.cpus.iter().copied())
+    }
+}
+
+fn list_or_dash(numbers: impl Iterator<Item = usize>) -> String {
+    let list: CpuList = numbers.collect();
+    if list.is_empty() { "-".to_owned() } else { list.to_string() }
 }
 
 impl Status {
@@ -98,23 +114,10 @@ impl Status {
             return text + "\nNo clients.\n";
         }
         text += "\nPID      UID     NAME             DEMAND  PRIORITY  GRANTED  FORCED  CPUS\n";
-        for ClientStatus {
-            pid,
-            uid,
-            name,
-            demand,
-            demand_by_priority,
-            cpus,
-            forced_releases,
-            ..
-        } in &self.clients
-        {
-            let levels: CpuList =
-                (0..Priority::COUNT).filter(|&level| demand_by_priority[level] > 0).collect();
-            let or_dash =
-                |list: CpuList| if list.is_empty() { "-".to_owned() } else { list.to_string() };
+        for client in &self.clients {
+            let ClientStatus { pid, uid, name, demand, forced_releases, .. } = client;
             let (levels, granted, cpus) =
-                (or_dash(levels), cpus.len(), or_dash(cpus.iter().copied().collect()));
+                (client.priority_list(), client.cpus.len(), client.cpu_list());
             let _ = writeln!(
                 text,
                 "{pid:<7}  {uid:<6}  {name:<15}  {demand:<6}  {levels:<8}  {granted:<7}  {forced_releases:<6}  {cpus}"
