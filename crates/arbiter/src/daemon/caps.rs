@@ -18,28 +18,29 @@ impl Limits {
 }
 
 /// `USER:priority=P,cores=N`, with either limit left out at will.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(super) struct Cap {
     /// `None` for `*`.
-    user: Option<u32>,
-    limits: Limits,
+    pub(super) user: Option<u32>,
+    pub(super) limits: Limits,
 }
 
 impl FromStr for Cap {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Cap, String> {
+        Cap::parse(text, |name| Some(User::from_name(name).ok()??.uid.as_raw()))
+    }
+}
+
+impl Cap {
+    pub(super) fn parse(text: &str, uid_of: fn(&str) -> Option<u32>) -> Result<Cap, String> {
         let (user, settings) = text.split_once(':').ok_or("expected USER:priority=P,cores=N")?;
         let user = match user.trim() {
             "*" => None,
             name => {
-                let by_name = || Some(User::from_name(name).ok()??.uid.as_raw());
-                Some(
-                    name.parse()
-                        .ok()
-                        .or_else(by_name)
-                        .ok_or(format!("there is no user {name:?}"))?,
-                )
+                let uid = name.parse().ok().or_else(|| uid_of(name));
+                Some(uid.ok_or(format!("there is no user {name:?}"))?)
             }
         };
         let mut limits = Limits::NONE;

@@ -5,6 +5,8 @@
 
 mod caps;
 mod cli;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod isolation;
 mod ledger;
 mod listener;

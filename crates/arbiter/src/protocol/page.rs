@@ -156,6 +156,18 @@ impl Page {
         let word = order.map_or(0, |order| pack(order.serial, order.slot, order.must_release));
         self.word(ORDERS + cpu).store(word, Release);
     }
+
+    /// Overwrites the request, a rank, a reply or any word at all, as `area` chooses.
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn scribble(&self, area: u8, index: usize, word: u64) {
+        let index = match area % 4 {
+            0 => REQUESTS,
+            1 => RANKS + index % Slot::LIMIT,
+            2 => REPLIES + index % CpuList::LIMIT,
+            _ => index % WORDS,
+        };
+        self.word(index).store(word, Release);
+    }
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::allocate::Demand;
 use crate::daemon::caps::Limits;
-use crate::protocol::{Hello, Reply, Slot};
+use crate::protocol::{Hello, Page, Reply, Slot};
 use crate::{CpuList, Priority};
 
 /// A copy of the client's half of its page.
@@ -14,6 +14,20 @@ pub(crate) struct Statement {
     /// For each enrolled thread.
     pub(crate) ranks: BTreeMap<Slot, u32>,
     pub(crate) replies: Vec<(usize, Reply)>,
+}
+
+impl Statement {
+    /// Reads only what concerns the `held` CPUs and the enrolled `threads`.
+    pub(crate) fn read(
+        page: &Page,
+        held: CpuList,
+        threads: impl Iterator<Item = Slot>,
+    ) -> Statement {
+        // A client lowers its request before it releases, so replies are read first.
+        let replies = held.iter().filter_map(|cpu| Some((cpu, page.reply(cpu)?))).collect();
+        let ranks = threads.map(|slot| (slot, page.rank(slot))).collect();
+        Statement { requests: page.requests(), ranks, replies }
+    }
 }
 
 pub(crate) struct Account {

@@ -17,13 +17,10 @@ impl Server {
     pub(super) fn answer_doorbell(&mut self, id: ClientId, now: Instant) {
         let member = self.connections.get_mut(&id).and_then(Connection::member);
         let (Some(member), Some(account)) = (member, self.ledger.account(id)) else { return };
-        let page = &member.page;
-        member.heard = page.asked();
-        // A client lowers its request before it releases, so replies are read first.
-        let replies = account.held.iter().filter_map(|cpu| Some((cpu, page.reply(cpu)?))).collect();
-        let ranks = member.threads.keys().map(|&slot| (slot, page.rank(slot))).collect();
+        member.heard = member.page.asked();
+        let statement = Statement::read(&member.page, account.held, member.threads.keys().copied());
         let cost = 1 + member.threads.len() / 64;
-        self.ledger.hear(id, Statement { requests: page.requests(), ranks, replies });
+        self.ledger.hear(id, statement);
         self.charge(id, cost, now);
     }
 

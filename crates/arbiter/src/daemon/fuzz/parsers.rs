@@ -1,0 +1,77 @@
+//! Messages, and what an operator types.
+
+use crate::daemon::caps::{Cap, Caps, Limits};
+use crate::protocol::{Answer, Question, Slot, VERSION};
+use crate::{CpuList, Priority};
+
+/// Reads `bytes` as a message from a client, and as one from the daemon.
+pub fn message(bytes: &[u8]) {
+    let extended = [bytes, b"a later field"].concat();
+    if let Some(question) = Question::decode(bytes) {
+        let encoded = question.encode();
+        assert_eq!(Question::decode(&encoded).as_ref(), Some(&question));
+        assert_eq!(Question::decode(&extended).as_ref(), Some(&question));
+        assert_eq!(Question::decode(&bytes[..encoded.len() - 1]), None);
+        match question {
+            Question::Enroll { slot, .. } | Question::Leave { slot } => {
+                assert!(usize::from(slot.0) < Slot::LIMIT && bytes.starts_with(&encoded));
+            }
+            Question::Foreign(versions) => assert!(!versions.contains(&VERSION)),
+            Question::Hello(_) | Question::Status => assert!(bytes[1..].starts_with(b"arachne")),
+        }
+    }
+    if let Some(answer) = Answer::decode(bytes) {
+        let encoded = answer.encode();
+        assert_eq!(Answer::decode(&encoded).as_ref(), Some(&answer));
+        match answer {
+            Answer::Refusal(_) if str::from_utf8(bytes).is_err() => {}
+            Answer::Refusal(_) | Answer::Status(_) => assert_eq!(encoded, bytes),
+            Answer::Welcome { .. } | Answer::Enrolled => {
+                assert!(bytes.starts_with(&encoded));
+                assert_eq!(Answer::decode(&extended), Some(answer));
+            }
+        }
+    }
+}
+
+/// Reads `bytes` as a list of CPUs.
+pub fn cpu_list(bytes: &[u8]) {
+    let text = String::from_utf8_lossy(bytes);
+    let plain = text.parse::<CpuList>();
+    for last in [None, Some(0), Some(CpuList::LIMIT - 1), Some(CpuList::LIMIT)] {
+        let parsed = CpuList::parse(&text, last);
+        assert!(plain.is_err() || parsed == plain, "only N and all depend on the last CPU");
+        match parsed {
+            Ok(list) => {
+                assert_eq!(list.to_string().parse(), Ok(list));
+                assert_eq!((list.iter().collect(), list.iter().count()), (list, list.len()));
+                assert!(list.iter().is_sorted() && list.iter().all(|cpu| cpu < CpuList::LIMIT));
+                let longer = CpuList::parse(&format!("{text},7"), last);
+                assert_eq!(longer, Ok(list | CpuList::from_iter([7])));
+            }
+            Err(error) => assert_is_one_line(&error.to_string()),
+        }
+    }
+}
+
+/// Reads `bytes` as a value of `--cap`, on a machine whose only named user is `alice`.
+pub fn cap(bytes: &[u8]) {
+    let parse = |text: &str| Cap::parse(text, |name| (name == "alice").then_some(1000));
+    let cap = match parse(&String::from_utf8_lossy(bytes)) {
+        Ok(cap) => cap,
+        Err(error) => return assert_is_one_line(&error),
+    };
+    let Cap { user, limits: limits @ Limits { priority, cores } } = cap;
+    assert!(priority.index() < Priority::COUNT);
+    let name = user.map_or("*".to_owned(), |uid| uid.to_string());
+    assert_eq!(parse(&format!("{name}:priority={priority},cores={cores}")).as_ref(), Ok(&cap));
+    let caps = Caps::new(vec![cap]);
+    for uid in [0, 1000, user.unwrap_or(1)] {
+        let applies = user.map_or(uid != 0, |user| user == uid);
+        assert_eq!(caps.limits_of(uid), if applies { limits } else { Limits::NONE });
+    }
+}
+
+fn assert_is_one_line(error: &str) {
+    assert!(!error.is_empty() && !error.contains(char::is_control), "{error:?}");
+}
