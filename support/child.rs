@@ -1,6 +1,7 @@
 //! Running one test in a process of its own.
 
 use std::env;
+use std::path::PathBuf;
 use std::process::{Command, Output};
 
 const MARKER: &str = "ARACHNE_TEST_CHILD";
@@ -14,7 +15,11 @@ pub fn output(variables: &[(&str, &str)], body: impl FnOnce()) -> Option<Output>
     }
     let thread = std::thread::current();
     let test = thread.name().expect("the harness names each thread after its test");
-    let mut command = Command::new(env::current_exe().unwrap());
+    // A program for another architecture needs its emulator again.
+    let runner = env::var("ARACHNE_TEST_RUNNER").unwrap_or_default();
+    let mut words = runner.split_whitespace().map(PathBuf::from).chain(env::current_exe());
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words);
     command.args([test, "--exact", "--nocapture"]).env(MARKER, "1").envs(variables.iter().copied());
     Some(command.output().unwrap())
 }

@@ -57,6 +57,8 @@ mod manual {
     struct Readme;
     #[doc = include_str!("../docs/guide.md")]
     struct Guide;
+    #[doc = include_str!("../docs/inspect.md")]
+    struct Inspect;
     #[doc = include_str!("../docs/io.md")]
     struct Io;
     #[doc = include_str!("../docs/policies.md")]

@@ -1,6 +1,7 @@
 //! The parts that a test, benchmark or example needs other processes to play.
 //!
-//! Each but the arbiter answers every line on its standard input with one line, and exits at the end.
+//! Each but the arbiter answers every line on its standard input with one line, and exits at the
+//! end.
 
 use std::process::exit;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -29,6 +30,10 @@ pub fn play() {
             program(priority.parse().unwrap(), cores.parse().unwrap(), options)
         }
         [FLAG, "hog"] => hog(),
+        [FLAG, "greedy"] => answer_lines(|_| {
+            let settings = Runtime::builder().arbiter(UseArbiter::Never).policy(FixedPolicy::new());
+            settings.build().unwrap().metrics().cores().to_string()
+        }),
         _ => {}
     }
 }

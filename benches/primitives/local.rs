@@ -60,13 +60,17 @@ pub fn enter<'a>(contest: &mut Contest<'a>, ours: &'a Runtime, peers: &'a Peers)
         })
     };
 
-    (contest.local("yield", Goal::Peer("may", Some(0.65))))
+    (contest.local("yield", Goal::Peer("may", Some(0.5))))
         .with("Arachne", || ours.run(|| thread_yields!(500, arachne::spawn, arachne::yield_now)))
         .with("tokio", tokio_yields)
         .with("may", || in_may(|| thread_yields!(500, spawn_may, may::coroutine::yield_now)))
         .with("std", || {
             on_one_cpu(|| thread_yields!(20, std::thread::spawn, std::thread::yield_now))
         });
+    (contest.local("yield, while tracing", Goal::Row("yield", None))).with("Arachne", || {
+        let _recording = ours.handle().trace();
+        ours.run(|| thread_yields!(500, arachne::spawn, arachne::yield_now))
+    });
     (contest.local("yield, task", Goal::Peer("tokio", None)))
         .with("Arachne", || in_task(ours, task_yields!(task::spawn, task::yield_now)))
         .with("tokio", tokio_yields);
@@ -77,7 +81,7 @@ pub fn enter<'a>(contest: &mut Contest<'a>, ours: &'a Runtime, peers: &'a Peers)
     (contest.local("null yield, task", Goal::Peer("tokio", None)))
         .with("Arachne", || in_task(ours, async { laps!(100, 500, 1, task::yield_now().await) }))
         .with("tokio", tokio_null_yields);
-    (contest.local("local spawn+join", Goal::Peer("tokio", Some(0.4))))
+    (contest.local("local spawn+join", Goal::Peer("tokio", Some(0.25))))
         .with("Arachne", || ours.run(|| laps!(100, 200, 1, arachne::spawn(|| ()).join().unwrap())))
         .with("tokio", tokio_pairs)
         .with("may", || in_may(|| laps!(100, 20, 1, spawn_may(|| ()).join().unwrap())))

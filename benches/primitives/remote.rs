@@ -57,14 +57,14 @@ pub fn enter<'a>(
     let tokio_wake = || from_first_cpu(|| wakes(SLOW, |waiter| drop(tokio.spawn(waiter))));
     let tokio_dispatch = || from_first_cpu(|| dispatch(2000, || tokio.spawn(async { finish() })));
 
-    (contest.remote(NAMED, Goal::LineFloor(Some(1.5))))
+    (contest.remote(NAMED, Goal::LineFloor(Some(1.35))))
         .with("Arachne", || named_spawns(ours))
         .with("tokio", tokio_spawn)
         .with("may", || from_first_cpu(|| hand_offs(SLOW, || spawn_may(arrive))))
         .with("std", std_spawns);
     (contest.remote("remote spawn, placed by policy", Goal::LineFloor(Some(1.6))))
         .with("Arachne", || on_first_core(ours, || hand_offs(FAST, || arachne::spawn(arrive))));
-    (contest.remote(SIGNAL, Goal::LineFloor(Some(1.4))))
+    (contest.remote(SIGNAL, Goal::LineFloor(Some(1.25))))
         .with("Arachne", || signals(ours))
         .with("tokio", tokio_wake)
         .with("may", may_signals)
@@ -83,7 +83,7 @@ pub fn enter<'a>(
     (contest.remote("remote wake, task", Goal::LineFloor(None)))
         .with("Arachne", || on_first_core(ours, || wakes(FAST, |waiter| drop(task::spawn(waiter)))))
         .with("tokio", tokio_wake);
-    (contest.remote("dispatch", Goal::Peer("tokio", Some(0.1))))
+    (contest.remote("dispatch", Goal::Peer("tokio", Some(0.066))))
         .with("Arachne", || {
             on_first_core(ours, || dispatch(2000, || second_core().spawn(finish).unwrap()))
         })

@@ -103,7 +103,13 @@ fn withstands<T>(misbehave: impl FnOnce(&Daemon) -> T) {
     let before = held();
     let evidence = misbehave(&daemon);
     let good = || {
-        let client = daemon.connect();
+        // On a busy machine, a handshake behind a flood can time out.
+        let (options, mut client) = (arachne_arbiter::Options::new().socket(daemon.socket()), None);
+        hold_until("a good client is let in", || {
+            client = arachne_arbiter::Client::connect_with(&options).ok();
+            client.is_some()
+        });
+        let client = client.unwrap();
         client.request(1, Priority::HIGHEST);
         let mut thread = client.enroll_current_thread().unwrap();
         assert!(

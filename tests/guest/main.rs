@@ -14,11 +14,15 @@ use support::process::cpus_allowed_for;
 const ROOT: &str = "/sys/fs/cgroup";
 
 /// These tests move every process on the machine, so they refuse to run anywhere else.
-fn isolating_daemon() -> Daemon {
+fn assert_in_guest() {
     assert!(
         fs::read_to_string("/proc/cmdline").unwrap().contains("arachne_guest="),
         "run this with tests/guest/run"
     );
+}
+
+fn isolating_daemon() -> Daemon {
+    assert_in_guest();
     Daemon::start("/player", &["--isolate"])
 }
 
@@ -168,4 +172,26 @@ fn a_client_in_a_narrowed_group_is_told_where_to_start() {
         .env("ARACHNE_SOCKET", daemon.socket());
     let mut service = Service::start("own.slice", Actor::start(&mut shell));
     assert!(service.0.ask("").contains("must start in /sys/fs/cgroup/arachne.slice"));
+}
+
+#[test]
+#[ignore = "runs in the guest"]
+fn a_cpu_quota_on_a_parent_group_caps_the_cores() {
+    assert_in_guest();
+    let mut program =
+        Actor::start(std::process::Command::new("/player").args([support::roles::FLAG, "greedy"]));
+    let is_v2 = Path::new(ROOT).join("cgroup.controllers").exists();
+    let parent = Path::new(if is_v2 { ROOT } else { "/cpu" }).join("limited");
+    let groups = [parent.join("unit"), parent];
+    fs::create_dir_all(&groups[0]).unwrap();
+    fs::write(groups[0].join("cgroup.procs"), program.pid().to_string()).unwrap();
+    assert_eq!(program.ask(""), "8");
+    if is_v2 {
+        fs::write(Path::new(ROOT).join("cgroup.subtree_control"), "+cpu").unwrap();
+    }
+    fs::write(groups[1].join(if is_v2 { "cpu.max" } else { "cpu.cfs_quota_us" }), "250000")
+        .unwrap();
+    assert_eq!(program.ask(""), "3");
+    drop(program);
+    groups.iter().for_each(|group| fs::remove_dir(group).unwrap());
 }

@@ -104,10 +104,6 @@ fn an_entry_follows_its_thread_from_spawn_to_end() {
 fn every_way_to_spawn_gives_the_callers_line() {
     fn seen() -> (Kind, u32) {
         let id = arachne::current().id();
-        // A site is attached just after the hand-off.
-        hold_until("the site is there", || {
-            entry_of(id).and_then(|it| it.spawned_at()).is_some_and(|it| it.file() == file!())
-        });
         entry_of(id).map(|it| (it.kind(), it.spawned_at().unwrap().line())).unwrap()
     }
     let runtime = fixed(1);

@@ -108,3 +108,14 @@ fn a_loop_of_waits_that_are_too_short_to_block_lets_its_neighbours_run() {
         }
     });
 }
+
+#[test]
+fn a_timer_that_expires_just_as_its_worker_goes_to_sleep_fires() {
+    for spin in [0, 20].map(Duration::from_micros) {
+        let runtime = support::cores(1, 1).idle_spin(spin).build().unwrap();
+        // Nothing else would wake the worker, and the deadlines sweep across the end of its spin.
+        let sleeper = runtime
+            .spawn(|| (0..4000).for_each(|step| arachne::sleep(Duration::from_nanos(10 * step))));
+        support::hold_until("every sleep has ended", || sleeper.is_finished());
+    }
+}

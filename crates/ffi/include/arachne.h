@@ -980,7 +980,7 @@ struct arachne_arbiter_thread *arachne_arbiter_enroll(const struct arachne_arbit
 /**
  * Releases any core that the thread has, sleeps until it has been pinned to one, and returns that
  * CPU's number. A negative `milliseconds` is no limit. Errors: ETIMEDOUT, and ECONNRESET if the
- * daemon has gone.
+ * daemon has gone. A daemon that is stopped can make it 2 s late.
  */
 int arachne_arbiter_wait(struct arachne_arbiter_thread *thread, int milliseconds);
 
@@ -996,7 +996,8 @@ int arachne_arbiter_must_release(const struct arachne_arbiter_thread *thread);
 int arachne_arbiter_release(struct arachne_arbiter_thread *thread);
 
 /**
- * Releases any core, ends the enrolment and frees `thread`. NULL is allowed.
+ * Releases any core, ends the enrolment and frees `thread`. NULL is allowed. It waits, for up to
+ * 2 s, until the daemon has stopped setting the thread's affinity.
  */
 void arachne_arbiter_leave(struct arachne_arbiter_thread *thread);
 

@@ -106,7 +106,7 @@ pub extern "C" fn arachne_arbiter_enroll(
 
 /// Releases any core that the thread has, sleeps until it has been pinned to one, and returns that
 /// CPU's number. A negative `milliseconds` is no limit. Errors: ETIMEDOUT, and ECONNRESET if the
-/// daemon has gone.
+/// daemon has gone. A daemon that is stopped can make it 2 s late.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_arbiter_wait(
     thread: Option<&mut arachne_arbiter_thread>,
@@ -136,7 +136,8 @@ pub extern "C" fn arachne_arbiter_release(thread: Option<&mut arachne_arbiter_th
     status(|| thread.map(|thread| thread.core = None).ok_or(INVALID))
 }
 
-/// Releases any core, ends the enrolment and frees `thread`. NULL is allowed.
+/// Releases any core, ends the enrolment and frees `thread`. NULL is allowed. It waits, for up to
+/// 2 s, until the daemon has stopped setting the thread's affinity.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_arbiter_leave(thread: Option<Box<arachne_arbiter_thread>>) {
     quietly(|| drop(thread));

@@ -102,12 +102,13 @@ class Context:
             return "a signal"
         if not self.note >> 63:
             return "a future"
-        return AWAITED[(self.note >> 48) & 0xFF].format(self.note & ADDRESS)
+        kind: int = (self.note >> 48) & 0xFF
+        return AWAITED[kind].format(self.note & ADDRESS)
 
     def site(self) -> str:
         address = self.origin & ADDRESS
         if self.origin >> 48 & 1:
-            symbol = gdb.execute(f"info symbol {address}", to_string=True)
+            symbol = str(gdb.execute(f"info symbol {address}", to_string=True))
             return "runs " + (symbol.split(" in ")[0] if " in " in symbol else hex(address))
         file, length, line, column = struct.unpack("<QQII", read(address, 24))
         return f"spawned at {text(file, length)}:{line}:{column}"
@@ -174,7 +175,8 @@ class Splice(gdb.unwinder.Unwinder):
         self.stack_pointer: int | None = None
         self.innermost: tuple[int, int] | None = None
 
-    def __call__(self, frame: gdb.PendingFrame) -> gdb.UnwindInfo | None:
+    def __call__(self, pending_frame: gdb.PendingFrame) -> gdb.UnwindInfo | None:
+        frame = pending_frame
         if self.stack_pointer is None:
             return None
         sp, pc = frame.read_register("sp"), frame.read_register("pc")

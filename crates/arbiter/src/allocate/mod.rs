@@ -1,8 +1,9 @@
 //! Who gets which core, as a pure function.
 //!
-//! First the cores are *dealt* on an empty machine, one at a time: by priority, within a priority to
-//! each user in turn, and within a user to each program in turn. That fixes everyone's fair number.
-//! Then each program keeps as many of its present cores as it can, and the rest are placed near them.
+//! First the cores are *dealt* on an empty machine, one at a time: by priority, within a priority
+//! to each user in turn, and within a user to each program in turn. That fixes everyone's fair
+//! number. Then each program keeps as many of its present cores as it can, and the rest are placed
+//! near them.
 //!
 //! ```
 //! use arachne_arbiter::internal::allocate::{Allocator, Demand};

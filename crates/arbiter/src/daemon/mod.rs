@@ -1,7 +1,8 @@
 //! The daemon. It trusts no client, and nothing that a client does can block it.
 //!
 //! The ledger decides, with no I/O. The server feeds it from one event loop and carries out its
-//! actions. Work that can take milliseconds, which is logging and isolation, has threads of its own.
+//! actions. Work that can take milliseconds, which is logging and isolation, has threads of its
+//! own.
 
 mod caps;
 mod cli;

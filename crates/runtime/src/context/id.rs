@@ -129,6 +129,7 @@ fn wake(
 }
 
 impl PartialEq for ContextId {
+    #[inline]
     fn eq(&self, other: &ContextId) -> bool {
         ptr::eq(self.context, other.context) && self.generation == other.generation
     }

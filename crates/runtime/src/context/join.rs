@@ -125,6 +125,7 @@ impl<T> Joiner<T> {
         Joiner { context, outcome: PhantomData }
     }
 
+    #[inline(always)]
     pub(crate) fn id(&self) -> ContextId {
         ContextId::of(self.context)
     }

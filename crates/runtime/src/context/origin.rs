@@ -41,7 +41,12 @@ impl Origin {
     #[inline(always)]
     #[track_caller]
     pub(crate) fn caller() -> Origin {
-        Origin(ptr::from_ref(Location::caller()).cast_mut().cast())
+        Origin::at(Location::caller())
+    }
+
+    #[inline(always)]
+    pub(crate) fn at(location: &'static Location<'static>) -> Origin {
+        Origin(ptr::from_ref(location).cast_mut().cast())
     }
 
     #[inline(always)]
@@ -88,7 +93,7 @@ impl Context {
         if word.addr() & IS_ROUTINE != 0 {
             return Some((kind, Site::Routine(address.addr())));
         }
-        // SAFETY: C9; it is null, or what `caller` made of a static.
+        // SAFETY: C9; it is null, or what `at` made of a static.
         Some((kind, Site::Source(unsafe { address.cast::<Location<'static>>().as_ref() }?)))
     }
 }

@@ -112,8 +112,9 @@ impl<W: Write> Timeline<W> {
             self.event(Row::Core(0), fields)?;
         }
         for worker in 0..layouts.back().map_or(0, |(_, cores)| cores.len()) {
-            for (row, suffix) in [(Row::Turns(worker), ""), (Row::Core(worker), "'s core")] {
-                let args = format!(r#""args":{{"name":"worker {worker}{suffix}"}}"#);
+            // Perfetto puts a row's number after its name.
+            for (row, subject) in [(Row::Turns(worker), "turns"), (Row::Core(worker), "core")] {
+                let args = format!(r#""args":{{"name":"worker {worker} {subject}, row"}}"#);
                 self.event(row, format_args!(r#""ph":"M","name":"thread_name",{args}"#))?;
             }
             let core_in =

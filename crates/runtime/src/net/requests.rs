@@ -8,7 +8,9 @@ use std::{fmt, future, panic};
 
 use super::Stream;
 use super::stream::calls;
+use crate::context::Origin;
 use crate::driver::Direction;
+use crate::thread::spawn_on;
 use crate::{Error, task, time};
 
 const BUFFER: usize = 8 << 10;
@@ -61,10 +63,10 @@ where
 {
     let connection =
         Connection { stream, input: Vec::new(), read: 0, has_consumed: false, output: Vec::new() };
-    let mut session = Box::new((connection, handler));
+    let (mut session, caller) = (Box::new((connection, handler)), panic::Location::caller());
     task::spawn(async move {
         while session.0.await_request().await? {
-            let thread = crate::spawn(move || {
+            let thread = spawn_on(None, Origin::at(caller), move || {
                 let (connection, handler) = &mut *session;
                 (connection.answer(handler), session)
             });

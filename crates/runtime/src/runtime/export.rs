@@ -160,7 +160,7 @@ mod serialize {
     /// Each bucket is its upper bound in seconds, which the last lacks, and its own count.
     impl Serialize for Histogram {
         fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-            let seconds = |bound: Duration| (bound != Duration::MAX).then(|| bound.as_secs_f64());
+            let seconds = |bound: Duration| (bound != Duration::MAX).then_some(bound.as_secs_f64());
             let buckets: Vec<_> = self.buckets().map(|(bound, n)| (seconds(bound), n)).collect();
             let mut fields = serializer.serialize_struct("Histogram", 3)?;
             fields.serialize_field("count", &self.count())?;

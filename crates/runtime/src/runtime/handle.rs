@@ -5,6 +5,7 @@ use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 
 use super::{Metrics, Runtime};
+use crate::context::Origin;
 use crate::inspect::Trace;
 use crate::sched::wait::Blocker;
 use crate::sched::{Scheduler, ambient, spawn};
@@ -44,7 +45,7 @@ impl Handle {
         F: FnOnce() -> T + Send + 'static,
         T: Send + 'static,
     {
-        thread::spawn_on(Some(&self.scheduler), f)
+        thread::spawn_on(Some(&self.scheduler), Origin::caller(), f)
     }
 
     /// As [`try_spawn`](crate::try_spawn), on this runtime.

@@ -12,7 +12,7 @@ use super::scheduler::BACKLOG;
 use super::wake::wake_at_home;
 use super::waker::Sleeper;
 use super::{ClassSet, Layout, Phase, Scheduler, Worker};
-use crate::context::{ContextCache, Detached, Home, Runnable, Traits, Woken};
+use crate::context::{ContextCache, ContextId, Detached, Home, Runnable, Traits, Woken};
 use crate::handoff::Message;
 use crate::sys::clock;
 
@@ -31,6 +31,8 @@ pub(super) struct Local {
     pub(super) outbox: Outbox,
     /// See [`Blocker::may_spin_for_reply`](super::wait::Blocker::may_spin_for_reply).
     pub(super) last_to_ask: Option<Sleeper>,
+    /// The work that this worker last sent to itself.
+    pub(super) last_kept: Option<ContextId>,
     pub(super) contexts: ContextCache,
     /// Join handles that were dropped, and are released in batches.
     pub(super) detached: VecDeque<Detached>,
@@ -57,6 +59,7 @@ impl Local {
             normal,
             low,
             last_to_ask: None,
+            last_kept: None,
             contexts: ContextCache::new(),
             detached: VecDeque::new(),
             undeliverable: Vec::new(),
@@ -169,6 +172,7 @@ impl Local {
     /// Out of line, because `send` is inlined wherever a program spawns.
     #[inline(never)]
     fn send_to_self(&mut self, runnable: Runnable) {
+        self.last_kept = Some(runnable.id());
         self.enqueue(runnable);
     }
 

@@ -8,8 +8,8 @@ use std::task::{Poll, Waker};
 use super::this_worker::with_local;
 use super::waker::Sleeper;
 use super::{budget, waker};
-use crate::context::Tokens;
 use crate::context::current::{self, Current};
+use crate::context::{ContextId, Tokens};
 use crate::driver::{Reactor, Timer, fallback};
 use crate::sys::clock::{self, NEVER, Nanos};
 
@@ -93,6 +93,15 @@ impl Blocker {
                 (0..PAUSES_BEFORE_LOOK).for_each(|_| std::hint::spin_loop());
                 is_ready()
             })
+    }
+
+    /// Yields if `work` has just been queued on this worker. It has usually ended by the caller's
+    /// next turn, and a joiner is then spared the four atomic instructions of a wait.
+    #[inline(always)]
+    pub(crate) fn give_way_to(self, work: ContextId) {
+        if with_local(|local| local.is_some_and(|it| it.last_kept.take() == Some(work))) {
+            current::yield_fiber();
+        }
     }
 
     /// Whether to spin for an answer from another core. It would keep the answers for other threads

@@ -43,6 +43,9 @@ impl<T> Claim<T> {
 
     #[inline(always)]
     pub(crate) fn wait(mut self, blocker: Blocker) -> Outcome<T> {
+        if let Some(joiner) = self.joiner().filter(|joiner| !joiner.is_finished()) {
+            blocker.give_way_to(joiner.id());
+        }
         blocker.until_ready(|waker| self.poll(waker))
     }
 

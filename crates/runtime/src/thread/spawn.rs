@@ -30,20 +30,24 @@ where
     F: FnOnce() -> T + Send + 'static,
     T: Send + 'static,
 {
-    spawn_on(None, f)
+    spawn_on(None, Origin::caller(), f)
 }
 
 #[inline(always)]
 #[track_caller]
-pub(crate) fn spawn_on<F, T>(runtime: Option<&Arc<Scheduler>>, f: F) -> JoinHandle<T>
+pub(crate) fn spawn_on<F, T>(
+    runtime: Option<&Arc<Scheduler>>,
+    origin: Origin,
+    f: F,
+) -> JoinHandle<T>
 where
     F: FnOnce() -> T + Send + 'static,
     T: Send + 'static,
 {
     JoinHandle(Claim::new(if const { is_bulky::<F>() } {
-        spawn::spawn_plain(runtime, Origin::caller(), Box::new(f), fill_plain)
+        spawn::spawn_plain(runtime, origin, Box::new(f), fill_plain)
     } else {
-        spawn::spawn_plain(runtime, Origin::caller(), f, fill_plain)
+        spawn::spawn_plain(runtime, origin, f, fill_plain)
     }))
 }
 

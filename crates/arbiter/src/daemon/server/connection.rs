@@ -213,7 +213,8 @@ impl Server {
         Ok(())
     }
 
-    /// A thread that cannot be enrolled is refused alone. Only a client that does not read is dropped.
+    /// A thread that cannot be enrolled is refused alone. Only a client that does not read is
+    /// dropped.
     fn enroll(
         &mut self,
         id: ClientId,

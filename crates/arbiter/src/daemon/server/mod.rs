@@ -68,7 +68,8 @@ pub(super) struct Server {
     users: BTreeMap<u32, Vec<ClientId>>,
     /// The most descriptors that one user may tie up.
     files_per_user: usize,
-    /// When to listen again to a connection that was too noisy, or to the listener if none is named.
+    /// When to listen again to a connection that was too noisy, or to the listener if none is
+    /// named.
     muted: Vec<(Instant, Option<ClientId>)>,
     /// The pool that coreless threads have been, or are being, moved off.
     avoided: CpuList,
