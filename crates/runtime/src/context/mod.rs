@@ -71,6 +71,7 @@ pub(crate) use vacant::{MayMove, ThreadOptions, Vacant};
 use crate::primitives::UnsafeCell;
 use crate::primitives::atomic::{AtomicPtr, AtomicU64};
 use crate::stack::StackSize;
+use crate::sys::futex;
 
 #[repr(C, align(128))]
 pub(crate) struct Context {
@@ -93,7 +94,7 @@ struct Cold {
     locals: UnsafeCell<Option<Box<locals::Locals>>>,
     stack_size: UnsafeCell<Option<StackSize>>,
     /// Where a kernel thread sleeps. Each wake-up changes it.
-    futex: std::sync::atomic::AtomicU32,
+    futex: futex::Word,
     /// The C library's. Nothing here reads it, or clears it between generations.
     embedder: std::sync::atomic::AtomicU64,
 }
@@ -118,7 +119,7 @@ impl Context {
                 name: UnsafeCell::new(None),
                 locals: UnsafeCell::new(None),
                 stack_size: UnsafeCell::new(None),
-                futex: 0.into(),
+                futex: futex::Word::new(0),
                 embedder: 0.into(),
             },
         }

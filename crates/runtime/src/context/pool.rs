@@ -78,15 +78,19 @@ pub(super) fn all() -> impl Iterator<Item = &'static Context> {
 /// Ends the wait of each context that is parked and `is_wanted`. It reads every context, which
 /// spares spawn and exit the upkeep of a list that only shutdown and dumps need.
 pub(crate) fn seize_parked(is_wanted: impl Fn(Home, Traits) -> bool) -> Vec<Woken> {
-    let seize = |context: &'static Context| {
-        let parked = context.state.seize(|state| {
-            !state.traits().has(Traits::KERNEL) && is_wanted(state.home(), state.traits())
-        })?;
-        // SAFETY: C3; this call cleared the wait bits.
-        let runnable = unsafe { Runnable::new(context, parked.traits()) };
-        Some(Woken { runnable, home: parked.home() })
-    };
-    all().filter_map(seize).collect()
+    all().filter_map(|context| seize(context, &is_wanted)).collect()
+}
+
+pub(super) fn seize(
+    context: &'static Context,
+    is_wanted: impl Fn(Home, Traits) -> bool,
+) -> Option<Woken> {
+    let parked = context.state.seize(|state| {
+        !state.traits().has(Traits::KERNEL) && is_wanted(state.home(), state.traits())
+    })?;
+    // SAFETY: C3; this call cleared the wait bits.
+    let runnable = unsafe { Runnable::new(context, parked.traits()) };
+    Some(Woken { runnable, home: parked.home() })
 }
 
 /// One worker's vacant contexts, the most recently used on top.

@@ -186,6 +186,12 @@ impl AtomicState {
         AtomicState(AtomicU64::new(DONE))
     }
 
+    /// Ages a vacant context, as a model cannot live through so many generations.
+    #[cfg(all(test, loom))]
+    pub(super) fn skip_to(&self, generation: u32) {
+        self.0.store(u64::from(generation) << GENERATION_SHIFT | DONE, Relaxed);
+    }
+
     #[inline(always)]
     pub(super) fn load(&self) -> State {
         State(self.0.load(Acquire))

@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use nix::sys::time::TimeSpec;
 
+pub(crate) type Word = AtomicU32;
+
 /// Sleeps while `word` holds `seen`, up to `timeout`. It may return early.
-pub(crate) fn wait(word: &AtomicU32, seen: u32, timeout: Option<Duration>) {
+pub(crate) fn wait(word: &Word, seen: u32, timeout: Option<Duration>) {
     let timeout = timeout.map(TimeSpec::from_duration);
     let timeout = timeout.as_ref().map_or(ptr::null(), |spec| ptr::from_ref(spec.as_ref()));
     let operation = libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG;
@@ -15,7 +17,7 @@ pub(crate) fn wait(word: &AtomicU32, seen: u32, timeout: Option<Duration>) {
     unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation, seen, timeout) };
 }
 
-pub(crate) fn wake(word: &AtomicU32) {
+pub(crate) fn wake(word: &Word) {
     let operation = libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG;
     // SAFETY: K1.
     unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation, i32::MAX) };

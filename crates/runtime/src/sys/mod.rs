@@ -22,6 +22,7 @@
 pub(crate) mod affinity;
 pub(crate) mod arch;
 pub(crate) mod clock;
+#[cfg_attr(all(test, loom), path = "modelled_futex.rs")]
 pub(crate) mod futex;
 #[cfg(feature = "backtrace")]
 pub(crate) mod interrupt;

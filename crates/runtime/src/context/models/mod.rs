@@ -1,5 +1,9 @@
 //! loom models of waking, joining and reuse, and the fixtures that other models share.
 
+mod kernel;
+mod routes;
+mod shutdown;
+
 use std::future;
 use std::sync::Arc;
 use std::task::{Poll, Wake, Waker};
@@ -24,6 +28,15 @@ pub(crate) fn new_thread<T: Send + 'static>(value: T) -> (Runnable, Joiner<T>) {
 
 pub(crate) fn run(thread: Runnable) -> Ended {
     thread.into_unstarted().ok().expect("an unstarted thread").run_on_kernel_thread()
+}
+
+/// Gives `body` a context that sleeps in the modelled kernel. All the threads of a model share one
+/// `running`, so `body` must ask for its context before its first atomic step.
+pub(crate) fn as_kernel_thread<R>(body: impl FnOnce() -> R) -> R {
+    current::set(Some(Tagged::new(vacant().kernel_thread(), Traits::KERNEL.0)));
+    let result = body();
+    current::set(None);
+    result
 }
 
 /// For models with too many interleavings to try them all.

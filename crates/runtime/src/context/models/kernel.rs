@@ -1,0 +1,55 @@
+//! A kernel thread sleeps on its context's futex. A lost wake-up shows as a deadlock.
+
+use super::*;
+
+/// With two bits in the mask, a wake-up leaves its token.
+const EITHER: Tokens = Tokens(Tokens::SIGNAL.0 | Tokens::NOTIFY.0);
+
+#[test]
+fn a_kernel_thread_wakes_for_each_token_and_sees_what_came_before_it() {
+    bounded(4, || {
+        let sleeper = as_kernel_thread(current::get);
+        let (id, sent) = (sleeper.id(), Arc::new(AtomicUsize::new(0)));
+        let (tokens, count) = ([Tokens::SIGNAL, Tokens::NOTIFY], Arc::clone(&sent));
+        let waker = thread::spawn(move || {
+            for token in tokens {
+                count.fetch_add(1, Relaxed);
+                assert!(id.wake(token).is_none());
+            }
+        });
+        for (earlier, token) in tokens.into_iter().enumerate() {
+            sleeper.pause(token);
+            assert!(sent.load(Relaxed) > earlier);
+        }
+        waker.join().unwrap();
+    });
+}
+
+#[test]
+fn a_token_that_races_a_deadline_is_kept_for_the_next_sleep() {
+    loom::model(|| {
+        let sleeper = as_kernel_thread(current::get);
+        let id = sleeper.id();
+        let waker = thread::spawn(move || assert!(id.wake(Tokens::SIGNAL).is_none()));
+        sleeper.sleep_in_kernel(EITHER, 0);
+        assert_eq!(id.context.state.load().waits(), Tokens::NONE);
+        sleeper.pause(EITHER);
+        assert_eq!(sleeper.take(EITHER), Tokens::SIGNAL);
+        waker.join().unwrap();
+    });
+}
+
+#[test]
+fn shutdown_does_not_seize_a_kernel_thread() {
+    loom::model(|| {
+        let sleeper = as_kernel_thread(current::get);
+        let id = sleeper.id();
+        let seizer = thread::spawn(move || {
+            assert!(pool::seize(id.context, |_, _| true).is_none());
+            assert!(id.wake(Tokens::SIGNAL).is_none());
+        });
+        sleeper.pause(EITHER);
+        assert_eq!(sleeper.take(EITHER), Tokens::SIGNAL);
+        seizer.join().unwrap();
+    });
+}

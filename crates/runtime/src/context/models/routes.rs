@@ -1,0 +1,66 @@
+//! A signal route outlasts the thread that set it, and a waker has only 16 bits of a generation.
+
+use super::*;
+
+const NEXT_HOME: Home = Home(5);
+
+fn pinned(vacant: Vacant) -> Runnable {
+    let traits = Traits::of(Class::NORMAL) | Traits::PINNED;
+    let (runnable, joiner) = vacant.thread(traits, ThreadOptions::default(), || ());
+    assert!(joiner.release().1.is_none());
+    runnable
+}
+
+fn end(thread: Runnable) -> Vacant {
+    run(thread).vacant.expect("nobody else had a claim")
+}
+
+fn with_route(thread: Runnable) -> Runnable {
+    let id = thread.id();
+    assert!(thread.park(Tokens::NOTIFY, HOME).is_none());
+    assert_eq!(id.signal_route(), Some(HOME));
+    id.wake(Tokens::NOTIFY).expect("it was parked").runnable
+}
+
+/// Wakes as a `Waker` on another worker does. A route must lead to `home`.
+fn notify(word: *const (), home: Home) -> Option<Woken> {
+    // SAFETY: C1; every caller's word is from `to_word`.
+    unsafe {
+        let Some((id, route)) = ContextId::route_of_word(word) else {
+            return ContextId::wake_word(word, Tokens::NOTIFY);
+        };
+        assert_eq!(route, home);
+        id.wake(Tokens::NOTIFY)
+    }
+}
+
+#[test]
+fn a_stale_waker_does_not_follow_the_next_generations_route() {
+    loom::model(|| {
+        let first = with_route(pinned(vacant()));
+        let stale = first.id();
+        let waker = thread::spawn(move || {
+            assert_ne!(stale.signal_route(), Some(NEXT_HOME));
+            notify(stale.to_word(), HOME)
+        });
+        let second = pinned(end(first));
+        let id = second.id();
+        assert_eq!(id.signal_route(), None);
+        assert!(second.park(Tokens::NOTIFY, NEXT_HOME).is_none());
+        assert!(waker.join().unwrap().is_none());
+        assert_eq!(id.signal_route(), Some(NEXT_HOME));
+    });
+}
+
+#[test]
+fn a_wake_up_is_not_lost_down_a_route_that_is_65536_generations_old() {
+    loom::model(|| {
+        let aged = end(with_route(pinned(vacant())));
+        aged.next_id().context.state.skip_to(u16::MAX.into());
+        let namesake = pinned(end(pinned(aged)));
+        let word = namesake.id().to_word();
+        let waker = thread::spawn(move || notify(word, NEXT_HOME));
+        let refused = namesake.park(Tokens::NOTIFY, NEXT_HOME);
+        assert_ne!(refused.is_some(), waker.join().unwrap().is_some());
+    });
+}
