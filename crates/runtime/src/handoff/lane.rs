@@ -125,8 +125,7 @@ impl Lane {
         self.stamp_at(self.head.load(Relaxed)).is_none()
     }
 
-    /// Claims the waiting messages and appends them to `taken`. If another thread claims some
-    /// first, this takes none.
+    /// Claims the waiting messages and appends them to `taken`.
     #[inline]
     pub(crate) fn take_all(&self, taken: &mut Vec<Message>) {
         let (first, head) = (taken.len(), self.head.load(Acquire));
@@ -141,7 +140,15 @@ impl Lane {
         }
         if end != head && self.head.compare_exchange(head, end, AcqRel, Relaxed).is_err() {
             taken.truncate(first);
+            self.take_rest(taken);
         }
+    }
+
+    /// Whoever won the claim may have seen fewer messages, and at shutdown nobody looks again.
+    #[cold]
+    #[inline(never)]
+    fn take_rest(&self, taken: &mut Vec<Message>) {
+        self.take_all(taken);
     }
 }
 
