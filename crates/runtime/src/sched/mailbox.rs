@@ -57,7 +57,7 @@ impl Mailbox {
         Ok(mailbox)
     }
 
-    fn new(home: Home) -> Mailbox {
+    pub(super) fn new(home: Home) -> Mailbox {
         Mailbox {
             home,
             sleep: SleepState::new().into(),

@@ -9,6 +9,8 @@ pub(crate) mod budget;
 mod layout;
 mod local;
 mod mailbox;
+#[cfg(all(test, loom))]
+mod models;
 mod outbox;
 mod placement;
 mod recorder;

@@ -2,7 +2,6 @@
 
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::{Ordering::SeqCst, fence};
 
 use super::placement::{Reading, two_choices};
 use super::run_queue::RunQueue;
@@ -10,6 +9,7 @@ use super::scheduler::BACKLOG;
 use super::{ClassSet, Layout, Worker};
 use crate::context::{Home, Runnable};
 use crate::handoff::{LaneSender, Message, Nudge};
+use crate::primitives::atomic::{Ordering::SeqCst, fence};
 use crate::sys::arch::prefetch_for_write;
 use crate::sys::clock;
 

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, PoisonError};
 
 use arachne_policy::Class;
 use crossbeam_utils::CachePadded;
@@ -11,7 +11,7 @@ use super::mailbox::Mailbox;
 use crate::context::Home;
 use crate::driver::{Harvest, Reactor, Timers};
 use crate::handoff::{Lane, LaneReader, LaneSender, Message, StealQueue};
-use crate::primitives::lock;
+use crate::primitives::{ModelledMutex, ModelledMutexGuard, atomic};
 use crate::sys::clock::{MICROSECOND, Nanos};
 
 /// A busy worker that has not been through its loop's upkeep for this long is in a long job.
@@ -29,8 +29,8 @@ pub(crate) struct Worker {
     pub(super) summoned: AtomicBool,
     /// The count of turns at which its next upkeep is due.
     pub(super) upkeep_at: CachePadded<AtomicU64>,
-    lane_count: AtomicUsize,
-    lanes: CachePadded<Mutex<Lanes>>,
+    lane_count: atomic::AtomicUsize,
+    lanes: CachePadded<ModelledMutex<Lanes>>,
     pub(crate) status: CachePadded<Status>,
     pub(crate) counters: CachePadded<Counters>,
     pub(crate) delays: CachePadded<Delays>,
@@ -181,7 +181,7 @@ impl Worker {
             stealable,
             summoned: AtomicBool::new(false),
             upkeep_at: CachePadded::default(),
-            lane_count: AtomicUsize::new(0),
+            lane_count: atomic::AtomicUsize::new(0),
             lanes: CachePadded::default(),
             status: CachePadded::default(),
             counters: CachePadded::default(),
@@ -207,11 +207,15 @@ impl Worker {
         self.reactor.poll_for_owner(harvest);
     }
 
+    fn lanes(&self) -> ModelledMutexGuard<'_, Lanes> {
+        self.lanes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Makes a lane to this worker.
     #[cold]
     pub(super) fn open_lane(&self) -> LaneSender {
         let (sender, reader) = Lane::open();
-        let mut lanes = lock(&self.lanes);
+        let mut lanes = self.lanes();
         lanes.all.push(Arc::clone(sender.lane()));
         lanes.unclaimed.push(reader);
         self.lane_count.store(lanes.all.len(), Release);
@@ -222,17 +226,17 @@ impl Worker {
     #[inline(always)]
     pub(super) fn claim_lanes(&self, readers: &mut Vec<LaneReader>) {
         if self.lane_count.load(Acquire) != readers.len() {
-            readers.append(&mut lock(&self.lanes).unclaimed);
+            readers.append(&mut self.lanes().unclaimed);
         }
     }
 
     /// Takes the messages in its lanes, from another thread.
     pub(super) fn empty_lanes(&self, taken: &mut Vec<Message>) {
-        lock(&self.lanes).all.iter().for_each(|lane| lane.take_all(taken));
+        self.lanes().all.iter().for_each(|lane| lane.take_all(taken));
     }
 
     pub(crate) fn has_mail(&self) -> bool {
-        !self.mailbox.is_empty() || lock(&self.lanes).all.iter().any(|lane| !lane.is_empty())
+        !self.mailbox.is_empty() || self.lanes().all.iter().any(|lane| !lane.is_empty())
     }
 
     /// About how much normal work waits for it, lanes aside.
