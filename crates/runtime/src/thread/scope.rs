@@ -2,13 +2,14 @@
 
 #![allow(unsafe_code)]
 
+#[cfg(all(test, loom))]
+mod models;
+
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::panic::{self, AssertUnwindSafe};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::Poll;
 use std::{fmt, thread};
 
@@ -18,6 +19,8 @@ use super::{Builder, Claim, Thread};
 use crate::context::{
     self, Awaited, ContextId, Joiner, Origin, Runnable, ThreadOptions, Tokens, Traits, Vacant,
 };
+use crate::primitives::atomic::Ordering::{Acquire, Relaxed, Release};
+use crate::primitives::atomic::{AtomicBool, AtomicUsize};
 use crate::sched::spawn::{self, Berth};
 use crate::sched::wait::Blocker;
 use crate::sched::{Scheduler, ambient, wake};
@@ -56,17 +59,10 @@ fn scope_on<'env, F, T>(scheduler: Arc<Scheduler>, blocker: Blocker, f: F) -> T
 where
     F: for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> T,
 {
-    let tally = Tally {
-        outstanding: AtomicUsize::new(0),
-        panicked: AtomicBool::new(false),
-        cancelled: AtomicBool::new(false),
-        parent: blocker.current().id(),
-    };
+    let tally = Tally::new(blocker);
     let scope = Scope { scheduler, tally, scope: PhantomData, env: PhantomData };
     let result = panic::catch_unwind(AssertUnwindSafe(|| f(&scope)));
-    let all_ended = || scope.tally.outstanding.load(Acquire) == 0;
-    Awaited::Scope.note_number(0);
-    blocker.until_ready(|_| if all_ended() { Poll::Ready(()) } else { Poll::Pending });
+    scope.tally.wait(blocker);
     match result {
         Err(payload) => panic::resume_unwind(payload),
         Ok(_) if scope.tally.panicked.load(Relaxed) => panic!("a scoped thread panicked"),
@@ -117,6 +113,40 @@ struct Tally {
     panicked: AtomicBool,
     cancelled: AtomicBool,
     parent: ContextId,
+}
+
+impl Tally {
+    #[inline(always)]
+    fn new(parent: Blocker) -> Tally {
+        Tally {
+            outstanding: AtomicUsize::new(0),
+            panicked: AtomicBool::new(false),
+            cancelled: AtomicBool::new(false),
+            parent: parent.current().id(),
+        }
+    }
+
+    /// Gives `f` a ticket. The tally must stay where it is until [`wait`](Self::wait) has returned.
+    #[inline(always)]
+    fn cover<F, T>(&self, f: F) -> impl FnOnce() -> Covered<thread::Result<T>> + use<F, T>
+    where
+        F: FnOnce() -> T,
+    {
+        self.outstanding.fetch_add(1, Relaxed);
+        let mut closure = Covered::new(Closure(f), Some(Ticket(NonNull::from(self))));
+        move || {
+            let Closure(f) = closure.take().expect("a thread runs once");
+            let result = panic::catch_unwind(AssertUnwindSafe(f));
+            Covered::new(result, closure.ticket.take())
+        }
+    }
+
+    #[inline(always)]
+    fn wait(&self, parent: Blocker) {
+        let all_ended = || self.outstanding.load(Acquire) == 0;
+        Awaited::Scope.note_number(0);
+        parent.until_ready(|_| if all_ended() { Poll::Ready(()) } else { Poll::Pending });
+    }
 }
 
 /// Keeps the scope from returning (C8). It passes from a thread's closure to its result, and is
@@ -237,13 +267,7 @@ impl<'scope> Scope<'scope, '_> {
         F: FnOnce() -> T + Send + 'scope,
         T: Send + 'scope,
     {
-        self.tally.outstanding.fetch_add(1, Relaxed);
-        let mut closure = Covered::new(Closure(f), Some(Ticket(NonNull::from(&self.tally))));
-        let main = move || {
-            let Closure(f) = closure.take().expect("a thread runs once");
-            let result = panic::catch_unwind(AssertUnwindSafe(f));
-            Covered::new(result, closure.ticket.take())
-        };
+        let main = self.tally.cover(f);
         // SAFETY: C8; the ticket is dropped after the closure and the result.
         unsafe { vacant.borrowing_thread(traits, options, main) }
     }
