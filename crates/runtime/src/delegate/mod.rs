@@ -21,6 +21,8 @@
 //! [`Shard::call`].
 
 mod governor;
+#[cfg(all(test, loom))]
+mod models;
 mod request;
 mod server;
 mod shard;

@@ -7,20 +7,20 @@
 
 #![allow(unsafe_code)]
 
-use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
 use std::task::Poll;
 use std::thread;
 
 use crate::context::Awaited;
+use crate::primitives::atomic::AtomicBool;
+use crate::primitives::atomic::Ordering::{Acquire, Release};
+use crate::primitives::{MODELLED, UnsafeCell};
 use crate::sched::wait::Blocker;
 use crate::sched::waker::Sleeper;
 
 /// A few microseconds. A server that takes longer was asleep, or is behind other work.
-const POLLS_BEFORE_BLOCKING: usize = 4096;
+const POLLS_BEFORE_BLOCKING: usize = if MODELLED { 1 } else { 4096 };
 
 type Room = [MaybeUninit<usize>; 6];
 
@@ -93,14 +93,15 @@ impl Drop for AbortOnUnwind {
     }
 }
 
-/// Hands `submit` a request that runs `f`, and blocks until it has.
+/// Hands `submit` a request that runs `f`, and blocks until it has. If it `spins`, it polls first.
 #[inline(always)]
 pub(super) fn call<T, R: Send>(
     blocker: Blocker,
+    spins: bool,
     f: impl FnOnce(&mut T) -> R + Send,
     submit: impl Fn(Request<T>),
 ) -> R {
-    let (caller, spins) = (blocker.sleeper(), blocker.may_spin_for_reply());
+    let caller = blocker.sleeper();
     let reply =
         Reply { is_done: AtomicBool::new(false), result: UnsafeCell::new(MaybeUninit::uninit()) };
     // The closure is kept as plain bytes, because its borrows may end before the frames that pass
@@ -111,7 +112,7 @@ pub(super) fn call<T, R: Send>(
     submit(unsafe {
         Request::borrowing(move |value| {
             let result = panic::catch_unwind(AssertUnwindSafe(|| f.assume_init()(value)));
-            (*place).result.get().write(MaybeUninit::new(result));
+            (*place).result.with_mut(|slot| slot.write(MaybeUninit::new(result)));
             (*place).is_done.store(true, Release);
             blocked
         })
@@ -130,6 +131,6 @@ pub(super) fn call<T, R: Send>(
     }
     std::mem::forget(guard);
     // SAFETY: D2; it is done.
-    let result = unsafe { reply.result.into_inner().assume_init() };
+    let result = reply.result.with(|slot| unsafe { (*slot).assume_init_read() });
     result.unwrap_or_else(|payload| panic::resume_unwind(payload))
 }

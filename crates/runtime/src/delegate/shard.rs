@@ -48,6 +48,7 @@ impl<T> Shard<T> {
             Some(short_cut) => short_cut.run(f),
             None => request::call(
                 blocker,
+                blocker.may_spin_for_reply(),
                 f,
                 #[inline(always)]
                 |request| self.submit(request),

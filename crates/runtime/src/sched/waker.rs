@@ -33,6 +33,7 @@ pub(crate) struct Sleeper(NonNull<()>);
 unsafe impl Send for Sleeper {}
 
 impl Sleeper {
+    #[cfg(not(all(test, loom)))]
     #[inline(always)]
     pub(super) fn of(id: ContextId) -> Sleeper {
         Sleeper(NonNull::new(id.to_word().cast_mut()).expect("a context has an address"))
@@ -61,6 +62,10 @@ impl Sleeper {
 /// A model has no workers, so there the word points to any waker.
 #[cfg(all(test, loom))]
 impl Sleeper {
+    pub(super) fn of(id: ContextId) -> Sleeper {
+        Sleeper::modelled(Box::leak(Box::new(for_notify(id))))
+    }
+
     pub(crate) fn modelled(waker: &'static Waker) -> Sleeper {
         Sleeper(NonNull::from(waker).cast())
     }
