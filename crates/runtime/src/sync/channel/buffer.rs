@@ -3,7 +3,11 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+#[cfg(not(all(test, loom)))]
 use crossbeam_queue::{ArrayQueue, SegQueue};
+
+#[cfg(all(test, loom))]
+use super::models::queues::{ArrayQueue, SegQueue};
 
 /// A larger capacity takes memory only as it fills.
 const LARGEST_RING: usize = 1 << 16;

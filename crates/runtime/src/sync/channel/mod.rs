@@ -28,6 +28,8 @@ mod buffer;
 mod ends;
 mod errors;
 pub(super) mod gate;
+#[cfg(all(test, loom))]
+mod models;
 mod oneshot;
 mod shared;
 

@@ -1,7 +1,5 @@
 //! What the two ends of a channel share, and one send in progress.
 
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::task::{Poll, Waker};
 
 use crossbeam_utils::CachePadded;
@@ -10,6 +8,8 @@ use super::buffer::Buffer;
 use super::gate::{Gate, Turn};
 use super::{RecvError, SendError, TrySendError};
 use crate::context::Awaited;
+use crate::primitives::atomic::AtomicUsize;
+use crate::primitives::atomic::Ordering::{AcqRel, Acquire};
 use crate::sched::waker::Sleeper;
 use crate::sync::wait_queue::{Ticket, WaitQueue};
 
