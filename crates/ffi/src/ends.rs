@@ -5,15 +5,18 @@
 //! waiter sets `WATCHED` under its shard's lock and an ending thread sets `ENDED`, in the same
 //! word, so one of them sees the other's flag.
 
+#[cfg(all(test, loom))]
+mod models;
+
 use std::future::poll_fn;
-use std::sync::Mutex;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
-use std::task::{Poll, Waker};
+use std::task::Poll;
 
 use arachne::internal::RawThread;
-
-use crate::boundary::lock;
+#[cfg(all(test, loom))]
+use models::{HAS_GIVEN_UP, SHARDS, WAITERS, block_on, lock, word_of};
+#[cfg(not(all(test, loom)))]
+use process::{HAS_GIVEN_UP, SHARDS, WAITERS, block_on, lock, word_of};
 
 pub(crate) const ENDED: u64 = 1;
 const WATCHED: u64 = 2;
@@ -24,11 +27,29 @@ pub(crate) const CLAIMED: u64 = 8;
 pub(crate) const FOREIGN: u64 = 16;
 const FLAG_BITS: u32 = 8;
 
-const SHARDS: usize = 64;
+/// What a model replaces with loom's.
+#[cfg(not(all(test, loom)))]
+mod process {
+    use std::sync::Mutex;
+    use std::sync::atomic::{AtomicBool, AtomicU64};
+    use std::task::Waker;
 
-static WAITERS: [Mutex<Vec<(RawThread, Waker)>>; SHARDS] =
-    [const { Mutex::new(Vec::new()) }; SHARDS];
-static HAS_GIVEN_UP: AtomicBool = AtomicBool::new(false);
+    use arachne::internal::RawThread;
+    pub(super) use arachne::wait as block_on;
+
+    pub(super) use crate::boundary::lock;
+
+    pub(super) const SHARDS: usize = 64;
+
+    pub(super) static WAITERS: [Mutex<Vec<(RawThread, Waker)>>; SHARDS] =
+        [const { Mutex::new(Vec::new()) }; SHARDS];
+    pub(super) static HAS_GIVEN_UP: AtomicBool = AtomicBool::new(false);
+
+    #[inline(always)]
+    pub(super) fn word_of(thread: RawThread) -> &'static AtomicU64 {
+        thread.word()
+    }
+}
 
 /// The flags that `word` holds for `thread`, or `None` if a later thread has taken it over.
 #[inline(always)]
@@ -43,7 +64,7 @@ fn flags_in(word: u64, thread: RawThread) -> Option<u64> {
 
 #[inline(always)]
 pub(crate) fn flags(thread: RawThread) -> Option<u64> {
-    flags_in(thread.word().load(Acquire), thread)
+    flags_in(word_of(thread).load(Acquire), thread)
 }
 
 /// Returns the flags before.
@@ -51,7 +72,7 @@ pub(crate) fn flags(thread: RawThread) -> Option<u64> {
 pub(crate) fn set(thread: RawThread, flag: u64) -> Option<u64> {
     let stamp = u64::from(thread.into_parts().1) << FLAG_BITS;
     let change = |word| flags_in(word, thread).map(|flags| stamp | flags | flag);
-    flags_in(thread.word().fetch_update(AcqRel, Acquire, change).ok()?, thread)
+    flags_in(word_of(thread).fetch_update(AcqRel, Acquire, change).ok()?, thread)
 }
 
 /// The calling thread has done all that a joiner may wait for.
@@ -72,7 +93,7 @@ fn wake_waiters(thread: RawThread) {
 /// Returns false if the runtime stopped before the thread had ended.
 pub(crate) fn wait(thread: RawThread) -> bool {
     let mut is_listed = false;
-    arachne::wait(poll_fn(|cx| {
+    block_on(poll_fn(|cx| {
         let mut waiters = lock(&WAITERS[thread.shard(SHARDS)]);
         if set(thread, WATCHED).is_none_or(|flags| flags & ENDED != 0) {
             return Poll::Ready(true);
@@ -89,7 +110,7 @@ pub(crate) fn wait(thread: RawThread) -> bool {
 /// The runtime has stopped, so the threads that have not ended never will.
 pub(crate) fn give_up_on_all() {
     HAS_GIVEN_UP.store(true, Release);
-    for shard in &WAITERS {
+    for shard in WAITERS.iter() {
         let waiters = std::mem::take(&mut *lock(shard));
         waiters.into_iter().for_each(|(_, waker)| waker.wake());
     }

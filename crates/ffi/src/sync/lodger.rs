@@ -1,11 +1,18 @@
 //! A Rust value in C's memory, which a static initialiser can only fill with zeros. It is made on
 //! first use.
 
+#[cfg(all(test, loom))]
+mod models;
+
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
+#[cfg(not(all(test, loom)))]
+use std::{sync::atomic::AtomicU64, thread::yield_now};
+
+#[cfg(all(test, loom))]
+use loom::{sync::atomic::AtomicU64, thread::yield_now};
 
 use crate::boundary::{INVALID, Result};
 
@@ -52,7 +59,7 @@ impl<T> Lodger<T> {
             match self.state.compare_exchange(VACANT, MOVING_IN, Acquire, Acquire) {
                 Ok(_) => break,
                 Err(PRESENT) => return Ok(()),
-                Err(MOVING_IN) => std::thread::yield_now(),
+                Err(MOVING_IN) => yield_now(),
                 Err(_) => return Err(INVALID),
             }
         }

@@ -1,0 +1,23 @@
+//! A loom model of first use. The value is one of loom's cells, which trips if it is read by a
+//! thread that may not have seen it made.
+
+use std::rc::Rc;
+
+use loom::cell::Cell;
+use loom::thread;
+
+use super::*;
+
+#[test]
+fn two_first_users_share_one_value() {
+    loom::model(|| {
+        let value = UnsafeCell::new(MaybeUninit::uninit());
+        let lodger = Rc::new(Lodger { state: AtomicU64::new(VACANT), value });
+        let users = [1, 2].map(|user| {
+            let lodger = Rc::clone(&lodger);
+            thread::spawn(move || lodger.get(|| Cell::new(user)).unwrap().get())
+        });
+        let [first, second] = users.map(|user| user.join().unwrap());
+        assert_eq!(first, second);
+    });
+}
