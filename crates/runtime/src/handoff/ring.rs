@@ -101,7 +101,10 @@ impl<R, V> Ring<R, V> {
 
     #[inline(always)]
     fn slot(&self, position: u64) -> &Slot<R> {
-        #[cfg_attr(loom, expect(clippy::modulo_one, reason = "the models have one slot"))]
+        #[cfg_attr(
+            all(test, loom),
+            expect(clippy::modulo_one, reason = "the models have one slot")
+        )]
         &self.slots[(position % SLOTS) as usize]
     }
 
