@@ -27,7 +27,7 @@ fn each_call_gets_its_own_reply_whether_or_not_it_spins() {
                 *calls
             };
             let submit = |request| requests.send(Some(request)).unwrap();
-            assert_eq!(spins.map(|spins| request::call(caller, spins, count, submit)), [1, 2]);
+            assert_eq!(spins.map(|spins| request::call(caller, |_| spins, count, submit)), [1, 2]);
             requests.send(None).unwrap();
             assert_eq!(server.join().unwrap(), 2);
         });

@@ -93,15 +93,15 @@ impl Drop for AbortOnUnwind {
     }
 }
 
-/// Hands `submit` a request that runs `f`, and blocks until it has. If it `spins`, it polls first.
+/// Hands `submit` a request that runs `f`, and blocks until it has. If it `may_spin`, it polls first.
 #[inline(always)]
 pub(super) fn call<T, R: Send>(
     blocker: Blocker,
-    spins: bool,
+    may_spin: impl FnOnce(Blocker) -> bool,
     f: impl FnOnce(&mut T) -> R + Send,
     submit: impl Fn(Request<T>),
 ) -> R {
-    let caller = blocker.sleeper();
+    let (caller, spins) = (blocker.sleeper(), may_spin(blocker));
     let reply =
         Reply { is_done: AtomicBool::new(false), result: UnsafeCell::new(MaybeUninit::uninit()) };
     // The closure is kept as plain bytes, because its borrows may end before the frames that pass

@@ -48,7 +48,8 @@ impl<T> Shard<T> {
             Some(short_cut) => short_cut.run(f),
             None => request::call(
                 blocker,
-                blocker.may_spin_for_reply(),
+                #[inline(always)]
+                |blocker| blocker.may_spin_for_reply(),
                 f,
                 #[inline(always)]
                 |request| self.submit(request),
