@@ -62,7 +62,7 @@ fn send_and_stop(mut outbox: Outbox, messages: impl IntoIterator<Item = Message>
         }
     }
     outbox.recall(&mut recalled);
-    recalled.into_iter().map(|(_, runnable)| run(runnable)).count()
+    recalled.into_iter().map(|(_, runnable)| runnable).map(run).count()
 }
 
 fn stop(worker: &Worker, mut readers: Vec<LaneReader>) -> usize {
