@@ -108,7 +108,7 @@ fn build(
     random: &mut Rng,
 ) -> (Runtime, Option<Stage>) {
     let mut builder = cores(0, settings.workers).pin(random.bool()).carry_spans(random.bool());
-    if number % 2 == 0 {
+    if number.is_multiple_of(2) {
         builder = builder.arbiter(UseArbiter::Required).socket(daemon.socket());
     }
     let mut stage = None;

@@ -51,10 +51,10 @@ fn each_kind_of_wait_is_named_for_threads_and_for_tasks() {
     }
     both!(
         format!("mutex {:p}", &MUTEX),
-        MUTEX.lock().clone(),
+        drop(MUTEX.lock()),
         time::timeout(PATIENCE, MUTEX.lock_async())
     );
-    both!(format!("semaphore or rwlock {:p}", &RWLOCK), RWLOCK.read().clone(), RWLOCK.read_async());
+    both!(format!("semaphore or rwlock {:p}", &RWLOCK), drop(RWLOCK.read()), RWLOCK.read_async());
     both!(format!("barrier {:p}", &BARRIER), BARRIER.wait(), BARRIER.wait_async());
     both!("a condition", CONDVAR.wait(FREE.lock()), CONDVAR.wait_async(FREE.lock_async().await));
     both!("a timer", arachne::sleep(PATIENCE), time::sleep(PATIENCE));

@@ -26,8 +26,8 @@ pub unsafe extern "C" fn arachne_dump(stream: *mut FILE) -> c_int {
 /// Writes the metrics in Prometheus's text format, with a histogram of scheduling delay.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_write_prometheus(stream: *mut FILE) -> c_int {
-    // SAFETY: F1.
     status(|| {
+        // SAFETY: F1.
         unsafe { Stream::new(stream) }?.finish_with(lifecycle::handle()?.metrics().prometheus())
     })
 }
