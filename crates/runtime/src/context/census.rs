@@ -8,7 +8,7 @@ use arachne_policy::CoreId;
 
 use super::desk::DESKS;
 use super::state::{ABANDONED, DONE};
-use super::{Awaited, Context, ContextId, Desk, Kind, Site, Tokens, Traits, Wait, pool};
+use super::{Awaited, Context, ContextId, Desk, Kind, Runnable, Site, Tokens, Traits, Wait, pool};
 
 /// What a thread or task is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +48,12 @@ impl Desk {
     /// The work that its worker is running.
     pub(crate) fn sight(&'static self) -> Option<Sighting> {
         sight(self.work()?.context(), Some(self))
+    }
+}
+
+impl Runnable {
+    pub(crate) fn sight(&self) -> Option<Sighting> {
+        sight(self.context(), None)
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use arachne_policy::CoreId;
 
 use super::Layout;
-use crate::context::{Desk, Sighting};
+use crate::context::Sighting;
 use crate::primitives::lock;
 use crate::sys::clock::{self, Nanos};
 
@@ -43,8 +43,8 @@ impl Recorder {
 impl Turns {
     #[cold]
     #[inline(never)]
-    pub(super) fn record(&self, desk: &'static Desk) {
-        record(&self.0, desk.sight());
+    pub(super) fn record(&self, turn: Option<Sighting>) {
+        record(&self.0, turn);
     }
 }
 

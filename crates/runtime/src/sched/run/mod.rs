@@ -72,12 +72,14 @@ impl<'a> Loop<'a> {
         let mut yielded: Option<Runnable> = None;
         loop {
             // A thread that yields is queued after the upkeep, behind what that brings in.
-            if self.turns >= self.worker.upkeep_at.load(Relaxed)
-                && !self.upkeep_between_turns(yielded.is_some())
-            {
+            let next = if self.turns < self.worker.upkeep_at.load(Relaxed) {
+                self.local().next_after(yielded)
+            } else if self.upkeep_between_turns(yielded.is_some()) {
+                let next = self.local().next_after(yielded);
+                next.inspect(|next| self.trace(next))
+            } else {
                 return yielded.into_iter().for_each(|runnable| self.local().admit(runnable));
-            }
-            let next = self.local().next_after(yielded);
+            };
             yielded = match next {
                 Some(runnable) => self.give_turn(runnable),
                 None => match self.find_work() {
@@ -105,8 +107,14 @@ impl<'a> Loop<'a> {
     fn count_turn(&mut self, runnable: &Runnable) {
         self.turns += 1;
         self.meter.desk.begin_turn(runnable);
+    }
+
+    /// While there is a trace, an upkeep comes before every turn, so that others need not look.
+    #[inline(always)]
+    fn trace(&self, next: &Runnable) {
         if let Some(trace) = &self.duty.trace {
-            trace.record(self.meter.desk);
+            trace.record(next.sight());
+            self.worker.hurry_upkeep();
         }
     }
 

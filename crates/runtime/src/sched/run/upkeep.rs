@@ -20,7 +20,8 @@ use crate::sys::clock::{self, Nanos};
 pub(super) struct Duty {
     pub(super) layout_version: u64,
     serves: ClassSet,
-    low_priority: ClassSet,
+    /// Classes whose work must not skip the queue: those of low priority, and under a trace, all.
+    queued_first: ClassSet,
     pub(super) has_core: bool,
     /// The program has no open core and could get one, so any normal work here should ask.
     asks_for_core: bool,
@@ -34,11 +35,11 @@ pub(super) struct Duty {
 }
 
 impl Duty {
-    /// Whether such work belongs here, at normal priority.
+    /// Whether such work belongs here, and may run as it arrives.
     #[inline(always)]
     pub(super) fn runs_promptly(&self, traits: Traits) -> bool {
         let belongs = traits.has(Traits::PINNED) || self.serves.contains(traits.class());
-        belongs && !self.low_priority.contains(traits.class())
+        belongs && !self.queued_first.contains(traits.class())
     }
 }
 
@@ -160,10 +161,11 @@ impl Loop<'_> {
                 && !role.serves.is_empty()
                 && local.serves().covers(role.serves)
         });
+        let trace = self.scheduler.recorder().map(|it| it.turns_of(self.worker.number));
         self.duty = Duty {
             layout_version: local.layout_version,
             serves: local.serves(),
-            low_priority: layout.low_priority,
+            queued_first: if trace.is_some() { ClassSet::ALL } else { layout.low_priority },
             has_core,
             // The same watch remembers what it has seen.
             watch: self
@@ -176,7 +178,7 @@ impl Loop<'_> {
             asks_for_core: !has_core && layout.scout.is_some() && !layout.has_open_core(),
             has_helpers: layout.roles.len() > 1,
             victims: victims.map(|role| Arc::clone(&role.worker)).collect(),
-            trace: self.scheduler.recorder().map(|it| it.turns_of(self.worker.number)),
+            trace,
         };
         if !local.serves().covers(served) {
             while let Some(runnable) =
