@@ -51,30 +51,84 @@ global_asm!(
     ".popsection",
 );
 
-/// The address of four words that belong to the calling kernel thread, and start as zero.
+/// How far the words are from the thread pointer. That is the same for every kernel thread, so the
+/// compiler may keep it.
 #[inline(always)]
-pub(super) fn thread_words() -> *mut *const () {
-    let words: *mut *const ();
-    // SAFETY: K5; this is the ELF initial-exec sequence, which reads only the thread
-    // pointer and a constant. It is not `pure`, so the compiler repeats it at every use.
+fn thread_words_offset() -> usize {
+    let offset;
+    // SAFETY: K5; this half of the ELF initial-exec sequence reads only a constant.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         asm!(
-            "mov {words}, qword ptr fs:[0]",
-            concat!("add {words}, qword ptr [rip + ", thread_words_symbol!(), "@GOTTPOFF]"),
-            words = out(reg) words,
-            options(nostack, nomem),
+            concat!("mov {}, qword ptr [rip + ", thread_words_symbol!(), "@GOTTPOFF]"),
+            out(reg) offset,
+            options(pure, nomem, nostack, preserves_flags),
         );
         #[cfg(target_arch = "aarch64")]
         asm!(
-            concat!("adrp {offset}, :gottprel:", thread_words_symbol!()),
-            concat!("ldr {offset}, [{offset}, #:gottprel_lo12:", thread_words_symbol!(), "]"),
-            "mrs {words}, tpidr_el0",
-            "add {words}, {words}, {offset}",
-            words = out(reg) words,
-            offset = out(reg) _,
-            options(nostack, nomem, preserves_flags),
+            concat!("adrp {0}, :gottprel:", thread_words_symbol!()),
+            concat!("ldr {0}, [{0}, #:gottprel_lo12:", thread_words_symbol!(), "]"),
+            out(reg) offset,
+            options(pure, nomem, nostack, preserves_flags),
         );
     }
-    words
+    offset
+}
+
+#[inline(always)]
+pub(super) fn thread_pointer() -> usize {
+    let pointer;
+    // SAFETY: K5. It is not `pure`, so the compiler repeats it at every use.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("mov {}, qword ptr fs:[0]", out(reg) pointer, options(nomem, nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        asm!("mrs {}, tpidr_el0", out(reg) pointer, options(nomem, nostack, preserves_flags));
+    }
+    pointer
+}
+
+/// Reads one of four words that belong to the calling kernel thread, and start as zero.
+#[inline(always)]
+pub(super) fn load_thread_word<const INDEX: usize>() -> usize {
+    const { assert!(INDEX < 4) };
+    let word;
+    // SAFETY: K5. It is not `pure`, so it keeps its order among stores and switches.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!(
+            "mov {word}, qword ptr fs:[{words} + {at}]",
+            word = lateout(reg) word, words = in(reg) thread_words_offset(), at = const 8 * INDEX,
+            options(nomem, nostack, preserves_flags),
+        );
+        #[cfg(target_arch = "aarch64")]
+        asm!(
+            "ldr {word}, [{words}, #{at}]",
+            word = lateout(reg) word, words = in(reg) thread_pointer() + thread_words_offset(),
+            at = const 8 * INDEX,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    word
+}
+
+#[inline(always)]
+pub(super) fn store_thread_word<const INDEX: usize>(word: usize) {
+    const { assert!(INDEX < 4) };
+    // SAFETY: K5, as above.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!(
+            "mov qword ptr fs:[{words} + {at}], {word}",
+            word = in(reg) word, words = in(reg) thread_words_offset(), at = const 8 * INDEX,
+            options(nomem, nostack, preserves_flags),
+        );
+        #[cfg(target_arch = "aarch64")]
+        asm!(
+            "str {word}, [{words}, #{at}]",
+            word = in(reg) word, words = in(reg) thread_pointer() + thread_words_offset(),
+            at = const 8 * INDEX,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
 }

@@ -15,7 +15,7 @@
 //! deadlock.
 //!
 //! **K5.** Assembly has only the effects that its options declare. The thread words exist for each
-//! kernel thread, and only that thread uses them.
+//! kernel thread, and only that thread's assembly uses them.
 
 #![allow(unsafe_code)]
 

@@ -1,10 +1,12 @@
 //! Thread-local pointers that are safe to use on both sides of a switch.
 //!
 //! The compiler assumes that a function stays on one kernel thread, and keeps the address of a
-//! `thread_local!` across calls. A movable thread would then use its last worker's. The addresses
-//! here are worked out afresh at each use, in two instructions, even from a shared library.
+//! `thread_local!` across calls. A movable thread would then use its last worker's. The words here
+//! are found afresh at each use, on x86-64 in one instruction, even from a shared library.
 
-use super::arch::thread_words;
+use std::ptr;
+
+use super::arch::{load_thread_word, store_thread_word, thread_pointer};
 
 /// Each is null until set, and belongs to the module that it names.
 #[derive(Clone, Copy)]
@@ -19,19 +21,29 @@ pub(crate) enum ThreadWord {
 impl ThreadWord {
     #[inline(always)]
     pub(crate) fn get<T>(self) -> *const T {
-        // SAFETY: K5.
-        unsafe { thread_words().add(self as usize).read().cast() }
+        ptr::with_exposed_provenance(match self {
+            ThreadWord::Fiber => load_thread_word::<0>(),
+            ThreadWord::Context => load_thread_word::<1>(),
+            ThreadWord::Worker => load_thread_word::<2>(),
+            ThreadWord::Budget => load_thread_word::<3>(),
+        })
     }
 
     #[inline(always)]
     pub(crate) fn set<T>(self, pointer: *const T) {
-        // SAFETY: as in `get`.
-        unsafe { thread_words().add(self as usize).write(pointer.cast()) }
+        // The compiler cannot see the word, so it must be told that the pointer has escaped.
+        let word = pointer.expose_provenance();
+        match self {
+            ThreadWord::Fiber => store_thread_word::<0>(word),
+            ThreadWord::Context => store_thread_word::<1>(word),
+            ThreadWord::Worker => store_thread_word::<2>(word),
+            ThreadWord::Budget => store_thread_word::<3>(word),
+        }
     }
 }
 
 /// Differs between any two kernel threads that are alive, and is never zero.
 #[inline(always)]
 pub(crate) fn kernel_thread_key() -> usize {
-    thread_words().addr()
+    thread_pointer()
 }
