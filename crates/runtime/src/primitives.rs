@@ -31,6 +31,12 @@ pub(crate) fn fence_after_update() {
     }
 }
 
+/// Has the compiler lay the caller's branch out of line. The CPU predicts where a switch goes from its
+/// last few taken branches, so the path from one switch to the next must take few.
+#[cold]
+#[inline]
+pub(crate) fn out_of_line() {}
+
 /// Locks a mutex regardless of poison. A thread that blocks while it unwinds makes its neighbours
 /// look as if they were panicking, so poison here would prove nothing.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

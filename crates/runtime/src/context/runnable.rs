@@ -7,8 +7,8 @@ use super::job::Payload;
 use super::join::{self, Ending};
 use super::state::ABORT;
 use super::{Context, ContextId, Ended, Home, Job, Tagged, Tokens, Traits, current};
-use crate::primitives::UnsafeCell;
 use crate::primitives::atomic::AtomicPtr;
+use crate::primitives::{UnsafeCell, out_of_line};
 use crate::stack::{Call, Fiber, StackSize, Step, Suspended};
 use crate::sys::arch::prefetch_for_write;
 
@@ -232,6 +232,7 @@ impl Runnable {
         match step {
             Step::Paused(mut fiber, waits) => {
                 if !self.traits().has(Traits::PINNED) {
+                    out_of_line();
                     self = self.reclassed(as_it_paused).set_loose(&mut fiber);
                 }
                 // SAFETY: C3; the closure has left the payload, and no outcome has come.

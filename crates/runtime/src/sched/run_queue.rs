@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use crate::context::{Runnable, Traits};
 use crate::handoff::{QueueOwner, StealQueue};
+use crate::primitives::out_of_line;
 
 /// Pinned work is fetched this many turns ahead, since another core may have written it.
 const PREFETCH_DISTANCE: usize = 3;
@@ -83,6 +84,7 @@ impl RunQueue {
             let Some(first) = &mut self.first_pinned else { return pinned };
             return mem::replace(&mut first.runnable, pinned);
         }
+        out_of_line();
         self.push(pinned);
         self.pop().expect("one was just added")
     }

@@ -10,7 +10,7 @@ use crate::sys::clock::{MICROSECOND, Nanos};
 /// The stride doubles while upkeeps come closer together than this.
 const UPKEEP_PERIOD: Nanos = 2 * MICROSECOND;
 /// If turns suddenly become long, mail waits for this many of them, or for the monitor.
-const LONGEST_STRIDE: u64 = 64;
+const LONGEST_STRIDE: u64 = 128;
 
 pub(super) struct Meter {
     pub(super) desk: &'static Desk,

@@ -25,6 +25,7 @@ use super::local::Local;
 use super::{Phase, Scheduler, Worker, waker};
 use crate::context::{Ended, Home, Ran, Runnable, Tokens, Traits, Unstarted};
 use crate::handoff::{LaneReader, Message};
+use crate::primitives::out_of_line;
 use crate::stack::{Fiber, FiberCache, StackSize};
 use crate::sys::clock::{MILLISECOND, Nanos};
 use crate::sys::poller::Poller;
@@ -196,7 +197,10 @@ impl<'a> Loop<'a> {
     fn park(&mut self, thread: Runnable, waits: Tokens) -> Option<Runnable> {
         match waits {
             Tokens::NONE if thread.traits().has(Traits::PINNED) => Some(thread),
-            Tokens::NONE => self.unless_reclassed(thread),
+            Tokens::NONE => {
+                out_of_line();
+                self.unless_reclassed(thread)
+            }
             _ => thread.park(waits, self.home),
         }
     }
