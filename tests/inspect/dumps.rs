@@ -41,7 +41,7 @@ fn each_kind_of_wait_is_named_for_threads_and_for_tasks() {
             report.send(arachne::current().id()).unwrap();
             body.await;
         });
-        await_wait(id.recv().unwrap(), expected);
+        id.recv().inspect(|&id| await_wait(id, expected)).unwrap()
     };
     macro_rules! both {
         ($expected:expr, $blocking:expr, $future:expr) => {
@@ -69,6 +69,17 @@ fn each_kind_of_wait_is_named_for_threads_and_for_tasks() {
     let again = Arc::clone(&socket);
     both!(input, (&*socket).read(&mut [0]), again.read_async(&mut [0]));
     both!("the end of 0x", arachne::spawn(arachne::block).join(), arachne::spawn(arachne::block));
+    let once_contended = Arc::new(Mutex::new(()));
+    let (held, wanted) = (once_contended.lock(), Arc::clone(&once_contended));
+    let holder = task(
+        &format!("mutex {:p}", once_contended),
+        Box::pin(async move {
+            let _guard = wanted.lock_async().await;
+            time::sleep(PATIENCE).await;
+        }),
+    );
+    drop(held);
+    await_wait(holder, "a timer");
     thread("a signal", Box::new(|| arachne::block_timeout(PATIENCE)));
     thread("the threads of", Box::new(|| arachne::scope(|s| drop(s.spawn(arachne::block)))));
     runtime.shutdown_timeout(Duration::ZERO);

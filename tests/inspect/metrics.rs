@@ -41,3 +41,15 @@ fn a_long_turn_shows_as_delay_in_the_histogram_and_both_formats_agree() {
     }
     assert!(samples.contains_key("arachne_scheduling_delay_seconds_bucket{le=\"0.000001\"}"));
 }
+
+#[test]
+fn an_exclusive_thread_delays_nothing() {
+    let runtime = fixed(1);
+    let exclusive = arachne::Builder::new().class(arachne::Class::EXCLUSIVE);
+    exclusive
+        .spawn_on(&runtime.handle(), || std::thread::sleep(Duration::from_millis(20)))
+        .unwrap();
+    let has_worked = |it: &arachne::WorkerMetrics| it.turns > 0 && it.finished > 0;
+    hold_until("it has ended", || runtime.metrics().workers().iter().any(has_worked));
+    assert_eq!(runtime.metrics().scheduling_delay().count(), 0);
+}

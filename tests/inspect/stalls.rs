@@ -70,3 +70,26 @@ fn each_long_turn_of_a_task_is_reported_once_and_an_exclusive_thread_never() {
     }
     hold_until("the end", || IS_OVER.load(SeqCst));
 }
+
+#[test]
+fn a_backtrace_needs_no_room_on_the_culprits_stack() {
+    static IS_SEEN: AtomicBool = AtomicBool::new(false);
+    const STACK: usize = 64 << 10;
+    #[inline(never)]
+    fn spin_near(limit: usize) {
+        let here = std::hint::black_box(0u8);
+        if (&raw const here).addr() > limit {
+            spin_near(limit);
+        }
+        while !IS_SEEN.load(SeqCst) {}
+    }
+    let (runtime, stalls) = watched(1);
+    let deep = Builder::new().name("deep").stack_size(STACK).spawn_on(&runtime.handle(), || {
+        let near_the_top = std::hint::black_box(0u8);
+        spin_near((&raw const near_the_top).addr() - (STACK - 4096));
+    });
+    let stall = first_of(&stalls, |stall| stall.culprit().name() == Some("deep"));
+    IS_SEEN.store(true, SeqCst);
+    assert!(stall.backtrace().unwrap().contains("spin_near"));
+    deep.unwrap().join().unwrap();
+}

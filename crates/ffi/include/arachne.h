@@ -1036,6 +1036,8 @@ size_t arachne_delegate_shards(const struct arachne_delegate *delegate);
  * Waits until all that was handed over has run, with all that that hands over in turn, and frees
  * the delegate. The values are then the caller's again, and any core of its own has gone back.
  * NULL is allowed.
+ *
+ * Every arachne_delegate_call() on it must have returned.
  */
 void arachne_delegate_destroy(struct arachne_delegate *delegate);
 

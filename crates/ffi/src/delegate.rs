@@ -5,7 +5,6 @@ use std::mem::MaybeUninit;
 use std::pin::Pin;
 use std::ptr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use arachne::Error;
 use arachne::delegate::Delegate;
@@ -120,15 +119,16 @@ pub extern "C" fn arachne_delegate_shards(delegate: Option<&arachne_delegate>) -
 /// Waits until all that was handed over has run, with all that that hands over in turn, and frees
 /// the delegate. The values are then the caller's again, and any core of its own has gone back.
 /// NULL is allowed.
+///
+/// Every arachne_delegate_call() on it must have returned.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_delegate_destroy(delegate: *mut arachne_delegate) {
     quietly(|| {
         // SAFETY: F1.
-        let Some(closed) = (unsafe { delegate.as_ref() }).map(|it| it.closed.clone()) else {
-            return;
-        };
-        // Where blocking is not allowed, this fails before anything is freed.
-        let _ = closed.recv_timeout(Duration::ZERO);
+        let Some(closing) = (unsafe { delegate.as_ref() }) else { return };
+        // The operations of blocked callers hold no reference, and may yet hand over others.
+        closing.values.shards().for_each(|shard| shard.call(|_| ()));
+        let closed = closing.closed.clone();
         // SAFETY: F4; it came from `create`, and C gives up its reference.
         drop(unsafe { Arc::from_raw(delegate) });
         let _ = closed.recv();

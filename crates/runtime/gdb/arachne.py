@@ -1,8 +1,8 @@
 """Shows Arachne's threads and tasks in gdb, in a live process or a core file.
 
     (gdb) source arachne.py
-    (gdb) arachne threads
-    (gdb) arachne bt NAME|ADDRESS|all
+    (gdb) arachne threads [TEXT]
+    (gdb) arachne bt TEXT|all
 
 It only reads memory, and needs no debug information. `src/context/debugger.rs` has the other half.
 """
@@ -43,6 +43,15 @@ AWAITED = [
     "input on descriptor {}",
     "room in descriptor {}",
 ]
+
+STATES = ["running", "runnable", "blocked", "abandoned"]
+
+# Frames are known by their names or, where those are short, by their files.
+ENTRY = re.compile(r"context(::job::|/job\.rs)|stack::fiber::serve|ffi(::|/src/)thread(::|/)create")
+INTERNAL = re.compile(
+    r"^<?(arachne|arachne_ffi|corosensei|core|std)::|^arachne_\w+$|/rustc/|/corosensei-"
+    r"|(crates/|arachne-)(runtime|ffi)[-.\d]*/src/"
+)
 
 
 def read(address: int, length: int) -> bytes:
@@ -198,16 +207,22 @@ def saved_registers(sp: int, architecture: str) -> dict[str, int]:
     return {"rip": first, "rbx": second, "rbp": third, "rsp": sp + 24}
 
 
-def print_frames(frame: gdb.Frame | None) -> None:
-    depth = 0
-    while frame:
+def describe_frames(frame: gdb.Frame | None) -> Iterator[str]:
+    while frame and frame.pc():
         place = frame.find_sal()
         source = f" at {place.symtab.filename}:{place.line}" if place.symtab else ""
-        line = f"{frame.name() or hex(frame.pc())}{source}"
-        if re.search(r"context(::job::|/job\.rs)|stack::fiber::serve", line):
+        line = re.sub(r"::h[0-9a-f]{16}$", "", frame.name() or hex(frame.pc())) + source
+        if ENTRY.search(line):
             return
+        yield line
+        frame = frame.older()
+
+
+def print_frames(lines: list[str]) -> None:
+    for depth, line in enumerate(lines):
         print(f"#{depth:<3} {line}")
-        frame, depth = frame.older(), depth + 1
+    if not lines:
+        print("It has no frame of its own, or its stack is missing from this core file.")
 
 
 def print_paused_stack(stack_pointer: int) -> None:
@@ -219,7 +234,10 @@ def print_paused_stack(stack_pointer: int) -> None:
         frame: gdb.Frame | None = gdb.newest_frame()
         while frame and frame.type() == gdb.INLINE_FRAME:
             frame = frame.older()
-        print_frames(frame.older() if frame else None)
+        lines = list(describe_frames(frame.older() if frame else None))
+        # Of the way from the thread's own code to the switch, only the first call is of interest.
+        first_own = next((at for at, line in enumerate(lines) if not INTERNAL.search(line)), 0)
+        print_frames(lines[max(first_own - 1, 0) :])
     finally:
         SPLICE.stack_pointer = None
         gdb.invalidate_cached_frames()
@@ -229,32 +247,43 @@ def print_running_stack(tid: int) -> None:
     selected = gdb.selected_thread()
     try:
         next(it for it in gdb.selected_inferior().threads() if it.ptid[1] == tid).switch()
-        print_frames(gdb.newest_frame())
+        print_frames(list(describe_frames(gdb.newest_frame())))
     except StopIteration:
         print(f"It is on kernel thread {tid}, as the process's own PID namespace numbers them.")
     finally:
         selected.switch()
 
 
+def choose(argument: str) -> list[Context]:
+    """Those with this name or address, or failing that, those whose line has this text."""
+    wanted = argument.strip()
+    every = sorted(contexts(), key=lambda it: (STATES.index(it.state), it.site()))
+    exact = [it for it in every if wanted in ("", "all", it.name(), hex(it.address))]
+    chosen = exact or [it for it in every if wanted in str(it)]
+    if wanted and not chosen:
+        raise gdb.GdbError(f'No line of "arachne threads" has "{wanted}".')
+    return chosen
+
+
 class Threads(gdb.Command):
     """Lists Arachne's threads and tasks.
-    Usage: arachne threads"""
+    Usage: arachne threads [TEXT]
+    TEXT is a name, an address, or any part of a line."""
 
     def invoke(self, argument: str, from_tty: bool) -> None:
-        for context in contexts():
+        for context in choose(argument):
             print(context)
 
 
 class Backtrace(gdb.Command):
     """Prints the stacks of Arachne's threads.
-    Usage: arachne bt NAME|ADDRESS|all"""
+    Usage: arachne bt TEXT|all
+    TEXT is a name, an address, or any part of a line of "arachne threads"."""
 
     def invoke(self, argument: str, from_tty: bool) -> None:
-        wanted = argument.strip().strip('"')
-        chosen = [it for it in contexts() if wanted in ("all", it.name(), hex(it.address))]
-        if not chosen:
-            raise gdb.GdbError(f'No thread is "{wanted}". Give a name, an address, or "all".')
-        for context in chosen:
+        if not argument.strip():
+            raise gdb.GdbError("Usage: arachne bt TEXT|all")
+        for context in choose(argument):
             print(f"\n{context}")
             if context.state == "running" and context.desk:
                 print_running_stack(context.desk.tid)

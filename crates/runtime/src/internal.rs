@@ -53,7 +53,7 @@ impl RawThread {
 
     /// Has a dump show that the caller's pending future waits for this thread.
     pub fn note_awaited(self) {
-        Awaited::Join.note(self.0.context);
+        Awaited::Join.note(ptr::from_ref(self.0.context).addr());
     }
 
     /// # Safety

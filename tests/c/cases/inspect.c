@@ -31,7 +31,9 @@ CASE(a_dump_names_a_thread_its_routine_and_what_it_waits_for) {
     CHECK(arachne_attr_init(&attr) == 0 && arachne_attr_setname(&attr, "eager") == 0);
     CHECK(arachne_mutex_lock(&mutex) == 0);
     CHECK(arachne_thread_spawn(&id, &attr, want_the_mutex, NULL) == 0);
-    while (!shows(arachne_dump, "waits for mutex")) usleep(1000);
+    char wait[64];
+    snprintf(wait, sizeof wait, "waits for mutex %p;", (void *)&mutex);
+    while (!shows(arachne_dump, wait)) usleep(1000);
     CHECK(shows(arachne_dump, "\"eager\" blocked") && shows(arachne_dump, "runs want_the_mutex"));
     CHECK(shows(arachne_write_prometheus, "\narachne_spawned_total 1\n"));
 

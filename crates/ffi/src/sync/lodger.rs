@@ -26,8 +26,9 @@ const PRESENT: u64 = 0xA4AC_44E5_0F7E_AD01;
 
 #[repr(C)]
 pub(super) struct Lodger<T> {
-    state: AtomicU64,
+    /// First, so that a dump gives a mutex's address as C knows it.
     value: UnsafeCell<MaybeUninit<T>>,
+    state: AtomicU64,
 }
 
 impl<T> Lodger<T> {

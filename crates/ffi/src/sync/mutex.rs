@@ -28,6 +28,7 @@ pub struct arachne_cond_t {
 type Guard = MutexGuard<'static, ()>;
 
 #[derive(Default)]
+#[repr(C)]
 struct Lock {
     mutex: Mutex<()>,
     /// Only the holder touches it (F3).

@@ -5,6 +5,7 @@
 //! | NOTED | kind | the address of the lock or the like, or a descriptor |
 //! ```
 
+use std::task::Poll;
 use std::{fmt, ptr};
 
 use super::{Context, Tagged, current};
@@ -57,12 +58,19 @@ const KINDS: [(Awaited, &str); 14] = [
 impl Awaited {
     /// Notes that the running work is about to wait for `object`.
     #[inline(always)]
-    pub(crate) fn note<T: ?Sized>(self, object: *const T) {
-        self.note_number(object.addr());
+    pub(crate) fn pending<O: ?Sized, T>(self, object: *const O) -> Poll<T> {
+        self.note(object.addr());
+        Poll::Pending
+    }
+
+    /// A note that outlasted its wait would pass for that of the next.
+    #[inline(always)]
+    pub(crate) fn if_pending<O: ?Sized, T>(self, object: *const O, polled: Poll<T>) -> Poll<T> {
+        if polled.is_pending() { self.pending(object) } else { polled }
     }
 
     #[inline(always)]
-    pub(crate) fn note_number(self, object: usize) {
+    pub(crate) fn note(self, object: usize) {
         // All the threads of a model share one `running`.
         if let Some(running) = current::running().filter(|_| !MODELLED) {
             let note = NOTED | (self as usize) << Tagged::SHIFT | object & OBJECT;
@@ -74,7 +82,7 @@ impl Awaited {
     #[inline(always)]
     pub(crate) fn note_unless_other(self) {
         if current::running().is_some_and(|running| running.context().noted_wait().is_none()) {
-            self.note_number(0);
+            self.note(0);
         }
     }
 }

@@ -146,12 +146,11 @@ impl<T> Joiner<T> {
         if self.withdraw_waker().is_err() {
             return Poll::Ready(());
         }
-        Awaited::Join.note(self.context);
         let (slot, waker) = (&self.context.cold.joiner, waker.clone());
         // SAFETY: C5; `WAKER` is clear.
         slot.with_mut(|slot| unsafe { slot.write(Some(waker)) });
         if self.context.state.toggle_unless_done(WAKER).is_ok() {
-            return Poll::Pending;
+            return Awaited::Join.pending(self.context);
         }
         // SAFETY: C5; `WAKER` is still clear.
         drop(slot.with_mut(|slot| unsafe { (*slot).take() }));

@@ -62,7 +62,7 @@ pub(crate) use id::{ContextId, Woken};
 pub(crate) use job::{Failure, Job, Outcome};
 pub(crate) use join::{Detached, Ended, Joiner};
 pub use origin::Kind;
-pub(crate) use origin::{Label, Origin, Site};
+pub(crate) use origin::{Origin, Site};
 pub(crate) use pool::{ContextCache, release, seize_parked, take_vacant};
 pub(crate) use runnable::{Ran, Runnable, Unstarted};
 pub(crate) use state::{Home, Tokens, Traits};

@@ -55,31 +55,20 @@ impl Origin {
     }
 
     #[inline(always)]
-    pub(crate) fn of(self, runnable: &Runnable) -> Label {
-        self.of_kind(runnable, if runnable.traits().is_task() { Kind::Task } else { Kind::Thread })
+    pub(crate) fn label(self, runnable: &Runnable) {
+        self.label_as(
+            runnable,
+            if runnable.traits().is_task() { Kind::Task } else { Kind::Thread },
+        );
     }
 
+    /// A context mostly serves one spawn site again and again, and then its cold line stays shared.
     #[inline(always)]
-    pub(crate) fn of_kind(self, runnable: &Runnable, kind: Kind) -> Label {
+    pub(crate) fn label_as(self, runnable: &Runnable, kind: Kind) {
         let word = self.0.map_addr(|site| site | (kind as usize) << KIND_SHIFT);
-        Label { context: runnable.context(), word }
-    }
-}
-
-/// An origin on its way to a context. It lies on the cold line, so a spawn attaches it after the
-/// hand-off, and until then the context shows that of its last generation.
-#[must_use]
-pub(crate) struct Label {
-    context: &'static Context,
-    word: *mut (),
-}
-
-impl Label {
-    /// A context mostly serves one spawn site again and again, and then its line stays shared.
-    #[inline(always)]
-    pub(crate) fn attach(self) {
-        if self.context.cold.origin.load(Relaxed) != self.word {
-            self.context.cold.origin.store(self.word, Relaxed);
+        let label = &runnable.context().cold.origin;
+        if label.load(Relaxed) != word {
+            label.store(word, Relaxed);
         }
     }
 }

@@ -93,7 +93,8 @@ impl Drop for AbortOnUnwind {
     }
 }
 
-/// Hands `submit` a request that runs `f`, and blocks until it has. If it `may_spin`, it polls first.
+/// Hands `submit` a request that runs `f`, and blocks until it has. If it `may_spin`, it polls
+/// first.
 #[inline(always)]
 pub(super) fn call<T, R: Send>(
     blocker: Blocker,
@@ -123,10 +124,10 @@ pub(super) fn call<T, R: Send>(
             // SAFETY: D2; it borrows nothing. It runs after the first, and asks for the wake-up.
             submit(unsafe { Request::borrowing(move |_| Some(caller)) });
         }
-        Awaited::Delegate.note(place);
+        Awaited::Delegate.note(place.addr());
         blocker.wait_until_ready(
             #[inline(always)]
-            |_| if is_done() { Poll::Ready(()) } else { Poll::Pending },
+            |_| if is_done() { Poll::Ready(()) } else { Awaited::Delegate.pending(place) },
         );
     }
     std::mem::forget(guard);

@@ -20,7 +20,9 @@ use crate::context::{self, Kind, Sighting, Site, State};
 /// ```
 pub fn dump() -> Dump {
     let mut all = context::census();
-    all.sort_by_key(|seen| (seen.state != State::Running, seen.site.order()));
+    all.sort_by_key(|seen| {
+        (seen.state != State::Running, seen.state != State::Runnable, seen.site.order())
+    });
     Dump(all.into_iter().map(Entry).collect())
 }
 
@@ -29,7 +31,8 @@ pub fn dump() -> Dump {
 pub struct Dump(Vec<Entry>);
 
 impl Dump {
-    /// Those that are running, and then the rest by where they were spawned.
+    /// Those that are running, then the runnable, and then the rest, each by where they were
+    /// spawned.
     pub fn entries(&self) -> &[Entry] {
         &self.0
     }
@@ -37,7 +40,8 @@ impl Dump {
 
 impl fmt::Display for Dump {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.iter().try_for_each(|entry| writeln!(f, "{entry}"))
+        // In one piece, since the standard error makes a system call for each.
+        f.write_str(&self.0.iter().map(|entry| format!("{entry}\n")).collect::<String>())
     }
 }
 

@@ -64,8 +64,7 @@ impl Trace {
 
 impl Drop for Trace {
     fn drop(&mut self) {
-        self.recorder = None;
-        self.scheduler.have_workers_look();
+        self.recorder.take().into_iter().for_each(|it| self.scheduler.leave_recording(it));
     }
 }
 

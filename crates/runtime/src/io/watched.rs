@@ -117,12 +117,17 @@ impl<T: AsFd> Watched<T> {
         call: &mut impl Call<T, R>,
     ) -> Poll<io::Result<R>> {
         let (inner, source) = (self.get(), &self.source);
-        let awaited =
-            if direction == Direction::Read { Awaited::Readable } else { Awaited::Writable };
-        awaited.note_number(inner.as_fd().as_raw_fd() as usize);
         loop {
-            let edge =
-                ready!(source.poll_ready(inner.as_fd(), direction, place, waker, nearer_reactor))?;
+            let polled = source.poll_ready(inner.as_fd(), direction, place, waker, nearer_reactor);
+            let Poll::Ready(edge) = polled? else {
+                let awaited = if direction == Direction::Read {
+                    Awaited::Readable
+                } else {
+                    Awaited::Writable
+                };
+                awaited.note(inner.as_fd().as_raw_fd() as usize);
+                return Poll::Pending;
+            };
             match retry_interrupted(|| call(inner)) {
                 Ok(Progress { value, has_drained }) => {
                     if has_drained {

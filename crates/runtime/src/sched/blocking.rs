@@ -42,7 +42,7 @@ impl BlockingPool {
 
     /// Queues an unstarted thread. After shutdown it is cancelled instead.
     pub(crate) fn submit(self: &Arc<Self>, runnable: Runnable, origin: Origin) {
-        origin.of_kind(&runnable, Kind::BlockingJob).attach();
+        origin.label_as(&runnable, Kind::BlockingJob);
         let mut state = lock(&self.state);
         if state.closed {
             drop(state);

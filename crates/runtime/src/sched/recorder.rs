@@ -44,7 +44,9 @@ impl Turns {
     #[cold]
     #[inline(never)]
     pub(super) fn record(&self, turn: Option<Sighting>) {
-        record(&self.0, turn);
+        if turn.is_some() || lock(&self.0).back().is_some_and(|(_, last)| last.is_some()) {
+            record(&self.0, turn);
+        }
     }
 }
 

@@ -10,6 +10,7 @@ use arachne_policy::{Class, Tenant};
 use crossbeam_utils::CachePadded;
 
 use super::mailbox::Mailbox;
+use super::recorder::Turns;
 use super::{BlockingPool, Layout, Recorder, Worker};
 use crate::Error;
 use crate::context::{Desk, Home};
@@ -122,7 +123,7 @@ impl Scheduler {
     }
 
     /// Has each worker read the layout and all that goes with it again, by its next upkeep.
-    pub(crate) fn have_workers_look(&self) {
+    fn have_workers_look(&self) {
         self.hot.layout_version.fetch_add(1, Release);
     }
 
@@ -136,8 +137,16 @@ impl Scheduler {
         recorder
     }
 
-    pub(super) fn recorder(&self) -> Option<Arc<Recorder>> {
-        lock(&self.recorder).upgrade()
+    /// Every other reference but the traces' is made and dropped under the lock, so a worker that
+    /// looks after the last of these finds none.
+    pub(crate) fn leave_recording(&self, recorder: Arc<Recorder>) {
+        let _recording = lock(&self.recorder);
+        drop(recorder);
+        self.have_workers_look();
+    }
+
+    pub(super) fn recording_of(&self, worker: &Worker) -> Option<Arc<Turns>> {
+        lock(&self.recorder).upgrade().map(|recorder| recorder.turns_of(worker.number))
     }
 
     #[inline(always)]

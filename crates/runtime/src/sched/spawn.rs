@@ -11,7 +11,7 @@ use super::placement::{FULL, Reading, two_choices};
 use super::scheduler::BACKLOG;
 use super::{Layout, Phase, Scheduler, ambient, this_worker, wake};
 use crate::Error;
-use crate::context::{self, Home, Joiner, Label, Origin, Runnable, Traits, Vacant};
+use crate::context::{self, Home, Joiner, Origin, Runnable, Traits, Vacant};
 use crate::sys::clock;
 
 /// Where a spawn wants to run, and which conditions should fail it.
@@ -95,10 +95,10 @@ pub(crate) fn spawn<W, T>(
         }
         let berth = Berth { vacant: local.contexts.take(), traits: wish.traits(), lease: None };
         let (runnable, joiner) = fill(work, berth);
-        let label = origin.of(&runnable);
+        origin.label(&runnable);
         local.worker.counters.spawned.add(1);
         local.send(home, runnable);
-        local.after_spawn(home, label);
+        local.prepare_for_next_spawn(home);
         return Ok(joiner);
     }
     spawn_by_inbox(runtime, wish.class, wish.core, wish.fail_on, origin, work, fill)
@@ -143,7 +143,7 @@ fn spawn_by_inbox<W, T>(
         Err(refusal) => return Err((refusal, work)),
     };
     let (runnable, joiner) = fill(work, berth);
-    origin.of(&runnable).attach();
+    origin.label(&runnable);
     match home {
         Some(home) => wake::post(Mailbox::at(home), runnable),
         None => wake::conclude(runnable.cancel()),
@@ -211,10 +211,8 @@ impl Local {
         }
     }
 
-    /// What can wait until the work is on its way.
     #[inline(never)]
-    fn after_spawn(&mut self, last_sent_to: Home, label: Label) {
-        label.attach();
+    fn prepare_for_next_spawn(&mut self, last_sent_to: Home) {
         self.outbox.renew_stale_reading(last_sent_to);
         self.contexts.prefetch_ahead();
     }

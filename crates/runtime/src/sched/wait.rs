@@ -9,7 +9,7 @@ use super::this_worker::with_local;
 use super::waker::Sleeper;
 use super::{budget, waker};
 use crate::context::current::{self, Current};
-use crate::context::{ContextId, Tokens};
+use crate::context::{Awaited, ContextId, Tokens};
 use crate::driver::{Reactor, Timer, fallback};
 use crate::sys::clock::{self, NEVER, Nanos};
 
@@ -151,6 +151,7 @@ impl Blocker {
             if clock::now() >= deadline {
                 return Tokens::NONE;
             }
+            Awaited::Timer.note(0);
             self.pause_until(waits, deadline, &mut timer);
         }
     }

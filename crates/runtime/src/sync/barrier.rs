@@ -57,17 +57,17 @@ struct Arrival<'a>(&'a Barrier, Option<Ticket>);
 impl Arrival<'_> {
     fn poll(&mut self, waker: &Waker) -> Poll<BarrierWaitResult> {
         let Arrival(barrier, ticket) = self;
-        Awaited::Barrier.note(*barrier);
         let mut waiters = barrier.waiters.lock();
         if ticket.is_some() {
-            return waiters
-                .poll(ticket, waker)
-                .map_or(Poll::Pending, |()| Poll::Ready(BarrierWaitResult(false)));
+            return waiters.poll(ticket, waker).map_or_else(
+                || Awaited::Barrier.pending(*barrier),
+                |()| Poll::Ready(BarrierWaitResult(false)),
+            );
         }
         if *waiters.state() + 1 < barrier.parties {
             *ticket = Some(waiters.push_back(waker, ()));
             *waiters.state() += 1;
-            return Poll::Pending;
+            return Awaited::Barrier.pending(*barrier);
         }
         *waiters.state() = 0;
         waiters.choose_all();

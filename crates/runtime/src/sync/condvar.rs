@@ -5,15 +5,15 @@ use std::future::poll_fn;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use super::MutexGuard;
 use super::seat::{QUEUED, Seat, State};
 use super::wait_queue::{LazyQueue, Ticket, Waiters};
+use super::{Mutex, MutexGuard};
 use crate::context::Awaited;
 use crate::sched::wait::Blocker;
 use crate::sched::waker::Sleeper;
 use crate::sys::clock;
 
-/// Lets holders of a [`Mutex`](super::Mutex) wait until another has changed its value. Waiters are
+/// Lets holders of a [`Mutex`] wait until another has changed its value. Waiters are
 /// woken in order. The value may have changed again by then, so wait in a loop.
 pub struct Condvar {
     /// A notification empties it.
@@ -49,13 +49,12 @@ impl Condvar {
         let seated = Some(blocker.sleeper()).filter(|&thread| self.sit(thread));
         let mut wait = if seated.is_some() { None } else { Some(self.enqueue(&blocker.waker())) };
         let mutex = MutexGuard::unlock(guard);
-        Awaited::Condvar.note(mutex);
         // It looks first, as the unlock may have run a waker that blocked and so took the token.
         blocker.until_ready(
             #[inline(always)]
             |waker| match &mut wait {
-                Some(wait) => wait.poll(waker).map(|()| wait.must_pass_on = false),
-                None if self.seated() == seated => Poll::Pending,
+                Some(wait) => wait.poll(mutex, waker).map(|()| wait.must_pass_on = false),
+                None if self.seated() == seated => Awaited::Condvar.pending(mutex),
                 None => Poll::Ready(()),
             },
         );
@@ -67,11 +66,7 @@ impl Condvar {
     pub async fn wait_async<'a, T: ?Sized>(&self, guard: MutexGuard<'a, T>) -> MutexGuard<'a, T> {
         let mut wait = self.enqueue(Waker::noop());
         let mutex = MutexGuard::unlock(guard);
-        poll_fn(|cx| {
-            Awaited::Condvar.note(mutex);
-            wait.poll(cx.waker())
-        })
-        .await;
+        poll_fn(|cx| wait.poll(mutex, cx.waker())).await;
         let guard = mutex.lock_async().await;
         wait.must_pass_on = false;
         guard
@@ -87,11 +82,10 @@ impl Condvar {
         let blocker = Blocker::enter("wait_timeout", "`time::timeout(.., wait_async(..))`");
         let mut wait = self.enqueue(Waker::noop());
         let mutex = MutexGuard::unlock(guard);
+        let deadline = clock::deadline_after(timeout);
         // A loop of waits that are too short to block must still let the notifier run.
         blocker.pay();
-        Awaited::Condvar.note(mutex);
-        let notified =
-            blocker.until_ready_by(clock::deadline_after(timeout), |waker| wait.poll(waker));
+        let notified = blocker.until_ready_by(deadline, |waker| wait.poll(mutex, waker));
         wait.must_pass_on = false;
         drop(wait);
         (mutex.lock_as(blocker), WaitTimeoutResult(notified.is_none()))
@@ -175,9 +169,9 @@ struct Wait<'a> {
 
 impl Wait<'_> {
     #[inline]
-    fn poll(&mut self, waker: &Waker) -> Poll<()> {
+    fn poll<T: ?Sized>(&mut self, mutex: &Mutex<T>, waker: &Waker) -> Poll<()> {
         let Some(is_alone) = self.condvar.waiters.lock().poll(&mut self.ticket, waker) else {
-            return Poll::Pending;
+            return Awaited::Condvar.pending(mutex);
         };
         self.must_pass_on = is_alone;
         Poll::Ready(())

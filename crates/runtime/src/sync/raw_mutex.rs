@@ -87,10 +87,9 @@ pub(super) struct Acquisition<'a> {
 impl Acquisition<'_> {
     pub(super) fn poll(&mut self, waker: &Waker) -> Poll<()> {
         let mutex = self.mutex;
-        Awaited::Mutex.note(mutex);
         if self.ticket.is_some() {
             match mutex.waiters.lock().poll(&mut self.ticket, waker) {
-                None => return Poll::Pending,
+                None => return Awaited::Mutex.pending(mutex),
                 Some(true) => return Poll::Ready(()),
                 Some(false) => self.losses += 1,
             }
@@ -107,7 +106,7 @@ impl Acquisition<'_> {
             0 => waiters.push_back(waker, false),
             losses => waiters.push_front(waker, losses >= LOSSES_BEFORE_HANDOFF),
         });
-        Poll::Pending
+        Awaited::Mutex.pending(mutex)
     }
 }
 

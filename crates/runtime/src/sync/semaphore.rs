@@ -161,16 +161,16 @@ impl<'a> Request<'a> {
         {
             return Poll::Ready(permit);
         }
-        Awaited::Permits.note(semaphore);
         let mut waiters = semaphore.waiters.lock();
         if self.ticket.is_none() {
             self.ticket = Some(waiters.push_back(Waker::noop(), permits));
             semaphore.state.fetch_or(QUEUED, AcqRel);
             semaphore.serve(&mut waiters);
         }
-        waiters
-            .poll(&mut self.ticket, waker)
-            .map_or(Poll::Pending, |_| Poll::Ready(SemaphorePermit { semaphore, permits }))
+        waiters.poll(&mut self.ticket, waker).map_or_else(
+            || Awaited::Permits.pending(semaphore),
+            |_| Poll::Ready(SemaphorePermit { semaphore, permits }),
+        )
     }
 }
 

@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixDatagram;
 use std::time::Duration;
-use std::{io, process};
+use std::{io, mem, process, ptr};
 
 use signal_hook_registry::{register, unregister};
 
@@ -34,6 +34,7 @@ pub(crate) fn return_addresses(tid: i32) -> io::Result<Vec<usize>> {
     };
     // SAFETY: K3 and K4; the action walks the stack into an array, and makes one `send`.
     let hook = unsafe { register(SIGNAL, answer) }?;
+    use_signal_stacks();
     let mut frames = NO_FRAMES;
     // SAFETY: K1 asks nothing; the signal can reach no other process.
     let received = match unsafe { libc::syscall(libc::SYS_tgkill, process::id(), tid, SIGNAL) } {
@@ -45,6 +46,17 @@ pub(crate) fn return_addresses(tid: i32) -> io::Result<Vec<usize>> {
         .iter()
         .map(|&it| usize::from_ne_bytes(it))
         .collect())
+}
+
+/// The thread's own stack may have no room for the handler.
+fn use_signal_stacks() {
+    // SAFETY: K1; all zeros is a valid `sigaction`, and only a flag is changed.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(SIGNAL, ptr::null(), &mut action);
+        action.sa_flags |= libc::SA_ONSTACK;
+        libc::sigaction(SIGNAL, &action, ptr::null_mut());
+    }
 }
 
 fn walk(frames: &mut Frames) -> usize {

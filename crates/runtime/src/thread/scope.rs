@@ -144,8 +144,9 @@ impl Tally {
     #[inline(always)]
     fn wait(&self, parent: Blocker) {
         let all_ended = || self.outstanding.load(Acquire) == 0;
-        Awaited::Scope.note_number(0);
-        parent.until_ready(|_| if all_ended() { Poll::Ready(()) } else { Poll::Pending });
+        parent.until_ready(|_| {
+            if all_ended() { Poll::Ready(()) } else { Awaited::Scope.pending(self) }
+        });
     }
 }
 

@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use crate::context::{Awaited, ContextId, Tokens, current};
+use crate::context::{ContextId, Tokens, current};
 use crate::sched::wait::Blocker;
 use crate::sched::{wake, waker};
 use crate::sys::clock;
@@ -44,11 +44,12 @@ pub fn block() {
 /// Inside a task.
 #[track_caller]
 pub fn block_timeout(timeout: Duration) {
+    let deadline = clock::deadline_after(timeout);
     let blocker = Blocker::enter_and_pay(
         "block_timeout",
         "an `_async` wait from `sync`, or the task's `Waker`,",
     );
-    blocker.wait_until(Tokens::SIGNAL, clock::deadline_after(timeout));
+    blocker.wait_until(Tokens::SIGNAL, deadline);
 }
 
 /// Blocks this thread for at least `duration`. A signal does not end the sleep, and is kept.
@@ -57,9 +58,9 @@ pub fn block_timeout(timeout: Duration) {
 /// Inside a task.
 #[track_caller]
 pub fn sleep(duration: Duration) {
+    let deadline = clock::deadline_after(duration);
     let blocker = Blocker::enter_and_pay("sleep", "the `_async` form, `time::sleep(..).await`,");
-    Awaited::Timer.note_number(0);
-    blocker.wait_until(Tokens::NONE, clock::deadline_after(duration));
+    blocker.wait_until(Tokens::NONE, deadline);
 }
 
 /// Lets the work that is runnable on this core go first.

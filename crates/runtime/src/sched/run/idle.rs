@@ -50,7 +50,7 @@ impl Loop<'_> {
         let began = clock::now();
         self.enter(Activity::Idle, began, false);
         self.meter.desk.clear();
-        self.duty.trace.iter().for_each(|trace| trace.record(None));
+        self.trace(None);
         let mut now = began;
         loop {
             if !self.upkeep(now) {
@@ -103,7 +103,7 @@ impl Loop<'_> {
     #[inline(never)]
     fn run_in_background(&mut self, runnable: Runnable, now: Nanos) {
         self.enter(Activity::Background, now, false);
-        self.trace(&runnable);
+        self.trace(Some(&runnable));
         if let Some(yielded) = self.give_turn(runnable) {
             self.local().admit(yielded);
         }

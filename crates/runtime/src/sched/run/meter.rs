@@ -4,7 +4,7 @@ use super::delay::Probes;
 use crate::context::Desk;
 use crate::sched::run_queue::RunQueue;
 use crate::sched::worker::Counters;
-use crate::sched::{Activity, Worker};
+use crate::sched::{Activity, ClassSet, Worker};
 use crate::sys::clock::{MICROSECOND, Nanos};
 
 /// The stride doubles while upkeeps come closer together than this.
@@ -20,6 +20,8 @@ pub(super) struct Meter {
     /// Turns between two upkeeps.
     stride: u64,
     probes: Probes,
+    /// Nothing queues behind work of these classes.
+    pub(super) dedicated: ClassSet,
 }
 
 impl Meter {
@@ -31,6 +33,7 @@ impl Meter {
             waiting: 0,
             stride: 1,
             probes: Probes::default(),
+            dedicated: ClassSet::default(),
         }
     }
 
@@ -76,13 +79,16 @@ impl Meter {
         match self.activity {
             Activity::Idle => worker.counters.idle.add(elapsed),
             Activity::Busy => {
+                let class = self.desk.class();
                 // One was running, and the number waiting went from `waiting` to `queued`.
                 let doubled = (2 + self.waiting + queued) as u64;
                 let runnable = elapsed.wrapping_mul(doubled) / 2;
                 worker.counters.runnable.add(runnable);
-                worker.runnable_by_class[usize::from(self.desk.class().number())].add(runnable);
+                worker.runnable_by_class[usize::from(class.number())].add(runnable);
                 worker.counters.busy.add(elapsed);
-                self.probes.advance(self.since, now, queue, worker);
+                if !self.dedicated.contains(class) {
+                    self.probes.advance(self.since, now, queue, worker);
+                }
             }
             Activity::Background => {}
         }

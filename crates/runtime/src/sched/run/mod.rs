@@ -77,7 +77,8 @@ impl<'a> Loop<'a> {
                 self.local().next_after(yielded)
             } else if self.upkeep_between_turns(yielded.is_some()) {
                 let next = self.local().next_after(yielded);
-                next.inspect(|next| self.trace(next))
+                self.trace(next.as_ref());
+                next
             } else {
                 return yielded.into_iter().for_each(|runnable| self.local().admit(runnable));
             };
@@ -112,9 +113,9 @@ impl<'a> Loop<'a> {
 
     /// While there is a trace, an upkeep comes before every turn, so that others need not look.
     #[inline(always)]
-    fn trace(&self, next: &Runnable) {
+    fn trace(&self, next: Option<&Runnable>) {
         if let Some(trace) = &self.duty.trace {
-            trace.record(next.sight());
+            trace.record(next.and_then(Runnable::sight));
             self.worker.hurry_upkeep();
         }
     }

@@ -113,6 +113,7 @@ fn work(local: Local, poller: Arc<Poller>) -> Farewell {
         this_worker::install(&local, || {
             worker_loop.run();
             desk.clear();
+            worker_loop.trace(None);
             worker_loop.cancel_everything();
         });
     }));

@@ -161,7 +161,8 @@ impl Loop<'_> {
                 && !role.serves.is_empty()
                 && local.serves().covers(role.serves)
         });
-        let trace = self.scheduler.recorder().map(|it| it.turns_of(self.worker.number));
+        let trace = self.scheduler.recording_of(&self.worker);
+        self.meter.dedicated = layout.dedicated;
         self.duty = Duty {
             layout_version: local.layout_version,
             serves: local.serves(),

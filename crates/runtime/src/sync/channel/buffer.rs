@@ -1,16 +1,16 @@
 //! Where a channel keeps its messages.
 
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
-
 #[cfg(not(all(test, loom)))]
 use crossbeam_queue::{ArrayQueue, SegQueue};
 
 #[cfg(all(test, loom))]
 use super::models::queues::{ArrayQueue, SegQueue};
+use crate::primitives::MODELLED;
+use crate::primitives::atomic::AtomicUsize;
+use crate::primitives::atomic::Ordering::Relaxed;
 
 /// A larger capacity takes memory only as it fills.
-const LARGEST_RING: usize = 1 << 16;
+const LARGEST_RING: usize = if MODELLED { 1 } else { 1 << 16 };
 /// Up to this capacity, the two ends are hardly ever at work at the same time.
 const SMALL_RING: usize = 8;
 
@@ -26,7 +26,9 @@ impl<T> Buffer<T> {
             Some(capacity @ 1..=LARGEST_RING) => Buffer::Ring(ArrayQueue::new(capacity)),
             // A rendezvous decides for itself what may go in.
             None | Some(0) => Buffer::Unbounded(SegQueue::new()),
-            Some(capacity) => Buffer::Counted { messages: SegQueue::new(), room: capacity.into() },
+            Some(capacity) => {
+                Buffer::Counted { messages: SegQueue::new(), room: AtomicUsize::new(capacity) }
+            }
         }
     }
 

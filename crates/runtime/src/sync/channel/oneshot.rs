@@ -76,9 +76,9 @@ impl<T> OneshotReceiver<T> {
     /// As [`recv`](Self::recv), for at most `timeout`.
     #[track_caller]
     pub fn recv_timeout(&mut self, timeout: Duration) -> Result<T, RecvTimeoutError> {
+        let deadline = clock::deadline_after(timeout);
         let blocker = Blocker::enter_and_pay("recv_timeout", "`time::timeout(.., recv_async())`");
-        let received =
-            blocker.until_ready_by(clock::deadline_after(timeout), |waker| self.poll_with(waker));
+        let received = blocker.until_ready_by(deadline, |waker| self.poll_with(waker));
         received
             .ok_or(RecvTimeoutError::Timeout)?
             .map_err(|RecvError| RecvTimeoutError::Disconnected)
@@ -100,9 +100,8 @@ impl<T> OneshotReceiver<T> {
         if waiters.state().is_closed {
             return Poll::Ready(waiters.state().message.take().ok_or(RecvError));
         }
-        Awaited::Message.note(Arc::as_ptr(&self.shared));
         waiters.stand(&mut self.ticket, waker);
-        Poll::Pending
+        Awaited::Message.pending(Arc::as_ptr(&self.shared))
     }
 }
 

@@ -127,12 +127,12 @@ impl<T> Channel<T> {
         turn: &mut Turn<'_>,
         waker: &Waker,
     ) -> Poll<Result<T, RecvError>> {
-        Awaited::Message.note(self);
-        turn.poll(
+        let polled = turn.poll(
             waker,
             #[inline(always)]
             || self.pop(),
-        )
+        );
+        Awaited::Message.if_pending(self, polled)
     }
 
     pub(super) fn drop_sender(&self) {
@@ -165,10 +165,15 @@ impl<'a, T> Sending<'a, T> {
     }
 
     pub(super) fn poll(&mut self, waker: &Waker) -> Poll<Result<(), SendError<T>>> {
-        Awaited::Room.note(self.channel);
-        if self.channel.is_rendezvous() {
-            return self.poll_offer(waker);
-        }
+        let polled = if self.channel.is_rendezvous() {
+            self.poll_offer(waker)
+        } else {
+            self.poll_room(waker)
+        };
+        Awaited::Room.if_pending(self.channel, polled)
+    }
+
+    fn poll_room(&mut self, waker: &Waker) -> Poll<Result<(), SendError<T>>> {
         let mut attempt = || match self.channel.push(self.message.take().expect("it is sent once"))
         {
             Ok(()) => Some(Ok(())),

@@ -63,3 +63,26 @@ fn the_last_sender_wakes_every_receiver() {
         });
     }
 }
+
+#[test]
+fn a_buffer_that_counts_its_room_wakes_the_sender_that_found_it_full() {
+    bounded(3, || {
+        let (sender, receiver) = open(Some(2));
+        let sending =
+            thread::spawn(move || (0..3).for_each(|it| block_on(sender.send_async(it)).unwrap()));
+        assert_eq!(AS_FUTURE(&receiver), Ok(0));
+        sending.join().unwrap();
+        assert_eq!([receiver.try_recv(), receiver.try_recv()], [Ok(1), Ok(2)]);
+    });
+}
+
+#[test]
+fn a_rendezvous_that_is_only_tried_reaches_its_receiver_or_fails() {
+    for receive in [AS_FUTURE, AS_THREAD] {
+        bounded(3, move || {
+            let (sender, receiver) = open(Some(0));
+            let sending = thread::spawn(move || sender.try_send(7).is_ok());
+            assert_eq!(receive(&receiver).is_ok(), sending.join().unwrap());
+        });
+    }
+}
