@@ -81,7 +81,9 @@ fn a_backtrace_needs_no_room_on_the_culprits_stack() {
         if (&raw const here).addr() > limit {
             spin_near(limit);
         }
-        while !IS_SEEN.load(SeqCst) {}
+        while !IS_SEEN.load(SeqCst) {
+            std::hint::spin_loop();
+        }
     }
     let (runtime, stalls) = watched(1);
     let deep = Builder::new().name("deep").stack_size(STACK).spawn_on(&runtime.handle(), || {
