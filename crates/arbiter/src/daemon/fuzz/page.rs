@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use crate::daemon::caps::Limits;
-use crate::daemon::ledger::{Account, Action, ClientId, Ledger, Statement, Timing};
-use crate::protocol::{Hello, Order, Page, Slot};
+use crate::daemon::ledger::{Account, ClientId, Ledger, Statement, Timing};
+use crate::protocol::{Hello, Page, Slot};
 use crate::topology::Topology;
 use crate::{CpuList, Priority};
 
@@ -93,17 +93,7 @@ impl World {
     fn advance(&mut self, time: Duration) {
         self.now += time;
         for action in self.ledger.advance(self.now) {
-            match action {
-                Action::Order {
-                    client,
-                    cpu,
-                    order: Some(Order { slot: Some(slot), .. }),
-                    pins: true,
-                    ..
-                } => self.pins.insert((client, slot), cpu),
-                Action::Unpin { client, slot } => self.pins.remove(&(client, slot)),
-                Action::Order { .. } => None,
-            };
+            action.record_in(&mut self.pins);
         }
         self.check_books();
         self.check_constraints();

@@ -44,6 +44,24 @@ pub(super) enum Action {
     Unpin { client: ClientId, slot: Slot },
 }
 
+#[cfg(any(test, fuzzing))]
+impl Action {
+    /// Keeps `pins` as the kernel would have them: the CPU of each thread that is pinned.
+    pub(super) fn record_in(self, pins: &mut BTreeMap<(ClientId, Slot), usize>) {
+        match self {
+            Action::Order {
+                client,
+                cpu,
+                order: Some(Order { slot: Some(slot), .. }),
+                pins: true,
+                ..
+            } => pins.insert((client, slot), cpu),
+            Action::Unpin { client, slot } => pins.remove(&(client, slot)),
+            Action::Order { .. } => None,
+        };
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Holding {
     pub(super) client: ClientId,

@@ -111,17 +111,7 @@ fn nonsense_from_clients_never_breaks_a_constraint_or_pins_two_threads_to_a_cpu(
             ledger.hear(random.u64(..6), statement);
             now += random.u32(..4) * MS;
             for action in ledger.advance(now) {
-                match action {
-                    Action::Order {
-                        client,
-                        cpu,
-                        order: Some(Order { slot: Some(slot), .. }),
-                        pins: true,
-                        ..
-                    } => pins.insert((client, slot), cpu),
-                    Action::Unpin { client, slot } => pins.remove(&(client, slot)),
-                    Action::Order { .. } => None,
-                };
+                action.record_in(&mut pins);
             }
             assert_eq!(
                 pins.values().copied().collect::<CpuList>().len(),
