@@ -42,7 +42,7 @@ pub unsafe extern "C" fn arachne_stage_run(
             lifecycle::handle()?,
             Builder::new().class(class),
             main,
-            thread::escort(routine, drop),
+            thread::hooks(routine, drop),
         )?;
         let value: Opaque = thread.join().map_err(|_| Errno(libc::ESHUTDOWN))?;
         result.map(|result| result.write(value.get()));

@@ -18,15 +18,15 @@ import gdb
 import gdb.unwinder
 
 LAYOUT = 1
-LINE_PAIR = 128  # The size of a context, and of a desk.
+LINE_PAIR = 128  # The size of a context, and of a worker's debug info.
 CHUNK = 512
-DESKS = 8192
+WORKER_LIMIT = 8192
 FIBER_WORDS = 14
 ADDRESS = (1 << 48) - 1
 
 WAITS, WAITS_FOR_SIGNAL, DONE, ABANDONED = 0b111 << 3, 1 << 3, 1 << 7, 1 << 8
 HAS_PARKED = 0b11 << 21
-HOME_SHIFT = 25
+WORKER_SHIFT = 25
 
 KINDS = ["thread", "task", "blocking job"]
 AWAITED = [
@@ -67,7 +67,7 @@ def text(address: int, length: int) -> str:
 
 
 @dataclass
-class Desk:
+class WorkerDebugInfo:
     """What one worker is running."""
 
     work: int
@@ -83,21 +83,21 @@ class Desk:
 class Context:
     """One thread, task or blocking job."""
 
-    def __init__(self, address: int, raw: bytes, desks: dict[int, Desk]) -> None:
+    def __init__(self, address: int, raw: bytes, workers: dict[int, WorkerDebugInfo]) -> None:
         self.address = address
         self.bits, self.note, _, self.payload, *_, self.origin, self.name_at = struct.unpack_from(
             "<10Q", raw
         )
         self.kind = KINDS[self.origin >> 49]
-        self.desk = next((it for it in desks.values() if it.work & ADDRESS == address), None)
+        self.worker = next((it for it in workers.values() if it.work & ADDRESS == address), None)
         if self.bits & ABANDONED:
-            self.state, self.desk = "abandoned", None
-        elif self.desk and not self.bits & WAITS:
+            self.state, self.worker = "abandoned", None
+        elif self.worker and not self.bits & WAITS:
             self.state = "running"
         else:
             self.state = "blocked" if self.bits & WAITS else "runnable"
-            home = (self.bits >> HOME_SHIFT) % DESKS
-            self.desk = desks.get(home) if self.bits & HAS_PARKED else None
+            worker_id = (self.bits >> WORKER_SHIFT) % WORKER_LIMIT
+            self.worker = workers.get(worker_id) if self.bits & HAS_PARKED else None
 
     def name(self) -> str | None:
         if not self.name_at:
@@ -135,7 +135,7 @@ class Context:
     def __str__(self) -> str:
         name = self.name()
         line = f"{self.kind} {self.address:#x} " + ("" if name is None else f'"{name}" ')
-        line += self.state + (f" on {self.desk}" if self.desk else "")
+        line += self.state + (f" on {self.worker}" if self.worker else "")
         if self.state == "blocked":
             line += f"; waits for {self.awaited()}"
         return f"{line}; {self.site()}"
@@ -153,18 +153,18 @@ def contexts() -> Iterator[Context]:
 
 
 def contexts_of(index: int) -> Iterator[Context]:
-    layout, desks_at, chunks_at, chunk_count = words(index, 4)
+    layout, workers_at, chunks_at, chunk_count = words(index, 4)
     if layout != LAYOUT:
         raise gdb.GdbError("Use the script from the release that the program was built with.")
-    raw = read(desks_at, DESKS * LINE_PAIR)
-    every_desk = (Desk(*fields) for fields in struct.iter_unpack("<4Q96x", raw))
-    desks = {home: desk for home, desk in enumerate(every_desk) if desk.tid}
+    raw = read(workers_at, WORKER_LIMIT * LINE_PAIR)
+    every_worker = (WorkerDebugInfo(*fields) for fields in struct.iter_unpack("<4Q96x", raw))
+    workers = {worker_id: worker for worker_id, worker in enumerate(every_worker) if worker.tid}
     for chunk in words(chunks_at, chunk_count) if chunk_count else ():
         raw = read(chunk, CHUNK * LINE_PAIR)
         for at in range(0, len(raw), LINE_PAIR):
             bits, origin = struct.unpack_from("<Q56xQ", raw, at)
             if origin and (bits & ABANDONED or not bits & DONE):
-                yield Context(chunk + at, raw[at : at + LINE_PAIR], desks)
+                yield Context(chunk + at, raw[at : at + LINE_PAIR], workers)
 
 
 @dataclass
@@ -285,8 +285,8 @@ class Backtrace(gdb.Command):
             raise gdb.GdbError("Usage: arachne bt TEXT|all")
         for context in choose(argument):
             print(f"\n{context}")
-            if context.state == "running" and context.desk:
-                print_running_stack(context.desk.tid)
+            if context.state == "running" and context.worker:
+                print_running_stack(context.worker.tid)
             elif stack_pointer := context.stack_pointer():
                 print_paused_stack(stack_pointer)
             else:

@@ -7,9 +7,9 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 
 use crate::context::{Awaited, ContextId, Joiner, Origin, Runnable, ThreadOptions, current};
-use crate::sched::spawn::{self, Berth, FailOn, Refusal, Wish};
+use crate::sched::spawn::{self, FailOn, Refusal, SpawnOptions, SpawnSlot};
 use crate::sched::{ambient, wake};
-use crate::thread::{Claim, holding};
+use crate::thread::{RawJoinHandle, holding};
 use crate::{Builder, Class, Error, Handle, JoinHandle};
 
 /// A thread's identity as plain data. It stays harmless after the thread's end.
@@ -60,12 +60,12 @@ impl RawThread {
     /// It takes the place of this thread's `JoinHandle<T>`, which is forgotten, and is made once.
     pub unsafe fn into_join_handle<T>(self) -> JoinHandle<T> {
         // SAFETY: C4; the caller's promise.
-        JoinHandle(Claim::new(unsafe { Joiner::new(self.0.context) }))
+        JoinHandle(RawJoinHandle::new(unsafe { Joiner::new(self.0.context) }))
     }
 }
 
 /// What the C library does around each of its threads.
-pub struct Escort<A, E> {
+pub struct SpawnHooks<A, E> {
     /// The function by which a dump knows the thread.
     pub routine: *const c_void,
     /// Runs before the thread can start, and must not call the runtime.
@@ -74,12 +74,12 @@ pub struct Escort<A, E> {
     pub at_end: E,
 }
 
-impl<A: FnOnce(RawThread), E: FnOnce() + Send + 'static> Escort<A, E> {
+impl<A: FnOnce(RawThread), E: FnOnce() + Send + 'static> SpawnHooks<A, E> {
     #[inline(always)]
     fn fill<T: Send + 'static>(
         self,
         f: impl FnOnce() -> T + Send + 'static,
-        Berth { vacant, traits, lease }: Berth,
+        SpawnSlot { vacant, flags, lease }: SpawnSlot,
         options: ThreadOptions,
     ) -> (Runnable, Joiner<T>) {
         fn followed_by<T>(f: impl FnOnce() -> T, last: impl FnOnce()) -> impl FnOnce() -> T {
@@ -87,9 +87,9 @@ impl<A: FnOnce(RawThread), E: FnOnce() + Send + 'static> Escort<A, E> {
         }
         (self.announce)(RawThread(vacant.next_id()));
         match lease {
-            None => vacant.thread(traits, options, followed_by(f, self.at_end)),
+            None => vacant.thread(flags, options, followed_by(f, self.at_end)),
             Some(lease) => {
-                vacant.thread(traits, options, followed_by(holding(lease, f), self.at_end))
+                vacant.thread(flags, options, followed_by(holding(lease, f), self.at_end))
             }
         }
     }
@@ -101,11 +101,11 @@ pub fn spawn<T: Send + 'static>(
     handle: &Handle,
     builder: Builder,
     f: impl FnOnce() -> T + Send + 'static,
-    escort: Escort<impl FnOnce(RawThread), impl FnOnce() + Send + 'static>,
+    hooks: SpawnHooks<impl FnOnce(RawThread), impl FnOnce() + Send + 'static>,
 ) -> Result<JoinHandle<T>, Error> {
-    let origin = Origin::routine(escort.routine);
-    let fill = |f, berth, options| escort.fill(f, berth, options);
-    Ok(JoinHandle(Claim::new(builder.launch(Some(&handle.scheduler), origin, f, fill)?)))
+    let origin = Origin::routine(hooks.routine);
+    let fill = |f, slot, options| hooks.fill(f, slot, options);
+    Ok(JoinHandle(RawJoinHandle::new(builder.launch(Some(&handle.scheduler), origin, f, fill)?)))
 }
 
 /// As `spawn`, with back-pressure and no option but a class. The error is `None` if the core is
@@ -115,18 +115,18 @@ pub fn try_spawn<T: Send + 'static>(
     handle: &Handle,
     class: Class,
     f: impl FnOnce() -> T + Send + 'static,
-    escort: Escort<impl FnOnce(RawThread), impl FnOnce() + Send + 'static>,
+    hooks: SpawnHooks<impl FnOnce(RawThread), impl FnOnce() + Send + 'static>,
 ) -> Result<JoinHandle<T>, Option<Error>> {
     let spawned = spawn::spawn(
         Some(&handle.scheduler),
-        Wish { class, core: None, fail_on: FailOn::Backlog },
-        Origin::routine(escort.routine),
+        SpawnOptions { class, core: None, fail_on: FailOn::Backlog },
+        Origin::routine(hooks.routine),
         f,
         #[inline(always)]
-        move |f, berth| escort.fill(f, berth, ThreadOptions::default()),
+        move |f, slot| hooks.fill(f, slot, ThreadOptions::default()),
     );
     match spawned {
-        Ok(joiner) => Ok(JoinHandle(Claim::new(joiner))),
+        Ok(joiner) => Ok(JoinHandle(RawJoinHandle::new(joiner))),
         Err((Refusal::Full, _)) => Err(None),
         Err((Refusal::Error(error), _)) => Err(Some(error)),
     }

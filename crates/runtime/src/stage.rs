@@ -32,7 +32,7 @@ use arachne_policy::{InvalidSetting, StagePolicy};
 
 use crate::context::{ContextId, Origin, current};
 use crate::sched::ambient;
-use crate::sched::wait::Blocker;
+use crate::sched::wait::BlockingScope;
 use crate::{Builder, Class, Error, task};
 
 /// A part of a program that has cores of its own.
@@ -64,7 +64,7 @@ impl Stage {
     /// If `f` does, inside a task, outside a runtime, or if its policy does not know the stage.
     #[track_caller]
     pub fn run<T: Send>(self, f: impl FnOnce() -> T + Send) -> T {
-        Blocker::enter("run", "`enter_async().await`");
+        BlockingScope::enter("run", "`enter_async().await`");
         let (builder, origin) = (Builder::new().class(self.0), Origin::caller());
         let ended =
             crate::scope(|scope| builder.launch_scoped(scope, origin, f).map(|it| it.join()));
@@ -82,7 +82,7 @@ impl Stage {
     #[inline(always)]
     #[track_caller]
     pub fn enter(self) -> Result<StageGuard, Error> {
-        Blocker::enter("enter", "`enter_async().await`");
+        BlockingScope::enter("enter", "`enter_async().await`");
         let guard = self.adopt()?;
         current::yield_fiber();
         Ok(guard)

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
 
-use arachne::internal::{self, Escort, RawThread};
+use arachne::internal::{self, RawThread, SpawnHooks};
 use arachne::{Builder, Class};
 
 use super::attr::arachne_attr_t;
@@ -64,7 +64,7 @@ pub unsafe extern "C" fn arachne_thread_spawn(
             unsafe { id.write(thread.into()) };
         };
         let handle =
-            internal::spawn(lifecycle::handle()?, builder, main, escort(routine, announce))?;
+            internal::spawn(lifecycle::handle()?, builder, main, hooks(routine, announce))?;
         if is_joinable {
             std::mem::forget(handle);
         }
@@ -84,14 +84,17 @@ unsafe fn create(
     let (id, main) = (NonNull::new(id).ok_or(INVALID)?, main_of(routine, argument)?);
     // SAFETY: F1.
     let announce = move |thread: RawThread| unsafe { id.write(thread.into()) };
-    let spawned = internal::try_spawn(lifecycle::handle()?, class, main, escort(routine, announce));
+    let spawned = internal::try_spawn(lifecycle::handle()?, class, main, hooks(routine, announce));
     spawned.map(drop).map_err(|error| error.map_or(Errno(libc::EAGAIN), Errno::from))
 }
 
 #[inline(always)]
-pub(crate) fn escort<A>(routine: arachne_routine, announce: A) -> Escort<A, impl FnOnce() + Send> {
+pub(crate) fn hooks<A>(
+    routine: arachne_routine,
+    announce: A,
+) -> SpawnHooks<A, impl FnOnce() + Send> {
     let routine = routine.map_or(std::ptr::null(), |routine| routine as *const c_void);
-    Escort { routine, announce, at_end: ends::announce }
+    SpawnHooks { routine, announce, at_end: ends::announce }
 }
 
 #[inline(always)]

@@ -7,4 +7,4 @@ mod join;
 mod keys;
 mod waits;
 
-pub(crate) use create::{escort, main_of};
+pub(crate) use create::{hooks, main_of};

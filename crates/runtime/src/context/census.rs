@@ -6,9 +6,12 @@ use std::sync::Arc;
 
 use arachne_policy::CoreId;
 
-use super::desk::DESKS;
+use super::desk::WORKER_DEBUG_INFO;
 use super::state::{ABANDONED, DONE};
-use super::{Awaited, Context, ContextId, Desk, Kind, Runnable, Site, Tokens, Traits, Wait, pool};
+use super::{
+    Awaited, Context, ContextId, Kind, Runnable, SchedFlags, Site, Wait, WakeReasons,
+    WorkerDebugInfo, pool,
+};
 
 /// What a thread or task is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,7 +29,7 @@ pub enum State {
 
 /// One context, as it was at about one moment.
 #[derive(Clone, Debug)]
-pub(crate) struct Sighting {
+pub(crate) struct ContextSnapshot {
     pub(crate) id: ContextId,
     pub(crate) kind: Kind,
     pub(crate) site: Site,
@@ -37,28 +40,33 @@ pub(crate) struct Sighting {
 }
 
 /// Every thread, task and blocking job of the process.
-pub(crate) fn census() -> Vec<Sighting> {
-    let in_use = |desk: &'static Desk| Some((ptr::from_ref(desk.work()?.context()), desk));
-    let desks: HashMap<_, _> = DESKS.iter().filter_map(in_use).collect();
-    let desk_of = |context| desks.get(&ptr::from_ref(context)).copied();
-    pool::all().filter_map(|context| sight(context, desk_of(context))).collect()
+pub(crate) fn snapshot_all() -> Vec<ContextSnapshot> {
+    let in_use = |debug_info: &'static WorkerDebugInfo| {
+        Some((ptr::from_ref(debug_info.work()?.context()), debug_info))
+    };
+    let debug_infos: HashMap<_, _> = WORKER_DEBUG_INFO.iter().filter_map(in_use).collect();
+    let debug_info_of = |context| debug_infos.get(&ptr::from_ref(context)).copied();
+    pool::all().filter_map(|context| snapshot(context, debug_info_of(context))).collect()
 }
 
-impl Desk {
+impl WorkerDebugInfo {
     /// The work that its worker is running.
-    pub(crate) fn sight(&'static self) -> Option<Sighting> {
-        sight(self.work()?.context(), Some(self))
+    pub(crate) fn snapshot(&'static self) -> Option<ContextSnapshot> {
+        snapshot(self.work()?.context(), Some(self))
     }
 }
 
 impl Runnable {
-    pub(crate) fn sight(&self) -> Option<Sighting> {
-        sight(self.context(), None)
+    pub(crate) fn snapshot(&self) -> Option<ContextSnapshot> {
+        snapshot(self.context(), None)
     }
 }
 
-/// `desk` is the one that names the context, if any does.
-fn sight(context: &'static Context, desk: Option<&'static Desk>) -> Option<Sighting> {
+/// `debug_info` is the one that names the context, if any does.
+fn snapshot(
+    context: &'static Context,
+    debug_info: Option<&'static WorkerDebugInfo>,
+) -> Option<ContextSnapshot> {
     let seen = context.state.load();
     if seen.has(DONE) && !seen.has(ABANDONED) {
         return None;
@@ -66,19 +74,20 @@ fn sight(context: &'static Context, desk: Option<&'static Desk>) -> Option<Sight
     let (kind, site) = context.origin()?;
     let state = match seen.waits() {
         _ if seen.has(ABANDONED) => State::Abandoned,
-        Tokens::NONE if desk.is_some() => State::Running,
-        Tokens::NONE => State::Runnable,
-        waits if waits.has(Tokens::SIGNAL) => State::Blocked(Wait::plain(Awaited::Signal)),
+        WakeReasons::NONE if debug_info.is_some() => State::Running,
+        WakeReasons::NONE => State::Runnable,
+        waits if waits.has(WakeReasons::SIGNAL) => State::Blocked(Wait::plain(Awaited::Signal)),
         _ => State::Blocked(context.noted_wait().unwrap_or(Wait::plain(Awaited::Future))),
     };
     // Only parking writes traits to the state, and they stay there afterwards.
-    let has_parked = seen.traits().has(Traits::STARTED | Traits::TASK);
-    let desk = match state {
-        State::Running => desk,
+    let has_parked = seen.sched_flags().has(SchedFlags::STARTED | SchedFlags::TASK);
+    let debug_info = match state {
+        State::Running => debug_info,
         State::Abandoned => None,
-        _ => has_parked.then(|| Desk::at(seen.home())),
+        _ => has_parked.then(|| WorkerDebugInfo::at(seen.worker_id())),
     };
     let id = ContextId { context, generation: seen.generation() };
-    let (name, place) = (context.name_from_outside(), desk.map(|it| (it.number(), it.core())));
-    (ContextId::of(context) == id).then_some(Sighting { id, kind, site, name, state, place })
+    let (name, place) =
+        (context.name_from_outside(), debug_info.map(|it| (it.number(), it.core())));
+    (ContextId::of(context) == id).then_some(ContextSnapshot { id, kind, site, name, state, place })
 }

@@ -9,7 +9,9 @@ use std::sync::atomic::Ordering::Acquire;
 use arachne_policy::Class;
 
 use super::state::EXTRAS;
-use super::{Context, ContextId, Home, Tagged, Tokens, Traits, Vacant, locals, pool, spans};
+use super::{
+    Context, ContextId, SchedFlags, Tagged, Vacant, WakeReasons, WorkerId, locals, pool, spans,
+};
 use crate::stack;
 use crate::sys::clock::{self, Nanos};
 use crate::sys::futex;
@@ -50,14 +52,14 @@ pub(super) fn without_blocking<R>(running: Tagged, body: impl FnOnce() -> R) -> 
         }
     }
     let _outer = Restore(self::running());
-    set(Some(running.with_tag_bits(Traits::TASK.0)));
+    set(Some(running.with_tag_bits(SchedFlags::TASK.0)));
     stack::without_suspending(body)
 }
 
 /// Runs `body` as the caller, under the rules of a task. It cannot change the caller's class.
 #[inline(always)]
 pub(crate) fn as_task<R>(body: impl FnOnce() -> R) -> R {
-    without_blocking(get().0.with_tag_bits(Traits::PINNED.0), body)
+    without_blocking(get().0.with_tag_bits(SchedFlags::BOUND.0), body)
 }
 
 /// Changes the class of the running work. Its worker finds that when the turn ends.
@@ -98,7 +100,7 @@ fn kernel_thread() -> Tagged {
         pool::take_vacant().kernel_thread()
     });
     OWN.set(Some(context));
-    Tagged::new(context, Traits::KERNEL.0)
+    Tagged::new(context, SchedFlags::KERNEL.0)
 }
 
 struct ReleaseAtExit;
@@ -135,22 +137,22 @@ impl Current {
 
     #[inline(always)]
     pub(crate) fn is_task(self) -> bool {
-        Traits(self.0.tag()).is_task()
+        SchedFlags(self.0.tag()).is_task()
     }
 
     #[inline(always)]
     pub(crate) fn is_kernel_thread(self) -> bool {
-        Traits(self.0.tag()).has(Traits::KERNEL)
+        SchedFlags(self.0.tag()).has(SchedFlags::KERNEL)
     }
 
     #[inline(always)]
     pub(crate) fn class(self) -> Class {
-        Traits(self.0.tag()).class()
+        SchedFlags(self.0.tag()).class()
     }
 
     #[inline(always)]
     pub(crate) fn may_move(self) -> bool {
-        !Traits(self.0.tag()).has(Traits::PINNED | Traits::KERNEL)
+        !SchedFlags(self.0.tag()).has(SchedFlags::BOUND | SchedFlags::KERNEL)
     }
 
     pub(crate) fn name(self) -> Option<Arc<String>> {
@@ -181,33 +183,33 @@ impl Current {
         self.context().forget_wait();
     }
 
-    /// Consumes whichever of `tokens` have arrived, and returns them.
+    /// Consumes whichever of `reasons` have arrived, and returns them.
     #[inline(always)]
-    pub(crate) fn take(self, tokens: Tokens) -> Tokens {
-        self.context().state.take(tokens)
+    pub(crate) fn take(self, reasons: WakeReasons) -> WakeReasons {
+        self.context().state.take(reasons)
     }
 
-    /// Gives up the worker, or the CPU, until one of `tokens` has arrived. With one token, the
+    /// Gives up the worker, or the CPU, until one of `reasons` has arrived. With one token, the
     /// wake-up may have consumed it already.
     #[inline(always)]
-    pub(crate) fn pause(self, tokens: Tokens) {
+    pub(crate) fn pause(self, reasons: WakeReasons) {
         if self.is_kernel_thread() {
-            self.sleep_in_kernel(tokens, clock::NEVER);
+            self.sleep_in_kernel(reasons, clock::NEVER);
         } else {
-            suspend(tokens);
+            suspend(reasons);
         }
     }
 
     /// As [`pause`](Self::pause), for a kernel thread, and with a deadline.
     #[inline(never)]
-    pub(crate) fn sleep_in_kernel(self, tokens: Tokens, deadline: Nanos) {
+    pub(crate) fn sleep_in_kernel(self, reasons: WakeReasons, deadline: Nanos) {
         let Context { state, cold, .. } = self.context();
-        if !state.park(tokens, Traits::KERNEL, Home(0)) {
+        if !state.park(reasons, SchedFlags::KERNEL, WorkerId(0)) {
             return;
         }
         loop {
             let wake_ups = cold.futex.load(Acquire);
-            if state.load().waits() == Tokens::NONE {
+            if state.load().waits() == WakeReasons::NONE {
                 return;
             }
             match clock::until(deadline) {
@@ -221,10 +223,10 @@ impl Current {
 /// Lets other work on this worker run. Returns false, at once, if the caller is not on a fiber.
 #[inline(always)]
 pub(crate) fn yield_fiber() -> bool {
-    suspend(Tokens::NONE)
+    suspend(WakeReasons::NONE)
 }
 
 #[inline(always)]
-fn suspend(waits: Tokens) -> bool {
+fn suspend(waits: WakeReasons) -> bool {
     stack::suspend(waits.0) || spans::suspend_outside_spans(waits.0)
 }

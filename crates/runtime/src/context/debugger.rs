@@ -5,15 +5,15 @@ use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
-use super::desk::DESKS;
+use super::desk::WORKER_DEBUG_INFO;
 use super::pool::Chunk;
-use super::{Desk, Home};
+use super::{WorkerDebugInfo, WorkerId};
 
 #[repr(C)]
 struct Index {
     /// It changes with anything that the script knows.
     layout: usize,
-    desks: &'static [Desk; Home::LIMIT],
+    debug_infos: &'static [WorkerDebugInfo; WorkerId::LIMIT],
     chunks: AtomicPtr<&'static Chunk>,
     chunk_count: AtomicUsize,
 }
@@ -23,7 +23,7 @@ struct Index {
 #[used]
 static INDEX: Index = Index {
     layout: 1,
-    desks: &DESKS,
+    debug_infos: &WORKER_DEBUG_INFO,
     chunks: AtomicPtr::new(ptr::null_mut()),
     chunk_count: AtomicUsize::new(0),
 };
@@ -35,7 +35,7 @@ const _: () = {
     use super::Context;
     assert!(offset_of!(Context, next) == 8 && offset_of!(Context, job) == 16);
     assert!(offset_of!(Context, cold.origin) == 64 && offset_of!(Context, cold.name) == 72);
-    assert!(size_of::<Chunk>() == 512 * 128 && size_of::<Desk>() == 128);
+    assert!(size_of::<Chunk>() == 512 * 128 && size_of::<WorkerDebugInfo>() == 128);
 };
 
 pub(super) fn announce(chunks: &[&'static Chunk]) {

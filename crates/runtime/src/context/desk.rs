@@ -7,14 +7,15 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use arachne_policy::{Class, CoreId};
 
-use super::{Context, Home, Runnable, Tagged, Traits};
+use super::{Context, Runnable, SchedFlags, Tagged, WorkerId};
 use crate::sys::affinity::Tid;
 
 /// It is all zeros, so the pages that no worker uses take no memory.
-pub(super) static DESKS: [Desk; Home::LIMIT] = [const { Desk::empty() }; Home::LIMIT];
+pub(super) static WORKER_DEBUG_INFO: [WorkerDebugInfo; WorkerId::LIMIT] =
+    [const { WorkerDebugInfo::empty() }; WorkerId::LIMIT];
 
 #[repr(C, align(128))]
-pub(crate) struct Desk {
+pub(crate) struct WorkerDebugInfo {
     /// The work that had the latest turn, tagged with its traits, or null while the worker is idle.
     work: AtomicPtr<Context>,
     tid: AtomicUsize,
@@ -22,9 +23,9 @@ pub(crate) struct Desk {
     core_plus_one: AtomicUsize,
 }
 
-impl Desk {
-    const fn empty() -> Desk {
-        Desk {
+impl WorkerDebugInfo {
+    const fn empty() -> WorkerDebugInfo {
+        WorkerDebugInfo {
             work: AtomicPtr::new(ptr::null_mut()),
             tid: AtomicUsize::new(0),
             number: AtomicUsize::new(0),
@@ -32,12 +33,12 @@ impl Desk {
         }
     }
 
-    pub(crate) fn at(home: Home) -> &'static Desk {
-        &DESKS[home.index()]
+    pub(crate) fn at(worker_id: WorkerId) -> &'static WorkerDebugInfo {
+        &WORKER_DEBUG_INFO[worker_id.index()]
     }
 
     /// Gives the desk to the calling worker.
-    pub(crate) fn take_over(&self, number: usize) {
+    pub(crate) fn assign_to_caller(&self, number: usize) {
         self.tid.store(Tid::current().number() as usize, Relaxed);
         self.number.store(number, Relaxed);
     }
@@ -59,7 +60,7 @@ impl Desk {
     /// The class with which the latest turn began.
     #[inline(always)]
     pub(crate) fn class(&self) -> Class {
-        self.work().map_or(Class::NORMAL, |work| Traits(work.tag()).class())
+        self.work().map_or(Class::NORMAL, |work| SchedFlags(work.tag()).class())
     }
 
     #[inline(always)]

@@ -3,7 +3,7 @@
 use std::ptr::{self, NonNull};
 
 use super::state::{ABORT, DONE};
-use super::{Context, Home, Runnable, Tagged, Tokens, Traits};
+use super::{Context, Runnable, SchedFlags, Tagged, WakeReasons, WorkerId};
 use crate::primitives::atomic::Ordering::{Relaxed, Release};
 use crate::sys::futex;
 
@@ -20,7 +20,7 @@ pub(crate) struct ContextId {
 #[must_use = "the context runs only if it is queued"]
 pub(crate) struct Woken {
     pub(crate) runnable: Runnable,
-    pub(crate) home: Home,
+    pub(crate) worker_id: WorkerId,
 }
 
 impl ContextId {
@@ -30,8 +30,8 @@ impl ContextId {
     }
 
     #[inline]
-    pub(crate) fn wake(self, token: Tokens) -> Option<Woken> {
-        wake(self.context, |generation| generation == self.generation, token, 0)
+    pub(crate) fn wake(self, reason: WakeReasons) -> Option<Woken> {
+        wake(self.context, |generation| generation == self.generation, reason, 0)
     }
 
     /// For a thread that is about to wake.
@@ -42,7 +42,7 @@ impl ContextId {
 
     /// Has a task dropped at its next turn.
     pub(crate) fn abort(self) -> Option<Woken> {
-        wake(self.context, |generation| generation == self.generation, Tokens::WAKE, ABORT)
+        wake(self.context, |generation| generation == self.generation, WakeReasons::WAKE, ABORT)
     }
 
     pub(crate) fn is_finished(self) -> bool {
@@ -57,15 +57,15 @@ impl ContextId {
 
     /// The worker that this thread is bound to, once it has blocked there.
     #[inline]
-    pub(crate) fn signal_route(self) -> Option<Home> {
+    pub(crate) fn signal_route(self) -> Option<WorkerId> {
         let route = self.context.cold.signal_route.load(Relaxed);
-        (route >> 16 == u64::from(self.generation)).then_some(Home(route as u16))
+        (route >> 16 == u64::from(self.generation)).then_some(WorkerId(route as u16))
     }
 
     #[inline]
-    pub(super) fn set_signal_route(self, home: Home) {
+    pub(super) fn set_signal_route(self, worker_id: WorkerId) {
         if self.signal_route().is_none() {
-            let route = u64::from(self.generation) << 16 | u64::from(home.0);
+            let route = u64::from(self.generation) << 16 | u64::from(worker_id.0);
             self.context.cold.signal_route.store(route, Relaxed);
         }
     }
@@ -82,22 +82,22 @@ impl ContextId {
     /// # Safety
     /// `word` came from [`to_word`](Self::to_word).
     #[inline]
-    pub(crate) unsafe fn route_of_word(word: *const ()) -> Option<(ContextId, Home)> {
+    pub(crate) unsafe fn route_of_word(word: *const ()) -> Option<(ContextId, WorkerId)> {
         // SAFETY: C1; the word is a `Tagged`.
         let tagged = Tagged(unsafe { NonNull::new_unchecked(word.cast_mut().cast()) });
         let (context, route) = (tagged.context(), tagged.context().cold.signal_route.load(Relaxed));
         let generation =
             u32::try_from(route >> 16).ok().filter(|&full| full as u16 == tagged.tag())?;
-        Some((ContextId { context, generation }, Home(route as u16)))
+        Some((ContextId { context, generation }, WorkerId(route as u16)))
     }
 
     /// # Safety
     /// `word` came from [`to_word`](Self::to_word).
     #[inline]
-    pub(crate) unsafe fn wake_word(word: *const (), token: Tokens) -> Option<Woken> {
+    pub(crate) unsafe fn wake_word(word: *const (), reason: WakeReasons) -> Option<Woken> {
         // SAFETY: C1; the word is a `Tagged`.
         let tagged = Tagged(unsafe { NonNull::new_unchecked(word.cast_mut().cast()) });
-        wake(tagged.context(), |generation| generation as u16 == tagged.tag(), token, 0)
+        wake(tagged.context(), |generation| generation as u16 == tagged.tag(), reason, 0)
     }
 }
 
@@ -114,18 +114,18 @@ impl Context {
 fn wake(
     context: &'static Context,
     is_meant: impl Fn(u32) -> bool,
-    token: Tokens,
+    reason: WakeReasons,
     flags: u64,
 ) -> Option<Woken> {
-    let parked = context.state.wake(is_meant, token, flags)?;
-    if parked.traits().has(Traits::KERNEL) {
+    let parked = context.state.wake(is_meant, reason, flags)?;
+    if parked.sched_flags().has(SchedFlags::KERNEL) {
         context.cold.futex.fetch_add(1, Release);
         futex::wake(&context.cold.futex);
         return None;
     }
     // SAFETY: C3; this call cleared the wait bits.
-    let runnable = unsafe { Runnable::new(context, parked.traits()) };
-    Some(Woken { runnable, home: parked.home() })
+    let runnable = unsafe { Runnable::new(context, parked.sched_flags()) };
+    Some(Woken { runnable, worker_id: parked.worker_id() })
 }
 
 impl PartialEq for ContextId {

@@ -14,7 +14,7 @@
 //! - **C2.** An unused context has one [`Vacant`], which may touch every cell.
 //! - **C3.** A context that is neither parked nor done has one [`Runnable`]. Parking gives it up,
 //!   and whoever clears the wait bits gets it back. Its holder, or the code that it is running,
-//!   may touch the job, the locals and `next`. Its [`Traits`] say what the payload holds.
+//!   may touch the job, the locals and `next`. Its [`SchedFlags`] say what the payload holds.
 //! - **C4.** Once `DONE` is set, the payload belongs to the [`Joiner`], unless `ABANDONED` is set.
 //! - **C5.** The joiner's waker belongs to the `Joiner` while `WAKER` is clear. While it is set, it
 //!   belongs to whoever sets `DONE`, and before that to nobody.
@@ -56,8 +56,8 @@ use arachne_policy::Class;
 pub(crate) use awaited::Awaited;
 pub use awaited::Wait;
 pub use census::State;
-pub(crate) use census::{Sighting, census};
-pub(crate) use desk::Desk;
+pub(crate) use census::{ContextSnapshot, snapshot_all};
+pub(crate) use desk::WorkerDebugInfo;
 pub(crate) use id::{ContextId, Woken};
 pub(crate) use job::{Failure, Job, Outcome};
 pub(crate) use join::{Detached, Ended, Joiner};
@@ -65,7 +65,7 @@ pub use origin::Kind;
 pub(crate) use origin::{Origin, Site};
 pub(crate) use pool::{ContextCache, release, seize_parked, take_vacant};
 pub(crate) use runnable::{Ran, Runnable, Unstarted};
-pub(crate) use state::{Home, Tokens, Traits};
+pub(crate) use state::{SchedFlags, WakeReasons, WorkerId};
 pub(crate) use vacant::{MayMove, ThreadOptions, Vacant};
 
 use crate::primitives::UnsafeCell;
@@ -149,8 +149,8 @@ impl Tagged {
     /// For a tag that holds traits.
     #[inline(always)]
     fn with_class(self, class: Class) -> Tagged {
-        let others = self.tag() - Traits::of(Traits(self.tag()).class()).0;
-        Tagged::new(self.context(), others | Traits::of(class).0)
+        let others = self.tag() - SchedFlags::of(SchedFlags(self.tag()).class()).0;
+        Tagged::new(self.context(), others | SchedFlags::of(class).0)
     }
 
     #[inline(always)]

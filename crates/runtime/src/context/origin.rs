@@ -56,10 +56,7 @@ impl Origin {
 
     #[inline(always)]
     pub(crate) fn label(self, runnable: &Runnable) {
-        self.label_as(
-            runnable,
-            if runnable.traits().is_task() { Kind::Task } else { Kind::Thread },
-        );
+        self.label_as(runnable, if runnable.flags().is_task() { Kind::Task } else { Kind::Thread });
     }
 
     /// A context mostly serves one spawn site again and again, and then its cold line stays shared.

@@ -7,7 +7,7 @@ use std::sync::{LazyLock, Mutex};
 
 use crossbeam_queue::ArrayQueue;
 
-use super::{Context, Home, Runnable, Tagged, Traits, Vacant, Woken, debugger};
+use super::{Context, Runnable, SchedFlags, Tagged, Vacant, Woken, WorkerId, debugger};
 use crate::primitives::lock;
 
 const BATCH: usize = 64;
@@ -77,20 +77,21 @@ pub(super) fn all() -> impl Iterator<Item = &'static Context> {
 
 /// Ends the wait of each context that is parked and `is_wanted`. It reads every context, which
 /// spares spawn and exit the upkeep of a list that only shutdown and dumps need.
-pub(crate) fn seize_parked(is_wanted: impl Fn(Home, Traits) -> bool) -> Vec<Woken> {
+pub(crate) fn seize_parked(is_wanted: impl Fn(WorkerId, SchedFlags) -> bool) -> Vec<Woken> {
     all().filter_map(|context| seize(context, &is_wanted)).collect()
 }
 
 pub(super) fn seize(
     context: &'static Context,
-    is_wanted: impl Fn(Home, Traits) -> bool,
+    is_wanted: impl Fn(WorkerId, SchedFlags) -> bool,
 ) -> Option<Woken> {
     let parked = context.state.seize(|state| {
-        !state.traits().has(Traits::KERNEL) && is_wanted(state.home(), state.traits())
+        !state.sched_flags().has(SchedFlags::KERNEL)
+            && is_wanted(state.worker_id(), state.sched_flags())
     })?;
     // SAFETY: C3; this call cleared the wait bits.
-    let runnable = unsafe { Runnable::new(context, parked.traits()) };
-    Some(Woken { runnable, home: parked.home() })
+    let runnable = unsafe { Runnable::new(context, parked.sched_flags()) };
+    Some(Woken { runnable, worker_id: parked.worker_id() })
 }
 
 /// One worker's vacant contexts, the most recently used on top.

@@ -6,7 +6,7 @@ use std::task::{self, Poll, Waker};
 use super::job::Payload;
 use super::join::{self, Ending};
 use super::state::ABORT;
-use super::{Context, ContextId, Ended, Home, Job, Tagged, Tokens, Traits, current};
+use super::{Context, ContextId, Ended, Job, SchedFlags, Tagged, WakeReasons, WorkerId, current};
 use crate::primitives::atomic::AtomicPtr;
 use crate::primitives::{UnsafeCell, out_of_line};
 use crate::stack::{Call, Fiber, StackSize, Step, Suspended};
@@ -19,17 +19,17 @@ pub(crate) struct Runnable(Tagged);
 /// How a thread's turn ended.
 pub(crate) enum Ran {
     /// With what the thread waits for: nothing, if it only yielded.
-    Paused(Runnable, Tokens),
+    Paused(Runnable, WakeReasons),
     Ended(Ended, Fiber),
 }
 
 /// Queueing.
 impl Runnable {
     /// # Safety
-    /// C3 gives the caller this context, and `traits` describe it.
+    /// C3 gives the caller this context, and `flags` describe it.
     #[inline(always)]
-    pub(super) unsafe fn new(context: &'static Context, traits: Traits) -> Runnable {
-        Runnable(Tagged::new(context, traits.0))
+    pub(super) unsafe fn new(context: &'static Context, flags: SchedFlags) -> Runnable {
+        Runnable(Tagged::new(context, flags.0))
     }
 
     #[inline(always)]
@@ -54,8 +54,8 @@ impl Runnable {
     }
 
     #[inline(always)]
-    pub(crate) fn traits(&self) -> Traits {
-        Traits(self.0.tag())
+    pub(crate) fn flags(&self) -> SchedFlags {
+        SchedFlags(self.0.tag())
     }
 
     #[inline(always)]
@@ -74,17 +74,19 @@ impl Runnable {
         prefetch_for_write(self.context());
     }
 
-    pub(crate) fn settled(self) -> Runnable {
-        self.with(Traits::SETTLED)
+    pub(crate) fn spread(self) -> Runnable {
+        self.with(SchedFlags::SPREAD)
     }
 
     /// Gives up the right to run until one of `waits` arrives, unless one has.
     #[inline(always)]
-    pub(crate) fn park(self, waits: Tokens, home: Home) -> Option<Runnable> {
-        if waits.has(Tokens::SIGNAL | Tokens::NOTIFY) && self.traits().has(Traits::PINNED) {
-            self.id().set_signal_route(home);
+    pub(crate) fn park(self, waits: WakeReasons, worker_id: WorkerId) -> Option<Runnable> {
+        if waits.has(WakeReasons::SIGNAL | WakeReasons::NOTIFY)
+            && self.flags().has(SchedFlags::BOUND)
+        {
+            self.id().set_signal_route(worker_id);
         }
-        (!self.context().state.park(waits, self.traits(), home)).then_some(self)
+        (!self.context().state.park(waits, self.flags(), worker_id)).then_some(self)
     }
 
     #[inline(always)]
@@ -98,13 +100,13 @@ impl Runnable {
     }
 
     #[inline(always)]
-    fn with(self, more: Traits) -> Runnable {
+    fn with(self, more: SchedFlags) -> Runnable {
         Runnable(self.0.with_tag_bits(more.0))
     }
 
     #[inline(always)]
     pub(crate) fn is_unstarted_thread(&self) -> bool {
-        !self.traits().has(Traits::TASK | Traits::STARTED)
+        !self.flags().has(SchedFlags::TASK | SchedFlags::STARTED)
     }
 }
 
@@ -160,7 +162,7 @@ impl<'a> Unstarted<'a> {
         let cold = &self.runnable.context().cold;
         // SAFETY: C6.
         let read = || cold.stack_size.with(|size| unsafe { *size });
-        self.runnable.traits().has(Traits::CUSTOM).then(read).flatten()
+        self.runnable.flags().has(SchedFlags::CUSTOM).then(read).flatten()
     }
 
     /// Runs the thread on `fiber` until it pauses or ends. Unless the thread has a name, the
@@ -168,13 +170,14 @@ impl<'a> Unstarted<'a> {
     #[inline(always)]
     pub(crate) fn start(self, mut fiber: Fiber, memo: usize) -> Ran {
         let (call, runnable) = (self.call(), self.runnable);
-        let (context, traits) = (runnable.context(), runnable.traits());
-        if traits.has(Traits::CUSTOM) {
+        let (context, flags) = (runnable.context(), runnable.flags());
+        if flags.has(SchedFlags::CUSTOM) {
             // SAFETY: C3 keeps the context from becoming vacant.
             fiber.set_name(unsafe { context.name() });
         }
-        let pin = if traits.has(Traits::MOVABLE) { Traits::STARTED } else { Traits::PINNED };
-        let runnable = runnable.with(Traits::STARTED | pin);
+        let pin =
+            if flags.has(SchedFlags::MOVABLE) { SchedFlags::STARTED } else { SchedFlags::BOUND };
+        let runnable = runnable.with(SchedFlags::STARTED | pin);
         current::begin_turn(runnable.0);
         // SAFETY: C3; `STARTED` keeps the context's own copy of the closure from being used.
         let step = unsafe { fiber.start(call, memo) };
@@ -184,7 +187,7 @@ impl<'a> Unstarted<'a> {
     /// Runs the thread to its end on the caller's own stack, as part of the kernel thread.
     pub(crate) fn run_on_kernel_thread(self) -> Ended {
         let Call { function, arguments: [first, second] } = self.call();
-        let runnable = self.runnable.with(Traits::STARTED | Traits::KERNEL);
+        let runnable = self.runnable.with(SchedFlags::STARTED | SchedFlags::KERNEL);
         let context = runnable.context();
         let outer = current::running();
         current::set(Some(runnable.0));
@@ -217,7 +220,7 @@ impl Runnable {
     /// Continues a started thread until it pauses or ends.
     #[inline(always)]
     pub(crate) fn resume(self) -> Ran {
-        assert!(self.traits().is_started_thread());
+        assert!(self.flags().is_started_thread());
         // SAFETY: C3; a started thread that is not running has its fiber in the payload.
         let fiber: Suspended = self.context().with_payload(|at| unsafe { Payload::take(at) });
         current::begin_turn(self.0);
@@ -231,16 +234,16 @@ impl Runnable {
         let context = self.context();
         match step {
             Step::Paused(mut fiber, waits) => {
-                if !self.traits().has(Traits::PINNED) {
+                if !self.flags().has(SchedFlags::BOUND) {
                     out_of_line();
                     self = self.reclassed(as_it_paused).set_loose(&mut fiber);
                 }
                 // SAFETY: C3; the closure has left the payload, and no outcome has come.
                 context.with_payload(|payload| unsafe { Payload::put(payload, fiber) });
-                Ran::Paused(self, Tokens(waits))
+                Ran::Paused(self, WakeReasons(waits))
             }
             Step::Finished(mut fiber, ending) => {
-                if self.traits().has(Traits::CUSTOM) {
+                if self.flags().has(SchedFlags::CUSTOM) {
                     fiber.set_name(None);
                 }
                 // SAFETY: the byte is the ending that this context's entry returned (C7).
@@ -259,7 +262,7 @@ impl Runnable {
     fn set_loose(self, fiber: &mut Suspended) -> Runnable {
         // The count of panics in progress belongs to the kernel thread, and would be left behind.
         if std::thread::panicking() {
-            return self.with(Traits::PINNED);
+            return self.with(SchedFlags::BOUND);
         }
         // SAFETY: S3; only a thread built with `movable` is started and not pinned.
         unsafe { fiber.unbind() };
@@ -269,9 +272,9 @@ impl Runnable {
     /// Polls a task once, or drops it if it was aborted.
     #[inline(always)]
     pub(crate) fn poll(self, waker: &Waker) -> Result<Ended, Runnable> {
-        assert!(self.traits().is_task());
+        assert!(self.flags().is_task());
         let context = self.context();
-        context.state.take(Tokens::WAKE);
+        context.state.take(WakeReasons::WAKE);
         context.forget_wait();
         current::begin_turn(self.0);
         // SAFETY: C3; the payload of a task that has not ended is its future.
@@ -300,7 +303,7 @@ impl Runnable {
         // work's own locals, and cannot block.
         // SAFETY: C3, and the traits say what the payload holds.
         let ending = current::without_blocking(self.0, || unsafe {
-            if self.traits().is_started_thread() {
+            if self.flags().is_started_thread() {
                 join::abandon(context)
             } else {
                 (context.job.with(|job| (*job).entry).cancel)(context)

@@ -5,7 +5,7 @@
 //! | generation  |  home  | traits | flags | waits | tokens |
 //! ```
 //!
-//! A context is *parked* while any wait bit is set. `home` and `traits` are meaningful only then:
+//! A context is *parked* while any wait bit is set. `worker_id` and `sched_flags` are meaningful only then:
 //! at other times the traits travel with the [`Runnable`](super::Runnable).
 
 use std::ops::BitOr;
@@ -17,16 +17,16 @@ use crate::primitives::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 /// Reasons to wake. Each is remembered apart, so that waiting for one swallows no other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Tokens(pub(super) u8);
+pub(crate) struct WakeReasons(pub(super) u8);
 
-impl Tokens {
-    pub(crate) const NONE: Tokens = Tokens(0);
+impl WakeReasons {
+    pub(crate) const NONE: WakeReasons = WakeReasons(0);
     /// The user's `signal`.
-    pub(crate) const SIGNAL: Tokens = Tokens(1);
+    pub(crate) const SIGNAL: WakeReasons = WakeReasons(1);
     /// The `Waker` of a task, or of a thread in `wait`.
-    pub(crate) const WAKE: Tokens = Tokens(2);
+    pub(crate) const WAKE: WakeReasons = WakeReasons(2);
     /// The runtime's own waits. Each checks its condition again, so a stray one is harmless.
-    pub(crate) const NOTIFY: Tokens = Tokens(4);
+    pub(crate) const NOTIFY: WakeReasons = WakeReasons(4);
 
     pub(crate) const BITS: u32 = 3;
 
@@ -34,47 +34,47 @@ impl Tokens {
         self.0.into()
     }
 
-    pub(crate) fn from_low_bits(bits: u64) -> Tokens {
-        Tokens(bits as u8 % (1 << Self::BITS))
+    pub(crate) fn from_low_bits(bits: u64) -> WakeReasons {
+        WakeReasons(bits as u8 % (1 << Self::BITS))
     }
 
     #[inline(always)]
-    pub(crate) fn has(self, other: Tokens) -> bool {
+    pub(crate) fn has(self, other: WakeReasons) -> bool {
         self.0 & other.0 != 0
     }
 }
 
-impl BitOr for Tokens {
-    type Output = Tokens;
+impl BitOr for WakeReasons {
+    type Output = WakeReasons;
 
     #[inline(always)]
-    fn bitor(self, other: Tokens) -> Tokens {
-        Tokens(self.0 | other.0)
+    fn bitor(self, other: WakeReasons) -> WakeReasons {
+        WakeReasons(self.0 | other.0)
     }
 }
 
 /// What a scheduler needs to know of a context, so that it can queue one without reading it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Traits(pub(super) u16);
+pub(crate) struct SchedFlags(pub(super) u16);
 
-impl Traits {
+impl SchedFlags {
     /// It stays on its worker.
-    pub(crate) const PINNED: Traits = Traits(1 << 6);
+    pub(crate) const BOUND: SchedFlags = SchedFlags(1 << 6);
     /// It was sent to its worker to spread long-lived threads, and is not to be sent on.
-    pub(crate) const SETTLED: Traits = Traits(1 << 7);
+    pub(crate) const SPREAD: SchedFlags = SchedFlags(1 << 7);
     /// A thread that starting does not pin.
-    pub(super) const MOVABLE: Traits = Traits(1 << 8);
-    pub(super) const TASK: Traits = Traits(1 << 9);
-    pub(super) const STARTED: Traits = Traits(1 << 10);
+    pub(super) const MOVABLE: SchedFlags = SchedFlags(1 << 8);
+    pub(super) const TASK: SchedFlags = SchedFlags(1 << 9);
+    pub(super) const STARTED: SchedFlags = SchedFlags(1 << 10);
     /// It has a name or a stack size.
-    pub(super) const CUSTOM: Traits = Traits(1 << 11);
+    pub(super) const CUSTOM: SchedFlags = SchedFlags(1 << 11);
     /// It runs on a kernel thread's own stack, and sleeps in the kernel.
-    pub(super) const KERNEL: Traits = Traits(1 << 12);
+    pub(super) const KERNEL: SchedFlags = SchedFlags(1 << 12);
     const BITS: u32 = 13;
 
     #[inline(always)]
-    pub(crate) fn of(class: Class) -> Traits {
-        Traits((class.number() % Class::LIMIT).into())
+    pub(crate) fn of(class: Class) -> SchedFlags {
+        SchedFlags((class.number() % Class::LIMIT).into())
     }
 
     #[inline(always)]
@@ -84,37 +84,37 @@ impl Traits {
 
     /// Whether it has any of `other`.
     #[inline(always)]
-    pub(crate) fn has(self, other: Traits) -> bool {
+    pub(crate) fn has(self, other: SchedFlags) -> bool {
         self.0 & other.0 != 0
     }
 
     pub(crate) fn is_task(self) -> bool {
-        self.has(Traits::TASK)
+        self.has(SchedFlags::TASK)
     }
 
     pub(crate) fn is_started_thread(self) -> bool {
-        self.has(Traits::STARTED)
+        self.has(SchedFlags::STARTED)
     }
 
     pub(crate) fn is_movable_thread(self) -> bool {
-        self.has(Traits::MOVABLE)
+        self.has(SchedFlags::MOVABLE)
     }
 }
 
-impl BitOr for Traits {
-    type Output = Traits;
+impl BitOr for SchedFlags {
+    type Output = SchedFlags;
 
     #[inline(always)]
-    fn bitor(self, other: Traits) -> Traits {
-        Traits(self.0 | other.0)
+    fn bitor(self, other: SchedFlags) -> SchedFlags {
+        SchedFlags(self.0 | other.0)
     }
 }
 
 /// A worker's number among all the workers of the process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Home(pub(crate) u16);
+pub(crate) struct WorkerId(pub(crate) u16);
 
-impl Home {
+impl WorkerId {
     const BITS: u32 = 13;
     pub(crate) const LIMIT: usize = 1 << Self::BITS;
 
@@ -138,10 +138,10 @@ pub(super) const HANDLE: u64 = 1 << 9;
 pub(super) const WAKER: u64 = 1 << 10;
 /// The cold line has a name or locals to clean up.
 pub(super) const EXTRAS: u64 = 1 << 11;
-const TRAITS_SHIFT: u32 = 12;
-const HOME_SHIFT: u32 = TRAITS_SHIFT + Traits::BITS;
-const GENERATION_SHIFT: u32 = HOME_SHIFT + Home::BITS;
-const PARKING: u64 = WAITS | ((1 << GENERATION_SHIFT) - (1 << TRAITS_SHIFT));
+const SCHED_FLAGS_SHIFT: u32 = 12;
+const WORKER_SHIFT: u32 = SCHED_FLAGS_SHIFT + SchedFlags::BITS;
+const GENERATION_SHIFT: u32 = WORKER_SHIFT + WorkerId::BITS;
+const PARKING: u64 = WAITS | ((1 << GENERATION_SHIFT) - (1 << SCHED_FLAGS_SHIFT));
 
 #[derive(Clone, Copy)]
 pub(super) struct State(u64);
@@ -154,23 +154,23 @@ impl State {
     }
 
     #[inline(always)]
-    pub(super) fn tokens(self) -> Tokens {
-        Tokens(self.0 as u8 & 0b111)
+    pub(super) fn reasons(self) -> WakeReasons {
+        WakeReasons(self.0 as u8 & 0b111)
     }
 
     #[inline(always)]
-    pub(super) fn waits(self) -> Tokens {
-        Tokens(((self.0 & WAITS) >> WAITS_SHIFT) as u8)
+    pub(super) fn waits(self) -> WakeReasons {
+        WakeReasons(((self.0 & WAITS) >> WAITS_SHIFT) as u8)
     }
 
     #[inline(always)]
-    pub(super) fn traits(self) -> Traits {
-        Traits((self.0 >> TRAITS_SHIFT) as u16 % (1 << Traits::BITS))
+    pub(super) fn sched_flags(self) -> SchedFlags {
+        SchedFlags((self.0 >> SCHED_FLAGS_SHIFT) as u16 % (1 << SchedFlags::BITS))
     }
 
     #[inline(always)]
-    pub(super) fn home(self) -> Home {
-        Home((self.0 >> HOME_SHIFT) as u16 % (1 << Home::BITS))
+    pub(super) fn worker_id(self) -> WorkerId {
+        WorkerId((self.0 >> WORKER_SHIFT) as u16 % (1 << WorkerId::BITS))
     }
 
     #[inline(always)]
@@ -231,11 +231,16 @@ impl AtomicState {
 
     /// Parks until one of `waits` arrives. Returns false if one is here already.
     #[inline(always)]
-    pub(super) fn park(&self, waits: Tokens, traits: Traits, home: Home) -> bool {
+    pub(super) fn park(
+        &self,
+        waits: WakeReasons,
+        sched_flags: SchedFlags,
+        worker_id: WorkerId,
+    ) -> bool {
         let parking = u64::from(waits.0) << WAITS_SHIFT
-            | u64::from(traits.0) << TRAITS_SHIFT
-            | u64::from(home.0 % (1 << Home::BITS)) << HOME_SHIFT;
-        self.update(|state| (!state.tokens().has(waits)).then_some(state.0 & !PARKING | parking))
+            | u64::from(sched_flags.0) << SCHED_FLAGS_SHIFT
+            | u64::from(worker_id.0 % (1 << WorkerId::BITS)) << WORKER_SHIFT;
+        self.update(|state| (!state.reasons().has(waits)).then_some(state.0 & !PARKING | parking))
             .is_ok()
     }
 
@@ -248,22 +253,22 @@ impl AtomicState {
     pub(super) fn wake(
         &self,
         is_meant: impl Fn(u32) -> bool,
-        token: Tokens,
+        reason: WakeReasons,
         flags: u64,
     ) -> Option<State> {
         let before = self.update(|state| {
             if state.has(DONE) || !is_meant(state.generation()) {
                 None
-            } else if state.waits() == token {
+            } else if state.waits() == reason {
                 // The sleeper can have only this reason to wake, so it is spared taking the token.
                 Some(state.0 & !WAITS | flags)
-            } else if state.waits().has(token) {
-                Some(state.0 & !WAITS | u64::from(token.0) | flags)
+            } else if state.waits().has(reason) {
+                Some(state.0 & !WAITS | u64::from(reason.0) | flags)
             } else {
-                Some(state.0 | u64::from(token.0) | flags)
+                Some(state.0 | u64::from(reason.0) | flags)
             }
         });
-        before.ok().filter(|state| state.waits().has(token))
+        before.ok().filter(|state| state.waits().has(reason))
     }
 
     /// Ends a wait without a token, if the context is parked and `is_wanted`.
@@ -273,11 +278,11 @@ impl AtomicState {
 
     /// Consumes whichever of `wanted` have arrived, and returns them.
     #[inline(always)]
-    pub(super) fn take(&self, wanted: Tokens) -> Tokens {
-        if !self.load().tokens().has(wanted) {
-            return Tokens::NONE;
+    pub(super) fn take(&self, wanted: WakeReasons) -> WakeReasons {
+        if !self.load().reasons().has(wanted) {
+            return WakeReasons::NONE;
         }
-        Tokens(self.clear(wanted.0.into()).tokens().0 & wanted.0)
+        WakeReasons(self.clear(wanted.0.into()).reasons().0 & wanted.0)
     }
 
     #[inline(always)]
@@ -317,12 +322,13 @@ mod tests {
     #[test]
     fn parking_keeps_every_field_apart() {
         let state = AtomicState(AtomicU64::new(7 << GENERATION_SHIFT | HANDLE));
-        let (traits, home) = (Traits((1 << Traits::BITS) - 1), Home(Home::LIMIT as u16 - 1));
-        assert!(state.park(Tokens::SIGNAL, traits, home));
-        assert!(state.wake(|generation| generation == 6, Tokens::SIGNAL, 0).is_none());
-        assert!(state.wake(|_| true, Tokens::WAKE, 0).is_none());
-        let parked = state.wake(|generation| generation == 7, Tokens::SIGNAL, 0).unwrap();
-        assert_eq!((parked.traits(), parked.home()), (traits, home));
-        assert_eq!(state.take(Tokens::SIGNAL | Tokens::WAKE), Tokens::WAKE);
+        let (sched_flags, worker_id) =
+            (SchedFlags((1 << SchedFlags::BITS) - 1), WorkerId(WorkerId::LIMIT as u16 - 1));
+        assert!(state.park(WakeReasons::SIGNAL, sched_flags, worker_id));
+        assert!(state.wake(|generation| generation == 6, WakeReasons::SIGNAL, 0).is_none());
+        assert!(state.wake(|_| true, WakeReasons::WAKE, 0).is_none());
+        let parked = state.wake(|generation| generation == 7, WakeReasons::SIGNAL, 0).unwrap();
+        assert_eq!((parked.sched_flags(), parked.worker_id()), (sched_flags, worker_id));
+        assert_eq!(state.take(WakeReasons::SIGNAL | WakeReasons::WAKE), WakeReasons::WAKE);
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::job::{Entry, Payload};
 use super::state::{ABANDONED, EXTRAS, HANDLE};
-use super::{Context, ContextId, Joiner, Runnable, Traits};
+use super::{Context, ContextId, Joiner, Runnable, SchedFlags};
 use crate::stack::StackSize;
 use crate::sys::arch::prefetch_for_write;
 
@@ -54,7 +54,7 @@ impl Vacant {
     #[inline(always)]
     pub(crate) fn thread<F, T>(
         self,
-        traits: Traits,
+        flags: SchedFlags,
         options: ThreadOptions,
         closure: F,
     ) -> (Runnable, Joiner<T>)
@@ -63,7 +63,7 @@ impl Vacant {
         T: Send + 'static,
     {
         // SAFETY: C8; nothing is borrowed.
-        unsafe { self.borrowing_thread(traits, options, closure) }
+        unsafe { self.borrowing_thread(flags, options, closure) }
     }
 
     /// # Safety
@@ -71,7 +71,7 @@ impl Vacant {
     #[inline(always)]
     pub(crate) unsafe fn borrowing_thread<F, T>(
         self,
-        mut traits: Traits,
+        mut flags: SchedFlags,
         options: ThreadOptions,
         closure: F,
     ) -> (Runnable, Joiner<T>)
@@ -80,27 +80,27 @@ impl Vacant {
         T: Send,
     {
         let ThreadOptions { name, stack_size, movable } = options;
-        if movable.is_some() && !traits.has(Traits::PINNED) {
-            traits = traits | Traits::MOVABLE;
+        if movable.is_some() && !flags.has(SchedFlags::BOUND) {
+            flags = flags | SchedFlags::MOVABLE;
         }
         if name.is_some() || stack_size.is_some() {
-            traits = traits | Traits::CUSTOM;
+            flags = flags | SchedFlags::CUSTOM;
             // SAFETY: C2.
             unsafe { self.0.rename(name) };
             // SAFETY: C2.
             self.0.cold.stack_size.with_mut(|slot| unsafe { *slot = stack_size });
         }
         // SAFETY: C3; the entry takes an `F` and leaves a `T`.
-        unsafe { self.occupy(traits, Entry::of_thread::<F, T>(), closure) }
+        unsafe { self.occupy(flags, Entry::of_thread::<F, T>(), closure) }
     }
 
     #[inline(always)]
-    pub(crate) fn task<F>(self, traits: Traits, future: F) -> (Runnable, Joiner<F::Output>)
+    pub(crate) fn task<F>(self, flags: SchedFlags, future: F) -> (Runnable, Joiner<F::Output>)
     where
         F: Future<Output: Send> + Send + 'static,
     {
         // SAFETY: C3; the entry polls an `F` and leaves its output.
-        unsafe { self.occupy(traits | Traits::TASK, Entry::of_task::<F>(), future) }
+        unsafe { self.occupy(flags | SchedFlags::TASK, Entry::of_task::<F>(), future) }
     }
 
     /// Makes the context of a kernel thread that the runtime did not start.
@@ -113,19 +113,19 @@ impl Vacant {
     #[inline(always)]
     unsafe fn occupy<F, T>(
         self,
-        traits: Traits,
+        flags: SchedFlags,
         entry: &'static Entry,
         work: F,
     ) -> (Runnable, Joiner<T>) {
         let context = self.0;
-        context.state.occupy(if traits.has(Traits::CUSTOM) { HANDLE | EXTRAS } else { HANDLE });
+        context.state.occupy(if flags.has(SchedFlags::CUSTOM) { HANDLE | EXTRAS } else { HANDLE });
         // SAFETY: C2, which is exchanged for the two capabilities of C3 and C4.
         unsafe {
             context.job.with_mut(|job| {
                 (*job).entry = entry;
                 Payload::put(&raw mut (*job).payload, work);
             });
-            (Runnable::new(context, traits), Joiner::new(context))
+            (Runnable::new(context, flags), Joiner::new(context))
         }
     }
 }

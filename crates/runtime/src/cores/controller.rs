@@ -8,11 +8,11 @@ use arachne_arbiter::internal::Session;
 use arachne_policy::{Class, Load, Planner, Sample, Tenant};
 
 use super::Embedded;
-use super::crew::{Member, Post};
-use super::link::Link;
+use super::crew::{WorkerEntry, WorkerKind};
+use super::link::ArbiterCores;
 use super::state::{State, TIED_UP};
 use crate::Error;
-use crate::context::Home;
+use crate::context::WorkerId;
 use crate::primitives::lock;
 use crate::sched::{Activity, CoreControl, Scheduler, WorkerThread};
 use crate::sys::clock::{self, MILLISECOND, Nanos};
@@ -41,7 +41,10 @@ impl Controller {
     pub(crate) fn start(&self) -> Result<(), Error> {
         let mut state = lock(&self.state);
         for _ in 0..state.planner.plan().max_cores() {
-            state.crew.hire(&self.scheduler, Post::General).map_err(Error::os("start a worker"))?;
+            state
+                .crew
+                .hire(&self.scheduler, WorkerKind::General)
+                .map_err(Error::os("start a worker"))?;
         }
         state.reconcile(&self.scheduler, None);
         Ok(())
@@ -54,8 +57,8 @@ impl Controller {
         priority: Priority,
     ) -> Result<(), arachne_arbiter::Error> {
         let Some(mut state) = self.running() else { return Ok(()) };
-        let mut link = Link::new(session, priority);
-        state.crew.unpin_all(&self.scheduler.tuning.cpus.process);
+        let mut link = ArbiterCores::new(session, priority);
+        state.crew.unpin_all(&self.scheduler.settings.cpus.process);
         let enrolled = link.enroll(&state.crew);
         state.change_source(enrolled.is_ok().then_some(link), &self.scheduler);
         enrolled
@@ -63,7 +66,7 @@ impl Controller {
 
     pub(super) fn leave_arbiter(&self) {
         if let Some(mut state) = self.running() {
-            state.crew.unpin_all(&self.scheduler.tuning.cpus.process);
+            state.crew.unpin_all(&self.scheduler.settings.cpus.process);
             state.change_source(None, &self.scheduler);
         }
     }
@@ -87,9 +90,9 @@ impl Controller {
             member.utilization = load.utilization;
             match (member.core, member.post) {
                 (Some(core), _) => sample.cores.push((core, load)),
-                (None, Post::General) => sample.coreless = sample.coreless + load,
+                (None, WorkerKind::General) => sample.coreless = sample.coreless + load,
                 // A tenant's demand is counted by the head.
-                (None, Post::Dedicated(_)) => {}
+                (None, WorkerKind::Dedicated(_)) => {}
             }
         }
         state.backlog_refused = false;
@@ -117,12 +120,13 @@ impl Controller {
     }
 
     /// The refuge is stuck and no core can be had, so another spare worker takes its place.
-    pub(super) fn replace_refuge(&self, now: Nanos) {
+    pub(super) fn replace_fallback_worker(&self, now: Nanos) {
         let Some(mut state) = self.running() else { return };
-        let is_free =
-            |member: &Member| member.is_spare() && !member.worker().status.is_stuck(now, TIED_UP);
+        let is_free = |member: &WorkerEntry| {
+            member.is_spare() && !member.worker().status.is_stuck(now, TIED_UP)
+        };
         if let Some(free) = state.crew.members.iter().position(is_free) {
-            state.refuge = free;
+            state.fallback_worker = free;
             state.reconcile(&self.scheduler, None);
         }
     }
@@ -140,7 +144,7 @@ impl Controller {
 }
 
 impl CoreControl for Controller {
-    fn report_backlog(&self, reporter: Option<Home>) {
+    fn report_backlog(&self, reporter: Option<WorkerId>) {
         let Some(mut state) = self.running() else { return };
         if state.backlog_refused || !state.every_open_core_has_backlog() {
             return;
@@ -152,13 +156,13 @@ impl CoreControl for Controller {
         state.reconcile(&self.scheduler, reporter);
     }
 
-    fn admit_tenant(&self, class: Class) -> Result<(Tenant, Home), Error> {
+    fn admit_tenant(&self, class: Class) -> Result<(Tenant, WorkerId), Error> {
         let mut state = self.running().ok_or(Error::ShutDown)?;
         let plan = state.planner.plan();
         if plan.tenants().len() >= plan.max_cores() {
             return Err(Error::NoCoreAvailable(class));
         }
-        let vacant = Post::Dedicated(None);
+        let vacant = WorkerKind::Dedicated(None);
         let member = match state.crew.position(vacant) {
             Some(member) => member,
             None => {
@@ -171,7 +175,7 @@ impl CoreControl for Controller {
             return Err(Error::NoCoreAvailable(class));
         }
         let tenant = state.planner.tenant_arrived(class);
-        state.crew.members[member].post = Post::Dedicated(Some(tenant));
+        state.crew.members[member].post = WorkerKind::Dedicated(Some(tenant));
         state.reconcile(&self.scheduler, None);
         drop(state);
         self.await_arbiter();
@@ -180,7 +184,7 @@ impl CoreControl for Controller {
             state.evict(tenant, &self.scheduler);
             return Err(Error::NoCoreAvailable(class));
         }
-        Ok((tenant, state.crew.members[member].worker().home()))
+        Ok((tenant, state.crew.members[member].worker().worker_id()))
     }
 
     fn hear_arbiter(&self) {
@@ -193,7 +197,8 @@ impl CoreControl for Controller {
         let deadline = clock::now() + ARBITER_PATIENCE;
         while let Some(mut state) = self.running().filter(|state| state.link.is_some()) {
             state.reconcile(&self.scheduler, None);
-            if state.link.as_ref().is_none_or(Link::is_settled) || clock::now() >= deadline {
+            if state.link.as_ref().is_none_or(ArbiterCores::is_settled) || clock::now() >= deadline
+            {
                 return;
             }
             drop(state);

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use arachne_policy::{CoreId, CoreUse, Plan, Tenant};
 
-use crate::context::Home;
-use crate::sched::{Activity, Scheduler, Worker, WorkerThread, start_worker};
+use crate::context::WorkerId;
+use crate::sched::{Activity, Scheduler, WorkerShared, WorkerThread, start_worker};
 use crate::sys::affinity::{CpuMask, Tid};
 use crate::sys::clock::Nanos;
 
@@ -14,13 +14,13 @@ use crate::sys::clock::Nanos;
 const WORTH_A_SWAP: f64 = 0.25;
 
 #[derive(Default)]
-pub(super) struct Crew {
-    pub(super) members: Vec<Member>,
+pub(super) struct WorkerPool {
+    pub(super) members: Vec<WorkerEntry>,
 }
 
-pub(super) struct Member {
+pub(super) struct WorkerEntry {
     thread: WorkerThread,
-    pub(super) post: Post,
+    pub(super) post: WorkerKind,
     pub(super) core: Option<CoreId>,
     pinned_to: Option<usize>,
     /// Over the last interval.
@@ -30,20 +30,20 @@ pub(super) struct Member {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Post {
+pub(super) enum WorkerKind {
     /// Runs shared work. There are `max_cores` of these.
     General,
     /// Runs only tenants, one at a time, so that it is always empty for the next.
     Dedicated(Option<Tenant>),
 }
 
-impl Member {
-    pub(super) fn worker(&self) -> &Arc<Worker> {
+impl WorkerEntry {
+    pub(super) fn worker(&self) -> &Arc<WorkerShared> {
         &self.thread.worker
     }
 
     pub(super) fn is_spare(&self) -> bool {
-        self.post == Post::General && self.core.is_none()
+        self.post == WorkerKind::General && self.core.is_none()
     }
 
     pub(super) fn tid(&self) -> Tid {
@@ -51,9 +51,9 @@ impl Member {
     }
 
     /// How much it needs a core: by how busy it is, and among equals, by being the `volunteer`.
-    pub(super) fn claim(&self, volunteer: Option<Home>) -> f64 {
+    pub(super) fn claim(&self, volunteer: Option<WorkerId>) -> f64 {
         let is_running = self.worker().status.activity() == Activity::Busy;
-        let has_volunteered = Some(self.worker().home()) == volunteer;
+        let has_volunteered = Some(self.worker().worker_id()) == volunteer;
         self.utilization + f64::from(is_running) + 0.01 * f64::from(has_volunteered)
     }
 
@@ -68,10 +68,14 @@ impl Member {
     }
 }
 
-impl Crew {
-    pub(super) fn hire(&mut self, scheduler: &Arc<Scheduler>, post: Post) -> io::Result<usize> {
+impl WorkerPool {
+    pub(super) fn hire(
+        &mut self,
+        scheduler: &Arc<Scheduler>,
+        post: WorkerKind,
+    ) -> io::Result<usize> {
         let thread = start_worker(scheduler, self.members.len())?;
-        self.members.push(Member {
+        self.members.push(WorkerEntry {
             thread,
             post,
             core: None,
@@ -83,11 +87,11 @@ impl Crew {
         Ok(self.members.len() - 1)
     }
 
-    pub(super) fn holder_of(&self, core: CoreId) -> Option<&Member> {
+    pub(super) fn holder_of(&self, core: CoreId) -> Option<&WorkerEntry> {
         self.members.iter().find(|member| member.core == Some(core))
     }
 
-    pub(super) fn position(&self, post: Post) -> Option<usize> {
+    pub(super) fn position(&self, post: WorkerKind) -> Option<usize> {
         self.members.iter().position(|member| member.post == post)
     }
 
@@ -96,13 +100,13 @@ impl Crew {
     pub(super) fn assign(
         &mut self,
         plan: &Plan,
-        volunteer: Option<Home>,
+        volunteer: Option<WorkerId>,
         chosen: impl Fn(CoreId) -> Option<usize>,
         now: Nanos,
     ) {
         let post_on = |core| match plan.use_of(core)? {
-            CoreUse::Open | CoreUse::Closed => Some(Post::General),
-            CoreUse::Seated(tenant) => Some(Post::Dedicated(Some(tenant))),
+            CoreUse::Open | CoreUse::Closed => Some(WorkerKind::General),
+            CoreUse::Seated(tenant) => Some(WorkerKind::Dedicated(Some(tenant))),
             _ => None,
         };
         for member in &mut self.members {

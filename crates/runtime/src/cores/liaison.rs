@@ -9,19 +9,19 @@ use arachne_arbiter::{Options, Priority};
 use super::Controller;
 use crate::sys::affinity::SharedCpus;
 
-pub(crate) struct Liaison {
+pub(crate) struct Reconnector {
     rendezvous: Arc<Rendezvous>,
     thread: thread::JoinHandle<()>,
 }
 
-impl Liaison {
+impl Reconnector {
     pub(crate) fn start(
         controller: Arc<Controller>,
         mut session: Arc<Session>,
         options: Options,
         priority: Priority,
         cpus: &SharedCpus,
-    ) -> io::Result<Liaison> {
+    ) -> io::Result<Reconnector> {
         let rendezvous = Arc::new(Rendezvous::new()?);
         let waits = Arc::clone(&rendezvous);
         let main = move || {
@@ -38,7 +38,7 @@ impl Liaison {
             session.close();
         };
         let thread = cpus.spawn(thread::Builder::new().name("arachne-liaison".to_owned()), main)?;
-        Ok(Liaison { rendezvous, thread })
+        Ok(Reconnector { rendezvous, thread })
     }
 
     /// Disconnects. It does not wait, as the thread may be in a handshake with a stopped daemon.

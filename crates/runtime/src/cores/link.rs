@@ -10,12 +10,12 @@ use arachne_arbiter::internal::{Grant, Session, Slot, Watch};
 use arachne_arbiter::{Error, Priority};
 use arachne_policy::CoreId;
 
-use super::crew::{Crew, Member, Post};
+use super::crew::{WorkerEntry, WorkerKind, WorkerPool};
 
 /// A tenant without a core is first in line for the next.
 const TENANT_RANK: u32 = 1_000_000;
 
-pub(super) struct Link {
+pub(super) struct ArbiterCores {
     session: Arc<Session>,
     priority: Priority,
     /// For each member of the crew, in order.
@@ -25,9 +25,9 @@ pub(super) struct Link {
     surrendered: Vec<Grant>,
 }
 
-impl Link {
-    pub(super) fn new(session: Arc<Session>, priority: Priority) -> Link {
-        Link {
+impl ArbiterCores {
+    pub(super) fn new(session: Arc<Session>, priority: Priority) -> ArbiterCores {
+        ArbiterCores {
             session,
             priority,
             slots: Vec::new(),
@@ -37,7 +37,7 @@ impl Link {
     }
 
     /// Enrolls the members that are new.
-    pub(super) fn enroll(&mut self, crew: &Crew) -> Result<(), Error> {
+    pub(super) fn enroll(&mut self, crew: &WorkerPool) -> Result<(), Error> {
         for member in &crew.members[self.slots.len()..] {
             let (slot, wake_ups) = self.session.enroll(member.tid().number())?;
             self.slots.push(slot);
@@ -84,11 +84,16 @@ impl Link {
     }
 
     /// Tells the daemon what the runtime wants and has done, if any of that is news.
-    pub(super) fn report(&mut self, wanted: usize, crew: &Crew, claim: impl Fn(&Member) -> f64) {
+    pub(super) fn report(
+        &mut self,
+        wanted: usize,
+        crew: &WorkerPool,
+        claim: impl Fn(&WorkerEntry) -> f64,
+    ) {
         for (member, &slot) in crew.members.iter().zip(&self.slots) {
             let rank = match member.post {
-                Post::General => 1 + (claim(member) * 1000.0) as u32,
-                Post::Dedicated(tenant) => tenant.map_or(0, |_| TENANT_RANK),
+                WorkerKind::General => 1 + (claim(member) * 1000.0) as u32,
+                WorkerKind::Dedicated(tenant) => tenant.map_or(0, |_| TENANT_RANK),
             };
             self.session.set_rank(slot, rank);
         }

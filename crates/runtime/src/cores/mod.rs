@@ -13,5 +13,5 @@ mod state;
 
 pub(crate) use controller::Controller;
 pub(crate) use embedded::Embedded;
-pub(crate) use liaison::Liaison;
+pub(crate) use liaison::Reconnector;
 pub(crate) use monitor::Monitor;

@@ -13,7 +13,9 @@ use super::Controller;
 use super::sampler::Sampler;
 use crate::context::Runnable;
 use crate::inspect::{StallSettings, StallWatch};
-use crate::sched::{Activity, CoreControl, Layout, Phase, Role, Scheduler, Worker, steal, wake};
+use crate::sched::{
+    Activity, Assignment, CoreControl, Layout, Phase, Scheduler, WorkerShared, steal, wake,
+};
 use crate::sys::clock::{self, MICROSECOND, MILLISECOND, Nanos};
 
 /// The tick while a worker could get stuck with nobody else to notice. Each tick may take a busy
@@ -59,9 +61,11 @@ impl Monitor {
             idle_reported: false,
         };
         let builder = thread::Builder::new().name("arachne-monitor".to_owned());
-        let cpus = Arc::clone(&scheduler.tuning.cpus);
-        let handle =
-            scheduler.tuning.cpus.spawn(builder, move || cpus.serve_as_model(|| monitor.run()))?;
+        let cpus = Arc::clone(&scheduler.settings.cpus);
+        let handle = scheduler
+            .settings
+            .cpus
+            .spawn(builder, move || cpus.serve_as_model(|| monitor.run()))?;
         scheduler.monitor.get_or_init(|| handle.thread().clone());
         Ok(handle)
     }
@@ -78,8 +82,12 @@ impl Monitor {
             }
             let (layout, now) = (self.scheduler.layout(), clock::now());
             wake_sleepers_with_mail(&layout);
-            for role in layout.roles.iter().filter(|role| role.worker.status.is_stuck(now, STUCK)) {
-                self.rescue(role, now);
+            for assignment in layout
+                .assignments
+                .iter()
+                .filter(|assignment| assignment.worker.status.is_stuck(now, STUCK))
+            {
+                self.rescue(assignment, now);
             }
             self.stalls.check(&layout, now);
             if now >= next_sample {
@@ -94,7 +102,7 @@ impl Monitor {
 
     fn sample(&mut self, layout: &Layout, now: Nanos) {
         let elapsed = now - std::mem::replace(&mut self.sampled_at, now);
-        self.samplers.resize(layout.roles.len(), Sampler::default());
+        self.samplers.resize(layout.assignments.len(), Sampler::default());
         let samplers = self.samplers.iter_mut().zip(layout.workers());
         let loads: Vec<_> =
             samplers.map(|(sampler, worker)| sampler.take(worker, now, elapsed)).collect();
@@ -148,9 +156,9 @@ impl Monitor {
 
     /// Serves a stuck worker's timers and descriptors, and moves its movable work, to a new core if
     /// need be.
-    fn rescue(&self, stuck: &Role, now: Nanos) {
+    fn rescue(&self, stuck: &Assignment, now: Nanos) {
         let victim = &*stuck.worker;
-        victim.hurry_upkeep();
+        victim.request_upkeep();
         if stuck.watch.is_some() {
             self.controller.hear_arbiter();
         }
@@ -160,16 +168,18 @@ impl Monitor {
             return;
         }
         let has_helper = |layout: &Layout| {
-            layout.roles.iter().any(|role| {
-                let shares_work = role.serves.overlaps(stuck.serves)
-                    || (stuck.serves.is_empty() && role.serves.contains(Class::NORMAL));
-                shares_work && *role.worker != *victim && !role.worker.status.is_stuck(now, STUCK)
+            layout.assignments.iter().any(|assignment| {
+                let shares_work = assignment.serves.overlaps(stuck.serves)
+                    || (stuck.serves.is_empty() && assignment.serves.contains(Class::NORMAL));
+                shares_work
+                    && *assignment.worker != *victim
+                    && !assignment.worker.status.is_stuck(now, STUCK)
             })
         };
         if !has_helper(&self.scheduler.layout()) && victim.needs_help() {
             self.controller.report_backlog(None);
             if !self.scheduler.layout().has_open_core() {
-                self.controller.replace_refuge(now);
+                self.controller.replace_fallback_worker(now);
             }
         }
         let layout = self.scheduler.layout();
@@ -182,28 +192,30 @@ impl Monitor {
             steal::from_inbox(victim, &mut rescued);
         }
         for (turn, runnable) in rescued.into_iter().enumerate() {
-            let helper =
-                helper_for(&layout, runnable.traits().class(), now, turn).unwrap_or(victim);
+            let helper = helper_for(&layout, runnable.flags().class(), now, turn).unwrap_or(victim);
             wake::post(helper.mailbox, runnable);
         }
     }
 }
 
 /// A worker that runs `class` and is not stuck, starting the search at `turn`.
-fn helper_for(layout: &Layout, class: Class, now: Nanos, turn: usize) -> Option<&Worker> {
-    let homes = &layout.route_or_normal(class).workers;
-    let in_turn = homes.iter().cycle().skip(turn % homes.len()).take(homes.len());
-    let mut workers = in_turn.filter_map(|&home| Some(&*layout.role(home)?.worker));
+fn helper_for(layout: &Layout, class: Class, now: Nanos, turn: usize) -> Option<&WorkerShared> {
+    let worker_ids = &layout.route_or_normal(class).workers;
+    let in_turn = worker_ids.iter().cycle().skip(turn % worker_ids.len()).take(worker_ids.len());
+    let mut workers = in_turn.filter_map(|&worker_id| Some(&*layout.assignment(worker_id)?.worker));
     workers.find(|worker| !worker.status.is_stuck(now, STUCK))
 }
 
 fn tick_for(layout: &Layout) -> Nanos {
-    let is_resting =
-        |role: &Role| !role.serves.is_empty() && role.worker.mailbox.sleep.is_resting();
+    let is_parking_or_asleep = |assignment: &Assignment| {
+        !assignment.serves.is_empty() && assignment.worker.mailbox.sleep.is_parking_or_asleep()
+    };
     let is_busy = layout.workers().any(|worker| worker.status.activity() != Activity::Idle);
-    if is_busy && (layout.scout.is_some() || layout.roles.iter().any(is_resting)) {
+    if is_busy
+        && (layout.core_requester.is_some() || layout.assignments.iter().any(is_parking_or_asleep))
+    {
         WATCHFUL_TICK
-    } else if is_busy || layout.roles.len() > 1 || layout.has_arbiter {
+    } else if is_busy || layout.assignments.len() > 1 || layout.has_arbiter {
         SLOW_TICK
     } else {
         LONE_TICK

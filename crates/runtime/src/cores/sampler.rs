@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use arachne_policy::Load;
 
-use crate::sched::{Activity, Worker};
+use crate::sched::{Activity, WorkerShared};
 use crate::sys::clock::Nanos;
 
 /// The totals at the start of the interval.
@@ -20,7 +20,7 @@ pub(super) struct Sampler {
 
 impl Sampler {
     /// The load over the `elapsed` time up to `now`. The next interval starts there.
-    pub(super) fn take(&mut self, worker: &Worker, now: Nanos, elapsed: Nanos) -> Load {
+    pub(super) fn take(&mut self, worker: &WorkerShared, now: Nanos, elapsed: Nanos) -> Load {
         let counters = &worker.counters;
         // A worker in a long job records nothing until it ends, so its time so far is added here.
         // Read in this order, a period that ends meanwhile is missed for now, not counted twice.

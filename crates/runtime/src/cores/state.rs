@@ -5,11 +5,11 @@ use std::sync::Arc;
 use arachne_policy::{CoreId, CoreUse, Planner, Tenant};
 
 use super::Embedded;
-use super::crew::{Crew, Post};
-use super::link::Link;
+use super::crew::{WorkerKind, WorkerPool};
+use super::link::ArbiterCores;
 use super::publish::layout_of;
-use crate::context::Home;
-use crate::sched::{Activity, Scheduler, Worker};
+use crate::context::WorkerId;
+use crate::sched::{Activity, Scheduler, WorkerShared};
 use crate::sys::clock::{self, MICROSECOND, Nanos};
 
 /// For the fast trigger, a core that has been in one job this long is as good as backlogged.
@@ -19,10 +19,10 @@ pub(super) struct State {
     pub(super) planner: Planner,
     pub(super) source: Embedded,
     /// While there is one, it is the source instead.
-    pub(super) link: Option<Link>,
-    pub(super) crew: Crew,
+    pub(super) link: Option<ArbiterCores>,
+    pub(super) crew: WorkerPool,
     /// The member that takes work while no core is open, if it is spare.
-    pub(super) refuge: usize,
+    pub(super) fallback_worker: usize,
     /// A backlog won no core, so none is reported again before the next sample.
     pub(super) backlog_refused: bool,
     policy_failure_logged: bool,
@@ -37,8 +37,8 @@ impl State {
             planner,
             source,
             link: None,
-            crew: Crew::default(),
-            refuge: 0,
+            crew: WorkerPool::default(),
+            fallback_worker: 0,
             backlog_refused: false,
             policy_failure_logged: false,
             is_stopped: false,
@@ -48,7 +48,7 @@ impl State {
     }
 
     /// Gives up every core of the present source, and carries on with the other.
-    pub(super) fn change_source(&mut self, link: Option<Link>, scheduler: &Scheduler) {
+    pub(super) fn change_source(&mut self, link: Option<ArbiterCores>, scheduler: &Scheduler) {
         for core in self.planner.plan().cores().to_vec() {
             self.lose(core);
         }
@@ -78,8 +78,8 @@ impl State {
                 .filter(move |m| m.core.is_some_and(is_open))
                 .map(|m| m.worker())
         };
-        let has_queue = |worker: &Arc<Worker>| worker.waiting() > 0 || worker.has_mail();
-        let is_tied_up = |worker: &Arc<Worker>| {
+        let has_queue = |worker: &Arc<WorkerShared>| worker.waiting() > 0 || worker.has_mail();
+        let is_tied_up = |worker: &Arc<WorkerShared>| {
             worker.status.activity() == Activity::Busy && worker.status.is_stuck(now, TIED_UP)
         };
         open().next().is_none()
@@ -88,8 +88,8 @@ impl State {
     }
 
     pub(super) fn evict(&mut self, tenant: Tenant, scheduler: &Scheduler) {
-        if let Some(member) = self.crew.position(Post::Dedicated(Some(tenant))) {
-            self.crew.members[member].post = Post::Dedicated(None);
+        if let Some(member) = self.crew.position(WorkerKind::Dedicated(Some(tenant))) {
+            self.crew.members[member].post = WorkerKind::Dedicated(None);
         }
         self.planner.tenant_left(tenant);
         self.reconcile(scheduler, None);
@@ -97,15 +97,18 @@ impl State {
 
     /// The most cores that the program could hold now.
     fn ceiling(&self) -> usize {
-        let grantable =
-            self.link.as_ref().map_or(usize::MAX, Link::capacity).min(self.source.capacity());
+        let grantable = self
+            .link
+            .as_ref()
+            .map_or(usize::MAX, ArbiterCores::capacity)
+            .min(self.source.capacity());
         if self.is_stopped { 0 } else { self.planner.plan().max_cores().min(grantable) }
     }
 
     /// Takes and returns cores until the request is met. The policy may change its request as it
     /// hears of each, so the steps are bounded.
     pub(super) fn trade_cores(&mut self) {
-        if let Some((lost, granted)) = self.link.as_mut().map(Link::read_orders) {
+        if let Some((lost, granted)) = self.link.as_mut().map(ArbiterCores::read_orders) {
             lost.into_iter().for_each(|core| self.lose(core));
             granted.into_iter().for_each(|core| self.gain(core));
         }
@@ -123,7 +126,7 @@ impl State {
         }
     }
 
-    pub(super) fn reconcile(&mut self, scheduler: &Scheduler, volunteer: Option<Home>) {
+    pub(super) fn reconcile(&mut self, scheduler: &Scheduler, volunteer: Option<WorkerId>) {
         self.trade_cores();
         if self.planner.has_failed() && !std::mem::replace(&mut self.policy_failure_logged, true) {
             tracing::error!("the core policy panicked, and the default policy has replaced it");
@@ -137,7 +140,7 @@ impl State {
         );
         let wanted = plan.requested().min(self.ceiling());
         if self.link.is_none() {
-            self.crew.pin(|core| self.source.pin_for(core), &scheduler.tuning.cpus.process);
+            self.crew.pin(|core| self.source.pin_for(core), &scheduler.settings.cpus.process);
         }
         self.publish(scheduler);
         if let Some(link) = &mut self.link {
@@ -149,20 +152,21 @@ impl State {
         let plan = self.planner.plan();
         // If every general worker has a core but none is open, a closed core is the last resort.
         let members = &self.crew.members;
-        if !members[self.refuge].is_spare() {
-            self.refuge = members.iter().position(|member| member.is_spare()).unwrap_or(0);
+        if !members[self.fallback_worker].is_spare() {
+            self.fallback_worker = members.iter().position(|member| member.is_spare()).unwrap_or(0);
         }
         let room = self.ceiling().saturating_sub(plan.cores().len());
-        let mut layout = layout_of(plan, &self.crew, members[self.refuge].worker().home(), room);
+        let mut layout =
+            layout_of(plan, &self.crew, members[self.fallback_worker].worker().worker_id(), room);
         if let Some(link) = &self.link {
             layout.has_arbiter = true;
             layout
-                .roles
+                .assignments
                 .iter_mut()
                 .enumerate()
-                .for_each(|(member, role)| role.watch = link.watch(member));
+                .for_each(|(member, assignment)| assignment.watch = link.watch(member));
         }
-        layout.scout.take_if(|_| self.backlog_refused);
+        layout.core_requester.take_if(|_| self.backlog_refused);
         (layout.cores_gained, layout.cores_released) = (self.cores_gained, self.cores_released);
 
         let previous = scheduler.layout();
@@ -171,7 +175,9 @@ impl State {
         }
         scheduler.publish(layout);
         // A sleeper learns of a loss when it next wakes. One that gains may have work to steal.
-        let had_core = |at: usize| previous.roles.get(at).is_some_and(|role| role.core.is_some());
+        let had_core = |at: usize| {
+            previous.assignments.get(at).is_some_and(|assignment| assignment.core.is_some())
+        };
         for (_, member) in
             members.iter().enumerate().filter(|(at, m)| m.core.is_some() && !had_core(*at))
         {

@@ -6,14 +6,14 @@ use loom::thread;
 
 use super::request::{self, Request};
 use crate::context::models::{as_kernel_thread, bounded};
-use crate::sched::wait::Blocker;
+use crate::sched::wait::BlockingScope;
 
 /// The wake-up that one call asked for may come only during the next.
 #[test]
 fn each_call_gets_its_own_reply_whether_or_not_it_spins() {
     for spins in [[false, false], [false, true], [true, false], [true, true]] {
         bounded(3, move || {
-            let caller = as_kernel_thread(|| Blocker::enter("call", ""));
+            let caller = as_kernel_thread(|| BlockingScope::enter("call", ""));
             let (requests, arrivals) = mpsc::channel::<Option<Request<u32>>>();
             let server = thread::spawn(move || {
                 let mut calls = 0;

@@ -16,8 +16,8 @@ use crate::context::Awaited;
 use crate::primitives::atomic::AtomicBool;
 use crate::primitives::atomic::Ordering::{Acquire, Release};
 use crate::primitives::{MODELLED, UnsafeCell};
-use crate::sched::wait::Blocker;
-use crate::sched::waker::Sleeper;
+use crate::sched::wait::BlockingScope;
+use crate::sched::waker::ThreadWaker;
 
 /// A few microseconds. A server that takes longer was asleep, or is behind other work.
 const POLLS_BEFORE_BLOCKING: usize = if MODELLED { 1 } else { 4096 };
@@ -27,7 +27,7 @@ type Room = [MaybeUninit<usize>; 6];
 /// With its stamp, it fills a line. It has no destructor: one that is not run is leaked.
 pub(super) struct Request<T> {
     /// Returns the caller, if that is to be woken.
-    run: unsafe fn(&Room, &mut T) -> Option<Sleeper>,
+    run: unsafe fn(&Room, &mut T) -> Option<ThreadWaker>,
     closure: Room,
 }
 
@@ -47,11 +47,11 @@ impl<T> Request<T> {
     /// # Safety
     /// D2, and the closure may be sent to another thread.
     #[inline(always)]
-    unsafe fn borrowing<F: FnOnce(&mut T) -> Option<Sleeper>>(closure: F) -> Request<T> {
-        unsafe fn run<T, F: FnOnce(&mut T) -> Option<Sleeper>>(
+    unsafe fn borrowing<F: FnOnce(&mut T) -> Option<ThreadWaker>>(closure: F) -> Request<T> {
+        unsafe fn run<T, F: FnOnce(&mut T) -> Option<ThreadWaker>>(
             room: &Room,
             value: &mut T,
-        ) -> Option<Sleeper> {
+        ) -> Option<ThreadWaker> {
             // SAFETY: D1.
             unsafe { room.as_ptr().cast::<F>().read()(value) }
         }
@@ -70,7 +70,7 @@ impl<T> Request<T> {
     }
 
     #[inline(always)]
-    pub(super) fn run(self, value: &mut T) -> Option<Sleeper> {
+    pub(super) fn run(self, value: &mut T) -> Option<ThreadWaker> {
         // SAFETY: D1.
         unsafe { (self.run)(&self.closure, value) }
     }
@@ -97,12 +97,12 @@ impl Drop for AbortOnUnwind {
 /// first.
 #[inline(always)]
 pub(super) fn call<T, R: Send>(
-    blocker: Blocker,
-    may_spin: impl FnOnce(Blocker) -> bool,
+    blocking: BlockingScope,
+    may_spin: impl FnOnce(BlockingScope) -> bool,
     f: impl FnOnce(&mut T) -> R + Send,
     submit: impl Fn(Request<T>),
 ) -> R {
-    let (caller, spins) = (blocker.sleeper(), may_spin(blocker));
+    let (caller, spins) = (blocking.thread_waker(), may_spin(blocking));
     let reply =
         Reply { is_done: AtomicBool::new(false), result: UnsafeCell::new(MaybeUninit::uninit()) };
     // The closure is kept as plain bytes, because its borrows may end before the frames that pass
@@ -125,7 +125,7 @@ pub(super) fn call<T, R: Send>(
             submit(unsafe { Request::borrowing(move |_| Some(caller)) });
         }
         Awaited::Delegate.note(place.addr());
-        blocker.wait_until_ready(
+        blocking.wait_until_ready(
             #[inline(always)]
             |_| if is_done() { Poll::Ready(()) } else { Awaited::Delegate.pending(place) },
         );

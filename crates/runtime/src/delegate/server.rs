@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 use super::governor::Governor;
 use super::shard::{Shard, serve_batch};
 use crate::context::Origin;
-use crate::sched::spawn::{self, FailOn, Lease, Refusal, Wish};
+use crate::sched::spawn::{self, FailOn, Lease, Refusal, SpawnOptions};
 use crate::sched::{ambient, wait, wake};
 use crate::{Class, Error};
 
@@ -58,11 +58,10 @@ impl<T: Send + 'static> Server<T> {
 
     #[allow(clippy::result_large_err)]
     fn spawn(self, class: Class, core: Option<usize>) -> Result<(), (Refusal, Server<T>)> {
-        let wish = Wish { class, core, fail_on: FailOn::Trouble };
-        let spawned = spawn::spawn(None, wish, Origin::caller(), self, |mut server, berth| {
-            (server.lease, server.is_pinned, server.is_known) =
-                (berth.lease, core.is_some(), false);
-            berth.vacant.task(berth.traits, Task(Some(server)))
+        let options = SpawnOptions { class, core, fail_on: FailOn::Unavailable };
+        let spawned = spawn::spawn(None, options, Origin::caller(), self, |mut server, slot| {
+            (server.lease, server.is_pinned, server.is_known) = (slot.lease, core.is_some(), false);
+            slot.vacant.task(slot.flags, Task(Some(server)))
         });
         spawned.map(wake::detach)
     }

@@ -9,9 +9,9 @@ use std::task::Waker;
 
 use super::request::{self, Request};
 use crate::context::current;
-use crate::handoff::{Claim, Duty, Ring};
+use crate::handoff::{AfterPush, Claim, Ring};
 use crate::primitives::lock;
-use crate::sched::wait::Blocker;
+use crate::sched::wait::BlockingScope;
 use crate::sync::channel;
 use crate::sys::thread_word::kernel_thread_key;
 use crate::unwind::contain;
@@ -43,13 +43,13 @@ impl<T> Shard<T> {
     #[inline(always)]
     #[track_caller]
     pub fn call<R: Send>(&self, f: impl FnOnce(&mut T) -> R + Send) -> R {
-        let blocker = Blocker::enter_and_pay("call", "`call_async(..).await` or `send`");
+        let blocking = BlockingScope::enter_budgeted("call", "`call_async(..).await` or `send`");
         match self.short_cut() {
             Some(short_cut) => short_cut.run(f),
             None => request::call(
-                blocker,
+                blocking,
                 #[inline(always)]
-                |blocker| blocker.may_spin_for_reply(),
+                |blocking| blocking.may_spin_for_reply(),
                 f,
                 #[inline(always)]
                 |request| self.submit(request),
@@ -101,9 +101,9 @@ impl<T> Shard<T> {
     #[inline(always)]
     fn submit(&self, request: Request<T>) {
         match self.ring.push(request) {
-            Duty::Nothing => {}
-            Duty::WakeServer => self.wake_server(),
-            Duty::Serve => self.ring.serve_orphaned(|claim| _ = serve_batch(claim)),
+            AfterPush::Nothing => {}
+            AfterPush::WakeServer => self.wake_server(),
+            AfterPush::Serve => self.ring.serve_orphaned(|claim| _ = serve_batch(claim)),
         }
     }
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use std::task::Waker;
 use std::thread::{self, Thread};
 
-use super::{Harvest, Reactor, Timer, Timers};
+use super::{EventBuffers, Reactor, Timer, Timers};
 use crate::primitives::lock;
 use crate::sys::clock::{self, Nanos};
 use crate::sys::poller::{self, Poller};
@@ -49,10 +49,10 @@ pub(crate) fn reactor() -> io::Result<Arc<Reactor>> {
     let reactor = Reactor::new(Arc::clone(&poller));
     let driven = Arc::clone(&reactor);
     thread::Builder::new().name("arachne-sockets".to_owned()).spawn(move || {
-        let mut harvest = Harvest::default();
+        let mut buffers = EventBuffers::default();
         loop {
-            poller.wait(None, &mut harvest.events);
-            driven.dispatch(&mut harvest);
+            poller.wait(None, &mut buffers.events);
+            driven.dispatch(&mut buffers);
         }
     })?;
     Ok(Arc::clone(shared.insert(reactor)))

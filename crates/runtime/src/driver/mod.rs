@@ -6,6 +6,6 @@ mod source;
 mod timers;
 mod wheel;
 
-pub(crate) use reactor::{Harvest, Reactor};
-pub(crate) use source::{Direction, Place, Source};
+pub(crate) use reactor::{EventBuffers, Reactor};
+pub(crate) use source::{Direction, Source, WaiterKey};
 pub(crate) use timers::{Timer, Timers};

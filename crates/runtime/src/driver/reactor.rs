@@ -34,7 +34,7 @@ pub(super) enum Refusal {
 
 /// The events of one poll, and buffers that are kept to save allocations.
 #[derive(Default)]
-pub(crate) struct Harvest {
+pub(crate) struct EventBuffers {
     pub(crate) events: Events,
     sources: Vec<(Arc<Source>, Readiness)>,
     pub(crate) wakers: Vec<Waker>,
@@ -52,7 +52,10 @@ impl Reactor {
     }
 
     /// Wakes those who wait for the harvest's events. Returns whether there were any.
-    pub(crate) fn dispatch(&self, Harvest { events, sources, wakers }: &mut Harvest) -> bool {
+    pub(crate) fn dispatch(
+        &self,
+        EventBuffers { events, sources, wakers }: &mut EventBuffers,
+    ) -> bool {
         if events.is_empty() {
             return false;
         }
@@ -65,11 +68,11 @@ impl Reactor {
     }
 
     /// Polls and dispatches on behalf of the owner.
-    pub(crate) fn poll_for_owner(&self, harvest: &mut Harvest) {
+    pub(crate) fn poll_for_owner(&self, buffers: &mut EventBuffers) {
         let poller = self.is_awaited().then(|| self.with(|open| Ok(Arc::clone(&open.poller))));
         if let Some(Ok(poller)) = poller {
-            poller.poll_for_owner(&mut harvest.events);
-            self.dispatch(harvest);
+            poller.poll_for_owner(&mut buffers.events);
+            self.dispatch(buffers);
         }
     }
 

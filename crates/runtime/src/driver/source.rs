@@ -39,7 +39,7 @@ pub(crate) struct Edge(u32);
 
 /// Tells one waiter from the others on its side.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Place {
+pub(crate) enum WaiterKey {
     /// The one that the `poll_` methods of a side share.
     Shared,
     /// Its own, which it has yet to take.
@@ -57,7 +57,7 @@ struct Side {
     /// A hang-up, an error or urgent data can cut a read short with more to come and no edge.
     has_had_exception: bool,
     watcher: Option<Watcher>,
-    waiters: Vec<(Place, Waker)>,
+    waiters: Vec<(WaiterKey, Waker)>,
     places: u64,
 }
 
@@ -74,7 +74,7 @@ impl Source {
         self: &Arc<Self>,
         fd: BorrowedFd<'_>,
         direction: Direction,
-        place: &mut Place,
+        place: &mut WaiterKey,
         waker: &Waker,
         nearest: impl FnOnce(Option<&Arc<Reactor>>) -> io::Result<Option<Arc<Reactor>>>,
     ) -> Poll<io::Result<Edge>> {
@@ -84,8 +84,8 @@ impl Source {
         let side = &sides[direction as usize];
         if !side.is_blocked {
             // The edge took every waiter out.
-            if let Place::Taken(_) = place {
-                *place = Place::Wanted;
+            if let WaiterKey::Taken(_) = place {
+                *place = WaiterKey::Wanted;
             }
             return Poll::Ready(Ok(Edge(side.edges)));
         }
@@ -109,7 +109,7 @@ impl Source {
     }
 
     /// Gives up a wait.
-    pub(crate) fn leave(&self, direction: Direction, place: Place) {
+    pub(crate) fn leave(&self, direction: Direction, place: WaiterKey) {
         let mut sides = lock(&self.0);
         let side = &mut sides[direction as usize];
         let found = side.waiters.iter().position(|&(taken, _)| taken == place);
@@ -202,10 +202,10 @@ impl Source {
 
 impl Side {
     /// Returns the waker that had the place before.
-    fn enlist(&mut self, place: &mut Place, waker: &Waker) -> Option<Waker> {
-        if *place == Place::Wanted {
+    fn enlist(&mut self, place: &mut WaiterKey, waker: &Waker) -> Option<Waker> {
+        if *place == WaiterKey::Wanted {
             self.places += 1;
-            *place = Place::Taken(self.places);
+            *place = WaiterKey::Taken(self.places);
         }
         let replaced = match self.waiters.iter_mut().find(|(taken, _)| taken == place) {
             Some((_, old)) => (!old.will_wake(waker)).then(|| mem::replace(old, waker.clone())),

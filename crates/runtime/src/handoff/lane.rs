@@ -20,7 +20,7 @@ use std::{array, ptr};
 
 use crossbeam_utils::CachePadded;
 
-use crate::context::{Context, ContextId, Job, Runnable, Tokens, Unstarted};
+use crate::context::{Context, ContextId, Job, Runnable, Unstarted, WakeReasons};
 use crate::primitives::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::primitives::atomic::{AtomicPtr, AtomicU64};
 use crate::primitives::{MODELLED, UnsafeCell};
@@ -42,7 +42,7 @@ const CLAIMED_AHEAD: u64 = 1 << 63;
 pub(crate) enum Message {
     Ready(Runnable),
     /// Asks the receiver to deliver a token, since it has the context's line and the sender has not.
-    Signal(ContextId, Tokens),
+    Signal(ContextId, WakeReasons),
 }
 
 pub(crate) enum Arrival<'lane> {
@@ -116,8 +116,8 @@ impl Lane {
         }
         // SAFETY: C1; even a torn read yields some context's word.
         let context = unsafe { Runnable::context_of(word) };
-        let id = ContextId { context, generation: stamp as u32 >> (KIND_BITS + Tokens::BITS) };
-        Message::Signal(id, Tokens::from_low_bits(stamp >> KIND_BITS))
+        let id = ContextId { context, generation: stamp as u32 >> (KIND_BITS + WakeReasons::BITS) };
+        Message::Signal(id, WakeReasons::from_low_bits(stamp >> KIND_BITS))
     }
 
     #[inline(always)]
@@ -168,9 +168,10 @@ impl LaneSender {
         }
         let slot = self.lane.slot(self.tail);
         let (word, kind) = match message {
-            Message::Signal(id, token) => (
+            Message::Signal(id, reason) => (
                 ptr::from_ref(id.context).cast_mut(),
-                (u64::from(id.generation) << Tokens::BITS | token.to_bits()) << KIND_BITS | SIGNAL,
+                (u64::from(id.generation) << WakeReasons::BITS | reason.to_bits()) << KIND_BITS
+                    | SIGNAL,
             ),
             Message::Ready(runnable) if runnable.is_unstarted_thread() => {
                 // SAFETY: H2; the slot is before `limit`.

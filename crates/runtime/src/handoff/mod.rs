@@ -20,6 +20,6 @@ mod steal_queue;
 
 pub(crate) use inbox::Inbox;
 pub(crate) use lane::{AdvanceClaim, Arrival, Lane, LaneReader, LaneSender, Message};
-pub(crate) use ring::{Claim, Duty, Ring};
-pub(crate) use sleep::{Nudge, SleepState};
+pub(crate) use ring::{AfterPush, Claim, Ring};
+pub(crate) use sleep::{AfterNotify, SleepState};
 pub(crate) use steal_queue::{QueueOwner, StealQueue};

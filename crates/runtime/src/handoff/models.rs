@@ -6,7 +6,7 @@ use loom::thread;
 
 use super::*;
 use crate::context::models::{bounded, new_thread, run};
-use crate::context::{Joiner, Runnable, Tokens};
+use crate::context::{Joiner, Runnable, WakeReasons};
 
 /// Threads that return their own numbers.
 fn numbered(count: usize) -> (Vec<Runnable>, Vec<Joiner<usize>>) {
@@ -107,13 +107,13 @@ fn a_signal_in_a_lane_keeps_its_generation() {
         let mut id = new_thread(()).0.id();
         id.generation = (1 << 26) - 1;
         let sending = thread::spawn(move || {
-            assert!(sender.send(Message::Signal(id, Tokens::NOTIFY)).is_ok())
+            assert!(sender.send(Message::Signal(id, WakeReasons::NOTIFY)).is_ok())
         });
         let early = reader.take_one();
         sending.join().unwrap();
         let arrival = early.or_else(|| reader.take_one());
         assert!(
-            matches!(arrival, Some(Arrival::Other(Message::Signal(sent, Tokens::NOTIFY))) if sent == id)
+            matches!(arrival, Some(Arrival::Other(Message::Signal(sent, WakeReasons::NOTIFY))) if sent == id)
         );
     });
 }
@@ -165,12 +165,13 @@ fn a_worker_that_sleeps_with_mail_on_its_way_is_rung_once() {
                 (Arc::clone(&state), Arc::clone(&inbox), new_thread(()));
             thread::spawn(move || {
                 assert!(inbox.push(runnable).is_ok());
-                state.nudge()
+                state.notify()
             })
         });
         state.announce();
         let sleeps = inbox.is_empty() && state.commit();
-        let rings = senders.into_iter().map(|s| s.join().unwrap()).filter(|&n| n == Nudge::Ring);
+        let rings =
+            senders.into_iter().map(|s| s.join().unwrap()).filter(|&n| n == AfterNotify::Unpark);
         assert_eq!(rings.count(), usize::from(sleeps));
     });
 }
@@ -184,7 +185,7 @@ fn the_monitors_last_look_covers_an_unfenced_hand_off() {
         let (for_sender, for_receiver) = (Arc::clone(&states), Arc::clone(&states));
         let sending = thread::spawn(move || {
             assert!(sender.send(Message::Ready(new_thread(()).0)).is_ok());
-            let _ = for_sender[1].nudge_unfenced();
+            let _ = for_sender[1].notify_unfenced();
             for_sender[0].announce();
             assert!(for_sender[0].commit());
         });
@@ -211,11 +212,11 @@ fn the_monitor_does_not_sleep_while_a_worker_is_awake() {
         let (its_monitor, itself) = (Arc::clone(&monitor), Arc::clone(&worker));
         let waking = thread::spawn(move || {
             itself.wake_up();
-            its_monitor.nudge()
+            its_monitor.notify()
         });
         monitor.announce();
         let sleeps = worker.is_asleep() && monitor.commit();
-        assert_eq!(sleeps, waking.join().unwrap() == Nudge::Ring);
+        assert_eq!(sleeps, waking.join().unwrap() == AfterNotify::Unpark);
     });
 }
 
@@ -234,11 +235,11 @@ fn client(ring: &Arc<Log>, requests: &'static [u8]) -> thread::JoinHandle<usize>
     thread::spawn(move || {
         let duties = requests.iter().map(|&request| ring.push(request));
         let duties = duties.inspect(|&duty| {
-            if duty == Duty::Serve {
+            if duty == AfterPush::Serve {
                 ring.serve_orphaned(serve)
             }
         });
-        duties.filter(|&duty| duty == Duty::WakeServer).count()
+        duties.filter(|&duty| duty == AfterPush::WakeServer).count()
     })
 }
 

@@ -37,7 +37,7 @@ const FLAG_BITS: u32 = 3;
 /// What a client must do after its push.
 #[must_use]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Duty {
+pub(crate) enum AfterPush {
     Nothing,
     WakeServer,
     /// There is no server, so call [`Ring::serve_orphaned`].
@@ -113,7 +113,7 @@ impl<R, V> Ring<R, V> {
     }
 
     #[inline(always)]
-    pub(crate) fn push(&self, request: R) -> Duty {
+    pub(crate) fn push(&self, request: R) -> AfterPush {
         let Clients { tail, limit } = &*self.clients;
         let mut seen = tail.load(Relaxed);
         let position = loop {
@@ -149,7 +149,7 @@ impl<R, V> Ring<R, V> {
     }
 
     #[cold]
-    fn overflow(&self, request: R) -> Duty {
+    fn overflow(&self, request: R) -> AfterPush {
         let mut list = self.list();
         list.push_back(request);
         self.holder.has_overflowed.store(true, Relaxed);
@@ -214,11 +214,11 @@ impl<R, V> Ring<R, V> {
 }
 
 #[inline(always)]
-fn duty_after(tail: u64) -> Duty {
+fn duty_after(tail: u64) -> AfterPush {
     match tail & (ASLEEP | ORPHANED) {
-        0 => Duty::Nothing,
-        ASLEEP => Duty::WakeServer,
-        _ => Duty::Serve,
+        0 => AfterPush::Nothing,
+        ASLEEP => AfterPush::WakeServer,
+        _ => AfterPush::Serve,
     }
 }
 

@@ -9,10 +9,10 @@
 //! **The race.** The sleeper looks for work and finds none; a sender adds some and sees the
 //! sleeper awake; the sleeper sleeps. To exclude it, each side writes, fences, and then reads what
 //! the other writes: the sleeper in [`announce`](SleepState::announce), before its last look, and
-//! the sender in [`nudge`](SleepState::nudge). One of them must see the other's write.
+//! the sender in [`notify`](SleepState::notify). One of them must see the other's write.
 //!
 //! **Lanes skip the sender's fence**, which would stall it for a cache miss on every hand-off. They
-//! use [`nudge_unfenced`](SleepState::nudge_unfenced), so the race is possible while the message
+//! use [`notify_unfenced`](SleepState::notify_unfenced), so the race is possible while the message
 //! sits in the sender's store buffer. Two things cover it. The sleeper stays drowsy, and looking,
 //! for far longer than a store buffer takes to drain. And since no manual promises that, the
 //! monitor wakes any sleeper that has mail: on each tick, and last of all after it has seen every
@@ -30,12 +30,12 @@ const GONE: u8 = 3;
 /// What a sender must do next.
 #[must_use]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Nudge {
+pub(crate) enum AfterNotify {
     Nothing,
     /// End the sleeper's system call. Only one sender is told this for each sleep.
-    Ring,
+    Unpark,
     /// The thread has stopped for good, and will not collect its mail.
-    Gone,
+    Stopped,
 }
 
 pub(crate) struct SleepState(AtomicU8);
@@ -69,29 +69,29 @@ impl SleepState {
     }
 
     /// The sender's step, after it has left work where the sleeper looks.
-    pub(crate) fn nudge(&self) -> Nudge {
+    pub(crate) fn notify(&self) -> AfterNotify {
         fence(SeqCst);
-        self.nudge_unfenced()
+        self.notify_unfenced()
     }
 
     #[inline(always)]
-    pub(crate) fn nudge_unfenced(&self) -> Nudge {
+    pub(crate) fn notify_unfenced(&self) -> AfterNotify {
         if self.0.load(Relaxed) == AWAKE {
-            return Nudge::Nothing;
+            return AfterNotify::Nothing;
         }
         match self.0.fetch_update(AcqRel, Acquire, |state| (state != GONE).then_some(AWAKE)) {
-            Ok(ASLEEP) => Nudge::Ring,
-            Ok(_) => Nudge::Nothing,
-            Err(_) => Nudge::Gone,
+            Ok(ASLEEP) => AfterNotify::Unpark,
+            Ok(_) => AfterNotify::Nothing,
+            Err(_) => AfterNotify::Stopped,
         }
     }
 
     /// Whether it is asleep or about to be. Only a hint.
-    pub(crate) fn is_resting(&self) -> bool {
+    pub(crate) fn is_parking_or_asleep(&self) -> bool {
         matches!(self.0.load(Relaxed), DROWSY | ASLEEP)
     }
 
-    pub(crate) fn is_gone(&self) -> bool {
+    pub(crate) fn has_stopped(&self) -> bool {
         self.0.load(Acquire) == GONE
     }
 

@@ -6,7 +6,7 @@ use std::panic::Location;
 use arachne_policy::CoreId;
 
 use crate::ThreadId;
-use crate::context::{self, Kind, Sighting, Site, State};
+use crate::context::{self, ContextSnapshot, Kind, Site, State};
 
 /// Lists the threads, tasks and blocking jobs of every runtime in the process.
 ///
@@ -19,7 +19,7 @@ use crate::context::{self, Kind, Sighting, Site, State};
 /// assert!(dump.to_string().contains("running on worker"));
 /// ```
 pub fn dump() -> Dump {
-    let mut all = context::census();
+    let mut all = context::snapshot_all();
     all.sort_by_key(|seen| {
         (seen.state != State::Running, seen.state != State::Runnable, seen.site.order())
     });
@@ -47,7 +47,7 @@ impl fmt::Display for Dump {
 
 /// One thread, task or blocking job.
 #[derive(Clone, Debug)]
-pub struct Entry(pub(super) Sighting);
+pub struct Entry(pub(super) ContextSnapshot);
 
 impl Entry {
     /// Its identity, as [`Thread::id`](crate::Thread::id) gives it.

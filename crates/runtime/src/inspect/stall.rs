@@ -6,8 +6,8 @@ use std::time::Duration;
 use std::{fmt, thread};
 
 use super::Entry;
-use crate::context::Desk;
-use crate::sched::{Layout, Scheduler, Worker};
+use crate::context::WorkerDebugInfo;
+use crate::sched::{Layout, Scheduler, WorkerShared};
 use crate::sys::clock::{self, Nanos};
 
 /// A thread or task that has kept its worker for longer than
@@ -90,11 +90,12 @@ impl StallWatch {
     }
 
     pub(crate) fn check(&mut self, layout: &Layout, now: Nanos) {
-        self.suspicions.resize_with(layout.roles.len(), Suspicion::default);
+        self.suspicions.resize_with(layout.assignments.len(), Suspicion::default);
         for (worker, suspicion) in layout.workers().zip(&mut self.suspicions) {
-            let (since, desk) = (worker.status.since(), Desk::at(worker.home()));
+            let (since, debug_info) =
+                (worker.status.since(), WorkerDebugInfo::at(worker.worker_id()));
             if !worker.status.is_stuck(now, clock::span(self.settings.after))
-                || layout.dedicated.contains(desk.class())
+                || layout.dedicated.contains(debug_info.class())
             {
                 continue;
             }
@@ -102,10 +103,11 @@ impl StallWatch {
             // of the present turn shows.
             if since != suspicion.since {
                 (suspicion.since, suspicion.is_reported) = (since, false);
-                worker.hurry_upkeep();
+                worker.request_upkeep();
             } else if !suspicion.is_reported
                 && suspicion.reporter.as_ref().is_none_or(thread::JoinHandle::is_finished)
-                && let Some(culprit) = desk.sight().filter(|_| worker.status.since() == since)
+                && let Some(culprit) =
+                    debug_info.snapshot().filter(|_| worker.status.since() == since)
             {
                 let duration = Duration::from_nanos(now.saturating_sub(since));
                 let stall = Stall { culprit: Entry(culprit), duration, backtrace: None };
@@ -114,7 +116,7 @@ impl StallWatch {
                 let main = move || settings.deliver(stall, &worker, since);
                 self.scheduler.stalls.fetch_add(1, Relaxed);
                 suspicion.is_reported = true;
-                suspicion.reporter = self.scheduler.tuning.cpus.spawn(builder, main).ok();
+                suspicion.reporter = self.scheduler.settings.cpus.spawn(builder, main).ok();
             }
         }
     }
@@ -122,11 +124,11 @@ impl StallWatch {
 
 impl StallSettings {
     #[cfg(feature = "backtrace")]
-    fn deliver(self, stall: Stall, worker: &Worker, since: Nanos) {
+    fn deliver(self, stall: Stall, worker: &WorkerShared, since: Nanos) {
         use super::backtrace::{describe_stack, of_kernel_thread};
         let is_unchanged = || worker.status.since() == since;
         let backtrace = (self.takes_backtraces && is_unchanged())
-            .then(|| of_kernel_thread(Desk::at(worker.home()).tid()))
+            .then(|| of_kernel_thread(WorkerDebugInfo::at(worker.worker_id()).tid()))
             .flatten()
             .filter(|_| is_unchanged())
             .map(|addresses| describe_stack(&addresses));
@@ -134,7 +136,7 @@ impl StallSettings {
     }
 
     #[cfg(not(feature = "backtrace"))]
-    fn deliver(self, stall: Stall, _: &Worker, _: Nanos) {
+    fn deliver(self, stall: Stall, _: &WorkerShared, _: Nanos) {
         (self.report)(&stall);
     }
 }

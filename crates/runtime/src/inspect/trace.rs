@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use arachne_policy::CoreId;
 
-use crate::context::Sighting;
+use crate::context::ContextSnapshot;
 use crate::primitives::lock;
 use crate::sched::{Events, Recorder, Scheduler};
 use crate::sys::clock::{self, Nanos};
@@ -87,11 +87,11 @@ enum Row {
 }
 
 impl<W: Write> Timeline<W> {
-    fn turns(&mut self, worker: usize, turns: &Events<Option<Sighting>>) -> io::Result<()> {
+    fn turns(&mut self, worker: usize, turns: &Events<Option<ContextSnapshot>>) -> io::Result<()> {
         let mut sites = HashMap::new();
         let ends = turns.iter().skip(1).map(|&(time, _)| time).chain([self.end]);
         for ((start, turn), end) in turns.iter().zip(ends) {
-            let Some(Sighting { id, kind, site, name, .. }) = turn else { continue };
+            let Some(ContextSnapshot { id, kind, site, name, .. }) = turn else { continue };
             let site = sites.entry(*site).or_insert_with(|| site.to_string());
             let (name, site) = (Quoted(name.as_deref().unwrap_or(site)), Quoted(site));
             let (kind, span) = (kind.word(), Span(*start, end));

@@ -3,7 +3,10 @@
 /// Begins the blocking call `$call`, whose future is `$future`.
 macro_rules! enter {
     ($call:ident, $future:ident) => {
-        Blocker::enter_and_pay(stringify!($call), concat!("`", stringify!($future), "(..).await`"))
+        BlockingScope::enter_budgeted(
+            stringify!($call),
+            concat!("`", stringify!($future), "(..).await`"),
+        )
     };
 }
 

@@ -11,7 +11,7 @@ use nix::sys::uio::{readv, writev};
 use super::watched::Call;
 use super::{Progress, Watched};
 use crate::driver::Direction;
-use crate::sched::wait::Blocker;
+use crate::sched::wait::BlockingScope;
 use crate::sys::clock::{self, NEVER};
 use crate::sys::poller;
 use crate::sys::socket::{MOST_SLICES, set_nonblocking};
@@ -95,8 +95,8 @@ macro_rules! direction {
             #[doc = concat!("Blocks until `call` can ", $verb, ".")]
             #[track_caller]
             pub fn $with<R>(&self, call: impl FnMut(&T) -> io::Result<R>) -> io::Result<R> {
-                let blocker = enter!($with, $with_async);
-                self.watched.block(blocker, Direction::$direction, NEVER, plain(call))
+                let blocking = enter!($with, $with_async);
+                self.watched.block(blocking, Direction::$direction, NEVER, plain(call))
             }
 
             #[doc = concat!("As [`", stringify!($with), "`](Self::", stringify!($with), "), but")]
@@ -107,8 +107,8 @@ macro_rules! direction {
                 timeout: Duration,
                 call: impl FnMut(&T) -> io::Result<R>,
             ) -> io::Result<R> {
-                let (blocker, deadline) = (enter!($with_timeout, $with_async), clock::deadline_after(timeout));
-                self.watched.block(blocker, Direction::$direction, deadline, plain(call))
+                let (blocking, deadline) = (enter!($with_timeout, $with_async), clock::deadline_after(timeout));
+                self.watched.block(blocking, Direction::$direction, deadline, plain(call))
             }
 
             #[doc = concat!("[`", stringify!($with), "`](Self::", stringify!($with), ") as a future.")]
@@ -129,8 +129,8 @@ macro_rules! direction {
             #[doc = concat!("Blocks until a ", $verb, " would not.")]
             #[track_caller]
             pub fn $ready(&self) -> io::Result<()> {
-                let (blocker, direction) = (enter!($ready, $ready_async), Direction::$direction);
-                self.watched.block(blocker, direction, NEVER, Watched::probe(direction))
+                let (blocking, direction) = (enter!($ready, $ready_async), Direction::$direction);
+                self.watched.block(blocking, direction, NEVER, Watched::probe(direction))
             }
 
             #[doc = concat!("[`", stringify!($ready), "`](Self::", stringify!($ready), ") as a future.")]

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
 use crate::context::{Awaited, current};
-use crate::driver::{Direction, Place, Source};
+use crate::driver::{Direction, Source, WaiterKey};
 use crate::sched::budget;
-use crate::sched::wait::{Blocker, nearer_reactor};
+use crate::sched::wait::{BlockingScope, nearer_reactor};
 use crate::sys::clock::Nanos;
 use crate::sys::poller;
 
@@ -64,13 +64,13 @@ impl<T: AsFd> Watched<T> {
     #[inline]
     pub(crate) fn block<R>(
         &self,
-        blocker: Blocker,
+        blocking: BlockingScope,
         direction: Direction,
         deadline: Nanos,
         mut call: impl Call<T, R>,
     ) -> io::Result<R> {
-        let mut wait = Wait { source: &self.source, direction, place: Place::Wanted };
-        blocker
+        let mut wait = Wait { source: &self.source, direction, place: WaiterKey::Wanted };
+        blocking
             .until_ready_by(deadline, |waker| {
                 self.attempt(direction, &mut wait.place, waker, &mut call)
             })
@@ -86,7 +86,7 @@ impl<T: AsFd> Watched<T> {
         mut call: impl Call<T, R>,
     ) -> io::Result<R> {
         budget::pay().await;
-        let mut wait = Wait { source: &self.source, direction, place: Place::Wanted };
+        let mut wait = Wait { source: &self.source, direction, place: WaiterKey::Wanted };
         poll_fn(|cx| self.attempt(direction, &mut wait.place, cx.waker(), &mut call)).await
     }
 
@@ -99,7 +99,7 @@ impl<T: AsFd> Watched<T> {
         mut call: impl Call<T, R>,
     ) -> Poll<io::Result<R>> {
         ready!(std::pin::pin!(budget::pay()).poll(cx));
-        let polled = self.attempt(direction, &mut Place::Shared, cx.waker(), &mut call);
+        let polled = self.attempt(direction, &mut WaiterKey::Shared, cx.waker(), &mut call);
         if polled.is_pending() {
             // Or a task that polls many idle streams would spend its budget, and so wake, in every
             // turn.
@@ -112,7 +112,7 @@ impl<T: AsFd> Watched<T> {
     fn attempt<R>(
         &self,
         direction: Direction,
-        place: &mut Place,
+        place: &mut WaiterKey,
         waker: &Waker,
         call: &mut impl Call<T, R>,
     ) -> Poll<io::Result<R>> {
@@ -161,13 +161,13 @@ impl<T: AsFd> Drop for Watched<T> {
 struct Wait<'a> {
     source: &'a Source,
     direction: Direction,
-    place: Place,
+    place: WaiterKey,
 }
 
 impl Drop for Wait<'_> {
     #[inline]
     fn drop(&mut self) {
-        if let Place::Taken(_) = self.place {
+        if let WaiterKey::Taken(_) = self.place {
             self.source.leave(self.direction, self.place);
         }
     }

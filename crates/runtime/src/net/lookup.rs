@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::net::{self, IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6};
 use std::vec;
 
-use crate::sched::wait::Blocker;
+use crate::sched::wait::BlockingScope;
 use crate::thread::{offload, run_blocking_as};
 
 /// The same types as [`std::net::ToSocketAddrs`]. A name is looked up on the blocking pool, and a
@@ -35,10 +35,10 @@ impl Target {
         found.map(Iterator::collect).map_err(explain)
     }
 
-    pub(super) fn look_up(self, blocker: Blocker) -> io::Result<Vec<SocketAddr>> {
+    pub(super) fn look_up(self, blocking: BlockingScope) -> io::Result<Vec<SocketAddr>> {
         match self {
             Target::Known(addresses) => Ok(addresses),
-            name => run_blocking_as(blocker, || name.resolve()),
+            name => run_blocking_as(blocking, || name.resolve()),
         }
     }
 

@@ -12,7 +12,7 @@ use socket2::SockRef;
 
 use crate::driver::Direction;
 use crate::io::{Call, Watched, retry_interrupted};
-use crate::sched::wait::Blocker;
+use crate::sched::wait::BlockingScope;
 use crate::sys::clock::{self, NEVER};
 
 pub struct Socket<T: AsFd> {
@@ -114,9 +114,9 @@ impl<T: AsFd> Socket<T> {
         if self.is_nonblocking() {
             return retry_interrupted(|| call(self.get())).map(|progress| progress.value);
         }
-        let blocker = Blocker::enter_and_pay(name, instead);
+        let blocking = BlockingScope::enter_budgeted(name, instead);
         let deadline = self.timeout(direction).map_or(NEVER, clock::deadline_after);
-        self.watched.block(blocker, direction, deadline, call)
+        self.watched.block(blocking, direction, deadline, call)
     }
 }
 

@@ -13,7 +13,7 @@ use super::socket::Socket;
 use super::stream::calls;
 use crate::driver::Direction;
 use crate::io::Progress;
-use crate::sched::wait::Blocker;
+use crate::sched::wait::BlockingScope;
 use crate::thread::wait_as;
 use crate::time;
 
@@ -27,8 +27,8 @@ impl TcpStream {
     /// Connects to the first of the addresses that answers.
     #[track_caller]
     pub fn connect(address: impl ToSocketAddrs) -> io::Result<TcpStream> {
-        let blocker = enter!(connect, connect_async);
-        wait_as(blocker, Self::connect_to_any(address.target().look_up(blocker)?))
+        let blocking = enter!(connect, connect_async);
+        wait_as(blocking, Self::connect_to_any(address.target().look_up(blocking)?))
     }
 
     /// [`connect`](Self::connect) as a future.
@@ -39,11 +39,11 @@ impl TcpStream {
     /// As [`connect`](Self::connect), but after `timeout` it fails with `TimedOut`.
     #[track_caller]
     pub fn connect_timeout(address: &SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
-        let blocker = enter!(connect_timeout, connect_async);
+        let blocking = enter!(connect_timeout, connect_async);
         if timeout.is_zero() {
             return Err(io::Error::new(ErrorKind::InvalidInput, "a timeout cannot be zero"));
         }
-        wait_as(blocker, time::timeout(timeout, Self::connect_to(*address)))?
+        wait_as(blocking, time::timeout(timeout, Self::connect_to(*address)))?
     }
 
     async fn connect_to_any(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {

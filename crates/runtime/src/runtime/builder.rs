@@ -14,9 +14,9 @@ use super::limits::{self, Given};
 use super::shutdown::Machinery;
 use super::{Handle, Runtime};
 use crate::Error;
-use crate::cores::{Controller, Embedded, Liaison, Monitor};
+use crate::cores::{Controller, Embedded, Monitor, Reconnector};
 use crate::inspect::{Stall, StallSettings};
-use crate::sched::{BlockingPool, CoreControl, Scheduler, Tuning, ambient};
+use crate::sched::{BlockingPool, CoreControl, Scheduler, Settings, ambient};
 use crate::stack::StackSize;
 use crate::sys::affinity::{self, CpuMask, SharedCpus};
 use crate::thread::checked_stack_size;
@@ -203,7 +203,7 @@ impl RuntimeBuilder {
         let planner = Planner::start_on(topology.places().iter().map(site), policy, min, max)?;
 
         let has_hypertwins = affinity::has_hypertwins();
-        let tuning = Tuning {
+        let settings = Settings {
             stack_size,
             idle_spin: self.idle_spin,
             cpus: Arc::clone(&cpus),
@@ -211,7 +211,7 @@ impl RuntimeBuilder {
             carries_spans: self.carries_spans.unwrap_or_else(subscriber_tracks_spans),
         };
         let scheduler = Scheduler::new(
-            tuning,
+            settings,
             BlockingPool::new(
                 self.max_blocking_threads,
                 self.blocking_keep_alive,
@@ -227,21 +227,21 @@ impl RuntimeBuilder {
             scheduler,
             controller,
             monitor: None,
-            liaison: None,
+            reconnector: None,
         });
         machinery.controller.start()?;
         let monitor = Monitor::start(&machinery.scheduler, &machinery.controller, self.stalls);
         machinery.monitor = Some(monitor.map_err(Error::os("start the monitor"))?);
         if let Some(session) = session {
             let controller = Arc::clone(&machinery.controller);
-            let liaison = Liaison::start(
+            let reconnector = Reconnector::start(
                 controller,
                 Arc::clone(&session),
                 self.arbiter_options,
                 priority,
                 &cpus,
             );
-            machinery.liaison = Some(liaison.map_err(Error::os("watch the arbiter"))?);
+            machinery.reconnector = Some(reconnector.map_err(Error::os("watch the arbiter"))?);
             arbiter.tolerate(machinery.controller.join_arbiter(session, priority))?;
             machinery.controller.await_arbiter();
         }

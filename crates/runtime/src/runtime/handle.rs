@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::{Metrics, Runtime};
 use crate::context::Origin;
 use crate::inspect::Trace;
-use crate::sched::wait::Blocker;
+use crate::sched::wait::BlockingScope;
 use crate::sched::{Scheduler, ambient, spawn};
 use crate::{Builder, Error, Full, JoinHandle, task, thread};
 
@@ -88,8 +88,8 @@ impl Handle {
     /// Inside a task.
     #[track_caller]
     pub fn block_on<F: IntoFuture>(&self, future: F) -> F::Output {
-        let blocker = Blocker::enter("block_on", "the `_async` form, `.await`,");
-        self.enter(|| thread::wait_as(blocker, future))
+        let blocking = BlockingScope::enter("block_on", "the `_async` form, `.await`,");
+        self.enter(|| thread::wait_as(blocking, future))
     }
 
     /// Calls `f` with this as the current runtime, so that a plain OS thread can use

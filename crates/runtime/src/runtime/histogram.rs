@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::sched::{Delays, Worker};
+use crate::sched::{Delays, WorkerShared};
 
 /// Samples of a duration. Each bucket reaches twice as far as the one before, from a microsecond
 /// to over four seconds.
@@ -13,7 +13,7 @@ pub struct Histogram {
 }
 
 impl Histogram {
-    pub(super) fn of_delays(worker: &Worker) -> Histogram {
+    pub(super) fn of_delays(worker: &WorkerShared) -> Histogram {
         let Delays { counts, sum } = &*worker.delays;
         Histogram {
             counts: counts.each_ref().map(|it| it.get()),

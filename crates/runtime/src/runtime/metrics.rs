@@ -8,7 +8,7 @@ use std::time::Duration;
 use arachne_policy::CoreId;
 
 use super::Histogram;
-use crate::sched::{Activity, Role, Scheduler};
+use crate::sched::{Activity, Assignment, Scheduler};
 use crate::sys::clock::{self, Nanos};
 
 /// A runtime's state and running totals.
@@ -34,8 +34,11 @@ impl Metrics {
     pub(super) fn of(scheduler: &Scheduler) -> Metrics {
         let (layout, now) = (scheduler.layout(), clock::now());
         let (spawned, finished) = scheduler.totals();
-        let workers: Vec<_> =
-            layout.roles.iter().map(|role| WorkerMetrics::of(role, now)).collect();
+        let workers: Vec<_> = layout
+            .assignments
+            .iter()
+            .map(|assignment| WorkerMetrics::of(assignment, now))
+            .collect();
         let delays = workers.iter().map(|worker| &worker.scheduling_delay);
         Metrics {
             cores: layout.cores.len(),
@@ -44,7 +47,7 @@ impl Metrics {
             cores_released: layout.cores_released,
             spawned,
             finished,
-            blocking_threads: scheduler.blocking.threads(),
+            blocking_threads: scheduler.blocking_pool.threads(),
             stalls: scheduler.stalls.load(Relaxed),
             scheduling_delay: delays.fold(Histogram::default(), Histogram::merge),
             workers,
@@ -137,20 +140,20 @@ pub struct WorkerMetrics {
 }
 
 impl WorkerMetrics {
-    fn of(role: &Role, now: Nanos) -> WorkerMetrics {
-        let (counters, status) = (&role.worker.counters, &role.worker.status);
+    fn of(assignment: &Assignment, now: Nanos) -> WorkerMetrics {
+        let (counters, status) = (&assignment.worker.counters, &assignment.worker.status);
         let (busy, idle, runnable) =
             (counters.busy.get(), counters.idle.get(), counters.runnable.get());
         let ongoing = |activity| if status.activity() == activity { status.age(now) } else { 0 };
-        let holding = role.core.map_or(0, |_| now.saturating_sub(role.held_since));
+        let holding = assignment.core.map_or(0, |_| now.saturating_sub(assignment.held_since));
         WorkerMetrics {
-            core: role.core,
-            waiting: role.worker.waiting(),
-            core_time: Duration::from_nanos(role.held_before + holding),
+            core: assignment.core,
+            waiting: assignment.worker.waiting(),
+            core_time: Duration::from_nanos(assignment.held_before + holding),
             busy_time: Duration::from_nanos(busy + ongoing(Activity::Busy)),
             idle_time: Duration::from_nanos(idle + ongoing(Activity::Idle)),
             runnable_time: Duration::from_nanos(runnable.wrapping_add(ongoing(Activity::Busy))),
-            scheduling_delay: Histogram::of_delays(&role.worker),
+            scheduling_delay: Histogram::of_delays(&assignment.worker),
             spawned: counters.spawned.get(),
             finished: counters.finished.get(),
             turns: counters.turns.get(),

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use crate::context::{self, Woken};
-use crate::cores::{Controller, Liaison};
+use crate::cores::{Controller, Reconnector};
 use crate::sched::{Layout, Mailbox, Phase, Scheduler, ambient, steal, wake};
 use crate::sys::clock::{self, MILLISECOND, Nanos};
 
@@ -19,7 +19,7 @@ pub(super) struct Machinery {
     pub(super) scheduler: Arc<Scheduler>,
     pub(super) controller: Arc<Controller>,
     pub(super) monitor: Option<thread::JoinHandle<()>>,
-    pub(super) liaison: Option<Liaison>,
+    pub(super) reconnector: Option<Reconnector>,
 }
 
 /// What to wait for, and at most how long.
@@ -40,7 +40,7 @@ impl Machinery {
         }
         // The caller is some of the work that there is to wait for.
         let builder = thread::Builder::new().name("arachne-shutdown".to_owned());
-        let cpus = Arc::clone(&self.scheduler.tuning.cpus);
+        let cpus = Arc::clone(&self.scheduler.settings.cpus);
         if let Err(error) = cpus.spawn(builder, move || self.wait_and_stop(patience)) {
             tracing::error!(%error, "could not start a thread to shut the runtime down");
         }
@@ -49,11 +49,11 @@ impl Machinery {
     fn wait_and_stop(mut self, patience: Patience) {
         let (Patience::UntilQuiet(timeout) | Patience::UntilFinished(timeout)) = patience;
         let deadline = clock::deadline_after(timeout);
-        self.scheduler.blocking.close();
+        self.scheduler.blocking_pool.close();
         self.wait(patience, deadline);
 
         let workers = self.controller.stop();
-        self.liaison.take().into_iter().for_each(Liaison::dismiss);
+        self.reconnector.take().into_iter().for_each(Reconnector::dismiss);
         self.scheduler.enter(Phase::Stopped);
         workers.iter().for_each(|thread| thread.worker.mailbox.wake());
         if let Some(monitor) = self.monitor.take() {
@@ -73,7 +73,7 @@ impl Machinery {
         let mut quiet_at_turn = None;
         loop {
             // Read first, since the end of a blocking job can make a thread runnable.
-            let has_blocking_jobs = self.scheduler.blocking.threads() > 0;
+            let has_blocking_jobs = self.scheduler.blocking_pool.threads() > 0;
             let layout = self.scheduler.layout();
             let has_work = self.scheduler.has_unfinished_work();
             if has_work {
@@ -99,10 +99,10 @@ impl Machinery {
     fn cancel_for_stuck_workers(&self) {
         let (layout, mut stranded) = (self.scheduler.layout(), Vec::new());
         if self.scheduler.has_unfinished_work() {
-            for Woken { runnable, home } in
-                context::seize_parked(|home, _| layout.role(home).is_some())
+            for Woken { runnable, worker_id } in
+                context::seize_parked(|worker_id, _| layout.assignment(worker_id).is_some())
             {
-                wake::cancel_for(Mailbox::at(home), runnable);
+                wake::cancel_for(Mailbox::at(worker_id), runnable);
             }
         }
         for worker in layout.workers() {
@@ -114,8 +114,9 @@ impl Machinery {
     /// Sends each idle task to its worker, which drops it. Its destructor is user code, and could
     /// overrun the deadline if it ran here.
     fn evict_parked_tasks(&self, layout: &Layout) {
-        let parked =
-            context::seize_parked(|home, traits| traits.is_task() && layout.role(home).is_some());
+        let parked = context::seize_parked(|worker_id, flags| {
+            flags.is_task() && layout.assignment(worker_id).is_some()
+        });
         parked.into_iter().for_each(|woken| wake::schedule(Some(woken)));
     }
 }

@@ -76,7 +76,7 @@ pub(crate) fn of_worker() -> Option<Arc<Scheduler>> {
 /// The CPUs that the caller may use, leaving aside any pin that it has as a worker.
 pub(crate) fn shared_cpus() -> io::Result<Arc<SharedCpus>> {
     match of_worker() {
-        Some(scheduler) => Ok(Arc::clone(&scheduler.tuning.cpus)),
+        Some(scheduler) => Ok(Arc::clone(&scheduler.settings.cpus)),
         None => Ok(Arc::new(SharedCpus::new(CpuMask::of_current_thread()?))),
     }
 }
@@ -91,7 +91,7 @@ pub(crate) fn core() -> Option<arachne_policy::CoreId> {
     with_local(|local| {
         let local = local?;
         local.refresh_layout();
-        local.layout.role(local.home)?.core
+        local.layout.assignment(local.worker_id)?.core
     })
 }
 
@@ -100,10 +100,16 @@ pub(crate) fn open_core(index: usize) -> Option<(usize, bool)> {
     with_local(|local| {
         let local = local?;
         local.refresh_layout();
-        let open =
-            || local.layout.cores.iter().enumerate().filter_map(|(at, home)| Some((at, (*home)?)));
-        let (at, home) = open().nth(index.checked_rem(open().count())?)?;
-        Some((at, home == local.home))
+        let open = || {
+            local
+                .layout
+                .cores
+                .iter()
+                .enumerate()
+                .filter_map(|(at, worker_id)| Some((at, (*worker_id)?)))
+        };
+        let (at, worker_id) = open().nth(index.checked_rem(open().count())?)?;
+        Some((at, worker_id == local.worker_id))
     })
 }
 

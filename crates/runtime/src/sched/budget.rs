@@ -17,15 +17,15 @@ pub(crate) fn is_spent() -> bool {
 
 /// Counts a call that a future makes, and is pending once if the budget is spent.
 #[inline(always)]
-pub(crate) fn pay() -> Payment {
-    Payment { is_paid: false }
+pub(crate) fn pay() -> ConsumeBudget {
+    ConsumeBudget { is_paid: false }
 }
 
-pub(crate) struct Payment {
+pub(crate) struct ConsumeBudget {
     is_paid: bool,
 }
 
-impl Future for Payment {
+impl Future for ConsumeBudget {
     type Output = ();
 
     #[inline]

@@ -5,22 +5,22 @@ use std::sync::Arc;
 use arachne_arbiter::internal::Watch;
 use arachne_policy::{Class, CoreId};
 
-use super::Worker;
-use crate::context::Home;
+use super::WorkerShared;
+use crate::context::WorkerId;
 use crate::sys::clock::Nanos;
 
 #[derive(Default, PartialEq)]
 pub(crate) struct Layout {
     /// Every worker, oldest first.
-    pub(crate) roles: Vec<Role>,
+    pub(crate) assignments: Vec<Assignment>,
     /// For each core held, oldest first: its worker, if it is open.
-    pub(crate) cores: Vec<Option<Home>>,
+    pub(crate) cores: Vec<Option<WorkerId>>,
     /// By class number. `None` for a class that is unknown or dedicated.
     pub(crate) routes: Vec<Option<Route>>,
     pub(crate) dedicated: ClassSet,
     pub(crate) low_priority: ClassSet,
     /// The coreless worker to wake for a backlog, if that could win the program a core.
-    pub(crate) scout: Option<Home>,
+    pub(crate) core_requester: Option<WorkerId>,
     /// By CPU number: its NUMA node.
     pub(crate) nodes: Vec<usize>,
     pub(crate) max_cores: usize,
@@ -30,8 +30,8 @@ pub(crate) struct Layout {
 }
 
 #[derive(Clone, PartialEq)]
-pub(crate) struct Role {
-    pub(crate) worker: Arc<Worker>,
+pub(crate) struct Assignment {
+    pub(crate) worker: Arc<WorkerShared>,
     pub(crate) core: Option<CoreId>,
     /// The classes whose movable work belongs here.
     pub(crate) serves: ClassSet,
@@ -45,18 +45,18 @@ pub(crate) struct Role {
 #[derive(Clone, PartialEq)]
 pub(crate) struct Route {
     /// Never empty: a class that has no core is given a coreless worker.
-    pub(crate) workers: Vec<Home>,
+    pub(crate) workers: Vec<WorkerId>,
     /// Where its long-lived threads may settle. These include workers that have no core yet.
-    pub(crate) settlements: Vec<Home>,
+    pub(crate) spread_targets: Vec<WorkerId>,
     /// By NUMA node: those of the workers that are on it. Empty unless the class stays on its
     /// spawner's.
-    pub(crate) by_node: Vec<Vec<Home>>,
+    pub(crate) by_node: Vec<Vec<WorkerId>>,
 }
 
 impl Route {
     /// The workers for a spawn that is made on `node`.
     #[inline(always)]
-    pub(crate) fn near(&self, node: impl FnOnce() -> Option<usize>) -> &[Home] {
+    pub(crate) fn near(&self, node: impl FnOnce() -> Option<usize>) -> &[WorkerId] {
         if self.by_node.is_empty() {
             return &self.workers;
         }
@@ -78,9 +78,9 @@ impl Layout {
         self.route(class).or_else(|| self.route(Class::NORMAL)).expect("normal work has a route")
     }
 
-    pub(crate) fn role(&self, home: Home) -> Option<&Role> {
+    pub(crate) fn assignment(&self, worker_id: WorkerId) -> Option<&Assignment> {
         // Homes are handed out in no particular order, and this is not on a worker's hot path.
-        self.roles.iter().find(|role| role.worker.home() == home)
+        self.assignments.iter().find(|assignment| assignment.worker.worker_id() == worker_id)
     }
 
     /// The NUMA node that the caller is running on.
@@ -88,8 +88,8 @@ impl Layout {
         self.nodes.get(nix::sched::sched_getcpu().ok()?).copied()
     }
 
-    pub(crate) fn workers(&self) -> impl Iterator<Item = &Arc<Worker>> {
-        self.roles.iter().map(|role| &role.worker)
+    pub(crate) fn workers(&self) -> impl Iterator<Item = &Arc<WorkerShared>> {
+        self.assignments.iter().map(|assignment| &assignment.worker)
     }
 
     /// All the turns that the workers have given.

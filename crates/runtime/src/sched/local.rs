@@ -10,16 +10,16 @@ use super::outbox::{Outbox, Unsent};
 use super::run_queue::RunQueue;
 use super::scheduler::BACKLOG;
 use super::wake::wake_at_home;
-use super::waker::Sleeper;
-use super::{ClassSet, Layout, Phase, Scheduler, Worker};
-use crate::context::{ContextCache, ContextId, Detached, Home, Runnable, Traits, Woken};
+use super::waker::ThreadWaker;
+use super::{ClassSet, Layout, Phase, Scheduler, WorkerShared};
+use crate::context::{ContextCache, ContextId, Detached, Runnable, SchedFlags, Woken, WorkerId};
 use crate::handoff::Message;
 use crate::sys::clock;
 
-pub(super) struct Local {
+pub(super) struct WorkerLocal {
     pub(super) scheduler: Arc<Scheduler>,
-    pub(super) worker: Arc<Worker>,
-    pub(super) home: Home,
+    pub(super) worker: Arc<WorkerShared>,
+    pub(super) worker_id: WorkerId,
     pub(super) layout: Arc<Layout>,
     pub(super) layout_version: u64,
     /// The runtime is running and has stacks, as of `layout_version`.
@@ -29,26 +29,26 @@ pub(super) struct Local {
     pub(super) normal: RunQueue,
     pub(super) low: RunQueue,
     pub(super) outbox: Outbox,
-    /// See [`Blocker::may_spin_for_reply`](super::wait::Blocker::may_spin_for_reply).
-    pub(super) last_to_ask: Option<Sleeper>,
+    /// See [`BlockingScope::may_spin_for_reply`](super::wait::BlockingScope::may_spin_for_reply).
+    pub(super) last_to_ask: Option<ThreadWaker>,
     /// The work that this worker last sent to itself.
     pub(super) last_kept: Option<ContextId>,
     pub(super) contexts: ContextCache,
     /// Join handles that were dropped, and are released in batches.
     pub(super) detached: VecDeque<Detached>,
     /// Work for workers that have stopped. Cancelling it runs user code, so the loop does that.
-    pub(super) undeliverable: Vec<(Home, Runnable)>,
+    pub(super) undeliverable: Vec<(WorkerId, Runnable)>,
 }
 
-impl Local {
+impl WorkerLocal {
     pub(super) fn new(
         scheduler: Arc<Scheduler>,
-        worker: Arc<Worker>,
+        worker: Arc<WorkerShared>,
         [normal, low]: [RunQueue; 2],
-    ) -> Local {
-        Local {
-            home: worker.home(),
-            outbox: Outbox::new(worker.home()),
+    ) -> WorkerLocal {
+        WorkerLocal {
+            worker_id: worker.worker_id(),
+            outbox: Outbox::new(worker.worker_id()),
             scheduler,
             worker,
             layout: Arc::default(),
@@ -79,7 +79,11 @@ impl Local {
         self.layout = self.scheduler.layout();
         self.is_untroubled =
             self.scheduler.is_in(Phase::Running) && !self.scheduler.is_short_of_stacks();
-        self.serves = self.layout.role(self.home).map(|role| role.serves).unwrap_or_default();
+        self.serves = self
+            .layout
+            .assignment(self.worker_id)
+            .map(|assignment| assignment.serves)
+            .unwrap_or_default();
         self.low_priority = self.layout.low_priority;
         self.outbox.follow(&self.layout);
     }
@@ -89,19 +93,19 @@ impl Local {
     }
 
     #[inline(always)]
-    fn may_run_here(&self, traits: Traits) -> bool {
-        traits.has(Traits::PINNED | Traits::SETTLED) || self.serves.contains(traits.class())
+    fn may_run_here(&self, flags: SchedFlags) -> bool {
+        flags.has(SchedFlags::BOUND | SchedFlags::SPREAD) || self.serves.contains(flags.class())
     }
 
     #[inline(always)]
-    fn is_low_priority(&self, traits: Traits) -> bool {
-        self.low_priority.contains(traits.class())
+    fn is_low_priority(&self, flags: SchedFlags) -> bool {
+        self.low_priority.contains(flags.class())
     }
 
     /// Queues work that has reached this worker, or sends it on if its class runs elsewhere.
     #[inline(always)]
     pub(super) fn admit(&mut self, runnable: Runnable) {
-        if self.may_run_here(runnable.traits()) {
+        if self.may_run_here(runnable.flags()) {
             self.enqueue(runnable)
         } else {
             self.reroute(runnable)
@@ -112,7 +116,7 @@ impl Local {
     #[inline(always)]
     pub(super) fn next_after(&mut self, yielded: Option<Runnable>) -> Option<Runnable> {
         match yielded {
-            Some(pinned) if pinned.traits().has(Traits::PINNED) => {
+            Some(pinned) if pinned.flags().has(SchedFlags::BOUND) => {
                 return Some(self.normal.rotate(pinned));
             }
             Some(movable) => self.admit(movable),
@@ -123,14 +127,14 @@ impl Local {
 
     #[inline(always)]
     fn enqueue(&mut self, runnable: Runnable) {
-        let traits = runnable.traits();
-        if self.is_low_priority(traits) {
+        let flags = runnable.flags();
+        if self.is_low_priority(flags) {
             return self.enqueue_low(runnable);
         }
         // The job that is adding these may not give the loop a turn for a long time.
         let movable = self.normal.push(runnable);
         if movable >= BACKLOG && movable.is_power_of_two() {
-            self.call_for_help(traits.class());
+            self.call_for_help(flags.class());
         }
     }
 
@@ -141,7 +145,7 @@ impl Local {
 
     #[inline(never)]
     fn call_for_help(&self, class: Class) {
-        if self.layout.roles.len() > 1 {
+        if self.layout.assignments.len() > 1 {
             self.scheduler.call_for_help(&self.layout, class, clock::now());
         }
     }
@@ -153,7 +157,7 @@ impl Local {
             return self.enqueue(runnable);
         }
         self.refresh_layout();
-        let route = self.layout.route_or_normal(runnable.traits().class());
+        let route = self.layout.route_or_normal(runnable.flags().class());
         let to = self.outbox.choose(&route.workers, &self.normal);
         self.send(to, runnable);
         self.outbox.renew_stale_reading(to);
@@ -161,8 +165,8 @@ impl Local {
 
     /// Makes work runnable on a worker of any runtime.
     #[inline(always)]
-    pub(super) fn send(&mut self, to: Home, runnable: Runnable) {
-        if to == self.home {
+    pub(super) fn send(&mut self, to: WorkerId, runnable: Runnable) {
+        if to == self.worker_id {
             self.send_to_self(runnable);
         } else {
             self.send_message(to, Message::Ready(runnable));
@@ -177,14 +181,14 @@ impl Local {
     }
 
     #[inline(always)]
-    pub(super) fn send_message(&mut self, to: Home, message: Message) {
+    pub(super) fn send_message(&mut self, to: WorkerId, message: Message) {
         if let Err(unsent) = self.outbox.send(to, message) {
             self.send_another_way(to, unsent);
         }
     }
 
     #[cold]
-    fn send_another_way(&mut self, to: Home, unsent: Unsent) {
+    fn send_another_way(&mut self, to: WorkerId, unsent: Unsent) {
         match unsent {
             Unsent::NoLane(Message::Ready(runnable)) => {
                 self.worker.counters.overflows.add(1);
@@ -203,16 +207,19 @@ impl Local {
 
     /// Sends woken work back to the worker that it parked on, if its class still runs there.
     #[inline(always)]
-    pub(super) fn wake(&mut self, Woken { runnable, home }: Woken) {
-        let traits = runnable.traits();
-        if home == self.home {
+    pub(super) fn wake(&mut self, Woken { runnable, worker_id }: Woken) {
+        let flags = runnable.flags();
+        if worker_id == self.worker_id {
             self.admit(runnable);
-        } else if !traits.has(Traits::PINNED)
-            && self.outbox.served_by(home).is_some_and(|classes| !classes.contains(traits.class()))
+        } else if !flags.has(SchedFlags::BOUND)
+            && self
+                .outbox
+                .served_by(worker_id)
+                .is_some_and(|classes| !classes.contains(flags.class()))
         {
             self.reroute(runnable);
         } else {
-            self.send_message(home, Message::Ready(runnable));
+            self.send_message(worker_id, Message::Ready(runnable));
         }
     }
 
@@ -223,8 +230,8 @@ impl Local {
                 runnable.prefetch();
                 self.admit(runnable);
             }
-            Message::Signal(id, token) => {
-                if let Some(woken) = wake_at_home(id, token) {
+            Message::Signal(id, reason) => {
+                if let Some(woken) = wake_at_home(id, reason) {
                     self.wake(woken);
                 }
             }

@@ -10,21 +10,22 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use crossbeam_utils::CachePadded;
 
-use crate::context::{Home, Runnable, Traits};
-use crate::handoff::{Inbox, Nudge, SleepState};
+use crate::context::{Runnable, SchedFlags, WorkerId};
+use crate::handoff::{AfterNotify, Inbox, SleepState};
 use crate::primitives::lock;
 use crate::sys::poller::Poller;
 
-static BY_HOME: [OnceLock<&Mailbox>; Home::LIMIT] = [const { OnceLock::new() }; Home::LIMIT];
-static UNUSED: Mutex<Unused> = Mutex::new(Unused { returned: Vec::new(), next_home: 0 });
+static BY_WORKER: [OnceLock<&Mailbox>; WorkerId::LIMIT] =
+    [const { OnceLock::new() }; WorkerId::LIMIT];
+static UNUSED: Mutex<Unused> = Mutex::new(Unused { returned: Vec::new(), next_id: 0 });
 
 struct Unused {
     returned: Vec<&'static Mailbox>,
-    next_home: u16,
+    next_id: u16,
 }
 
 pub(crate) struct Mailbox {
-    pub(crate) home: Home,
+    pub(crate) worker_id: WorkerId,
     /// Senders read this on every hand-off, so it shares a line with nothing that changes.
     pub(crate) sleep: CachePadded<SleepState>,
     pub(super) pinned: Inbox,
@@ -41,12 +42,12 @@ impl Mailbox {
         let mailbox = match unused.returned.pop() {
             Some(mailbox) => mailbox,
             None => {
-                let home = Home(unused.next_home);
-                let entry = BY_HOME.get(home.index()).ok_or_else(|| {
-                    io::Error::other(format!("a process can have {} workers", Home::LIMIT))
+                let worker_id = WorkerId(unused.next_id);
+                let entry = BY_WORKER.get(worker_id.index()).ok_or_else(|| {
+                    io::Error::other(format!("a process can have {} workers", WorkerId::LIMIT))
                 })?;
-                unused.next_home += 1;
-                entry.get_or_init(|| Box::leak(Box::new(Mailbox::new(home))))
+                unused.next_id += 1;
+                entry.get_or_init(|| Box::leak(Box::new(Mailbox::new(worker_id))))
             }
         };
         *lock(&mailbox.doorbell) = Some(doorbell);
@@ -57,9 +58,9 @@ impl Mailbox {
         Ok(mailbox)
     }
 
-    pub(super) fn new(home: Home) -> Mailbox {
+    pub(super) fn new(worker_id: WorkerId) -> Mailbox {
         Mailbox {
-            home,
+            worker_id,
             sleep: SleepState::new().into(),
             pinned: Inbox::new(),
             movable: Inbox::new(),
@@ -73,13 +74,13 @@ impl Mailbox {
         lock(&UNUSED).returned.push(self);
     }
 
-    pub(crate) fn at(home: Home) -> &'static Mailbox {
-        BY_HOME[home.index()].get().expect("a context's home has a mailbox")
+    pub(crate) fn at(worker_id: WorkerId) -> &'static Mailbox {
+        BY_WORKER[worker_id.index()].get().expect("a context's home has a mailbox")
     }
 
     /// Fails if the worker has stopped.
     pub(crate) fn post(&self, runnable: Runnable) -> Result<(), Runnable> {
-        let is_pinned = runnable.traits().has(Traits::PINNED);
+        let is_pinned = runnable.flags().has(SchedFlags::BOUND);
         (if is_pinned { &self.pinned } else { &self.movable }).push(runnable)?;
         self.wake();
         Ok(())
@@ -87,7 +88,7 @@ impl Mailbox {
 
     /// Makes sure that the worker sees what the caller has written.
     pub(crate) fn wake(&self) {
-        if self.sleep.nudge() == Nudge::Ring {
+        if self.sleep.notify() == AfterNotify::Unpark {
             self.ring();
         }
     }

@@ -26,9 +26,9 @@ pub(crate) mod waker;
 mod worker;
 
 pub(crate) use blocking::BlockingPool;
-pub(crate) use layout::{ClassSet, Layout, Role, Route};
+pub(crate) use layout::{Assignment, ClassSet, Layout, Route};
 pub(crate) use mailbox::Mailbox;
 pub(crate) use recorder::{Events, Recorder};
 pub(crate) use run::{WorkerThread, start_worker};
-pub(crate) use scheduler::{CoreControl, Phase, Scheduler, Tuning};
-pub(crate) use worker::{Activity, Delays, Worker};
+pub(crate) use scheduler::{CoreControl, Phase, Scheduler, Settings};
+pub(crate) use worker::{Activity, Delays, WorkerShared};

@@ -6,22 +6,22 @@ use std::sync::Arc;
 use loom::thread;
 
 use super::outbox::{Outbox, Unsent};
-use super::{ClassSet, Layout, Mailbox, Role, Worker};
+use super::{Assignment, ClassSet, Layout, Mailbox, WorkerShared};
 use crate::context::models::{new_thread, run};
-use crate::context::{Home, Tokens};
+use crate::context::{WakeReasons, WorkerId};
 use crate::driver::Reactor;
 use crate::handoff::{LaneReader, Message, QueueOwner};
 use crate::sys::poller::Poller;
 
-const SENDER: Home = Home(0);
-const RECEIVER: Home = Home(1);
+const SENDER: WorkerId = WorkerId(0);
+const RECEIVER: WorkerId = WorkerId(1);
 
-fn connect() -> (Outbox, Arc<Worker>) {
+fn connect() -> (Outbox, Arc<WorkerShared>) {
     let mailbox = Box::leak(Box::new(Mailbox::new(RECEIVER)));
     let stealable = [(); 2].map(|()| Arc::clone(QueueOwner::new().queue()));
     let reactor = Reactor::new(Arc::new(Poller::new().unwrap()));
-    let worker = Arc::new(Worker::new(0, mailbox, reactor, stealable));
-    let role = Role {
+    let worker = Arc::new(WorkerShared::new(0, mailbox, reactor, stealable));
+    let assignment = Assignment {
         worker: Arc::clone(&worker),
         core: None,
         serves: ClassSet::default(),
@@ -30,7 +30,7 @@ fn connect() -> (Outbox, Arc<Worker>) {
         held_before: 0,
     };
     let mut outbox = Outbox::new(SENDER);
-    outbox.follow(&Layout { roles: vec![role], ..Layout::default() });
+    outbox.follow(&Layout { assignments: vec![assignment], ..Layout::default() });
     (outbox, worker)
 }
 
@@ -40,7 +40,7 @@ fn ready() -> Message {
 
 /// It gives whoever takes it nothing to run, and so no reason to look again.
 fn stray_signal() -> Message {
-    Message::Signal(new_thread(()).0.id(), Tokens::SIGNAL)
+    Message::Signal(new_thread(()).0.id(), WakeReasons::SIGNAL)
 }
 
 fn run_threads(messages: Vec<Message>) -> usize {
@@ -65,7 +65,7 @@ fn send_and_stop(mut outbox: Outbox, messages: impl IntoIterator<Item = Message>
     recalled.into_iter().map(|(_, runnable)| runnable).map(run).count()
 }
 
-fn stop(worker: &Worker, mut readers: Vec<LaneReader>) -> usize {
+fn stop(worker: &WorkerShared, mut readers: Vec<LaneReader>) -> usize {
     let mut messages = Vec::new();
     worker.mailbox.close(&mut Vec::new());
     worker.claim_lanes(&mut readers);
@@ -73,7 +73,7 @@ fn stop(worker: &Worker, mut readers: Vec<LaneReader>) -> usize {
     run_threads(messages)
 }
 
-fn steal(worker: &Worker) -> usize {
+fn steal(worker: &WorkerShared) -> usize {
     let mut messages = Vec::new();
     worker.empty_lanes(&mut messages);
     run_threads(messages)

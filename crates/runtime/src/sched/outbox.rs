@@ -6,9 +6,9 @@ use std::sync::Arc;
 use super::placement::{Reading, two_choices};
 use super::run_queue::RunQueue;
 use super::scheduler::BACKLOG;
-use super::{ClassSet, Layout, Worker};
-use crate::context::{Home, Runnable};
-use crate::handoff::{LaneSender, Message, Nudge};
+use super::{ClassSet, Layout, WorkerShared};
+use crate::context::{Runnable, WorkerId};
+use crate::handoff::{AfterNotify, LaneSender, Message};
 use crate::primitives::atomic::{Ordering::SeqCst, fence};
 use crate::sys::arch::prefetch_for_write;
 use crate::sys::clock;
@@ -20,17 +20,17 @@ const CHOICES_PER_READING: usize = 8;
 const SENDS_PER_WAITING: usize = 4;
 
 pub(super) struct Outbox {
-    home: Home,
+    worker_id: WorkerId,
     /// Indexed by home.
     peers: Vec<Option<Peer>>,
-    stale: Option<Home>,
+    stale: Option<WorkerId>,
     tickets: u64,
     /// The next slot of the lane that was used last.
     likely_line: usize,
 }
 
 struct Peer {
-    worker: Arc<Worker>,
+    worker: Arc<WorkerShared>,
     lane: Option<LaneSender>,
     serves: ClassSet,
     reading: Reading,
@@ -47,43 +47,47 @@ pub(super) enum Unsent {
 }
 
 impl Outbox {
-    pub(super) fn new(home: Home) -> Outbox {
+    pub(super) fn new(worker_id: WorkerId) -> Outbox {
         Outbox {
-            home,
+            worker_id,
             peers: Vec::new(),
             stale: None,
             likely_line: 0,
-            tickets: u64::from(home.0) << 32,
+            tickets: u64::from(worker_id.0) << 32,
         }
     }
 
     pub(super) fn follow(&mut self, layout: &Layout) {
-        for role in layout.roles.iter().filter(|role| role.worker.home() != self.home) {
-            let index = role.worker.home().index();
+        for assignment in layout
+            .assignments
+            .iter()
+            .filter(|assignment| assignment.worker.worker_id() != self.worker_id)
+        {
+            let index = assignment.worker.worker_id().index();
             if self.peers.len() <= index {
                 self.peers.resize_with(index + 1, || None);
             }
             let peer = self.peers[index].get_or_insert_with(|| Peer {
-                worker: Arc::clone(&role.worker),
+                worker: Arc::clone(&assignment.worker),
                 lane: None,
-                serves: role.serves,
+                serves: assignment.serves,
                 reading: Reading::default(),
                 sends_since_reading: 0,
                 choices_since_reading: 0,
             });
-            peer.serves = role.serves;
+            peer.serves = assignment.serves;
         }
     }
 
     #[inline(always)]
-    fn peer(&mut self, home: Home) -> Option<&mut Peer> {
-        self.peers.get_mut(home.index())?.as_mut()
+    fn peer(&mut self, worker_id: WorkerId) -> Option<&mut Peer> {
+        self.peers.get_mut(worker_id.index())?.as_mut()
     }
 
     /// The classes that another worker of this runtime serves.
     #[inline(always)]
-    pub(super) fn served_by(&mut self, home: Home) -> Option<ClassSet> {
-        self.peer(home).map(|peer| peer.serves)
+    pub(super) fn served_by(&mut self, worker_id: WorkerId) -> Option<ClassSet> {
+        self.peer(worker_id).map(|peer| peer.serves)
     }
 
     /// Starts to fetch the line that the next hand-off will probably write, so that the miss
@@ -94,17 +98,17 @@ impl Outbox {
     }
 
     #[inline(always)]
-    pub(super) fn send(&mut self, to: Home, message: Message) -> Result<(), Unsent> {
+    pub(super) fn send(&mut self, to: WorkerId, message: Message) -> Result<(), Unsent> {
         let Some(peer) = self.peer(to) else { return Err(Unsent::NoLane(message)) };
         peer.sends_since_reading += 1;
         let lane = peer.lane.get_or_insert_with(|| peer.worker.open_lane());
         lane.send(message).map_err(Unsent::NoLane)?;
         let (next_line, mailbox) = (lane.next_line(), peer.worker.mailbox);
         self.likely_line = next_line;
-        match mailbox.sleep.nudge_unfenced() {
-            Nudge::Nothing => {}
-            Nudge::Ring => mailbox.ring(),
-            Nudge::Gone => return Err(Unsent::Unread),
+        match mailbox.sleep.notify_unfenced() {
+            AfterNotify::Nothing => {}
+            AfterNotify::Unpark => mailbox.ring(),
+            AfterNotify::Stopped => return Err(Unsent::Unread),
         }
         Ok(())
     }
@@ -119,15 +123,17 @@ impl Outbox {
     }
 
     /// Takes back what this worker has sent to workers that have stopped.
-    pub(super) fn recall(&mut self, recalled: &mut Vec<(Home, Runnable)>) {
+    pub(super) fn recall(&mut self, recalled: &mut Vec<(WorkerId, Runnable)>) {
         // Either this sees that a peer has gone, or the peer's last look saw what was sent.
         fence(SeqCst);
         let mut messages = Vec::new();
-        for peer in self.peers.iter().flatten().filter(|peer| peer.worker.mailbox.sleep.is_gone()) {
+        for peer in
+            self.peers.iter().flatten().filter(|peer| peer.worker.mailbox.sleep.has_stopped())
+        {
             peer.lane.iter().for_each(|sender| sender.lane().take_all(&mut messages));
             for message in messages.drain(..) {
                 if let Message::Ready(runnable) = message {
-                    recalled.push((peer.worker.home(), runnable));
+                    recalled.push((peer.worker.worker_id(), runnable));
                 }
             }
         }
@@ -135,7 +141,7 @@ impl Outbox {
 
     /// Picks the worker for new work. `here` is this worker's own queue.
     #[inline(always)]
-    pub(super) fn choose(&mut self, candidates: &[Home], here: &RunQueue) -> Home {
+    pub(super) fn choose(&mut self, candidates: &[WorkerId], here: &RunQueue) -> WorkerId {
         let (first, second) = two_choices(candidates, || {
             self.tickets += 1;
             self.tickets
@@ -143,11 +149,11 @@ impl Outbox {
         if first == second {
             return first;
         }
-        if first != self.home && second != self.home {
+        if first != self.worker_id && second != self.worker_id {
             return if self.load(first) <= self.load(second) { first } else { second };
         }
         // Work kept here waits for the spawner, which may run for long, so a tie goes to the peer.
-        let other = if first == self.home { second } else { first };
+        let other = if first == self.worker_id { second } else { first };
         let load_there = self.load(other);
         if load_there <= 1 || load_there <= here.len() + 1 {
             return other;
@@ -156,45 +162,45 @@ impl Outbox {
         if here.len() < BACKLOG && self.read(other, 0).load() <= here.len() + 1 {
             return other;
         }
-        self.home
+        self.worker_id
     }
 
     /// Whether at least `limit` are waiting on a peer.
     #[inline(always)]
-    pub(super) fn has_waiting(&mut self, home: Home, limit: usize) -> bool {
-        let at_most = self.peer(home).map_or(0, |p| p.reading.waiting + p.sends_since_reading);
-        at_most >= limit && self.read(home, 0).waiting >= limit
+    pub(super) fn has_waiting(&mut self, worker_id: WorkerId, limit: usize) -> bool {
+        let at_most = self.peer(worker_id).map_or(0, |p| p.reading.waiting + p.sends_since_reading);
+        at_most >= limit && self.read(worker_id, 0).waiting >= limit
     }
 
     /// Renews a reading that has been used enough. `last_sent_to` has just been sent something.
     #[inline(always)]
-    pub(super) fn renew_stale_reading(&mut self, last_sent_to: Home) {
+    pub(super) fn renew_stale_reading(&mut self, last_sent_to: WorkerId) {
         if let Some(stale) = self.stale.take() {
             self.read(stale, usize::from(stale == last_sent_to));
         }
     }
 
     #[inline(always)]
-    fn load(&mut self, home: Home) -> usize {
-        self.consult(home).map_or(usize::MAX, |peer| {
+    fn load(&mut self, worker_id: WorkerId) -> usize {
+        self.consult(worker_id).map_or(usize::MAX, |peer| {
             peer.reading.load() + peer.sends_since_reading / SENDS_PER_WAITING
         })
     }
 
     #[inline(always)]
-    fn consult(&mut self, home: Home) -> Option<&Peer> {
-        let peer = self.peers.get_mut(home.index())?.as_mut()?;
+    fn consult(&mut self, worker_id: WorkerId) -> Option<&Peer> {
+        let peer = self.peers.get_mut(worker_id.index())?.as_mut()?;
         peer.choices_since_reading += 1;
         if peer.choices_since_reading >= CHOICES_PER_READING {
-            self.stale = Some(home);
+            self.stale = Some(worker_id);
         }
         Some(peer)
     }
 
     /// `in_flight` messages are too recent to be a sign of backlog.
     #[inline(never)]
-    fn read(&mut self, home: Home, in_flight: usize) -> Reading {
-        let Some(peer) = self.peer(home) else { return Reading::default() };
+    fn read(&mut self, worker_id: WorkerId, in_flight: usize) -> Reading {
+        let Some(peer) = self.peer(worker_id) else { return Reading::default() };
         peer.reading = Reading::of(&peer.worker, clock::now());
         let in_lane = peer.lane.as_mut().map_or(0, LaneSender::backlog);
         peer.reading.add_lane(in_lane, in_flight);

@@ -1,8 +1,8 @@
 //! Choosing a worker by the power of two choices.
 
 use super::worker::LONG_JOB;
-use super::{Activity, Worker};
-use crate::context::Home;
+use super::{Activity, WorkerShared};
+use crate::context::WorkerId;
 use crate::sys::clock::Nanos;
 
 /// A worker with this much waiting is full, as far as `try_spawn` is concerned.
@@ -12,7 +12,10 @@ const LONG_JOB_WEIGHT: usize = 4;
 
 /// Two different candidates, or the only one twice.
 #[inline(always)]
-pub(super) fn two_choices(candidates: &[Home], ticket: impl FnOnce() -> u64) -> (Home, Home) {
+pub(super) fn two_choices(
+    candidates: &[WorkerId],
+    ticket: impl FnOnce() -> u64,
+) -> (WorkerId, WorkerId) {
     match *candidates {
         [only] => (only, only),
         [first, second] => (first, second),
@@ -38,7 +41,7 @@ pub(super) struct Reading {
 
 impl Reading {
     /// Costs a cache miss or two.
-    pub(super) fn of(worker: &Worker, now: Nanos) -> Reading {
+    pub(super) fn of(worker: &WorkerShared, now: Nanos) -> Reading {
         let running = match worker.status.activity() {
             Activity::Idle => 0,
             _ if worker.status.age(now) >= LONG_JOB => LONG_JOB_WEIGHT,

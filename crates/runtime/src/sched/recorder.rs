@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use arachne_policy::CoreId;
 
 use super::Layout;
-use crate::context::Sighting;
+use crate::context::ContextSnapshot;
 use crate::primitives::lock;
 use crate::sys::clock::{self, Nanos};
 
@@ -17,7 +17,7 @@ pub(crate) type Events<T> = VecDeque<(Nanos, T)>;
 
 /// One worker's turns. Each lasts until the next event, and `None` is the start of idleness.
 #[derive(Default)]
-pub(crate) struct Turns(pub(crate) Mutex<Events<Option<Sighting>>>);
+pub(crate) struct Turns(pub(crate) Mutex<Events<Option<ContextSnapshot>>>);
 
 #[derive(Default)]
 pub(crate) struct Recorder {
@@ -36,14 +36,14 @@ impl Recorder {
     }
 
     pub(super) fn record_cores(&self, layout: &Layout) {
-        record(&self.cores, layout.roles.iter().map(|role| role.core).collect());
+        record(&self.cores, layout.assignments.iter().map(|assignment| assignment.core).collect());
     }
 }
 
 impl Turns {
     #[cold]
     #[inline(never)]
-    pub(super) fn record(&self, turn: Option<Sighting>) {
+    pub(super) fn record(&self, turn: Option<ContextSnapshot>) {
         if turn.is_some() || lock(&self.0).back().is_some_and(|(_, last)| last.is_some()) {
             record(&self.0, turn);
         }

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
 
-use crate::context::{Runnable, Traits};
+use crate::context::{Runnable, SchedFlags};
 use crate::handoff::{QueueOwner, StealQueue};
 use crate::primitives::out_of_line;
 
@@ -29,7 +29,7 @@ struct Pinned {
 
 /// The place that a newcomer would have taken in a queue.
 #[derive(Clone, Copy)]
-pub(super) struct Place {
+pub(super) struct Position {
     movable: u64,
     pinned: u64,
 }
@@ -51,7 +51,7 @@ impl RunQueue {
     /// Returns how much movable work waits, if this added to it, and otherwise zero.
     #[inline(always)]
     pub(super) fn push(&mut self, runnable: Runnable) -> usize {
-        if !runnable.traits().has(Traits::PINNED) {
+        if !runnable.flags().has(SchedFlags::BOUND) {
             return self.movable.push(runnable);
         }
         let entry = Pinned { runnable, movable_before: self.movable.tail() };
@@ -113,12 +113,15 @@ impl RunQueue {
         usize::from(self.first_pinned.is_some()) + self.more_pinned.len()
     }
 
-    pub(super) fn end(&self) -> Place {
-        Place { movable: self.movable.tail(), pinned: self.pinned_taken + self.pinned_len() as u64 }
+    pub(super) fn end(&self) -> Position {
+        Position {
+            movable: self.movable.tail(),
+            pinned: self.pinned_taken + self.pinned_len() as u64,
+        }
     }
 
     /// Whether all that was ahead of `place` has left.
-    pub(super) fn has_reached(&self, place: Place) -> bool {
+    pub(super) fn has_reached(&self, place: Position) -> bool {
         self.movable.head() >= place.movable && self.pinned_taken >= place.pinned
     }
 }

@@ -11,10 +11,10 @@ use crossbeam_utils::CachePadded;
 
 use super::mailbox::Mailbox;
 use super::recorder::Turns;
-use super::{BlockingPool, Layout, Recorder, Worker};
+use super::{BlockingPool, Layout, Recorder, WorkerShared};
 use crate::Error;
-use crate::context::{Desk, Home};
-use crate::handoff::{Nudge, SleepState};
+use crate::context::{WorkerDebugInfo, WorkerId};
+use crate::handoff::{AfterNotify, SleepState};
 use crate::primitives::lock;
 use crate::stack::{StackPool, StackSize};
 use crate::sys::affinity::SharedCpus;
@@ -28,9 +28,9 @@ const BETWEEN_CALLS_FOR_HELP: Nanos = 100 * MICROSECOND;
 /// The scheduler's way to reach the policy, which lives in a layer above it.
 pub(crate) trait CoreControl: Send + Sync {
     /// Asks for a core if every open one has a backlog. `reporter` is a worker that could use it.
-    fn report_backlog(&self, reporter: Option<Home>);
+    fn report_backlog(&self, reporter: Option<WorkerId>);
     /// Finds a core, and an empty worker on it, for a thread of a dedicated class.
-    fn admit_tenant(&self, class: Class) -> Result<(Tenant, Home), Error>;
+    fn admit_tenant(&self, class: Class) -> Result<(Tenant, WorkerId), Error>;
     fn remove_tenant(&self, tenant: Tenant);
     /// Carries out the arbiter's orders.
     fn hear_arbiter(&self);
@@ -48,7 +48,7 @@ pub(crate) enum Phase {
 }
 
 /// The settings that workers need.
-pub(crate) struct Tuning {
+pub(crate) struct Settings {
     pub(crate) stack_size: StackSize,
     /// `None` adapts it to the load.
     pub(crate) idle_spin: Option<Duration>,
@@ -69,8 +69,8 @@ pub(crate) struct Scheduler {
     pub(crate) monitor_sleep: CachePadded<SleepState>,
     pub(crate) monitor: OnceLock<Thread>,
     pub(crate) control: OnceLock<Weak<dyn CoreControl>>,
-    pub(crate) tuning: Tuning,
-    pub(crate) blocking: Arc<BlockingPool>,
+    pub(crate) settings: Settings,
+    pub(crate) blocking_pool: Arc<BlockingPool>,
     pub(super) stacks: Arc<StackPool>,
 }
 
@@ -83,7 +83,7 @@ struct ReadOnEverySpawn {
 }
 
 impl Scheduler {
-    pub(crate) fn new(tuning: Tuning, blocking: Arc<BlockingPool>) -> Arc<Scheduler> {
+    pub(crate) fn new(settings: Settings, blocking_pool: Arc<BlockingPool>) -> Arc<Scheduler> {
         Arc::new(Scheduler {
             hot: CachePadded::default(),
             layout: CachePadded::default(),
@@ -94,8 +94,8 @@ impl Scheduler {
             monitor_sleep: SleepState::new().into(),
             monitor: OnceLock::new(),
             control: OnceLock::new(),
-            tuning,
-            blocking,
+            settings,
+            blocking_pool,
             stacks: StackPool::new(),
         })
     }
@@ -115,7 +115,9 @@ impl Scheduler {
     }
 
     pub(crate) fn publish(&self, layout: Layout) {
-        layout.roles.iter().for_each(|role| Desk::at(role.worker.home()).set_core(role.core));
+        layout.assignments.iter().for_each(|assignment| {
+            WorkerDebugInfo::at(assignment.worker.worker_id()).set_core(assignment.core)
+        });
         let recording = lock(&self.recorder);
         recording.upgrade().inspect(|recorder| recorder.record_cores(&layout));
         *self.layout.write().unwrap_or_else(PoisonError::into_inner) = Arc::new(layout);
@@ -145,7 +147,7 @@ impl Scheduler {
         self.have_workers_look();
     }
 
-    pub(super) fn recording_of(&self, worker: &Worker) -> Option<Arc<Turns>> {
+    pub(super) fn recording_of(&self, worker: &WorkerShared) -> Option<Arc<Turns>> {
         lock(&self.recorder).upgrade().map(|recorder| recorder.turns_of(worker.number))
     }
 
@@ -175,7 +177,7 @@ impl Scheduler {
         self.control.get()?.upgrade()
     }
 
-    pub(super) fn report_backlog(&self, reporter: Option<Home>) {
+    pub(super) fn report_backlog(&self, reporter: Option<WorkerId>) {
         if let Some(control) = self.control() {
             control.report_backlog(reporter);
         }
@@ -183,7 +185,9 @@ impl Scheduler {
 
     /// Makes sure that the monitor is ticking.
     pub(crate) fn wake_monitor(&self) {
-        if let (Nudge::Ring, Some(monitor)) = (self.monitor_sleep.nudge(), self.monitor.get()) {
+        if let (AfterNotify::Unpark, Some(monitor)) =
+            (self.monitor_sleep.notify(), self.monitor.get())
+        {
             monitor.unpark();
         }
     }
@@ -196,19 +200,22 @@ impl Scheduler {
             return;
         }
         self.next_call_for_help.store(now + BETWEEN_CALLS_FOR_HELP, Relaxed);
-        let mut peers = layout.route_or_normal(class).workers.iter().map(|&home| Mailbox::at(home));
-        if let Some(sleeper) = peers.find(|peer| peer.sleep.is_resting()) {
+        let mut peers =
+            layout.route_or_normal(class).workers.iter().map(|&worker_id| Mailbox::at(worker_id));
+        if let Some(sleeper) = peers.find(|peer| peer.sleep.is_parking_or_asleep()) {
             sleeper.wake();
-        } else if let Some(scout) = layout.scout.and_then(|home| layout.role(home)) {
-            scout.worker.summoned.store(true, Relaxed);
-            scout.worker.mailbox.wake();
+        } else if let Some(core_requester) =
+            layout.core_requester.and_then(|worker_id| layout.assignment(worker_id))
+        {
+            core_requester.worker.summoned.store(true, Relaxed);
+            core_requester.worker.mailbox.wake();
         }
     }
 
     /// The totals of threads and tasks spawned and finished. The second never exceeds the first.
     pub(crate) fn totals(&self) -> (u64, u64) {
         let finished =
-            |w: &Arc<Worker>| w.counters.finished.get() + w.mailbox.cancelled.load(Acquire);
+            |w: &Arc<WorkerShared>| w.counters.finished.get() + w.mailbox.cancelled.load(Acquire);
         let finished = self.layout().workers().map(finished).sum();
         let spawned = self.layout().workers().map(|w| w.counters.spawned.get()).sum::<u64>()
             + self.spawned_outside.load(Acquire);

@@ -5,18 +5,18 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use arachne_policy::{Class, Tenant};
 
-use super::local::Local;
+use super::local::WorkerLocal;
 use super::mailbox::Mailbox;
 use super::placement::{FULL, Reading, two_choices};
 use super::scheduler::BACKLOG;
 use super::{Layout, Phase, Scheduler, ambient, this_worker, wake};
 use crate::Error;
-use crate::context::{self, Home, Joiner, Origin, Runnable, Traits, Vacant};
+use crate::context::{self, Joiner, Origin, Runnable, SchedFlags, Vacant, WorkerId};
 use crate::sys::clock;
 
 /// Where a spawn wants to run, and which conditions should fail it.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Wish {
+pub(crate) struct SpawnOptions {
     pub(crate) class: Class,
     pub(crate) core: Option<usize>,
     pub(crate) fail_on: FailOn,
@@ -28,7 +28,7 @@ pub(crate) enum FailOn {
     #[default]
     Nothing,
     /// Shutdown, or a lack of stacks.
-    Trouble,
+    Unavailable,
     /// Those, or a full core.
     Backlog,
 }
@@ -45,9 +45,9 @@ impl From<Error> for Refusal {
 }
 
 /// A place for new work.
-pub(crate) struct Berth {
+pub(crate) struct SpawnSlot {
     pub(crate) vacant: Vacant,
-    pub(crate) traits: Traits,
+    pub(crate) flags: SchedFlags,
     /// There if the class is dedicated. The work should hold it for as long as it runs.
     pub(crate) lease: Option<Lease>,
 }
@@ -80,28 +80,28 @@ pub(crate) const fn is_bulky<W>() -> bool {
 #[inline(always)]
 pub(crate) fn spawn<W, T>(
     runtime: Option<&Arc<Scheduler>>,
-    wish: Wish,
+    options: SpawnOptions,
     origin: Origin,
     work: W,
-    fill: impl FnOnce(W, Berth) -> (Runnable, Joiner<T>),
+    fill: impl FnOnce(W, SpawnSlot) -> (Runnable, Joiner<T>),
 ) -> Result<Joiner<T>, (Refusal, W)> {
     if (runtime.is_some() || !ambient::is_entered_on_worker())
         && let Some(mut local) = this_worker::borrow()
         && runtime.is_none_or(|scheduler| Arc::ptr_eq(scheduler, &local.scheduler))
-        && let Some(home) = local.choose_worker(wish)
+        && let Some(worker_id) = local.choose_worker(options)
     {
-        if wish.fail_on == FailOn::Backlog && local.is_full(home) {
+        if options.fail_on == FailOn::Backlog && local.is_full(worker_id) {
             return Err((Refusal::Full, work));
         }
-        let berth = Berth { vacant: local.contexts.take(), traits: wish.traits(), lease: None };
-        let (runnable, joiner) = fill(work, berth);
+        let slot = SpawnSlot { vacant: local.contexts.take(), flags: options.flags(), lease: None };
+        let (runnable, joiner) = fill(work, slot);
         origin.label(&runnable);
         local.worker.counters.spawned.add(1);
-        local.send(home, runnable);
-        local.prepare_for_next_spawn(home);
+        local.send(worker_id, runnable);
+        local.prepare_for_next_spawn(worker_id);
         return Ok(joiner);
     }
-    spawn_by_inbox(runtime, wish.class, wish.core, wish.fail_on, origin, work, fill)
+    spawn_by_inbox(runtime, options.class, options.core, options.fail_on, origin, work, fill)
 }
 
 /// Spawns normal work that cannot be refused.
@@ -114,9 +114,11 @@ pub(crate) fn spawn_plain<W, T>(
     runtime: Option<&Arc<Scheduler>>,
     origin: Origin,
     work: W,
-    fill: impl FnOnce(W, Berth) -> (Runnable, Joiner<T>),
+    fill: impl FnOnce(W, SpawnSlot) -> (Runnable, Joiner<T>),
 ) -> Joiner<T> {
-    let Ok(joiner) = spawn(runtime, Wish::default(), origin, work, fill) else { no_runtime() };
+    let Ok(joiner) = spawn(runtime, SpawnOptions::default(), origin, work, fill) else {
+        no_runtime()
+    };
     joiner
 }
 
@@ -136,74 +138,74 @@ fn spawn_by_inbox<W, T>(
     fail_on: FailOn,
     origin: Origin,
     work: W,
-    fill: impl FnOnce(W, Berth) -> (Runnable, Joiner<T>),
+    fill: impl FnOnce(W, SpawnSlot) -> (Runnable, Joiner<T>),
 ) -> Result<Joiner<T>, (Refusal, W)> {
-    let (berth, home) = match find_berth(runtime, Wish { class, core, fail_on }) {
+    let (slot, worker_id) = match find_slot(runtime, SpawnOptions { class, core, fail_on }) {
         Ok(found) => found,
         Err(refusal) => return Err((refusal, work)),
     };
-    let (runnable, joiner) = fill(work, berth);
+    let (runnable, joiner) = fill(work, slot);
     origin.label(&runnable);
-    match home {
-        Some(home) => wake::post(Mailbox::at(home), runnable),
+    match worker_id {
+        Some(worker_id) => wake::post(Mailbox::at(worker_id), runnable),
         None => wake::conclude(runnable.cancel()),
     }
     Ok(joiner)
 }
 
 /// Serves any caller. There is no worker if the runtime has shut down.
-fn find_berth(
+fn find_slot(
     runtime: Option<&Arc<Scheduler>>,
-    wish: Wish,
-) -> Result<(Berth, Option<Home>), Refusal> {
+    options: SpawnOptions,
+) -> Result<(SpawnSlot, Option<WorkerId>), Refusal> {
     let scheduler = runtime.cloned().or_else(ambient::scheduler).ok_or(Error::NoRuntime)?;
-    let berth = |traits, lease| Berth { vacant: context::take_vacant(), traits, lease };
-    match (scheduler.is_in(Phase::Running), wish.fail_on) {
-        (false, FailOn::Nothing) => return Ok((berth(wish.traits(), None), None)),
+    let slot = |flags, lease| SpawnSlot { vacant: context::take_vacant(), flags, lease };
+    match (scheduler.is_in(Phase::Running), options.fail_on) {
+        (false, FailOn::Nothing) => return Ok((slot(options.flags(), None), None)),
         (false, _) => return Err(Error::ShutDown.into()),
         (true, FailOn::Nothing) => {}
         (true, _) if scheduler.is_short_of_stacks() => return Err(Error::StacksExhausted.into()),
         (true, _) => {}
     }
-    if wish.core.is_some()
+    if options.core.is_some()
         && !scheduler.read_layout().has_open_core()
         && let Some(control) = scheduler.control()
     {
         control.report_backlog(None);
         control.await_arbiter();
     }
-    let shared = choose_from_outside(&scheduler, &scheduler.read_layout(), wish)?;
-    let (home, berth) = match shared {
-        Some(home) => (home, berth(wish.traits(), None)),
+    let shared = choose_from_outside(&scheduler, &scheduler.read_layout(), options)?;
+    let (worker_id, slot) = match shared {
+        Some(worker_id) => (worker_id, slot(options.flags(), None)),
         None => {
             let control = scheduler.control().ok_or(Error::ShutDown)?;
-            let (tenant, home) = control.admit_tenant(wish.class)?;
+            let (tenant, worker_id) = control.admit_tenant(options.class)?;
             let lease = Lease { scheduler: Arc::clone(&scheduler), tenant };
-            (home, berth(wish.traits() | Traits::PINNED, Some(lease)))
+            (worker_id, slot(options.flags() | SchedFlags::BOUND, Some(lease)))
         }
     };
     scheduler.spawned_outside.fetch_add(1, Release);
-    Ok((berth, Some(home)))
+    Ok((slot, Some(worker_id)))
 }
 
-impl Wish {
+impl SpawnOptions {
     #[inline(always)]
-    fn traits(self) -> Traits {
-        let traits = Traits::of(self.class);
-        if self.core.is_some() { traits | Traits::PINNED } else { traits }
+    fn flags(self) -> SchedFlags {
+        let flags = SchedFlags::of(self.class);
+        if self.core.is_some() { flags | SchedFlags::BOUND } else { flags }
     }
 }
 
-impl Local {
+impl WorkerLocal {
     #[inline(always)]
-    fn choose_worker(&mut self, wish: Wish) -> Option<Home> {
+    fn choose_worker(&mut self, options: SpawnOptions) -> Option<WorkerId> {
         self.outbox.anticipate();
         self.refresh_layout();
         if !self.is_untroubled {
             return None;
         }
-        let route = self.layout.route(wish.class)?;
-        match wish.core {
+        let route = self.layout.route(options.class)?;
+        match options.core {
             Some(index) => *self.layout.cores.get(index)?,
             None => {
                 Some(self.outbox.choose(route.near(|| self.layout.current_node()), &self.normal))
@@ -212,17 +214,17 @@ impl Local {
     }
 
     #[inline(never)]
-    fn prepare_for_next_spawn(&mut self, last_sent_to: Home) {
+    fn prepare_for_next_spawn(&mut self, last_sent_to: WorkerId) {
         self.outbox.renew_stale_reading(last_sent_to);
         self.contexts.prefetch_ahead();
     }
 
     #[inline(always)]
-    fn is_full(&mut self, home: Home) -> bool {
-        if home == self.home {
+    fn is_full(&mut self, worker_id: WorkerId) -> bool {
+        if worker_id == self.worker_id {
             self.normal.len() >= FULL
         } else {
-            self.outbox.has_waiting(home, FULL)
+            self.outbox.has_waiting(worker_id, FULL)
         }
     }
 }
@@ -232,41 +234,44 @@ impl Local {
 fn choose_from_outside(
     scheduler: &Scheduler,
     layout: &Layout,
-    wish: Wish,
-) -> Result<Option<Home>, Refusal> {
-    let route = match (layout.route(wish.class), layout.dedicated.contains(wish.class), wish.core) {
-        (Some(route), ..) => route,
-        (None, true, None) => return Ok(None),
-        (None, true, Some(index)) => {
-            let reason = format!("the policy picks the core of a {} thread", wish.class);
-            return Err(
-                Error::from(arachne_policy::InvalidSetting::new("on_core", index, reason)).into()
-            );
-        }
-        (None, false, _) => return Err(Error::UnknownClass(wish.class).into()),
-    };
-    if let Some(index) = wish.core {
+    options: SpawnOptions,
+) -> Result<Option<WorkerId>, Refusal> {
+    let route =
+        match (layout.route(options.class), layout.dedicated.contains(options.class), options.core)
+        {
+            (Some(route), ..) => route,
+            (None, true, None) => return Ok(None),
+            (None, true, Some(index)) => {
+                let reason = format!("the policy picks the core of a {} thread", options.class);
+                return Err(Error::from(arachne_policy::InvalidSetting::new(
+                    "on_core", index, reason,
+                ))
+                .into());
+            }
+            (None, false, _) => return Err(Error::UnknownClass(options.class).into()),
+        };
+    if let Some(index) = options.core {
         let core = layout.cores.get(index);
         let core = core.ok_or(Error::NoSuchCore { index, held: layout.cores.len() })?;
         return Ok(Some(core.ok_or(Error::CoreNotOpen(index))?));
     }
     let now = clock::now();
-    let read = |home| {
-        let worker = &layout.role(home).expect("a route names workers").worker;
-        (Reading::of(worker, now), worker.mailbox.sleep.is_resting(), home)
+    let read = |worker_id| {
+        let worker = &layout.assignment(worker_id).expect("a route names workers").worker;
+        (Reading::of(worker, now), worker.mailbox.sleep.is_parking_or_asleep(), worker_id)
     };
     let (first, second) = two_choices(route.near(|| layout.current_node()), || {
         scheduler.spawned_outside.load(Relaxed)
     });
-    let (reading, _, home) =
+    let (reading, _, worker_id) =
         std::cmp::min_by_key(read(first), read(second), |&(reading, rests, _)| {
             (reading.load(), rests)
         });
-    if wish.fail_on == FailOn::Backlog && reading.waiting >= FULL {
+    if options.fail_on == FailOn::Backlog && reading.waiting >= FULL {
         return Err(Refusal::Full);
     }
-    if reading.waiting + 1 >= BACKLOG && !layout.low_priority.contains(wish.class) {
-        scheduler.call_for_help(layout, wish.class, now);
+    if reading.waiting + 1 >= BACKLOG && !layout.low_priority.contains(options.class) {
+        scheduler.call_for_help(layout, options.class, now);
     }
-    Ok(Some(home))
+    Ok(Some(worker_id))
 }

@@ -9,11 +9,11 @@
 use std::cell::{RefCell, RefMut};
 use std::ptr;
 
-use super::local::Local;
+use super::local::WorkerLocal;
 use crate::sys::thread_word::ThreadWord;
 
 /// Makes the calling kernel thread a worker during `body`.
-pub(super) fn install<R>(local: &RefCell<Local>, body: impl FnOnce() -> R) -> R {
+pub(super) fn install<R>(local: &RefCell<WorkerLocal>, body: impl FnOnce() -> R) -> R {
     struct Uninstall;
     impl Drop for Uninstall {
         fn drop(&mut self) {
@@ -27,12 +27,12 @@ pub(super) fn install<R>(local: &RefCell<Local>, body: impl FnOnce() -> R) -> R 
 
 /// The worker that the caller is running on, if any. Keep it only briefly (W1).
 #[inline(always)]
-pub(super) fn borrow() -> Option<RefMut<'static, Local>> {
+pub(super) fn borrow() -> Option<RefMut<'static, WorkerLocal>> {
     // SAFETY: W1.
-    unsafe { ThreadWord::Worker.get::<RefCell<Local>>().as_ref() }?.try_borrow_mut().ok()
+    unsafe { ThreadWord::Worker.get::<RefCell<WorkerLocal>>().as_ref() }?.try_borrow_mut().ok()
 }
 
 #[inline(always)]
-pub(super) fn with_local<R>(access: impl FnOnce(Option<&mut Local>) -> R) -> R {
+pub(super) fn with_local<R>(access: impl FnOnce(Option<&mut WorkerLocal>) -> R) -> R {
     access(borrow().as_deref_mut())
 }

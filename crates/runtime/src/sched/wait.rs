@@ -6,39 +6,39 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use super::this_worker::with_local;
-use super::waker::Sleeper;
+use super::waker::ThreadWaker;
 use super::{budget, waker};
 use crate::context::current::{self, Current};
-use crate::context::{Awaited, ContextId, Tokens};
+use crate::context::{Awaited, ContextId, WakeReasons};
 use crate::driver::{Reactor, Timer, fallback};
 use crate::sys::clock::{self, NEVER, Nanos};
 
 /// A caller that is allowed to block.
 #[derive(Clone, Copy)]
-pub(crate) struct Blocker(Current);
+pub(crate) struct BlockingScope(Current);
 
-impl Blocker {
+impl BlockingScope {
     /// Every call that may block begins here, so that a misuse shows whether or not it would wait.
     ///
     /// # Panics
     /// Inside a task, with a message that names `call` and what to use `instead`.
     #[inline(always)]
     #[track_caller]
-    pub(crate) fn enter(call: &'static str, instead: &'static str) -> Blocker {
+    pub(crate) fn enter(call: &'static str, instead: &'static str) -> BlockingScope {
         let current = current::get();
         if current.is_task() {
             blocked_in_task(call, instead);
         }
-        Blocker(current)
+        BlockingScope(current)
     }
 
     /// As [`enter`](Self::enter), for a call that is often ready. It yields if the budget is spent.
     #[inline(always)]
     #[track_caller]
-    pub(crate) fn enter_and_pay(call: &'static str, instead: &'static str) -> Blocker {
-        let blocker = Blocker::enter(call, instead);
-        blocker.pay();
-        blocker
+    pub(crate) fn enter_budgeted(call: &'static str, instead: &'static str) -> BlockingScope {
+        let blocking = BlockingScope::enter(call, instead);
+        blocking.pay();
+        blocking
     }
 
     /// Counts a call, and yields if the budget is spent.
@@ -68,16 +68,16 @@ impl Blocker {
 
     /// The same, in one word.
     #[inline(always)]
-    pub(crate) fn sleeper(self) -> Sleeper {
-        Sleeper::of(self.0.id())
+    pub(crate) fn thread_waker(self) -> ThreadWaker {
+        ThreadWaker::of(self.0.id())
     }
 
     /// Waits for one token, and consumes it.
     #[inline(always)]
-    pub(crate) fn wait_for(self, token: Tokens) {
-        if self.0.take(token) == Tokens::NONE {
-            self.0.pause(token);
-            self.0.take(token);
+    pub(crate) fn wait_for(self, reason: WakeReasons) {
+        if self.0.take(reason) == WakeReasons::NONE {
+            self.0.pause(reason);
+            self.0.take(reason);
         }
     }
 
@@ -108,7 +108,7 @@ impl Blocker {
     /// waiting in their lane, so the caller must have been the last on this worker to ask.
     #[inline(always)]
     pub(crate) fn may_spin_for_reply(self) -> bool {
-        let caller = Some(self.sleeper());
+        let caller = Some(self.thread_waker());
         with_local(|local| {
             local.is_some_and(|it| mem::replace(&mut it.last_to_ask, caller) == caller)
         }) && can_spare_core()
@@ -121,7 +121,7 @@ impl Blocker {
         loop {
             match poll(&waker) {
                 Poll::Ready(value) => return value,
-                Poll::Pending => self.wait_for(Tokens::NOTIFY),
+                Poll::Pending => self.wait_for(WakeReasons::NOTIFY),
             }
         }
     }
@@ -131,25 +131,25 @@ impl Blocker {
     pub(crate) fn wait_until_ready<T>(self, mut poll: impl FnMut(&Waker) -> Poll<T>) -> T {
         let waker = self.waker();
         loop {
-            self.wait_for(Tokens::NOTIFY);
+            self.wait_for(WakeReasons::NOTIFY);
             if let Poll::Ready(value) = poll(&waker) {
                 return value;
             }
         }
     }
 
-    /// Waits for any of `tokens`, or for the deadline. Returns the tokens, which it consumes.
-    pub(crate) fn wait_until(self, tokens: Tokens, deadline: Nanos) -> Tokens {
+    /// Waits for any of `reasons`, or for the deadline. Returns the tokens, which it consumes.
+    pub(crate) fn wait_until(self, reasons: WakeReasons, deadline: Nanos) -> WakeReasons {
         // With two bits in the mask, a wake-up leaves its token for `take` to report.
-        let waits = tokens | Tokens::NOTIFY;
+        let waits = reasons | WakeReasons::NOTIFY;
         let mut timer = None;
         loop {
             let arrived = self.0.take(waits);
-            if arrived.has(tokens) {
+            if arrived.has(reasons) {
                 return arrived;
             }
             if clock::now() >= deadline {
-                return Tokens::NONE;
+                return WakeReasons::NONE;
             }
             Awaited::Timer.note(0);
             self.pause_until(waits, deadline, &mut timer);
@@ -168,22 +168,22 @@ impl Blocker {
             if let Poll::Ready(value) = poll(&waker) {
                 return Some(value);
             } else if deadline == NEVER {
-                self.wait_for(Tokens::NOTIFY);
+                self.wait_for(WakeReasons::NOTIFY);
             } else if clock::now() >= deadline {
                 return None;
             } else {
-                self.pause_until(Tokens::NOTIFY, deadline, &mut timer);
-                self.0.take(Tokens::NOTIFY);
+                self.pause_until(WakeReasons::NOTIFY, deadline, &mut timer);
+                self.0.take(WakeReasons::NOTIFY);
             }
         }
     }
 
-    fn pause_until(self, tokens: Tokens, deadline: Nanos, timer: &mut Option<Timer>) {
+    fn pause_until(self, reasons: WakeReasons, deadline: Nanos, timer: &mut Option<Timer>) {
         if self.0.is_kernel_thread() {
-            return self.0.sleep_in_kernel(tokens, deadline);
+            return self.0.sleep_in_kernel(reasons, deadline);
         }
         keep_timer(timer, deadline, &self.waker());
-        self.0.pause(tokens);
+        self.0.pause(reasons);
     }
 }
 

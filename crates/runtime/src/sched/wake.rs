@@ -4,11 +4,12 @@
 
 use std::sync::atomic::Ordering::Release;
 
-use super::local::Local;
+use super::local::WorkerLocal;
 use super::mailbox::Mailbox;
 use super::this_worker::{self, with_local};
 use crate::context::{
-    self, ContextId, Detached, Ended, Home, Joiner, Outcome, Runnable, Tokens, Vacant, Woken,
+    self, ContextId, Detached, Ended, Joiner, Outcome, Runnable, Vacant, WakeReasons, Woken,
+    WorkerId,
 };
 use crate::handoff::Message;
 use crate::unwind::contain;
@@ -38,7 +39,7 @@ fn queue(woken: Woken) {
         None => Some(woken),
     });
     if let Some(woken) = not_on_a_worker {
-        post(Mailbox::at(woken.home), woken.runnable);
+        post(Mailbox::at(woken.worker_id), woken.runnable);
     }
 }
 
@@ -61,8 +62,9 @@ pub(crate) fn cancel_for(mailbox: &Mailbox, runnable: Runnable) {
 pub(crate) fn signal(id: ContextId) {
     if let Some(mut local) = this_worker::borrow() {
         local.outbox.anticipate();
-        if let Some(home) = id.signal_route().filter(|&home| home != local.home) {
-            return local.send_message(home, Message::Signal(id, Tokens::SIGNAL));
+        if let Some(worker_id) = id.signal_route().filter(|&worker_id| worker_id != local.worker_id)
+        {
+            return local.send_message(worker_id, Message::Signal(id, WakeReasons::SIGNAL));
         }
     }
     signal_directly(id);
@@ -70,27 +72,27 @@ pub(crate) fn signal(id: ContextId) {
 
 #[inline(never)]
 fn signal_directly(id: ContextId) {
-    schedule(id.wake(Tokens::SIGNAL));
+    schedule(id.wake(WakeReasons::SIGNAL));
 }
 
 /// Delivers a token that came through a lane to the thread's own worker, which will run it.
 #[inline(always)]
-pub(super) fn wake_at_home(id: ContextId, token: Tokens) -> Option<Woken> {
-    if token == Tokens::NOTIFY {
+pub(super) fn wake_at_home(id: ContextId, reason: WakeReasons) -> Option<Woken> {
+    if reason == WakeReasons::NOTIFY {
         id.prefetch_awaited();
     }
-    id.wake(token)
+    id.wake(reason)
 }
 
 /// Sends a token to a thread's own worker, if the caller is another worker. Returns whether it did.
 #[inline(always)]
-pub(super) fn send_token(id: ContextId, home: Home, token: Tokens) -> bool {
+pub(super) fn send_reason(id: ContextId, worker_id: WorkerId, reason: WakeReasons) -> bool {
     #[inline(never)]
-    fn send(local: &mut Local, id: ContextId, home: Home, token: Tokens) {
-        local.send_message(home, Message::Signal(id, token));
+    fn send(local: &mut WorkerLocal, id: ContextId, worker_id: WorkerId, reason: WakeReasons) {
+        local.send_message(worker_id, Message::Signal(id, reason));
     }
-    let local = this_worker::borrow().filter(|local| local.home != home);
-    local.map(|mut local| send(&mut local, id, home, token)).is_some()
+    let local = this_worker::borrow().filter(|local| local.worker_id != worker_id);
+    local.map(|mut local| send(&mut local, id, worker_id, reason)).is_some()
 }
 
 pub(crate) fn conclude(Ended { joiner, vacant }: Ended) {

@@ -5,8 +5,8 @@
 use std::ptr::NonNull;
 use std::task::{RawWaker, RawWakerVTable, Waker};
 
-use super::wake::{schedule, send_token};
-use crate::context::{ContextId, Tokens};
+use super::wake::{schedule, send_reason};
+use crate::context::{ContextId, WakeReasons};
 
 static WAKE: RawWakerVTable = vtable::<false>();
 static NOTIFY: RawWakerVTable = vtable::<true>();
@@ -27,16 +27,16 @@ pub(crate) fn for_notify(id: ContextId) -> Waker {
 
 /// What [`for_notify`] makes, in one word whose two lowest bits are clear.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Sleeper(NonNull<()>);
+pub(crate) struct ThreadWaker(NonNull<()>);
 
 // SAFETY: C1; the word stays valid for ever, on any thread.
-unsafe impl Send for Sleeper {}
+unsafe impl Send for ThreadWaker {}
 
-impl Sleeper {
+impl ThreadWaker {
     #[cfg(not(all(test, loom)))]
     #[inline(always)]
-    pub(super) fn of(id: ContextId) -> Sleeper {
-        Sleeper(NonNull::new(id.to_word().cast_mut()).expect("a context has an address"))
+    pub(super) fn of(id: ContextId) -> ThreadWaker {
+        ThreadWaker(NonNull::new(id.to_word().cast_mut()).expect("a context has an address"))
     }
 
     #[inline(always)]
@@ -47,8 +47,8 @@ impl Sleeper {
     /// # Safety
     /// `raw` came from [`into_raw`](Self::into_raw).
     #[inline(always)]
-    pub(crate) unsafe fn from_raw(raw: NonNull<()>) -> Sleeper {
-        Sleeper(raw)
+    pub(crate) unsafe fn from_raw(raw: NonNull<()>) -> ThreadWaker {
+        ThreadWaker(raw)
     }
 
     #[cfg(not(all(test, loom)))]
@@ -61,13 +61,13 @@ impl Sleeper {
 
 /// A model has no workers, so there the word points to any waker.
 #[cfg(all(test, loom))]
-impl Sleeper {
-    pub(super) fn of(id: ContextId) -> Sleeper {
-        Sleeper::modelled(Box::leak(Box::new(for_notify(id))))
+impl ThreadWaker {
+    pub(super) fn of(id: ContextId) -> ThreadWaker {
+        ThreadWaker::modelled(Box::leak(Box::new(for_notify(id))))
     }
 
-    pub(crate) fn modelled(waker: &'static Waker) -> Sleeper {
-        Sleeper(NonNull::from(waker).cast())
+    pub(crate) fn modelled(waker: &'static Waker) -> ThreadWaker {
+        ThreadWaker(NonNull::from(waker).cast())
     }
 
     pub(crate) fn wake(self) {
@@ -85,11 +85,13 @@ fn clone<const IS_NOTIFY: bool>(word: *const ()) -> RawWaker {
 }
 
 unsafe fn wake<const IS_NOTIFY: bool>(word: *const ()) {
-    let token = if IS_NOTIFY { Tokens::NOTIFY } else { Tokens::WAKE };
+    let reason = if IS_NOTIFY { WakeReasons::NOTIFY } else { WakeReasons::WAKE };
     // SAFETY: C1; only the functions above pair a word with these tables.
     unsafe {
-        if !ContextId::route_of_word(word).is_some_and(|(id, home)| send_token(id, home, token)) {
-            schedule(ContextId::wake_word(word, token));
+        if !ContextId::route_of_word(word)
+            .is_some_and(|(id, worker_id)| send_reason(id, worker_id, reason))
+        {
+            schedule(ContextId::wake_word(word, reason));
         }
     }
 }

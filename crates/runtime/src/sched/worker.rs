@@ -8,8 +8,8 @@ use arachne_policy::Class;
 use crossbeam_utils::CachePadded;
 
 use super::mailbox::Mailbox;
-use crate::context::Home;
-use crate::driver::{Harvest, Reactor, Timers};
+use crate::context::WorkerId;
+use crate::driver::{EventBuffers, Reactor, Timers};
 use crate::handoff::{Lane, LaneReader, LaneSender, Message, StealQueue};
 use crate::primitives::{ModelledMutex, ModelledMutexGuard, atomic};
 use crate::sys::clock::{MICROSECOND, Nanos};
@@ -17,7 +17,7 @@ use crate::sys::clock::{MICROSECOND, Nanos};
 /// A busy worker that has not been through its loop's upkeep for this long is in a long job.
 pub(super) const LONG_JOB: Nanos = 10 * MICROSECOND;
 
-pub(crate) struct Worker {
+pub(crate) struct WorkerShared {
     /// Its place among its runtime's workers, oldest first.
     pub(crate) number: usize,
     pub(crate) mailbox: &'static Mailbox,
@@ -166,14 +166,14 @@ impl Delays {
     }
 }
 
-impl Worker {
+impl WorkerShared {
     pub(super) fn new(
         number: usize,
         mailbox: &'static Mailbox,
         reactor: Arc<Reactor>,
         stealable: [Arc<StealQueue>; 2],
-    ) -> Worker {
-        Worker {
+    ) -> WorkerShared {
+        WorkerShared {
             number,
             mailbox,
             timers: Timers::new(),
@@ -191,20 +191,20 @@ impl Worker {
     }
 
     #[inline(always)]
-    pub(crate) fn home(&self) -> Home {
-        self.mailbox.home
+    pub(crate) fn worker_id(&self) -> WorkerId {
+        self.mailbox.worker_id
     }
 
     /// Has the worker do its upkeep after its current turn.
     #[inline(always)]
-    pub(crate) fn hurry_upkeep(&self) {
+    pub(crate) fn request_upkeep(&self) {
         self.upkeep_at.store(0, Relaxed);
     }
 
     /// Serves its timers and descriptors, from another thread, while it is stuck.
-    pub(crate) fn drive_for(&self, now: Nanos, harvest: &mut Harvest) {
-        self.timers.fire(now, &mut harvest.wakers);
-        self.reactor.poll_for_owner(harvest);
+    pub(crate) fn drive_for(&self, now: Nanos, buffers: &mut EventBuffers) {
+        self.timers.fire(now, &mut buffers.wakers);
+        self.reactor.poll_for_owner(buffers);
     }
 
     fn lanes(&self) -> ModelledMutexGuard<'_, Lanes> {
@@ -255,8 +255,8 @@ impl Worker {
     }
 }
 
-impl PartialEq for Worker {
-    fn eq(&self, other: &Worker) -> bool {
-        self.home() == other.home()
+impl PartialEq for WorkerShared {
+    fn eq(&self, other: &WorkerShared) -> bool {
+        self.worker_id() == other.worker_id()
     }
 }

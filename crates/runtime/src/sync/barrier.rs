@@ -7,7 +7,7 @@ use std::task::{Poll, Waker};
 use super::wait_queue::{Ticket, WaitQueue};
 use crate::context::Awaited;
 use crate::sched::budget;
-use crate::sched::wait::Blocker;
+use crate::sched::wait::BlockingScope;
 
 /// Holds threads and tasks until a set number have arrived. It can be used again and again.
 pub struct Barrier {
@@ -38,9 +38,9 @@ impl Barrier {
     /// Blocks until the group is complete.
     #[track_caller]
     pub fn wait(&self) -> BarrierWaitResult {
-        let (blocker, mut arrival) =
-            (Blocker::enter_and_pay("wait", "`wait_async().await`"), Arrival(self, None));
-        blocker.until_ready(|waker| arrival.poll(waker))
+        let (blocking, mut arrival) =
+            (BlockingScope::enter_budgeted("wait", "`wait_async().await`"), Arrival(self, None));
+        blocking.until_ready(|waker| arrival.poll(waker))
     }
 
     /// [`wait`](Self::wait) as a future. If it is dropped early, it does not count as having

@@ -5,19 +5,19 @@ use std::future::poll_fn;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use super::seat::{QUEUED, Seat, State};
+use super::seat::{QUEUED, State, WaiterSlot};
 use super::wait_queue::{LazyQueue, Ticket, Waiters};
 use super::{Mutex, MutexGuard};
 use crate::context::Awaited;
-use crate::sched::wait::Blocker;
-use crate::sched::waker::Sleeper;
+use crate::sched::wait::BlockingScope;
+use crate::sched::waker::ThreadWaker;
 use crate::sys::clock;
 
 /// Lets holders of a [`Mutex`] wait until another has changed its value. Waiters are
 /// woken in order. The value may have changed again by then, so wait in a loop.
 pub struct Condvar {
     /// A notification empties it.
-    seat: Seat,
+    seat: WaiterSlot,
     /// Each says whether it was chosen alone.
     waiters: LazyQueue<bool>,
 }
@@ -37,7 +37,7 @@ impl Condvar {
     const_unless_modelled! {
         /// One with no waiters.
         pub fn new() -> Condvar {
-            Condvar { seat: Seat::new(), waiters: LazyQueue::new() }
+            Condvar { seat: WaiterSlot::new(), waiters: LazyQueue::new() }
         }
     }
 
@@ -45,12 +45,12 @@ impl Condvar {
     #[inline(always)]
     #[track_caller]
     pub fn wait<'a, T: ?Sized>(&self, guard: MutexGuard<'a, T>) -> MutexGuard<'a, T> {
-        let blocker = Blocker::enter("wait", "`wait_async(..).await`");
-        let seated = Some(blocker.sleeper()).filter(|&thread| self.sit(thread));
-        let mut wait = if seated.is_some() { None } else { Some(self.enqueue(&blocker.waker())) };
+        let blocking = BlockingScope::enter("wait", "`wait_async(..).await`");
+        let seated = Some(blocking.thread_waker()).filter(|&thread| self.sit(thread));
+        let mut wait = if seated.is_some() { None } else { Some(self.enqueue(&blocking.waker())) };
         let mutex = MutexGuard::unlock(guard);
         // It looks first, as the unlock may have run a waker that blocked and so took the token.
-        blocker.until_ready(
+        blocking.until_ready(
             #[inline(always)]
             |waker| match &mut wait {
                 Some(wait) => wait.poll(mutex, waker).map(|()| wait.must_pass_on = false),
@@ -58,7 +58,7 @@ impl Condvar {
                 None => Poll::Ready(()),
             },
         );
-        mutex.lock_as(blocker)
+        mutex.lock_as(blocking)
     }
 
     /// [`wait`](Self::wait) as a future. If it is dropped, the mutex is left unlocked, and a
@@ -79,16 +79,16 @@ impl Condvar {
         guard: MutexGuard<'a, T>,
         timeout: Duration,
     ) -> (MutexGuard<'a, T>, WaitTimeoutResult) {
-        let blocker = Blocker::enter("wait_timeout", "`time::timeout(.., wait_async(..))`");
+        let blocking = BlockingScope::enter("wait_timeout", "`time::timeout(.., wait_async(..))`");
         let mut wait = self.enqueue(Waker::noop());
         let mutex = MutexGuard::unlock(guard);
         let deadline = clock::deadline_after(timeout);
         // A loop of waits that are too short to block must still let the notifier run.
-        blocker.pay();
-        let notified = blocker.until_ready_by(deadline, |waker| wait.poll(mutex, waker));
+        blocking.pay();
+        let notified = blocking.until_ready_by(deadline, |waker| wait.poll(mutex, waker));
         wait.must_pass_on = false;
         drop(wait);
-        (mutex.lock_as(blocker), WaitTimeoutResult(notified.is_none()))
+        (mutex.lock_as(blocking), WaitTimeoutResult(notified.is_none()))
     }
 
     /// Waits for as long as `condition` holds.
@@ -98,7 +98,7 @@ impl Condvar {
         mut guard: MutexGuard<'a, T>,
         mut condition: impl FnMut(&mut T) -> bool,
     ) -> MutexGuard<'a, T> {
-        Blocker::enter("wait_while", "`wait_async(..).await` in a loop");
+        BlockingScope::enter("wait_while", "`wait_async(..).await` in a loop");
         while condition(&mut guard) {
             guard = self.wait(guard);
         }
@@ -128,7 +128,7 @@ impl Condvar {
     fn notify_seated(&self) -> State {
         let seen = self.seat.load();
         let before = if seen.seated().is_some() { self.seat.change(State::vacated) } else { seen };
-        before.seated().into_iter().for_each(Sleeper::wake);
+        before.seated().into_iter().for_each(ThreadWaker::wake);
         before
     }
 
@@ -143,12 +143,12 @@ impl Condvar {
 
     /// For a wait that cannot be given up.
     #[inline(always)]
-    pub(super) fn sit(&self, thread: Sleeper) -> bool {
+    pub(super) fn sit(&self, thread: ThreadWaker) -> bool {
         self.seat.sit(thread)
     }
 
     #[inline(always)]
-    pub(super) fn seated(&self) -> Option<Sleeper> {
+    pub(super) fn seated(&self) -> Option<ThreadWaker> {
         self.seat.load().seated()
     }
 

@@ -10,17 +10,17 @@ use loom::future::block_on;
 use loom::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use loom::thread;
 
-use super::channel::gate::Gate;
+use super::channel::gate::ChannelWaiters;
 use super::wait_queue::WaitQueue;
 use super::{Condvar, Mutex, Semaphore};
 use crate::context::models::bounded;
-use crate::sched::waker::Sleeper;
+use crate::sched::waker::ThreadWaker;
 
 fn poll_once<F: Future>(future: std::pin::Pin<&mut F>) -> Poll<F::Output> {
     future.poll(&mut Context::from_waker(Waker::noop()))
 }
 
-/// Stands in for a `Blocker`.
+/// Stands in for a `BlockingScope`.
 struct Parker(thread::Thread);
 
 impl Wake for Parker {
@@ -30,9 +30,9 @@ impl Wake for Parker {
 }
 
 impl Parker {
-    fn for_this_thread() -> (&'static Waker, Sleeper) {
+    fn for_this_thread() -> (&'static Waker, ThreadWaker) {
         let waker = Box::leak(Box::new(Waker::from(Arc::new(Parker(thread::current())))));
-        (waker, Sleeper::modelled(waker))
+        (waker, ThreadWaker::modelled(waker))
     }
 
     fn until(mut is_ready: impl FnMut() -> bool) {
@@ -155,7 +155,7 @@ fn a_seated_waiter_and_a_queued_one_are_each_notified() {
     });
 }
 
-type Stock = (Gate, AtomicUsize);
+type Stock = (ChannelWaiters, AtomicUsize);
 
 fn attempt(stock: &Stock) -> Option<usize> {
     stock.1.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1)).ok()
@@ -188,7 +188,7 @@ fn a_gate_lets_each_waiter_have_what_is_added() {
     ];
     for (takers, items) in cases {
         bounded(2, move || {
-            let stock = Arc::new((Gate::new(), AtomicUsize::new(0)));
+            let stock = Arc::new((ChannelWaiters::new(), AtomicUsize::new(0)));
             let takers = takers.map(|taker| spawn(&stock, taker));
             for _ in 0..items {
                 stock.1.fetch_add(1, Relaxed);

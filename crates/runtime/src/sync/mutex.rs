@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use super::raw_mutex::RawMutex;
 use crate::sched::budget;
-use crate::sched::wait::Blocker;
+use crate::sched::wait::BlockingScope;
 use crate::sys::clock;
 
 /// Gives one thread or task at a time the use of a value. Its guard may be held across a block or
@@ -44,18 +44,18 @@ impl<T: ?Sized> Mutex<T> {
     #[inline(always)]
     #[track_caller]
     pub fn lock(&self) -> MutexGuard<'_, T> {
-        self.lock_as(Blocker::enter_and_pay("lock", "`lock_async().await`"))
+        self.lock_as(BlockingScope::enter_budgeted("lock", "`lock_async().await`"))
     }
 
     #[inline(always)]
-    pub(super) fn lock_as(&self, blocker: Blocker) -> MutexGuard<'_, T> {
+    pub(super) fn lock_as(&self, blocking: BlockingScope) -> MutexGuard<'_, T> {
         #[inline(never)]
-        fn wait(raw: &RawMutex, blocker: Blocker) {
+        fn wait(raw: &RawMutex, blocking: BlockingScope) {
             let mut acquisition = raw.acquire();
-            blocker.until_ready(|waker| acquisition.poll(waker));
+            blocking.until_ready(|waker| acquisition.poll(waker));
         }
         if !self.raw.lock_uncontended() {
-            wait(&self.raw, blocker);
+            wait(&self.raw, blocking);
         }
         self.guard()
     }
@@ -71,9 +71,10 @@ impl<T: ?Sized> Mutex<T> {
     /// As [`lock`](Self::lock), for at most `timeout`.
     #[track_caller]
     pub fn lock_timeout(&self, timeout: Duration) -> Option<MutexGuard<'_, T>> {
-        let blocker = Blocker::enter_and_pay("lock_timeout", "`time::timeout(.., lock_async())`");
+        let blocking =
+            BlockingScope::enter_budgeted("lock_timeout", "`time::timeout(.., lock_async())`");
         let mut acquisition = self.raw.acquire();
-        blocker
+        blocking
             .until_ready_by(clock::deadline_after(timeout), |waker| acquisition.poll(waker))
             .map(|()| self.guard())
     }

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::OnceLock;
 
 use super::Mutex;
-use crate::sched::wait::Blocker;
+use crate::sched::wait::BlockingScope;
 
 /// A cell that is filled once. While one initialiser runs, the others wait. If it fails, panics or
 /// is dropped, the next has a turn.
@@ -48,8 +48,8 @@ impl<T> OnceCell<T> {
     /// That of `init`. The cell stays empty.
     #[track_caller]
     pub fn get_or_try_init<E>(&self, init: impl FnOnce() -> Result<T, E>) -> Result<&T, E> {
-        let blocker = Blocker::enter("get_or_init", "`get_or_init_async(..).await`");
-        let _turn = self.get().is_none().then(|| self.turn.lock_as(blocker));
+        let blocking = BlockingScope::enter("get_or_init", "`get_or_init_async(..).await`");
+        let _turn = self.get().is_none().then(|| self.turn.lock_as(blocking));
         self.get().map_or_else(|| init().map(|value| self.value.get_or_init(|| value)), Ok)
     }
 

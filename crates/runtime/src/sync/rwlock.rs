@@ -8,7 +8,7 @@ use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
 use super::{Semaphore, SemaphorePermit};
-use crate::sched::wait::Blocker;
+use crate::sched::wait::BlockingScope;
 use crate::sys::clock;
 
 const ALL: usize = Semaphore::MAX_PERMITS;
@@ -46,8 +46,8 @@ macro_rules! access {
             #[inline]
             #[track_caller]
             pub fn $block(&self) -> $guard<'_, T> {
-                let blocker = Blocker::enter_and_pay($what, concat!("`", $what, "_async().await`"));
-                $guard { lock: self, _permit: self.permits.acquire_as(blocker, $permits) }
+                let blocking = BlockingScope::enter_budgeted($what, concat!("`", $what, "_async().await`"));
+                $guard { lock: self, _permit: self.permits.acquire_as(blocking, $permits) }
             }
 
             #[doc = concat!("[`", $what, "`](Self::", $what, ") as a future.")]
@@ -59,8 +59,8 @@ macro_rules! access {
             #[track_caller]
             pub fn $timeout(&self, timeout: Duration) -> Option<$guard<'_, T>> {
                 let instead = concat!("`time::timeout(.., ", $what, "_async())`");
-                let blocker = Blocker::enter_and_pay(stringify!($timeout), instead);
-                let permit = self.permits.acquire_by(blocker, $permits, clock::deadline_after(timeout))?;
+                let blocking = BlockingScope::enter_budgeted(stringify!($timeout), instead);
+                let permit = self.permits.acquire_by(blocking, $permits, clock::deadline_after(timeout))?;
                 Some($guard { lock: self, _permit: permit })
             }
 

@@ -13,7 +13,7 @@ use std::ptr::{self, NonNull};
 
 use crate::primitives::atomic::AtomicPtr;
 use crate::primitives::atomic::Ordering::{AcqRel, Acquire};
-use crate::sched::waker::Sleeper;
+use crate::sched::waker::ThreadWaker;
 
 /// The first waiter, seated or not, needs a wake-up.
 pub(super) const ASLEEP: usize = 1;
@@ -21,15 +21,15 @@ pub(super) const ASLEEP: usize = 1;
 pub(super) const QUEUED: usize = 2;
 const FLAGS: usize = ASLEEP | QUEUED;
 
-pub(super) struct Seat(AtomicPtr<()>);
+pub(super) struct WaiterSlot(AtomicPtr<()>);
 
 #[derive(Clone, Copy)]
 pub(super) struct State(*mut ());
 
-impl Seat {
+impl WaiterSlot {
     const_unless_modelled! {
-        pub(super) fn new() -> Seat {
-            Seat(AtomicPtr::new(ptr::null_mut()))
+        pub(super) fn new() -> WaiterSlot {
+            WaiterSlot(AtomicPtr::new(ptr::null_mut()))
         }
     }
 
@@ -40,7 +40,7 @@ impl Seat {
 
     /// Succeeds if nobody is waiting. The thread then counts as asleep.
     #[inline(always)]
-    pub(super) fn sit(&self, sleeper: Sleeper) -> bool {
+    pub(super) fn sit(&self, sleeper: ThreadWaker) -> bool {
         let seated = State(sleeper.into_raw().as_ptr()).with(ASLEEP);
         self.0.compare_exchange(ptr::null_mut(), seated.0, AcqRel, Acquire).is_ok()
     }
@@ -86,8 +86,8 @@ impl State {
     }
 
     #[inline(always)]
-    pub(super) fn seated(self) -> Option<Sleeper> {
+    pub(super) fn seated(self) -> Option<ThreadWaker> {
         // SAFETY: C1; apart from its flags, the word is zero or what `sit` was given.
-        NonNull::new(self.without(FLAGS).0).map(|raw| unsafe { Sleeper::from_raw(raw) })
+        NonNull::new(self.without(FLAGS).0).map(|raw| unsafe { ThreadWaker::from_raw(raw) })
     }
 }

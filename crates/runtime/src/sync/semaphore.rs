@@ -10,7 +10,7 @@ use crate::context::Awaited;
 use crate::primitives::atomic::AtomicUsize;
 use crate::primitives::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use crate::sched::budget;
-use crate::sched::wait::Blocker;
+use crate::sched::wait::BlockingScope;
 use crate::sys::clock::{self, NEVER, Nanos};
 
 /// There are waiters, so newcomers must queue too. It changes only under the queue's lock.
@@ -41,14 +41,14 @@ impl Semaphore {
     /// Blocks until a permit is the caller's.
     #[track_caller]
     pub fn acquire(&self) -> SemaphorePermit<'_> {
-        self.acquire_as(Blocker::enter_and_pay("acquire", "`acquire_async().await`"), 1)
+        self.acquire_as(BlockingScope::enter_budgeted("acquire", "`acquire_async().await`"), 1)
     }
 
     /// Blocks until `permits` are the caller's, all at once.
     #[track_caller]
     pub fn acquire_many(&self, permits: usize) -> SemaphorePermit<'_> {
         self.acquire_as(
-            Blocker::enter_and_pay("acquire_many", "`acquire_many_async(..).await`"),
+            BlockingScope::enter_budgeted("acquire_many", "`acquire_many_async(..).await`"),
             permits,
         )
     }
@@ -56,26 +56,32 @@ impl Semaphore {
     /// As [`acquire`](Self::acquire), for at most `timeout`.
     #[track_caller]
     pub fn acquire_timeout(&self, timeout: Duration) -> Option<SemaphorePermit<'_>> {
-        let blocker =
-            Blocker::enter_and_pay("acquire_timeout", "`time::timeout(.., acquire_async())`");
-        self.acquire_by(blocker, 1, clock::deadline_after(timeout))
+        let blocking = BlockingScope::enter_budgeted(
+            "acquire_timeout",
+            "`time::timeout(.., acquire_async())`",
+        );
+        self.acquire_by(blocking, 1, clock::deadline_after(timeout))
     }
 
     #[inline]
-    pub(super) fn acquire_as(&self, blocker: Blocker, permits: usize) -> SemaphorePermit<'_> {
+    pub(super) fn acquire_as(
+        &self,
+        blocking: BlockingScope,
+        permits: usize,
+    ) -> SemaphorePermit<'_> {
         self.try_acquire_many(permits)
-            .or_else(|| self.acquire_by(blocker, permits, NEVER))
+            .or_else(|| self.acquire_by(blocking, permits, NEVER))
             .expect("there was no deadline")
     }
 
     pub(super) fn acquire_by(
         &self,
-        blocker: Blocker,
+        blocking: BlockingScope,
         permits: usize,
         deadline: Nanos,
     ) -> Option<SemaphorePermit<'_>> {
         let mut request = Request::new(self, permits);
-        blocker.until_ready_by(deadline, |waker| request.poll(waker))
+        blocking.until_ready_by(deadline, |waker| request.poll(waker))
     }
 
     /// [`acquire`](Self::acquire) as a future.

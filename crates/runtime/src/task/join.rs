@@ -9,12 +9,12 @@ use std::task::{Context, Poll};
 use crate::context::{ContextId, Failure};
 use crate::primitives::lock;
 use crate::sched::wake;
-use crate::thread::Claim;
+use crate::thread::RawJoinHandle;
 
 /// A future of a task's result. Dropping it detaches the task.
 ///
 /// A thread waits for it with [`wait`](crate::wait).
-pub struct JoinHandle<T>(pub(super) Claim<T>);
+pub struct JoinHandle<T>(pub(super) RawJoinHandle<T>);
 
 impl<T> JoinHandle<T> {
     /// Has the task's future dropped instead of polled again. A task that finishes first keeps

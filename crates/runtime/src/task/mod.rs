@@ -26,7 +26,7 @@ pub use join::{AbortHandle, JoinError, JoinHandle};
 use crate::context::Origin;
 use crate::sched::Scheduler;
 use crate::sched::spawn::{is_bulky, spawn_plain};
-use crate::thread::Claim;
+use crate::thread::RawJoinHandle;
 
 /// Starts a task on the current runtime. A future of up to 40 bytes needs no allocation.
 ///
@@ -49,13 +49,13 @@ where
     F: Future + Send + 'static,
     F::Output: Send + 'static,
 {
-    JoinHandle(Claim::new(if const { is_bulky::<F>() } {
-        spawn_plain(runtime, Origin::caller(), Box::pin(future), |future, berth| {
-            berth.vacant.task(berth.traits, future)
+    JoinHandle(RawJoinHandle::new(if const { is_bulky::<F>() } {
+        spawn_plain(runtime, Origin::caller(), Box::pin(future), |future, slot| {
+            slot.vacant.task(slot.flags, future)
         })
     } else {
-        spawn_plain(runtime, Origin::caller(), future, |future, berth| {
-            berth.vacant.task(berth.traits, future)
+        spawn_plain(runtime, Origin::caller(), future, |future, slot| {
+            slot.vacant.task(slot.flags, future)
         })
     }))
 }

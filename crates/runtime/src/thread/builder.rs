@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use arachne_policy::{Class, InvalidSetting};
 
-use super::{Claim, JoinHandle};
+use super::{JoinHandle, RawJoinHandle};
 use crate::Error;
 use crate::context::{Joiner, MayMove, Origin, Runnable, ThreadOptions};
 use crate::sched::Scheduler;
-use crate::sched::spawn::{self, Berth, FailOn, Lease, Refusal, Wish};
+use crate::sched::spawn::{self, FailOn, Lease, Refusal, SpawnOptions, SpawnSlot};
 use crate::stack::StackSize;
 
 /// Options for a new thread.
@@ -112,7 +112,7 @@ impl Builder {
         } else {
             self.launch(runtime, Origin::caller(), f, fill_owned)
         };
-        Ok(JoinHandle(Claim::new(joiner?)))
+        Ok(JoinHandle(RawJoinHandle::new(joiner?)))
     }
 
     #[inline(always)]
@@ -121,18 +121,19 @@ impl Builder {
         runtime: Option<&Arc<Scheduler>>,
         origin: Origin,
         f: F,
-        fill: impl FnOnce(F, Berth, ThreadOptions) -> (Runnable, Joiner<T>),
+        fill: impl FnOnce(F, SpawnSlot, ThreadOptions) -> (Runnable, Joiner<T>),
     ) -> Result<Joiner<T>, Error> {
         let stack_size = self.stack_bytes.map(checked_stack_size).transpose()?;
         let options = ThreadOptions { name: self.name, stack_size, movable: self.movable };
-        let wish = Wish { class: self.class, core: self.core, fail_on: FailOn::Trouble };
+        let placement =
+            SpawnOptions { class: self.class, core: self.core, fail_on: FailOn::Unavailable };
         let spawned = spawn::spawn(
             runtime,
-            wish,
+            placement,
             origin,
             f,
             #[inline(always)]
-            |f, berth| fill(f, berth, options),
+            |f, slot| fill(f, slot, options),
         );
         match spawned {
             Ok(joiner) => Ok(joiner),
@@ -145,12 +146,12 @@ impl Builder {
 #[inline(always)]
 fn fill_owned<T: Send + 'static>(
     f: impl FnOnce() -> T + Send + 'static,
-    Berth { vacant, traits, lease }: Berth,
+    SpawnSlot { vacant, flags, lease }: SpawnSlot,
     options: ThreadOptions,
 ) -> (Runnable, Joiner<T>) {
     match lease {
-        None => vacant.thread(traits, options, f),
-        Some(lease) => vacant.thread(traits, options, holding(lease, f)),
+        None => vacant.thread(flags, options, f),
+        Some(lease) => vacant.thread(flags, options, holding(lease, f)),
     }
 }
 

@@ -7,20 +7,20 @@ use std::{fmt, thread};
 use super::Thread;
 use crate::Error;
 use crate::context::{Failure, Joiner, Outcome};
-use crate::sched::wait::Blocker;
+use crate::sched::wait::BlockingScope;
 use crate::sched::wake;
 
 /// The claim on an outcome that every kind of join handle holds. Dropping it detaches the work.
-pub(crate) struct Claim<T> {
+pub(crate) struct RawJoinHandle<T> {
     joiner: Option<Joiner<T>>,
     /// It has been polled, so the context may hold a waker that should not linger.
     polled: bool,
 }
 
-impl<T> Claim<T> {
+impl<T> RawJoinHandle<T> {
     #[inline(always)]
-    pub(crate) fn new(joiner: Joiner<T>) -> Claim<T> {
-        Claim { joiner: Some(joiner), polled: false }
+    pub(crate) fn new(joiner: Joiner<T>) -> RawJoinHandle<T> {
+        RawJoinHandle { joiner: Some(joiner), polled: false }
     }
 
     /// `None` once the outcome has been taken.
@@ -42,11 +42,11 @@ impl<T> Claim<T> {
     }
 
     #[inline(always)]
-    pub(crate) fn wait(mut self, blocker: Blocker) -> Outcome<T> {
+    pub(crate) fn wait(mut self, blocking: BlockingScope) -> Outcome<T> {
         if let Some(joiner) = self.joiner().filter(|joiner| !joiner.is_finished()) {
-            blocker.give_way_to(joiner.id());
+            blocking.give_way_to(joiner.id());
         }
-        blocker.until_ready(|waker| self.poll(waker))
+        blocking.until_ready(|waker| self.poll(waker))
     }
 
     pub(super) fn thread(&self) -> Thread {
@@ -55,7 +55,7 @@ impl<T> Claim<T> {
     }
 }
 
-impl<T> Drop for Claim<T> {
+impl<T> Drop for RawJoinHandle<T> {
     #[inline(always)]
     fn drop(&mut self) {
         match self.joiner.take() {
@@ -77,7 +77,7 @@ pub(super) fn into_result<T>(outcome: Outcome<T>) -> thread::Result<T> {
 /// The right to a thread's result. Dropping it detaches the thread.
 ///
 /// It is also a future, which is how a task waits for a thread.
-pub struct JoinHandle<T>(pub(crate) Claim<T>);
+pub struct JoinHandle<T>(pub(crate) RawJoinHandle<T>);
 
 impl<T> JoinHandle<T> {
     /// Blocks until the thread has ended, and returns its result.
@@ -91,8 +91,8 @@ impl<T> JoinHandle<T> {
     #[inline(always)]
     #[track_caller]
     pub fn join(self) -> thread::Result<T> {
-        let blocker = Blocker::enter("join", "`join_async().await`, or await the handle,");
-        into_result(self.0.wait(blocker))
+        let blocking = BlockingScope::enter("join", "`join_async().await`, or await the handle,");
+        into_result(self.0.wait(blocking))
     }
 
     /// [`join`](Self::join) as a future. Awaiting the handle does the same.

@@ -5,10 +5,10 @@ use std::{io, panic};
 
 use arachne_policy::Class;
 
-use super::{Claim, JoinHandle, scope};
+use super::{JoinHandle, RawJoinHandle, scope};
 use crate::Error;
-use crate::context::{self, Origin, ThreadOptions, Traits};
-use crate::sched::wait::Blocker;
+use crate::context::{self, Origin, SchedFlags, ThreadOptions};
+use crate::sched::wait::BlockingScope;
 use crate::sched::{BlockingPool, Scheduler, ambient, spawn};
 
 /// Runs `f` on an OS thread outside the workers, where it may block in the kernel.
@@ -34,7 +34,7 @@ where
     F: FnOnce() -> T + Send + 'static,
     T: Send + 'static,
 {
-    let pool = Arc::clone(&scheduler.blocking);
+    let pool = Arc::clone(&scheduler.blocking_pool);
     submit(&pool, move || ambient::enter(&scheduler, f))
 }
 
@@ -44,9 +44,9 @@ fn submit<T: Send + 'static>(
     job: impl FnOnce() -> T + Send + 'static,
 ) -> JoinHandle<T> {
     let (runnable, joiner) =
-        context::take_vacant().thread(Traits::of(Class::NORMAL), ThreadOptions::default(), job);
+        context::take_vacant().thread(SchedFlags::of(Class::NORMAL), ThreadOptions::default(), job);
     pool.submit(runnable, Origin::caller());
-    JoinHandle(Claim::new(joiner))
+    JoinHandle(RawJoinHandle::new(joiner))
 }
 
 /// As [`spawn_blocking`] and a join, for a closure that may borrow. A caller that is on no worker,
@@ -62,15 +62,18 @@ fn submit<T: Send + 'static>(
 /// If `f` does, or inside a task.
 #[track_caller]
 pub fn run_blocking<T: Send>(f: impl FnOnce() -> T + Send) -> T {
-    run_blocking_as(Blocker::enter("run_blocking", "`spawn_blocking(..).join_async().await`"), f)
+    run_blocking_as(
+        BlockingScope::enter("run_blocking", "`spawn_blocking(..).join_async().await`"),
+        f,
+    )
 }
 
 #[track_caller]
-pub(crate) fn run_blocking_as<T: Send>(blocker: Blocker, f: impl FnOnce() -> T + Send) -> T {
+pub(crate) fn run_blocking_as<T: Send>(blocking: BlockingScope, f: impl FnOnce() -> T + Send) -> T {
     let (mut unused, origin) = (Some(f), Origin::caller());
     let mut call = || unused.take().expect("it is called once")();
     ambient::of_worker()
-        .and_then(|scheduler| scope::lend_to_pool(scheduler, blocker, origin, &mut call))
+        .and_then(|scheduler| scope::lend_to_pool(scheduler, blocking, origin, &mut call))
         .unwrap_or_else(call)
 }
 

@@ -15,14 +15,15 @@ use std::{fmt, thread};
 
 use super::builder::holding;
 use super::join::into_result;
-use super::{Builder, Claim, Thread};
+use super::{Builder, RawJoinHandle, Thread};
 use crate::context::{
-    self, Awaited, ContextId, Joiner, Origin, Runnable, ThreadOptions, Tokens, Traits, Vacant,
+    self, Awaited, ContextId, Joiner, Origin, Runnable, SchedFlags, ThreadOptions, Vacant,
+    WakeReasons,
 };
 use crate::primitives::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::primitives::atomic::{AtomicBool, AtomicUsize};
-use crate::sched::spawn::{self, Berth};
-use crate::sched::wait::Blocker;
+use crate::sched::spawn::{self, SpawnSlot};
+use crate::sched::wait::BlockingScope;
 use crate::sched::{Scheduler, ambient, wake};
 use crate::unwind::contain;
 use crate::{Class, Error};
@@ -49,20 +50,20 @@ pub fn scope<'env, F, T>(f: F) -> T
 where
     F: for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> T,
 {
-    let blocker = Blocker::enter("scope", "a thread that the task awaits with `join_async`");
+    let blocking = BlockingScope::enter("scope", "a thread that the task awaits with `join_async`");
     let Some(scheduler) = ambient::scheduler() else { spawn::no_runtime() };
-    scope_on(scheduler, blocker, f)
+    scope_on(scheduler, blocking, f)
 }
 
 #[track_caller]
-fn scope_on<'env, F, T>(scheduler: Arc<Scheduler>, blocker: Blocker, f: F) -> T
+fn scope_on<'env, F, T>(scheduler: Arc<Scheduler>, blocking: BlockingScope, f: F) -> T
 where
     F: for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> T,
 {
-    let tally = Tally::new(blocker);
+    let tally = Tally::new(blocking);
     let scope = Scope { scheduler, tally, scope: PhantomData, env: PhantomData };
     let result = panic::catch_unwind(AssertUnwindSafe(|| f(&scope)));
-    scope.tally.wait(blocker);
+    scope.tally.wait(blocking);
     match result {
         Err(payload) => panic::resume_unwind(payload),
         Ok(_) if scope.tally.panicked.load(Relaxed) => panic!("a scoped thread panicked"),
@@ -74,25 +75,25 @@ where
 /// Runs `f` as a thread of `scheduler`, and passes on its panic.
 #[track_caller]
 pub(crate) fn run_on<T: Send>(scheduler: &Arc<Scheduler>, f: impl FnOnce() -> T + Send) -> T {
-    let blocker = Blocker::enter("run", "`spawn(..).join_async().await`");
+    let blocking = BlockingScope::enter("run", "`spawn(..).join_async().await`");
     let origin = Origin::caller();
     let result =
-        scope_on(Arc::clone(scheduler), blocker, |scope| scope.spawn_from(origin, f).join());
+        scope_on(Arc::clone(scheduler), blocking, |scope| scope.spawn_from(origin, f).join());
     result.unwrap_or_else(|payload| panic::resume_unwind(payload))
 }
 
 /// Runs `f` on the blocking pool, and passes on its panic. Returns `None` if the pool refused it.
 pub(super) fn lend_to_pool<T: Send>(
     scheduler: Arc<Scheduler>,
-    blocker: Blocker,
+    blocking: BlockingScope,
     origin: Origin,
     f: impl FnOnce() -> T + Send,
 ) -> Option<T> {
-    let result = scope_on(scheduler, blocker, |scope| {
+    let result = scope_on(scheduler, blocking, |scope| {
         let job = || ambient::enter(&scope.scheduler, f);
-        let (traits, options) = (Traits::of(Class::NORMAL), ThreadOptions::default());
-        let (runnable, joiner) = scope.fill(context::take_vacant(), traits, options, job);
-        scope.scheduler.blocking.submit(runnable, origin);
+        let (flags, options) = (SchedFlags::of(Class::NORMAL), ThreadOptions::default());
+        let (runnable, joiner) = scope.fill(context::take_vacant(), flags, options, job);
+        scope.scheduler.blocking_pool.submit(runnable, origin);
         let result = ScopedJoinHandle::new(joiner).join();
         (!scope.tally.cancelled.swap(false, Relaxed)).then_some(result)
     });
@@ -117,7 +118,7 @@ struct Tally {
 
 impl Tally {
     #[inline(always)]
-    fn new(parent: Blocker) -> Tally {
+    fn new(parent: BlockingScope) -> Tally {
         Tally {
             outstanding: AtomicUsize::new(0),
             panicked: AtomicBool::new(false),
@@ -142,7 +143,7 @@ impl Tally {
     }
 
     #[inline(always)]
-    fn wait(&self, parent: Blocker) {
+    fn wait(&self, parent: BlockingScope) {
         let all_ended = || self.outstanding.load(Acquire) == 0;
         parent.until_ready(|_| {
             if all_ended() { Poll::Ready(()) } else { Awaited::Scope.pending(self) }
@@ -168,7 +169,7 @@ impl Drop for Ticket {
     fn drop(&mut self) {
         let parent = self.tally().parent;
         if self.tally().outstanding.fetch_sub(1, Release) == 1 {
-            wake::schedule(parent.wake(Tokens::NOTIFY));
+            wake::schedule(parent.wake(WakeReasons::NOTIFY));
         }
     }
 }
@@ -246,12 +247,17 @@ impl<'scope> Scope<'scope, '_> {
     {
         let runtime = Some(&self.scheduler);
         ScopedJoinHandle::new(if const { spawn::is_bulky::<F>() } {
-            spawn::spawn_plain(runtime, origin, Box::new(f), |f, Berth { vacant, traits, .. }| {
-                self.fill(vacant, traits, ThreadOptions::default(), f)
-            })
+            spawn::spawn_plain(
+                runtime,
+                origin,
+                Box::new(f),
+                |f, SpawnSlot { vacant, flags, .. }| {
+                    self.fill(vacant, flags, ThreadOptions::default(), f)
+                },
+            )
         } else {
-            spawn::spawn_plain(runtime, origin, f, |f, Berth { vacant, traits, .. }| {
-                self.fill(vacant, traits, ThreadOptions::default(), f)
+            spawn::spawn_plain(runtime, origin, f, |f, SpawnSlot { vacant, flags, .. }| {
+                self.fill(vacant, flags, ThreadOptions::default(), f)
             })
         })
     }
@@ -260,7 +266,7 @@ impl<'scope> Scope<'scope, '_> {
     fn fill<F, T>(
         &'scope self,
         vacant: Vacant,
-        traits: Traits,
+        flags: SchedFlags,
         options: ThreadOptions,
         f: F,
     ) -> (Runnable, Joiner<Covered<thread::Result<T>>>)
@@ -270,7 +276,7 @@ impl<'scope> Scope<'scope, '_> {
     {
         let main = self.tally.cover(f);
         // SAFETY: C8; the ticket is dropped after the closure and the result.
-        unsafe { vacant.borrowing_thread(traits, options, main) }
+        unsafe { vacant.borrowing_thread(flags, options, main) }
     }
 }
 
@@ -298,9 +304,9 @@ impl Builder {
         origin: Origin,
         f: impl FnOnce() -> T + Send + 'scope,
     ) -> Result<ScopedJoinHandle<'scope, T>, Error> {
-        let fill = |f, Berth { vacant, traits, lease }, options| match lease {
-            None => scope.fill(vacant, traits, options, f),
-            Some(lease) => scope.fill(vacant, traits, options, holding(lease, f)),
+        let fill = |f, SpawnSlot { vacant, flags, lease }, options| match lease {
+            None => scope.fill(vacant, flags, options, f),
+            Some(lease) => scope.fill(vacant, flags, options, holding(lease, f)),
         };
         self.launch(Some(&scope.scheduler), origin, f, fill).map(ScopedJoinHandle::new)
     }
@@ -316,13 +322,13 @@ impl fmt::Debug for Scope<'_, '_> {
 
 /// The right to a scoped thread's result.
 pub struct ScopedJoinHandle<'scope, T> {
-    claim: Claim<Covered<thread::Result<T>>>,
+    claim: RawJoinHandle<Covered<thread::Result<T>>>,
     scope: PhantomData<&'scope ()>,
 }
 
 impl<T> ScopedJoinHandle<'_, T> {
     fn new(joiner: Joiner<Covered<thread::Result<T>>>) -> Self {
-        ScopedJoinHandle { claim: Claim::new(joiner), scope: PhantomData }
+        ScopedJoinHandle { claim: RawJoinHandle::new(joiner), scope: PhantomData }
     }
 
     /// As [`JoinHandle::join`](crate::JoinHandle::join). A panic that is returned here does not
@@ -333,8 +339,8 @@ impl<T> ScopedJoinHandle<'_, T> {
     #[inline]
     #[track_caller]
     pub fn join(self) -> thread::Result<T> {
-        let blocker = Blocker::enter("join", "an unscoped thread and `join_async`");
-        into_result(self.claim.wait(blocker))?.take().expect("a result is taken once")
+        let blocking = BlockingScope::enter("join", "an unscoped thread and `join_async`");
+        into_result(self.claim.wait(blocking))?.take().expect("a result is taken once")
     }
 
     /// A handle by which to signal the thread.

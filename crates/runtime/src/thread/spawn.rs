@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::{fmt, io};
 
-use super::{Claim, JoinHandle};
+use super::{JoinHandle, RawJoinHandle};
 use crate::Error;
 use crate::context::{Joiner, Origin, Runnable, ThreadOptions};
-use crate::sched::spawn::{self, Berth, FailOn, Refusal, Wish, is_bulky};
+use crate::sched::spawn::{self, FailOn, Refusal, SpawnOptions, SpawnSlot, is_bulky};
 use crate::sched::{Scheduler, ambient};
 
 /// Starts a thread on the current runtime, on whichever core the policy finds less loaded.
@@ -44,7 +44,7 @@ where
     F: FnOnce() -> T + Send + 'static,
     T: Send + 'static,
 {
-    JoinHandle(Claim::new(if const { is_bulky::<F>() } {
+    JoinHandle(RawJoinHandle::new(if const { is_bulky::<F>() } {
         spawn::spawn_plain(runtime, origin, Box::new(f), fill_plain)
     } else {
         spawn::spawn_plain(runtime, origin, f, fill_plain)
@@ -52,12 +52,12 @@ where
 }
 
 #[inline(always)]
-fn fill_plain<F, T>(f: F, berth: Berth) -> (Runnable, Joiner<T>)
+fn fill_plain<F, T>(f: F, slot: SpawnSlot) -> (Runnable, Joiner<T>)
 where
     F: FnOnce() -> T + Send + 'static,
     T: Send + 'static,
 {
-    berth.vacant.thread(berth.traits, ThreadOptions::default(), f)
+    slot.vacant.thread(slot.flags, ThreadOptions::default(), f)
 }
 
 /// As [`spawn`], with back-pressure.
@@ -89,15 +89,15 @@ where
     F: FnOnce() -> T + Send + 'static,
     T: Send + 'static,
 {
-    let wish = Wish { fail_on: FailOn::Backlog, ..Wish::default() };
+    let options = SpawnOptions { fail_on: FailOn::Backlog, ..SpawnOptions::default() };
     let spawned = if const { is_bulky::<F>() } {
-        spawn::spawn(runtime, wish, Origin::caller(), Box::new(f), fill_plain)
+        spawn::spawn(runtime, options, Origin::caller(), Box::new(f), fill_plain)
             .map_err(|(refusal, f)| (refusal, *f))
     } else {
-        spawn::spawn(runtime, wish, Origin::caller(), f, fill_plain)
+        spawn::spawn(runtime, options, Origin::caller(), f, fill_plain)
     };
     match spawned {
-        Ok(joiner) => Ok(JoinHandle(Claim::new(joiner))),
+        Ok(joiner) => Ok(JoinHandle(RawJoinHandle::new(joiner))),
         Err((Refusal::Error(Error::NoRuntime), _)) => spawn::no_runtime(),
         Err((_, f)) => Err(Full(f)),
     }

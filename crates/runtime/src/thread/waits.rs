@@ -4,8 +4,8 @@ use std::pin::pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use crate::context::{ContextId, Tokens, current};
-use crate::sched::wait::Blocker;
+use crate::context::{ContextId, WakeReasons, current};
+use crate::sched::wait::BlockingScope;
 use crate::sched::{wake, waker};
 use crate::sys::clock;
 
@@ -34,8 +34,8 @@ use crate::sys::clock;
 #[inline(always)]
 #[track_caller]
 pub fn block() {
-    Blocker::enter("block", "an `_async` wait from `sync`, or the task's `Waker`,")
-        .wait_for(Tokens::SIGNAL);
+    BlockingScope::enter("block", "an `_async` wait from `sync`, or the task's `Waker`,")
+        .wait_for(WakeReasons::SIGNAL);
 }
 
 /// As [`block`], for at most `timeout`.
@@ -45,11 +45,11 @@ pub fn block() {
 #[track_caller]
 pub fn block_timeout(timeout: Duration) {
     let deadline = clock::deadline_after(timeout);
-    let blocker = Blocker::enter_and_pay(
+    let blocking = BlockingScope::enter_budgeted(
         "block_timeout",
         "an `_async` wait from `sync`, or the task's `Waker`,",
     );
-    blocker.wait_until(Tokens::SIGNAL, deadline);
+    blocking.wait_until(WakeReasons::SIGNAL, deadline);
 }
 
 /// Blocks this thread for at least `duration`. A signal does not end the sleep, and is kept.
@@ -59,8 +59,9 @@ pub fn block_timeout(timeout: Duration) {
 #[track_caller]
 pub fn sleep(duration: Duration) {
     let deadline = clock::deadline_after(duration);
-    let blocker = Blocker::enter_and_pay("sleep", "the `_async` form, `time::sleep(..).await`,");
-    blocker.wait_until(Tokens::NONE, deadline);
+    let blocking =
+        BlockingScope::enter_budgeted("sleep", "the `_async` form, `time::sleep(..).await`,");
+    blocking.wait_until(WakeReasons::NONE, deadline);
 }
 
 /// Lets the work that is runnable on this core go first.
@@ -73,7 +74,7 @@ pub fn yield_now() {
     #[cold]
     #[track_caller]
     fn yield_kernel_thread() {
-        Blocker::enter("yield_now", "the `_async` form, `task::yield_now().await`,");
+        BlockingScope::enter("yield_now", "the `_async` form, `task::yield_now().await`,");
         std::thread::yield_now();
     }
     if !current::yield_fiber() {
@@ -94,16 +95,17 @@ pub fn yield_now() {
 /// Inside a task.
 #[track_caller]
 pub fn wait<F: IntoFuture>(future: F) -> F::Output {
-    wait_as(Blocker::enter("wait", "the `_async` form, `.await`,"), future)
+    wait_as(BlockingScope::enter("wait", "the `_async` form, `.await`,"), future)
 }
 
-pub(crate) fn wait_as<F: IntoFuture>(blocker: Blocker, future: F) -> F::Output {
-    let current = blocker.current();
+pub(crate) fn wait_as<F: IntoFuture>(blocking: BlockingScope, future: F) -> F::Output {
+    let current = blocking.current();
     let waker = waker::for_future(current.id());
     let mut future = pin!(future.into_future());
     // A token that is here already is for an outer `wait`, or for none: this future is yet to be
     // polled.
-    let mut debt = Debt { id: current.id(), is_owed: current.take(Tokens::WAKE) != Tokens::NONE };
+    let mut debt =
+        Debt { id: current.id(), is_owed: current.take(WakeReasons::WAKE) != WakeReasons::NONE };
     loop {
         current.forget_wait();
         if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
@@ -111,8 +113,8 @@ pub(crate) fn wait_as<F: IntoFuture>(blocker: Blocker, future: F) -> F::Output {
         }
         debt.is_owed = true;
         // A future that has woken itself is yielding, or has spent its budget.
-        if current.take(Tokens::WAKE) == Tokens::NONE {
-            blocker.wait_for(Tokens::WAKE);
+        if current.take(WakeReasons::WAKE) == WakeReasons::NONE {
+            blocking.wait_for(WakeReasons::WAKE);
         } else {
             current::yield_fiber();
         }
@@ -129,7 +131,7 @@ struct Debt {
 impl Drop for Debt {
     fn drop(&mut self) {
         if self.is_owed {
-            wake::schedule(self.id.wake(Tokens::WAKE));
+            wake::schedule(self.id.wake(WakeReasons::WAKE));
         }
     }
 }

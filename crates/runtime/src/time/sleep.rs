@@ -41,7 +41,7 @@ pub struct Sleep {
     timer: Option<Timer>,
     /// The first poll need not read the clock. If it is very late, the timer fires at once.
     is_distant: bool,
-    payment: budget::Payment,
+    payment: budget::ConsumeBudget,
 }
 
 impl Sleep {

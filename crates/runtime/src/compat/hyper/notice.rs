@@ -11,21 +11,21 @@ use crate::primitives::lock;
 
 /// Is given when it is dropped.
 #[derive(Default)]
-pub(super) struct Notice(Arc<Board>);
+pub(super) struct ShutdownSignal(Arc<Shared>);
 
 #[derive(Default)]
-struct Board {
+struct Shared {
     is_given: AtomicBool,
     listeners: Mutex<Slab<Waker>>,
 }
 
-impl Notice {
+impl ShutdownSignal {
     pub(super) fn listen(&self) -> Listener {
         Listener { board: Arc::clone(&self.0), key: None }
     }
 }
 
-impl Drop for Notice {
+impl Drop for ShutdownSignal {
     fn drop(&mut self) {
         self.0.is_given.store(true, Relaxed);
         let wakers: Vec<_> = lock(&self.0.listeners).iter().map(|(_, it)| it.clone()).collect();
@@ -36,7 +36,7 @@ impl Drop for Notice {
 /// A future for a task, whose waker never changes. Every poll of a connection polls this too, so
 /// only the first takes the lock that all share.
 pub(super) struct Listener {
-    board: Arc<Board>,
+    board: Arc<Shared>,
     key: Option<usize>,
 }
 

@@ -15,7 +15,7 @@ use hyper_util::server::conn::auto;
 use hyper_util::service::TowerToHyperService;
 use tower_service::Service;
 
-use super::notice::Notice;
+use super::notice::ShutdownSignal;
 use super::{Executor, Timer};
 use crate::net::{TcpListener, TcpStream};
 use crate::sync::channel;
@@ -76,7 +76,7 @@ where
     B: Body<Data: Send, Error: Into<AnyError>> + Send + 'static,
 {
     let (alive, all_ended) = channel::unbounded::<Infallible>();
-    let notice = Notice::default();
+    let notice = ShutdownSignal::default();
     let mut shutdown = pin!(shutdown);
     let outcome = loop {
         match unless(shutdown.as_mut(), listener.accept_async()).await {

@@ -3,22 +3,22 @@
 use super::*;
 
 /// With two bits in the mask, a wake-up leaves its token.
-const EITHER: Tokens = Tokens(Tokens::SIGNAL.0 | Tokens::NOTIFY.0);
+const EITHER: WakeReasons = WakeReasons(WakeReasons::SIGNAL.0 | WakeReasons::NOTIFY.0);
 
 #[test]
 fn a_kernel_thread_wakes_for_each_token_and_sees_what_came_before_it() {
     bounded(4, || {
         let sleeper = as_kernel_thread(current::get);
         let (id, sent) = (sleeper.id(), Arc::new(AtomicUsize::new(0)));
-        let (tokens, count) = ([Tokens::SIGNAL, Tokens::NOTIFY], Arc::clone(&sent));
+        let (reasons, count) = ([WakeReasons::SIGNAL, WakeReasons::NOTIFY], Arc::clone(&sent));
         let waker = thread::spawn(move || {
-            for token in tokens {
+            for reason in reasons {
                 count.fetch_add(1, Relaxed);
-                assert!(id.wake(token).is_none());
+                assert!(id.wake(reason).is_none());
             }
         });
-        for (earlier, token) in tokens.into_iter().enumerate() {
-            sleeper.pause(token);
+        for (earlier, reason) in reasons.into_iter().enumerate() {
+            sleeper.pause(reason);
             assert!(sent.load(Relaxed) > earlier);
         }
         waker.join().unwrap();
@@ -30,11 +30,11 @@ fn a_token_that_races_a_deadline_is_kept_for_the_next_sleep() {
     loom::model(|| {
         let sleeper = as_kernel_thread(current::get);
         let id = sleeper.id();
-        let waker = thread::spawn(move || assert!(id.wake(Tokens::SIGNAL).is_none()));
+        let waker = thread::spawn(move || assert!(id.wake(WakeReasons::SIGNAL).is_none()));
         sleeper.sleep_in_kernel(EITHER, 0);
-        assert_eq!(id.context.state.load().waits(), Tokens::NONE);
+        assert_eq!(id.context.state.load().waits(), WakeReasons::NONE);
         sleeper.pause(EITHER);
-        assert_eq!(sleeper.take(EITHER), Tokens::SIGNAL);
+        assert_eq!(sleeper.take(EITHER), WakeReasons::SIGNAL);
         waker.join().unwrap();
     });
 }
@@ -46,10 +46,10 @@ fn shutdown_does_not_seize_a_kernel_thread() {
         let id = sleeper.id();
         let seizer = thread::spawn(move || {
             assert!(pool::seize(id.context, |_, _| true).is_none());
-            assert!(id.wake(Tokens::SIGNAL).is_none());
+            assert!(id.wake(WakeReasons::SIGNAL).is_none());
         });
         sleeper.pause(EITHER);
-        assert_eq!(sleeper.take(EITHER), Tokens::SIGNAL);
+        assert_eq!(sleeper.take(EITHER), WakeReasons::SIGNAL);
         seizer.join().unwrap();
     });
 }

@@ -15,7 +15,7 @@ use loom::thread;
 
 use super::*;
 
-const HOME: Home = Home(3);
+const WORKER: WorkerId = WorkerId(3);
 
 pub(crate) fn vacant() -> Vacant {
     // SAFETY: C2; the context is new.
@@ -23,7 +23,7 @@ pub(crate) fn vacant() -> Vacant {
 }
 
 pub(crate) fn new_thread<T: Send + 'static>(value: T) -> (Runnable, Joiner<T>) {
-    vacant().thread(Traits::of(Class::NORMAL), ThreadOptions::default(), move || value)
+    vacant().thread(SchedFlags::of(Class::NORMAL), ThreadOptions::default(), move || value)
 }
 
 pub(crate) fn run(thread: Runnable) -> Ended {
@@ -33,7 +33,7 @@ pub(crate) fn run(thread: Runnable) -> Ended {
 /// Gives `body` a context that sleeps in the modelled kernel. All the threads of a model share one
 /// `running`, so `body` must ask for its context before its first atomic step.
 pub(crate) fn as_kernel_thread<R>(body: impl FnOnce() -> R) -> R {
-    current::set(Some(Tagged::new(vacant().kernel_thread(), Traits::KERNEL.0)));
+    current::set(Some(Tagged::new(vacant().kernel_thread(), SchedFlags::KERNEL.0)));
     let result = body();
     current::set(None);
     result
@@ -72,17 +72,17 @@ fn signal_against_block_wakes_once_and_publishes() {
         let writer = Arc::clone(&written);
         let signaller = thread::spawn(move || {
             writer.store(true, Relaxed);
-            id.wake(Tokens::SIGNAL)
+            id.wake(WakeReasons::SIGNAL)
         });
-        let refused = runnable.park(Tokens::SIGNAL, HOME);
+        let refused = runnable.park(WakeReasons::SIGNAL, WORKER);
         if refused.is_some() {
-            assert_eq!(id.context.state.take(Tokens::SIGNAL), Tokens::SIGNAL);
+            assert_eq!(id.context.state.take(WakeReasons::SIGNAL), WakeReasons::SIGNAL);
             assert!(written.load(Relaxed));
         }
         let woken = signaller.join().unwrap();
         assert_ne!(refused.is_some(), woken.is_some());
-        assert!(woken.is_none_or(|woken| woken.home == HOME));
-        assert_eq!(id.context.state.take(Tokens::SIGNAL), Tokens::NONE);
+        assert!(woken.is_none_or(|woken| woken.worker_id == WORKER));
+        assert_eq!(id.context.state.take(WakeReasons::SIGNAL), WakeReasons::NONE);
     });
 }
 
@@ -91,12 +91,13 @@ fn one_kind_of_wait_swallows_no_other_token() {
     loom::model(|| {
         let (runnable, _joiner) = new_thread(());
         let id = runnable.id();
-        let others = thread::spawn(move || id.wake(Tokens::SIGNAL).or(id.wake(Tokens::WAKE)));
-        let notifier = thread::spawn(move || id.wake(Tokens::NOTIFY));
-        let refused = runnable.park(Tokens::NOTIFY, HOME);
+        let others =
+            thread::spawn(move || id.wake(WakeReasons::SIGNAL).or(id.wake(WakeReasons::WAKE)));
+        let notifier = thread::spawn(move || id.wake(WakeReasons::NOTIFY));
+        let refused = runnable.park(WakeReasons::NOTIFY, WORKER);
         assert!(others.join().unwrap().is_none());
         assert_ne!(refused.is_some(), notifier.join().unwrap().is_some());
-        let both = Tokens::SIGNAL | Tokens::WAKE;
+        let both = WakeReasons::SIGNAL | WakeReasons::WAKE;
         assert_eq!(id.context.state.take(both), both);
     });
 }
@@ -106,7 +107,7 @@ fn drive(mut task: Runnable) -> Option<Ended> {
     loop {
         match task.poll(Waker::noop()) {
             Ok(ended) => return Some(ended),
-            Err(pending) => task = pending.park(Tokens::WAKE, HOME)?,
+            Err(pending) => task = pending.park(WakeReasons::WAKE, WORKER)?,
         }
     }
 }
@@ -121,13 +122,13 @@ fn several_cores_wake_a_task_while_it_blocks_again() {
                 true => Poll::Ready(()),
                 false => Poll::Pending,
             });
-        let (task, joiner) = vacant().task(Traits::of(Class::NORMAL), all_seen);
+        let (task, joiner) = vacant().task(SchedFlags::of(Class::NORMAL), all_seen);
         let id = task.id();
         let wakers = [0, 1].map(|which| {
             let events = Arc::clone(&events);
             thread::spawn(move || {
                 events[which].store(true, Relaxed);
-                id.wake(Tokens::WAKE).and_then(|woken| drive(woken.runnable)).is_some()
+                id.wake(WakeReasons::WAKE).and_then(|woken| drive(woken.runnable)).is_some()
             })
         });
         let mut endings = usize::from(drive(task).is_some());
@@ -141,7 +142,7 @@ fn several_cores_wake_a_task_while_it_blocks_again() {
 #[test]
 fn abort_against_park_cancels_once() {
     loom::model(|| {
-        let (task, joiner) = vacant().task(Traits::of(Class::NORMAL), future::pending::<()>());
+        let (task, joiner) = vacant().task(SchedFlags::of(Class::NORMAL), future::pending::<()>());
         let id = task.id();
         let aborter = thread::spawn(move || id.abort().and_then(|woken| drive(woken.runnable)));
         assert_ne!(drive(task).is_some(), aborter.join().unwrap().is_some());
@@ -196,14 +197,14 @@ fn a_stale_signal_does_not_reach_the_next_generation() {
         let (first, joiner) = new_thread(());
         let stale = first.id();
         assert!(joiner.release().1.is_none());
-        let signaller = thread::spawn(move || stale.wake(Tokens::SIGNAL));
+        let signaller = thread::spawn(move || stale.wake(WakeReasons::SIGNAL));
         let reused = run(first).vacant.expect("nobody else had a claim");
         let (second, _joiner) =
-            reused.thread(Traits::of(Class::NORMAL), ThreadOptions::default(), || ());
+            reused.thread(SchedFlags::of(Class::NORMAL), ThreadOptions::default(), || ());
         let id = second.id();
-        assert!(second.park(Tokens::SIGNAL, HOME).is_none());
+        assert!(second.park(WakeReasons::SIGNAL, WORKER).is_none());
         assert!(signaller.join().unwrap().is_none());
         assert!(stale.is_finished() && id != stale);
-        assert!(id.wake(Tokens::SIGNAL).is_some());
+        assert!(id.wake(WakeReasons::SIGNAL).is_some());
     });
 }

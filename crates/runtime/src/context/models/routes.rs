@@ -2,11 +2,11 @@
 
 use super::*;
 
-const NEXT_HOME: Home = Home(5);
+const NEXT_WORKER: WorkerId = WorkerId(5);
 
 fn pinned(vacant: Vacant) -> Runnable {
-    let traits = Traits::of(Class::NORMAL) | Traits::PINNED;
-    let (runnable, joiner) = vacant.thread(traits, ThreadOptions::default(), || ());
+    let flags = SchedFlags::of(Class::NORMAL) | SchedFlags::BOUND;
+    let (runnable, joiner) = vacant.thread(flags, ThreadOptions::default(), || ());
     assert!(joiner.release().1.is_none());
     runnable
 }
@@ -17,20 +17,20 @@ fn end(thread: Runnable) -> Vacant {
 
 fn with_route(thread: Runnable) -> Runnable {
     let id = thread.id();
-    assert!(thread.park(Tokens::NOTIFY, HOME).is_none());
-    assert_eq!(id.signal_route(), Some(HOME));
-    id.wake(Tokens::NOTIFY).expect("it was parked").runnable
+    assert!(thread.park(WakeReasons::NOTIFY, WORKER).is_none());
+    assert_eq!(id.signal_route(), Some(WORKER));
+    id.wake(WakeReasons::NOTIFY).expect("it was parked").runnable
 }
 
-/// Wakes as a `Waker` on another worker does. A route must lead to `home`.
-fn notify(word: *const (), home: Home) -> Option<Woken> {
+/// Wakes as a `Waker` on another worker does. A route must lead to `worker_id`.
+fn notify(word: *const (), worker_id: WorkerId) -> Option<Woken> {
     // SAFETY: C1; every caller's word is from `to_word`.
     unsafe {
         let Some((id, route)) = ContextId::route_of_word(word) else {
-            return ContextId::wake_word(word, Tokens::NOTIFY);
+            return ContextId::wake_word(word, WakeReasons::NOTIFY);
         };
-        assert_eq!(route, home);
-        id.wake(Tokens::NOTIFY)
+        assert_eq!(route, worker_id);
+        id.wake(WakeReasons::NOTIFY)
     }
 }
 
@@ -40,15 +40,15 @@ fn a_stale_waker_does_not_follow_the_next_generations_route() {
         let first = with_route(pinned(vacant()));
         let stale = first.id();
         let waker = thread::spawn(move || {
-            assert_ne!(stale.signal_route(), Some(NEXT_HOME));
-            notify(stale.to_word(), HOME)
+            assert_ne!(stale.signal_route(), Some(NEXT_WORKER));
+            notify(stale.to_word(), WORKER)
         });
         let second = pinned(end(first));
         let id = second.id();
         assert_eq!(id.signal_route(), None);
-        assert!(second.park(Tokens::NOTIFY, NEXT_HOME).is_none());
+        assert!(second.park(WakeReasons::NOTIFY, NEXT_WORKER).is_none());
         assert!(waker.join().unwrap().is_none());
-        assert_eq!(id.signal_route(), Some(NEXT_HOME));
+        assert_eq!(id.signal_route(), Some(NEXT_WORKER));
     });
 }
 
@@ -59,8 +59,8 @@ fn a_wake_up_is_not_lost_down_a_route_that_is_65536_generations_old() {
         aged.next_id().context.state.skip_to(u16::MAX.into());
         let namesake = pinned(end(pinned(aged)));
         let word = namesake.id().to_word();
-        let waker = thread::spawn(move || notify(word, NEXT_HOME));
-        let refused = namesake.park(Tokens::NOTIFY, NEXT_HOME);
+        let waker = thread::spawn(move || notify(word, NEXT_WORKER));
+        let refused = namesake.park(WakeReasons::NOTIFY, NEXT_WORKER);
         assert_ne!(refused.is_some(), waker.join().unwrap().is_some());
     });
 }

@@ -8,18 +8,20 @@ fn seize_against_wake_yields_one_runnable() {
         let (runnable, joiner) = new_thread(7);
         let id = runnable.id();
         let run_if_woken = |woken: Option<Woken>| {
-            woken.inspect(|woken| assert_eq!(woken.home, HOME)).map(|woken| run(woken.runnable))
+            woken
+                .inspect(|woken| assert_eq!(woken.worker_id, WORKER))
+                .map(|woken| run(woken.runnable))
         };
         let last_write = Arc::new(AtomicBool::new(false));
         let seen = Arc::clone(&last_write);
         let seizer = thread::spawn(move || {
-            let seized = pool::seize(id.context, |home, _| home == HOME);
+            let seized = pool::seize(id.context, |worker_id, _| worker_id == WORKER);
             assert!(seized.is_none() || seen.load(Relaxed));
             run_if_woken(seized).is_some()
         });
-        let waker = thread::spawn(move || run_if_woken(id.wake(Tokens::SIGNAL)).is_some());
+        let waker = thread::spawn(move || run_if_woken(id.wake(WakeReasons::SIGNAL)).is_some());
         last_write.store(true, Relaxed);
-        let refused = runnable.park(Tokens::SIGNAL, HOME).map(run).is_some();
+        let refused = runnable.park(WakeReasons::SIGNAL, WORKER).map(run).is_some();
         let runs = [refused, seizer.join().unwrap(), waker.join().unwrap()];
         assert_eq!(runs.into_iter().filter(|&ran| ran).count(), 1);
         assert!(matches!(joiner.release(), (Some(Ok(7)), Some(_))));
@@ -29,7 +31,7 @@ fn seize_against_wake_yields_one_runnable() {
 /// Cancels a thread as if it had started. Returns whether that freed its context.
 fn abandon(thread: Runnable) -> bool {
     // SAFETY: C3; it replaces `thread`, and to abandon a thread does not read its payload.
-    let started = unsafe { Runnable::new(thread.context(), thread.traits() | Traits::STARTED) };
+    let started = unsafe { Runnable::new(thread.context(), thread.flags() | SchedFlags::STARTED) };
     let Ended { joiner, vacant } = started.cancel();
     joiner.into_iter().for_each(Waker::wake);
     vacant.is_some()

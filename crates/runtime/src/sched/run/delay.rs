@@ -7,8 +7,8 @@
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 
-use crate::sched::Worker;
-use crate::sched::run_queue::{Place, RunQueue};
+use crate::sched::WorkerShared;
+use crate::sched::run_queue::{Position, RunQueue};
 use crate::sys::clock::Nanos;
 
 /// Arrivals are 2^15 ns, or 33 µs, apart.
@@ -18,12 +18,18 @@ const GROUPS: u64 = 256;
 
 /// Places in the queue, and the numbers of the arrivals that are standing in each.
 #[derive(Default)]
-pub(super) struct Probes(VecDeque<(Place, RangeInclusive<u64>)>);
+pub(super) struct Probes(VecDeque<(Position, RangeInclusive<u64>)>);
 
 impl Probes {
     /// Follows a busy period, from `since` until `now`.
     #[inline(always)]
-    pub(super) fn advance(&mut self, since: Nanos, now: Nanos, queue: &RunQueue, worker: &Worker) {
+    pub(super) fn advance(
+        &mut self,
+        since: Nanos,
+        now: Nanos,
+        queue: &RunQueue,
+        worker: &WorkerShared,
+    ) {
         let arrivals = (since >> INTERVAL_BITS) + 1..=now >> INTERVAL_BITS;
         if !arrivals.is_empty() || self.0.front().is_some_and(|it| queue.has_reached(it.0)) {
             self.update(arrivals, now, queue, worker);
@@ -31,7 +37,13 @@ impl Probes {
     }
 
     #[inline(never)]
-    fn update(&mut self, new: RangeInclusive<u64>, now: Nanos, queue: &RunQueue, worker: &Worker) {
+    fn update(
+        &mut self,
+        new: RangeInclusive<u64>,
+        now: Nanos,
+        queue: &RunQueue,
+        worker: &WorkerShared,
+    ) {
         self.0.extend((!new.is_empty()).then(|| (queue.end(), new)));
         while let Some((place, arrivals)) = self.0.front().cloned()
             && queue.has_reached(place)

@@ -3,13 +3,13 @@
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::{hint, mem};
 
-use super::Loop;
+use super::Worker;
 use crate::context::Runnable;
 use crate::handoff::{AdvanceClaim, Arrival, LaneReader, Message};
 use crate::sched::scheduler::BACKLOG;
 use crate::sched::wake::wake_at_home;
 use crate::sched::worker::LONG_JOB;
-use crate::sched::{Activity, Phase, Worker, steal, wake};
+use crate::sched::{Activity, Phase, WorkerShared, steal, wake};
 use crate::sys::clock::{self, MICROSECOND, Nanos};
 
 /// Lines read between two upkeeps: a few microseconds. A message that arrives during an upkeep
@@ -35,7 +35,7 @@ enum Spin {
     Nothing,
 }
 
-impl Loop<'_> {
+impl Worker<'_> {
     /// Returns when work is queued, or after giving a turn to work that skipped the queue. That
     /// work is returned if it is still runnable. Breaks if the runtime has stopped.
     #[inline(never)]
@@ -49,7 +49,7 @@ impl Loop<'_> {
         }
         let began = clock::now();
         self.enter(Activity::Idle, began, false);
-        self.meter.desk.clear();
+        self.meter.debug_info.clear();
         self.trace(None);
         let mut now = began;
         loop {
@@ -97,7 +97,7 @@ impl Loop<'_> {
     fn leave_idle(&mut self, began: Nanos, now: Nanos) {
         self.spin.record_gap(now - began);
         self.meter.leave_idle(now, &self.worker.counters);
-        self.worker.hurry_upkeep();
+        self.worker.request_upkeep();
     }
 
     #[inline(never)]
@@ -107,7 +107,7 @@ impl Loop<'_> {
         if let Some(yielded) = self.give_turn(runnable) {
             self.local().admit(yielded);
         }
-        self.worker.hurry_upkeep();
+        self.worker.request_upkeep();
     }
 
     #[inline(always)]
@@ -125,7 +125,7 @@ impl Loop<'_> {
             self.scheduler.wake_monitor();
         }
         // A pause adds 10 to 20 ns to a hand-off, so it is made only where a hypertwin gains.
-        let pauses = self.scheduler.tuning.has_hypertwins;
+        let pauses = self.scheduler.settings.has_hypertwins;
         let mut lanes = mem::take(&mut self.lanes);
         let step = lanes.len() as u64 + if pauses { POLLS_PER_PAUSE } else { 1 };
         let (mailbox, mut polls, mut last_used) = (self.worker.mailbox, 0, 0);
@@ -168,7 +168,7 @@ impl Loop<'_> {
     #[inline(always)]
     fn run_at_once(&mut self, arrival: Arrival<'_>, now: Nanos, after_polls: u64) -> Spin {
         let runnable = match arrival {
-            Arrival::Thread(thread) if self.duty.runs_promptly(thread.runnable().traits()) => {
+            Arrival::Thread(thread) if self.duty.runs_promptly(thread.runnable().flags()) => {
                 self.worker.status.publish_busy(now);
                 self.count_turn(thread.runnable());
                 return Spin::Ran { after_polls, yielded: self.start(thread) };
@@ -179,12 +179,12 @@ impl Loop<'_> {
                 runnable
             }
             // It was sent here because its thread is bound to this worker.
-            Arrival::Other(Message::Signal(id, token)) => {
-                let Some(woken) = wake_at_home(id, token) else { return Spin::Interrupted };
+            Arrival::Other(Message::Signal(id, reason)) => {
+                let Some(woken) = wake_at_home(id, reason) else { return Spin::Interrupted };
                 woken.runnable
             }
         };
-        if !self.duty.runs_promptly(runnable.traits()) {
+        if !self.duty.runs_promptly(runnable.flags()) {
             self.local().admit(runnable);
             return Spin::Interrupted;
         }
@@ -204,7 +204,7 @@ impl Loop<'_> {
         if !self.look_at_all(now) && self.stays_quiet_until(grace_ends) && state.commit() {
             self.worker.counters.sleeps.add(1);
             self.has_slept = true;
-            self.poller.wait(clock::until(self.next_deadline()), &mut self.sockets.harvest.events);
+            self.poller.wait(clock::until(self.next_deadline()), &mut self.sockets.buffers.events);
             state.wake_up();
             let now = clock::now();
             self.wake_for_events(now);
@@ -254,10 +254,10 @@ impl Loop<'_> {
         found
     }
 
-    fn steal_from(&mut self, victim: &Worker, now: Nanos) -> bool {
+    fn steal_from(&mut self, victim: &WorkerShared, now: Nanos) -> bool {
         let is_stuck = victim.status.is_stuck(now, LONG_JOB);
         if is_stuck {
-            victim.drive_for(now, &mut self.sockets.harvest);
+            victim.drive_for(now, &mut self.sockets.buffers);
             steal::unload_lanes(victim, &mut self.messages);
         }
         steal::from_queue(victim, MOST_STOLEN, &mut self.runnables);

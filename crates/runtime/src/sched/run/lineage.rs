@@ -15,7 +15,7 @@ use crate::sys::clock::Nanos;
 const HALF_LIFE_BITS: u32 = 19;
 
 #[derive(Default)]
-pub(super) struct Lineages {
+pub(super) struct LifetimeStats {
     by_entry: HashMap<usize, Lineage, BuildHasherDefault<AddressHasher>>,
     /// Has the [`bit`] of each key, so that threads which never pause are spared the look-up.
     filter: u64,
@@ -30,7 +30,7 @@ struct Lineage {
     turn: usize,
 }
 
-impl Lineages {
+impl LifetimeStats {
     /// If threads of `entry` live long: how many workers onward the next should go.
     #[inline(always)]
     pub(super) fn turn_to_spread(&mut self, entry: usize, now: Nanos) -> Option<usize> {
@@ -111,23 +111,23 @@ mod tests {
 
     #[test]
     fn threads_that_stay_are_dealt_out_in_turn() {
-        let mut lineages = Lineages::default();
-        assert_eq!(lineages.turn_to_spread(16, 0), None);
-        lineages.moved_in(16);
-        assert_eq!([0; 3].map(|now| lineages.turn_to_spread(16, now)), [1, 2, 3].map(Some));
-        assert_eq!(lineages.turn_to_spread(32, 0), None);
+        let mut lifetimes = LifetimeStats::default();
+        assert_eq!(lifetimes.turn_to_spread(16, 0), None);
+        lifetimes.moved_in(16);
+        assert_eq!([0; 3].map(|now| lifetimes.turn_to_spread(16, now)), [1, 2, 3].map(Some));
+        assert_eq!(lifetimes.turn_to_spread(32, 0), None);
     }
 
     #[test]
     fn threads_that_block_briefly_stay_put_until_they_pile_up() {
-        let mut lineages = Lineages::default();
-        (0..4).for_each(|_| lineages.moved_in(16));
+        let mut lifetimes = LifetimeStats::default();
+        (0..4).for_each(|_| lifetimes.moved_in(16));
         for step in 0..1000 {
-            let spreads = lineages.turn_to_spread(16, step * 10 * MICROSECOND).is_some();
+            let spreads = lifetimes.turn_to_spread(16, step * 10 * MICROSECOND).is_some();
             assert_eq!(spreads, step < 4, "{step}");
-            lineages.moved_in(16);
-            lineages.moved_out(16);
+            lifetimes.moved_in(16);
+            lifetimes.moved_out(16);
         }
-        assert!(lineages.turn_to_spread(16, 20 * MILLISECOND).is_some());
+        assert!(lifetimes.turn_to_spread(16, 20 * MILLISECOND).is_some());
     }
 }

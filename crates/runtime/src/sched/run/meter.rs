@@ -1,10 +1,10 @@
 //! A worker's account of its own time, and the pace of its upkeep.
 
 use super::delay::Probes;
-use crate::context::Desk;
+use crate::context::WorkerDebugInfo;
 use crate::sched::run_queue::RunQueue;
 use crate::sched::worker::Counters;
-use crate::sched::{Activity, ClassSet, Worker};
+use crate::sched::{Activity, ClassSet, WorkerShared};
 use crate::sys::clock::{MICROSECOND, Nanos};
 
 /// The stride doubles while upkeeps come closer together than this.
@@ -13,7 +13,7 @@ const UPKEEP_PERIOD: Nanos = 2 * MICROSECOND;
 const LONGEST_STRIDE: u64 = 128;
 
 pub(super) struct Meter {
-    pub(super) desk: &'static Desk,
+    pub(super) debug_info: &'static WorkerDebugInfo,
     activity: Activity,
     since: Nanos,
     waiting: usize,
@@ -25,9 +25,9 @@ pub(super) struct Meter {
 }
 
 impl Meter {
-    pub(super) fn new(desk: &'static Desk, now: Nanos) -> Meter {
+    pub(super) fn new(debug_info: &'static WorkerDebugInfo, now: Nanos) -> Meter {
         Meter {
-            desk,
+            debug_info,
             activity: Activity::Idle,
             since: now,
             waiting: 0,
@@ -70,7 +70,7 @@ impl Meter {
         now: Nanos,
         queue: &RunQueue,
         holds_one: bool,
-        worker: &Worker,
+        worker: &WorkerShared,
     ) {
         let elapsed = now.saturating_sub(self.since).max(1);
         let queued = queue.len();
@@ -79,7 +79,7 @@ impl Meter {
         match self.activity {
             Activity::Idle => worker.counters.idle.add(elapsed),
             Activity::Busy => {
-                let class = self.desk.class();
+                let class = self.debug_info.class();
                 // One was running, and the number waiting went from `waiting` to `queued`.
                 let doubled = (2 + self.waiting + queued) as u64;
                 let runnable = elapsed.wrapping_mul(doubled) / 2;

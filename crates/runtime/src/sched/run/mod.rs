@@ -21,9 +21,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use arachne_policy::Class;
 pub(crate) use thread::{WorkerThread, start_worker};
 
-use super::local::Local;
-use super::{Phase, Scheduler, Worker, waker};
-use crate::context::{Ended, Home, Ran, Runnable, Tokens, Traits, Unstarted};
+use super::local::WorkerLocal;
+use super::{Phase, Scheduler, WorkerShared, waker};
+use crate::context::{Ended, Ran, Runnable, SchedFlags, Unstarted, WakeReasons, WorkerId};
 use crate::handoff::{LaneReader, Message};
 use crate::primitives::out_of_line;
 use crate::stack::{Fiber, FiberCache, StackSize};
@@ -34,18 +34,18 @@ use crate::unwind::contain;
 /// The memo of a fiber whose thread may move, and so is nobody's resident.
 const NOT_RESIDENT: usize = 0;
 
-/// The state that only the loop needs. What jobs need too is in [`Local`].
-struct Loop<'a> {
-    local: &'a RefCell<Local>,
+/// The state that only the loop needs. What jobs need too is in [`WorkerLocal`].
+struct Worker<'a> {
+    local: &'a RefCell<WorkerLocal>,
     scheduler: Arc<Scheduler>,
-    worker: Arc<Worker>,
-    home: Home,
+    worker: Arc<WorkerShared>,
+    worker_id: WorkerId,
     poller: Arc<Poller>,
     lanes: Vec<LaneReader>,
     fibers: FiberCache,
     stack_size: StackSize,
-    lineages: lineage::Lineages,
-    starved: starved::Starved,
+    lifetimes: lineage::LifetimeStats,
+    starved: starved::StackWaiters,
     meter: meter::Meter,
     spin: spin::SpinBudget,
     sockets: sockets::Sockets,
@@ -62,9 +62,9 @@ struct Loop<'a> {
     runnables: Vec<Runnable>,
 }
 
-impl<'a> Loop<'a> {
+impl<'a> Worker<'a> {
     #[inline(always)]
-    fn local(&self) -> RefMut<'a, Local> {
+    fn local(&self) -> RefMut<'a, WorkerLocal> {
         self.local.borrow_mut()
     }
 
@@ -96,7 +96,7 @@ impl<'a> Loop<'a> {
     #[inline(always)]
     fn give_turn(&mut self, runnable: Runnable) -> Option<Runnable> {
         self.count_turn(&runnable);
-        if runnable.traits().is_started_thread() {
+        if runnable.flags().is_started_thread() {
             return self.resume(runnable);
         }
         match runnable.into_unstarted() {
@@ -108,22 +108,22 @@ impl<'a> Loop<'a> {
     #[inline(always)]
     fn count_turn(&mut self, runnable: &Runnable) {
         self.turns += 1;
-        self.meter.desk.begin_turn(runnable);
+        self.meter.debug_info.begin_turn(runnable);
     }
 
     /// While there is a trace, an upkeep comes before every turn, so that others need not look.
     #[inline(always)]
     fn trace(&self, next: Option<&Runnable>) {
         if let Some(trace) = &self.duty.trace {
-            trace.record(next.and_then(Runnable::sight));
-            self.worker.hurry_upkeep();
+            trace.record(next.and_then(Runnable::snapshot));
+            self.worker.request_upkeep();
         }
     }
 
     /// Movable work that has left for another class goes at once, and not after the upkeep.
     #[inline(always)]
     fn unless_reclassed(&mut self, yielded: Runnable) -> Option<Runnable> {
-        if yielded.traits().class() == self.meter.desk.class() {
+        if yielded.flags().class() == self.meter.debug_info.class() {
             return Some(yielded);
         }
         self.local().admit(yielded);
@@ -135,13 +135,13 @@ impl<'a> Loop<'a> {
         if !self.scheduler.is_in(Phase::Running) {
             return self.cancel(thread.into_runnable());
         }
-        let traits = thread.runnable().traits();
-        let entry = if traits.is_movable_thread() { NOT_RESIDENT } else { thread.entry_point() };
-        if !traits.has(Traits::PINNED | Traits::SETTLED)
-            && let Some(turn) = self.lineages.turn_to_spread(entry, self.meter.now())
-            && let Some(elsewhere) = self.settlement(traits.class(), turn)
+        let flags = thread.runnable().flags();
+        let entry = if flags.is_movable_thread() { NOT_RESIDENT } else { thread.entry_point() };
+        if !flags.has(SchedFlags::BOUND | SchedFlags::SPREAD)
+            && let Some(turn) = self.lifetimes.turn_to_spread(entry, self.meter.now())
+            && let Some(elsewhere) = self.settlement(flags.class(), turn)
         {
-            self.local().send(elsewhere, thread.into_runnable().settled());
+            self.local().send(elsewhere, thread.into_runnable().spread());
             return None;
         }
         let size = thread.stack_size().unwrap_or(self.stack_size);
@@ -153,12 +153,12 @@ impl<'a> Loop<'a> {
         match thread.start(fiber, entry) {
             Ran::Paused(runnable, waits) => {
                 if entry != NOT_RESIDENT {
-                    self.lineages.moved_in(entry);
+                    self.lifetimes.moved_in(entry);
                 }
                 self.park(runnable, waits)
             }
             Ran::Ended(ended, fiber) => {
-                self.lineages.passed_through(entry);
+                self.lifetimes.passed_through(entry);
                 self.retire(ended, fiber)
             }
         }
@@ -170,7 +170,7 @@ impl<'a> Loop<'a> {
             Ran::Paused(runnable, waits) => self.park(runnable, waits),
             Ran::Ended(ended, fiber) => {
                 if fiber.memo() != NOT_RESIDENT {
-                    self.lineages.moved_out(fiber.memo());
+                    self.lifetimes.moved_out(fiber.memo());
                 }
                 self.retire(ended, fiber)
             }
@@ -188,21 +188,21 @@ impl<'a> Loop<'a> {
                 self.conclude(ended);
                 None
             }
-            Err(task) => {
-                task.park(Tokens::WAKE, self.home).and_then(|it| self.unless_reclassed(it))
-            }
+            Err(task) => task
+                .park(WakeReasons::WAKE, self.worker_id)
+                .and_then(|it| self.unless_reclassed(it)),
         }
     }
 
     #[inline(always)]
-    fn park(&mut self, thread: Runnable, waits: Tokens) -> Option<Runnable> {
+    fn park(&mut self, thread: Runnable, waits: WakeReasons) -> Option<Runnable> {
         match waits {
-            Tokens::NONE if thread.traits().has(Traits::PINNED) => Some(thread),
-            Tokens::NONE => {
+            WakeReasons::NONE if thread.flags().has(SchedFlags::BOUND) => Some(thread),
+            WakeReasons::NONE => {
                 out_of_line();
                 self.unless_reclassed(thread)
             }
-            _ => thread.park(waits, self.home),
+            _ => thread.park(waits, self.worker_id),
         }
     }
 
@@ -235,12 +235,12 @@ impl<'a> Loop<'a> {
 
     /// The worker whose turn it is to take a long-lived thread, if that is another one.
     #[cold]
-    fn settlement(&self, class: Class, turn: usize) -> Option<Home> {
+    fn settlement(&self, class: Class, turn: usize) -> Option<WorkerId> {
         let local = self.local();
-        let workers = &local.layout.route(class)?.settlements;
-        let own = workers.iter().position(|&home| home == self.home)?;
-        let chosen = &local.layout.role(workers[(own + turn) % workers.len()])?.worker;
+        let workers = &local.layout.route(class)?.spread_targets;
+        let own = workers.iter().position(|&worker_id| worker_id == self.worker_id)?;
+        let chosen = &local.layout.assignment(workers[(own + turn) % workers.len()])?.worker;
         let is_free = !chosen.status.is_stuck(self.meter.now(), MILLISECOND);
-        (chosen.home() != self.home && is_free).then(|| chosen.home())
+        (chosen.worker_id() != self.worker_id && is_free).then(|| chosen.worker_id())
     }
 }

@@ -4,8 +4,8 @@
 //! its end. So a worker polls only while a descriptor is awaited, and rarely unless events have
 //! been coming.
 
-use super::Loop;
-use crate::driver::Harvest;
+use super::Worker;
+use crate::driver::EventBuffers;
 use crate::sys::clock::{MICROSECOND, Nanos};
 
 /// New events join the back of the run queue, so a busy worker gains little by hearing of them
@@ -17,12 +17,12 @@ const LIVELY_FOR: Nanos = 200 * MICROSECOND;
 
 #[derive(Default)]
 pub(super) struct Sockets {
-    pub(super) harvest: Harvest,
+    pub(super) buffers: EventBuffers,
     polled_at: Nanos,
     lively_until: Nanos,
 }
 
-impl Loop<'_> {
+impl Worker<'_> {
     #[inline(always)]
     pub(super) fn poll_sockets_while_busy(&mut self, now: Nanos) {
         if self.worker.reactor.is_awaited() && now >= self.sockets.polled_at + WHILE_BUSY {
@@ -44,13 +44,13 @@ impl Loop<'_> {
 
     #[inline(never)]
     fn poll_sockets(&mut self, now: Nanos) {
-        self.poller.poll(&mut self.sockets.harvest.events);
+        self.poller.poll(&mut self.sockets.buffers.events);
         self.wake_for_events(now);
     }
 
     pub(super) fn wake_for_events(&mut self, now: Nanos) {
         self.sockets.polled_at = now;
-        if self.worker.reactor.dispatch(&mut self.sockets.harvest) {
+        if self.worker.reactor.dispatch(&mut self.sockets.buffers) {
             self.sockets.lively_until = now + LIVELY_FOR;
         }
     }

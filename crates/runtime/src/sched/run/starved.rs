@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 
-use super::Loop;
+use super::Worker;
 use crate::Error;
 use crate::context::Runnable;
 use crate::sched::Phase;
@@ -13,14 +13,14 @@ use crate::sys::clock::{MILLISECOND, NEVER, Nanos};
 /// Stacks that other workers or other code free are noticed only by trying again.
 const BETWEEN_RETRIES: Nanos = 10 * MILLISECOND;
 
-pub(super) struct Starved {
+pub(super) struct StackWaiters {
     threads: VecDeque<(Runnable, StackSize)>,
     next_retry: Nanos,
 }
 
-impl Starved {
-    pub(super) fn new() -> Starved {
-        Starved { threads: VecDeque::new(), next_retry: NEVER }
+impl StackWaiters {
+    pub(super) fn new() -> StackWaiters {
+        StackWaiters { threads: VecDeque::new(), next_retry: NEVER }
     }
 
     #[inline(always)]
@@ -33,7 +33,7 @@ impl Starved {
     }
 }
 
-impl Loop<'_> {
+impl Worker<'_> {
     #[cold]
     pub(super) fn starve(
         &mut self,

@@ -5,20 +5,20 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 use std::{io, panic, process, thread};
 
-use super::{Loop, meter::Meter, spin::SpinBudget, starved::Starved};
-use crate::context::{self, Desk, Runnable};
+use super::{Worker, meter::Meter, spin::SpinBudget, starved::StackWaiters};
+use crate::context::{self, Runnable, WorkerDebugInfo};
 use crate::driver::Reactor;
-use crate::sched::local::Local;
+use crate::sched::local::WorkerLocal;
 use crate::sched::mailbox::Mailbox;
 use crate::sched::run_queue::RunQueue;
-use crate::sched::{Scheduler, Worker, this_worker, wake};
+use crate::sched::{Scheduler, WorkerShared, this_worker, wake};
 use crate::stack::{FiberCache, OverflowWatch};
 use crate::sys::affinity::Tid;
 use crate::sys::clock;
 use crate::sys::poller::{self, Poller};
 
 pub(crate) struct WorkerThread {
-    pub(crate) worker: Arc<Worker>,
+    pub(crate) worker: Arc<WorkerShared>,
     pub(crate) tid: Tid,
     handle: thread::JoinHandle<()>,
     farewell: mpsc::Receiver<Farewell>,
@@ -44,13 +44,13 @@ pub(crate) fn start_worker(scheduler: &Arc<Scheduler>, number: usize) -> io::Res
     let poller = Arc::new(Poller::new()?);
     let mailbox = Mailbox::acquire(Arc::clone(&poller))?;
     let queues = [RunQueue::new(), RunQueue::new()];
-    let worker = Arc::new(Worker::new(
+    let worker = Arc::new(WorkerShared::new(
         number,
         mailbox,
         Reactor::new(Arc::clone(&poller)),
         queues.each_ref().map(RunQueue::stealable),
     ));
-    let local = Local::new(Arc::clone(scheduler), Arc::clone(&worker), queues);
+    let local = WorkerLocal::new(Arc::clone(scheduler), Arc::clone(&worker), queues);
 
     let (report_start, started) = mpsc::channel();
     let (report_end, farewell) = mpsc::channel();
@@ -71,7 +71,7 @@ pub(crate) fn start_worker(scheduler: &Arc<Scheduler>, number: usize) -> io::Res
         }
     };
     let builder = thread::Builder::new().name(format!("arachne-{number}"));
-    let spawned = scheduler.tuning.cpus.spawn(builder, main).and_then(|handle| {
+    let spawned = scheduler.settings.cpus.spawn(builder, main).and_then(|handle| {
         let tid = started.recv().map_err(io::Error::other)??;
         Ok(WorkerThread { worker, tid, handle, farewell })
     });
@@ -81,28 +81,28 @@ pub(crate) fn start_worker(scheduler: &Arc<Scheduler>, number: usize) -> io::Res
     })
 }
 
-fn work(local: Local, poller: Arc<Poller>) -> Farewell {
+fn work(local: WorkerLocal, poller: Arc<Poller>) -> Farewell {
     poller::sharpen_timeouts();
     let (scheduler, worker) = (Arc::clone(&local.scheduler), Arc::clone(&local.worker));
-    let (local, desk) = (RefCell::new(local), Desk::at(worker.home()));
-    desk.take_over(worker.number);
-    let mut worker_loop = Loop {
+    let (local, debug_info) = (RefCell::new(local), WorkerDebugInfo::at(worker.worker_id()));
+    debug_info.assign_to_caller(worker.number);
+    let mut worker_loop = Worker {
         local: &local,
-        home: worker.home(),
+        worker_id: worker.worker_id(),
         poller,
         lanes: Vec::new(),
-        fibers: FiberCache::new(Arc::clone(&scheduler.stacks), scheduler.tuning.carries_spans),
-        lineages: Default::default(),
-        starved: Starved::new(),
-        meter: Meter::new(desk, clock::now()),
-        spin: SpinBudget::new(scheduler.tuning.idle_spin),
+        fibers: FiberCache::new(Arc::clone(&scheduler.stacks), scheduler.settings.carries_spans),
+        lifetimes: Default::default(),
+        starved: StackWaiters::new(),
+        meter: Meter::new(debug_info, clock::now()),
+        spin: SpinBudget::new(scheduler.settings.idle_spin),
         sockets: Default::default(),
         duty: Default::default(),
         turns: 0,
-        stack_size: scheduler.tuning.stack_size,
+        stack_size: scheduler.settings.stack_size,
         round_time: 0,
         next_look: 0,
-        looks: worker.home().index(),
+        looks: worker.worker_id().index(),
         has_slept: true,
         messages: Vec::new(),
         runnables: Vec::new(),
@@ -112,7 +112,7 @@ fn work(local: Local, poller: Arc<Poller>) -> Farewell {
     let ran = panic::catch_unwind(panic::AssertUnwindSafe(|| {
         this_worker::install(&local, || {
             worker_loop.run();
-            desk.clear();
+            debug_info.clear();
             worker_loop.trace(None);
             worker_loop.cancel_everything();
         });
@@ -123,16 +123,16 @@ fn work(local: Local, poller: Arc<Poller>) -> Farewell {
         process::abort();
     }
     // Other kernel threads may hold borrows of this one's thread-locals, made by its residents.
-    if worker_loop.lineages.has_residents() { Farewell::ParkedForGood } else { Farewell::Exiting }
+    if worker_loop.lifetimes.has_residents() { Farewell::ParkedForGood } else { Farewell::Exiting }
 }
 
-impl Loop<'_> {
+impl Worker<'_> {
     /// Leaves no joiner waiting on this worker. Each cancellation may wake more work onto it.
     fn cancel_everything(&mut self) {
         let mut left: Vec<Runnable> = self.starved.take_all().collect();
         self.worker.mailbox.close(&mut left);
         if self.scheduler.has_unfinished_work() {
-            let parked = context::seize_parked(|home, _| home == self.home);
+            let parked = context::seize_parked(|worker_id, _| worker_id == self.worker_id);
             left.extend(parked.into_iter().map(|woken| woken.runnable));
         }
         // A future that outlives the runtime sets its timer again wherever it is polled next.

@@ -7,12 +7,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use arachne_arbiter::internal::Watch;
 use arachne_policy::Class;
 
-use super::Loop;
-use crate::context::Traits;
+use super::Worker;
+use crate::context::SchedFlags;
 use crate::sched::mailbox::Mailbox;
 use crate::sched::recorder::Turns;
 use crate::sched::scheduler::BACKLOG;
-use crate::sched::{Activity, ClassSet, Phase, Worker, wake};
+use crate::sched::{Activity, ClassSet, Phase, WorkerShared, wake};
 use crate::sys::clock::{self, Nanos};
 
 /// What the layout last asked of this worker.
@@ -30,20 +30,20 @@ pub(super) struct Duty {
     /// Some worker waits for a stack, so this one keeps none that it is not using.
     pub(super) is_short_of_stacks: bool,
     /// The workers whose movable work could all run here. The monitor looks after the rest.
-    pub(super) victims: Vec<Arc<Worker>>,
+    pub(super) victims: Vec<Arc<WorkerShared>>,
     pub(super) trace: Option<Arc<Turns>>,
 }
 
 impl Duty {
     /// Whether such work belongs here, and may run as it arrives.
     #[inline(always)]
-    pub(super) fn runs_promptly(&self, traits: Traits) -> bool {
-        let belongs = traits.has(Traits::PINNED) || self.serves.contains(traits.class());
-        belongs && !self.queued_first.contains(traits.class())
+    pub(super) fn runs_promptly(&self, flags: SchedFlags) -> bool {
+        let belongs = flags.has(SchedFlags::BOUND) || self.serves.contains(flags.class());
+        belongs && !self.queued_first.contains(flags.class())
     }
 }
 
-impl Loop<'_> {
+impl Worker<'_> {
     /// Returns false if the runtime has stopped.
     #[inline(never)]
     pub(super) fn upkeep_between_turns(&mut self, holds_one: bool) -> bool {
@@ -81,7 +81,7 @@ impl Loop<'_> {
     /// is then served alike by a busy worker, a spinning one and a sleeping one.
     #[inline(always)]
     fn poll_drivers(&mut self, now: Nanos) {
-        self.worker.timers.fire(now, &mut self.sockets.harvest.wakers);
+        self.worker.timers.fire(now, &mut self.sockets.buffers.wakers);
         if self.starved.next_retry() <= now {
             self.retry_starved(now);
         }
@@ -136,7 +136,7 @@ impl Loop<'_> {
     #[cold]
     fn follow_orders(&mut self) {
         if self.worker.summoned.swap(false, Relaxed) {
-            self.scheduler.report_backlog(Some(self.home));
+            self.scheduler.report_backlog(Some(self.worker_id));
         }
         self.follow_layout();
         if self.duty.watch.as_mut().is_some_and(Watch::take_news) {
@@ -154,12 +154,14 @@ impl Loop<'_> {
         let served = self.duty.serves;
         local.refresh_layout();
         let layout = &local.layout;
-        let has_core = layout.role(self.home).is_some_and(|role| role.core.is_some());
-        let watch = layout.role(self.home).and_then(|role| role.watch.as_ref());
-        let victims = layout.roles.iter().filter(|role| {
-            role.worker.home() != self.home
-                && !role.serves.is_empty()
-                && local.serves().covers(role.serves)
+        let has_core =
+            layout.assignment(self.worker_id).is_some_and(|assignment| assignment.core.is_some());
+        let watch =
+            layout.assignment(self.worker_id).and_then(|assignment| assignment.watch.as_ref());
+        let victims = layout.assignments.iter().filter(|assignment| {
+            assignment.worker.worker_id() != self.worker_id
+                && !assignment.serves.is_empty()
+                && local.serves().covers(assignment.serves)
         });
         let trace = self.scheduler.recording_of(&self.worker);
         self.meter.dedicated = layout.dedicated;
@@ -176,9 +178,9 @@ impl Loop<'_> {
                 .filter(|old| Some(old) == watch)
                 .or_else(|| watch.cloned()),
             is_short_of_stacks: self.scheduler.is_short_of_stacks(),
-            asks_for_core: !has_core && layout.scout.is_some() && !layout.has_open_core(),
-            has_helpers: layout.roles.len() > 1,
-            victims: victims.map(|role| Arc::clone(&role.worker)).collect(),
+            asks_for_core: !has_core && layout.core_requester.is_some() && !layout.has_open_core(),
+            has_helpers: layout.assignments.len() > 1,
+            victims: victims.map(|assignment| Arc::clone(&assignment.worker)).collect(),
             trace,
         };
         if !local.serves().covers(served) {
@@ -212,7 +214,7 @@ impl Loop<'_> {
     #[cold]
     fn announce_work(&mut self, activity: Activity) {
         if activity == Activity::Busy && mem::take(&mut self.duty.asks_for_core) {
-            self.scheduler.report_backlog(Some(self.home));
+            self.scheduler.report_backlog(Some(self.worker_id));
         }
         if mem::take(&mut self.has_slept) {
             self.scheduler.wake_monitor();

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::shared::{Channel, Sending};
 use super::{RecvError, RecvTimeoutError, SendError, SendTimeoutError, TryRecvError, TrySendError};
 use crate::sched::budget;
-use crate::sched::wait::Blocker;
+use crate::sched::wait::BlockingScope;
 use crate::sys::clock;
 
 /// A channel that holds up to `capacity` messages. With 0, a send waits for its receiver.
@@ -39,24 +39,26 @@ impl<T> Sender<T> {
     #[track_caller]
     pub fn send(&self, message: T) -> Result<(), SendError<T>> {
         let may_block = self.0.capacity.is_some();
-        let blocker = if may_block {
-            Some(Blocker::enter_and_pay("send", "`send_async(..).await`"))
+        let blocking = if may_block {
+            Some(BlockingScope::enter_budgeted("send", "`send_async(..).await`"))
         } else {
             None
         };
-        match (self.0.send_now(message), blocker) {
-            (Err(TrySendError::Full(message)), Some(blocker)) => self.send_slowly(message, blocker),
+        match (self.0.send_now(message), blocking) {
+            (Err(TrySendError::Full(message)), Some(blocking)) => {
+                self.send_slowly(message, blocking)
+            }
             (sent, _) => sent.map_err(|error| SendError(error.into_inner())),
         }
     }
 
     #[inline(never)]
-    fn send_slowly(&self, message: T, blocker: Blocker) -> Result<(), SendError<T>> {
+    fn send_slowly(&self, message: T, blocking: BlockingScope) -> Result<(), SendError<T>> {
         if self.0.capacity != Some(0) {
-            blocker.linger(|| Some(self.0.buffer.len()) < self.0.capacity);
+            blocking.linger(|| Some(self.0.buffer.len()) < self.0.capacity);
         }
-        let mut sending = Sending::new(&self.0, message, Some(blocker.sleeper()));
-        blocker.until_ready(|waker| sending.poll(waker))
+        let mut sending = Sending::new(&self.0, message, Some(blocking.thread_waker()));
+        blocking.until_ready(|waker| sending.poll(waker))
     }
 
     /// [`send`](Self::send) as a future. If it is dropped before the channel has taken the message,
@@ -76,9 +78,10 @@ impl<T> Sender<T> {
     /// Returns the message if time runs out or there is no receiver.
     #[track_caller]
     pub fn send_timeout(&self, message: T, timeout: Duration) -> Result<(), SendTimeoutError<T>> {
-        let blocker = Blocker::enter_and_pay("send_timeout", "`time::timeout(.., send_async(..))`");
-        let mut sending = Sending::new(&self.0, message, Some(blocker.sleeper()));
-        match blocker.until_ready_by(clock::deadline_after(timeout), |waker| sending.poll(waker)) {
+        let blocking =
+            BlockingScope::enter_budgeted("send_timeout", "`time::timeout(.., send_async(..))`");
+        let mut sending = Sending::new(&self.0, message, Some(blocking.thread_waker()));
+        match blocking.until_ready_by(clock::deadline_after(timeout), |waker| sending.poll(waker)) {
             Some(sent) => {
                 sent.map_err(|SendError(message)| SendTimeoutError::Disconnected(message))
             }
@@ -112,17 +115,17 @@ impl<T> Receiver<T> {
     #[inline(always)]
     #[track_caller]
     pub fn recv(&self) -> Result<T, RecvError> {
-        let blocker = Blocker::enter_and_pay("recv", "`recv_async().await`");
+        let blocking = BlockingScope::enter_budgeted("recv", "`recv_async().await`");
         self.0.receive_now().unwrap_or_else(
             #[inline(always)]
             || {
-                if blocker.linger(|| !self.is_empty())
+                if blocking.linger(|| !self.is_empty())
                     && let Some(received) = self.0.receive_now()
                 {
                     return received;
                 }
-                let mut turn = self.0.receiving.turn(Some(blocker.sleeper()));
-                blocker.until_ready(
+                let mut turn = self.0.receiving.turn(Some(blocking.thread_waker()));
+                blocking.until_ready(
                     #[inline(always)]
                     |waker| self.0.poll_receive(&mut turn, waker),
                 )
@@ -149,9 +152,10 @@ impl<T> Receiver<T> {
     /// If time runs out, or the channel is empty and there is no sender.
     #[track_caller]
     pub fn recv_timeout(&self, timeout: Duration) -> Result<T, RecvTimeoutError> {
-        let blocker = Blocker::enter_and_pay("recv_timeout", "`time::timeout(.., recv_async())`");
-        let mut turn = self.0.receiving.turn(Some(blocker.sleeper()));
-        let received = blocker.until_ready_by(clock::deadline_after(timeout), |waker| {
+        let blocking =
+            BlockingScope::enter_budgeted("recv_timeout", "`time::timeout(.., recv_async())`");
+        let mut turn = self.0.receiving.turn(Some(blocking.thread_waker()));
+        let received = blocking.until_ready_by(clock::deadline_after(timeout), |waker| {
             self.0.poll_receive(&mut turn, waker)
         });
         received

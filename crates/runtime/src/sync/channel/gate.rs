@@ -9,19 +9,19 @@ use std::task::{Poll, Waker};
 use crate::primitives::atomic::Ordering::SeqCst;
 use crate::primitives::atomic::fence;
 use crate::primitives::fence_after_update;
-use crate::sched::waker::Sleeper;
-use crate::sync::seat::{ASLEEP, QUEUED, Seat, State};
+use crate::sched::waker::ThreadWaker;
+use crate::sync::seat::{ASLEEP, QUEUED, State, WaiterSlot};
 use crate::sync::wait_queue::{Ticket, WaitQueue};
 
-pub(crate) struct Gate {
-    seat: Seat,
+pub(crate) struct ChannelWaiters {
+    seat: WaiterSlot,
     /// With their number.
     waiters: WaitQueue<(), usize>,
 }
 
-impl Gate {
-    pub(crate) fn new() -> Gate {
-        Gate { seat: Seat::new(), waiters: WaitQueue::new(0) }
+impl ChannelWaiters {
+    pub(crate) fn new() -> ChannelWaiters {
+        ChannelWaiters { seat: WaiterSlot::new(), waiters: WaitQueue::new(0) }
     }
 
     /// Whether a newcomer may try without queueing.
@@ -58,15 +58,15 @@ impl Gate {
 
     /// A place for a future, or for a thread that is about to block.
     #[inline(always)]
-    pub(crate) fn turn(&self, thread: Option<Sleeper>) -> Turn<'_> {
+    pub(crate) fn turn(&self, thread: Option<ThreadWaker>) -> Turn<'_> {
         Turn { gate: self, thread, is_seated: false, ticket: None, is_first: false }
     }
 }
 
 /// One waiter's place.
 pub(crate) struct Turn<'a> {
-    gate: &'a Gate,
-    thread: Option<Sleeper>,
+    gate: &'a ChannelWaiters,
+    thread: Option<ThreadWaker>,
     is_seated: bool,
     ticket: Option<Ticket>,
     is_first: bool,

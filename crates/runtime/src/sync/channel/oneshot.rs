@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::{RecvError, RecvTimeoutError, SendError, TryRecvError};
 use crate::context::Awaited;
-use crate::sched::wait::Blocker;
+use crate::sched::wait::BlockingScope;
 use crate::sync::wait_queue::{Ticket, WaitQueue};
 use crate::sys::clock;
 
@@ -65,7 +65,8 @@ impl<T> OneshotReceiver<T> {
     /// Blocks until the message comes.
     #[track_caller]
     pub fn recv(mut self) -> Result<T, RecvError> {
-        Blocker::enter("recv", "`recv_async().await`").until_ready(|waker| self.poll_with(waker))
+        BlockingScope::enter("recv", "`recv_async().await`")
+            .until_ready(|waker| self.poll_with(waker))
     }
 
     /// [`recv`](Self::recv) as a future. Awaiting the receiver does the same.
@@ -77,8 +78,9 @@ impl<T> OneshotReceiver<T> {
     #[track_caller]
     pub fn recv_timeout(&mut self, timeout: Duration) -> Result<T, RecvTimeoutError> {
         let deadline = clock::deadline_after(timeout);
-        let blocker = Blocker::enter_and_pay("recv_timeout", "`time::timeout(.., recv_async())`");
-        let received = blocker.until_ready_by(deadline, |waker| self.poll_with(waker));
+        let blocking =
+            BlockingScope::enter_budgeted("recv_timeout", "`time::timeout(.., recv_async())`");
+        let received = blocking.until_ready_by(deadline, |waker| self.poll_with(waker));
         received
             .ok_or(RecvTimeoutError::Timeout)?
             .map_err(|RecvError| RecvTimeoutError::Disconnected)

@@ -5,12 +5,12 @@ use std::task::{Poll, Waker};
 use crossbeam_utils::CachePadded;
 
 use super::buffer::Buffer;
-use super::gate::{Gate, Turn};
+use super::gate::{ChannelWaiters, Turn};
 use super::{RecvError, SendError, TrySendError};
 use crate::context::Awaited;
 use crate::primitives::atomic::AtomicUsize;
 use crate::primitives::atomic::Ordering::{AcqRel, Acquire};
-use crate::sched::waker::Sleeper;
+use crate::sched::waker::ThreadWaker;
 use crate::sync::wait_queue::{Ticket, WaitQueue};
 
 pub(super) struct Channel<T> {
@@ -18,8 +18,8 @@ pub(super) struct Channel<T> {
     pub(super) capacity: Option<usize>,
     pub(super) senders: AtomicUsize,
     pub(super) receivers: AtomicUsize,
-    pub(super) sending: CachePadded<Gate>,
-    pub(super) receiving: CachePadded<Gate>,
+    pub(super) sending: CachePadded<ChannelWaiters>,
+    pub(super) receiving: CachePadded<ChannelWaiters>,
     /// With no capacity, a sender waits here with its message until a receiver takes that.
     offers: WaitQueue<Option<T>>,
 }
@@ -31,8 +31,8 @@ impl<T> Channel<T> {
             capacity,
             senders: AtomicUsize::new(1),
             receivers: AtomicUsize::new(1),
-            sending: Gate::new().into(),
-            receiving: Gate::new().into(),
+            sending: ChannelWaiters::new().into(),
+            receiving: ChannelWaiters::new().into(),
             offers: WaitQueue::new(()),
         }
     }
@@ -159,7 +159,7 @@ pub(super) struct Sending<'a, T> {
 }
 
 impl<'a, T> Sending<'a, T> {
-    pub(super) fn new(channel: &'a Channel<T>, message: T, thread: Option<Sleeper>) -> Self {
+    pub(super) fn new(channel: &'a Channel<T>, message: T, thread: Option<ThreadWaker>) -> Self {
         let turn = channel.sending.turn(thread);
         Sending { channel, message: Some(message), has_tried: false, turn, offer: None }
     }

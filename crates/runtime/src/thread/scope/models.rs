@@ -9,8 +9,8 @@ use loom::thread::spawn;
 use super::*;
 use crate::context::models::{as_kernel_thread, bounded};
 
-fn parent() -> Blocker {
-    as_kernel_thread(|| Blocker::enter("scope", ""))
+fn parent() -> BlockingScope {
+    as_kernel_thread(|| BlockingScope::enter("scope", ""))
 }
 
 /// Stands for a borrow of the parent's, which its destructor still uses.
