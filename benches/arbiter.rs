@@ -9,15 +9,15 @@ use arachne_arbiter::internal::allocate::{Allocator, Demand};
 use arachne_arbiter::{CpuList, Priority};
 use support::bench::clock::{Laps, nanos, ticks};
 use support::bench::runtimes::{named_spawns, pinned, signals};
-use support::bench::{Contest, Goal, Table, floor, is_selected, on_cpu, scaled, two_cpus};
+use support::bench::{Comparison, Goal, Table, floor, is_selected, on_cpu, scaled, two_cpus};
 use support::daemon::Daemon;
-use support::{hold_until, process, roles};
+use support::{hold_until, process, subprocess};
 
 const ROUNDS: usize = 15;
 const LARGE: &str = "allocation, 256 cores and 64 clients";
 
 fn main() {
-    roles::play();
+    subprocess::play();
     let cpus = CpuList::from_iter(two_cpus()).to_string();
     let start = |unmanaged| {
         Daemon::start(env::current_exe().unwrap(), &["--cpus", &cpus, "--unmanaged", unmanaged])
@@ -31,14 +31,14 @@ fn main() {
         let mean = |samples: Vec<f64>| vec![samples.iter().sum::<f64>() / samples.len() as f64];
         let wakes = |limit| Goal::Peer("wake floor", Some(limit));
 
-        let mut contest = Contest::default();
-        (contest.local("request until running on a free core", wakes(3.0)))
+        let mut comparison = Comparison::default();
+        (comparison.local("request until running on a free core", wakes(3.0)))
             .with("arbiter", || grants(&one_managed, || ()))
             .with("wake floor", floor::wake);
-        (contest.local("request until running on another process's core", wakes(5.0)))
+        (comparison.local("request until running on another process's core", wakes(5.0)))
             .with("arbiter", || grants_from_a_holder(&one_managed))
             .with("wake floor", floor::wake);
-        contest
+        comparison
             .local(LARGE, wakes(3.0))
             .with("arbiter", || allocations(256, 64))
             .with("wake floor", floor::wake);
@@ -48,17 +48,17 @@ fn main() {
             ("allocation, 256 cores and 16 clients", 256, 16),
             ("allocation, 256 cores and 256 clients", 256, 256),
         ] {
-            contest
+            comparison
                 .local(name, Goal::Row(LARGE, None))
                 .with("arbiter", move || allocations(cores, clients));
         }
-        (contest.remote("remote spawn, mean", Goal::Peer("embedded", Some(1.05))))
+        (comparison.remote("remote spawn, mean", Goal::Peer("embedded", Some(1.05))))
             .with("arbiter", || mean(named_spawns(&arbitrated)))
             .with("embedded", || mean(named_spawns(&embedded)));
-        (contest.remote("remote signal, mean", Goal::Peer("embedded", Some(1.05))))
+        (comparison.remote("remote signal, mean", Goal::Peer("embedded", Some(1.05))))
             .with("arbiter", || mean(signals(&arbitrated)))
             .with("embedded", || mean(signals(&embedded)));
-        contest.run(ROUNDS, &mut table);
+        comparison.run(ROUNDS, &mut table);
 
         if is_selected("idle daemon") {
             thread::sleep(Duration::from_millis(100));

@@ -11,7 +11,7 @@ use arachne::delegate::Delegate;
 use arachne::sync::SpinLock;
 use arachne::{Builder, Runtime};
 use support::bench::runtimes::{on_first_core, pinned};
-use support::bench::{Contest, Goal, Line, Table, measure_in_full, two_cpus};
+use support::bench::{Comparison, Goal, Line, Table, measure_in_full, two_cpus};
 
 const CALLS: usize = 64_000;
 const KEYS: usize = 4096;
@@ -133,36 +133,36 @@ fn main() {
         };
     }
     let counter = |core| Delegate::designated(core, 0).unwrap();
-    let mut contest = Contest::default();
-    (contest.remote(ONE_CLIENT, Goal::LineFloor(Some(3.0))))
+    let mut comparison = Comparison::default();
+    (comparison.remote(ONE_CLIENT, Goal::LineFloor(Some(3.0))))
         .with("delegated", on_core!(add(counter(1), &[0], 1)));
-    (contest.remote("remote call, 64 clients", Goal::Row(ONE_CLIENT, Some(0.2))))
+    (comparison.remote("remote call, 64 clients", Goal::Row(ONE_CLIENT, Some(0.2))))
         .with("delegated", on_core!(add(counter(1), &[0], 64)));
-    (contest.remote("dedicated, 64 clients", Goal::Row(ONE_CLIENT, Some(0.2))))
+    (comparison.remote("dedicated, 64 clients", Goal::Row(ONE_CLIENT, Some(0.2))))
         .with("delegated", on_core!(add(Delegate::dedicated(0).unwrap(), &[0], 64)));
-    let row = contest.local("local call", Goal::Peer("std", Some(2.0)));
+    let row = comparison.local("local call", Goal::Peer("std", Some(2.0)));
     with_locks!(row.with("delegated", on_core!(add(counter(0), &[0], 1))), 1, |it| add(
         it,
         &[0],
         1
     ));
-    let row = contest.remote("fetch-and-add, 64 clients on both cores", Goal::BestPeer(None));
+    let row = comparison.remote("fetch-and-add, 64 clients on both cores", Goal::BestPeer(None));
     with_locks!(row.with("delegated", on_core!(add(counter(1), &[0, 1], 64))), 1, |it| add(
         it,
         &[0, 1],
         64
     ));
-    let row = contest.remote("map of two shards, flat", Goal::BestPeer(None));
+    let row = comparison.remote("map of two shards, flat", Goal::BestPeer(None));
     with_locks!(
         row.with("delegated", on_core!(tally(Delegate::flat(|_| HashMap::new()).unwrap()))),
         2,
         |it| tally(it)
     );
     let row =
-        contest.remote("map of two shards, elastic", Goal::Row("map of two shards, flat", None));
+        comparison.remote("map of two shards, elastic", Goal::Row("map of two shards, flat", None));
     row.with("delegated", on_core!(tally(Delegate::elastic(2, |_| HashMap::new()).unwrap())));
 
     let mut table = Table::new(&["delegated", "std", "parking_lot", "spin lock", "floor"]);
-    contest.run(rounds, &mut table);
+    comparison.run(rounds, &mut table);
     println!("The time for each call.\n\n{table}");
 }

@@ -12,7 +12,7 @@ use std::{hint, thread};
 
 use arachne::sync::channel::oneshot;
 use support::bench::runtimes::pinned;
-use support::bench::{Contest, Goal, Table, measure_in_full, on_cpu, two_cpus};
+use support::bench::{Comparison, Goal, Table, measure_in_full, on_cpu, two_cpus};
 use support::process::confine_to;
 use support::spin_for;
 
@@ -145,14 +145,15 @@ fn main() {
         eprintln!("usage: replicated [ROUNDS], with at least one round");
         std::process::exit(2);
     };
-    let (mut table, mut contest) = (Table::new(&["blocking", "spinning"]), Contest::default());
+    let (mut table, mut comparison) =
+        (Table::new(&["blocking", "spinning"]), Comparison::default());
     for (name, write_share, limit) in
         [("5% writes", 0.05, None), ("50% writes", 0.5, Some(0.5)), ("all writes", 1.0, Some(0.5))]
     {
-        (contest.local(name, Goal::Peer("spinning", limit)))
+        (comparison.local(name, Goal::Peer("spinning", limit)))
             .with("blocking", move || vec![measure(write_share, blocking_threads)])
             .with("spinning", move || vec![measure(write_share, spinning_worker)]);
     }
-    contest.run(rounds, &mut table);
+    comparison.run(rounds, &mut table);
     println!("The time between writes, on one core.\n\n{table}");
 }

@@ -8,7 +8,7 @@ use std::{env, thread};
 
 use arachne::{Runtime, UseArbiter};
 use support::daemon::Daemon;
-use support::{roles, spin_for};
+use support::{spin_for, subprocess};
 
 const JOB: Duration = Duration::from_micros(50);
 const LINES_PER_PHASE: u32 = 4;
@@ -24,10 +24,10 @@ const PHASES: [[bool; 2]; 7] = [
 ];
 
 fn main() {
-    roles::play();
+    subprocess::play();
     let arguments: Vec<_> = env::args().skip(1).collect();
     let seconds = match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        [roles::FLAG, "service", priority] => service(priority.parse().unwrap()),
+        [subprocess::FLAG, "service", priority] => service(priority.parse().unwrap()),
         [] => Some(10.0),
         [seconds] => seconds.trim().parse().ok(),
         _ => None,
@@ -90,7 +90,7 @@ fn service(priority: u8) -> ! {
             arachne::scope(|scope| (0..batch).for_each(|_| drop(scope.spawn(job))));
         }
     });
-    roles::answer_lines(|line| {
+    subprocess::answer_lines(|line| {
         if IS_ON.swap(line == "on", Relaxed) != (line == "on") {
             generator.thread().signal();
         }

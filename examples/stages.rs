@@ -9,7 +9,7 @@ use arachne::policy::StagePolicy;
 use arachne::stage::Stage;
 use arachne::{Builder, Runtime, UseArbiter, task};
 use support::bench::clock::Laps;
-use support::bench::{Contest, Goal, Table, measure_in_full, two_cpus};
+use support::bench::{Comparison, Goal, Table, measure_in_full, two_cpus};
 
 const CLIENTS: usize = 32;
 const REQUESTS: usize = 200;
@@ -49,16 +49,16 @@ fn main() {
     let indexes = Arc::new([1, 2].map(|seed| Index::new(bytes, seed)));
     assert_eq!(serve(&staged, Some(stages), &indexes).1, serve(&plain, None, &indexes).1);
 
-    let (mut contest, mut table) =
-        (Contest::default(), Table::new(&["staged", "unstaged", "floor"]));
-    (contest.remote("hop of a task", Goal::LineFloor(Some(3.0))))
+    let (mut comparison, mut table) =
+        (Comparison::default(), Table::new(&["staged", "unstaged", "floor"]));
+    (comparison.remote("hop of a task", Goal::LineFloor(Some(3.0))))
         .with("staged", || task_hops(&staged, stages));
-    (contest.remote("hop of a movable thread", Goal::LineFloor(Some(3.0))))
+    (comparison.remote("hop of a movable thread", Goal::LineFloor(Some(3.0))))
         .with("staged", || thread_hops(&staged, stages));
-    (contest.remote("time for each request", Goal::Peer("unstaged", Some(0.833))))
+    (comparison.remote("time for each request", Goal::Peer("unstaged", Some(0.833))))
         .with("staged", || vec![serve(&staged, Some(stages), &indexes).0])
         .with("unstaged", || vec![serve(&plain, None, &indexes).0]);
-    contest.run(rounds, &mut table);
+    comparison.run(rounds, &mut table);
     println!("Two stages of {} KiB, on two cores.\n\n{table}", bytes >> 10);
 }
 

@@ -26,7 +26,7 @@ use fastrand::Rng;
 use levels::Levels;
 use shared::Shared;
 use support::daemon::Daemon;
-use support::restless::Restless;
+use support::random_policy::RandomPolicy;
 use support::{cores, hold_until, message, process::allowed_cpus};
 
 const PIECES_AT_ONCE: usize = 64;
@@ -41,7 +41,7 @@ struct Settings {
 }
 
 fn main() {
-    support::roles::play();
+    support::subprocess::play();
     let settings = Settings::parse().unwrap_or_else(|complaint| {
         eprintln!("{complaint}\nusage: soak [--seconds N] [--seed N] [--workers N]");
         process::exit(2)
@@ -114,7 +114,7 @@ fn build(
     let mut stage = None;
     match number % 3 {
         0 => {}
-        1 => builder = builder.policy(Restless::new(random.u64(..))),
+        1 => builder = builder.policy(RandomPolicy::new(random.u64(..))),
         _ => {
             let mut policy = StagePolicy::default();
             stage = Some(Stage::add(&mut policy, "soak").unwrap());

@@ -56,7 +56,7 @@ impl Drop for Actor {
 
 pub struct Daemon {
     pub process: Actor,
-    /// A program whose `main` begins with [`roles::play`](crate::roles::play).
+    /// A program whose `main` begins with [`subprocess::play`](crate::subprocess::play).
     player: PathBuf,
     flags: Vec<String>,
     pub directory: TempDir,
@@ -159,7 +159,7 @@ fn socket_in(directory: &Path) -> PathBuf {
 
 fn command(player: &Path, directory: &Path, role: &[&str]) -> Command {
     let mut command = Command::new(player);
-    command.arg(crate::roles::FLAG).args(role).env("ARACHNE_SOCKET", socket_in(directory));
+    command.arg(crate::subprocess::FLAG).args(role).env("ARACHNE_SOCKET", socket_in(directory));
     command
 }
 

@@ -6,9 +6,9 @@ pub mod child;
 pub mod cpuset;
 pub mod daemon;
 pub mod process;
-pub mod restless;
-pub mod roles;
+pub mod random_policy;
 pub mod server;
+pub mod subprocess;
 
 use std::time::{Duration, Instant};
 

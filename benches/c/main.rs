@@ -7,7 +7,7 @@ use std::process::{Child, Command, Stdio};
 
 use support::bench::clock::{arrive, hand_offs};
 use support::bench::runtimes::{FAST, on_first_core, pinned, signals};
-use support::bench::{Contest, Goal, Table, on_cpu, scaled, two_cpus};
+use support::bench::{Comparison, Goal, Table, on_cpu, scaled, two_cpus};
 use support::c::{ROOT, compiler, run, static_link_flags};
 use support::process::confine_to;
 
@@ -47,16 +47,16 @@ fn main() {
     let one_core = on_cpu(two_cpus()[0], || Sampler::start(&program, 1));
 
     let mut table = Table::new(&["C", "Rust", "pthreads", "floor"]);
-    let mut contest = Contest::default();
-    (contest.remote("remote create", Goal::Peer("Rust", Some(1.1))))
+    let mut comparison = Comparison::default();
+    (comparison.remote("remote create", Goal::Peer("Rust", Some(1.1))))
         .with("C", || two_cores.take("create", FAST))
         .with("Rust", || on_first_core(&rust, || hand_offs(FAST, || arachne::spawn(arrive))));
-    (contest.remote("remote signal", Goal::Peer("Rust", Some(1.1))))
+    (comparison.remote("remote signal", Goal::Peer("Rust", Some(1.1))))
         .with("C", || two_cores.take("signal", FAST))
         .with("Rust", || signals(&rust));
-    (contest.local("create and join", Goal::Peer("pthreads", Some(0.02))))
+    (comparison.local("create and join", Goal::Peer("pthreads", Some(0.02))))
         .with("C", || one_core.take("join", 100))
         .with("pthreads", || one_core.take("pthreads", 40));
-    contest.run(41, &mut table);
+    comparison.run(41, &mut table);
     println!("{table}");
 }

@@ -10,7 +10,7 @@ use arachne::net::UnixStream;
 use clients::{echo_round_trips, memory_for_each_connection, wrk};
 use support::bench::runtimes::{named_spawns, pinned};
 use support::bench::{
-    Contest, Figure, Goal, Notes, Table, is_selected, scaled, show_nanos, two_cpus,
+    Comparison, Figure, Goal, Notes, Table, is_selected, scaled, show_nanos, two_cpus,
 };
 use support::process::{confine_to, raise_descriptor_limit};
 
@@ -40,10 +40,10 @@ fn main() {
 
 fn round_trips(table: &mut Table) {
     let cpu = Notes::new("server's CPU", |share| format!("{:.0}%", 100.0 * share));
-    let mut contest = Contest::default();
+    let mut comparison = Comparison::default();
     let servers =
         [("Arachne", "echo threads"), ("tokio", "echo tokio"), ("bare epoll", "echo bare")];
-    let row = contest.local("echo round trip", Goal::Peer("tokio", Some(0.8)));
+    let row = comparison.local("echo round trip", Goal::Peer("tokio", Some(0.8)));
     for (column, server) in servers {
         let cpu = &cpu;
         row.with(column, move || {
@@ -52,11 +52,11 @@ fn round_trips(table: &mut Table) {
             samples
         });
     }
-    let row = contest.local("echo round trip, p99", Goal::Peer("tokio", Some(0.9)));
+    let row = comparison.local("echo round trip, p99", Goal::Peer("tokio", Some(0.9)));
     for (column, server) in servers {
         row.with(column, move || vec![Figure::of(echo_round_trips(server).0).p99]);
     }
-    contest.run(2 * ROUNDS + 1, table);
+    comparison.run(2 * ROUNDS + 1, table);
     cpu.report(table);
 }
 
@@ -79,8 +79,8 @@ fn throughput(table: &mut Table) {
         ("thread per connection, 64", 64, plain),
         ("thread per connection, 10,000", MANY, plain),
     ] {
-        let mut contest = Contest::default();
-        let row = contest.local(name, Goal::Peer("tokio", Some(1.0)));
+        let mut comparison = Comparison::default();
+        let row = comparison.local(name, Goal::Peer("tokio", Some(1.0)));
         for &(column, server) in servers {
             // It lasts for all rounds, so that only the first pays for its memory and descriptor
             // table.
@@ -92,7 +92,7 @@ fn throughput(table: &mut Table) {
                 vec![1e9 / per_second]
             });
         }
-        contest.run(if connections == MANY { ROUNDS + 2 } else { 3 * ROUNDS }, table);
+        comparison.run(if connections == MANY { ROUNDS + 2 } else { 3 * ROUNDS }, table);
     }
     [rate, cpu].iter().for_each(|notes| notes.report(table));
 }
@@ -125,11 +125,11 @@ fn spawns_beside_sockets(table: &mut Table) {
     };
     let waiters: Vec<_> = (0..1000).map(await_one).collect();
     std::thread::sleep(Duration::from_millis(50));
-    let mut contest = Contest::default();
-    contest.remote(QUIET, Goal::LineFloor(None)).with("Arachne", || named_spawns(&quiet));
-    (contest.remote("remote spawn, 1,000 sockets awaited", Goal::Row(QUIET, Some(1.2))))
+    let mut comparison = Comparison::default();
+    comparison.remote(QUIET, Goal::LineFloor(None)).with("Arachne", || named_spawns(&quiet));
+    (comparison.remote("remote spawn, 1,000 sockets awaited", Goal::Row(QUIET, Some(1.2))))
         .with("Arachne", || named_spawns(&crowded));
-    contest.run(3 * ROUNDS, table);
+    comparison.run(3 * ROUNDS, table);
     for (peer, waiter) in waiters {
         assert!(!waiter.is_finished());
         drop(peer);

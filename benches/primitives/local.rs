@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use arachne::{Runtime, task};
 use support::bench::clock::{nanos, ticks};
-use support::bench::{Contest, Goal, on_cpu, scaled, two_cpus};
+use support::bench::{Comparison, Goal, on_cpu, scaled, two_cpus};
 use support::laps;
 
 use crate::peers::{Peers, in_may, spawn_may};
@@ -46,7 +46,7 @@ macro_rules! task_yields {
     };
 }
 
-pub fn enter<'a>(contest: &mut Contest<'a>, ours: &'a Runtime, peers: &'a Peers) {
+pub fn enter<'a>(comparison: &mut Comparison<'a>, ours: &'a Runtime, peers: &'a Peers) {
     let tokio = &peers.tokio_local;
     let tokio_yields = || in_tokio(tokio, task_yields!(tokio::spawn, tokio::task::yield_now));
     let tokio_null_yields =
@@ -60,38 +60,38 @@ pub fn enter<'a>(contest: &mut Contest<'a>, ours: &'a Runtime, peers: &'a Peers)
         })
     };
 
-    (contest.local("yield", Goal::Peer("may", Some(0.5))))
+    (comparison.local("yield", Goal::Peer("may", Some(0.5))))
         .with("Arachne", || ours.run(|| thread_yields!(500, arachne::spawn, arachne::yield_now)))
         .with("tokio", tokio_yields)
         .with("may", || in_may(|| thread_yields!(500, spawn_may, may::coroutine::yield_now)))
         .with("std", || {
             on_one_cpu(|| thread_yields!(20, std::thread::spawn, std::thread::yield_now))
         });
-    (contest.local("yield, while tracing", Goal::Row("yield", None))).with("Arachne", || {
+    (comparison.local("yield, while tracing", Goal::Row("yield", None))).with("Arachne", || {
         let _recording = ours.handle().trace();
         ours.run(|| thread_yields!(500, arachne::spawn, arachne::yield_now))
     });
-    (contest.local("yield, task", Goal::Peer("tokio", None)))
+    (comparison.local("yield, task", Goal::Peer("tokio", None)))
         .with("Arachne", || in_task(ours, task_yields!(task::spawn, task::yield_now)))
         .with("tokio", tokio_yields);
-    (contest.local("null yield", Goal::Peer("may", None)))
+    (comparison.local("null yield", Goal::Peer("may", None)))
         .with("Arachne", || ours.run(|| laps!(100, 500, 1, arachne::yield_now())))
         .with("may", || in_may(|| laps!(100, 500, 1, may::coroutine::yield_now())))
         .with("std", || on_one_cpu(|| laps!(100, 20, 1, std::thread::yield_now())));
-    (contest.local("null yield, task", Goal::Peer("tokio", None)))
+    (comparison.local("null yield, task", Goal::Peer("tokio", None)))
         .with("Arachne", || in_task(ours, async { laps!(100, 500, 1, task::yield_now().await) }))
         .with("tokio", tokio_null_yields);
-    (contest.local("local spawn+join", Goal::Peer("tokio", Some(0.25))))
+    (comparison.local("local spawn+join", Goal::Peer("tokio", Some(0.25))))
         .with("Arachne", || ours.run(|| laps!(100, 200, 1, arachne::spawn(|| ()).join().unwrap())))
         .with("tokio", tokio_pairs)
         .with("may", || in_may(|| laps!(100, 20, 1, spawn_may(|| ()).join().unwrap())))
         .with("std", || on_one_cpu(|| laps!(100, 2, 1, std::thread::spawn(|| ()).join().unwrap())));
-    (contest.local("local spawn+join, task", Goal::Peer("tokio", Some(0.4))))
+    (comparison.local("local spawn+join, task", Goal::Peer("tokio", Some(0.4))))
         .with("Arachne", || {
             in_task(ours, async { laps!(100, 200, 1, task::spawn(async {}).await.unwrap()) })
         })
         .with("tokio", tokio_pairs);
-    (contest.local("exit turnaround", Goal::Peer("may", None)))
+    (comparison.local("exit turnaround", Goal::Peer("may", None)))
         .with("Arachne", || {
             ours.run(|| {
                 relay(|| arachne::spawn(leg)).into_iter().for_each(|leg| leg.join().unwrap())
@@ -102,7 +102,7 @@ pub fn enter<'a>(contest: &mut Contest<'a>, ours: &'a Runtime, peers: &'a Peers)
             in_may(|| relay(|| spawn_may(leg)).into_iter().for_each(|leg| leg.join().unwrap()));
             relay_gaps()
         });
-    (contest.local("exit turnaround, task", Goal::Peer("tokio", None)))
+    (comparison.local("exit turnaround, task", Goal::Peer("tokio", None)))
         .with("Arachne", || {
             in_task(ours, async {
                 futures::future::join_all(relay(|| task::spawn(async { leg() }))).await;

@@ -12,7 +12,7 @@ mod remote;
 use std::time::Duration;
 
 use support::bench::runtimes::pinned;
-use support::bench::{Contest, Goal, Table, floor, is_quick, is_selected, two_cpus};
+use support::bench::{Comparison, Goal, Table, floor, is_quick, is_selected, two_cpus};
 
 const ROUNDS: usize = 21;
 
@@ -36,11 +36,11 @@ fn main() {
     {
         let (two_cores, peers) = (pinned(2), peers::Peers::start());
         let crowd = is_selected("blocked on target").then(|| remote::Crowd::gather(pinned(2)));
-        let mut contest = Contest::default();
-        contest.local("wake floor", Goal::LineFloor(None)).with("floor", floor::wake);
-        remote::enter(&mut contest, &two_cores, crowd.as_ref(), &peers);
-        local::enter(&mut contest, &one_core, &peers);
-        contest.run(ROUNDS, &mut table);
+        let mut comparison = Comparison::default();
+        comparison.local("wake floor", Goal::LineFloor(None)).with("floor", floor::wake);
+        remote::enter(&mut comparison, &two_cores, crowd.as_ref(), &peers);
+        local::enter(&mut comparison, &one_core, &peers);
+        comparison.run(ROUNDS, &mut table);
         remote::report_cpu(&mut table, &two_cores, &peers);
     }
     drop(one_core);

@@ -12,7 +12,7 @@ use support::bench::clock::{Laps, arrive, hand_offs};
 use support::bench::runtimes::{
     FAST, STOP, await_signals, named_spawns, on_first_core, second_core, send_signals, signals,
 };
-use support::bench::{Contest, Goal, Line, Table, is_selected, on_cpu, scaled, two_cpus};
+use support::bench::{Comparison, Goal, Line, Table, is_selected, on_cpu, scaled, two_cpus};
 use support::process;
 
 use crate::peers::{Peers, spawn_may};
@@ -47,7 +47,7 @@ impl Drop for Crowd {
 }
 
 pub fn enter<'a>(
-    contest: &mut Contest<'a>,
+    comparison: &mut Comparison<'a>,
     ours: &'a Runtime,
     crowd: Option<&'a Crowd>,
     peers: &'a Peers,
@@ -57,39 +57,40 @@ pub fn enter<'a>(
     let tokio_wake = || from_first_cpu(|| wakes(SLOW, |waiter| drop(tokio.spawn(waiter))));
     let tokio_dispatch = || from_first_cpu(|| dispatch(2000, || tokio.spawn(async { finish() })));
 
-    (contest.remote(NAMED, Goal::LineFloor(Some(1.35))))
+    (comparison.remote(NAMED, Goal::LineFloor(Some(1.35))))
         .with("Arachne", || named_spawns(ours))
         .with("tokio", tokio_spawn)
         .with("may", || from_first_cpu(|| hand_offs(SLOW, || spawn_may(arrive))))
         .with("std", std_spawns);
-    (contest.remote("remote spawn, placed by policy", Goal::LineFloor(Some(1.6))))
+    (comparison.remote("remote spawn, placed by policy", Goal::LineFloor(Some(1.6))))
         .with("Arachne", || on_first_core(ours, || hand_offs(FAST, || arachne::spawn(arrive))));
-    (contest.remote(SIGNAL, Goal::LineFloor(Some(1.25))))
+    (comparison.remote(SIGNAL, Goal::LineFloor(Some(1.25))))
         .with("Arachne", || signals(ours))
         .with("tokio", tokio_wake)
         .with("may", may_signals)
         .with("std", std_signals);
     if let Some(crowd) = crowd {
-        (contest.remote("remote spawn, 100,000 blocked on target", Goal::Row(NAMED, Some(1.1))))
+        (comparison.remote("remote spawn, 100,000 blocked on target", Goal::Row(NAMED, Some(1.1))))
             .with("Arachne", || named_spawns(&crowd.runtime));
-        (contest.remote("remote signal, 100,000 blocked on target", Goal::Row(SIGNAL, Some(1.1))))
-            .with("Arachne", || signals(&crowd.runtime));
+        (comparison
+            .remote("remote signal, 100,000 blocked on target", Goal::Row(SIGNAL, Some(1.1))))
+        .with("Arachne", || signals(&crowd.runtime));
     }
-    (contest.remote("remote spawn, task", Goal::LineFloor(None)))
+    (comparison.remote("remote spawn, task", Goal::LineFloor(None)))
         .with("Arachne", || {
             on_first_core(ours, || hand_offs(FAST, || task::spawn(async { arrive() })))
         })
         .with("tokio", tokio_spawn);
-    (contest.remote("remote wake, task", Goal::LineFloor(None)))
+    (comparison.remote("remote wake, task", Goal::LineFloor(None)))
         .with("Arachne", || on_first_core(ours, || wakes(FAST, |waiter| drop(task::spawn(waiter)))))
         .with("tokio", tokio_wake);
-    (contest.remote("dispatch", Goal::Peer("tokio", Some(0.066))))
+    (comparison.remote("dispatch", Goal::Peer("tokio", Some(0.066))))
         .with("Arachne", || {
             on_first_core(ours, || dispatch(2000, || second_core().spawn(finish).unwrap()))
         })
         .with("tokio", tokio_dispatch)
         .with("may", || from_first_cpu(|| dispatch(200, || spawn_may(finish))));
-    (contest.remote("dispatch, task placed by policy", Goal::Peer("tokio", None)))
+    (comparison.remote("dispatch, task placed by policy", Goal::Peer("tokio", None)))
         .with("Arachne", || {
             on_first_core(ours, || dispatch(2000, || task::spawn(async { finish() })))
         })

@@ -19,7 +19,7 @@ pub struct Batch {
 impl Batch {
     pub fn start(cpus: &[usize]) -> Batch {
         let mut command = Command::new(env::current_exe().unwrap());
-        command.args([support::roles::FLAG, "hog"]);
+        command.args([support::subprocess::FLAG, "hog"]);
         let hogs = on_cpus(cpus, || cpus.iter().map(|_| Actor::start(&mut command)).collect());
         Batch { hogs, isolation: None }
     }

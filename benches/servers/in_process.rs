@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use support::bench::{is_selected, on_cpus, show_nanos};
 use support::daemon::Actor;
 use support::process::{allowed_cpus, cpu_time_of};
-use support::roles::{FLAG, answer_lines};
+use support::subprocess::{FLAG, answer_lines};
 
 use crate::arrivals::Outcome;
 use crate::batch::Batch;
@@ -50,7 +50,7 @@ fn long_requests(cpus: &[usize], report: &mut Report) {
         let work = Work { usual, long, ..steady(busy_cores, generator) };
         let name = format!("1% long requests, {percent}% load");
         let figures = report
-            .contest(&name, &PEERS, |peer| Service::start(peer, cpus).offer(work).0.figures());
+            .comparison(&name, &PEERS, |peer| Service::start(peer, cpus).offer(work).0.figures());
         report.latency_rows(&name, &figures, Target::AtMost(1.0), Target::AtMost(1.0));
         for (at, figure) in Outcome::FIGURES[..2].iter().enumerate() {
             let points = figures.scaled(at, 1e-3).map(|(peer, y)| (format!("{peer}, {figure}"), y));
@@ -66,7 +66,7 @@ fn cpu_time(cpus: &[usize], report: &mut Report) {
     for percent in [1, 10, 50] {
         let work = steady(cpus.len() as f64 * f64::from(percent) / 100.0, generator);
         let name = format!("10 µs requests, {percent}% load");
-        let figures = report.contest(&name, &PEERS, |peer| {
+        let figures = report.comparison(&name, &PEERS, |peer| {
             let (outcome, used) = Service::start(peer, cpus).offer(work);
             let share = used.div_duration_f64(work.length) / cpus.len() as f64;
             [share, outcome.latency.percentile(50.0)]
@@ -84,7 +84,7 @@ fn batch_job(cpus: &[usize], report: &mut Report) {
         return eprintln!("Skipped the batch job: it needs root and a writable cpuset hierarchy.");
     }
     let (name, ways) = ("beside a batch job", [ISOLATED, UNMANAGED, ALONE].map(|way| (way, way)));
-    let figures = report.contest(name, &ways, |&way| {
+    let figures = report.comparison(name, &ways, |&way| {
         let batch = match way {
             ISOLATED => Batch::start_isolated(cpus),
             UNMANAGED => Some(Batch::start(cpus)),

@@ -18,7 +18,7 @@ use report::Report;
 use support::bench::{is_quick, is_selected, two_cpus};
 
 fn main() {
-    support::roles::play();
+    support::subprocess::play();
     in_process::play_service();
     two_cpus();
     let mut report = Report::new(profile_directory().with_file_name("servers"));

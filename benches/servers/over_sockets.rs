@@ -76,7 +76,8 @@ impl Rig {
         let mut peak = 0.0_f64;
         for connections in [FEW, 1000, MOST] {
             let name = format!("{connections} connections");
-            let figures = report.contest(&name, caches, |cache| self.saturate(cache, connections));
+            let figures =
+                report.comparison(&name, caches, |cache| self.saturate(cache, connections));
             let rate = |rate| format!("{rate:.0}");
             report.row(&name, "requests a second", &figures, 0, rate, Target::AtLeast(1.0));
             peak = peak.max(figures.of(STOCK)[0]);
@@ -105,7 +106,7 @@ impl Rig {
             .map(|(name, y)| Chart::new(name, offered, y).log_y());
         for percent in [10, 30, 50, 70, 90] {
             let (name, rate) = (format!("{percent}% of peak"), peak * f64::from(percent) / 100.0);
-            let figures = report.contest(&name, caches, |cache| {
+            let figures = report.comparison(&name, caches, |cache| {
                 self.at_rate(cache, rate, self.skew, round_length())
             });
             (0..2).for_each(|at| charts[at].add(rate / 1e3, figures.scaled(at, 1e-3)));
@@ -124,7 +125,7 @@ impl Rig {
             let (name, skew) = (format!("{percent}% skew"), f64::from(percent) / 100.0);
             let length = report.round_length();
             let figures = report
-                .contest(&name, &caches, |cache| self.at_rate(cache, peak / 2.0, skew, length));
+                .comparison(&name, &caches, |cache| self.at_rate(cache, peak / 2.0, skew, length));
             report.latency_rows(&name, &figures, Target::None, Target::None);
             chart.add(percent.into(), figures.scaled(1, 1e-3));
         }
@@ -136,15 +137,20 @@ impl Rig {
             return eprintln!("Skipped colocation over sockets: it needs root and cpusets.");
         }
         let (name, length) = ("cache beside a batch job", report.round_length());
-        let figures = report.contest(name, &[PER_REQUEST, STOCK].map(|it| (it, it)), |&server| {
-            let batch = match server {
-                STOCK => Batch::start(&self.servers),
-                _ => Batch::start_isolated(&self.servers).unwrap(),
-            };
-            let cache =
-                Cache::start(server, &self.servers, self.connections, batch.arbiter().as_deref());
-            self.at_rate(&cache, peak / 4.0, self.skew, length)
-        });
+        let figures =
+            report.comparison(name, &[PER_REQUEST, STOCK].map(|it| (it, it)), |&server| {
+                let batch = match server {
+                    STOCK => Batch::start(&self.servers),
+                    _ => Batch::start_isolated(&self.servers).unwrap(),
+                };
+                let cache = Cache::start(
+                    server,
+                    &self.servers,
+                    self.connections,
+                    batch.arbiter().as_deref(),
+                );
+                self.at_rate(&cache, peak / 4.0, self.skew, length)
+            });
         report.latency_rows(name, &figures, Target::None, Target::None);
     }
 }

@@ -63,7 +63,7 @@ impl Report {
         if self.directory.is_some() { round_length() } else { round_length() / 10 }
     }
 
-    pub fn contest<T, const N: usize>(
+    pub fn comparison<T, const N: usize>(
         &self,
         name: &str,
         contenders: &[(&'static str, T)],

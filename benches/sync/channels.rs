@@ -4,14 +4,14 @@ use std::time::Instant;
 
 use arachne::sync::channel;
 use support::bench::runtimes::{on_first_core, second_core};
-use support::bench::{Contest, Goal, scaled};
+use support::bench::{Comparison, Goal, scaled};
 use support::laps;
 
 use crate::Runtimes;
 
 const CAPACITY: usize = 1024;
 
-pub fn enter<'a>(contest: &mut Contest<'a>, runtimes: &'a Runtimes) {
+pub fn enter<'a>(comparison: &mut Comparison<'a>, runtimes: &'a Runtimes) {
     let tokio_ping_pong = || {
         runtimes.in_tokio(async {
             let ((ping, mut pings), (pong, mut pongs)) =
@@ -24,7 +24,7 @@ pub fn enter<'a>(contest: &mut Contest<'a>, runtimes: &'a Runtimes) {
             laps!(100, 200, 1, (ping.send(1u64).await.unwrap(), pongs.recv().await.unwrap()))
         })
     };
-    (contest.local("channel ping-pong on one core", Goal::Peer("tokio", Some(0.5))))
+    (comparison.local("channel ping-pong on one core", Goal::Peer("tokio", Some(0.5))))
         .with("Arachne", || {
             runtimes.one_core.run(|| {
                 let ((ping, pings), (pong, pongs)) = (channel::bounded(1), channel::bounded(1));
@@ -45,36 +45,37 @@ pub fn enter<'a>(contest: &mut Contest<'a>, runtimes: &'a Runtimes) {
         assert_eq!(sum, count * (count - 1) / 2);
         vec![start.elapsed().as_nanos() as f64 / count as f64]
     };
-    (contest.remote("channel between two cores, each message", Goal::Peer("tokio", Some(0.666))))
-        .with("Arachne", move || {
-            on_first_core(&runtimes.two_cores, || {
-                let ((sender, receiver), start) = (channel::bounded(CAPACITY), Instant::now());
-                let consumer = second_core().spawn(move || receiver.iter().sum()).unwrap();
-                (0..count).for_each(|number| sender.send(number).unwrap());
-                drop(sender);
-                per_message(start, consumer.join().unwrap())
-            })
-        })
-        .with("tokio", move || {
-            // A runtime for each CPU, or tokio would run both tasks on one.
-            let ((sender, mut receiver), start) =
-                (tokio::sync::mpsc::channel(CAPACITY), Instant::now());
-            let consume = async move {
-                let mut sum = 0;
-                while let Some(number) = receiver.recv().await {
-                    sum += number;
-                }
-                sum
-            };
-            let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-            let consumer = std::thread::spawn(move || {
-                support::bench::on_cpu(support::bench::two_cpus()[1], || runtime.block_on(consume))
-            });
-            runtimes.in_tokio(async move {
-                for number in 0..count {
-                    sender.send(number).await.unwrap();
-                }
-            });
+    (comparison
+        .remote("channel between two cores, each message", Goal::Peer("tokio", Some(0.666))))
+    .with("Arachne", move || {
+        on_first_core(&runtimes.two_cores, || {
+            let ((sender, receiver), start) = (channel::bounded(CAPACITY), Instant::now());
+            let consumer = second_core().spawn(move || receiver.iter().sum()).unwrap();
+            (0..count).for_each(|number| sender.send(number).unwrap());
+            drop(sender);
             per_message(start, consumer.join().unwrap())
+        })
+    })
+    .with("tokio", move || {
+        // A runtime for each CPU, or tokio would run both tasks on one.
+        let ((sender, mut receiver), start) =
+            (tokio::sync::mpsc::channel(CAPACITY), Instant::now());
+        let consume = async move {
+            let mut sum = 0;
+            while let Some(number) = receiver.recv().await {
+                sum += number;
+            }
+            sum
+        };
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        let consumer = std::thread::spawn(move || {
+            support::bench::on_cpu(support::bench::two_cpus()[1], || runtime.block_on(consume))
         });
+        runtimes.in_tokio(async move {
+            for number in 0..count {
+                sender.send(number).await.unwrap();
+            }
+        });
+        per_message(start, consumer.join().unwrap())
+    });
 }

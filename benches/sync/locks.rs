@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use support::bench::clock::{arrive, prepared_hand_offs};
 use support::bench::runtimes::{FAST, on_first_core, second_core};
-use support::bench::{Contest, Goal, Line, Notes, on_cpu, scaled, two_cpus};
+use support::bench::{Comparison, Goal, Line, Notes, on_cpu, scaled, two_cpus};
 use support::laps;
 
 use crate::{Runtimes, spawn_may};
@@ -76,7 +76,7 @@ macro_rules! run_loops {
 }
 
 /// A spread is the standard deviation of the threads' counts, over their mean.
-pub fn enter<'a>(contest: &mut Contest<'a>, runtimes: &'a Runtimes, spreads: &'a Notes) {
+pub fn enter<'a>(comparison: &mut Comparison<'a>, runtimes: &'a Runtimes, spreads: &'a Notes) {
     macro_rules! uncontended {
         ($mutex:ty, |$lock:ident| $take:expr) => {{
             let $lock = <$mutex>::new(0u64);
@@ -85,7 +85,7 @@ pub fn enter<'a>(contest: &mut Contest<'a>, runtimes: &'a Runtimes, spreads: &'a
         }};
     }
     let here = |body: fn() -> Vec<f64>| on_cpu(two_cpus()[0], body);
-    (contest.local("uncontended lock and unlock", Goal::Peer("std", Some(1.2))))
+    (comparison.local("uncontended lock and unlock", Goal::Peer("std", Some(1.2))))
         .with("Arachne", || {
             runtimes.one_core.run(|| uncontended!(arachne::sync::Mutex<u64>, |it| it.lock()))
         })
@@ -102,7 +102,7 @@ pub fn enter<'a>(contest: &mut Contest<'a>, runtimes: &'a Runtimes, spreads: &'a
             here(|| uncontended!(parking_lot::Mutex<u64>, |it| it.lock()))
         });
 
-    (contest.remote("condition variable, notify until running", Goal::LineFloor(Some(2.2))))
+    (comparison.remote("condition variable, notify until running", Goal::LineFloor(Some(2.2))))
         .with("Arachne", || on_first_core(&runtimes.two_cores, notifications))
         .with("std", std_notifications);
 
@@ -117,7 +117,7 @@ pub fn enter<'a>(contest: &mut Contest<'a>, runtimes: &'a Runtimes, spreads: &'a
             vec![nanos / (mean * THREADS as f64)]
         };
         let (ours, tokio) = (&runtimes.two_cores, &runtimes.tokio_pair);
-        (contest.local(row, Goal::BestPeer(Some(1.0))))
+        (comparison.local(row, Goal::BestPeer(Some(1.0))))
             .with("Arachne", move || {
                 summarize(
                     "Arachne",

@@ -7,7 +7,7 @@ mod timers;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use support::bench::runtimes::pinned;
-use support::bench::{Contest, Notes, Table, on_cpu, two_cpus};
+use support::bench::{Comparison, Notes, Table, on_cpu, two_cpus};
 use support::process::confine_to;
 use tokio::runtime::Builder;
 
@@ -56,11 +56,11 @@ fn main() {
     };
     let mut table = Table::new(&["Arachne", "tokio", "may", "std", "parking_lot", "floor"]);
     let spreads = Notes::new("spread of work", |spread| format!("{spread:.2}"));
-    let mut contest = Contest::default();
-    locks::enter(&mut contest, &runtimes, &spreads);
-    channels::enter(&mut contest, &runtimes);
-    timers::enter(&mut contest, &runtimes);
-    contest.run(ROUNDS, &mut table);
+    let mut comparison = Comparison::default();
+    locks::enter(&mut comparison, &runtimes, &spreads);
+    channels::enter(&mut comparison, &runtimes);
+    timers::enter(&mut comparison, &runtimes);
+    comparison.run(ROUNDS, &mut table);
     spreads.report(&mut table);
     println!("{table}");
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use support::bench::{Contest, Goal, scaled};
+use support::bench::{Comparison, Goal, scaled};
 
 use crate::Runtimes;
 
@@ -38,14 +38,14 @@ macro_rules! set_and_cancel {
     };
 }
 
-pub fn enter<'a>(contest: &mut Contest<'a>, runtimes: &'a Runtimes) {
+pub fn enter<'a>(comparison: &mut Comparison<'a>, runtimes: &'a Runtimes) {
     let default = arachne::Runtime::builder().arbiter(arachne::UseArbiter::Never).build().unwrap();
-    (contest.local("lateness of a 100 µs sleep", Goal::Peer("tokio", Some(0.05))))
+    (comparison.local("lateness of a 100 µs sleep", Goal::Peer("tokio", Some(0.05))))
         .with("Arachne", move || {
             arachne::wait(default.spawn_task(lateness!(200, arachne::time::sleep))).unwrap()
         })
         .with("tokio", || runtimes.in_tokio(lateness!(40, tokio::time::sleep)));
-    (contest.local("1,000,000 timers set and cancelled, each", Goal::Peer("tokio", Some(1.0))))
+    (comparison.local("1,000,000 timers set and cancelled, each", Goal::Peer("tokio", Some(1.0))))
         .with("Arachne", || runtimes.in_task(set_and_cancel!(arachne::time::sleep)))
         .with("tokio", || {
             runtimes.in_tokio(tokio::task::unconstrained(set_and_cancel!(tokio::time::sleep)))

@@ -1,7 +1,7 @@
 //! The method that all benchmarks share: alternating rounds, floors, and one table of results.
 
 pub mod clock;
-mod contest;
+mod compare;
 mod figure;
 pub mod floor;
 mod notes;
@@ -10,7 +10,7 @@ mod table;
 
 use std::sync::{LazyLock, OnceLock};
 
-pub use contest::{Contest, Goal};
+pub use compare::{Comparison, Goal};
 pub use figure::{Figure, show_nanos};
 pub use notes::Notes;
 pub use table::Table;

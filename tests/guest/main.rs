@@ -178,8 +178,9 @@ fn a_client_in_a_narrowed_group_is_told_where_to_start() {
 #[ignore = "runs in the guest"]
 fn a_cpu_quota_on_a_parent_group_caps_the_cores() {
     assert_in_guest();
-    let mut program =
-        Actor::start(std::process::Command::new("/player").args([support::roles::FLAG, "greedy"]));
+    let mut program = Actor::start(
+        std::process::Command::new("/player").args([support::subprocess::FLAG, "greedy"]),
+    );
     let is_v2 = Path::new(ROOT).join("cgroup.controllers").exists();
     let parent = Path::new(if is_v2 { ROOT } else { "/cpu" }).join("limited");
     let groups = [parent.join("unit"), parent];

@@ -56,7 +56,8 @@ fn spans_follow_a_movable_thread() {
     }
     child::isolated(&[], || {
         tracing::subscriber::set_global_default(Registry::default()).unwrap();
-        let runtime = cores(0, 3).policy(support::restless::Restless::new(1)).build().unwrap();
+        let runtime =
+            cores(0, 3).policy(support::random_policy::RandomPolicy::new(1)).build().unwrap();
         let wander = || {
             let (span, first) =
                 (info_span!(parent: None, "wanderer"), support::process::kernel_thread());

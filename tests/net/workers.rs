@@ -9,7 +9,7 @@ use std::time::Duration;
 use arachne::net::TcpStream;
 use arachne::{Builder, task, wait};
 use support::process::{self, kernel_thread};
-use support::restless::Restless;
+use support::random_policy::RandomPolicy;
 use support::{child, cores, fixed, hold_until, spin_for};
 
 use crate::{listener, noise, pair};
@@ -112,7 +112,7 @@ fn a_wait_outlives_the_runtime_that_watched_it() {
 
 #[test]
 fn every_byte_arrives_while_cores_come_and_go() {
-    let runtime = cores(0, 4).policy(Restless::new(8)).build().unwrap();
+    let runtime = cores(0, 4).policy(RandomPolicy::new(8)).build().unwrap();
     let converse = |seed: u64| {
         let ((client, server), sent) = (pair(), noise(seed, 20_000));
         match seed % 3 {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use arachne::delegate::Delegate;
 use arachne::{Builder, Error, current_core, task, wait};
 use support::process::{self, kernel_thread};
-use support::restless::Restless;
+use support::random_policy::RandomPolicy;
 use support::{child, cores, fixed, hold_until, message, spin_for};
 
 const CLIENTS: usize = 12;
@@ -72,7 +72,7 @@ fn every_form_runs_each_call_once_and_in_order() {
 
 #[test]
 fn nothing_is_lost_or_repeated_while_servers_and_cores_change() {
-    let runtime = cores(0, 4).policy(Restless::new(11)).build().unwrap();
+    let runtime = cores(0, 4).policy(RandomPolicy::new(11)).build().unwrap();
     hold_until("cores have come and gone", || {
         runtime.run(|| {
             exercise(&Delegate::flat(|_| Counts::default()).unwrap());

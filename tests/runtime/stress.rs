@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use arachne::{Builder, Class, task};
-use support::restless::Restless;
+use support::random_policy::RandomPolicy;
 use support::{cores, hold_until};
 
 const NODES: usize = 4000;
@@ -49,7 +49,8 @@ fn visit(node: usize, seed: u64, visits: Arc<[AtomicU8]>) {
 #[test]
 fn every_piece_of_work_runs_exactly_once() {
     for seed in 0..12 {
-        let runtime = cores(0, 1 + seed as usize % 6).policy(Restless::new(seed)).build().unwrap();
+        let runtime =
+            cores(0, 1 + seed as usize % 6).policy(RandomPolicy::new(seed)).build().unwrap();
         let visits: Arc<[AtomicU8]> = (0..NODES).map(|_| AtomicU8::new(0)).collect();
         runtime.run(|| visit(0, seed, Arc::clone(&visits)));
         hold_until("all work has ended", || {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use arachne::sync::{Barrier, Condvar, Mutex, RwLock, Semaphore, SpinLock, channel};
 use arachne::{task, time};
 use fastrand::Rng;
-use support::restless::Restless;
+use support::random_policy::RandomPolicy;
 
 const PARTIES: usize = 10;
 const ROUNDS: usize = 300;
@@ -16,7 +16,7 @@ const ROUNDS: usize = 300;
 /// whether it may block.
 fn mix<F: Future<Output = ()> + Send + 'static>(party: impl Fn(usize, bool) -> F) {
     let runtimes =
-        [1, 2].map(|seed| support::cores(0, 3).policy(Restless::new(seed)).build().unwrap());
+        [1, 2].map(|seed| support::cores(0, 3).policy(RandomPolicy::new(seed)).build().unwrap());
     let start = |number: usize| -> Box<dyn FnOnce()> {
         let (runtime, future) = (&runtimes[number / 5], party(number, number % 5 > 1));
         match number % 5 {

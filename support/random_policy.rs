@@ -5,15 +5,15 @@ use std::time::Duration;
 use arachne::policy::{Class, InvalidSetting, Plan, Policy, Priority, Sample};
 
 /// Several times a millisecond, asks for a random number of cores and changes the use of one.
-pub struct Restless(fastrand::Rng);
+pub struct RandomPolicy(fastrand::Rng);
 
-impl Restless {
-    pub fn new(seed: u64) -> Restless {
-        Restless(fastrand::Rng::with_seed(seed))
+impl RandomPolicy {
+    pub fn new(seed: u64) -> RandomPolicy {
+        RandomPolicy(fastrand::Rng::with_seed(seed))
     }
 }
 
-impl Policy for Restless {
+impl Policy for RandomPolicy {
     fn start(&mut self, plan: &mut Plan) -> Result<(), InvalidSetting> {
         plan.share(Class::BACKGROUND);
         plan.set_priority(Class::BACKGROUND, Priority::Low);

@@ -60,11 +60,11 @@ impl<'a> Row<'a> {
 }
 
 #[derive(Default)]
-pub struct Contest<'a> {
+pub struct Comparison<'a> {
     rows: Vec<Row<'a>>,
 }
 
-impl<'a> Contest<'a> {
+impl<'a> Comparison<'a> {
     /// A row that is not measured against the line floor.
     pub fn local(&mut self, name: &'static str, goal: Goal) -> &mut Row<'a> {
         self.rows.push(Row { name, crosses_cpus: false, goal, entries: Vec::new() });
