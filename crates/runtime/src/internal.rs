@@ -7,8 +7,8 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 
 use crate::context::{Awaited, ContextId, Joiner, Origin, Runnable, ThreadOptions, current};
-use crate::sched::spawn::{self, FailOn, Refusal, SpawnOptions, SpawnSlot};
-use crate::sched::{ambient, wake};
+use crate::ops::spawn::{FailOn, Refusal, SpawnOptions, SpawnSlot};
+use crate::ops::{ambient, spawn, wake};
 use crate::thread::{RawJoinHandle, holding};
 use crate::{Builder, Class, Error, Handle, JoinHandle};
 

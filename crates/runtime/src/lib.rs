@@ -32,7 +32,6 @@ compile_error!("Arachne runs only on Linux, on x86-64 and aarch64");
 
 // From the bottom up. Each module imports only from those before it.
 mod error;
-mod primitives;
 mod sys;
 mod unwind;
 
@@ -40,10 +39,15 @@ mod stack;
 
 mod context;
 
+mod queue;
+
 mod driver;
-mod handoff;
 
 mod sched;
+
+mod ops;
+
+mod worker;
 
 mod thread;
 
@@ -73,7 +77,7 @@ pub mod compat;
 pub mod internal;
 
 #[cfg(doctest)]
-mod bounds;
+mod compile_fail;
 
 #[doc(inline)]
 pub use arachne_policy as policy;

@@ -17,7 +17,7 @@
 use std::io;
 use std::process::{Child, Command, ExitStatus, Output};
 
-use crate::sched::wait::BlockingScope;
+use crate::ops::wait::BlockingScope;
 use crate::thread::{offload, run_blocking_as};
 
 macro_rules! on_the_pool {

@@ -16,7 +16,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use crate::net::UnixStream;
-use crate::sched::wait::BlockingScope;
+use crate::ops::wait::BlockingScope;
 use crate::sys::signal::Hook;
 
 /// A signal that a program can wait for.

@@ -31,8 +31,8 @@ use std::{fmt, panic};
 use arachne_policy::{InvalidSetting, StagePolicy};
 
 use crate::context::{ContextId, Origin, current};
-use crate::sched::ambient;
-use crate::sched::wait::BlockingScope;
+use crate::ops::ambient;
+use crate::ops::wait::BlockingScope;
 use crate::{Builder, Class, Error, task};
 
 /// A part of a program that has cores of its own.

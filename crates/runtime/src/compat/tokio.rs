@@ -21,7 +21,7 @@ use std::{future, io, thread};
 use tokio::runtime::{Builder, Handle};
 
 use crate::context::current;
-use crate::primitives::lock;
+use crate::sys::atomics::lock;
 
 /// Lets `future` use a tokio runtime that the process shares, which starts on first use and sleeps
 /// while it has nothing to do.

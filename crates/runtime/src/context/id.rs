@@ -4,7 +4,7 @@ use std::ptr::{self, NonNull};
 
 use super::state::{ABORT, DONE};
 use super::{Context, Runnable, SchedFlags, Tagged, WakeReasons, WorkerId};
-use crate::primitives::atomic::Ordering::{Relaxed, Release};
+use crate::sys::atomics::atomic::Ordering::{Relaxed, Release};
 use crate::sys::futex;
 
 pub(super) const NO_ROUTE: u64 = u64::MAX;

@@ -29,11 +29,8 @@
 
 #![allow(unsafe_code)]
 
-mod awaited;
-mod census;
 pub(crate) mod current;
-mod debugger;
-mod desk;
+mod debug;
 mod id;
 mod job;
 mod join;
@@ -41,7 +38,6 @@ mod locals;
 #[cfg(all(test, loom))]
 pub(crate) mod models;
 mod name;
-mod origin;
 mod pool;
 mod runnable;
 mod spans;
@@ -53,24 +49,19 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use arachne_policy::Class;
-pub(crate) use awaited::Awaited;
-pub use awaited::Wait;
-pub use census::State;
-pub(crate) use census::{ContextSnapshot, snapshot_all};
-pub(crate) use desk::WorkerDebugInfo;
+pub(crate) use debug::{Awaited, ContextSnapshot, Origin, Site, WorkerDebugInfo, snapshot_all};
+pub use debug::{Kind, State, Wait};
 pub(crate) use id::{ContextId, Woken};
 pub(crate) use job::{Failure, Job, Outcome};
 pub(crate) use join::{Detached, Ended, Joiner};
-pub use origin::Kind;
-pub(crate) use origin::{Origin, Site};
 pub(crate) use pool::{ContextCache, release, seize_parked, take_vacant};
 pub(crate) use runnable::{Ran, Runnable, Unstarted};
 pub(crate) use state::{SchedFlags, WakeReasons, WorkerId};
 pub(crate) use vacant::{MayMove, ThreadOptions, Vacant};
 
-use crate::primitives::UnsafeCell;
-use crate::primitives::atomic::{AtomicPtr, AtomicU64};
 use crate::stack::StackSize;
+use crate::sys::atomics::UnsafeCell;
+use crate::sys::atomics::atomic::{AtomicPtr, AtomicU64};
 use crate::sys::futex;
 
 #[repr(C, align(128))]

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use crossbeam_utils::CachePadded;
 
 use super::Context;
-use crate::primitives::lock;
+use crate::sys::atomics::lock;
 
 /// A context has no room for a lock of its own.
 static LOCKS: [CachePadded<Mutex<()>>; 61] = [const { CachePadded::new(Mutex::new(())) }; 61];

@@ -7,8 +7,9 @@ use std::sync::{LazyLock, Mutex};
 
 use crossbeam_queue::ArrayQueue;
 
-use super::{Context, Runnable, SchedFlags, Tagged, Vacant, Woken, WorkerId, debugger};
-use crate::primitives::lock;
+use super::debug::debugger;
+use super::{Context, Runnable, SchedFlags, Tagged, Vacant, Woken, WorkerId};
+use crate::sys::atomics::lock;
 
 const BATCH: usize = 64;
 const DEPOT_BATCHES: usize = 256;

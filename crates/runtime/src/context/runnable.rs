@@ -7,10 +7,10 @@ use super::job::Payload;
 use super::join::{self, Ending};
 use super::state::ABORT;
 use super::{Context, ContextId, Ended, Job, SchedFlags, Tagged, WakeReasons, WorkerId, current};
-use crate::primitives::atomic::AtomicPtr;
-use crate::primitives::{UnsafeCell, out_of_line};
 use crate::stack::{Call, Fiber, StackSize, Step, Suspended};
 use crate::sys::arch::prefetch_for_write;
+use crate::sys::atomics::atomic::AtomicPtr;
+use crate::sys::atomics::{UnsafeCell, out_of_line};
 
 /// The one capability of C3. It is a single word, and has no destructor: dropping it leaks.
 #[must_use = "the context runs only if it is queued"]

@@ -12,8 +12,8 @@ use std::ops::BitOr;
 
 use arachne_policy::Class;
 
-use crate::primitives::atomic::AtomicU64;
-use crate::primitives::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use crate::sys::atomics::atomic::AtomicU64;
+use crate::sys::atomics::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 /// Reasons to wake. Each is remembered apart, so that waiting for one swallows no other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

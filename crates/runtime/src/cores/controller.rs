@@ -8,14 +8,15 @@ use arachne_arbiter::internal::Session;
 use arachne_policy::{Class, Load, Planner, Sample, Tenant};
 
 use super::Embedded;
-use super::crew::{WorkerEntry, WorkerKind};
-use super::link::ArbiterCores;
+use super::pool::{WorkerEntry, WorkerKind};
+use super::source::arbiter::ArbiterCores;
 use super::state::{State, TIED_UP};
 use crate::Error;
 use crate::context::WorkerId;
-use crate::primitives::lock;
-use crate::sched::{Activity, CoreControl, Scheduler, WorkerThread};
+use crate::sched::{Activity, CoreControl, Scheduler};
+use crate::sys::atomics::lock;
 use crate::sys::clock::{self, MILLISECOND, Nanos};
+use crate::worker::WorkerThread;
 
 /// Long enough for a core to be taken from another program by force, on a busy machine.
 const ARBITER_PATIENCE: Nanos = 500 * MILLISECOND;

@@ -2,16 +2,13 @@
 //! policy's plan, and the monitor that measures load and notices stuck workers.
 
 mod controller;
-mod crew;
-mod embedded;
-mod liaison;
-mod link;
 mod monitor;
+mod pool;
 mod publish;
 mod sampler;
+mod source;
 mod state;
 
 pub(crate) use controller::Controller;
-pub(crate) use embedded::Embedded;
-pub(crate) use liaison::Reconnector;
 pub(crate) use monitor::Monitor;
+pub(crate) use source::{Embedded, Reconnector};

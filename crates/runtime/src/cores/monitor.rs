@@ -13,10 +13,10 @@ use super::Controller;
 use super::sampler::Sampler;
 use crate::context::Runnable;
 use crate::inspect::{StallSettings, StallWatch};
-use crate::sched::{
-    Activity, Assignment, CoreControl, Layout, Phase, Scheduler, WorkerShared, steal, wake,
-};
+use crate::ops::wake;
+use crate::sched::{Activity, Assignment, CoreControl, Layout, Phase, Scheduler, WorkerShared};
 use crate::sys::clock::{self, MICROSECOND, MILLISECOND, Nanos};
+use crate::worker::rescue;
 
 /// The tick while a worker could get stuck with nobody else to notice. Each tick may take a busy
 /// worker's CPU for some microseconds, so at other times it is slower.
@@ -163,7 +163,7 @@ impl Monitor {
             self.controller.hear_arbiter();
         }
         victim.drive_for(now, &mut Default::default());
-        steal::unload_lanes(victim, &mut Vec::new());
+        rescue::unload_lanes(victim, &mut Vec::new());
         if !victim.has_movable_work() {
             return;
         }
@@ -188,8 +188,8 @@ impl Monitor {
         }
         let mut rescued: Vec<Runnable> = Vec::new();
         while rescued.len() < MOST_RESCUED && victim.has_movable_work() {
-            steal::from_queue(victim, MOST_RESCUED, &mut rescued);
-            steal::from_inbox(victim, &mut rescued);
+            rescue::from_queue(victim, MOST_RESCUED, &mut rescued);
+            rescue::from_inbox(victim, &mut rescued);
         }
         for (turn, runnable) in rescued.into_iter().enumerate() {
             let helper = helper_for(&layout, runnable.flags().class(), now, turn).unwrap_or(victim);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arachne_policy::{Class, CoreId, CoreUse, Placement, Plan, Priority};
 
-use super::crew::{WorkerEntry, WorkerPool};
+use super::pool::{WorkerEntry, WorkerPool};
 use crate::context::WorkerId;
 use crate::sched::{Assignment, ClassSet, Layout, Route};
 

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use arachne_policy::{CoreId, CoreUse, Planner, Tenant};
 
 use super::Embedded;
-use super::crew::{WorkerKind, WorkerPool};
-use super::link::ArbiterCores;
+use super::pool::{WorkerKind, WorkerPool};
 use super::publish::layout_of;
+use super::source::arbiter::ArbiterCores;
 use crate::context::WorkerId;
 use crate::sched::{Activity, Scheduler, WorkerShared};
 use crate::sys::clock::{self, MICROSECOND, Nanos};

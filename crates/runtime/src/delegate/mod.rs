@@ -24,6 +24,7 @@ mod governor;
 #[cfg(all(test, loom))]
 mod models;
 mod request;
+mod ring;
 mod server;
 mod shard;
 
@@ -38,7 +39,7 @@ use server::{Post, Server};
 pub use shard::Shard;
 
 use crate::Error;
-use crate::sched::ambient;
+use crate::ops::ambient;
 
 /// One value, or several shards of one, and their servers. Clones share them.
 ///

@@ -6,7 +6,7 @@ use loom::thread;
 
 use super::request::{self, Request};
 use crate::context::models::{as_kernel_thread, bounded};
-use crate::sched::wait::BlockingScope;
+use crate::ops::wait::BlockingScope;
 
 /// The wake-up that one call asked for may come only during the next.
 #[test]

@@ -13,11 +13,11 @@ use std::task::Poll;
 use std::thread;
 
 use crate::context::Awaited;
-use crate::primitives::atomic::AtomicBool;
-use crate::primitives::atomic::Ordering::{Acquire, Release};
-use crate::primitives::{MODELLED, UnsafeCell};
-use crate::sched::wait::BlockingScope;
-use crate::sched::waker::ThreadWaker;
+use crate::ops::wait::BlockingScope;
+use crate::ops::waker::ThreadWaker;
+use crate::sys::atomics::atomic::AtomicBool;
+use crate::sys::atomics::atomic::Ordering::{Acquire, Release};
+use crate::sys::atomics::{MODELLED, UnsafeCell};
 
 /// A few microseconds. A server that takes longer was asleep, or is behind other work.
 const POLLS_BEFORE_BLOCKING: usize = if MODELLED { 1 } else { 4096 };

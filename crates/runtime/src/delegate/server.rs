@@ -8,8 +8,8 @@ use std::task::{Context, Poll};
 use super::governor::Governor;
 use super::shard::{Shard, serve_batch};
 use crate::context::Origin;
-use crate::sched::spawn::{self, FailOn, Lease, Refusal, SpawnOptions};
-use crate::sched::{ambient, wait, wake};
+use crate::ops::spawn::{FailOn, Lease, Refusal, SpawnOptions};
+use crate::ops::{ambient, spawn, wait, wake};
 use crate::{Class, Error};
 
 /// A turn ends after about a microsecond without a request, or after this many batches.

@@ -8,11 +8,11 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::Waker;
 
 use super::request::{self, Request};
+use super::ring::{AfterPush, Claim, Ring};
 use crate::context::current;
-use crate::handoff::{AfterPush, Claim, Ring};
-use crate::primitives::lock;
-use crate::sched::wait::BlockingScope;
+use crate::ops::wait::BlockingScope;
 use crate::sync::channel;
+use crate::sys::atomics::lock;
 use crate::sys::thread_word::kernel_thread_key;
 use crate::unwind::contain;
 
@@ -68,7 +68,7 @@ impl<T> Shard<T> {
             drop(reply.send(panic::catch_unwind(AssertUnwindSafe(|| f(value)))))
         });
         async {
-            crate::sched::budget::pay().await;
+            crate::ops::budget::pay().await;
             let result = replied.await.expect("every request is run");
             result.unwrap_or_else(|payload| panic::resume_unwind(payload))
         }

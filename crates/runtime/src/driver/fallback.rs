@@ -7,7 +7,7 @@ use std::task::Waker;
 use std::thread::{self, Thread};
 
 use super::{EventBuffers, Reactor, Timer, Timers};
-use crate::primitives::lock;
+use crate::sys::atomics::lock;
 use crate::sys::clock::{self, Nanos};
 use crate::sys::poller::{self, Poller};
 

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::sched::wait::BlockingScope;
+use crate::ops::wait::BlockingScope;
 use crate::thread::{offload, run_blocking_as};
 
 /// An open file, whose calls go to the blocking pool. Wrap it in a `BufReader` or `BufWriter` for

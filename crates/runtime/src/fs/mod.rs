@@ -26,7 +26,7 @@ use std::path::{Path, PathBuf};
 
 pub use file::File;
 
-use crate::sched::wait::BlockingScope;
+use crate::ops::wait::BlockingScope;
 use crate::thread::{offload, run_blocking_as};
 
 /// Each `$path` may be borrowed, and each `$other` is owned.

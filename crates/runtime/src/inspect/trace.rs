@@ -9,8 +9,8 @@ use std::sync::Arc;
 use arachne_policy::CoreId;
 
 use crate::context::ContextSnapshot;
-use crate::primitives::lock;
 use crate::sched::{Events, Recorder, Scheduler};
+use crate::sys::atomics::lock;
 use crate::sys::clock::{self, Nanos};
 
 /// A recording of what each worker ran, and of which cores it held. It begins with

@@ -11,7 +11,7 @@ use nix::sys::uio::{readv, writev};
 use super::watched::Call;
 use super::{Progress, Watched};
 use crate::driver::Direction;
-use crate::sched::wait::BlockingScope;
+use crate::ops::wait::BlockingScope;
 use crate::sys::clock::{self, NEVER};
 use crate::sys::poller;
 use crate::sys::socket::{MOST_SLICES, set_nonblocking};

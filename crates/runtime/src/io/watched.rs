@@ -9,8 +9,8 @@ use std::task::{Context, Poll, Waker, ready};
 
 use crate::context::{Awaited, current};
 use crate::driver::{Direction, Source, WaiterKey};
-use crate::sched::budget;
-use crate::sched::wait::{BlockingScope, nearer_reactor};
+use crate::ops::budget;
+use crate::ops::wait::{BlockingScope, nearer_reactor};
 use crate::sys::clock::Nanos;
 use crate::sys::poller;
 

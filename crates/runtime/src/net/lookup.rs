@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::net::{self, IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6};
 use std::vec;
 
-use crate::sched::wait::BlockingScope;
+use crate::ops::wait::BlockingScope;
 use crate::thread::{offload, run_blocking_as};
 
 /// The same types as [`std::net::ToSocketAddrs`]. A name is looked up on the blocking pool, and a

@@ -12,7 +12,7 @@ use socket2::SockRef;
 
 use crate::driver::Direction;
 use crate::io::{Call, Watched, retry_interrupted};
-use crate::sched::wait::BlockingScope;
+use crate::ops::wait::BlockingScope;
 use crate::sys::clock::{self, NEVER};
 
 pub struct Socket<T: AsFd> {

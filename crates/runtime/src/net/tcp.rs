@@ -13,7 +13,7 @@ use super::socket::Socket;
 use super::stream::calls;
 use crate::driver::Direction;
 use crate::io::Progress;
-use crate::sched::wait::BlockingScope;
+use crate::ops::wait::BlockingScope;
 use crate::thread::wait_as;
 use crate::time;
 

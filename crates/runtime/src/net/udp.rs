@@ -9,7 +9,7 @@ use super::ToSocketAddrs;
 use super::lookup::{Target, no_address, try_each};
 use super::socket::Socket;
 use crate::driver::Direction;
-use crate::sched::wait::BlockingScope;
+use crate::ops::wait::BlockingScope;
 
 socket! {
     /// A UDP socket.

@@ -16,7 +16,7 @@ use super::socket::Socket;
 use super::stream::calls;
 use crate::driver::Direction;
 use crate::io::Progress;
-use crate::sched::wait::BlockingScope;
+use crate::ops::wait::BlockingScope;
 use crate::sys::poller;
 use crate::thread::wait_as;
 use crate::time;

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use super::{Metrics, Runtime};
 use crate::context::Origin;
 use crate::inspect::Trace;
-use crate::sched::wait::BlockingScope;
-use crate::sched::{Scheduler, ambient, spawn};
+use crate::ops::wait::BlockingScope;
+use crate::ops::{ambient, spawn};
+use crate::sched::Scheduler;
 use crate::{Builder, Error, Full, JoinHandle, task, thread};
 
 /// A reference to a [`Runtime`] that any thread may clone and use.

@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use crate::context::{self, Woken};
 use crate::cores::{Controller, Reconnector};
-use crate::sched::{Layout, Mailbox, Phase, Scheduler, ambient, steal, wake};
+use crate::ops::{ambient, wake};
+use crate::sched::{Layout, Mailbox, Phase, Scheduler};
 use crate::sys::clock::{self, MILLISECOND, Nanos};
+use crate::worker::rescue;
 
 const FIRST_PAUSE: Duration = Duration::from_micros(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(5);
@@ -106,7 +108,7 @@ impl Machinery {
             }
         }
         for worker in layout.workers() {
-            steal::everything(worker, &mut stranded);
+            rescue::everything(worker, &mut stranded);
             stranded.drain(..).for_each(|runnable| wake::cancel_for(worker.mailbox, runnable));
         }
     }

@@ -6,10 +6,10 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 use std::{mem, thread};
 
-use super::wake::conclude;
 use crate::context::{Kind, Origin, Runnable, Unstarted};
-use crate::primitives::lock;
+use crate::ops::wake::conclude;
 use crate::sys::affinity::SharedCpus;
+use crate::sys::atomics::lock;
 
 pub(crate) struct BlockingPool {
     state: Mutex<State>,

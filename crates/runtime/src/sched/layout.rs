@@ -108,7 +108,7 @@ pub(crate) struct ClassSet(u64);
 const _: () = assert!(Class::LIMIT == 64, "a set and a context's traits have room for no more");
 
 impl ClassSet {
-    pub(super) const ALL: ClassSet = ClassSet(u64::MAX);
+    pub(crate) const ALL: ClassSet = ClassSet(u64::MAX);
 
     pub(crate) fn insert(&mut self, class: Class) {
         self.0 |= 1 << class.number();

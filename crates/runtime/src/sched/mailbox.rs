@@ -5,14 +5,15 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use crossbeam_utils::CachePadded;
 
 use crate::context::{Runnable, SchedFlags, WorkerId};
-use crate::handoff::{AfterNotify, Inbox, SleepState};
-use crate::primitives::lock;
+use crate::queue::{AfterNotify, Inbox, SleepState};
+use crate::sys::atomics::lock;
 use crate::sys::poller::Poller;
 
 static BY_WORKER: [OnceLock<&Mailbox>; WorkerId::LIMIT] =
@@ -28,16 +29,16 @@ pub(crate) struct Mailbox {
     pub(crate) worker_id: WorkerId,
     /// Senders read this on every hand-off, so it shares a line with nothing that changes.
     pub(crate) sleep: CachePadded<SleepState>,
-    pub(super) pinned: Inbox,
+    pub(crate) pinned: Inbox,
     /// Apart from `pinned`, so that a thief takes only what it can use.
-    pub(super) movable: Inbox,
+    pub(crate) movable: Inbox,
     /// Work of this worker that others have ended for it.
-    pub(super) cancelled: AtomicU64,
+    pub(crate) cancelled: AtomicU64,
     doorbell: Mutex<Option<Arc<Poller>>>,
 }
 
 impl Mailbox {
-    pub(super) fn acquire(doorbell: Arc<Poller>) -> io::Result<&'static Mailbox> {
+    pub(crate) fn acquire(doorbell: Arc<Poller>) -> io::Result<&'static Mailbox> {
         let mut unused = lock(&UNUSED);
         let mailbox = match unused.returned.pop() {
             Some(mailbox) => mailbox,
@@ -58,7 +59,7 @@ impl Mailbox {
         Ok(mailbox)
     }
 
-    pub(super) fn new(worker_id: WorkerId) -> Mailbox {
+    pub(crate) fn new(worker_id: WorkerId) -> Mailbox {
         Mailbox {
             worker_id,
             sleep: SleepState::new().into(),
@@ -70,7 +71,7 @@ impl Mailbox {
     }
 
     /// Offers the mailbox to later runtimes. No context may still be on its way here.
-    pub(super) fn recycle(&'static self) {
+    pub(crate) fn recycle(&'static self) {
         lock(&UNUSED).returned.push(self);
     }
 
@@ -99,23 +100,23 @@ impl Mailbox {
     }
 
     #[cold]
-    pub(super) fn ring(&self) {
+    pub(crate) fn ring(&self) {
         if let Some(doorbell) = &*lock(&self.doorbell) {
             doorbell.ring();
         }
     }
 
     #[inline(always)]
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.pinned.is_empty() && self.movable.is_empty()
     }
 
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.pinned.len() + self.movable.len()
     }
 
     /// Refuses all later mail, and appends what has arrived to `left`.
-    pub(super) fn close(&self, left: &mut Vec<Runnable>) {
+    pub(crate) fn close(&self, left: &mut Vec<Runnable>) {
         self.sleep.leave();
         self.pinned.close(left);
         self.movable.close(left);

@@ -1,18 +1,17 @@
 //! Choosing a worker by the power of two choices.
 
-use super::worker::LONG_JOB;
-use super::{Activity, WorkerShared};
+use super::{Activity, LONG_JOB, WorkerShared};
 use crate::context::WorkerId;
 use crate::sys::clock::Nanos;
 
 /// A worker with this much waiting is full, as far as `try_spawn` is concerned.
-pub(super) const FULL: usize = 256;
+pub(crate) const FULL: usize = 256;
 /// A job that has run long already counts as this many.
 const LONG_JOB_WEIGHT: usize = 4;
 
 /// Two different candidates, or the only one twice.
 #[inline(always)]
-pub(super) fn two_choices(
+pub(crate) fn two_choices(
     candidates: &[WorkerId],
     ticket: impl FnOnce() -> u64,
 ) -> (WorkerId, WorkerId) {
@@ -33,15 +32,15 @@ pub(super) fn two_choices(
 
 /// A worker's load at one moment.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Reading {
-    pub(super) waiting: usize,
+pub(crate) struct Reading {
+    pub(crate) waiting: usize,
     /// What the job that it is running counts as.
     running: usize,
 }
 
 impl Reading {
     /// Costs a cache miss or two.
-    pub(super) fn of(worker: &WorkerShared, now: Nanos) -> Reading {
+    pub(crate) fn of(worker: &WorkerShared, now: Nanos) -> Reading {
         let running = match worker.status.activity() {
             Activity::Idle => 0,
             _ if worker.status.age(now) >= LONG_JOB => LONG_JOB_WEIGHT,
@@ -53,13 +52,13 @@ impl Reading {
 
     /// Counts the messages in the reader's own lane, less those that it has only just sent. A
     /// message keeps its slot while it has its first turn, so it may be counted as running too.
-    pub(super) fn add_lane(&mut self, in_lane: usize, just_sent: usize) {
+    pub(crate) fn add_lane(&mut self, in_lane: usize, just_sent: usize) {
         self.waiting += in_lane.saturating_sub(just_sent);
         self.running = self.running.saturating_sub(just_sent);
     }
 
     #[inline(always)]
-    pub(super) fn load(self) -> usize {
+    pub(crate) fn load(self) -> usize {
         self.waiting + self.running
     }
 }

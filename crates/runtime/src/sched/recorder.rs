@@ -7,7 +7,7 @@ use arachne_policy::CoreId;
 
 use super::Layout;
 use crate::context::ContextSnapshot;
-use crate::primitives::lock;
+use crate::sys::atomics::lock;
 use crate::sys::clock::{self, Nanos};
 
 /// Each list keeps only this many of its latest events.
@@ -28,14 +28,14 @@ pub(crate) struct Recorder {
 }
 
 impl Recorder {
-    pub(super) fn turns_of(&self, worker: usize) -> Arc<Turns> {
+    pub(crate) fn turns_of(&self, worker: usize) -> Arc<Turns> {
         let mut all = lock(&self.turns);
         let count = all.len().max(worker + 1);
         all.resize_with(count, Arc::default);
         Arc::clone(&all[worker])
     }
 
-    pub(super) fn record_cores(&self, layout: &Layout) {
+    pub(crate) fn record_cores(&self, layout: &Layout) {
         record(&self.cores, layout.assignments.iter().map(|assignment| assignment.core).collect());
     }
 }
@@ -43,7 +43,7 @@ impl Recorder {
 impl Turns {
     #[cold]
     #[inline(never)]
-    pub(super) fn record(&self, turn: Option<ContextSnapshot>) {
+    pub(crate) fn record(&self, turn: Option<ContextSnapshot>) {
         if turn.is_some() || lock(&self.0).back().is_some_and(|(_, last)| last.is_some()) {
             record(&self.0, turn);
         }

@@ -9,19 +9,17 @@ use std::time::Duration;
 use arachne_policy::{Class, Tenant};
 use crossbeam_utils::CachePadded;
 
-use super::mailbox::Mailbox;
-use super::recorder::Turns;
-use super::{BlockingPool, Layout, Recorder, WorkerShared};
+use super::{BlockingPool, Layout, Mailbox, Recorder, Turns, WorkerShared};
 use crate::Error;
 use crate::context::{WorkerDebugInfo, WorkerId};
-use crate::handoff::{AfterNotify, SleepState};
-use crate::primitives::lock;
+use crate::queue::{AfterNotify, SleepState};
 use crate::stack::{StackPool, StackSize};
 use crate::sys::affinity::SharedCpus;
+use crate::sys::atomics::lock;
 use crate::sys::clock::{MICROSECOND, Nanos};
 
 /// This much movable work waiting on one worker is worth waking another for.
-pub(super) const BACKLOG: usize = 4;
+pub(crate) const BACKLOG: usize = 4;
 /// Waking a helper costs its caller a few microseconds, so a lasting backlog calls this rarely.
 const BETWEEN_CALLS_FOR_HELP: Nanos = 100 * MICROSECOND;
 
@@ -71,7 +69,7 @@ pub(crate) struct Scheduler {
     pub(crate) control: OnceLock<Weak<dyn CoreControl>>,
     pub(crate) settings: Settings,
     pub(crate) blocking_pool: Arc<BlockingPool>,
-    pub(super) stacks: Arc<StackPool>,
+    pub(crate) stacks: Arc<StackPool>,
 }
 
 #[derive(Default)]
@@ -101,7 +99,7 @@ impl Scheduler {
     }
 
     #[inline(always)]
-    pub(super) fn layout_version(&self) -> u64 {
+    pub(crate) fn layout_version(&self) -> u64 {
         self.hot.layout_version.load(Acquire)
     }
 
@@ -110,7 +108,7 @@ impl Scheduler {
     }
 
     /// The policy cannot publish while this is held.
-    pub(super) fn read_layout(&self) -> RwLockReadGuard<'_, Arc<Layout>> {
+    pub(crate) fn read_layout(&self) -> RwLockReadGuard<'_, Arc<Layout>> {
         self.layout.read().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -147,7 +145,7 @@ impl Scheduler {
         self.have_workers_look();
     }
 
-    pub(super) fn recording_of(&self, worker: &WorkerShared) -> Option<Arc<Turns>> {
+    pub(crate) fn recording_of(&self, worker: &WorkerShared) -> Option<Arc<Turns>> {
         lock(&self.recorder).upgrade().map(|recorder| recorder.turns_of(worker.number))
     }
 
@@ -162,12 +160,12 @@ impl Scheduler {
     }
 
     #[inline(always)]
-    pub(super) fn is_short_of_stacks(&self) -> bool {
+    pub(crate) fn is_short_of_stacks(&self) -> bool {
         self.hot.workers_short_of_stacks.load(Relaxed) > 0
     }
 
     /// Each worker reports when it becomes short, and when it no longer is.
-    pub(super) fn set_short_of_stacks(&self, is_short: bool) {
+    pub(crate) fn set_short_of_stacks(&self, is_short: bool) {
         let change = if is_short { 1 } else { usize::MAX };
         self.hot.workers_short_of_stacks.fetch_add(change, Relaxed);
         self.have_workers_look();
@@ -177,7 +175,7 @@ impl Scheduler {
         self.control.get()?.upgrade()
     }
 
-    pub(super) fn report_backlog(&self, reporter: Option<WorkerId>) {
+    pub(crate) fn report_backlog(&self, reporter: Option<WorkerId>) {
         if let Some(control) = self.control() {
             control.report_backlog(reporter);
         }
@@ -195,7 +193,7 @@ impl Scheduler {
     /// Wakes a worker to steal work of `class`, or failing that, one to ask for another core.
     /// The caller stays clear of the policy and its lock.
     #[inline(never)]
-    pub(super) fn call_for_help(&self, layout: &Layout, class: Class, now: Nanos) {
+    pub(crate) fn call_for_help(&self, layout: &Layout, class: Class, now: Nanos) {
         if now < self.next_call_for_help.load(Relaxed) {
             return;
         }

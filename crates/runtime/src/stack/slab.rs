@@ -10,7 +10,7 @@ use std::{array, io};
 
 use corosensei::stack::StackPointer;
 
-use crate::primitives::lock;
+use crate::sys::atomics::lock;
 use crate::sys::memory::{self, Mapping};
 
 /// Rust probes each page of a large frame, but C may not, and glibc's frames reach 64 KiB. This is

@@ -6,8 +6,8 @@ use std::task::{Poll, Waker};
 
 use super::wait_queue::{Ticket, WaitQueue};
 use crate::context::Awaited;
-use crate::sched::budget;
-use crate::sched::wait::BlockingScope;
+use crate::ops::budget;
+use crate::ops::wait::BlockingScope;
 
 /// Holds threads and tasks until a set number have arrived. It can be used again and again.
 pub struct Barrier {

@@ -5,12 +5,12 @@ use std::future::poll_fn;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use super::seat::{QUEUED, State, WaiterSlot};
 use super::wait_queue::{LazyQueue, Ticket, Waiters};
+use super::waiter_slot::{QUEUED, State, WaiterSlot};
 use super::{Mutex, MutexGuard};
 use crate::context::Awaited;
-use crate::sched::wait::BlockingScope;
-use crate::sched::waker::ThreadWaker;
+use crate::ops::wait::BlockingScope;
+use crate::ops::waker::ThreadWaker;
 use crate::sys::clock;
 
 /// Lets holders of a [`Mutex`] wait until another has changed its value. Waiters are

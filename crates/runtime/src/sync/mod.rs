@@ -44,10 +44,10 @@ mod mutex;
 mod once;
 mod raw_mutex;
 mod rwlock;
-mod seat;
 mod semaphore;
 mod spin;
 mod wait_queue;
+mod waiter_slot;
 
 pub use barrier::{Barrier, BarrierWaitResult};
 pub use condvar::{Condvar, WaitTimeoutResult};

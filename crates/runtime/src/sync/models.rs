@@ -7,14 +7,15 @@ use std::task::{Context, Poll, Wake, Waker};
 
 use loom::cell::Cell;
 use loom::future::block_on;
-use loom::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use loom::sync::atomic::AtomicUsize;
+use loom::sync::atomic::Ordering::Relaxed;
 use loom::thread;
 
-use super::channel::gate::ChannelWaiters;
+use super::channel::waiters::ChannelWaiters;
 use super::wait_queue::WaitQueue;
 use super::{Condvar, Mutex, Semaphore};
 use crate::context::models::bounded;
-use crate::sched::waker::ThreadWaker;
+use crate::ops::waker::ThreadWaker;
 
 fn poll_once<F: Future>(future: std::pin::Pin<&mut F>) -> Poll<F::Output> {
     future.poll(&mut Context::from_waker(Waker::noop()))

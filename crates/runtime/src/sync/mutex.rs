@@ -10,8 +10,8 @@ use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
 use super::raw_mutex::RawMutex;
-use crate::sched::budget;
-use crate::sched::wait::BlockingScope;
+use crate::ops::budget;
+use crate::ops::wait::BlockingScope;
 use crate::sys::clock;
 
 /// Gives one thread or task at a time the use of a value. Its guard may be held across a block or

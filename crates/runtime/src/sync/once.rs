@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::OnceLock;
 
 use super::Mutex;
-use crate::sched::wait::BlockingScope;
+use crate::ops::wait::BlockingScope;
 
 /// A cell that is filled once. While one initialiser runs, the others wait. If it fails, panics or
 /// is dropped, the next has a turn.

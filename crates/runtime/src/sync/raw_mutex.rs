@@ -7,9 +7,9 @@ use std::task::{Poll, Waker};
 
 use super::wait_queue::{LazyQueue, Ticket, Waiters};
 use crate::context::Awaited;
-use crate::primitives::MODELLED;
-use crate::primitives::atomic::AtomicU8;
-use crate::primitives::atomic::Ordering::{Acquire, Relaxed, Release};
+use crate::sys::atomics::MODELLED;
+use crate::sys::atomics::atomic::AtomicU8;
+use crate::sys::atomics::atomic::Ordering::{Acquire, Relaxed, Release};
 
 const LOCKED: u8 = 1;
 /// There are waiters. It changes only under the queue's lock.

@@ -8,7 +8,7 @@ use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
 use super::{Semaphore, SemaphorePermit};
-use crate::sched::wait::BlockingScope;
+use crate::ops::wait::BlockingScope;
 use crate::sys::clock;
 
 const ALL: usize = Semaphore::MAX_PERMITS;

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use super::wait_queue::{LazyQueue, Ticket, Waiters};
 use crate::context::Awaited;
-use crate::primitives::atomic::AtomicUsize;
-use crate::primitives::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use crate::sched::budget;
-use crate::sched::wait::BlockingScope;
+use crate::ops::budget;
+use crate::ops::wait::BlockingScope;
+use crate::sys::atomics::atomic::AtomicUsize;
+use crate::sys::atomics::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use crate::sys::clock::{self, NEVER, Nanos};
 
 /// There are waiters, so newcomers must queue too. It changes only under the queue's lock.

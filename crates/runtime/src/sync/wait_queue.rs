@@ -9,7 +9,7 @@ use std::task::Waker;
 
 use once_cell::race::OnceBox;
 
-use crate::primitives::{ModelledMutex, ModelledMutexGuard};
+use crate::sys::atomics::{ModelledMutex, ModelledMutexGuard};
 use crate::unwind::contain;
 
 const NONE: u32 = u32::MAX;

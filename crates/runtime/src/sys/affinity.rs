@@ -7,7 +7,7 @@ use std::{fs, io, thread};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 
-use crate::primitives::lock;
+use super::atomics::lock;
 
 /// A kernel thread of this process.
 #[derive(Clone, Copy, Debug)]

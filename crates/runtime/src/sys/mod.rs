@@ -21,6 +21,7 @@
 
 pub(crate) mod affinity;
 pub(crate) mod arch;
+pub(crate) mod atomics;
 pub(crate) mod clock;
 #[cfg_attr(all(test, loom), path = "modelled_futex.rs")]
 pub(crate) mod futex;

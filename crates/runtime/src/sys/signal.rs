@@ -1,16 +1,16 @@
 //! Turns signals into bytes on a socket.
 
-use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
-use std::{mem, ptr};
+use std::{io, mem, ptr};
 
 use libc::c_int;
 use signal_hook_registry::{SigId, register, unregister};
 
+use super::atomics::lock;
 use super::socket;
-use crate::primitives::lock;
 
 const SIGNALS: usize = 32;
 

@@ -7,8 +7,8 @@ use std::sync::Mutex;
 use std::task::{Context, Poll};
 
 use crate::context::{ContextId, Failure};
-use crate::primitives::lock;
-use crate::sched::wake;
+use crate::ops::wake;
+use crate::sys::atomics::lock;
 use crate::thread::RawJoinHandle;
 
 /// A future of a task's result. Dropping it detaches the task.

@@ -24,8 +24,8 @@ use std::task::Poll;
 pub use join::{AbortHandle, JoinError, JoinHandle};
 
 use crate::context::Origin;
+use crate::ops::spawn::{is_bulky, spawn_plain};
 use crate::sched::Scheduler;
-use crate::sched::spawn::{is_bulky, spawn_plain};
 use crate::thread::RawJoinHandle;
 
 /// Starts a task on the current runtime. A future of up to 40 bytes needs no allocation.

@@ -7,8 +7,9 @@ use arachne_policy::{Class, InvalidSetting};
 use super::{JoinHandle, RawJoinHandle};
 use crate::Error;
 use crate::context::{Joiner, MayMove, Origin, Runnable, ThreadOptions};
+use crate::ops::spawn;
+use crate::ops::spawn::{FailOn, Lease, Refusal, SpawnOptions, SpawnSlot};
 use crate::sched::Scheduler;
-use crate::sched::spawn::{self, FailOn, Lease, Refusal, SpawnOptions, SpawnSlot};
 use crate::stack::StackSize;
 
 /// Options for a new thread.

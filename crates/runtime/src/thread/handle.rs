@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arachne_policy::CoreId;
 
 use crate::context::{self, ContextId};
-use crate::sched::{ambient, wake};
+use crate::ops::{ambient, wake};
 
 /// A handle to a thread, which may be the runtime's or a plain OS thread.
 #[derive(Clone, Debug)]

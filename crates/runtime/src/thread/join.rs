@@ -7,8 +7,8 @@ use std::{fmt, thread};
 use super::Thread;
 use crate::Error;
 use crate::context::{Failure, Joiner, Outcome};
-use crate::sched::wait::BlockingScope;
-use crate::sched::wake;
+use crate::ops::wait::BlockingScope;
+use crate::ops::wake;
 
 /// The claim on an outcome that every kind of join handle holds. Dropping it detaches the work.
 pub(crate) struct RawJoinHandle<T> {

@@ -8,8 +8,9 @@ use arachne_policy::Class;
 use super::{JoinHandle, RawJoinHandle, scope};
 use crate::Error;
 use crate::context::{self, Origin, SchedFlags, ThreadOptions};
-use crate::sched::wait::BlockingScope;
-use crate::sched::{BlockingPool, Scheduler, ambient, spawn};
+use crate::ops::wait::BlockingScope;
+use crate::ops::{ambient, spawn};
+use crate::sched::{BlockingPool, Scheduler};
 
 /// Runs `f` on an OS thread outside the workers, where it may block in the kernel.
 ///

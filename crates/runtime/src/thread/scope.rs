@@ -20,11 +20,12 @@ use crate::context::{
     self, Awaited, ContextId, Joiner, Origin, Runnable, SchedFlags, ThreadOptions, Vacant,
     WakeReasons,
 };
-use crate::primitives::atomic::Ordering::{Acquire, Relaxed, Release};
-use crate::primitives::atomic::{AtomicBool, AtomicUsize};
-use crate::sched::spawn::{self, SpawnSlot};
-use crate::sched::wait::BlockingScope;
-use crate::sched::{Scheduler, ambient, wake};
+use crate::ops::spawn::SpawnSlot;
+use crate::ops::wait::BlockingScope;
+use crate::ops::{ambient, spawn, wake};
+use crate::sched::Scheduler;
+use crate::sys::atomics::atomic::Ordering::{Acquire, Relaxed, Release};
+use crate::sys::atomics::atomic::{AtomicBool, AtomicUsize};
 use crate::unwind::contain;
 use crate::{Class, Error};
 

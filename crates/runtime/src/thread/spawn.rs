@@ -6,8 +6,9 @@ use std::{fmt, io};
 use super::{JoinHandle, RawJoinHandle};
 use crate::Error;
 use crate::context::{Joiner, Origin, Runnable, ThreadOptions};
-use crate::sched::spawn::{self, FailOn, Refusal, SpawnOptions, SpawnSlot, is_bulky};
-use crate::sched::{Scheduler, ambient};
+use crate::ops::spawn::{FailOn, Refusal, SpawnOptions, SpawnSlot, is_bulky};
+use crate::ops::{ambient, spawn};
+use crate::sched::Scheduler;
 
 /// Starts a thread on the current runtime, on whichever core the policy finds less loaded.
 ///

@@ -5,8 +5,8 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use crate::context::{ContextId, WakeReasons, current};
-use crate::sched::wait::BlockingScope;
-use crate::sched::{wake, waker};
+use crate::ops::wait::BlockingScope;
+use crate::ops::{wake, waker};
 use crate::sys::clock;
 
 /// Blocks until this thread is [signalled](crate::Thread::signal), unless it has been since it

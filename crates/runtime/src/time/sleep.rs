@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::context::Awaited;
 use crate::driver::Timer;
-use crate::sched::{budget, wait};
+use crate::ops::{budget, wait};
 use crate::sys::clock;
 
 /// Longer spans are cut to this, so that a deadline can always be represented.

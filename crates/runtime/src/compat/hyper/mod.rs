@@ -3,8 +3,8 @@
 //! [`serve`] is the one call that most servers need. For anything else, hand hyper's own builders
 //! an [`Executor`], a [`Timer`] and a stream from [`net`](crate::net).
 
-mod notice;
 mod serve;
+mod shutdown_signal;
 
 use std::io;
 use std::pin::Pin;

@@ -15,7 +15,7 @@ use hyper_util::server::conn::auto;
 use hyper_util::service::TowerToHyperService;
 use tower_service::Service;
 
-use super::notice::ShutdownSignal;
+use super::shutdown_signal::ShutdownSignal;
 use super::{Executor, Timer};
 use crate::net::{TcpListener, TcpStream};
 use crate::sync::channel;

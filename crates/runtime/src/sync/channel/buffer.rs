@@ -5,9 +5,9 @@ use crossbeam_queue::{ArrayQueue, SegQueue};
 
 #[cfg(all(test, loom))]
 use super::models::queues::{ArrayQueue, SegQueue};
-use crate::primitives::MODELLED;
-use crate::primitives::atomic::AtomicUsize;
-use crate::primitives::atomic::Ordering::Relaxed;
+use crate::sys::atomics::MODELLED;
+use crate::sys::atomics::atomic::AtomicUsize;
+use crate::sys::atomics::atomic::Ordering::Relaxed;
 
 /// A larger capacity takes memory only as it fills.
 const LARGEST_RING: usize = if MODELLED { 1 } else { 1 << 16 };

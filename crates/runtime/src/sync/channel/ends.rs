@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use super::shared::{Channel, Sending};
 use super::{RecvError, RecvTimeoutError, SendError, SendTimeoutError, TryRecvError, TrySendError};
-use crate::sched::budget;
-use crate::sched::wait::BlockingScope;
+use crate::ops::budget;
+use crate::ops::wait::BlockingScope;
 use crate::sys::clock;
 
 /// A channel that holds up to `capacity` messages. With 0, a send waits for its receiver.

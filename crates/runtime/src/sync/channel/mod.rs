@@ -27,11 +27,11 @@
 mod buffer;
 mod ends;
 mod errors;
-pub(super) mod gate;
 #[cfg(all(test, loom))]
 mod models;
 mod oneshot;
 mod shared;
+pub(super) mod waiters;
 
 pub use ends::{Receiver, Sender, bounded, unbounded};
 pub use errors::{

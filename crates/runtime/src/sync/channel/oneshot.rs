@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::{RecvError, RecvTimeoutError, SendError, TryRecvError};
 use crate::context::Awaited;
-use crate::sched::wait::BlockingScope;
+use crate::ops::wait::BlockingScope;
 use crate::sync::wait_queue::{Ticket, WaitQueue};
 use crate::sys::clock;
 

@@ -5,13 +5,13 @@ use std::task::{Poll, Waker};
 use crossbeam_utils::CachePadded;
 
 use super::buffer::Buffer;
-use super::gate::{ChannelWaiters, Turn};
+use super::waiters::{ChannelWaiters, Turn};
 use super::{RecvError, SendError, TrySendError};
 use crate::context::Awaited;
-use crate::primitives::atomic::AtomicUsize;
-use crate::primitives::atomic::Ordering::{AcqRel, Acquire};
-use crate::sched::waker::ThreadWaker;
+use crate::ops::waker::ThreadWaker;
 use crate::sync::wait_queue::{Ticket, WaitQueue};
+use crate::sys::atomics::atomic::AtomicUsize;
+use crate::sys::atomics::atomic::Ordering::{AcqRel, Acquire};
 
 pub(super) struct Channel<T> {
     pub(super) buffer: Buffer<T>,

@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use loom::sync::atomic::AtomicUsize;
 use loom::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::primitives::lock;
+use crate::sys::atomics::lock;
 
 pub(crate) struct ArrayQueue<T> {
     capacity: usize,

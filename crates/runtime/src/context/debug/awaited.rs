@@ -1,0 +1,141 @@
+//! What a thread or task is waiting for. It is noted in the context's link, which is otherwise idle
+//! from a turn's start until the next wake-up.
+//!
+//! ```text
+//! | NOTED | kind | the address of the lock or the like, or a descriptor |
+//! ```
+
+use std::task::Poll;
+use std::{fmt, ptr};
+
+use crate::context::{Context, Tagged, current};
+use crate::sys::arch::prefetch_for_write;
+use crate::sys::atomics::MODELLED;
+use crate::sys::atomics::atomic::Ordering::Relaxed;
+
+/// A link to another context never has this bit.
+const NOTED: usize = 1 << (usize::BITS - 1);
+const OBJECT: usize = (1 << Tagged::SHIFT) - 1;
+
+/// `gdb/arachne.py` has these in the same order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Awaited {
+    /// By its mutex.
+    Condvar,
+    /// By its reply.
+    Delegate,
+    Mutex,
+    Permits,
+    Barrier,
+    Message,
+    Room,
+    Join,
+    Scope,
+    Timer,
+    Readable,
+    Writable,
+    Signal,
+    Future,
+}
+
+const KINDS: [(Awaited, &str); 14] = [
+    (Awaited::Condvar, "a condition variable, with mutex"),
+    (Awaited::Delegate, "a delegate's reply"),
+    (Awaited::Mutex, "mutex"),
+    (Awaited::Permits, "semaphore or rwlock"),
+    (Awaited::Barrier, "barrier"),
+    (Awaited::Message, "a message on channel"),
+    (Awaited::Room, "room in channel"),
+    (Awaited::Join, "the end of"),
+    (Awaited::Scope, "the threads of its scope"),
+    (Awaited::Timer, "a timer"),
+    (Awaited::Readable, "input on descriptor"),
+    (Awaited::Writable, "room in descriptor"),
+    (Awaited::Signal, "a signal"),
+    (Awaited::Future, "a future"),
+];
+
+impl Awaited {
+    /// Notes that the running work is about to wait for `object`.
+    #[inline(always)]
+    pub(crate) fn pending<O: ?Sized, T>(self, object: *const O) -> Poll<T> {
+        self.note(object.addr());
+        Poll::Pending
+    }
+
+    /// A note that outlasted its wait would pass for that of the next.
+    #[inline(always)]
+    pub(crate) fn if_pending<O: ?Sized, T>(self, object: *const O, polled: Poll<T>) -> Poll<T> {
+        if polled.is_pending() { self.pending(object) } else { polled }
+    }
+
+    #[inline(always)]
+    pub(crate) fn note(self, object: usize) {
+        // All the threads of a model share one `running`.
+        if let Some(running) = current::running().filter(|_| !MODELLED) {
+            let note = NOTED | (self as usize) << Tagged::SHIFT | object & OBJECT;
+            running.context().next.store(ptr::without_provenance_mut(note), Relaxed);
+        }
+    }
+
+    /// For a wait that usually only bounds another.
+    #[inline(always)]
+    pub(crate) fn note_unless_other(self) {
+        if current::running().is_some_and(|running| running.context().noted_wait().is_none()) {
+            self.note(0);
+        }
+    }
+}
+
+/// What a blocked thread or task is waiting for. Of several things, it is the last that was polled.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Wait {
+    kind: Awaited,
+    object: usize,
+}
+
+impl Wait {
+    pub(super) fn plain(kind: Awaited) -> Wait {
+        Wait { kind, object: 0 }
+    }
+}
+
+impl fmt::Display for Wait {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        use Awaited::*;
+        let (words, object) = (KINDS[self.kind as usize].1, self.object);
+        match self.kind {
+            Delegate | Scope | Timer | Signal | Future => f.write_str(words),
+            Readable | Writable => write!(f, "{words} {object}"),
+            _ => write!(f, "{words} {object:#x}"),
+        }
+    }
+}
+
+impl fmt::Debug for Wait {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Wait({self})")
+    }
+}
+
+impl Context {
+    #[inline(always)]
+    pub(in crate::context) fn forget_wait(&self) {
+        self.next.store(ptr::null_mut(), Relaxed);
+    }
+
+    pub(super) fn noted_wait(&self) -> Option<Wait> {
+        let note = self.next.load(Relaxed).addr().checked_sub(NOTED)?;
+        Some(Wait { kind: KINDS[note >> Tagged::SHIFT].0, object: note & OBJECT })
+    }
+
+    /// After the first two kinds of wait, a thread at once needs a line that another core has just
+    /// written. This starts to fetch it, so that the miss overlaps the switch.
+    #[inline(always)]
+    pub(in crate::context) fn prefetch_awaited(&self) {
+        let note = self.next.load(Relaxed).addr() ^ NOTED;
+        if note >> Tagged::SHIFT <= Awaited::Delegate as usize {
+            prefetch_for_write(ptr::without_provenance::<u8>(note & OBJECT));
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! How `gdb/arachne.py` finds the contexts, in a program with or without symbols. The script knows
+//! the layouts that are asserted here, the state word, and a fiber's header.
+
+use std::ptr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
+
+use super::worker_info::WORKER_DEBUG_INFO;
+use crate::context::pool::Chunk;
+use crate::context::{WorkerDebugInfo, WorkerId};
+
+#[repr(C)]
+struct Index {
+    /// It changes with anything that the script knows.
+    layout: usize,
+    debug_infos: &'static [WorkerDebugInfo; WorkerId::LIMIT],
+    chunks: AtomicPtr<&'static Chunk>,
+    chunk_count: AtomicUsize,
+}
+
+// SAFETY: C9; no other item is placed in a section of this name.
+#[unsafe(link_section = ".arachne")]
+#[used]
+static INDEX: Index = Index {
+    layout: 1,
+    debug_infos: &WORKER_DEBUG_INFO,
+    chunks: AtomicPtr::new(ptr::null_mut()),
+    chunk_count: AtomicUsize::new(0),
+};
+
+#[cfg(not(all(test, loom)))]
+const _: () = {
+    use std::mem::offset_of;
+
+    use crate::context::Context;
+    assert!(offset_of!(Context, next) == 8 && offset_of!(Context, job) == 16);
+    assert!(offset_of!(Context, cold.origin) == 64 && offset_of!(Context, cold.name) == 72);
+    assert!(size_of::<Chunk>() == 512 * 128 && size_of::<WorkerDebugInfo>() == 128);
+};
+
+pub(in crate::context) fn announce(chunks: &[&'static Chunk]) {
+    // The linker drops an index that no code reads, unless its address seems to escape.
+    let index = std::hint::black_box(&INDEX);
+    index.chunks.store(chunks.as_ptr().cast_mut(), Relaxed);
+    index.chunk_count.store(chunks.len(), Relaxed);
+}

@@ -1,0 +1,85 @@
+//! Where a thread or task was spawned, in one word of its context.
+//!
+//! ```text
+//! | kind | is a routine | a `Location`, or the address of a C function |
+//! ```
+
+use std::ffi::c_void;
+use std::panic::Location;
+use std::ptr;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::context::{Context, Runnable, Tagged};
+
+const IS_ROUTINE: usize = 1 << Tagged::SHIFT;
+const KIND_SHIFT: u32 = Tagged::SHIFT + 1;
+
+/// What sort of work a context has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Kind {
+    /// A thread of a runtime.
+    Thread,
+    /// A future, spawned as a task.
+    Task,
+    /// A closure on the blocking pool.
+    BlockingJob,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Site {
+    Source(&'static Location<'static>),
+    /// C has no spawn sites, so its threads are known by the function that they run.
+    Routine(usize),
+}
+
+/// A [`Site`], packed.
+#[derive(Clone, Copy)]
+pub(crate) struct Origin(*mut ());
+
+impl Origin {
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn caller() -> Origin {
+        Origin::at(Location::caller())
+    }
+
+    #[inline(always)]
+    pub(crate) fn at(location: &'static Location<'static>) -> Origin {
+        Origin(ptr::from_ref(location).cast_mut().cast())
+    }
+
+    #[inline(always)]
+    pub(crate) fn routine(address: *const c_void) -> Origin {
+        Origin(ptr::without_provenance_mut(address.addr() % IS_ROUTINE + IS_ROUTINE))
+    }
+
+    #[inline(always)]
+    pub(crate) fn label(self, runnable: &Runnable) {
+        self.label_as(runnable, if runnable.flags().is_task() { Kind::Task } else { Kind::Thread });
+    }
+
+    /// A context mostly serves one spawn site again and again, and then its cold line stays shared.
+    #[inline(always)]
+    pub(crate) fn label_as(self, runnable: &Runnable, kind: Kind) {
+        let word = self.0.map_addr(|site| site | (kind as usize) << KIND_SHIFT);
+        let label = &runnable.context().cold.origin;
+        if label.load(Relaxed) != word {
+            label.store(word, Relaxed);
+        }
+    }
+}
+
+impl Context {
+    /// `None` if it stands for a plain OS thread.
+    pub(super) fn origin(&self) -> Option<(Kind, Site)> {
+        let word = self.cold.origin.load(Relaxed);
+        let kind = [Kind::Thread, Kind::Task, Kind::BlockingJob][word.addr() >> KIND_SHIFT];
+        let address = word.map_addr(|word| word % IS_ROUTINE);
+        if word.addr() & IS_ROUTINE != 0 {
+            return Some((kind, Site::Routine(address.addr())));
+        }
+        // SAFETY: C9; it is null, or what `at` made of a static.
+        Some((kind, Site::Source(unsafe { address.cast::<Location<'static>>().as_ref() }?)))
+    }
+}

@@ -1,0 +1,93 @@
+//! Describing contexts from outside, while they run. Nothing here stops them, or has their rights.
+
+use std::collections::HashMap;
+use std::ptr;
+use std::sync::Arc;
+
+use arachne_policy::CoreId;
+
+use super::worker_info::WORKER_DEBUG_INFO;
+use crate::context::state::{ABANDONED, DONE};
+use crate::context::{
+    Awaited, Context, ContextId, Kind, Runnable, SchedFlags, Site, Wait, WakeReasons,
+    WorkerDebugInfo, pool,
+};
+
+/// What a thread or task is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum State {
+    /// It has a worker's turn. It may be blocked in the kernel.
+    Running,
+    /// It waits for a turn. A blocking job has this state whether it is queued or running.
+    Runnable,
+    /// It waits to be woken.
+    Blocked(Wait),
+    /// It was unfinished when its runtime shut down.
+    Abandoned,
+}
+
+/// One context, as it was at about one moment.
+#[derive(Clone, Debug)]
+pub(crate) struct ContextSnapshot {
+    pub(crate) id: ContextId,
+    pub(crate) kind: Kind,
+    pub(crate) site: Site,
+    pub(crate) name: Option<Arc<String>>,
+    pub(crate) state: State,
+    /// The number of the worker that is running it, or on which it last blocked, and its core.
+    pub(crate) place: Option<(usize, Option<CoreId>)>,
+}
+
+/// Every thread, task and blocking job of the process.
+pub(crate) fn snapshot_all() -> Vec<ContextSnapshot> {
+    let in_use = |debug_info: &'static WorkerDebugInfo| {
+        Some((ptr::from_ref(debug_info.work()?.context()), debug_info))
+    };
+    let debug_infos: HashMap<_, _> = WORKER_DEBUG_INFO.iter().filter_map(in_use).collect();
+    let debug_info_of = |context| debug_infos.get(&ptr::from_ref(context)).copied();
+    pool::all().filter_map(|context| snapshot(context, debug_info_of(context))).collect()
+}
+
+impl WorkerDebugInfo {
+    /// The work that its worker is running.
+    pub(crate) fn snapshot(&'static self) -> Option<ContextSnapshot> {
+        snapshot(self.work()?.context(), Some(self))
+    }
+}
+
+impl Runnable {
+    pub(crate) fn snapshot(&self) -> Option<ContextSnapshot> {
+        snapshot(self.context(), None)
+    }
+}
+
+/// `debug_info` is the one that names the context, if any does.
+fn snapshot(
+    context: &'static Context,
+    debug_info: Option<&'static WorkerDebugInfo>,
+) -> Option<ContextSnapshot> {
+    let seen = context.state.load();
+    if seen.has(DONE) && !seen.has(ABANDONED) {
+        return None;
+    }
+    let (kind, site) = context.origin()?;
+    let state = match seen.waits() {
+        _ if seen.has(ABANDONED) => State::Abandoned,
+        WakeReasons::NONE if debug_info.is_some() => State::Running,
+        WakeReasons::NONE => State::Runnable,
+        waits if waits.has(WakeReasons::SIGNAL) => State::Blocked(Wait::plain(Awaited::Signal)),
+        _ => State::Blocked(context.noted_wait().unwrap_or(Wait::plain(Awaited::Future))),
+    };
+    // Only parking writes traits to the state, and they stay there afterwards.
+    let has_parked = seen.sched_flags().has(SchedFlags::STARTED | SchedFlags::TASK);
+    let debug_info = match state {
+        State::Running => debug_info,
+        State::Abandoned => None,
+        _ => has_parked.then(|| WorkerDebugInfo::at(seen.worker_id())),
+    };
+    let id = ContextId { context, generation: seen.generation() };
+    let (name, place) =
+        (context.name_from_outside(), debug_info.map(|it| (it.number(), it.core())));
+    (ContextId::of(context) == id).then_some(ContextSnapshot { id, kind, site, name, state, place })
+}

@@ -1,0 +1,66 @@
+//! The source of cores that needs no daemon: the CPUs that the process may use.
+
+use arachne_policy::{CoreId, Plan};
+
+use crate::sys::affinity::CpuMask;
+use crate::sys::clock::{MILLISECOND, Nanos};
+use crate::sys::quota::Quota;
+
+/// A quota can change, but reading it takes tens of microseconds.
+const BETWEEN_QUOTA_READS: Nanos = 1000 * MILLISECOND;
+
+pub(crate) struct Embedded {
+    cpus: Vec<usize>,
+    /// `None` if the program asked for more cores than there are.
+    quota: Option<Quota>,
+    capacity: usize,
+    quota_read_at: Nanos,
+    pins: bool,
+}
+
+impl Embedded {
+    pub(crate) fn new(cpus: &CpuMask, pins: bool, oversubscribes: bool) -> Embedded {
+        let quota = (!oversubscribes).then(Quota::of_this_process);
+        let mut source = Embedded { cpus: cpus.cpus(), quota, capacity: 0, quota_read_at: 0, pins };
+        source.read_quota();
+        source
+    }
+
+    pub(crate) fn cpu_count(&self) -> usize {
+        self.cpus.len()
+    }
+
+    /// The most cores that it grants at present.
+    pub(crate) fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    pub(in crate::cores) fn refresh(&mut self, now: Nanos) {
+        if now.saturating_sub(self.quota_read_at) >= BETWEEN_QUOTA_READS {
+            self.quota_read_at = now;
+            self.read_quota();
+        }
+    }
+
+    fn read_quota(&mut self) {
+        self.capacity = match &self.quota {
+            Some(quota) => quota.cores().unwrap_or(usize::MAX).min(self.cpus.len()),
+            None => usize::MAX,
+        };
+    }
+
+    /// A core that the plan prefers, or else the first that it lacks. Those beyond the CPUs are
+    /// numbered after the last CPU.
+    pub(in crate::cores) fn free_core(&self, plan: &Plan) -> CoreId {
+        let beyond = self.cpus.last().map_or(0, |last| last + 1)..;
+        let preferred =
+            plan.preferred().iter().map(|core| core.number()).filter(|cpu| self.cpus.contains(cpu));
+        let mut cores = preferred.chain(self.cpus.iter().copied()).chain(beyond).map(CoreId::new);
+        cores.find(|&core| plan.use_of(core).is_none()).expect("the list has no end")
+    }
+
+    /// The CPU to which the holder of `core` is pinned.
+    pub(in crate::cores) fn pin_for(&self, core: CoreId) -> Option<usize> {
+        (self.pins && self.cpus.contains(&core.number())).then_some(core.number())
+    }
+}

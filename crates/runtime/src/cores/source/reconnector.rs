@@ -1,0 +1,49 @@
+//! The thread that notices when the arbiter goes and when it returns. In between, it sleeps.
+
+use std::sync::Arc;
+use std::{io, thread};
+
+use arachne_arbiter::internal::{Rendezvous, Session};
+use arachne_arbiter::{Options, Priority};
+
+use crate::cores::Controller;
+use crate::sys::affinity::SharedCpus;
+
+pub(crate) struct Reconnector {
+    rendezvous: Arc<Rendezvous>,
+    thread: thread::JoinHandle<()>,
+}
+
+impl Reconnector {
+    pub(crate) fn start(
+        controller: Arc<Controller>,
+        mut session: Arc<Session>,
+        options: Options,
+        priority: Priority,
+        cpus: &SharedCpus,
+    ) -> io::Result<Reconnector> {
+        let rendezvous = Arc::new(Rendezvous::new()?);
+        let waits = Arc::clone(&rendezvous);
+        let main = move || {
+            while waits.await_loss(&session) {
+                tracing::warn!("the arbiter has gone; carrying on with embedded cores");
+                controller.leave_arbiter();
+                let Some(next) = waits.await_daemon(&options, session.allowed()) else { return };
+                session = Arc::new(next);
+                match controller.join_arbiter(Arc::clone(&session), priority) {
+                    Ok(()) => tracing::info!("the arbiter is back"),
+                    Err(error) => tracing::warn!(%error, "could not rejoin the arbiter"),
+                }
+            }
+            session.close();
+        };
+        let thread = cpus.spawn(thread::Builder::new().name("arachne-liaison".to_owned()), main)?;
+        Ok(Reconnector { rendezvous, thread })
+    }
+
+    /// Disconnects. It does not wait, as the thread may be in a handshake with a stopped daemon.
+    pub(crate) fn dismiss(self) {
+        self.rendezvous.cancel();
+        drop(self.thread);
+    }
+}

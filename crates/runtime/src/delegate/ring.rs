@@ -1,0 +1,316 @@
+//! Requests from any number of clients to whoever holds a value, in one total order.
+//!
+//! ```text
+//!  tail   | position | ORPHANED | OVERFLOWING | ASLEEP |        slot   | stamp | request |
+//! ```
+//!
+//! A client takes a position from `tail`, and fills that slot, the stamp last. The server spins on
+//! the stamp at `head`, so a request moves one line. The flags change in the same word as the
+//! position, so the client's one atomic step also tells it whether to wake the server.
+//!
+//! A client that finds the ring full sets `OVERFLOWING`, which freezes the position, and appends to
+//! a list. The server takes that list only when it has emptied the ring, and runs it before the
+//! ring's next request.
+//!
+//! # Rule
+//! **D3.** A slot is written by the client that took its position, and then read by the holder of
+//! the ring's one claim, who alone touches the value and the spill.
+
+#![allow(unsafe_code)]
+
+#[cfg(all(test, loom))]
+mod models;
+
+use std::collections::VecDeque;
+use std::mem::MaybeUninit;
+use std::sync::PoisonError;
+use std::{array, mem};
+
+use crossbeam_utils::CachePadded;
+
+use crate::sys::arch::{prefetch_for_read, prefetch_for_write};
+use crate::sys::atomics::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use crate::sys::atomics::atomic::{AtomicBool, AtomicU64, fence};
+use crate::sys::atomics::{
+    MODELLED, ModelledMutex, ModelledMutexGuard, UnsafeCell, fence_after_update, yield_cpu,
+};
+
+const SLOTS: u64 = if MODELLED { 1 } else { 128 };
+const PREFETCH_DISTANCE: u64 = 4;
+
+const ASLEEP: u64 = 1;
+const OVERFLOWING: u64 = 2;
+const ORPHANED: u64 = 4;
+const FLAG_BITS: u32 = 3;
+
+/// What a client must do after its push.
+#[must_use]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum AfterPush {
+    Nothing,
+    WakeServer,
+    /// There is no server, so call [`Ring::serve_orphaned`].
+    Serve,
+}
+
+#[repr(C, align(64))]
+struct Slot<R> {
+    stamp: AtomicU64,
+    request: UnsafeCell<MaybeUninit<R>>,
+}
+
+struct Clients {
+    tail: AtomicU64,
+    /// Slots before this position are known to be free.
+    limit: AtomicU64,
+}
+
+struct Holder<R, V> {
+    is_claimed: AtomicBool,
+    /// The list or the spill may have requests. It changes only under the list's lock.
+    has_overflowed: AtomicBool,
+    /// A copy of the flag, on a line that clients do not write.
+    is_orphaned: AtomicBool,
+    head: AtomicU64,
+    /// What was taken from the list, and has yet to run.
+    spill: UnsafeCell<VecDeque<R>>,
+    value: UnsafeCell<V>,
+}
+
+/// Requests of type `R` for a value of type `V`. Any that are in it when it is dropped are leaked.
+pub(crate) struct Ring<R, V> {
+    clients: CachePadded<Clients>,
+    holder: CachePadded<Holder<R, V>>,
+    slots: Box<[Slot<R>; SLOTS as usize]>,
+    list: ModelledMutex<VecDeque<R>>,
+}
+
+// SAFETY: D3 gives each cell one user at a time.
+unsafe impl<R: Send, V: Send> Sync for Ring<R, V> {}
+
+impl<R, V> Ring<R, V> {
+    pub(crate) fn new(value: V) -> Ring<R, V> {
+        let slot =
+            |_| Slot { stamp: AtomicU64::new(0), request: UnsafeCell::new(MaybeUninit::uninit()) };
+        let holder = Holder {
+            is_claimed: AtomicBool::new(false),
+            has_overflowed: AtomicBool::new(false),
+            is_orphaned: AtomicBool::new(false),
+            head: AtomicU64::new(0),
+            spill: UnsafeCell::new(VecDeque::new()),
+            value: UnsafeCell::new(value),
+        };
+        Ring {
+            clients: Clients { tail: AtomicU64::new(0), limit: AtomicU64::new(SLOTS) }.into(),
+            holder: holder.into(),
+            slots: Box::new(array::from_fn(slot)),
+            list: ModelledMutex::new(VecDeque::new()),
+        }
+    }
+
+    #[inline(always)]
+    fn slot(&self, position: u64) -> &Slot<R> {
+        #[cfg_attr(
+            all(test, loom),
+            expect(clippy::modulo_one, reason = "the models have one slot")
+        )]
+        &self.slots[(position % SLOTS) as usize]
+    }
+
+    fn list(&self) -> ModelledMutexGuard<'_, VecDeque<R>> {
+        self.list.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    #[inline(always)]
+    pub(crate) fn push(&self, request: R) -> AfterPush {
+        let Clients { tail, limit } = &*self.clients;
+        let mut seen = tail.load(Relaxed);
+        let position = loop {
+            let position = seen >> FLAG_BITS;
+            if seen & OVERFLOWING != 0
+                || (position >= limit.load(Acquire) && position >= self.renew_limit())
+            {
+                return self.overflow(request);
+            }
+            match tail.compare_exchange_weak(
+                seen,
+                (seen + (1 << FLAG_BITS)) & !ASLEEP,
+                AcqRel,
+                Relaxed,
+            ) {
+                Ok(_) => break position,
+                Err(actual) => seen = actual,
+            }
+        };
+        let slot = self.slot(position);
+        // SAFETY: D3; the position is this call's, and is before the limit.
+        slot.request.with_mut(|place| unsafe { place.write(MaybeUninit::new(request)) });
+        slot.stamp.store(position + 1, Release);
+        prefetch_for_write(self.slot(position + PREFETCH_DISTANCE));
+        duty_after(seen)
+    }
+
+    #[inline(never)]
+    fn renew_limit(&self) -> u64 {
+        let limit = self.holder.head.load(Acquire) + SLOTS;
+        self.clients.limit.store(limit, Release);
+        limit
+    }
+
+    #[cold]
+    fn overflow(&self, request: R) -> AfterPush {
+        let mut list = self.list();
+        list.push_back(request);
+        self.holder.has_overflowed.store(true, Relaxed);
+        let freeze = |tail| Some((tail | OVERFLOWING) & !ASLEEP);
+        let (Ok(before) | Err(before)) = self.clients.tail.fetch_update(AcqRel, Acquire, freeze);
+        duty_after(before)
+    }
+
+    /// Whether a [`Claim`] may find a request. This is what a server spins on.
+    #[inline(always)]
+    pub(crate) fn has_arrival(&self) -> bool {
+        let head = self.holder.head.load(Relaxed);
+        self.slot(head).stamp.load(Relaxed) == head + 1 || self.holder.has_overflowed.load(Relaxed)
+    }
+
+    /// Takes the value, and the right to take requests, if nobody has them. If the ring may be
+    /// orphaned, follow the claim's drop with [`serve_if_orphaned`](Self::serve_if_orphaned).
+    #[inline(always)]
+    pub(crate) fn claim(&self) -> Option<Claim<'_, R, V>> {
+        (!self.holder.is_claimed.swap(true, Acquire)).then(|| Claim(self))
+    }
+
+    /// From now on the clients serve. Follow it with [`serve_orphaned`](Self::serve_orphaned).
+    pub(crate) fn orphan(&self) {
+        self.holder.is_orphaned.store(true, Relaxed);
+        let end = self.clients.tail.fetch_or(ORPHANED, AcqRel) >> FLAG_BITS;
+        // Clients that came just before will not serve, and are a few instructions from their
+        // stamps.
+        for position in end.saturating_sub(SLOTS)..end {
+            while self.slot(position).stamp.load(Acquire) <= position {
+                yield_cpu();
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn serve_if_orphaned(&self, serve: impl FnMut(&mut Claim<'_, R, V>)) {
+        if self.holder.is_orphaned.load(Relaxed) {
+            self.serve_orphaned(serve);
+        }
+    }
+
+    /// Serves all that has arrived, or leaves it to whoever has the claim. Each side writes, fences
+    /// and then reads what the other writes, so one of them sees the request.
+    #[cold]
+    pub(crate) fn serve_orphaned(&self, mut serve: impl FnMut(&mut Claim<'_, R, V>)) {
+        fence(SeqCst);
+        while self.has_arrival()
+            && let Some(mut claim) = self.claim()
+        {
+            serve(&mut claim);
+            if !claim.has_passed_every_slot() {
+                drop(claim);
+                // A client that is still filling the next slot will come here when it has.
+                let head = self.holder.head.load(Relaxed);
+                if self.slot(head).stamp.load(Relaxed) != head + 1 {
+                    return;
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn duty_after(tail: u64) -> AfterPush {
+    match tail & (ASLEEP | ORPHANED) {
+        0 => AfterPush::Nothing,
+        ASLEEP => AfterPush::WakeServer,
+        _ => AfterPush::Serve,
+    }
+}
+
+/// The sole use of a ring's value and of its head (D3).
+pub(crate) struct Claim<'a, R, V>(&'a Ring<R, V>);
+
+impl<R, V> Claim<'_, R, V> {
+    #[inline(always)]
+    pub(crate) fn with_value<T>(&mut self, access: impl FnOnce(&mut V) -> T) -> T {
+        // SAFETY: D3.
+        self.0.holder.value.with_mut(|value| access(unsafe { &mut *value }))
+    }
+
+    #[inline(always)]
+    pub(crate) fn pop(&mut self) -> Option<R> {
+        let has_overflowed = self.0.holder.has_overflowed.load(Relaxed);
+        if has_overflowed && let Some(spilled) = self.with_spill(VecDeque::pop_front) {
+            return Some(spilled);
+        }
+        let head = self.0.holder.head.load(Relaxed);
+        let slot = self.0.slot(head);
+        if slot.stamp.load(Acquire) != head + 1 {
+            return if has_overflowed { self.take_list(head) } else { None };
+        }
+        // SAFETY: D3; the stamp says that it is filled, and the head moves past it.
+        let request = slot.request.with(|request| unsafe { (*request).assume_init_read() });
+        self.0.holder.head.store(head + 1, Release);
+        Some(request)
+    }
+
+    /// For the middle of a batch, when more requests are likely to be there.
+    #[inline(always)]
+    pub(crate) fn look_ahead(&self) {
+        prefetch_for_read(self.0.slot(self.0.holder.head.load(Relaxed) + PREFETCH_DISTANCE));
+    }
+
+    #[cold]
+    fn take_list(&mut self, head: u64) -> Option<R> {
+        let (Ring { clients, holder, .. }, mut list) = (self.0, self.0.list());
+        if list.is_empty() {
+            holder.has_overflowed.store(false, Relaxed);
+        } else if clients.tail.load(Relaxed) >> FLAG_BITS == head {
+            self.with_spill(|spill| mem::swap(spill, &mut list));
+            clients.tail.fetch_and(!OVERFLOWING, AcqRel);
+        }
+        self.with_spill(VecDeque::pop_front)
+    }
+
+    fn with_spill<T>(&mut self, access: impl FnOnce(&mut VecDeque<R>) -> T) -> T {
+        // SAFETY: D3.
+        self.0.holder.spill.with_mut(|spill| access(unsafe { &mut *spill }))
+    }
+
+    /// The tail word, if every request that has been pushed has been taken.
+    #[inline(always)]
+    fn drained_tail(&self) -> Option<u64> {
+        let (tail, holder) = (self.0.clients.tail.load(Relaxed), &self.0.holder);
+        let is_empty = tail & OVERFLOWING == 0 && tail >> FLAG_BITS == holder.head.load(Relaxed);
+        (is_empty && !holder.has_overflowed.load(Relaxed)).then_some(tail)
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_drained(&self) -> bool {
+        self.drained_tail().is_some()
+    }
+
+    fn has_passed_every_slot(&self) -> bool {
+        self.0.clients.tail.load(Relaxed) >> FLAG_BITS == self.0.holder.head.load(Relaxed)
+    }
+
+    /// Has the next client wake the server. Fails unless the ring is drained.
+    pub(crate) fn try_sleep(&self) -> bool {
+        let sleep = |tail| {
+            self.0.clients.tail.compare_exchange(tail, tail | ASLEEP, AcqRel, Relaxed).is_ok()
+        };
+        self.drained_tail().is_some_and(sleep)
+    }
+}
+
+impl<R, V> Drop for Claim<'_, R, V> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.holder.is_claimed.swap(false, Release);
+        fence_after_update();
+    }
+}

@@ -1,0 +1,76 @@
+//! One worker's timers. Any thread may cancel one, or fire those of a worker that is stuck.
+
+mod wheel;
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+
+use crate::sys::atomics::lock;
+use crate::sys::clock::{NEVER, Nanos};
+use crate::unwind::contain;
+use wheel::{Key, Wheel};
+
+pub(crate) struct Timers {
+    wheel: Mutex<Wheel<Waker>>,
+    /// A copy of the wheel's, which the worker can check without the lock.
+    next_deadline: AtomicU64,
+}
+
+impl Timers {
+    pub(crate) fn new() -> Arc<Timers> {
+        Arc::new(Timers { wheel: Mutex::new(Wheel::new()), next_deadline: AtomicU64::new(NEVER) })
+    }
+
+    /// Has `waker` woken at `deadline`, or soon after. The owner must be awake.
+    pub(crate) fn set(self: Arc<Self>, deadline: Nanos, waker: Waker) -> Timer {
+        let key = self.change(|wheel| wheel.insert(deadline, waker));
+        Timer { timers: self, key: Some(key) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn next_deadline(&self) -> Nanos {
+        self.next_deadline.load(Relaxed)
+    }
+
+    /// Wakes the timers that are due. `scratch` only saves an allocation.
+    #[inline]
+    pub(crate) fn fire(&self, now: Nanos, scratch: &mut Vec<Waker>) {
+        if self.next_deadline() <= now {
+            self.change(|wheel| wheel.expire(now, scratch));
+            scratch.drain(..).for_each(|waker| contain(|| waker.wake()));
+        }
+    }
+
+    fn change<R>(&self, change: impl FnOnce(&mut Wheel<Waker>) -> R) -> R {
+        let mut wheel = lock(&self.wheel);
+        let result = change(&mut wheel);
+        self.next_deadline.store(wheel.next_deadline(), Relaxed);
+        result
+    }
+}
+
+/// A pending wake-up, which is cancelled on drop.
+pub(crate) struct Timer {
+    timers: Arc<Timers>,
+    key: Option<Key>,
+}
+
+impl Timer {
+    /// Has it wake `waker` instead. Returns false if it has fired.
+    pub(crate) fn redirect(&self, waker: &Waker) -> bool {
+        let mut wheel = lock(&self.timers.wheel);
+        let Some(old) = self.key.as_ref().and_then(|key| wheel.get_mut(key)) else { return false };
+        let _replaced = (!old.will_wake(waker)).then(|| std::mem::replace(old, waker.clone()));
+        drop(wheel);
+        true
+    }
+}
+
+impl Drop for Timer {
+    fn drop(&mut self) {
+        // The waker's destructor is user code, so it runs after the lock is released.
+        let _waker = self.key.take().and_then(|key| self.timers.change(|wheel| wheel.remove(key)));
+    }
+}

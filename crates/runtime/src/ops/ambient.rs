@@ -1,0 +1,127 @@
+//! Which runtime a call such as `spawn` means.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::{io, ptr};
+
+use arachne_policy::Class;
+use crossbeam_utils::CachePadded;
+
+use super::this_worker::with_local;
+use crate::context::current;
+use crate::sched::Scheduler;
+use crate::sys::affinity::{CpuMask, SharedCpus};
+
+/// Its address is the key of a context-local. A thread-local would leak to other threads across a
+/// switch.
+static ENTERED: AtomicBool = AtomicBool::new(false);
+
+fn with_entered<R>(access: impl FnOnce(&Cell<Option<Arc<Scheduler>>>) -> R) -> R {
+    current::get().with_local(ptr::from_ref(&ENTERED).addr(), Cell::default, access)
+}
+
+/// How many calls to [`enter`] are in progress on workers. While none is, a spawn there need not
+/// look.
+static ENTERED_ON_WORKERS: CachePadded<AtomicUsize> = CachePadded::new(AtomicUsize::new(0));
+
+/// Makes `scheduler` the caller's runtime during `body`.
+pub(crate) fn enter<R>(scheduler: &Arc<Scheduler>, body: impl FnOnce() -> R) -> R {
+    struct Restore {
+        outer: Option<Arc<Scheduler>>,
+        is_on_worker: bool,
+    }
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            drop(with_entered(|entered| entered.replace(self.outer.take())));
+            if self.is_on_worker {
+                ENTERED_ON_WORKERS.fetch_sub(1, Relaxed);
+            }
+        }
+    }
+    let is_on_worker = with_local(|local| local.is_some());
+    if is_on_worker {
+        ENTERED_ON_WORKERS.fetch_add(1, Relaxed);
+    }
+    let outer = with_entered(|entered| entered.replace(Some(Arc::clone(scheduler))));
+    let _restore = Restore { outer, is_on_worker };
+    body()
+}
+
+/// If the caller is on a worker: whether it has entered a runtime, which takes precedence.
+#[inline(always)]
+pub(super) fn is_entered_on_worker() -> bool {
+    ENTERED_ON_WORKERS.load(Relaxed) != 0 && entered().is_some()
+}
+
+#[inline(never)]
+fn entered() -> Option<Arc<Scheduler>> {
+    let clone = |entered: &Cell<Option<Arc<Scheduler>>>| {
+        let scheduler = entered.take();
+        entered.set(scheduler.clone());
+        scheduler
+    };
+    if current::get().may_have_locals() { with_entered(clone) } else { None }
+}
+
+pub(crate) fn scheduler() -> Option<Arc<Scheduler>> {
+    entered().or_else(of_worker)
+}
+
+/// The runtime whose worker the caller is running on.
+pub(crate) fn of_worker() -> Option<Arc<Scheduler>> {
+    with_local(|local| local.map(|local| Arc::clone(&local.scheduler)))
+}
+
+/// The CPUs that the caller may use, leaving aside any pin that it has as a worker.
+pub(crate) fn shared_cpus() -> io::Result<Arc<SharedCpus>> {
+    match of_worker() {
+        Some(scheduler) => Ok(Arc::clone(&scheduler.settings.cpus)),
+        None => Ok(Arc::new(SharedCpus::new(CpuMask::of_current_thread()?))),
+    }
+}
+
+#[inline]
+pub(crate) fn worker_number() -> Option<usize> {
+    with_local(|local| local.map(|local| local.worker.number))
+}
+
+/// The core that the caller's worker holds.
+pub(crate) fn core() -> Option<arachne_policy::CoreId> {
+    with_local(|local| {
+        let local = local?;
+        local.refresh_layout();
+        local.layout.assignment(local.worker_id)?.core
+    })
+}
+
+/// The place among the cores held of an open one, counted round, and whether the caller is on it.
+pub(crate) fn open_core(index: usize) -> Option<(usize, bool)> {
+    with_local(|local| {
+        let local = local?;
+        local.refresh_layout();
+        let open = || {
+            local
+                .layout
+                .cores
+                .iter()
+                .enumerate()
+                .filter_map(|(at, worker_id)| Some((at, (*worker_id)?)))
+        };
+        let (at, worker_id) = open().nth(index.checked_rem(open().count())?)?;
+        Some((at, worker_id == local.worker_id))
+    })
+}
+
+/// Whether the caller's runtime shares cores with `class`. The caller is about to be sent to one.
+#[inline]
+pub(crate) fn prepare_to_move(class: Class) -> bool {
+    with_local(|local| {
+        local.is_some_and(|local| {
+            local.outbox.anticipate();
+            local.refresh_layout();
+            local.layout.route(class).is_some()
+        })
+    })
+}

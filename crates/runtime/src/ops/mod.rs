@@ -1,0 +1,13 @@
+//! What running threads and tasks call: spawning, waking and waiting.
+
+pub(crate) mod ambient;
+pub(crate) mod budget;
+pub(crate) mod local;
+#[cfg(all(test, loom))]
+mod models;
+mod outbox;
+pub(crate) mod spawn;
+pub(crate) mod this_worker;
+pub(crate) mod wait;
+pub(crate) mod wake;
+pub(crate) mod waker;

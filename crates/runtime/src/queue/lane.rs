@@ -1,0 +1,306 @@
+//! A ring of cache lines from one worker to another.
+//!
+//! ```text
+//!  slot   | stamp: position, generation, kind | context | entry | payload (40 bytes) |
+//!
+//!  ring       free   | claimed  |    waiting    |   free
+//!                 released     head            tail
+//! ```
+//!
+//! The sender fills the slot at `tail` with plain stores, the stamp last. The reader spins on the
+//! stamp at `head`, so a hand-off moves one line. That line holds a copy of an unstarted thread's
+//! job, which lets the thread start before its context has arrived.
+//!
+//! Anyone may claim slots, by advancing `head`, so work can be taken from a worker that is stuck.
+//! Only the reader uses the copied job, and only the reader advances `released`.
+
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::{array, ptr};
+
+use crossbeam_utils::CachePadded;
+
+use crate::context::{Context, ContextId, Job, Runnable, Unstarted, WakeReasons};
+use crate::sys::arch::prefetch_for_write;
+use crate::sys::atomics::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use crate::sys::atomics::atomic::{AtomicPtr, AtomicU64};
+use crate::sys::atomics::{MODELLED, UnsafeCell};
+
+const SLOTS: u64 = if MODELLED { 2 } else { 64 };
+/// Stores commit in order, so a stream of sends would wait for each slot's line in turn.
+const PREFETCH_DISTANCE: u64 = 6;
+
+/// The stamp's low bits. A signal's token, and then its generation, lie above them.
+const READY: u64 = 0;
+const READY_WITH_JOB: u64 = 1;
+const SIGNAL: u64 = 2;
+const KIND_BITS: u32 = 2;
+const POSITION_SHIFT: u32 = 32;
+/// Set in `head` by an [`AdvanceClaim`].
+const CLAIMED_AHEAD: u64 = 1 << 63;
+
+pub(crate) enum Message {
+    Ready(Runnable),
+    /// Asks the receiver to deliver a token, since it has the context's line and the sender has not.
+    Signal(ContextId, WakeReasons),
+}
+
+pub(crate) enum Arrival<'lane> {
+    Thread(Unstarted<'lane>),
+    Other(Message),
+}
+
+#[repr(C, align(64))]
+struct Slot {
+    stamp: AtomicU64,
+    context: AtomicPtr<Context>,
+    job: UnsafeCell<Job>,
+}
+
+impl Slot {
+    /// The stamp of the message at `position`, if it has been sent.
+    #[inline(always)]
+    fn stamp_for(&self, position: u64) -> Option<u64> {
+        let stamp = self.stamp.load(Acquire);
+        ((stamp >> POSITION_SHIFT) as u32 == (position + 1) as u32).then_some(stamp)
+    }
+}
+
+const _: () = assert!(MODELLED || size_of::<Slot>() == 64);
+
+pub(crate) struct Lane {
+    slots: [Slot; SLOTS as usize],
+    head: CachePadded<AtomicU64>,
+    /// Apart from `head`, so that the sender's reads do not slow the reader's claims.
+    released: CachePadded<AtomicU64>,
+}
+
+// SAFETY: H2 governs the only cell.
+unsafe impl Sync for Lane {}
+
+impl Lane {
+    pub(crate) fn open() -> (LaneSender, LaneReader) {
+        let lane = Arc::new(Lane {
+            slots: array::from_fn(|_| Slot {
+                stamp: AtomicU64::new(0),
+                context: AtomicPtr::new(ptr::null_mut()),
+                job: UnsafeCell::new(Job::EMPTY),
+            }),
+            head: CachePadded::new(AtomicU64::new(0)),
+            released: CachePadded::new(AtomicU64::new(0)),
+        });
+        let sender = LaneSender { lane: Arc::clone(&lane), tail: 0, limit: SLOTS };
+        (sender, LaneReader { lane, released: 0 })
+    }
+
+    #[inline(always)]
+    fn slot(&self, position: u64) -> &Slot {
+        &self.slots[(position % SLOTS) as usize]
+    }
+
+    #[inline(always)]
+    fn stamp_at(&self, position: u64) -> Option<u64> {
+        self.slot(position).stamp_for(position)
+    }
+
+    /// The message that `stamp` announced. It may be torn unless the slot is then claimed.
+    ///
+    /// # Safety
+    /// H1: it is used only if the caller claims the slot, afterwards unless it is the reader.
+    #[inline(always)]
+    unsafe fn message_at(&self, position: u64, stamp: u64) -> Message {
+        let word = self.slot(position).context.load(Relaxed);
+        if stamp & SIGNAL == 0 {
+            // SAFETY: H1; a slot that has a stamp is never null.
+            return Message::Ready(unsafe { Runnable::from_raw(word) });
+        }
+        // SAFETY: C1; even a torn read yields some context's word.
+        let context = unsafe { Runnable::context_of(word) };
+        let id = ContextId { context, generation: stamp as u32 >> (KIND_BITS + WakeReasons::BITS) };
+        Message::Signal(id, WakeReasons::from_low_bits(stamp >> KIND_BITS))
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.stamp_at(self.head.load(Relaxed)).is_none()
+    }
+
+    /// Claims the waiting messages and appends them to `taken`.
+    #[inline]
+    pub(crate) fn take_all(&self, taken: &mut Vec<Message>) {
+        let (first, head) = (taken.len(), self.head.load(Acquire));
+        if head & CLAIMED_AHEAD != 0 {
+            return;
+        }
+        let mut end = head;
+        while let Some(stamp) = self.stamp_at(end).filter(|_| end - head < SLOTS) {
+            // SAFETY: H1; it is removed below unless the claim succeeds.
+            taken.push(unsafe { self.message_at(end, stamp) });
+            end += 1;
+        }
+        if end != head && self.head.compare_exchange(head, end, AcqRel, Relaxed).is_err() {
+            taken.truncate(first);
+            self.take_rest(taken);
+        }
+    }
+
+    /// Whoever won the claim may have seen fewer messages, and at shutdown nobody looks again.
+    #[cold]
+    #[inline(never)]
+    fn take_rest(&self, taken: &mut Vec<Message>) {
+        self.take_all(taken);
+    }
+}
+
+pub(crate) struct LaneSender {
+    lane: Arc<Lane>,
+    tail: u64,
+    /// Slots before this position are known to be free.
+    limit: u64,
+}
+
+impl LaneSender {
+    /// Fails if the lane is full. It makes no fence, so the caller does not wait for the line.
+    #[inline(always)]
+    pub(crate) fn send(&mut self, message: Message) -> Result<(), Message> {
+        if self.tail == self.limit && self.backlog() == SLOTS as usize {
+            return Err(message);
+        }
+        let slot = self.lane.slot(self.tail);
+        let (word, kind) = match message {
+            Message::Signal(id, reason) => (
+                ptr::from_ref(id.context).cast_mut(),
+                (u64::from(id.generation) << WakeReasons::BITS | reason.to_bits()) << KIND_BITS
+                    | SIGNAL,
+            ),
+            Message::Ready(runnable) if runnable.is_unstarted_thread() => {
+                // SAFETY: H2; the slot is before `limit`.
+                slot.job.with_mut(|copy| unsafe { runnable.copy_job(copy) });
+                (runnable.into_raw(), READY_WITH_JOB)
+            }
+            Message::Ready(runnable) => (runnable.into_raw(), READY),
+        };
+        self.tail += 1;
+        slot.context.store(word, Relaxed);
+        slot.stamp.store(self.tail << POSITION_SHIFT | kind, Release);
+        if self.tail + PREFETCH_DISTANCE < self.limit {
+            prefetch_for_write(self.lane.slot(self.tail + PREFETCH_DISTANCE));
+        }
+        Ok(())
+    }
+
+    /// The line that the next message will go in.
+    #[inline(always)]
+    pub(crate) fn next_line(&self) -> usize {
+        ptr::from_ref(self.lane.slot(self.tail)).addr()
+    }
+
+    /// How many messages the reader has yet to release. Usually a cache miss.
+    #[inline]
+    pub(crate) fn backlog(&mut self) -> usize {
+        let released = self.lane.released.load(Acquire);
+        self.limit = released + SLOTS;
+        (self.tail - released) as usize
+    }
+
+    pub(crate) fn lane(&self) -> &Arc<Lane> {
+        &self.lane
+    }
+}
+
+pub(crate) struct LaneReader {
+    lane: Arc<Lane>,
+    released: u64,
+}
+
+impl LaneReader {
+    /// Whether [`take_one`](Self::take_one) may find something. This is what an idle worker spins on.
+    #[inline(always)]
+    pub(crate) fn has_arrival(&self) -> bool {
+        self.lane.stamp_at(self.released).is_some()
+    }
+
+    /// Takes the first message since the last [`take_all`](Self::take_all), without looking past
+    /// its line. The next `take_all` releases its slot.
+    #[inline(always)]
+    pub(crate) fn take_one(&self) -> Option<Arrival<'_>> {
+        // If a thief has moved the head on, the claim fails.
+        let stamp = self.lane.stamp_at(self.released)?;
+        self.lane.head.compare_exchange(self.released, self.released + 1, AcqRel, Relaxed).ok()?;
+        // SAFETY: H1; the slot was just claimed.
+        Some(unsafe { self.arrival(stamp) })
+    }
+
+    /// # Safety
+    /// The caller has just claimed the first slot that is not released, and `stamp` is its stamp.
+    #[inline(always)]
+    unsafe fn arrival(&self, stamp: u64) -> Arrival<'_> {
+        let slot = self.lane.slot(self.released);
+        // SAFETY: H1 and H2; a release needs this borrow to end.
+        unsafe {
+            if stamp & READY_WITH_JOB != 0 {
+                Arrival::Thread(Unstarted::new(
+                    Runnable::from_raw(slot.context.load(Relaxed)),
+                    &slot.job,
+                ))
+            } else {
+                Arrival::Other(self.lane.message_at(self.released, stamp))
+            }
+        }
+    }
+
+    /// Claims the next slot before its message has come, which takes the atomic instruction out of
+    /// the hand-off. Nobody else can take from the lane meanwhile.
+    #[inline(always)]
+    pub(crate) fn claim_ahead(&self) -> Option<AdvanceClaim<'_>> {
+        let claimed = self.released | CLAIMED_AHEAD;
+        self.lane.head.compare_exchange(self.released, claimed, AcqRel, Relaxed).ok()?;
+        Some(AdvanceClaim {
+            reader: self,
+            slot: self.lane.slot(self.released),
+            position: self.released,
+        })
+    }
+
+    /// As [`Lane::take_all`]. It also frees the slots that others have claimed.
+    #[inline]
+    pub(crate) fn take_all(&mut self, taken: &mut Vec<Message>) {
+        self.lane.take_all(taken);
+        let head = self.lane.head.load(Acquire) & !CLAIMED_AHEAD;
+        if head != self.released {
+            self.released = head;
+            self.lane.released.store(head, Release);
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.lane.is_empty()
+    }
+}
+
+/// The right to a lane's next message. Dropping it lets others take from the lane again.
+pub(crate) struct AdvanceClaim<'lane> {
+    reader: &'lane LaneReader,
+    slot: &'lane Slot,
+    position: u64,
+}
+
+impl<'lane> AdvanceClaim<'lane> {
+    /// As [`LaneReader::take_one`].
+    #[inline(always)]
+    pub(crate) fn take(self) -> Result<Arrival<'lane>, Self> {
+        let Some(stamp) = self.slot.stamp_for(self.position) else { return Err(self) };
+        let AdvanceClaim { reader, position, .. } = *ManuallyDrop::new(self);
+        reader.lane.head.store(position + 1, Release);
+        // SAFETY: H1; the slot was claimed ahead.
+        Ok(unsafe { reader.arrival(stamp) })
+    }
+}
+
+impl Drop for AdvanceClaim<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.reader.lane.head.store(self.position, Release);
+    }
+}

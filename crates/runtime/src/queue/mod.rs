@@ -1,0 +1,23 @@
+//! The lock-free structures by which work passes between kernel threads. Each has a loom model.
+//!
+//! # Rules
+//! - **H1.** A queue holds a [`Runnable`](crate::context::Runnable) as a raw word. Of all who read
+//!   that word, only the one whose atomic step removed it from the queue may use it.
+//! - **H2.** The job in a lane's slot is written by the sender while the slot is released, and read
+//!   by the lane's one reader between claiming the slot and releasing it. Nobody else touches it.
+
+#![allow(unsafe_code)]
+
+mod inbox;
+mod lane;
+#[cfg(all(test, loom))]
+mod models;
+mod run_queue;
+mod sleep;
+mod steal_queue;
+
+pub(crate) use inbox::Inbox;
+pub(crate) use lane::{AdvanceClaim, Arrival, Lane, LaneReader, LaneSender, Message};
+pub(crate) use run_queue::{Position, RunQueue};
+pub(crate) use sleep::{AfterNotify, SleepState};
+pub(crate) use steal_queue::{QueueOwner, StealQueue};

@@ -1,0 +1,156 @@
+//! A growing first-in, first-out ring. Its owner adds at the tail, and anyone takes from the head.
+
+use std::sync::{Arc, OnceLock};
+use std::{array, ptr};
+
+use crossbeam_utils::CachePadded;
+
+use crate::context::{Context, Runnable};
+use crate::sys::atomics::MODELLED;
+use crate::sys::atomics::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use crate::sys::atomics::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
+
+const FIRST_RING: usize = if MODELLED { 2 } else { 256 };
+
+type Ring = [AtomicPtr<Context>];
+
+pub(crate) struct StealQueue {
+    ends: CachePadded<Ends>,
+    /// Each is twice the size of the one before. A thief may still be reading an outgrown ring,
+    /// so all are kept, which at most doubles the memory.
+    rings: [OnceLock<Box<Ring>>; 32],
+}
+
+/// Positions only grow, so a claim on a stale head always fails.
+struct Ends {
+    head: AtomicU64,
+    tail: AtomicU64,
+    ring: AtomicUsize,
+}
+
+#[inline(always)]
+fn slot(ring: &Ring, position: u64) -> &AtomicPtr<Context> {
+    &ring[position as usize & (ring.len() - 1)]
+}
+
+impl StealQueue {
+    #[inline(always)]
+    pub(crate) fn len(&self) -> usize {
+        let head = self.ends.head.load(Relaxed);
+        self.ends.tail.load(Relaxed).saturating_sub(head) as usize
+    }
+
+    /// Appends the older half of the queue, rounded up but at most `most`, to `taken`. If another
+    /// thread takes some first, this takes none.
+    pub(crate) fn steal(&self, most: usize, taken: &mut Vec<Runnable>) {
+        let head = self.ends.head.load(Acquire);
+        let waiting = self.ends.tail.load(Acquire).saturating_sub(head);
+        let end = head + waiting.div_ceil(2).min(most as u64);
+        let (first, ring) = (taken.len(), self.ring());
+        // A ring that was made after `head` went stale has holes.
+        let words = (head..end).map(|at| slot(ring, at).load(Relaxed)).filter(|raw| !raw.is_null());
+        // SAFETY: H1; they are removed below unless the claim succeeds.
+        taken.extend(words.map(|raw| unsafe { Runnable::from_raw(raw) }));
+        if end != head && self.ends.head.compare_exchange(head, end, AcqRel, Relaxed).is_err() {
+            taken.truncate(first);
+        }
+    }
+
+    #[inline(always)]
+    fn ring(&self) -> &Ring {
+        self.rings[self.ends.ring.load(Acquire)].get().expect("a ring is made before it is named")
+    }
+
+    fn make_ring(&self, index: usize) -> &Ring {
+        let empty = |_| AtomicPtr::new(ptr::null_mut());
+        self.rings[index].get_or_init(|| (0..FIRST_RING << index).map(empty).collect())
+    }
+}
+
+/// The sole right to add to a [`StealQueue`].
+pub(crate) struct QueueOwner {
+    shared: Arc<StealQueue>,
+    tail: u64,
+    /// The head is at least this, which often shows the queue to be empty without a look at it.
+    head_seen: u64,
+}
+
+impl QueueOwner {
+    pub(crate) fn new() -> QueueOwner {
+        let ends =
+            Ends { head: AtomicU64::new(0), tail: AtomicU64::new(0), ring: AtomicUsize::new(0) };
+        let queue = StealQueue { ends: ends.into(), rings: array::from_fn(|_| OnceLock::new()) };
+        queue.make_ring(0);
+        QueueOwner { shared: Arc::new(queue), tail: 0, head_seen: 0 }
+    }
+
+    #[inline(always)]
+    pub(crate) fn queue(&self) -> &Arc<StealQueue> {
+        &self.shared
+    }
+
+    /// How many entries have ever been taken.
+    #[inline(always)]
+    pub(crate) fn head(&self) -> u64 {
+        self.shared.ends.head.load(Acquire)
+    }
+
+    /// How many entries have ever been added.
+    #[inline(always)]
+    pub(crate) fn tail(&self) -> u64 {
+        self.tail
+    }
+
+    /// May be false for an empty queue, until the next pop.
+    #[inline(always)]
+    pub(crate) fn is_known_empty(&self) -> bool {
+        self.head_seen == self.tail
+    }
+
+    /// Returns the new length.
+    #[inline(always)]
+    pub(crate) fn push(&mut self, runnable: Runnable) -> usize {
+        let (head, tail) = (self.head(), self.tail());
+        let mut ring = self.shared.ring();
+        if tail - head == ring.len() as u64 {
+            ring = self.grow(head, tail);
+        }
+        slot(ring, tail).store(runnable.into_raw(), Relaxed);
+        self.shared.ends.tail.store(tail + 1, Release);
+        self.tail += 1;
+        (self.tail - head) as usize
+    }
+
+    /// Takes the oldest entry, if its position is before `limit`, which is at most the tail.
+    #[inline(always)]
+    pub(crate) fn pop_before(&mut self, limit: u64) -> Option<Runnable> {
+        while self.head_seen < limit {
+            let head = self.head_seen;
+            assert!(head < self.tail);
+            match self.shared.ends.head.compare_exchange(head, head + 1, AcqRel, Acquire) {
+                Ok(_) => {
+                    self.head_seen += 1;
+                    let raw = slot(self.shared.ring(), head).load(Relaxed);
+                    // SAFETY: H1; only the owner could have overwritten the claimed slot.
+                    return Some(unsafe { Runnable::from_raw(raw) });
+                }
+                Err(actual) => self.head_seen = actual,
+            }
+        }
+        None
+    }
+
+    #[inline(always)]
+    pub(crate) fn pop(&mut self) -> Option<Runnable> {
+        self.pop_before(self.tail)
+    }
+
+    #[cold]
+    fn grow(&self, head: u64, tail: u64) -> &Ring {
+        let index = self.shared.ends.ring.load(Relaxed) + 1;
+        let (old, new) = (self.shared.ring(), self.shared.make_ring(index));
+        (head..tail).for_each(|at| slot(new, at).store(slot(old, at).load(Relaxed), Relaxed));
+        self.shared.ends.ring.store(index, Release);
+        new
+    }
+}
