@@ -14,7 +14,7 @@ use std::thread;
 
 use crate::context::Awaited;
 use crate::ops::wait::BlockingScope;
-use crate::ops::waker::ThreadWaker;
+use crate::ops::wake::ThreadWaker;
 use crate::sys::atomics::atomic::AtomicBool;
 use crate::sys::atomics::atomic::Ordering::{Acquire, Release};
 use crate::sys::atomics::{MODELLED, UnsafeCell};

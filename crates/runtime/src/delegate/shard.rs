@@ -68,7 +68,7 @@ impl<T> Shard<T> {
             drop(reply.send(panic::catch_unwind(AssertUnwindSafe(|| f(value)))))
         });
         async {
-            crate::ops::budget::pay().await;
+            crate::ops::budget::consume().await;
             let result = replied.await.expect("every request is run");
             result.unwrap_or_else(|payload| panic::resume_unwind(payload))
         }

@@ -85,7 +85,7 @@ impl<T: AsFd> Watched<T> {
         direction: Direction,
         mut call: impl Call<T, R>,
     ) -> io::Result<R> {
-        budget::pay().await;
+        budget::consume().await;
         let mut wait = Wait { source: &self.source, direction, place: WaiterKey::Wanted };
         poll_fn(|cx| self.attempt(direction, &mut wait.place, cx.waker(), &mut call)).await
     }
@@ -98,7 +98,7 @@ impl<T: AsFd> Watched<T> {
         direction: Direction,
         mut call: impl Call<T, R>,
     ) -> Poll<io::Result<R>> {
-        ready!(std::pin::pin!(budget::pay()).poll(cx));
+        ready!(std::pin::pin!(budget::consume()).poll(cx));
         let polled = self.attempt(direction, &mut WaiterKey::Shared, cx.waker(), &mut call);
         if polled.is_pending() {
             // Or a task that polls many idle streams would spend its budget, and so wake, in every

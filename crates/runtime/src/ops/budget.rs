@@ -17,7 +17,7 @@ pub(crate) fn is_spent() -> bool {
 
 /// Counts a call that a future makes, and is pending once if the budget is spent.
 #[inline(always)]
-pub(crate) fn pay() -> ConsumeBudget {
+pub(crate) fn consume() -> ConsumeBudget {
     ConsumeBudget { is_paid: false }
 }
 

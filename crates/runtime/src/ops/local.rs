@@ -6,8 +6,7 @@ use std::sync::Arc;
 use arachne_policy::Class;
 
 use super::outbox::{Outbox, Unsent};
-use super::wake::wake_at_home;
-use super::waker::ThreadWaker;
+use super::wake::{ThreadWaker, wake_at_home};
 use crate::context::{ContextCache, ContextId, Detached, Runnable, SchedFlags, Woken, WorkerId};
 use crate::queue::{Message, RunQueue};
 use crate::sched::{BACKLOG, ClassSet, Layout, Mailbox, Phase, Scheduler, WorkerShared};

@@ -10,4 +10,3 @@ pub(crate) mod spawn;
 pub(crate) mod this_worker;
 pub(crate) mod wait;
 pub(crate) mod wake;
-pub(crate) mod waker;

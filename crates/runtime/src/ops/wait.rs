@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use super::this_worker::with_local;
-use super::waker::ThreadWaker;
-use super::{budget, waker};
+use super::wake::ThreadWaker;
+use super::{budget, wake};
 use crate::context::current::Current;
 use crate::context::{Awaited, ContextId, WakeReasons, current};
 use crate::driver::{Reactor, Timer, fallback};
@@ -38,13 +38,13 @@ impl BlockingScope {
     #[track_caller]
     pub(crate) fn enter_budgeted(call: &'static str, instead: &'static str) -> BlockingScope {
         let blocking = BlockingScope::enter(call, instead);
-        blocking.pay();
+        blocking.consume_budget();
         blocking
     }
 
     /// Counts a call, and yields if the budget is spent.
     #[inline(always)]
-    pub(crate) fn pay(self) {
+    pub(crate) fn consume_budget(self) {
         #[cold]
         #[inline(never)]
         fn yield_turn() {
@@ -64,7 +64,7 @@ impl BlockingScope {
     /// it is spared the indirect call of a drop.
     #[inline(always)]
     pub(crate) fn waker(self) -> ManuallyDrop<Waker> {
-        ManuallyDrop::new(waker::for_notify(self.0.id()))
+        ManuallyDrop::new(wake::notify_waker(self.0.id()))
     }
 
     /// The same, in one word.

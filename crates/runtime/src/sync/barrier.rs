@@ -46,7 +46,7 @@ impl Barrier {
     /// [`wait`](Self::wait) as a future. If it is dropped early, it does not count as having
     /// arrived.
     pub async fn wait_async(&self) -> BarrierWaitResult {
-        budget::pay().await;
+        budget::consume().await;
         let mut arrival = Arrival(self, None);
         poll_fn(|cx| arrival.poll(cx.waker())).await
     }

@@ -10,7 +10,7 @@ use super::waiter_slot::{QUEUED, State, WaiterSlot};
 use super::{Mutex, MutexGuard};
 use crate::context::Awaited;
 use crate::ops::wait::BlockingScope;
-use crate::ops::waker::ThreadWaker;
+use crate::ops::wake::ThreadWaker;
 use crate::sys::clock;
 
 /// Lets holders of a [`Mutex`] wait until another has changed its value. Waiters are
@@ -84,7 +84,7 @@ impl Condvar {
         let mutex = MutexGuard::unlock(guard);
         let deadline = clock::deadline_after(timeout);
         // A loop of waits that are too short to block must still let the notifier run.
-        blocking.pay();
+        blocking.consume_budget();
         let notified = blocking.until_ready_by(deadline, |waker| wait.poll(mutex, waker));
         wait.must_pass_on = false;
         drop(wait);

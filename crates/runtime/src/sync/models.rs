@@ -15,7 +15,7 @@ use super::channel::waiters::ChannelWaiters;
 use super::wait_queue::WaitQueue;
 use super::{Condvar, Mutex, Semaphore};
 use crate::context::models::bounded;
-use crate::ops::waker::ThreadWaker;
+use crate::ops::wake::ThreadWaker;
 
 fn poll_once<F: Future>(future: std::pin::Pin<&mut F>) -> Poll<F::Output> {
     future.poll(&mut Context::from_waker(Waker::noop()))

@@ -62,7 +62,7 @@ impl<T: ?Sized> Mutex<T> {
 
     /// [`lock`](Self::lock) as a future.
     pub async fn lock_async(&self) -> MutexGuard<'_, T> {
-        budget::pay().await;
+        budget::consume().await;
         let mut acquisition = self.raw.acquire();
         poll_fn(|cx| acquisition.poll(cx.waker())).await;
         self.guard()

@@ -91,7 +91,7 @@ impl Semaphore {
 
     /// [`acquire_many`](Self::acquire_many) as a future.
     pub async fn acquire_many_async(&self, permits: usize) -> SemaphorePermit<'_> {
-        budget::pay().await;
+        budget::consume().await;
         let mut request = Request::new(self, permits);
         poll_fn(|cx| request.poll(cx.waker())).await
     }

@@ -11,7 +11,7 @@
 
 use std::ptr::{self, NonNull};
 
-use crate::ops::waker::ThreadWaker;
+use crate::ops::wake::ThreadWaker;
 use crate::sys::atomics::atomic::AtomicPtr;
 use crate::sys::atomics::atomic::Ordering::{AcqRel, Acquire};
 

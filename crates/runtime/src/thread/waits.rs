@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::context::{ContextId, WakeReasons, current};
 use crate::ops::wait::BlockingScope;
-use crate::ops::{wake, waker};
+use crate::ops::wake;
 use crate::sys::clock;
 
 /// Blocks until this thread is [signalled](crate::Thread::signal), unless it has been since it
@@ -100,7 +100,7 @@ pub fn wait<F: IntoFuture>(future: F) -> F::Output {
 
 pub(crate) fn wait_as<F: IntoFuture>(blocking: BlockingScope, future: F) -> F::Output {
     let current = blocking.current();
-    let waker = waker::for_future(current.id());
+    let waker = wake::future_waker(current.id());
     let mut future = pin!(future.into_future());
     // A token that is here already is for an outer `wait`, or for none: this future is yet to be
     // polled.

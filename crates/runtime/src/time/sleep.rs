@@ -19,14 +19,14 @@ pub fn sleep(duration: Duration) -> Sleep {
     Sleep {
         deadline: later_by(Instant::now(), duration),
         timer: None,
-        payment: budget::pay(),
+        payment: budget::consume(),
         is_distant: duration >= Duration::from_millis(100),
     }
 }
 
 /// Completes at `deadline`, or at once if that has passed.
 pub fn sleep_until(deadline: Instant) -> Sleep {
-    Sleep { deadline, timer: None, is_distant: false, payment: budget::pay() }
+    Sleep { deadline, timer: None, is_distant: false, payment: budget::consume() }
 }
 
 #[inline]

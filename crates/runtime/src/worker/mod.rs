@@ -24,7 +24,7 @@ pub(crate) use thread::{WorkerThread, start_worker};
 
 use crate::context::{Ended, Ran, Runnable, SchedFlags, Unstarted, WakeReasons, WorkerId};
 use crate::ops::local::WorkerLocal;
-use crate::ops::waker;
+use crate::ops::wake;
 use crate::queue::{LaneReader, Message};
 use crate::sched::{Phase, Scheduler, WorkerShared};
 use crate::stack::{Fiber, FiberCache, StackSize};
@@ -184,7 +184,7 @@ impl<'a> Worker<'a> {
         if !self.scheduler.is_in(Phase::Running) {
             return self.cancel(task);
         }
-        let waker = waker::for_future(task.id());
+        let waker = wake::future_waker(task.id());
         match task.poll(&waker) {
             Ok(ended) => {
                 self.conclude(ended);

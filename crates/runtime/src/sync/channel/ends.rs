@@ -67,7 +67,7 @@ impl<T> Sender<T> {
     /// # Errors
     /// Returns the message if there is no receiver.
     pub async fn send_async(&self, message: T) -> Result<(), SendError<T>> {
-        budget::pay().await;
+        budget::consume().await;
         let mut sending = Sending::new(&self.0, message, None);
         poll_fn(|cx| sending.poll(cx.waker())).await
     }
@@ -138,7 +138,7 @@ impl<T> Receiver<T> {
     /// # Errors
     /// If the channel is empty and there is no sender.
     pub async fn recv_async(&self) -> Result<T, RecvError> {
-        budget::pay().await;
+        budget::consume().await;
         if let Some(received) = self.0.receive_now() {
             return received;
         }

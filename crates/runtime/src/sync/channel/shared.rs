@@ -8,7 +8,7 @@ use super::buffer::Buffer;
 use super::waiters::{ChannelWaiters, Turn};
 use super::{RecvError, SendError, TrySendError};
 use crate::context::Awaited;
-use crate::ops::waker::ThreadWaker;
+use crate::ops::wake::ThreadWaker;
 use crate::sync::wait_queue::{Ticket, WaitQueue};
 use crate::sys::atomics::atomic::AtomicUsize;
 use crate::sys::atomics::atomic::Ordering::{AcqRel, Acquire};

@@ -6,7 +6,7 @@
 
 use std::task::{Poll, Waker};
 
-use crate::ops::waker::ThreadWaker;
+use crate::ops::wake::ThreadWaker;
 use crate::sync::wait_queue::{Ticket, WaitQueue};
 use crate::sync::waiter_slot::{ASLEEP, QUEUED, State, WaiterSlot};
 use crate::sys::atomics::atomic::Ordering::SeqCst;
