@@ -30,7 +30,8 @@
 #[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
 compile_error!("Arachne runs only on Linux, on x86-64 and aarch64");
 
-// From the bottom up. Each module imports only from those before it.
+// The layers, from the bottom up. Each imports only from those before it, and `tests/imports.rs`
+// checks that.
 mod error;
 mod sys;
 mod unwind;

@@ -1,43 +1,50 @@
-//! The thread that does what a worker in a long job cannot: measure it, and move its work.
+//! The monitor thread does what a worker cannot do during a long turn: it measures the worker's
+//! load, moves the work that waits behind that turn, and reports stalls.
 //!
-//! It ticks only while some worker is awake. Once all have slept for a while, it tells the policy
-//! so, and sleeps until a worker wakes it.
+//! It ticks only while some worker is awake. Once all have been idle for a while, it tells the
+//! policy so, and sleeps until a worker wakes it.
 
 use std::sync::Arc;
 use std::time::Duration;
 use std::{io, thread};
 
-use arachne_policy::Class;
+use arachne_policy::{Class, Load};
 
 use super::Controller;
-use super::sampler::Sampler;
 use crate::context::Runnable;
 use crate::inspect::{StallSettings, StallWatch};
 use crate::ops::wake;
-use crate::sched::{Activity, Assignment, CoreControl, Layout, Phase, Scheduler, WorkerShared};
+use crate::sched::{
+    Activity, Assignment, CoreControl, Layout, Phase, Scheduler, StuckFor, WorkerShared,
+};
 use crate::sys::clock::{self, MICROSECOND, MILLISECOND, Nanos};
-use crate::worker::rescue;
+use crate::worker::Rescuer;
 
-/// The tick while a worker could get stuck with nobody else to notice. Each tick may take a busy
-/// worker's CPU for some microseconds, so at other times it is slower.
-const WATCHFUL_TICK: Nanos = MILLISECOND;
+/// The tick while a worker could get stuck with no other worker awake to notice. A tick can take a
+/// busy worker's CPU for some microseconds, so at other times the monitor ticks more slowly.
+const FAST_TICK: Nanos = MILLISECOND;
 const SLOW_TICK: Nanos = 5 * MILLISECOND;
-/// A lone worker has nobody to pass work to, and probably shares its CPU with the monitor.
-const LONE_TICK: Nanos = 20 * MILLISECOND;
-const STUCK: Nanos = 500 * MICROSECOND;
+/// The tick while a runtime's only worker is idle. There is no other worker to move work to, and
+/// the monitor probably shares that worker's CPU.
+const SINGLE_WORKER_TICK: Nanos = 20 * MILLISECOND;
 const IDLE_AFTER: Nanos = 10 * MILLISECOND;
-const MOST_RESCUED: usize = 1024;
+const MIN_SAMPLE_INTERVAL: Nanos = 100 * MICROSECOND;
+/// The most work to move from one worker in one tick.
+const MAX_RESCUED: usize = 1024;
 
 pub(crate) struct Monitor {
     scheduler: Arc<Scheduler>,
     controller: Arc<Controller>,
     samplers: Vec<Sampler>,
     stalls: StallWatch,
+    rescuer: Rescuer,
     /// The workers' totals of runnable time for each class, at the last sample.
     by_class: [u64; Class::LIMIT as usize],
     sampled_at: Nanos,
     interval: Nanos,
+    /// The workers' total of turns at the last tick.
     turns: u64,
+    /// When a worker was last seen to have done anything.
     worked_at: Nanos,
     idle_reported: bool,
 }
@@ -53,9 +60,10 @@ impl Monitor {
             controller: Arc::clone(controller),
             samplers: Vec::new(),
             stalls: StallWatch::new(stalls, Arc::clone(scheduler)),
+            rescuer: Rescuer::default(),
             by_class: [0; Class::LIMIT as usize],
             sampled_at: clock::now(),
-            interval: clock::span(controller.interval()),
+            interval: clock::span(controller.sample_interval()),
             turns: 0,
             worked_at: clock::now(),
             idle_reported: false,
@@ -71,7 +79,7 @@ impl Monitor {
     }
 
     fn run(&mut self) {
-        let mut tick = WATCHFUL_TICK;
+        let mut tick = FAST_TICK;
         loop {
             let next_sample = self.sampled_at.saturating_add(self.interval);
             thread::park_timeout(Duration::from_nanos(
@@ -82,12 +90,10 @@ impl Monitor {
             }
             let (layout, now) = (self.scheduler.layout(), clock::now());
             wake_sleepers_with_mail(&layout);
-            for assignment in layout
-                .assignments
-                .iter()
-                .filter(|assignment| assignment.worker.status.is_stuck(now, STUCK))
-            {
-                self.rescue(assignment, now);
+            for assignment in &layout.assignments {
+                if assignment.worker.status.is_stuck(now, StuckFor::RESCUE) {
+                    self.rescue(assignment, now);
+                }
             }
             self.stalls.check(&layout, now);
             if now >= next_sample {
@@ -95,7 +101,7 @@ impl Monitor {
             }
             tick = tick_for(&layout);
             if self.has_gone_idle(&layout, now) && self.sleep() {
-                tick = WATCHFUL_TICK;
+                tick = FAST_TICK;
             }
         }
     }
@@ -118,10 +124,11 @@ impl Monitor {
                     .then(|| (Class::new(class as u8), gained as f64 / elapsed.max(1) as f64)),
             );
         }
-        let least = 100 * MICROSECOND;
-        self.interval = clock::span(self.controller.sample(now, &loads, classes)).max(least);
+        let interval = self.controller.sample(now, &loads, classes);
+        self.interval = clock::span(interval).max(MIN_SAMPLE_INTERVAL);
     }
 
+    /// Whether nothing has run for [`IDLE_AFTER`]. The first time that is so, it tells the policy.
     fn has_gone_idle(&mut self, layout: &Layout, now: Nanos) -> bool {
         let turns = layout.turns();
         if turns != self.turns || layout.workers().any(|w| w.status.activity() != Activity::Idle) {
@@ -134,7 +141,7 @@ impl Monitor {
         is_idle
     }
 
-    /// Sleeps if every worker does. Returns whether it did.
+    /// If every worker is asleep, sleeps until one wakes. Returns whether it slept.
     fn sleep(&mut self) -> bool {
         let state = &self.scheduler.monitor_sleep;
         state.announce();
@@ -154,16 +161,14 @@ impl Monitor {
         sleeps
     }
 
-    /// Serves a stuck worker's timers and descriptors, and moves its movable work, to a new core if
-    /// need be.
-    fn rescue(&self, stuck: &Assignment, now: Nanos) {
+    /// Does a stuck worker's upkeep, and moves its movable work to other workers. If none could run
+    /// that work, it asks for another core first.
+    fn rescue(&mut self, stuck: &Assignment, now: Nanos) {
         let victim = &*stuck.worker;
-        victim.request_upkeep();
         if stuck.watch.is_some() {
-            self.controller.hear_arbiter();
+            self.controller.poll_arbiter();
         }
-        victim.drive_for(now, &mut Default::default());
-        rescue::unload_lanes(victim, &mut Vec::new());
+        self.rescuer.do_upkeep_for(victim, now);
         if !victim.has_movable_work() {
             return;
         }
@@ -173,7 +178,7 @@ impl Monitor {
                     || (stuck.serves.is_empty() && assignment.serves.contains(Class::NORMAL));
                 shares_work
                     && *assignment.worker != *victim
-                    && !assignment.worker.status.is_stuck(now, STUCK)
+                    && !assignment.worker.status.is_stuck(now, StuckFor::RESCUE)
             })
         };
         if !has_helper(&self.scheduler.layout()) && victim.needs_help() {
@@ -187,23 +192,29 @@ impl Monitor {
             return;
         }
         let mut rescued: Vec<Runnable> = Vec::new();
-        while rescued.len() < MOST_RESCUED && victim.has_movable_work() {
-            rescue::from_queue(victim, MOST_RESCUED, &mut rescued);
-            rescue::from_inbox(victim, &mut rescued);
+        while rescued.len() < MAX_RESCUED && victim.has_movable_work() {
+            let before = rescued.len();
+            self.rescuer.take(victim, MAX_RESCUED, now, &mut rescued);
+            if rescued.len() == before {
+                // The victim's turn has ended, and it will see to the rest itself.
+                break;
+            }
         }
-        for (turn, runnable) in rescued.into_iter().enumerate() {
-            let helper = helper_for(&layout, runnable.flags().class(), now, turn).unwrap_or(victim);
+        for (index, runnable) in rescued.into_iter().enumerate() {
+            let helper =
+                helper_for(&layout, runnable.flags().class(), now, index).unwrap_or(victim);
             wake::post(helper.mailbox, runnable);
         }
     }
 }
 
-/// A worker that runs `class` and is not stuck, starting the search at `turn`.
-fn helper_for(layout: &Layout, class: Class, now: Nanos, turn: usize) -> Option<&WorkerShared> {
+/// A worker that runs `class` and is not stuck. Successive values of `start` spread work over all
+/// such workers.
+fn helper_for(layout: &Layout, class: Class, now: Nanos, start: usize) -> Option<&WorkerShared> {
     let worker_ids = &layout.route_or_normal(class).workers;
-    let in_turn = worker_ids.iter().cycle().skip(turn % worker_ids.len()).take(worker_ids.len());
-    let mut workers = in_turn.filter_map(|&worker_id| Some(&*layout.assignment(worker_id)?.worker));
-    workers.find(|worker| !worker.status.is_stuck(now, STUCK))
+    let rotated = worker_ids.iter().cycle().skip(start % worker_ids.len()).take(worker_ids.len());
+    let mut workers = rotated.filter_map(|&worker_id| Some(&*layout.assignment(worker_id)?.worker));
+    workers.find(|worker| !worker.status.is_stuck(now, StuckFor::RESCUE))
 }
 
 fn tick_for(layout: &Layout) -> Nanos {
@@ -214,17 +225,65 @@ fn tick_for(layout: &Layout) -> Nanos {
     if is_busy
         && (layout.core_requester.is_some() || layout.assignments.iter().any(is_parking_or_asleep))
     {
-        WATCHFUL_TICK
+        FAST_TICK
     } else if is_busy || layout.assignments.len() > 1 || layout.has_arbiter {
         SLOW_TICK
     } else {
-        LONE_TICK
+        SINGLE_WORKER_TICK
     }
 }
 
-/// The backstop for hand-offs that make no fence. Returns whether it woke anyone.
+/// A hand-off by lane has no fence, so its sender can miss that the receiver is falling asleep.
+/// This wakes any such worker, and returns whether there was one.
 fn wake_sleepers_with_mail(layout: &Layout) -> bool {
     let missed =
         layout.workers().filter(|worker| worker.mailbox.sleep.is_asleep() && worker.has_mail());
     missed.map(|worker| worker.mailbox.wake()).count() > 0
+}
+
+/// Turns a worker's running totals into its load over an interval. It holds the totals at the start
+/// of that interval.
+#[derive(Clone, Copy, Default)]
+struct Sampler {
+    /// The busy time reported so far. Unlike `busy`, it includes part of any turn that was running.
+    credited: Nanos,
+    busy: Nanos,
+    runnable: u64,
+    delay: Nanos,
+    delay_samples: u64,
+}
+
+impl Sampler {
+    /// The load over the `elapsed` time up to `now`. The next interval starts there.
+    fn take(&mut self, worker: &WorkerShared, now: Nanos, elapsed: Nanos) -> Load {
+        let counters = &worker.counters;
+        // A worker records a long turn only when it ends, so the time so far is added here. `busy`
+        // is read first: a turn that ends between the reads then counts in the next sample, and
+        // not twice.
+        let busy = counters.busy.get();
+        let ongoing =
+            if worker.status.activity() == Activity::Busy { worker.status.age(now) } else { 0 };
+        let unseen = (busy + ongoing).saturating_sub(self.credited);
+        let (before, credited) = (*self, self.credited + unseen);
+        *self = Sampler {
+            credited,
+            busy,
+            runnable: counters.runnable.get(),
+            delay: worker.delays.sum.get(),
+            delay_samples: worker.delays.count(),
+        };
+
+        let utilization = unseen.min(elapsed) as f64 / elapsed.max(1) as f64;
+        let recorded = busy - before.busy;
+        let weighted = self.runnable.wrapping_sub(before.runnable) as f64
+            + ongoing.min(elapsed) as f64 * (1 + worker.waiting()) as f64;
+        let depth = weighted / (recorded + ongoing.min(elapsed)).max(1) as f64;
+        let mut load = Load::new(utilization, utilization * depth.max(1.0));
+        let delay = self
+            .delay
+            .wrapping_sub(before.delay)
+            .checked_div(self.delay_samples - before.delay_samples);
+        load.queue_delay = Duration::from_nanos(delay.unwrap_or(0));
+        load
+    }
 }

@@ -1,51 +1,47 @@
-//! Translates a plan, which speaks of cores, into a layout, which speaks of workers.
-
-use std::sync::Arc;
+//! Translates a plan, which says what each core does, into a layout, which says what each worker
+//! does.
 
 use arachne_policy::{Class, CoreId, CoreUse, Placement, Plan, Priority};
 
 use super::pool::{WorkerEntry, WorkerPool};
 use crate::context::WorkerId;
-use crate::sched::{Assignment, ClassSet, Layout, Route};
+use crate::sched::{Layout, Route};
 
-/// `fallback_worker` is the coreless worker that takes work while no core is open. `room` is how many more
-/// cores the program could be granted.
+/// `fallback_worker` is the coreless worker that takes work while no core is open. `room` is how
+/// many more cores the runtime could be granted.
 pub(super) fn layout_of(
     plan: &Plan,
-    crew: &WorkerPool,
+    pool: &WorkerPool,
     fallback_worker: WorkerId,
     room: usize,
 ) -> Layout {
-    let worker_id = |member: &WorkerEntry| member.worker().worker_id();
-    let holders = |cores: Vec<CoreId>| -> Vec<WorkerId> {
-        cores.into_iter().filter_map(|core| crew.holder_of(core).map(worker_id)).collect()
-    };
-    let spares: Vec<WorkerId> =
-        crew.members.iter().filter(|m| m.is_spare()).map(worker_id).collect();
+    let id_of = |entry: &WorkerEntry| entry.worker().id();
+    let holder_of = |core| pool.holder_of(core).map(id_of);
+    let coreless: Vec<WorkerId> =
+        pool.entries.iter().filter(|entry| entry.is_coreless()).map(id_of).collect();
+    // `None` if the class has no core.
     let route_of = |class| {
-        let workers = Some(holders(plan.cores_for(class))).filter(|workers| !workers.is_empty())?;
+        let cores = plan.cores_for(class);
+        let workers: Vec<WorkerId> = cores.iter().copied().filter_map(holder_of).collect();
         let may_grow = plan.placement(class) == Some(&Placement::Anywhere);
-        let future = spares.iter().take(if may_grow { room } else { 0 });
+        let future_holders = coreless.iter().take(if may_grow { room } else { 0 });
+        let spread_targets = workers.iter().chain(future_holders).copied().collect();
         let mut by_node: Vec<Vec<WorkerId>> = Vec::new();
-        for core in plan.cores_for(class).into_iter().filter(|_| plan.stays_on_node(class)) {
+        for &core in cores.iter().filter(|_| plan.stays_on_node(class)) {
             by_node.resize(by_node.len().max(plan.node_of(core) + 1), Vec::new());
-            by_node[plan.node_of(core)].extend(holders(vec![core]));
+            by_node[plan.node_of(core)].extend(holder_of(core));
         }
-        Some(Route {
-            spread_targets: workers.iter().chain(future).copied().collect(),
-            workers,
-            by_node,
-        })
+        (!workers.is_empty()).then_some(Route { workers, spread_targets, by_node })
     };
     let normal = route_of(Class::NORMAL).unwrap_or_else(|| {
-        let others = spares.iter().copied().filter(|&spare| spare != fallback_worker);
+        let others = coreless.iter().copied().filter(|&worker| worker != fallback_worker);
         let spread_targets =
             [fallback_worker].into_iter().chain(others).take(room.max(1)).collect();
         Route { workers: vec![fallback_worker], spread_targets, by_node: Vec::new() }
     });
 
     let mut layout = Layout {
-        assignments: crew.members.iter().map(assignment_of).collect(),
+        assignments: pool.entries.iter().map(|entry| entry.assignment.clone()).collect(),
         ..Layout::default()
     };
     for class in (0..Class::LIMIT).map(Class::new) {
@@ -58,8 +54,9 @@ pub(super) fn layout_of(
             None => None,
         };
         for assignment in &mut layout.assignments {
-            // Work of a class that has since been dedicated goes where normal work does.
-            if route.as_ref().unwrap_or(&normal).workers.contains(&assignment.worker.worker_id()) {
+            // A class with no route may still have work, spawned before the policy dropped or
+            // dedicated the class. That work runs where normal work does.
+            if route.as_ref().unwrap_or(&normal).workers.contains(&assignment.worker.id()) {
                 assignment.serves.insert(class);
             }
         }
@@ -68,26 +65,14 @@ pub(super) fn layout_of(
         }
         layout.routes.push(route);
     }
-    let open_holder = |&core: &CoreId| {
-        crew.holder_of(core).filter(|_| plan.use_of(core) == Some(CoreUse::Open)).map(worker_id)
-    };
-    layout.cores = plan.cores().iter().map(open_holder).collect();
+    let holder_if_open =
+        |&core: &CoreId| holder_of(core).filter(|_| plan.use_of(core) == Some(CoreUse::Open));
+    layout.cores = plan.cores().iter().map(holder_if_open).collect();
     layout.max_cores = plan.max_cores();
     if layout.routes.iter().flatten().any(|route| !route.by_node.is_empty()) {
         let cpus = plan.machine().last().map_or(0, |last| last.number() + 1);
         layout.nodes = (0..cpus).map(|cpu| plan.node_of(CoreId::new(cpu))).collect();
     }
-    layout.core_requester = spares.first().copied().filter(|_| room > 0);
+    layout.core_requester = coreless.first().copied().filter(|_| room > 0);
     layout
-}
-
-fn assignment_of(member: &WorkerEntry) -> Assignment {
-    Assignment {
-        worker: Arc::clone(member.worker()),
-        core: member.core,
-        serves: ClassSet::default(),
-        watch: None,
-        held_since: member.held_since,
-        held_before: member.held_before,
-    }
 }

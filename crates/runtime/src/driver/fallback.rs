@@ -1,59 +1,71 @@
-//! Drivers for waits that are made outside any worker. Each has a thread that starts on first use,
-//! and sleeps while there is nothing to do.
+//! The driver for futures and sockets that wait outside any worker, as under `block_on` or another
+//! executor. Its thread starts on first use, and sleeps while there is nothing to do.
+//!
+//! It gets an epoll set only when a descriptor is first awaited, so that timers work in a process
+//! that has run out of descriptors.
 
-use std::io;
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 use std::task::Waker;
-use std::thread::{self, Thread};
+use std::{io, thread};
 
-use super::{EventBuffers, Reactor, Timer, Timers};
+use super::{Driver, DriverHandle, Parker, Reactor, Timer, Timers, Unparker};
 use crate::sys::atomics::lock;
-use crate::sys::clock::{self, Nanos};
-use crate::sys::poller::{self, Poller};
+use crate::sys::clock::{self, NEVER, Nanos};
+use crate::sys::poller;
 
-static TIMERS: LazyLock<(Arc<Timers>, Thread)> = LazyLock::new(|| {
-    let timers = Timers::new();
-    let driven = Arc::clone(&timers);
-    let drive = move || {
-        poller::sharpen_timeouts();
-        let mut scratch = Vec::new();
-        loop {
-            driven.fire(clock::now(), &mut scratch);
-            clock::until(driven.next_deadline()).map_or_else(thread::park, thread::park_timeout);
-        }
-    };
-    let thread = thread::Builder::new().name("arachne-timers".to_owned()).spawn(drive);
-    (
-        timers,
-        thread.expect("could not start the thread for timers outside workers").thread().clone(),
-    )
-});
+static FALLBACK: Mutex<Option<Fallback>> = Mutex::new(None);
+
+struct Fallback {
+    handle: DriverHandle,
+    /// Gives the thread a driver with the same timers and an epoll set.
+    upgrade: mpsc::Sender<Driver>,
+}
 
 pub(crate) fn set_timer(deadline: Nanos, waker: Waker) -> Timer {
-    let (timers, thread) = &*TIMERS;
-    let timer = Arc::clone(timers).set(deadline, waker);
-    // If another deadline is well before this one, its setter has seen to the thread.
-    if timers.next_deadline() >= deadline {
-        thread.unpark();
-    }
-    timer
+    let timer = with_fallback(|Fallback { handle, .. }| {
+        let timer = handle.set_timer(deadline, waker);
+        // If an earlier timer is pending, the thread will wake for that one, and then see this.
+        if handle.timers.next_deadline() >= deadline {
+            handle.unpark();
+        }
+        Ok(timer)
+    });
+    timer.expect("could not start the thread for timers outside workers")
 }
 
 pub(crate) fn reactor() -> io::Result<Arc<Reactor>> {
-    static REACTOR: Mutex<Option<Arc<Reactor>>> = Mutex::new(None);
-    let mut shared = lock(&REACTOR);
-    if let Some(reactor) = &*shared {
-        return Ok(Arc::clone(reactor));
+    with_fallback(|Fallback { handle, upgrade }| {
+        if handle.reactor().is_none() {
+            let (driver, with_epoll) = Driver::with_epoll(Arc::clone(&handle.timers))?;
+            upgrade.send(driver).expect("the fallback thread never exits");
+            std::mem::replace(handle, with_epoll).unpark();
+        }
+        Ok(Arc::clone(handle.reactor().expect("it has an epoll set by now")))
+    })
+}
+
+fn with_fallback<R>(access: impl FnOnce(&mut Fallback) -> io::Result<R>) -> io::Result<R> {
+    match &mut *lock(&FALLBACK) {
+        Some(fallback) => access(fallback),
+        not_started => access(not_started.insert(start()?)),
     }
-    let poller = Arc::new(Poller::new()?);
-    let reactor = Reactor::new(Arc::clone(&poller));
-    let driven = Arc::clone(&reactor);
-    thread::Builder::new().name("arachne-sockets".to_owned()).spawn(move || {
-        let mut buffers = EventBuffers::default();
+}
+
+fn start() -> io::Result<Fallback> {
+    let (timers, (upgrade, upgrades)) = (Timers::new(), mpsc::channel());
+    let mut driver =
+        Driver { timers: Arc::clone(&timers), expired: Vec::new(), parker: Parker::Thread };
+    let thread = thread::Builder::new().name("arachne-driver".to_owned()).spawn(move || {
+        poller::sharpen_timeouts();
         loop {
-            poller.wait(None, &mut buffers.events);
-            driven.dispatch(&mut buffers);
+            driver.fire_timers(clock::now());
+            if let Ok(with_epoll) = upgrades.try_recv() {
+                driver = with_epoll;
+            }
+            driver.park(NEVER);
+            driver.dispatch_io(clock::now());
         }
     })?;
-    Ok(Arc::clone(shared.insert(reactor)))
+    let unparker = Unparker::Thread(thread.thread().clone());
+    Ok(Fallback { handle: DriverHandle { timers, unparker }, upgrade })
 }

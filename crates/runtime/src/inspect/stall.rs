@@ -6,8 +6,7 @@ use std::time::Duration;
 use std::{fmt, thread};
 
 use super::Entry;
-use crate::context::WorkerDebugInfo;
-use crate::sched::{Layout, Scheduler, WorkerShared};
+use crate::sched::{Layout, Scheduler, StuckFor, WorkerShared};
 use crate::sys::clock::{self, Nanos};
 
 /// A thread or task that has kept its worker for longer than
@@ -92,9 +91,8 @@ impl StallWatch {
     pub(crate) fn check(&mut self, layout: &Layout, now: Nanos) {
         self.suspicions.resize_with(layout.assignments.len(), Suspicion::default);
         for (worker, suspicion) in layout.workers().zip(&mut self.suspicions) {
-            let (since, debug_info) =
-                (worker.status.since(), WorkerDebugInfo::at(worker.worker_id()));
-            if !worker.status.is_stuck(now, clock::span(self.settings.after))
+            let (since, debug_info) = (worker.status.since(), worker.debug_info);
+            if !worker.status.is_stuck(now, StuckFor(clock::span(self.settings.after)))
                 || layout.dedicated.contains(debug_info.class())
             {
                 continue;
@@ -128,7 +126,7 @@ impl StallSettings {
         use super::backtrace::{describe_stack, of_kernel_thread};
         let is_unchanged = || worker.status.since() == since;
         let backtrace = (self.takes_backtraces && is_unchanged())
-            .then(|| of_kernel_thread(WorkerDebugInfo::at(worker.worker_id()).tid()))
+            .then(|| of_kernel_thread(worker.debug_info.tid()))
             .flatten()
             .filter(|_| is_unchanged())
             .map(|addresses| describe_stack(&addresses));

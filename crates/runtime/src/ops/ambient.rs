@@ -1,4 +1,5 @@
-//! Which runtime a call such as `spawn` means.
+//! Finding the current runtime, for calls such as `spawn` that name none. It is the one that the
+//! caller has entered, or else the one whose worker the caller is running on.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -9,21 +10,21 @@ use std::{io, ptr};
 use arachne_policy::Class;
 use crossbeam_utils::CachePadded;
 
-use super::this_worker::with_local;
+use super::local::with_local;
 use crate::context::current;
 use crate::sched::Scheduler;
 use crate::sys::affinity::{CpuMask, SharedCpus};
 
-/// Its address is the key of a context-local. A thread-local would leak to other threads across a
-/// switch.
+/// Only its address is used, as the key under which a context stores the runtime that it has
+/// entered. A thread-local would not do, since all the threads on a worker would share it.
 static ENTERED: AtomicBool = AtomicBool::new(false);
 
 fn with_entered<R>(access: impl FnOnce(&Cell<Option<Arc<Scheduler>>>) -> R) -> R {
     current::get().with_local(ptr::from_ref(&ENTERED).addr(), Cell::default, access)
 }
 
-/// How many calls to [`enter`] are in progress on workers. While none is, a spawn there need not
-/// look.
+/// How many calls to [`enter`] are in progress on all workers. It is nearly always zero, and then a
+/// spawn skips the look-up in its context.
 static ENTERED_ON_WORKERS: CachePadded<AtomicUsize> = CachePadded::new(AtomicUsize::new(0));
 
 /// Makes `scheduler` the caller's runtime during `body`.
@@ -49,7 +50,8 @@ pub(crate) fn enter<R>(scheduler: &Arc<Scheduler>, body: impl FnOnce() -> R) -> 
     body()
 }
 
-/// If the caller is on a worker: whether it has entered a runtime, which takes precedence.
+/// Whether the caller has entered a runtime, which then takes precedence over its worker's. The
+/// answer holds only for a caller that is on a worker.
 #[inline(always)]
 pub(super) fn is_entered_on_worker() -> bool {
     ENTERED_ON_WORKERS.load(Relaxed) != 0 && entered().is_some()
@@ -74,7 +76,8 @@ pub(crate) fn of_worker() -> Option<Arc<Scheduler>> {
     with_local(|local| local.map(|local| Arc::clone(&local.scheduler)))
 }
 
-/// The CPUs that the caller may use, leaving aside any pin that it has as a worker.
+/// The CPUs for a kernel thread that the caller starts. On a pinned worker these are the runtime's
+/// CPUs, and not the worker's single one.
 pub(crate) fn shared_cpus() -> io::Result<Arc<SharedCpus>> {
     match of_worker() {
         Some(scheduler) => Ok(Arc::clone(&scheduler.settings.cpus)),
@@ -84,7 +87,7 @@ pub(crate) fn shared_cpus() -> io::Result<Arc<SharedCpus>> {
 
 #[inline]
 pub(crate) fn worker_number() -> Option<usize> {
-    with_local(|local| local.map(|local| local.worker.number))
+    with_local(|local| local.map(|local| local.shared.number))
 }
 
 /// The core that the caller's worker holds.
@@ -92,11 +95,12 @@ pub(crate) fn core() -> Option<arachne_policy::CoreId> {
     with_local(|local| {
         let local = local?;
         local.refresh_layout();
-        local.layout.assignment(local.worker_id)?.core
+        local.layout.assignment(local.id)?.core
     })
 }
 
-/// The place among the cores held of an open one, counted round, and whether the caller is on it.
+/// Picks the `index`th of the cores that take shared work, wrapping around if there are fewer.
+/// Returns its index among all the cores held, and whether the caller is running on it.
 pub(crate) fn open_core(index: usize) -> Option<(usize, bool)> {
     with_local(|local| {
         let local = local?;
@@ -110,16 +114,17 @@ pub(crate) fn open_core(index: usize) -> Option<(usize, bool)> {
                 .filter_map(|(at, worker_id)| Some((at, (*worker_id)?)))
         };
         let (at, worker_id) = open().nth(index.checked_rem(open().count())?)?;
-        Some((at, worker_id == local.worker_id))
+        Some((at, worker_id == local.id))
     })
 }
 
-/// Whether the caller's runtime shares cores with `class`. The caller is about to be sent to one.
+/// Prepares to send the caller to a worker that serves `class`. Returns false if there is none,
+/// because the class is unknown or dedicated.
 #[inline]
 pub(crate) fn prepare_to_move(class: Class) -> bool {
     with_local(|local| {
         local.is_some_and(|local| {
-            local.outbox.anticipate();
+            local.outbox.prefetch_next_slot();
             local.refresh_layout();
             local.layout.route(class).is_some()
         })

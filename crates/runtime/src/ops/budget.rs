@@ -1,4 +1,5 @@
-//! Makes work whose locks and channels are always ready give its neighbours a turn.
+//! The cooperative budget, as in tokio. Work whose locks, channels or sockets are always ready never
+//! has to wait, so after enough such calls it is made to yield to the other work on its worker.
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -6,10 +7,10 @@ use std::task::{Context, Poll};
 use crate::context::current;
 use crate::sys::atomics::MODELLED;
 
-/// Calls that could have waited, in one turn, before one of them yields.
+/// How many calls that could have waited a turn may make before one of them yields.
 const CALLS_PER_TURN: usize = 128;
 
-/// Counts a call. Returns true, and starts afresh, if the caller should yield first.
+/// Counts a call. Returns true, and resets the count, if the caller should yield before making it.
 #[inline(always)]
 pub(crate) fn is_spent() -> bool {
     !MODELLED && current::count_call(CALLS_PER_TURN)
@@ -18,11 +19,11 @@ pub(crate) fn is_spent() -> bool {
 /// Counts a call that a future makes, and is pending once if the budget is spent.
 #[inline(always)]
 pub(crate) fn consume() -> ConsumeBudget {
-    ConsumeBudget { is_paid: false }
+    ConsumeBudget { is_counted: false }
 }
 
 pub(crate) struct ConsumeBudget {
-    is_paid: bool,
+    is_counted: bool,
 }
 
 impl Future for ConsumeBudget {
@@ -30,8 +31,8 @@ impl Future for ConsumeBudget {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        // A kernel thread has no neighbours, and may be polling under some other executor.
-        if std::mem::replace(&mut self.is_paid, true)
+        // A plain OS thread holds up no other work, and may be polling under another executor.
+        if std::mem::replace(&mut self.is_counted, true)
             || !is_spent()
             || current::get().is_kernel_thread()
         {

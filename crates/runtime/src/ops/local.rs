@@ -1,119 +1,175 @@
-//! The state of a worker that the jobs running on it share with its loop.
+//! The state of a worker that the work running on it may use, and how that work finds it.
+//!
+//! # Rule
+//! **W1.** The worker's thread-local word points to its [`WorkerLocal`] only while that is alive.
+//! No user code runs while it is borrowed, so a borrow begins and ends on one kernel thread.
 
+use std::cell::{RefCell, RefMut};
 use std::collections::VecDeque;
+use std::ops::Deref;
+use std::ptr;
 use std::sync::Arc;
 
 use arachne_policy::Class;
 
-use super::outbox::{Outbox, Unsent};
-use super::wake::{ThreadWaker, wake_at_home};
-use crate::context::{ContextCache, ContextId, Detached, Runnable, SchedFlags, Woken, WorkerId};
+use super::outbox::Outbox;
+use crate::context::{
+    ContextCache, ContextId, Detached, Runnable, SchedFlags, WakeReasons, Woken, WorkerId,
+};
 use crate::queue::{Message, RunQueue};
-use crate::sched::{BACKLOG, ClassSet, Layout, Mailbox, Phase, Scheduler, WorkerShared};
+use crate::sched::{BACKLOG, ClassSet, Layout, Phase, Scheduler, WorkerShared};
 use crate::sys::clock;
+use crate::sys::thread_word::ThreadWord;
+
+/// Makes the calling kernel thread a worker during `body`.
+pub(crate) fn install<R>(local: &RefCell<WorkerLocal>, body: impl FnOnce() -> R) -> R {
+    struct Uninstall;
+    impl Drop for Uninstall {
+        fn drop(&mut self) {
+            ThreadWord::Worker.set(ptr::null::<()>());
+        }
+    }
+    let _uninstall = Uninstall;
+    ThreadWord::Worker.set(local);
+    body()
+}
+
+/// The worker that the caller is running on. `None` on any other thread, and while the worker's
+/// state is borrowed already. Drop it before any user code runs (W1).
+#[inline(always)]
+#[allow(unsafe_code)]
+pub(super) fn borrow_local() -> Option<RefMut<'static, WorkerLocal>> {
+    // SAFETY: W1.
+    unsafe { ThreadWord::Worker.get::<RefCell<WorkerLocal>>().as_ref() }?.try_borrow_mut().ok()
+}
+
+#[inline(always)]
+pub(super) fn with_local<R>(access: impl FnOnce(Option<&mut WorkerLocal>) -> R) -> R {
+    access(borrow_local().as_deref_mut())
+}
 
 pub(crate) struct WorkerLocal {
     pub(crate) scheduler: Arc<Scheduler>,
-    pub(crate) worker: Arc<WorkerShared>,
-    pub(crate) worker_id: WorkerId,
-    pub(crate) layout: Arc<Layout>,
-    pub(crate) layout_version: u64,
-    /// The runtime is running and has stacks, as of `layout_version`.
-    pub(crate) is_untroubled: bool,
-    serves: ClassSet,
-    low_priority: ClassSet,
+    pub(crate) shared: Arc<WorkerShared>,
+    pub(super) id: WorkerId,
+    pub(crate) layout: LayoutCache,
+    /// The run queues, by priority.
     pub(crate) normal: RunQueue,
     pub(crate) low: RunQueue,
     pub(crate) outbox: Outbox,
-    /// See [`BlockingScope::may_spin_for_reply`](super::wait::BlockingScope::may_spin_for_reply).
-    pub(crate) last_to_ask: Option<ThreadWaker>,
-    /// The work that this worker last sent to itself.
-    pub(crate) last_kept: Option<ContextId>,
+    /// The last thread here that asked another core for a reply. See
+    /// [`may_spin_for_reply`](super::wait::BlockingScope::may_spin_for_reply).
+    pub(super) last_to_ask: Option<ContextId>,
+    /// The last work that was both spawned and queued here. See
+    /// [`give_way_to`](super::wait::BlockingScope::give_way_to).
+    pub(super) last_kept: Option<ContextId>,
     pub(crate) contexts: ContextCache,
-    /// Join handles that were dropped, and are released in batches.
+    /// Join handles that have been dropped. They are released in batches.
     pub(crate) detached: VecDeque<Detached>,
-    /// Work for workers that have stopped. Cancelling it runs user code, so the loop does that.
-    pub(crate) undeliverable: Vec<(WorkerId, Runnable)>,
+}
+
+/// The last layout that a worker loaded, and copies of what its hot paths need from that.
+#[derive(Default)]
+pub(crate) struct LayoutCache {
+    layout: Arc<Layout>,
+    pub(crate) version: u64,
+    /// The runtime is running and no worker is short of stacks, so a spawn cannot fail.
+    pub(super) accepts_spawns: bool,
+    /// Some worker has a thread that is waiting for a stack.
+    pub(crate) is_short_of_stacks: bool,
+    pub(crate) has_core: bool,
+    /// The classes whose movable work this worker runs.
+    pub(crate) serves: ClassSet,
+    low_priority: ClassSet,
+}
+
+impl LayoutCache {
+    fn load(scheduler: &Scheduler, worker: WorkerId) -> LayoutCache {
+        // The version comes first, so that any change during this call causes another load.
+        let (version, layout) = (scheduler.layout_version(), scheduler.layout());
+        let (own, is_short_of_stacks) = (layout.assignment(worker), scheduler.is_short_of_stacks());
+        LayoutCache {
+            version,
+            accepts_spawns: scheduler.is_in(Phase::Running) && !is_short_of_stacks,
+            is_short_of_stacks,
+            has_core: own.is_some_and(|own| own.core.is_some()),
+            serves: own.map(|own| own.serves).unwrap_or_default(),
+            low_priority: layout.low_priority,
+            layout,
+        }
+    }
+
+    /// Whether this worker may run such work, or must send it to one that serves its class.
+    #[inline(always)]
+    pub(crate) fn belongs_here(&self, flags: SchedFlags) -> bool {
+        flags.has(SchedFlags::BOUND | SchedFlags::SPREAD) || self.serves.contains(flags.class())
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_low_priority(&self, flags: SchedFlags) -> bool {
+        self.low_priority.contains(flags.class())
+    }
+}
+
+impl Deref for LayoutCache {
+    type Target = Layout;
+
+    #[inline(always)]
+    fn deref(&self) -> &Layout {
+        &self.layout
+    }
 }
 
 impl WorkerLocal {
     pub(crate) fn new(
         scheduler: Arc<Scheduler>,
-        worker: Arc<WorkerShared>,
+        shared: Arc<WorkerShared>,
         [normal, low]: [RunQueue; 2],
     ) -> WorkerLocal {
         WorkerLocal {
-            worker_id: worker.worker_id(),
-            outbox: Outbox::new(worker.worker_id()),
+            id: shared.id(),
+            outbox: Outbox::new(Arc::clone(&shared)),
             scheduler,
-            worker,
-            layout: Arc::default(),
-            layout_version: 0,
-            is_untroubled: false,
-            serves: ClassSet::default(),
-            low_priority: ClassSet::default(),
+            shared,
+            layout: LayoutCache::default(),
             normal,
             low,
             last_to_ask: None,
             last_kept: None,
             contexts: ContextCache::new(),
             detached: VecDeque::new(),
-            undeliverable: Vec::new(),
         }
     }
 
     #[inline(always)]
     pub(crate) fn refresh_layout(&mut self) {
-        if self.scheduler.layout_version() != self.layout_version {
+        if self.scheduler.layout_version() != self.layout.version {
             self.load_layout();
         }
     }
 
     #[cold]
     fn load_layout(&mut self) {
-        self.layout_version = self.scheduler.layout_version();
-        self.layout = self.scheduler.layout();
-        self.is_untroubled =
-            self.scheduler.is_in(Phase::Running) && !self.scheduler.is_short_of_stacks();
-        self.serves = self
-            .layout
-            .assignment(self.worker_id)
-            .map(|assignment| assignment.serves)
-            .unwrap_or_default();
-        self.low_priority = self.layout.low_priority;
-        self.outbox.follow(&self.layout);
-    }
-
-    pub(crate) fn serves(&self) -> ClassSet {
-        self.serves
-    }
-
-    #[inline(always)]
-    fn may_run_here(&self, flags: SchedFlags) -> bool {
-        flags.has(SchedFlags::BOUND | SchedFlags::SPREAD) || self.serves.contains(flags.class())
-    }
-
-    #[inline(always)]
-    fn is_low_priority(&self, flags: SchedFlags) -> bool {
-        self.low_priority.contains(flags.class())
+        self.layout = LayoutCache::load(&self.scheduler, self.id);
+        self.outbox.update_peers(&self.layout);
     }
 
     /// Queues work that has reached this worker, or sends it on if its class runs elsewhere.
     #[inline(always)]
     pub(crate) fn admit(&mut self, runnable: Runnable) {
-        if self.may_run_here(runnable.flags()) {
+        if self.layout.belongs_here(runnable.flags()) {
             self.enqueue(runnable)
         } else {
             self.reroute(runnable)
         }
     }
 
-    /// Queues what has just yielded at normal priority, and takes the next to run.
+    /// Queues the work of normal priority that has just yielded, if any, and takes the next to run.
     #[inline(always)]
     pub(crate) fn next_after(&mut self, yielded: Option<Runnable>) -> Option<Runnable> {
         match yielded {
-            Some(pinned) if pinned.flags().has(SchedFlags::BOUND) => {
-                return Some(self.normal.rotate(pinned));
+            Some(bound) if bound.flags().has(SchedFlags::BOUND) => {
+                return Some(self.normal.rotate(bound));
             }
             Some(movable) => self.admit(movable),
             None => {}
@@ -121,13 +177,22 @@ impl WorkerLocal {
         self.normal.pop()
     }
 
+    /// Queues work that was spawned on this worker and placed on it too. It is not inlined, because
+    /// its caller is inlined wherever a program spawns.
+    #[inline(never)]
+    pub(super) fn keep(&mut self, runnable: Runnable) {
+        self.last_kept = Some(runnable.id());
+        self.enqueue(runnable);
+    }
+
     #[inline(always)]
     fn enqueue(&mut self, runnable: Runnable) {
         let flags = runnable.flags();
-        if self.is_low_priority(flags) {
+        if self.layout.is_low_priority(flags) {
             return self.enqueue_low(runnable);
         }
-        // The job that is adding these may not give the loop a turn for a long time.
+        // The upkeep also looks for a backlog, but a thread that spawns in a loop may run for long
+        // before the next upkeep. So look here too, each time that the queue doubles.
         let movable = self.normal.push(runnable);
         if movable >= BACKLOG && movable.is_power_of_two() {
             self.call_for_help(flags.class());
@@ -146,79 +211,42 @@ impl WorkerLocal {
         }
     }
 
+    /// Sends movable work to a worker that serves its class.
     #[inline(never)]
     fn reroute(&mut self, runnable: Runnable) {
-        // The worker that it would go to may be stuck, with nobody left to take it back.
+        // After shutdown, keep the work, so that this worker cancels it as it stops. Another
+        // worker may be stuck, and then nobody would.
         if self.scheduler.is_in(Phase::Stopped) {
             return self.enqueue(runnable);
         }
         self.refresh_layout();
         let route = self.layout.route_or_normal(runnable.flags().class());
         let to = self.outbox.choose(&route.workers, &self.normal);
-        self.send(to, runnable);
+        if to == self.id {
+            self.enqueue(runnable);
+        } else {
+            self.outbox.send(to, runnable);
+        }
         self.outbox.renew_stale_reading(to);
     }
 
-    /// Makes work runnable on a worker of any runtime.
+    /// Sends woken work back to the worker that it parked on, whose cache probably still has its
+    /// data. If that worker no longer serves its class, movable work goes to one that does.
     #[inline(always)]
-    pub(crate) fn send(&mut self, to: WorkerId, runnable: Runnable) {
-        if to == self.worker_id {
-            self.send_to_self(runnable);
-        } else {
-            self.send_message(to, Message::Ready(runnable));
-        }
-    }
-
-    /// Out of line, because `send` is inlined wherever a program spawns.
-    #[inline(never)]
-    fn send_to_self(&mut self, runnable: Runnable) {
-        self.last_kept = Some(runnable.id());
-        self.enqueue(runnable);
-    }
-
-    #[inline(always)]
-    pub(crate) fn send_message(&mut self, to: WorkerId, message: Message) {
-        if let Err(unsent) = self.outbox.send(to, message) {
-            self.send_another_way(to, unsent);
-        }
-    }
-
-    #[cold]
-    fn send_another_way(&mut self, to: WorkerId, unsent: Unsent) {
-        match unsent {
-            Unsent::NoLane(Message::Ready(runnable)) => {
-                self.worker.counters.overflows.add(1);
-                self.undeliverable
-                    .extend(Mailbox::at(to).post(runnable).err().map(|refused| (to, refused)));
-            }
-            // The token coalesces in the context, so a flood of signals takes no memory.
-            Unsent::NoLane(signal) => self.receive(signal),
-            Unsent::Unread => self.recall_unread(),
-        }
-    }
-
-    pub(crate) fn recall_unread(&mut self) {
-        self.outbox.recall(&mut self.undeliverable);
-    }
-
-    /// Sends woken work back to the worker that it parked on, if its class still runs there.
-    #[inline(always)]
-    pub(crate) fn wake(&mut self, Woken { runnable, worker_id }: Woken) {
+    pub(super) fn wake(&mut self, Woken { runnable, worker_id }: Woken) {
         let flags = runnable.flags();
-        if worker_id == self.worker_id {
+        if worker_id == self.id {
             self.admit(runnable);
         } else if !flags.has(SchedFlags::BOUND)
-            && self
-                .outbox
-                .served_by(worker_id)
-                .is_some_and(|classes| !classes.contains(flags.class()))
+            && self.outbox.served_by(worker_id).is_some_and(|it| !it.contains(flags.class()))
         {
             self.reroute(runnable);
         } else {
-            self.send_message(worker_id, Message::Ready(runnable));
+            self.outbox.send(worker_id, runnable);
         }
     }
 
+    /// Acts on a message from one of this worker's lanes.
     #[inline(always)]
     pub(crate) fn receive(&mut self, message: Message) {
         match message {
@@ -227,10 +255,19 @@ impl WorkerLocal {
                 self.admit(runnable);
             }
             Message::Signal(id, reason) => {
-                if let Some(woken) = wake_at_home(id, reason) {
+                if let Some(woken) = deliver_signal(id, reason) {
                     self.wake(woken);
                 }
             }
         }
     }
+}
+
+/// Wakes a thread on its own worker, for another worker that asked for that through a lane.
+#[inline(always)]
+pub(crate) fn deliver_signal(id: ContextId, reason: WakeReasons) -> Option<Woken> {
+    if reason == WakeReasons::NOTIFY {
+        id.prefetch_awaited();
+    }
+    id.wake(reason)
 }

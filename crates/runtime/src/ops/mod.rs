@@ -7,6 +7,5 @@ pub(crate) mod local;
 mod models;
 mod outbox;
 pub(crate) mod spawn;
-pub(crate) mod this_worker;
 pub(crate) mod wait;
 pub(crate) mod wake;

@@ -1,46 +1,38 @@
-//! loom models of sending to a worker that is stopping. What neither side takes has a joiner that
-//! is never answered.
+//! loom models of sending to a worker that is stopping. Either the receiver or the sender must take
+//! the work, so as to cancel it. If neither did, its joiner would wait for ever.
 
 use std::sync::Arc;
 
 use loom::thread;
 
-use super::outbox::{Outbox, Unsent};
+use super::outbox::Outbox;
 use crate::context::models::{new_thread, run};
 use crate::context::{WakeReasons, WorkerId};
-use crate::driver::Reactor;
+use crate::driver::Driver;
 use crate::queue::{LaneReader, Message, QueueOwner};
-use crate::sched::{Assignment, ClassSet, Layout, Mailbox, WorkerShared};
-use crate::sys::poller::Poller;
+use crate::sched::{Assignment, Layout, Mailbox, WorkerShared};
 
 const SENDER: WorkerId = WorkerId(0);
 const RECEIVER: WorkerId = WorkerId(1);
 
-fn connect() -> (Outbox, Arc<WorkerShared>) {
-    let mailbox = Box::leak(Box::new(Mailbox::new(RECEIVER)));
+fn new_worker(id: WorkerId) -> Arc<WorkerShared> {
+    let mailbox = Box::leak(Box::new(Mailbox::new(id)));
     let stealable = [(); 2].map(|()| Arc::clone(QueueOwner::new().queue()));
-    let reactor = Reactor::new(Arc::new(Poller::new().unwrap()));
-    let worker = Arc::new(WorkerShared::new(0, mailbox, reactor, stealable));
-    let assignment = Assignment {
-        worker: Arc::clone(&worker),
-        core: None,
-        serves: ClassSet::default(),
-        watch: None,
-        held_since: 0,
-        held_before: 0,
-    };
-    let mut outbox = Outbox::new(SENDER);
-    outbox.follow(&Layout { assignments: vec![assignment], ..Layout::default() });
-    (outbox, worker)
+    Arc::new(WorkerShared::new(id.index(), mailbox, Driver::new().unwrap().1, stealable))
 }
 
-fn ready() -> Message {
-    Message::Ready(new_thread(()).0)
+/// The sender's outbox, and the receiver.
+fn connect() -> (Outbox, Arc<WorkerShared>) {
+    let (mut outbox, receiver) = (Outbox::new(new_worker(SENDER)), new_worker(RECEIVER));
+    let assignments = vec![Assignment::empty(Arc::clone(&receiver))];
+    outbox.update_peers(&Layout { assignments, ..Layout::default() });
+    (outbox, receiver)
 }
 
-/// It gives whoever takes it nothing to run, and so no reason to look again.
-fn stray_signal() -> Message {
-    Message::Signal(new_thread(()).0.id(), WakeReasons::SIGNAL)
+/// Sends a signal that wakes nothing. Whoever takes it has no work to cancel, and so no reason to
+/// empty the lane a second time.
+fn send_stray_signal(outbox: &mut Outbox) {
+    assert!(outbox.try_signal(RECEIVER, new_thread(()).0.id(), WakeReasons::SIGNAL));
 }
 
 fn run_threads(messages: Vec<Message>) -> usize {
@@ -51,20 +43,14 @@ fn run_threads(messages: Vec<Message>) -> usize {
     threads.map(run).count()
 }
 
-/// Like [`stop`] and [`steal`], it returns how many threads it took.
-fn send_and_stop(mut outbox: Outbox, messages: impl IntoIterator<Item = Message>) -> usize {
-    let mut recalled = Vec::new();
-    for message in messages {
-        match outbox.send(RECEIVER, message) {
-            Ok(()) => {}
-            Err(Unsent::Unread) => outbox.recall(&mut recalled),
-            Err(Unsent::NoLane(_)) => panic!("the lane had room"),
-        }
-    }
-    outbox.recall(&mut recalled);
-    recalled.into_iter().map(|(_, runnable)| runnable).map(run).count()
+/// Sends a thread, and then stops as a worker does. Returns how many threads it took back.
+fn send_and_stop(mut outbox: Outbox) -> usize {
+    outbox.send(RECEIVER, new_thread(()).0);
+    outbox.recall_from_stopped();
+    outbox.take_undeliverable().into_iter().map(|(_, runnable)| run(runnable)).count()
 }
 
+/// Stops the receiver. Returns how many threads it found in its lanes.
 fn stop(worker: &WorkerShared, mut readers: Vec<LaneReader>) -> usize {
     let mut messages = Vec::new();
     worker.mailbox.close(&mut Vec::new());
@@ -83,10 +69,12 @@ fn steal(worker: &WorkerShared) -> usize {
 fn a_thread_sent_to_a_stopping_worker_is_taken_once() {
     for follows_a_signal in [false, true] {
         loom::model(move || {
-            let (outbox, worker) = connect();
-            let messages = follows_a_signal.then(stray_signal).into_iter().chain([ready()]);
+            let (mut outbox, worker) = connect();
             let stopping = thread::spawn(move || stop(&worker, Vec::new()));
-            assert_eq!(send_and_stop(outbox, messages) + stopping.join().unwrap(), 1);
+            if follows_a_signal {
+                send_stray_signal(&mut outbox);
+            }
+            assert_eq!(send_and_stop(outbox) + stopping.join().unwrap(), 1);
         });
     }
 }
@@ -95,13 +83,14 @@ fn a_thread_sent_to_a_stopping_worker_is_taken_once() {
 fn a_thief_does_not_spoil_a_stopping_workers_last_look() {
     loom::model(|| {
         let (mut outbox, worker) = connect();
-        assert!(outbox.send(RECEIVER, stray_signal()).is_ok());
-        // To claim the lane later would wait for the thief's lock.
+        send_stray_signal(&mut outbox);
+        // Claim the lane now. A later claim would take the lock that the thief takes, which would
+        // order the two and hide the race.
         let mut readers = Vec::new();
         worker.claim_lanes(&mut readers);
-        let (victim, message) = (Arc::clone(&worker), ready());
+        let victim = Arc::clone(&worker);
         let thief = thread::spawn(move || steal(&victim));
-        let taken = send_and_stop(outbox, [message]) + stop(&worker, readers);
+        let taken = send_and_stop(outbox) + stop(&worker, readers);
         assert_eq!(taken + thief.join().unwrap(), 1);
     });
 }

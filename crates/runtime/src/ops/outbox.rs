@@ -1,68 +1,66 @@
 //! A worker's view of the other workers: its lane to each, and what it last knew of their load.
 
-use std::ptr;
 use std::sync::Arc;
+use std::{mem, ptr};
 
-use crate::context::{Runnable, WorkerId};
+use crate::context::{ContextId, Runnable, WakeReasons, WorkerId};
 use crate::queue::{AfterNotify, LaneSender, Message, RunQueue};
-use crate::sched::placement::{Reading, two_choices};
-use crate::sched::{BACKLOG, ClassSet, Layout, WorkerShared};
+use crate::sched::placement::{LoadReading, two_choices};
+use crate::sched::{BACKLOG, ClassSet, Layout, Mailbox, WorkerShared};
 use crate::sys::arch::prefetch_for_write;
 use crate::sys::atomics::atomic::Ordering::SeqCst;
 use crate::sys::atomics::atomic::fence;
 use crate::sys::clock;
 
-/// Reading a peer's load is a second cache miss, so a reading serves this many choices. It is then
-/// renewed after a hand-off, where the miss delays nobody but the sender.
+/// Reading a peer's load would add a second cache miss to a spawn, so one reading serves this many
+/// choices. It is renewed just after a hand-off, where the miss delays only the sender.
 const CHOICES_PER_READING: usize = 8;
-/// A peer runs work as it arrives, so only one in this many sends is taken to be still waiting.
+/// Between readings, a peer's load is estimated from what it has been sent. It runs most work as
+/// that arrives, so only one send in this many is assumed to be still waiting.
 const SENDS_PER_WAITING: usize = 4;
 
 pub(crate) struct Outbox {
-    worker_id: WorkerId,
-    /// Indexed by home.
+    owner: Arc<WorkerShared>,
+    owner_id: WorkerId,
+    /// The other workers of this runtime, indexed by id.
     peers: Vec<Option<Peer>>,
+    /// A peer whose reading is due to be renewed.
     stale: Option<WorkerId>,
+    /// Seeds the random choice of workers.
     tickets: u64,
-    /// The next slot of the lane that was used last.
-    likely_line: usize,
+    /// The address of the next slot in the lane that was used last.
+    likely_slot: usize,
+    /// Work for workers that have stopped. To cancel it runs user code, which must not happen while
+    /// the worker's state is borrowed, so it waits here for the worker's loop.
+    undeliverable: Vec<(WorkerId, Runnable)>,
 }
 
 struct Peer {
     worker: Arc<WorkerShared>,
+    /// Opened by the first send.
     lane: Option<LaneSender>,
     serves: ClassSet,
-    reading: Reading,
+    reading: LoadReading,
     sends_since_reading: usize,
     choices_since_reading: usize,
 }
 
-/// Why a message needs more of its sender.
-pub(crate) enum Unsent {
-    /// The lane is full, or the receiver belongs to another runtime.
-    NoLane(Message),
-    /// The message is in the lane, but the receiver has stopped.
-    Unread,
-}
-
 impl Outbox {
-    pub(crate) fn new(worker_id: WorkerId) -> Outbox {
+    pub(super) fn new(owner: Arc<WorkerShared>) -> Outbox {
         Outbox {
-            worker_id,
+            owner_id: owner.id(),
+            tickets: u64::from(owner.id().0) << 32,
+            owner,
             peers: Vec::new(),
             stale: None,
-            likely_line: 0,
-            tickets: u64::from(worker_id.0) << 32,
+            likely_slot: 0,
+            undeliverable: Vec::new(),
         }
     }
 
-    pub(crate) fn follow(&mut self, layout: &Layout) {
-        for assignment in layout
-            .assignments
-            .iter()
-            .filter(|assignment| assignment.worker.worker_id() != self.worker_id)
-        {
-            let index = assignment.worker.worker_id().index();
+    pub(super) fn update_peers(&mut self, layout: &Layout) {
+        for assignment in layout.assignments.iter().filter(|it| it.worker.id() != self.owner_id) {
+            let index = assignment.worker.id().index();
             if self.peers.len() <= index {
                 self.peers.resize_with(index + 1, || None);
             }
@@ -70,7 +68,7 @@ impl Outbox {
                 worker: Arc::clone(&assignment.worker),
                 lane: None,
                 serves: assignment.serves,
-                reading: Reading::default(),
+                reading: LoadReading::default(),
                 sends_since_reading: 0,
                 choices_since_reading: 0,
             });
@@ -79,68 +77,22 @@ impl Outbox {
     }
 
     #[inline(always)]
-    fn peer(&mut self, worker_id: WorkerId) -> Option<&mut Peer> {
-        self.peers.get_mut(worker_id.index())?.as_mut()
+    fn peer(&mut self, id: WorkerId) -> Option<&mut Peer> {
+        self.peers.get_mut(id.index())?.as_mut()
     }
 
-    /// The classes that another worker of this runtime serves.
+    /// The classes that a peer serves. `None` for a worker of another runtime.
     #[inline(always)]
-    pub(crate) fn served_by(&mut self, worker_id: WorkerId) -> Option<ClassSet> {
-        self.peer(worker_id).map(|peer| peer.serves)
+    pub(super) fn served_by(&mut self, id: WorkerId) -> Option<ClassSet> {
+        self.peer(id).map(|peer| peer.serves)
     }
+}
 
-    /// Starts to fetch the line that the next hand-off will probably write, so that the miss
-    /// overlaps the work of preparing it.
+/// Choosing a worker.
+impl Outbox {
+    /// Picks the less loaded of two `candidates`, which may be this worker. `here` is its queue.
     #[inline(always)]
-    pub(crate) fn anticipate(&self) {
-        prefetch_for_write(ptr::without_provenance::<u8>(self.likely_line));
-    }
-
-    #[inline(always)]
-    pub(crate) fn send(&mut self, to: WorkerId, message: Message) -> Result<(), Unsent> {
-        let Some(peer) = self.peer(to) else { return Err(Unsent::NoLane(message)) };
-        peer.sends_since_reading += 1;
-        let lane = peer.lane.get_or_insert_with(|| peer.worker.open_lane());
-        lane.send(message).map_err(Unsent::NoLane)?;
-        let (next_line, mailbox) = (lane.next_line(), peer.worker.mailbox);
-        self.likely_line = next_line;
-        match mailbox.sleep.notify_unfenced() {
-            AfterNotify::Nothing => {}
-            AfterNotify::Unpark => mailbox.ring(),
-            AfterNotify::Stopped => return Err(Unsent::Unread),
-        }
-        Ok(())
-    }
-
-    /// Stands in for the monitor, which may have slept through what this worker has sent.
-    pub(crate) fn wake_sleepers_with_mail(&mut self) {
-        for peer in self.peers.iter_mut().flatten() {
-            if peer.lane.as_mut().is_some_and(|lane| lane.backlog() > 0) {
-                peer.worker.mailbox.wake();
-            }
-        }
-    }
-
-    /// Takes back what this worker has sent to workers that have stopped.
-    pub(crate) fn recall(&mut self, recalled: &mut Vec<(WorkerId, Runnable)>) {
-        // Either this sees that a peer has gone, or the peer's last look saw what was sent.
-        fence(SeqCst);
-        let mut messages = Vec::new();
-        for peer in
-            self.peers.iter().flatten().filter(|peer| peer.worker.mailbox.sleep.has_stopped())
-        {
-            peer.lane.iter().for_each(|sender| sender.lane().take_all(&mut messages));
-            for message in messages.drain(..) {
-                if let Message::Ready(runnable) = message {
-                    recalled.push((peer.worker.worker_id(), runnable));
-                }
-            }
-        }
-    }
-
-    /// Picks the worker for new work. `here` is this worker's own queue.
-    #[inline(always)]
-    pub(crate) fn choose(&mut self, candidates: &[WorkerId], here: &RunQueue) -> WorkerId {
+    pub(super) fn choose(&mut self, candidates: &[WorkerId], here: &RunQueue) -> WorkerId {
         let (first, second) = two_choices(candidates, || {
             self.tickets += 1;
             self.tickets
@@ -148,62 +100,144 @@ impl Outbox {
         if first == second {
             return first;
         }
-        if first != self.worker_id && second != self.worker_id {
-            return if self.load(first) <= self.load(second) { first } else { second };
+        if first != self.owner_id && second != self.owner_id {
+            return if self.estimate(first) <= self.estimate(second) { first } else { second };
         }
-        // Work kept here waits for the spawner, which may run for long, so a tie goes to the peer.
-        let other = if first == self.worker_id { second } else { first };
-        let load_there = self.load(other);
+        // Work that stays here waits for its spawner, which may run for long, so the peer wins ties.
+        let other = if first == self.owner_id { second } else { first };
+        let load_there = self.estimate(other);
         if load_there <= 1 || load_there <= here.len() + 1 {
             return other;
         }
-        // With no backlog here, keeping the work on the word of an old reading could strand it.
+        // The estimate may be stale, and the peer idle. A short queue here wakes no thief, so
+        // the work could wait behind its spawner with a core free. Check with a fresh reading.
         if here.len() < BACKLOG && self.read(other, 0).load() <= here.len() + 1 {
             return other;
         }
-        self.worker_id
+        self.owner_id
     }
 
-    /// Whether at least `limit` are waiting on a peer.
+    /// Whether at least `limit` threads and tasks are waiting on a peer.
     #[inline(always)]
-    pub(crate) fn has_waiting(&mut self, worker_id: WorkerId, limit: usize) -> bool {
-        let at_most = self.peer(worker_id).map_or(0, |p| p.reading.waiting + p.sends_since_reading);
-        at_most >= limit && self.read(worker_id, 0).waiting >= limit
+    pub(super) fn has_waiting(&mut self, id: WorkerId, limit: usize) -> bool {
+        let at_most = self.peer(id).map_or(0, |p| p.reading.waiting + p.sends_since_reading);
+        at_most >= limit && self.read(id, 0).waiting >= limit
     }
 
-    /// Renews a reading that has been used enough. `last_sent_to` has just been sent something.
+    /// Renews the reading that has served its share of choices, if one has. Call it after a send,
+    /// with the worker that was sent to.
     #[inline(always)]
-    pub(crate) fn renew_stale_reading(&mut self, last_sent_to: WorkerId) {
+    pub(super) fn renew_stale_reading(&mut self, last_sent_to: WorkerId) {
         if let Some(stale) = self.stale.take() {
             self.read(stale, usize::from(stale == last_sent_to));
         }
     }
 
+    /// A peer's load, judged without reading any of its memory.
     #[inline(always)]
-    fn load(&mut self, worker_id: WorkerId) -> usize {
-        self.consult(worker_id).map_or(usize::MAX, |peer| {
-            peer.reading.load() + peer.sends_since_reading / SENDS_PER_WAITING
-        })
-    }
-
-    #[inline(always)]
-    fn consult(&mut self, worker_id: WorkerId) -> Option<&Peer> {
-        let peer = self.peers.get_mut(worker_id.index())?.as_mut()?;
+    fn estimate(&mut self, id: WorkerId) -> usize {
+        let Some(Some(peer)) = self.peers.get_mut(id.index()) else { return usize::MAX };
         peer.choices_since_reading += 1;
         if peer.choices_since_reading >= CHOICES_PER_READING {
-            self.stale = Some(worker_id);
+            self.stale = Some(id);
         }
-        Some(peer)
+        peer.reading.load() + peer.sends_since_reading / SENDS_PER_WAITING
     }
 
-    /// `in_flight` messages are too recent to be a sign of backlog.
+    /// Reads a peer's load afresh, leaving out the messages that were `just_sent` to it.
     #[inline(never)]
-    fn read(&mut self, worker_id: WorkerId, in_flight: usize) -> Reading {
-        let Some(peer) = self.peer(worker_id) else { return Reading::default() };
-        peer.reading = Reading::of(&peer.worker, clock::now());
+    fn read(&mut self, id: WorkerId, just_sent: usize) -> LoadReading {
+        let Some(peer) = self.peer(id) else { return LoadReading::default() };
+        peer.reading = LoadReading::of(&peer.worker, clock::now());
         let in_lane = peer.lane.as_mut().map_or(0, LaneSender::backlog);
-        peer.reading.add_lane(in_lane, in_flight);
+        peer.reading.add_lane(in_lane, just_sent);
         (peer.sends_since_reading, peer.choices_since_reading) = (0, 0);
         peer.reading
+    }
+}
+
+/// Sending.
+impl Outbox {
+    /// Starts to fetch the slot that the next hand-off will probably write, so that the cache miss
+    /// overlaps the work of preparing the message.
+    #[inline(always)]
+    pub(super) fn prefetch_next_slot(&self) {
+        prefetch_for_write(ptr::without_provenance::<u8>(self.likely_slot));
+    }
+
+    /// Makes work runnable on another worker, of any runtime.
+    #[inline(always)]
+    pub(crate) fn send(&mut self, to: WorkerId, runnable: Runnable) {
+        if let Err(Message::Ready(runnable)) = self.send_by_lane(to, Message::Ready(runnable)) {
+            self.send_by_inbox(to, runnable);
+        }
+    }
+
+    /// Asks the worker of a bound thread to wake it. Returns false if no lane has room, and the
+    /// caller must wake the thread itself.
+    #[inline(always)]
+    pub(super) fn try_signal(&mut self, to: WorkerId, id: ContextId, reason: WakeReasons) -> bool {
+        self.send_by_lane(to, Message::Signal(id, reason)).is_ok()
+    }
+
+    /// Fails if the lane is full, or if the receiver belongs to another runtime.
+    #[inline(always)]
+    fn send_by_lane(&mut self, to: WorkerId, message: Message) -> Result<(), Message> {
+        let Some(peer) = self.peer(to) else { return Err(message) };
+        peer.sends_since_reading += 1;
+        let lane = peer.lane.get_or_insert_with(|| peer.worker.open_lane());
+        lane.send(message)?;
+        let (next_slot, mailbox) = (lane.next_line(), peer.worker.mailbox);
+        self.likely_slot = next_slot;
+        match mailbox.sleep.notify_unfenced() {
+            AfterNotify::Nothing => {}
+            AfterNotify::Unpark => mailbox.unpark(),
+            AfterNotify::Stopped => self.recall_from_stopped(),
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn send_by_inbox(&mut self, to: WorkerId, runnable: Runnable) {
+        self.owner.counters.overflows.add(1);
+        if let Err(refused) = Mailbox::at(to).post(runnable) {
+            self.undeliverable.push((to, refused));
+        }
+    }
+
+    /// Wakes each peer that has not read what this worker sent it. A send makes no fence, so it can
+    /// miss a peer that is falling asleep. The monitor covers that, but only while it is awake.
+    pub(crate) fn wake_peers_with_unread_mail(&mut self) {
+        for peer in self.peers.iter_mut().flatten() {
+            if peer.lane.as_mut().is_some_and(|lane| lane.backlog() > 0) {
+                peer.worker.mailbox.wake();
+            }
+        }
+    }
+
+    /// Takes back the work in this worker's lanes to workers that have stopped.
+    #[cold]
+    pub(crate) fn recall_from_stopped(&mut self) {
+        // This pairs with the fence of a worker that stops. Either we see here that it has
+        // stopped, or it sees our message when it empties its lanes for the last time.
+        fence(SeqCst);
+        let mut messages = Vec::new();
+        for peer in self.peers.iter().flatten().filter(|it| it.worker.mailbox.sleep.has_stopped()) {
+            peer.lane.iter().for_each(|sender| sender.lane().take_all(&mut messages));
+            for message in messages.drain(..) {
+                if let Message::Ready(runnable) = message {
+                    self.undeliverable.push((peer.worker.id(), runnable));
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_undeliverable(&self) -> bool {
+        !self.undeliverable.is_empty()
+    }
+
+    pub(crate) fn take_undeliverable(&mut self) -> Vec<(WorkerId, Runnable)> {
+        mem::take(&mut self.undeliverable)
     }
 }

@@ -1,38 +1,41 @@
-//! Spawning: choose a worker, move the work into a context, and send it.
+//! Spawning: choose a worker, move the work into a context, and send it there.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use arachne_policy::{Class, Tenant};
+use arachne_policy::{Class, InvalidSetting, Tenant};
 
-use super::local::WorkerLocal;
-use super::{ambient, this_worker, wake};
-use crate::context::{Joiner, Origin, Runnable, SchedFlags, Vacant, WorkerId};
-use crate::sched::placement::{FULL, Reading, two_choices};
+use super::local::{WorkerLocal, borrow_local};
+use super::{ambient, wake};
+use crate::Error;
+use crate::context::{self, Joiner, Origin, Runnable, SchedFlags, Vacant, WorkerId};
+use crate::sched::placement::{FULL, LoadReading, two_choices};
 use crate::sched::{BACKLOG, Layout, Mailbox, Phase, Scheduler};
 use crate::sys::clock;
-use crate::{Error, context};
 
-/// Where a spawn wants to run, and which conditions should fail it.
+/// Where new work should run, and which conditions should fail its spawn.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct SpawnOptions {
     pub(crate) class: Class,
+    /// An index among the cores held. The work is bound to that core's worker.
     pub(crate) core: Option<usize>,
     pub(crate) fail_on: FailOn,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum FailOn {
-    /// After shutdown, the work is cancelled instead.
+    /// The spawn always succeeds. After shutdown, the work is cancelled at once.
     #[default]
     Nothing,
-    /// Shutdown, or a lack of stacks.
+    /// It fails after shutdown, and while no stack can be mapped.
     Unavailable,
-    /// Those, or a full core.
+    /// It fails in those cases, and also if the chosen worker is full.
     Backlog,
 }
 
+/// Why a spawn failed.
 pub(crate) enum Refusal {
+    /// The chosen worker has too much work waiting.
     Full,
     Error(Error),
 }
@@ -43,11 +46,11 @@ impl From<Error> for Refusal {
     }
 }
 
-/// A place for new work.
+/// The context that has been reserved for new work.
 pub(crate) struct SpawnSlot {
     pub(crate) vacant: Vacant,
     pub(crate) flags: SchedFlags,
-    /// There if the class is dedicated. The work should hold it for as long as it runs.
+    /// The work's own core, if its class is dedicated. The work should hold this until it ends.
     pub(crate) lease: Option<Lease>,
 }
 
@@ -65,17 +68,17 @@ impl Drop for Lease {
     }
 }
 
-/// Whether to box a closure or future before anything else. It would be boxed in the end anyway,
-/// and an unoptimised build would first copy it into each frame on the way.
+/// Whether a closure or future is so large that it should be boxed before it is passed on. It would
+/// be boxed in the end anyway, and an unoptimised build would first copy it into every frame.
 pub(crate) const fn is_bulky<W>() -> bool {
     size_of::<W>() > 256
 }
 
-/// Spawns `work`, which `fill` moves into its berth, or hands it back untouched. `runtime` is
-/// `None` for the caller's own.
+/// Spawns `work` on `runtime`, or with `None`, on the caller's own. `fill` moves the work into its
+/// context. If the spawn fails, `fill` is not called, and the work is returned.
 ///
-/// The common case, in which a worker spawns on its own runtime and nothing is amiss, is inlined
-/// whole. The caller's wish is usually constant, and most of the tests fold away.
+/// The fast path is for a worker that spawns on its own runtime. It is inlined into the caller,
+/// whose options are usually constants, so that most of its tests fold away.
 #[inline(always)]
 pub(crate) fn spawn<W, T>(
     runtime: Option<&Arc<Scheduler>>,
@@ -85,25 +88,29 @@ pub(crate) fn spawn<W, T>(
     fill: impl FnOnce(W, SpawnSlot) -> (Runnable, Joiner<T>),
 ) -> Result<Joiner<T>, (Refusal, W)> {
     if (runtime.is_some() || !ambient::is_entered_on_worker())
-        && let Some(mut local) = this_worker::borrow()
+        && let Some(mut local) = borrow_local()
         && runtime.is_none_or(|scheduler| Arc::ptr_eq(scheduler, &local.scheduler))
-        && let Some(worker_id) = local.choose_worker(options)
+        && let Some(target) = choose_on_worker(&mut local, options)
     {
-        if options.fail_on == FailOn::Backlog && local.is_full(worker_id) {
+        if options.fail_on == FailOn::Backlog && is_full(&mut local, target) {
             return Err((Refusal::Full, work));
         }
         let slot = SpawnSlot { vacant: local.contexts.take(), flags: options.flags(), lease: None };
         let (runnable, joiner) = fill(work, slot);
         origin.label(&runnable);
-        local.worker.counters.spawned.add(1);
-        local.send(worker_id, runnable);
-        local.prepare_for_next_spawn(worker_id);
+        local.shared.counters.spawned.add(1);
+        if target == local.id {
+            local.keep(runnable);
+        } else {
+            local.outbox.send(target, runnable);
+        }
+        prepare_for_next_spawn(&mut local, target);
         return Ok(joiner);
     }
     spawn_by_inbox(runtime, options.class, options.core, options.fail_on, origin, work, fill)
 }
 
-/// Spawns normal work that cannot be refused.
+/// Spawns work of the normal class, which cannot be refused.
 ///
 /// # Panics
 /// Outside a runtime.
@@ -115,9 +122,8 @@ pub(crate) fn spawn_plain<W, T>(
     work: W,
     fill: impl FnOnce(W, SpawnSlot) -> (Runnable, Joiner<T>),
 ) -> Joiner<T> {
-    let Ok(joiner) = spawn(runtime, SpawnOptions::default(), origin, work, fill) else {
-        no_runtime()
-    };
+    let spawned = spawn(runtime, SpawnOptions::default(), origin, work, fill);
+    let Ok(joiner) = spawned else { no_runtime() };
     joiner
 }
 
@@ -127,7 +133,48 @@ pub(crate) fn no_runtime() -> ! {
     panic!("{}", Error::NoRuntime)
 }
 
-/// It takes the wish in pieces, so that the common case need not build one in memory.
+impl SpawnOptions {
+    #[inline(always)]
+    fn flags(self) -> SchedFlags {
+        let flags = SchedFlags::of(self.class);
+        if self.core.is_some() { flags | SchedFlags::BOUND } else { flags }
+    }
+}
+
+/// Returns `None` if the spawn needs the slow path: it may have to fail, or its class is dedicated.
+#[inline(always)]
+fn choose_on_worker(local: &mut WorkerLocal, options: SpawnOptions) -> Option<WorkerId> {
+    local.outbox.prefetch_next_slot();
+    local.refresh_layout();
+    let WorkerLocal { layout, outbox, normal, .. } = local;
+    if !layout.accepts_spawns {
+        return None;
+    }
+    let route = layout.route(options.class)?;
+    match options.core {
+        Some(index) => *layout.cores.get(index)?,
+        None => Some(outbox.choose(route.near(|| layout.current_node()), normal)),
+    }
+}
+
+#[inline(always)]
+fn is_full(local: &mut WorkerLocal, target: WorkerId) -> bool {
+    if target == local.id {
+        local.normal.len() >= FULL
+    } else {
+        local.outbox.has_waiting(target, FULL)
+    }
+}
+
+/// Takes the next spawn's cache misses now, when they no longer delay the work that was just sent.
+#[inline(never)]
+fn prepare_for_next_spawn(local: &mut WorkerLocal, last_sent_to: WorkerId) {
+    local.outbox.renew_stale_reading(last_sent_to);
+    local.contexts.prefetch_ahead();
+}
+
+/// The slow path, which serves any caller. It takes the options as separate arguments, so that the
+/// fast path need not build them in memory.
 #[cold]
 #[inline(never)]
 fn spawn_by_inbox<W, T>(
@@ -139,21 +186,22 @@ fn spawn_by_inbox<W, T>(
     work: W,
     fill: impl FnOnce(W, SpawnSlot) -> (Runnable, Joiner<T>),
 ) -> Result<Joiner<T>, (Refusal, W)> {
-    let (slot, worker_id) = match find_slot(runtime, SpawnOptions { class, core, fail_on }) {
-        Ok(found) => found,
+    let (slot, target) = match reserve(runtime, SpawnOptions { class, core, fail_on }) {
+        Ok(reserved) => reserved,
         Err(refusal) => return Err((refusal, work)),
     };
     let (runnable, joiner) = fill(work, slot);
     origin.label(&runnable);
-    match worker_id {
-        Some(worker_id) => wake::post(Mailbox::at(worker_id), runnable),
+    match target {
+        Some(target) => wake::post(Mailbox::at(target), runnable),
         None => wake::conclude(runnable.cancel()),
     }
     Ok(joiner)
 }
 
-/// Serves any caller. There is no worker if the runtime has shut down.
-fn find_slot(
+/// Finds a context and a worker. The worker is `None` if the runtime has shut down and the spawn
+/// must not fail.
+fn reserve(
     runtime: Option<&Arc<Scheduler>>,
     options: SpawnOptions,
 ) -> Result<(SpawnSlot, Option<WorkerId>), Refusal> {
@@ -166,6 +214,7 @@ fn find_slot(
         (true, _) if scheduler.is_short_of_stacks() => return Err(Error::StacksExhausted.into()),
         (true, _) => {}
     }
+    // An idle runtime may hold no core, but `on_core(0)` should still work, so get one first.
     if options.core.is_some()
         && !scheduler.read_layout().has_open_core()
         && let Some(control) = scheduler.control()
@@ -173,104 +222,59 @@ fn find_slot(
         control.report_backlog(None);
         control.await_arbiter();
     }
-    let shared = choose_from_outside(&scheduler, &scheduler.read_layout(), options)?;
-    let (worker_id, slot) = match shared {
-        Some(worker_id) => (worker_id, slot(options.flags(), None)),
+    let shared_worker = choose_from_anywhere(&scheduler, &scheduler.read_layout(), options)?;
+    let (target, slot) = match shared_worker {
+        Some(target) => (target, slot(options.flags(), None)),
         None => {
             let control = scheduler.control().ok_or(Error::ShutDown)?;
-            let (tenant, worker_id) = control.admit_tenant(options.class)?;
+            let (tenant, target) = control.admit_tenant(options.class)?;
             let lease = Lease { scheduler: Arc::clone(&scheduler), tenant };
-            (worker_id, slot(options.flags() | SchedFlags::BOUND, Some(lease)))
+            (target, slot(options.flags() | SchedFlags::BOUND, Some(lease)))
         }
     };
     scheduler.spawned_outside.fetch_add(1, Release);
-    Ok((slot, Some(worker_id)))
+    Ok((slot, Some(target)))
 }
 
-impl SpawnOptions {
-    #[inline(always)]
-    fn flags(self) -> SchedFlags {
-        let flags = SchedFlags::of(self.class);
-        if self.core.is_some() { flags | SchedFlags::BOUND } else { flags }
-    }
-}
-
-impl WorkerLocal {
-    #[inline(always)]
-    fn choose_worker(&mut self, options: SpawnOptions) -> Option<WorkerId> {
-        self.outbox.anticipate();
-        self.refresh_layout();
-        if !self.is_untroubled {
-            return None;
-        }
-        let route = self.layout.route(options.class)?;
-        match options.core {
-            Some(index) => *self.layout.cores.get(index)?,
-            None => {
-                Some(self.outbox.choose(route.near(|| self.layout.current_node()), &self.normal))
-            }
-        }
-    }
-
-    #[inline(never)]
-    fn prepare_for_next_spawn(&mut self, last_sent_to: WorkerId) {
-        self.outbox.renew_stale_reading(last_sent_to);
-        self.contexts.prefetch_ahead();
-    }
-
-    #[inline(always)]
-    fn is_full(&mut self, worker_id: WorkerId) -> bool {
-        if worker_id == self.worker_id {
-            self.normal.len() >= FULL
-        } else {
-            self.outbox.has_waiting(worker_id, FULL)
-        }
-    }
-}
-
-/// A thread that is no worker keeps no readings, so it takes fresh ones. Returns `None` if the
-/// class is dedicated.
-fn choose_from_outside(
+/// Chooses a worker from fresh readings of load, since only a worker keeps old ones. Returns `None`
+/// if the class is dedicated, and so the work needs a core of its own.
+fn choose_from_anywhere(
     scheduler: &Scheduler,
     layout: &Layout,
-    options: SpawnOptions,
+    SpawnOptions { class, core, fail_on }: SpawnOptions,
 ) -> Result<Option<WorkerId>, Refusal> {
-    let route =
-        match (layout.route(options.class), layout.dedicated.contains(options.class), options.core)
-        {
-            (Some(route), ..) => route,
-            (None, true, None) => return Ok(None),
-            (None, true, Some(index)) => {
-                let reason = format!("the policy picks the core of a {} thread", options.class);
-                return Err(Error::from(arachne_policy::InvalidSetting::new(
-                    "on_core", index, reason,
-                ))
-                .into());
-            }
-            (None, false, _) => return Err(Error::UnknownClass(options.class).into()),
-        };
-    if let Some(index) = options.core {
+    let route = match (layout.route(class), layout.dedicated.contains(class), core) {
+        (Some(route), ..) => route,
+        (None, true, None) => return Ok(None),
+        (None, true, Some(index)) => {
+            let reason = format!("the policy picks the core of a {class} thread");
+            return Err(Error::from(InvalidSetting::new("on_core", index, reason)).into());
+        }
+        (None, false, _) => return Err(Error::UnknownClass(class).into()),
+    };
+    if let Some(index) = core {
         let core = layout.cores.get(index);
         let core = core.ok_or(Error::NoSuchCore { index, held: layout.cores.len() })?;
         return Ok(Some(core.ok_or(Error::CoreNotOpen(index))?));
     }
     let now = clock::now();
-    let read = |worker_id| {
-        let worker = &layout.assignment(worker_id).expect("a route names workers").worker;
-        (Reading::of(worker, now), worker.mailbox.sleep.is_parking_or_asleep(), worker_id)
+    let read = |id| {
+        let worker = &layout.assignment(id).expect("a route names workers").worker;
+        (LoadReading::of(worker, now), worker.mailbox.sleep.is_parking_or_asleep(), id)
     };
     let (first, second) = two_choices(route.near(|| layout.current_node()), || {
         scheduler.spawned_outside.load(Relaxed)
     });
-    let (reading, _, worker_id) =
-        std::cmp::min_by_key(read(first), read(second), |&(reading, rests, _)| {
-            (reading.load(), rests)
+    // Between equal loads, a worker that is awake saves a system call.
+    let (reading, _, target) =
+        std::cmp::min_by_key(read(first), read(second), |&(reading, is_asleep, _)| {
+            (reading.load(), is_asleep)
         });
-    if options.fail_on == FailOn::Backlog && reading.waiting >= FULL {
+    if fail_on == FailOn::Backlog && reading.waiting >= FULL {
         return Err(Refusal::Full);
     }
-    if reading.waiting + 1 >= BACKLOG && !layout.low_priority.contains(options.class) {
-        scheduler.call_for_help(layout, options.class, now);
+    if reading.waiting + 1 >= BACKLOG && !layout.low_priority.contains(class) {
+        scheduler.call_for_help(layout, class, now);
     }
-    Ok(Some(worker_id))
+    Ok(Some(target))
 }

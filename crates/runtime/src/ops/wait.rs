@@ -1,11 +1,11 @@
-//! Blocking the calling thread, be it the runtime's or the kernel's.
+//! Blocking the caller, whether it is an Arachne thread or a plain OS thread.
 
 use std::io;
 use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
-use super::this_worker::with_local;
+use super::local::{borrow_local, with_local};
 use super::wake::ThreadWaker;
 use super::{budget, wake};
 use crate::context::current::Current;
@@ -14,7 +14,8 @@ use crate::driver::{Reactor, Timer, fallback};
 use crate::sys::clock;
 use crate::sys::clock::{NEVER, Nanos};
 
-/// A caller that is allowed to block.
+/// Proof that the caller is not a task, and so may block. It is valid only within the call that
+/// made it.
 #[derive(Clone, Copy)]
 pub(crate) struct BlockingScope(Current);
 
@@ -33,7 +34,8 @@ impl BlockingScope {
         BlockingScope(current)
     }
 
-    /// As [`enter`](Self::enter), for a call that is often ready. It yields if the budget is spent.
+    /// As [`enter`](Self::enter), for a call that often need not wait. It yields if the caller's
+    /// budget is spent.
     #[inline(always)]
     #[track_caller]
     pub(crate) fn enter_budgeted(call: &'static str, instead: &'static str) -> BlockingScope {
@@ -60,20 +62,20 @@ impl BlockingScope {
         self.0
     }
 
-    /// The waker that [`until_ready`](Self::until_ready) and its like hand out. It owns nothing, so
-    /// it is spared the indirect call of a drop.
+    /// The waker that ends a wait in [`until_ready`](Self::until_ready) and the like. It owns
+    /// nothing, so it is never dropped, which saves an indirect call.
     #[inline(always)]
     pub(crate) fn waker(self) -> ManuallyDrop<Waker> {
         ManuallyDrop::new(wake::notify_waker(self.0.id()))
     }
 
-    /// The same, in one word.
+    /// As [`waker`](Self::waker), packed into one word so that it fits in an atomic.
     #[inline(always)]
     pub(crate) fn thread_waker(self) -> ThreadWaker {
         ThreadWaker::of(self.0.id())
     }
 
-    /// Waits for one token, and consumes it.
+    /// Blocks until the caller is woken for `reason`, unless it has been already, and consumes that.
     #[inline(always)]
     pub(crate) fn wait_for(self, reason: WakeReasons) {
         if self.0.take(reason) == WakeReasons::NONE {
@@ -82,9 +84,9 @@ impl BlockingScope {
         }
     }
 
-    /// If the worker has nothing else to run, spins for about a microsecond or until `is_ready`,
-    /// and returns whether it is. It looks rarely, so that what another core is producing builds up
-    /// and their shared lines change hands once for many items.
+    /// Spins for up to about a microsecond, if the worker has nothing else to run, and returns
+    /// whether `is_ready` became true. Each check takes a cache line away from the core that is
+    /// producing, so it checks only twice, and lets several items build up in between.
     #[inline]
     pub(crate) fn linger(self, is_ready: impl Fn() -> bool) -> bool {
         const LOOKS: usize = 2;
@@ -96,8 +98,8 @@ impl BlockingScope {
             })
     }
 
-    /// Yields if `work` has just been queued on this worker. It has usually ended by the caller's
-    /// next turn, and a joiner is then spared the four atomic instructions of a wait.
+    /// Yields if `work` has just been spawned onto this same worker. Short work ends before the
+    /// caller's next turn, which saves a joiner the four atomic instructions of blocking.
     #[inline(always)]
     pub(crate) fn give_way_to(self, work: ContextId) {
         if with_local(|local| local.is_some_and(|it| it.last_kept.take() == Some(work))) {
@@ -105,11 +107,12 @@ impl BlockingScope {
         }
     }
 
-    /// Whether to spin for an answer from another core. It would keep the answers for other threads
-    /// waiting in their lane, so the caller must have been the last on this worker to ask.
+    /// Whether the caller should spin for a reply from another core, instead of blocking. While it
+    /// spins, this worker reads no lanes, so replies for its other threads would wait. It therefore
+    /// spins only if no other thread here has asked for a reply since the caller last did.
     #[inline(always)]
     pub(crate) fn may_spin_for_reply(self) -> bool {
-        let caller = Some(self.thread_waker());
+        let caller = Some(self.0.id());
         with_local(|local| {
             local.is_some_and(|it| mem::replace(&mut it.last_to_ask, caller) == caller)
         }) && can_spare_core()
@@ -127,7 +130,8 @@ impl BlockingScope {
         }
     }
 
-    /// As [`until_ready`](Self::until_ready), for a caller that has left its waker already.
+    /// As [`until_ready`](Self::until_ready), for a caller that has registered its waker already.
+    /// It blocks before the first poll.
     #[inline(always)]
     pub(crate) fn wait_until_ready<T>(self, mut poll: impl FnMut(&Waker) -> Poll<T>) -> T {
         let waker = self.waker();
@@ -139,9 +143,11 @@ impl BlockingScope {
         }
     }
 
-    /// Waits for any of `reasons`, or for the deadline. Returns the tokens, which it consumes.
+    /// Blocks until the caller is woken for any of `reasons`, or until `deadline`. Consumes and
+    /// returns the reasons that arrived.
     pub(crate) fn wait_until(self, reasons: WakeReasons, deadline: Nanos) -> WakeReasons {
-        // With two bits in the mask, a wake-up leaves its token for `take` to report.
+        // The timer wakes with `NOTIFY`. And when a thread waits for more than one reason, a wake-up
+        // leaves its reason set, so `take` can tell which one came.
         let waits = reasons | WakeReasons::NOTIFY;
         let mut timer = None;
         loop {
@@ -157,7 +163,8 @@ impl BlockingScope {
         }
     }
 
-    /// As [`until_ready`](Self::until_ready), up to `deadline`. It polls once more after that.
+    /// As [`until_ready`](Self::until_ready), up to `deadline`. It polls once more after the
+    /// deadline, so a result that came just in time is not lost.
     pub(crate) fn until_ready_by<T>(
         self,
         deadline: Nanos,
@@ -195,27 +202,30 @@ pub(crate) fn can_spare_core() -> bool {
     with_local(|local| local.is_some_and(|it| it.normal.is_empty() && it.layout.cores.len() > 1))
 }
 
-/// Makes `timer` wake `waker` at `deadline`. A new one is set on the caller's worker, which drives
-/// it with a core or without. A worker that stops fires its timers early, so that they come here
-/// again.
+/// Makes sure that `timer` is pending and will wake `waker`. If it is unset or has fired, a new one
+/// is set for `deadline`, on the caller's worker or else on the fallback driver. Timers fire early
+/// when their worker stops, and this is how they then move to a live driver.
 #[inline]
 pub(crate) fn keep_timer(timer: &mut Option<Timer>, deadline: Nanos, waker: &Waker) {
     if timer.as_ref().is_some_and(|timer| timer.redirect(waker)) {
         return;
     }
-    *timer = Some(match with_local(|local| local.map(|local| Arc::clone(&local.worker.timers))) {
-        Some(timers) => timers.set(deadline, waker.clone()),
-        None => fallback::set_timer(deadline, waker.clone()),
+    // Cloning a waker is user code, so it comes before the worker's state is borrowed.
+    let waker = waker.clone();
+    *timer = Some(match borrow_local() {
+        Some(local) => local.shared.driver.set_timer(deadline, waker),
+        None => fallback::set_timer(deadline, waker),
     });
 }
 
-/// The reactor of the caller's worker, unless that is the `current` one.
+/// The reactor that should watch a descriptor for the caller: its worker's, or else the fallback
+/// driver's. Returns `None` if the `current` one is the worker's already.
 #[inline]
 pub(crate) fn nearer_reactor(current: Option<&Arc<Reactor>>) -> io::Result<Option<Arc<Reactor>>> {
     let if_other = |own: &Arc<Reactor>| {
         current.is_none_or(|current| !Arc::ptr_eq(current, own)).then(|| Arc::clone(own))
     };
-    match with_local(|local| local.map(|local| if_other(&local.worker.reactor))) {
+    match with_local(|local| local?.shared.driver.reactor().map(if_other)) {
         Some(nearer) => Ok(nearer),
         None => fallback::reactor().map(Some),
     }

@@ -1,6 +1,7 @@
-//! Waking, signalling and ending contexts, from a worker or from any other thread.
+//! Waking, signalling and ending contexts, from a worker or from any other thread, and the `Waker`s
+//! that do so.
 //!
-//! None of these switches threads.
+//! Nothing here switches threads.
 
 #![allow(unsafe_code)]
 
@@ -8,24 +9,23 @@ use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Release;
 use std::task::{RawWaker, RawWakerVTable, Waker};
 
-use super::local::WorkerLocal;
-use super::this_worker;
-use super::this_worker::with_local;
+use super::local::{WorkerLocal, borrow_local, with_local};
 use crate::context;
 use crate::context::{
     ContextId, Detached, Ended, Joiner, Outcome, Runnable, Vacant, WakeReasons, Woken, WorkerId,
 };
-use crate::queue::Message;
 use crate::sched::Mailbox;
 use crate::unwind::contain;
 
-/// Releasing a handle takes an atomic instruction, which waits until the spawn before it has
-/// reached the other core. A batch waits once.
+/// Dropped join handles are released this many at a time. A release is an atomic instruction, which
+/// stalls until the spawn before it has reached the other core, and a batch stalls only once.
 const DETACH_BATCH: usize = 32;
-/// By this many spawns later, a thread has usually finished. Its context then comes back to the
-/// worker that spawns, and is not pulled away from the one that is about to run it.
+/// A dropped handle is released only after this many more have been dropped. Its thread has usually
+/// finished by then, so the release returns the context to the spawner's cache. An earlier release
+/// would take the context's cache line from the worker that is about to run the thread.
 const DETACH_LAG: usize = 192;
-const PREFETCHED: usize = 12;
+/// How far ahead of the handle that it is releasing a batch prefetches.
+const PREFETCH_DISTANCE: usize = 12;
 
 /// Queues what a wake-up made runnable.
 #[inline(always)]
@@ -62,14 +62,16 @@ pub(crate) fn cancel_for(mailbox: &Mailbox, runnable: Runnable) {
     mailbox.cancelled.fetch_add(1, Release);
 }
 
-/// Between workers, a signal is a message, so the sender never fetches the context's hot line.
+/// Signals a thread. If it is bound to another worker, that worker is sent a message and does the
+/// waking, so that the context's state never leaves that worker's cache.
 #[inline(always)]
 pub(crate) fn signal(id: ContextId) {
-    if let Some(mut local) = this_worker::borrow() {
-        local.outbox.anticipate();
-        if let Some(worker_id) = id.signal_route().filter(|&worker_id| worker_id != local.worker_id)
+    if let Some(mut local) = borrow_local() {
+        local.outbox.prefetch_next_slot();
+        if let Some(worker) = id.signal_route().filter(|&worker| worker != local.id)
+            && local.outbox.try_signal(worker, id, WakeReasons::SIGNAL)
         {
-            return local.send_message(worker_id, Message::Signal(id, WakeReasons::SIGNAL));
+            return;
         }
     }
     signal_directly(id);
@@ -80,26 +82,19 @@ fn signal_directly(id: ContextId) {
     schedule(id.wake(WakeReasons::SIGNAL));
 }
 
-/// Delivers a token that came through a lane to the thread's own worker, which will run it.
+/// Asks the `worker` that a thread is bound to to wake it. Returns false unless the caller is
+/// another worker, with room in its lane.
 #[inline(always)]
-pub(crate) fn wake_at_home(id: ContextId, reason: WakeReasons) -> Option<Woken> {
-    if reason == WakeReasons::NOTIFY {
-        id.prefetch_awaited();
-    }
-    id.wake(reason)
-}
-
-/// Sends a token to a thread's own worker, if the caller is another worker. Returns whether it did.
-#[inline(always)]
-pub(crate) fn send_reason(id: ContextId, worker_id: WorkerId, reason: WakeReasons) -> bool {
+fn try_wake_by_lane(id: ContextId, worker: WorkerId, reason: WakeReasons) -> bool {
     #[inline(never)]
-    fn send(local: &mut WorkerLocal, id: ContextId, worker_id: WorkerId, reason: WakeReasons) {
-        local.send_message(worker_id, Message::Signal(id, reason));
+    fn send(local: &mut WorkerLocal, id: ContextId, to: WorkerId, reason: WakeReasons) -> bool {
+        local.outbox.try_signal(to, id, reason)
     }
-    let local = this_worker::borrow().filter(|local| local.worker_id != worker_id);
-    local.map(|mut local| send(&mut local, id, worker_id, reason)).is_some()
+    borrow_local()
+        .is_some_and(|mut local| local.id != worker && send(&mut local, id, worker, reason))
 }
 
+/// Frees the context of work that has ended, and wakes its joiner.
 pub(crate) fn conclude(Ended { joiner, vacant }: Ended) {
     recycle(vacant);
     if let Some(joiner) = joiner {
@@ -116,7 +111,7 @@ fn recycle(vacant: Option<Vacant>) {
     });
 }
 
-/// Lets go of a context, and returns its outcome if it has one.
+/// Gives up a join handle's claim on its context. Returns the outcome, if the work has ended.
 #[inline]
 pub(crate) fn release<T>(joiner: Joiner<T>) -> Option<Outcome<T>> {
     let (outcome, vacant) = joiner.release();
@@ -124,7 +119,7 @@ pub(crate) fn release<T>(joiner: Joiner<T>) -> Option<Outcome<T>> {
     outcome
 }
 
-/// Lets go of a context whose outcome nobody wants.
+/// As [`release`], when nobody wants the outcome. The release may then wait for a batch.
 #[inline]
 pub(crate) fn detach<T>(joiner: Joiner<T>) {
     match joiner.defer() {
@@ -134,7 +129,7 @@ pub(crate) fn detach<T>(joiner: Joiner<T>) {
 }
 
 fn defer_release(detached: Detached) {
-    let Some(mut local) = this_worker::borrow() else {
+    let Some(mut local) = borrow_local() else {
         let (vacant, panic) = detached.release();
         recycle(vacant);
         return contain(|| drop(panic));
@@ -149,11 +144,11 @@ fn defer_release(detached: Detached) {
 /// Releases up to `most` of the handles that were dropped on this worker, oldest first.
 #[inline(never)]
 pub(crate) fn release_detached(most: usize) {
-    let Some(mut local) = this_worker::borrow() else { return };
-    local.detached.iter().take(most.min(PREFETCHED)).for_each(Detached::prefetch);
+    let Some(mut local) = borrow_local() else { return };
+    local.detached.iter().take(most.min(PREFETCH_DISTANCE)).for_each(Detached::prefetch);
     for _ in 0..most {
         let Some(detached) = local.detached.pop_front() else { return };
-        local.detached.get(PREFETCHED - 1).into_iter().for_each(Detached::prefetch);
+        local.detached.get(PREFETCH_DISTANCE - 1).into_iter().for_each(Detached::prefetch);
         let (vacant, panic) = detached.release();
         vacant.into_iter().for_each(|vacant| local.contexts.put(vacant));
         if let Some(payload) = panic {
@@ -163,24 +158,27 @@ pub(crate) fn release_detached(most: usize) {
     }
 }
 
+// A waker is a context's address and part of its generation. It holds no reference count, so to
+// clone or drop one costs nothing.
 static WAKE: RawWakerVTable = vtable::<false>();
 static NOTIFY: RawWakerVTable = vtable::<true>();
 
-/// For a future that a task, or a thread in `wait`, is polling.
+/// The waker for a future that a task, or a thread in `wait`, is polling.
 #[inline]
 pub(crate) fn future_waker(id: ContextId) -> Waker {
     // SAFETY: C1; the word stays valid for ever, on any thread.
     unsafe { Waker::new(id.to_word(), &WAKE) }
 }
 
-/// For one of the runtime's own waits.
+/// The waker for a thread that is blocked in one of the runtime's own calls.
 #[inline]
 pub(crate) fn notify_waker(id: ContextId) -> Waker {
     // SAFETY: C1; the word stays valid for ever, on any thread.
     unsafe { Waker::new(id.to_word(), &NOTIFY) }
 }
 
-/// What [`notify_waker`] makes, in one word whose two lowest bits are clear.
+/// A [`notify_waker`] without its vtable, so that it fits in an atomic. Its two lowest bits are
+/// clear, and may be used as flags.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct ThreadWaker(NonNull<()>);
 
@@ -214,7 +212,7 @@ impl ThreadWaker {
     }
 }
 
-/// A model has no workers, so there the word points to any waker.
+/// A loom model has no workers to wake a thread on, so there the word points to any `Waker`.
 #[cfg(all(test, loom))]
 impl ThreadWaker {
     pub(super) fn of(id: ContextId) -> ThreadWaker {
@@ -241,10 +239,10 @@ fn clone<const IS_NOTIFY: bool>(word: *const ()) -> RawWaker {
 
 unsafe fn wake<const IS_NOTIFY: bool>(word: *const ()) {
     let reason = if IS_NOTIFY { WakeReasons::NOTIFY } else { WakeReasons::WAKE };
-    // SAFETY: C1; only the functions above pair a word with these tables.
+    // SAFETY: C1; only `future_waker` and `notify_waker` pair a word with these vtables.
     unsafe {
         if !ContextId::route_of_word(word)
-            .is_some_and(|(id, worker_id)| send_reason(id, worker_id, reason))
+            .is_some_and(|(id, worker_id)| try_wake_by_lane(id, worker_id, reason))
         {
             schedule(ContextId::wake_word(word, reason));
         }

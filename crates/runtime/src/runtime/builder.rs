@@ -11,7 +11,7 @@ use arachne_policy::{CoreId, DefaultPolicy, Estimator, InvalidSetting, Planner, 
 
 use super::arbitration::{UseArbiter, settle_priority};
 use super::limits::{self, Given};
-use super::shutdown::Machinery;
+use super::shutdown::RuntimeThreads;
 use super::{Handle, Runtime};
 use crate::Error;
 use crate::cores::{Controller, Embedded, Monitor, Reconnector};
@@ -203,12 +203,11 @@ impl RuntimeBuilder {
             |place: &Place| (CoreId::new(place.cpu), Site::new(place.node, place.physical_core));
         let planner = Planner::start_on(topology.places().iter().map(site), policy, min, max)?;
 
-        let has_hypertwins = affinity::has_hypertwins();
         let settings = Settings {
             stack_size,
             idle_spin: self.idle_spin,
             cpus: Arc::clone(&cpus),
-            has_hypertwins,
+            has_smt: affinity::has_hypertwins(),
             carries_spans: self.carries_spans.unwrap_or_else(subscriber_tracks_spans),
         };
         let scheduler = Scheduler::new(
@@ -223,18 +222,18 @@ impl RuntimeBuilder {
 
         // From here on, a failure drops the runtime, which stops whatever has started.
         let mut runtime =
-            Runtime { handle: Handle { scheduler: scheduler.clone() }, machinery: None };
-        let machinery = runtime.machinery.insert(Machinery {
+            Runtime { handle: Handle { scheduler: scheduler.clone() }, threads: None };
+        let threads = runtime.threads.insert(RuntimeThreads {
             scheduler,
             controller,
             monitor: None,
             reconnector: None,
         });
-        machinery.controller.start()?;
-        let monitor = Monitor::start(&machinery.scheduler, &machinery.controller, self.stalls);
-        machinery.monitor = Some(monitor.map_err(Error::os("start the monitor"))?);
+        threads.controller.start()?;
+        let monitor = Monitor::start(&threads.scheduler, &threads.controller, self.stalls);
+        threads.monitor = Some(monitor.map_err(Error::os("start the monitor"))?);
         if let Some(session) = session {
-            let controller = Arc::clone(&machinery.controller);
+            let controller = Arc::clone(&threads.controller);
             let reconnector = Reconnector::start(
                 controller,
                 Arc::clone(&session),
@@ -242,9 +241,9 @@ impl RuntimeBuilder {
                 priority,
                 &cpus,
             );
-            machinery.reconnector = Some(reconnector.map_err(Error::os("watch the arbiter"))?);
-            arbiter.tolerate(machinery.controller.join_arbiter(session, priority))?;
-            machinery.controller.await_arbiter();
+            threads.reconnector = Some(reconnector.map_err(Error::os("watch the arbiter"))?);
+            arbiter.tolerate(threads.controller.join_arbiter(session, priority))?;
+            threads.controller.await_arbiter();
         }
         Ok(runtime)
     }

@@ -17,7 +17,7 @@ pub use builder::RuntimeBuilder;
 pub use handle::Handle;
 pub use histogram::Histogram;
 pub use metrics::{Metrics, WorkerMetrics};
-use shutdown::{Machinery, Patience};
+use shutdown::{RuntimeThreads, WaitUntil};
 
 use crate::{Error, JoinHandle, task, thread};
 
@@ -48,12 +48,13 @@ where
 /// the queue of any lock or channel, where it holds up those behind it. Join the threads that
 /// matter first, or use [`shutdown_timeout`](Self::shutdown_timeout).
 ///
-/// Nothing can stop a thread that never yields. It runs on without a core until it does, and the
-/// joiners of pinned threads that were queued right behind it get their error only then.
+/// Nothing can stop a thread that does not yield. It runs on without a core. Started threads that
+/// were queued behind it on the same worker are abandoned, and their joiners get their error, only
+/// once it does yield.
 pub struct Runtime {
     handle: Handle,
     /// `None` once shut down.
-    machinery: Option<Machinery>,
+    threads: Option<RuntimeThreads>,
 }
 
 impl Runtime {
@@ -133,16 +134,16 @@ impl Runtime {
     /// whether they are running or blocked. It returns by then, and the cores go back, even if
     /// some never yield.
     pub fn shutdown_timeout(mut self, timeout: Duration) {
-        if let Some(machinery) = self.machinery.take() {
-            machinery.shut_down(Patience::UntilFinished(timeout));
+        if let Some(threads) = self.threads.take() {
+            threads.shut_down(WaitUntil::Finished(timeout));
         }
     }
 }
 
 impl Drop for Runtime {
     fn drop(&mut self) {
-        if let Some(machinery) = self.machinery.take() {
-            machinery.shut_down(Patience::UntilQuiet(Duration::from_secs(1)));
+        if let Some(threads) = self.threads.take() {
+            threads.shut_down(WaitUntil::Quiet(Duration::from_secs(1)));
         }
     }
 }

@@ -6,10 +6,10 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 use std::{mem, thread};
 
-use crate::context::{Kind, Origin, Runnable, Unstarted};
-use crate::ops::wake::conclude;
+use crate::context::{self, Ended, Kind, Origin, Runnable, Unstarted};
 use crate::sys::affinity::SharedCpus;
 use crate::sys::atomics::lock;
+use crate::unwind::contain;
 
 pub(crate) struct BlockingPool {
     state: Mutex<State>,
@@ -83,7 +83,8 @@ impl BlockingPool {
             state.working += 1;
             drop(state);
             let ended = job.run_on_kernel_thread();
-            // The joiner may submit again at once, and should find this thread free.
+            // Count this thread as free before waking the joiner. If the joiner submits another job
+            // at once, the pool should reuse this thread, and not start a new one.
             lock(&self.state).working -= 1;
             conclude(ended);
             state = lock(&self.state);
@@ -108,4 +109,10 @@ impl BlockingPool {
 
 fn cancel_all(jobs: VecDeque<Unstarted<'static>>) {
     jobs.into_iter().for_each(|job| conclude(job.into_runnable().cancel()));
+}
+
+/// Frees the context of a job that has ended, and wakes its joiner.
+fn conclude(Ended { joiner, vacant }: Ended) {
+    vacant.into_iter().for_each(context::release);
+    joiner.into_iter().for_each(|joiner| contain(|| joiner.wake()));
 }

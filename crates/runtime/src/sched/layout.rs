@@ -1,4 +1,5 @@
-//! The policy's plan, in terms of workers. It is immutable, so a spawn reads it without a lock.
+//! The policy's plan, translated from cores to workers. A layout is immutable, so each worker keeps
+//! a reference to the latest, and a spawn reads that without a lock.
 
 use std::sync::Arc;
 
@@ -13,15 +14,17 @@ use crate::sys::clock::Nanos;
 pub(crate) struct Layout {
     /// Every worker, oldest first.
     pub(crate) assignments: Vec<Assignment>,
-    /// For each core held, oldest first: its worker, if it is open.
+    /// The worker on each core held, oldest core first. `None` if the core takes no shared work.
     pub(crate) cores: Vec<Option<WorkerId>>,
-    /// By class number. `None` for a class that is unknown or dedicated.
+    /// Indexed by class number. `None` for a class that is unknown or dedicated.
     pub(crate) routes: Vec<Option<Route>>,
+    /// The classes whose threads each get a core to themselves.
     pub(crate) dedicated: ClassSet,
     pub(crate) low_priority: ClassSet,
-    /// The coreless worker to wake for a backlog, if that could win the program a core.
+    /// The coreless worker that should ask for a core when there is a backlog. `None` if no more
+    /// cores can be had.
     pub(crate) core_requester: Option<WorkerId>,
-    /// By CPU number: its NUMA node.
+    /// The NUMA node of each CPU. Empty unless some class stays on its spawner's node.
     pub(crate) nodes: Vec<usize>,
     pub(crate) max_cores: usize,
     pub(crate) has_arbiter: bool,
@@ -29,27 +32,39 @@ pub(crate) struct Layout {
     pub(crate) cores_released: u64,
 }
 
+/// One worker's core and classes.
 #[derive(Clone, PartialEq)]
 pub(crate) struct Assignment {
     pub(crate) worker: Arc<WorkerShared>,
     pub(crate) core: Option<CoreId>,
-    /// The classes whose movable work belongs here.
+    /// The classes whose movable work this worker runs. It sends any other movable work on.
     pub(crate) serves: ClassSet,
-    /// Where the arbiter, if there is one, says that it has orders for this worker's core.
+    /// A word that the arbiter, if there is one, changes when it grants or recalls this worker's
+    /// core.
     pub(crate) watch: Option<Watch>,
-    /// When it got its core, and how long it had held cores before that.
+    /// When the worker got its present core.
     pub(crate) held_since: Nanos,
+    /// The total time for which it held cores before that.
     pub(crate) held_before: Nanos,
 }
 
+impl Assignment {
+    /// No core, and no classes.
+    pub(crate) fn empty(worker: Arc<WorkerShared>) -> Assignment {
+        let serves = ClassSet::default();
+        Assignment { worker, core: None, serves, watch: None, held_since: 0, held_before: 0 }
+    }
+}
+
+/// Where the work of one class goes.
 #[derive(Clone, PartialEq)]
 pub(crate) struct Route {
     /// Never empty: a class that has no core is given a coreless worker.
     pub(crate) workers: Vec<WorkerId>,
-    /// Where its long-lived threads may settle. These include workers that have no core yet.
+    /// The workers over which the class's long-lived threads are spread. They include coreless
+    /// workers, so that those threads can use the cores that come later.
     pub(crate) spread_targets: Vec<WorkerId>,
-    /// By NUMA node: those of the workers that are on it. Empty unless the class stays on its
-    /// spawner's.
+    /// `workers`, grouped by NUMA node. Empty unless the class stays on its spawner's node.
     pub(crate) by_node: Vec<Vec<WorkerId>>,
 }
 
@@ -73,14 +88,15 @@ impl Layout {
         self.routes.get(usize::from(class.number()))?.as_ref()
     }
 
-    /// For work that exists already, and so must go somewhere even if its class has changed.
+    /// The route for work that has been spawned already. Such work must go somewhere, even if the
+    /// policy has since dropped or dedicated its class.
     pub(crate) fn route_or_normal(&self, class: Class) -> &Route {
         self.route(class).or_else(|| self.route(Class::NORMAL)).expect("normal work has a route")
     }
 
     pub(crate) fn assignment(&self, worker_id: WorkerId) -> Option<&Assignment> {
-        // Homes are handed out in no particular order, and this is not on a worker's hot path.
-        self.assignments.iter().find(|assignment| assignment.worker.worker_id() == worker_id)
+        // A linear search: ids are in no particular order, and no worker's hot path comes here.
+        self.assignments.iter().find(|assignment| assignment.worker.id() == worker_id)
     }
 
     /// The NUMA node that the caller is running on.
@@ -92,7 +108,7 @@ impl Layout {
         self.assignments.iter().map(|assignment| &assignment.worker)
     }
 
-    /// All the turns that the workers have given.
+    /// The total of all workers' turns. If it has not changed, nothing has run.
     pub(crate) fn turns(&self) -> u64 {
         self.workers().map(|worker| worker.counters.turns.get()).sum()
     }
@@ -105,11 +121,9 @@ impl Layout {
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct ClassSet(u64);
 
-const _: () = assert!(Class::LIMIT == 64, "a set and a context's traits have room for no more");
+const _: () = assert!(Class::LIMIT == 64, "a set and `SchedFlags` have room for no more");
 
 impl ClassSet {
-    pub(crate) const ALL: ClassSet = ClassSet(u64::MAX);
-
     pub(crate) fn insert(&mut self, class: Class) {
         self.0 |= 1 << class.number();
     }

@@ -1,20 +1,20 @@
-//! The part of a worker that any thread can reach from a context alone.
+//! The part of a worker that any thread can reach, given only the worker's id.
 //!
-//! A waker may outlive its runtime, and holds no reference to it. So mailboxes, like contexts, are
-//! never freed: a later runtime reuses them.
+//! A waker finds the worker to send to by the id in its context. It holds no reference to the
+//! runtime, and may outlive it. So mailboxes, like contexts, are never freed: a later runtime
+//! reuses them.
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Mutex, OnceLock};
 
 use crossbeam_utils::CachePadded;
 
 use crate::context::{Runnable, SchedFlags, WorkerId};
+use crate::driver::DriverHandle;
 use crate::queue::{AfterNotify, Inbox, SleepState};
 use crate::sys::atomics::lock;
-use crate::sys::poller::Poller;
 
 static BY_WORKER: [OnceLock<&Mailbox>; WorkerId::LIMIT] =
     [const { OnceLock::new() }; WorkerId::LIMIT];
@@ -27,18 +27,21 @@ struct Unused {
 
 pub(crate) struct Mailbox {
     pub(crate) worker_id: WorkerId,
-    /// Senders read this on every hand-off, so it shares a line with nothing that changes.
+    /// Senders read this on every hand-off, so it has a cache line to itself.
     pub(crate) sleep: CachePadded<SleepState>,
-    pub(crate) pinned: Inbox,
-    /// Apart from `pinned`, so that a thief takes only what it can use.
+    /// Work that only this worker may run.
+    pub(crate) bound: Inbox,
+    /// Work that may be stolen. An inbox can only be emptied whole, so the two kinds are kept apart.
     pub(crate) movable: Inbox,
-    /// Work of this worker that others have ended for it.
+    /// How much of this worker's work other threads have cancelled, because it had stopped or was
+    /// stuck at shutdown.
     pub(crate) cancelled: AtomicU64,
-    doorbell: Mutex<Option<Arc<Poller>>>,
+    driver: Mutex<Option<DriverHandle>>,
 }
 
 impl Mailbox {
-    pub(crate) fn acquire(doorbell: Arc<Poller>) -> io::Result<&'static Mailbox> {
+    /// Takes an unused mailbox, and with it a worker id.
+    pub(crate) fn acquire(driver: DriverHandle) -> io::Result<&'static Mailbox> {
         let mut unused = lock(&UNUSED);
         let mailbox = match unused.returned.pop() {
             Some(mailbox) => mailbox,
@@ -51,9 +54,9 @@ impl Mailbox {
                 entry.get_or_init(|| Box::leak(Box::new(Mailbox::new(worker_id))))
             }
         };
-        *lock(&mailbox.doorbell) = Some(doorbell);
+        *lock(&mailbox.driver) = Some(driver);
         mailbox.cancelled.store(0, Relaxed);
-        mailbox.pinned.reopen();
+        mailbox.bound.reopen();
         mailbox.movable.reopen();
         mailbox.sleep.wake_up();
         Ok(mailbox)
@@ -63,10 +66,10 @@ impl Mailbox {
         Mailbox {
             worker_id,
             sleep: SleepState::new().into(),
-            pinned: Inbox::new(),
+            bound: Inbox::new(),
             movable: Inbox::new(),
             cancelled: AtomicU64::new(0),
-            doorbell: Mutex::new(None),
+            driver: Mutex::new(None),
         }
     }
 
@@ -76,50 +79,45 @@ impl Mailbox {
     }
 
     pub(crate) fn at(worker_id: WorkerId) -> &'static Mailbox {
-        BY_WORKER[worker_id.index()].get().expect("a context's home has a mailbox")
+        BY_WORKER[worker_id.index()].get().expect("a worker's id has a mailbox")
     }
 
-    /// Fails if the worker has stopped.
+    /// Adds work to an inbox, and wakes the worker. Returns the work if the worker has stopped.
     pub(crate) fn post(&self, runnable: Runnable) -> Result<(), Runnable> {
-        let is_pinned = runnable.flags().has(SchedFlags::BOUND);
-        (if is_pinned { &self.pinned } else { &self.movable }).push(runnable)?;
+        let is_bound = runnable.flags().has(SchedFlags::BOUND);
+        (if is_bound { &self.bound } else { &self.movable }).push(runnable)?;
         self.wake();
         Ok(())
     }
 
-    /// Makes sure that the worker sees what the caller has written.
+    /// Wakes the worker if it is asleep. Either way, it will see what the caller has written.
     pub(crate) fn wake(&self) {
         if self.sleep.notify() == AfterNotify::Unpark {
-            self.ring();
+            self.unpark();
         }
     }
 
-    /// Has the worker's sleep end when `socket` has data, in place of any earlier socket.
-    pub(crate) fn also_wake_on(&self, socket: OwnedFd) -> io::Result<()> {
-        lock(&self.doorbell).as_ref().map_or(Ok(()), |poller| poller.also_wake_on(socket))
-    }
-
     #[cold]
-    pub(crate) fn ring(&self) {
-        if let Some(doorbell) = &*lock(&self.doorbell) {
-            doorbell.ring();
+    pub(crate) fn unpark(&self) {
+        if let Some(driver) = &*lock(&self.driver) {
+            driver.unpark();
         }
     }
 
     #[inline(always)]
     pub(crate) fn is_empty(&self) -> bool {
-        self.pinned.is_empty() && self.movable.is_empty()
+        self.bound.is_empty() && self.movable.is_empty()
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.pinned.len() + self.movable.len()
+        self.bound.len() + self.movable.len()
     }
 
     /// Refuses all later mail, and appends what has arrived to `left`.
     pub(crate) fn close(&self, left: &mut Vec<Runnable>) {
         self.sleep.leave();
-        self.pinned.close(left);
+        self.bound.close(left);
         self.movable.close(left);
-        *lock(&self.doorbell) = None;
+        *lock(&self.driver) = None;
     }
 }

@@ -7,10 +7,12 @@ pub(crate) mod placement;
 mod recorder;
 mod scheduler;
 mod shared;
+mod stats;
 
 pub(crate) use blocking::BlockingPool;
 pub(crate) use layout::{Assignment, ClassSet, Layout, Route};
 pub(crate) use mailbox::Mailbox;
 pub(crate) use recorder::{Events, Recorder, Turns};
 pub(crate) use scheduler::{BACKLOG, CoreControl, Phase, Scheduler, Settings};
-pub(crate) use shared::{Activity, Counters, Delays, LONG_JOB, WorkerShared};
+pub(crate) use shared::WorkerShared;
+pub(crate) use stats::{Activity, Delays, StuckFor};

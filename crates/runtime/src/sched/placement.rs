@@ -1,15 +1,15 @@
-//! Choosing a worker by the power of two choices.
+//! Choosing a worker for new work: pick two at random, and take the less loaded.
 
-use super::{Activity, LONG_JOB, WorkerShared};
+use super::{Activity, StuckFor, WorkerShared};
 use crate::context::WorkerId;
 use crate::sys::clock::Nanos;
 
 /// A worker with this much waiting is full, as far as `try_spawn` is concerned.
 pub(crate) const FULL: usize = 256;
-/// A job that has run long already counts as this many.
-const LONG_JOB_WEIGHT: usize = 4;
+/// A turn that has run long will probably go on, so it counts as this much waiting work.
+const LONG_TURN_WEIGHT: usize = 4;
 
-/// Two different candidates, or the only one twice.
+/// Two different candidates, or the only one twice. `ticket` is a counter that seeds the choice.
 #[inline(always)]
 pub(crate) fn two_choices(
     candidates: &[WorkerId],
@@ -19,7 +19,7 @@ pub(crate) fn two_choices(
         [only] => (only, only),
         [first, second] => (first, second),
         _ => {
-            // Consecutive tickets spread evenly under a multiplication by the golden ratio.
+            // Fibonacci hashing: it spreads consecutive numbers evenly, for one multiplication.
             let random = ticket().wrapping_mul(0x9E37_79B9_7F4A_7C15);
             let scale = |bits: u32, bound: usize| ((u64::from(bits) * bound as u64) >> 32) as usize;
             let count = candidates.len();
@@ -32,26 +32,27 @@ pub(crate) fn two_choices(
 
 /// A worker's load at one moment.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Reading {
+pub(crate) struct LoadReading {
     pub(crate) waiting: usize,
-    /// What the job that it is running counts as.
+    /// The weight of the work that it is running.
     running: usize,
 }
 
-impl Reading {
-    /// Costs a cache miss or two.
-    pub(crate) fn of(worker: &WorkerShared, now: Nanos) -> Reading {
+impl LoadReading {
+    /// Reads another core's memory, so it costs a cache miss or two.
+    pub(crate) fn of(worker: &WorkerShared, now: Nanos) -> LoadReading {
         let running = match worker.status.activity() {
             Activity::Idle => 0,
-            _ if worker.status.age(now) >= LONG_JOB => LONG_JOB_WEIGHT,
+            _ if worker.status.is_stuck(now, StuckFor::STEALING) => LONG_TURN_WEIGHT,
             Activity::Busy => 1,
             Activity::Background => 0,
         };
-        Reading { waiting: worker.status.waiting() + worker.mailbox.len(), running }
+        LoadReading { waiting: worker.status.waiting() + worker.mailbox.len(), running }
     }
 
-    /// Counts the messages in the reader's own lane, less those that it has only just sent. A
-    /// message keeps its slot while it has its first turn, so it may be counted as running too.
+    /// Adds the messages in the caller's own lane to this worker. Those that were `just_sent` are
+    /// no sign of a backlog, so they are left out. They are taken off `running` too, because a
+    /// message keeps its slot during its first turn, and so may have been counted both ways.
     pub(crate) fn add_lane(&mut self, in_lane: usize, just_sent: usize) {
         self.waiting += in_lane.saturating_sub(just_sent);
         self.running = self.running.saturating_sub(just_sent);

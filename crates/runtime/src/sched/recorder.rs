@@ -1,4 +1,4 @@
-//! The events of a trace, as workers and the controller write them.
+//! The buffers in which workers and the controller record the events of a trace.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -21,9 +21,9 @@ pub(crate) struct Turns(pub(crate) Mutex<Events<Option<ContextSnapshot>>>);
 
 #[derive(Default)]
 pub(crate) struct Recorder {
-    /// By the worker's number.
+    /// Indexed by the worker's number.
     pub(crate) turns: Mutex<Vec<Arc<Turns>>>,
-    /// The core that each worker holds from then on.
+    /// For each change of layout, the core that each worker then held.
     pub(crate) cores: Mutex<Events<Vec<Option<CoreId>>>>,
 }
 

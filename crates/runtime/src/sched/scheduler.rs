@@ -11,7 +11,7 @@ use crossbeam_utils::CachePadded;
 
 use super::{BlockingPool, Layout, Mailbox, Recorder, Turns, WorkerShared};
 use crate::Error;
-use crate::context::{WorkerDebugInfo, WorkerId};
+use crate::context::WorkerId;
 use crate::queue::{AfterNotify, SleepState};
 use crate::stack::{StackPool, StackSize};
 use crate::sys::affinity::SharedCpus;
@@ -20,18 +20,21 @@ use crate::sys::clock::{MICROSECOND, Nanos};
 
 /// This much movable work waiting on one worker is worth waking another for.
 pub(crate) const BACKLOG: usize = 4;
-/// Waking a helper costs its caller a few microseconds, so a lasting backlog calls this rarely.
+/// Waking another worker costs the caller a few microseconds, so a lasting backlog wakes one at most
+/// this often.
 const BETWEEN_CALLS_FOR_HELP: Nanos = 100 * MICROSECOND;
 
-/// The scheduler's way to reach the policy, which lives in a layer above it.
+/// What the scheduler asks of the controller in `cores`. It is a trait because that module is a
+/// layer above this one.
 pub(crate) trait CoreControl: Send + Sync {
-    /// Asks for a core if every open one has a backlog. `reporter` is a worker that could use it.
+    /// Asks for another core, if every core that takes shared work has a backlog. `reporter` is a
+    /// coreless worker that is awake, and so the best one to get it.
     fn report_backlog(&self, reporter: Option<WorkerId>);
     /// Finds a core, and an empty worker on it, for a thread of a dedicated class.
     fn admit_tenant(&self, class: Class) -> Result<(Tenant, WorkerId), Error>;
     fn remove_tenant(&self, tenant: Tenant);
-    /// Carries out the arbiter's orders.
-    fn hear_arbiter(&self);
+    /// Acts on any cores that the arbiter has granted or recalled.
+    fn poll_arbiter(&self);
     /// Waits briefly until the arbiter, if there is one, has answered all that was asked of it.
     fn await_arbiter(&self);
 }
@@ -48,10 +51,11 @@ pub(crate) enum Phase {
 /// The settings that workers need.
 pub(crate) struct Settings {
     pub(crate) stack_size: StackSize,
-    /// `None` adapts it to the load.
+    /// How long an idle worker spins. `None` adapts that to the load.
     pub(crate) idle_spin: Option<Duration>,
     pub(crate) cpus: Arc<SharedCpus>,
-    pub(crate) has_hypertwins: bool,
+    /// Some CPUs share a physical core, so a spinning worker should pause for its sibling's sake.
+    pub(crate) has_smt: bool,
     pub(crate) carries_spans: bool,
 }
 
@@ -59,10 +63,11 @@ pub(crate) struct Scheduler {
     hot: CachePadded<ReadOnEverySpawn>,
     layout: CachePadded<RwLock<Arc<Layout>>>,
     next_call_for_help: CachePadded<AtomicU64>,
-    /// What threads other than this runtime's workers have spawned.
+    /// How many spawns took the slow path, as those from outside this runtime's workers do. Each
+    /// worker counts its other spawns itself.
     pub(crate) spawned_outside: CachePadded<AtomicU64>,
     pub(crate) stalls: AtomicU64,
-    /// Each trace in progress holds it.
+    /// The recording in progress. Each `Trace` holds a strong reference to it.
     recorder: Mutex<Weak<Recorder>>,
     pub(crate) monitor_sleep: CachePadded<SleepState>,
     pub(crate) monitor: OnceLock<Thread>,
@@ -74,7 +79,8 @@ pub(crate) struct Scheduler {
 
 #[derive(Default)]
 struct ReadOnEverySpawn {
-    /// It also changes with the other two, so that one load tells a worker that nothing has.
+    /// Changes with the layout, with the two fields below, and when a trace starts or ends. So one
+    /// load tells a worker that none of those has changed.
     layout_version: AtomicU64,
     phase: AtomicU8,
     workers_short_of_stacks: AtomicUsize,
@@ -107,42 +113,45 @@ impl Scheduler {
         Arc::clone(&self.read_layout())
     }
 
-    /// The policy cannot publish while this is held.
+    /// The layout, without a change to its reference count. Keep the guard only briefly: it blocks
+    /// [`publish`](Self::publish).
     pub(crate) fn read_layout(&self) -> RwLockReadGuard<'_, Arc<Layout>> {
         self.layout.read().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn publish(&self, layout: Layout) {
-        layout.assignments.iter().for_each(|assignment| {
-            WorkerDebugInfo::at(assignment.worker.worker_id()).set_core(assignment.core)
-        });
+        layout
+            .assignments
+            .iter()
+            .for_each(|assignment| assignment.worker.debug_info.set_core(assignment.core));
         let recording = lock(&self.recorder);
         recording.upgrade().inspect(|recorder| recorder.record_cores(&layout));
         *self.layout.write().unwrap_or_else(PoisonError::into_inner) = Arc::new(layout);
-        self.have_workers_look();
+        self.bump_layout_version();
     }
 
-    /// Has each worker read the layout and all that goes with it again, by its next upkeep.
-    fn have_workers_look(&self) {
+    /// Makes each worker refresh its cached layout, at its next spawn or upkeep.
+    fn bump_layout_version(&self) {
         self.hot.layout_version.fetch_add(1, Release);
     }
 
-    /// Joins the recording that is in progress, if there is one.
+    /// Starts a recording, or shares the one that is in progress.
     pub(crate) fn start_recording(&self) -> Arc<Recorder> {
         let mut recording = lock(&self.recorder);
         let recorder = recording.upgrade().unwrap_or_default();
         *recording = Arc::downgrade(&recorder);
         recorder.record_cores(&self.layout());
-        self.have_workers_look();
+        self.bump_layout_version();
         recorder
     }
 
-    /// Every other reference but the traces' is made and dropped under the lock, so a worker that
-    /// looks after the last of these finds none.
+    /// Drops one trace's reference to the recording. Apart from the traces, everyone takes and drops
+    /// references only under the lock. So once the last trace has left, no worker can find the
+    /// recording alive, and go on recording for ever.
     pub(crate) fn leave_recording(&self, recorder: Arc<Recorder>) {
         let _recording = lock(&self.recorder);
         drop(recorder);
-        self.have_workers_look();
+        self.bump_layout_version();
     }
 
     pub(crate) fn recording_of(&self, worker: &WorkerShared) -> Option<Arc<Turns>> {
@@ -156,7 +165,7 @@ impl Scheduler {
 
     pub(crate) fn enter(&self, phase: Phase) {
         self.hot.phase.store(phase as u8, Release);
-        self.have_workers_look();
+        self.bump_layout_version();
     }
 
     #[inline(always)]
@@ -164,11 +173,12 @@ impl Scheduler {
         self.hot.workers_short_of_stacks.load(Relaxed) > 0
     }
 
-    /// Each worker reports when it becomes short, and when it no longer is.
+    /// A worker calls it with true when it first fails to map a stack, and with false when none of
+    /// its threads is waiting for one any more.
     pub(crate) fn set_short_of_stacks(&self, is_short: bool) {
         let change = if is_short { 1 } else { usize::MAX };
         self.hot.workers_short_of_stacks.fetch_add(change, Relaxed);
-        self.have_workers_look();
+        self.bump_layout_version();
     }
 
     pub(crate) fn control(&self) -> Option<Arc<dyn CoreControl>> {
@@ -181,7 +191,7 @@ impl Scheduler {
         }
     }
 
-    /// Makes sure that the monitor is ticking.
+    /// Wakes the monitor, if it went to sleep because every worker had.
     pub(crate) fn wake_monitor(&self) {
         if let (AfterNotify::Unpark, Some(monitor)) =
             (self.monitor_sleep.notify(), self.monitor.get())
@@ -190,8 +200,8 @@ impl Scheduler {
         }
     }
 
-    /// Wakes a worker to steal work of `class`, or failing that, one to ask for another core.
-    /// The caller stays clear of the policy and its lock.
+    /// Responds to a backlog of `class`. It wakes a sleeping worker to steal, or if there is none,
+    /// a coreless worker to ask for another core. The caller never takes the policy's lock.
     #[inline(never)]
     pub(crate) fn call_for_help(&self, layout: &Layout, class: Class, now: Nanos) {
         if now < self.next_call_for_help.load(Relaxed) {
@@ -200,12 +210,12 @@ impl Scheduler {
         self.next_call_for_help.store(now + BETWEEN_CALLS_FOR_HELP, Relaxed);
         let mut peers =
             layout.route_or_normal(class).workers.iter().map(|&worker_id| Mailbox::at(worker_id));
-        if let Some(sleeper) = peers.find(|peer| peer.sleep.is_parking_or_asleep()) {
-            sleeper.wake();
+        if let Some(sleeping) = peers.find(|peer| peer.sleep.is_parking_or_asleep()) {
+            sleeping.wake();
         } else if let Some(core_requester) =
             layout.core_requester.and_then(|worker_id| layout.assignment(worker_id))
         {
-            core_requester.worker.summoned.store(true, Relaxed);
+            core_requester.worker.should_request_core.store(true, Relaxed);
             core_requester.worker.mailbox.wake();
         }
     }
@@ -228,7 +238,8 @@ impl Scheduler {
 
 impl Drop for Scheduler {
     fn drop(&mut self) {
-        // Unfinished work could be in a waker's hands, on its way to one of these.
+        // If any work is unfinished, a waker could still be about to post it to one of these
+        // mailboxes, so they must never serve another runtime.
         if !self.has_unfinished_work() {
             self.layout().workers().for_each(|worker| worker.mailbox.recycle());
         }

@@ -1,185 +1,65 @@
-//! What the rest of a runtime can see of one of its workers.
+//! The part of a worker that the rest of its runtime can see.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, PoisonError};
 
 use arachne_policy::Class;
 use crossbeam_utils::CachePadded;
 
-use super::Mailbox;
-use crate::context::WorkerId;
-use crate::driver::{EventBuffers, Reactor, Timers};
+use super::mailbox::Mailbox;
+use super::stats::{Counter, Counters, Delays, Status};
+use crate::context::{WorkerDebugInfo, WorkerId};
+use crate::driver::DriverHandle;
 use crate::queue::{Lane, LaneReader, LaneSender, Message, StealQueue};
 use crate::sys::atomics::{ModelledMutex, ModelledMutexGuard, atomic};
-use crate::sys::clock::{MICROSECOND, Nanos};
-
-/// A busy worker that has not been through its loop's upkeep for this long is in a long job.
-pub(crate) const LONG_JOB: Nanos = 10 * MICROSECOND;
 
 pub(crate) struct WorkerShared {
-    /// Its place among its runtime's workers, oldest first.
+    /// Its index among its runtime's workers, oldest first. Metrics and dumps show this.
     pub(crate) number: usize,
     pub(crate) mailbox: &'static Mailbox,
-    pub(crate) timers: Arc<Timers>,
-    pub(crate) reactor: Arc<Reactor>,
-    /// Its runnable work that may move: of normal priority, and of low.
+    pub(crate) debug_info: &'static WorkerDebugInfo,
+    pub(crate) driver: DriverHandle,
+    /// The movable part of its two run queues: normal priority, then low.
     pub(crate) stealable: [Arc<StealQueue>; 2],
-    /// Someone has seen a backlog, and asks this worker to take it to the policy.
-    pub(crate) summoned: AtomicBool,
+    /// Set on a coreless worker by a thread that has seen a backlog. The worker then asks the
+    /// policy for a core, which spares that thread the policy's lock.
+    pub(crate) should_request_core: AtomicBool,
     /// The count of turns at which its next upkeep is due.
     pub(crate) upkeep_at: CachePadded<AtomicU64>,
+    /// The length of `lanes.all`, which the worker can check without the lock.
     lane_count: atomic::AtomicUsize,
     lanes: CachePadded<ModelledMutex<Lanes>>,
     pub(crate) status: CachePadded<Status>,
     pub(crate) counters: CachePadded<Counters>,
     pub(crate) delays: CachePadded<Delays>,
-    /// The `runnable` counter, divided by the class that ran last in each period.
+    /// [`Counters::runnable`], split by class. The time between two upkeeps all goes to the class
+    /// that ran last.
     pub(crate) runnable_by_class: [Counter; Class::LIMIT as usize],
 }
 
+/// The lanes that lead to a worker.
 #[derive(Default)]
 struct Lanes {
     all: Vec<Arc<Lane>>,
-    /// The reading ends of lanes that the worker has not yet heard of.
+    /// The reading ends of new lanes, until the worker collects them.
     unclaimed: Vec<LaneReader>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Activity {
-    Idle,
-    Busy,
-    /// Running work of low priority, which does not count as load.
-    Background,
-}
-
-/// Published by the worker every few microseconds, and when its activity changes.
-#[derive(Default)]
-pub(crate) struct Status {
-    activity: AtomicU8,
-    since: AtomicU64,
-    waiting: AtomicUsize,
-    movable: AtomicUsize,
-}
-
-impl Status {
-    #[inline(always)]
-    pub(crate) fn publish(&self, activity: Activity, now: Nanos, waiting: usize, movable: usize) {
-        self.since.store(now, Relaxed);
-        self.waiting.store(waiting, Relaxed);
-        self.movable.store(movable, Relaxed);
-        self.activity.store(activity as u8, Release);
-    }
-
-    /// As [`publish`](Self::publish), for an idle worker, whose queues are known to be empty.
-    #[inline(always)]
-    pub(crate) fn publish_busy(&self, now: Nanos) {
-        self.since.store(now, Relaxed);
-        self.activity.store(Activity::Busy as u8, Release);
-    }
-
-    #[inline(always)]
-    pub(crate) fn set_waiting(&self, waiting: usize) {
-        self.waiting.store(waiting, Relaxed);
-    }
-
-    pub(crate) fn activity(&self) -> Activity {
-        [Activity::Idle, Activity::Busy, Activity::Background][self.activity.load(Acquire) as usize]
-    }
-
-    /// When the worker last published.
-    pub(crate) fn since(&self) -> Nanos {
-        self.since.load(Relaxed)
-    }
-
-    pub(crate) fn age(&self, now: Nanos) -> Nanos {
-        now.saturating_sub(self.since())
-    }
-
-    /// Whether it has been running jobs for `limit` without looking up.
-    pub(crate) fn is_stuck(&self, now: Nanos, limit: Nanos) -> bool {
-        self.activity() != Activity::Idle && self.age(now) >= limit
-    }
-
-    pub(crate) fn waiting(&self) -> usize {
-        self.waiting.load(Relaxed)
-    }
-
-    pub(crate) fn movable(&self) -> usize {
-        self.movable.load(Relaxed)
-    }
-}
-
-/// A total that only its worker adds to, so that adding needs no atomic instruction.
-#[derive(Default)]
-pub(crate) struct Counter(AtomicU64);
-
-impl Counter {
-    #[inline(always)]
-    pub(crate) fn add(&self, amount: u64) {
-        self.0.store(self.0.load(Relaxed).wrapping_add(amount), Release);
-    }
-
-    #[inline(always)]
-    pub(crate) fn set(&self, total: u64) {
-        self.0.store(total, Release);
-    }
-
-    pub(crate) fn get(&self) -> u64 {
-        self.0.load(Acquire)
-    }
-}
-
-/// Times cover the periods that ended by the last [`Status`].
-#[derive(Default)]
-pub(crate) struct Counters {
-    pub(crate) spawned: Counter,
-    pub(crate) finished: Counter,
-    pub(crate) turns: Counter,
-    pub(crate) overflows: Counter,
-    pub(crate) stolen: Counter,
-    pub(crate) sleeps: Counter,
-    pub(crate) busy: Counter,
-    pub(crate) idle: Counter,
-    /// Busy time, multiplied by the number that were runnable.
-    pub(crate) runnable: Counter,
-}
-
-/// Samples of how long runnable work waited. Bucket `n` reaches 2^n microseconds.
-#[derive(Default)]
-pub(crate) struct Delays {
-    pub(crate) counts: [Counter; Delays::BUCKETS],
-    pub(crate) sum: Counter,
-}
-
-impl Delays {
-    pub(crate) const BUCKETS: usize = 24;
-
-    pub(crate) fn record(&self, delay: Nanos, samples: u64) {
-        let bucket = delay.div_ceil(MICROSECOND).next_power_of_two().ilog2() as usize;
-        self.counts[bucket.min(Self::BUCKETS - 1)].add(samples);
-        self.sum.add(delay.wrapping_mul(samples));
-    }
-
-    pub(crate) fn count(&self) -> u64 {
-        self.counts.iter().map(Counter::get).sum()
-    }
 }
 
 impl WorkerShared {
     pub(crate) fn new(
         number: usize,
         mailbox: &'static Mailbox,
-        reactor: Arc<Reactor>,
+        driver: DriverHandle,
         stealable: [Arc<StealQueue>; 2],
     ) -> WorkerShared {
         WorkerShared {
             number,
             mailbox,
-            timers: Timers::new(),
-            reactor,
+            debug_info: WorkerDebugInfo::at(mailbox.worker_id),
+            driver,
             stealable,
-            summoned: AtomicBool::new(false),
+            should_request_core: AtomicBool::new(false),
             upkeep_at: CachePadded::default(),
             lane_count: atomic::AtomicUsize::new(0),
             lanes: CachePadded::default(),
@@ -191,27 +71,21 @@ impl WorkerShared {
     }
 
     #[inline(always)]
-    pub(crate) fn worker_id(&self) -> WorkerId {
+    pub(crate) fn id(&self) -> WorkerId {
         self.mailbox.worker_id
     }
 
-    /// Has the worker do its upkeep after its current turn.
+    /// Has the worker do its upkeep as soon as its current turn ends.
     #[inline(always)]
     pub(crate) fn request_upkeep(&self) {
         self.upkeep_at.store(0, Relaxed);
-    }
-
-    /// Serves its timers and descriptors, from another thread, while it is stuck.
-    pub(crate) fn drive_for(&self, now: Nanos, buffers: &mut EventBuffers) {
-        self.timers.fire(now, &mut buffers.wakers);
-        self.reactor.poll_for_owner(buffers);
     }
 
     fn lanes(&self) -> ModelledMutexGuard<'_, Lanes> {
         self.lanes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Makes a lane to this worker.
+    /// Makes a lane to this worker, and returns its sending end.
     #[cold]
     pub(crate) fn open_lane(&self) -> LaneSender {
         let (sender, reader) = Lane::open();
@@ -222,7 +96,7 @@ impl WorkerShared {
         sender
     }
 
-    /// Brings the worker's own list of its lanes up to date.
+    /// Adds the lanes that have been opened since the last call to the worker's own `readers`.
     #[inline(always)]
     pub(crate) fn claim_lanes(&self, readers: &mut Vec<LaneReader>) {
         if self.lane_count.load(Acquire) != readers.len() {
@@ -230,26 +104,28 @@ impl WorkerShared {
         }
     }
 
-    /// Takes the messages in its lanes, from another thread.
+    /// Takes the messages in this worker's lanes. Any thread may call it.
     pub(crate) fn empty_lanes(&self, taken: &mut Vec<Message>) {
         self.lanes().all.iter().for_each(|lane| lane.take_all(taken));
     }
 
+    /// Whether anything is waiting in this worker's inboxes or lanes.
     pub(crate) fn has_mail(&self) -> bool {
         !self.mailbox.is_empty() || self.lanes().all.iter().any(|lane| !lane.is_empty())
     }
 
-    /// About how much normal work waits for it, lanes aside.
+    /// About how much work waits in the normal run queue and the inboxes. Lanes are not counted.
     pub(crate) fn waiting(&self) -> usize {
         self.status.waiting().max(self.stealable[0].len()) + self.mailbox.len()
     }
 
-    /// Whether a thief would find anything, lanes aside.
+    /// Whether the run queues or the inbox hold work that another worker could take.
     pub(crate) fn has_movable_work(&self) -> bool {
         !self.mailbox.movable.is_empty() || self.stealable.iter().any(|queue| queue.len() > 0)
     }
 
-    /// Whether anything of normal priority waits that another core could run, lanes aside.
+    /// As [`has_movable_work`](Self::has_movable_work), without the low-priority queue, whose work
+    /// is not worth another core.
     pub(crate) fn needs_help(&self) -> bool {
         !self.mailbox.movable.is_empty() || self.stealable[0].len() > 0
     }
@@ -257,6 +133,6 @@ impl WorkerShared {
 
 impl PartialEq for WorkerShared {
     fn eq(&self, other: &WorkerShared) -> bool {
-        self.worker_id() == other.worker_id()
+        self.id() == other.id()
     }
 }

@@ -1,4 +1,5 @@
-//! Monotonic time as a plain number, so that it fits in an atomic.
+//! The runtime's only source of time. Monotonic time is a plain number here, so that it fits in an
+//! atomic.
 
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
@@ -18,6 +19,13 @@ pub(crate) fn now() -> Nanos {
     span(ORIGIN.elapsed())
 }
 
+/// The present, for public types that speak in `Instant`s.
+#[inline]
+pub(crate) fn instant() -> Instant {
+    Instant::now()
+}
+
+/// Converts an `Instant`. One from before the origin becomes zero.
 #[inline]
 pub(crate) fn at(moment: Instant) -> Nanos {
     span(moment.saturating_duration_since(*ORIGIN))

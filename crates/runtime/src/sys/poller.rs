@@ -1,4 +1,4 @@
-//! Where a worker sleeps, how it is woken, and how it hears of descriptors.
+//! The epoll set in which a worker sleeps, and the eventfd by which other threads wake it.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Mutex;
@@ -16,12 +16,12 @@ use nix::sys::time::TimeSpec;
 
 use super::atomics::lock;
 
-/// All lower keys are descriptors'.
+/// The epoll keys of the two ways to wake the thread. Lower keys belong to the user's descriptors.
 const SOCKET: u64 = u64::MAX - 1;
 const DOORBELL: u64 = u64::MAX;
 const MOST_EVENTS: usize = 512;
 
-/// An epoll set with a doorbell in it.
+/// An epoll set that always holds an eventfd, the *doorbell*, which ends a wait when it is written.
 #[derive(Debug)]
 pub(crate) struct Poller {
     epoll: Epoll,
@@ -79,7 +79,7 @@ impl Events {
         self.count == 0
     }
 
-    /// The descriptors' keys and states.
+    /// Takes the key and readiness of each of the user's descriptors that had an event.
     pub(crate) fn drain(&mut self) -> impl Iterator<Item = (usize, Readiness)> {
         let events = self.room[..std::mem::take(&mut self.count)].iter();
         let of_descriptors = events.filter(|event| event.data() < SOCKET);
@@ -95,7 +95,7 @@ impl Poller {
     pub(crate) fn new() -> io::Result<Poller> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         let doorbell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
-        // An edge is reported for each ring, so the sleeper never has to read the counter.
+        // Edge-triggered epoll reports every write, so the counter never has to be read.
         epoll
             .add(&doorbell, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, DOORBELL))?;
         Ok(Poller { epoll, doorbell, socket: Mutex::new(None) })
@@ -147,8 +147,8 @@ impl Poller {
         self.wait(Some(Duration::ZERO), events);
     }
 
-    /// As [`poll`](Self::poll), from a thread that does not sleep here. If it takes a wake-up that
-    /// was meant for the one that does, it makes another.
+    /// As [`poll`](Self::poll), from a thread other than the owner. Each event is reported only
+    /// once, so if this consumes a wake-up that was meant for the owner, it rings again.
     pub(crate) fn poll_for_owner(&self, events: &mut Events) {
         self.poll(events);
         if events.has(DOORBELL) || events.has(SOCKET) {
@@ -190,7 +190,7 @@ impl Poller {
     }
 }
 
-/// Asks for this thread's timeouts on time. By default the kernel may delay each by 50 µs.
+/// Removes this thread's timer slack, by which the kernel may delay each timeout by 50 µs.
 pub(crate) fn sharpen_timeouts() {
     let _ = nix::sys::prctl::set_timerslack(1);
 }

@@ -1,272 +1,227 @@
-//! What a worker does when its queue is empty: background work, spinning, stealing and sleep.
+//! What a worker does while it has no work: how long it spins, when it steals, and how it sleeps.
 
-use std::ops::ControlFlow::{self, Break, Continue};
-use std::{hint, mem};
+use std::sync::Arc;
+use std::time::Duration;
 
-use super::{Worker, rescue};
+use super::WorkerRefs;
+use super::rescue::Rescuer;
 use crate::context::Runnable;
-use crate::ops::wake;
-use crate::ops::wake::wake_at_home;
-use crate::queue::{AdvanceClaim, Arrival, LaneReader, Message};
-use crate::sched::{Activity, BACKLOG, LONG_JOB, Phase, WorkerShared};
-use crate::sys::clock;
-use crate::sys::clock::{MICROSECOND, Nanos};
+use crate::driver::Driver;
+use crate::sched::{Activity, BACKLOG, Phase, StuckFor, WorkerShared};
+use crate::sys::clock::{self, MICROSECOND, Nanos};
 
-/// Lines read between two upkeeps: a few microseconds. A message that arrives during an upkeep
-/// waits for its end, so they are rare.
-const POLLS_PER_ROUND: u64 = 4096;
-/// A `pause` takes about as long as this many polls.
-const POLLS_PER_PAUSE: u64 = 32;
-/// A round that seems longer was interrupted by the kernel.
-const LONGEST_ROUND: Nanos = 4 * MICROSECOND;
-/// Reading another worker's status slows its next hand-off, so a spinner does it this rarely.
-const BETWEEN_LOOKS: Nanos = 8 * MICROSECOND;
+/// Reading another worker's status takes a cache line that its next hand-off needs, so a spinning
+/// worker checks on one other worker only this often.
+const STEAL_PERIOD: Nanos = 8 * MICROSECOND;
 const MOST_STOLEN: usize = 64;
-/// How long a worker stays drowsy. See [`SleepState`](crate::queue::SleepState).
+/// How long a worker keeps checking for mail after it has announced that it will sleep. That gives
+/// a sender's store buffer time to drain: see [`SleepState`](crate::queue::SleepState).
 const STORE_BUFFER_GRACE: Nanos = MICROSECOND;
+/// The longest that an adaptive worker spins. It is several times the cost of a sleep and wake-up.
+const LONGEST_SPIN: Nanos = 50 * MICROSECOND;
+/// An adaptive worker spins only if this many of its last 16 idle periods were that short.
+const SHORT_PERIODS_NEEDED: u32 = 12;
 
-enum Spin {
-    Ran {
-        after_polls: u64,
-        yielded: Option<Runnable>,
-    },
-    /// There is something for the upkeep to deal with.
-    Interrupted,
-    Nothing,
+pub(super) struct Idle<'a> {
+    refs: WorkerRefs<'a>,
+    /// When the worker ran out of work. `None` while it has some.
+    since: Option<Nanos>,
+    spin: SpinLimit,
+    /// The workers to steal from: those whose movable work could all run here. The monitor looks
+    /// after the others.
+    victims: Vec<Arc<WorkerShared>>,
+    next_victim: usize,
+    next_steal_at: Nanos,
+    rescuer: Rescuer,
+    /// Empty between calls, and kept only to save allocations.
+    stolen: Vec<Runnable>,
+    /// The worker has slept since it last ran or spun, so the monitor may have gone to sleep too.
+    has_slept: bool,
 }
 
-impl Worker<'_> {
-    /// Returns when work is queued, or after giving a turn to work that skipped the queue. That
-    /// work is returned if it is still runnable. Breaks if the runtime has stopped.
-    #[inline(never)]
-    pub(super) fn find_work(&mut self) -> ControlFlow<(), Option<Runnable>> {
-        self.collect_mail();
-        if !self.local().normal.is_empty() {
-            return Continue(None);
+impl<'a> Idle<'a> {
+    pub(super) fn new(refs: WorkerRefs<'a>) -> Idle<'a> {
+        Idle {
+            refs,
+            since: None,
+            spin: SpinLimit::new(refs.scheduler.settings.idle_spin),
+            victims: Vec::new(),
+            // Workers start at different victims, so that they do not all read the same one.
+            next_victim: refs.id.index(),
+            next_steal_at: 0,
+            rescuer: Rescuer::default(),
+            stolen: Vec::new(),
+            has_slept: true,
         }
-        while !self.local().detached.is_empty() {
-            wake::release_detached(usize::MAX);
-        }
-        let began = clock::now();
-        self.enter(Activity::Idle, began, false);
-        self.meter.debug_info.clear();
-        self.trace(None);
-        let mut now = began;
-        loop {
-            if !self.upkeep(now) {
-                return Break(());
-            }
-            if now >= self.next_look && self.local().normal.is_empty() {
-                self.look_at_one(now);
-            }
-            if !self.local().normal.is_empty() {
-                self.poll_sockets_while_busy(now);
-                self.leave_idle(began, now);
-                self.enter(Activity::Busy, now, false);
-                return Continue(None);
-            }
-            let background = self.local().low.pop();
-            if let Some(runnable) = background {
-                // What this wakes waits for one turn.
-                self.poll_sockets_while_spinning(now);
-                self.run_in_background(runnable, now);
-                return Continue(None);
-            }
-            if !self.may_spin(now - began) {
-                now = self.sleep(now);
-                continue;
-            }
-            if self.poll_sockets_while_spinning(now) {
-                now = clock::now();
-                continue;
-            }
-            match self.spin_one_round(now) {
-                Spin::Ran { after_polls, yielded } => {
-                    self.leave_idle(began, now + self.round_time * after_polls / POLLS_PER_ROUND);
-                    return Continue(yielded);
-                }
-                Spin::Interrupted => now = clock::now(),
-                Spin::Nothing => {
-                    let round_began = mem::replace(&mut now, clock::now());
-                    self.round_time = (now - round_began).min(LONGEST_ROUND);
-                }
-            }
-        }
-    }
-
-    fn leave_idle(&mut self, began: Nanos, now: Nanos) {
-        self.spin.record_gap(now - began);
-        self.meter.leave_idle(now, &self.worker.counters);
-        self.worker.request_upkeep();
-    }
-
-    #[inline(never)]
-    fn run_in_background(&mut self, runnable: Runnable, now: Nanos) {
-        self.enter(Activity::Background, now, false);
-        self.trace(Some(&runnable));
-        if let Some(yielded) = self.give_turn(runnable) {
-            self.local().admit(yielded);
-        }
-        self.worker.request_upkeep();
     }
 
     #[inline(always)]
-    fn may_spin(&self, idle_for: Nanos) -> bool {
-        self.duty.has_core
-            && idle_for < self.spin.allowance()
-            && self.scheduler.is_in(Phase::Running)
-    }
-
-    /// The receiving half of a hand-off. What arrives here runs at once, and the books are kept
-    /// afterwards.
-    #[inline(never)]
-    fn spin_one_round(&mut self, now: Nanos) -> Spin {
-        if mem::take(&mut self.has_slept) {
-            self.scheduler.wake_monitor();
-        }
-        // A pause adds 10 to 20 ns to a hand-off, so it is made only where a hypertwin gains.
-        let pauses = self.scheduler.settings.has_hypertwins;
-        let mut lanes = mem::take(&mut self.lanes);
-        let step = lanes.len() as u64 + if pauses { POLLS_PER_PAUSE } else { 1 };
-        let (mailbox, mut polls, mut last_used) = (self.worker.mailbox, 0, 0);
-        let spin = {
-            // The first lane is the one that was used last.
-            let mut claim = lanes.first().and_then(LaneReader::claim_ahead);
-            let others = &lanes[usize::from(claim.is_some())..];
-            let arrival = loop {
-                match claim.take().map(AdvanceClaim::take) {
-                    Some(Ok(arrival)) => break Ok(arrival),
-                    Some(Err(unused)) => claim = Some(unused),
-                    None => {}
-                }
-                if let Some(at) = others.iter().position(LaneReader::has_arrival) {
-                    last_used = at + lanes.len() - others.len();
-                    break others[at].take_one().ok_or(Spin::Interrupted);
-                }
-                polls += step;
-                if !mailbox.is_empty() {
-                    break Err(Spin::Interrupted);
-                } else if polls >= POLLS_PER_ROUND {
-                    break Err(Spin::Nothing);
-                } else if pauses {
-                    hint::spin_loop();
-                }
-            };
-            drop(claim);
-            match arrival {
-                Ok(arrival) => self.run_at_once(arrival, now, polls),
-                Err(spin) => spin,
-            }
-        };
-        if last_used != 0 {
-            lanes.swap(0, last_used);
-        }
-        self.lanes = lanes;
-        spin
+    pub(super) fn is_idle(&self) -> bool {
+        self.since.is_some()
     }
 
     #[inline(always)]
-    fn run_at_once(&mut self, arrival: Arrival<'_>, now: Nanos, after_polls: u64) -> Spin {
-        let runnable = match arrival {
-            Arrival::Thread(thread) if self.duty.runs_promptly(thread.runnable().flags()) => {
-                self.worker.status.publish_busy(now);
-                self.count_turn(thread.runnable());
-                return Spin::Ran { after_polls, yielded: self.start(thread) };
-            }
-            Arrival::Thread(thread) => thread.into_runnable(),
-            Arrival::Other(Message::Ready(runnable)) => {
-                runnable.prefetch();
-                runnable
-            }
-            // It was sent here because its thread is bound to this worker.
-            Arrival::Other(Message::Signal(id, reason)) => {
-                let Some(woken) = wake_at_home(id, reason) else { return Spin::Interrupted };
-                woken.runnable
-            }
-        };
-        if !self.duty.runs_promptly(runnable.flags()) {
-            self.local().admit(runnable);
-            return Spin::Interrupted;
-        }
-        self.worker.status.publish_busy(now);
-        Spin::Ran { after_polls, yielded: self.give_turn(runnable) }
+    pub(super) fn begin(&mut self, now: Nanos) {
+        self.since = Some(now);
     }
 
-    /// Sleeps unless something turns up. Returns the time afterwards.
-    #[inline(never)]
-    fn sleep(&mut self, now: Nanos) -> Nanos {
-        let state = &self.worker.mailbox.sleep;
-        state.announce();
-        let grace_ends = clock::now() + STORE_BUFFER_GRACE;
+    /// Ends the idle period, because work of normal priority has come.
+    #[inline(always)]
+    pub(super) fn end(&mut self, now: Nanos) {
+        if let Some(since) = self.since.take() {
+            self.spin.record_idle_period(now - since);
+        }
+    }
+
+    /// Ends the idle period for low-priority work, which says nothing of whether spinning pays.
+    pub(super) fn interrupt(&mut self) {
+        self.since = None;
+    }
+
+    #[inline(always)]
+    pub(super) fn may_spin(&self, now: Nanos) -> bool {
+        self.refs.local.borrow().layout.has_core
+            && self.since.is_some_and(|since| now - since < self.spin.limit())
+            && self.refs.scheduler.is_in(Phase::Running)
+    }
+
+    /// Call it before running or spinning. The monitor sleeps once every worker does, and has to be
+    /// awake in case this one gets stuck.
+    #[inline(always)]
+    pub(super) fn wake_monitor_after_sleep(&mut self) {
         if self.has_slept {
-            self.local().outbox.wake_sleepers_with_mail();
+            self.has_slept = false;
+            self.refs.scheduler.wake_monitor();
         }
-        if !self.look_at_all(now) && self.stays_quiet_until(grace_ends) && state.commit() {
-            self.worker.counters.sleeps.add(1);
-            self.has_slept = true;
-            self.poller.wait(clock::until(self.next_deadline()), &mut self.sockets.buffers.events);
-            state.wake_up();
-            let now = clock::now();
-            self.wake_for_events(now);
-            return now;
-        }
-        state.wake_up();
-        clock::now()
     }
 
-    fn stays_quiet_until(&mut self, end: Nanos) -> bool {
-        loop {
+    /// Sleeps until `deadline`, or until the driver or another thread wakes the worker. It returns
+    /// at once if there is work to steal, or if the worker `is_needed`.
+    pub(super) fn sleep(
+        &mut self,
+        driver: &mut Driver,
+        deadline: Nanos,
+        mut is_needed: impl FnMut() -> bool,
+    ) {
+        let WorkerRefs { shared, scheduler, .. } = self.refs;
+        shared.mailbox.sleep.announce();
+        let announced_at = clock::now();
+        if self.has_slept {
+            self.refs.local().outbox.wake_peers_with_unread_mail();
+        }
+        let mut stays_unneeded = || loop {
             let now = clock::now();
-            self.worker.claim_lanes(&mut self.lanes);
-            let is_needed = self.lanes.iter().any(|lane| !lane.is_empty())
-                || !self.worker.mailbox.is_empty()
-                || self.has_orders()
-                || self.next_deadline() <= now
-                || self.scheduler.is_in(Phase::Stopped);
-            if is_needed || now >= end {
-                return !is_needed;
+            if is_needed() || deadline <= now || scheduler.is_in(Phase::Stopped) {
+                break false;
+            } else if now >= announced_at + STORE_BUFFER_GRACE {
+                break true;
             }
-        }
-    }
-
-    /// Takes work from the next worker in turn, if it is waiting there in number or behind a long
-    /// job. Otherwise its own worker will reach it sooner than a thief would.
-    #[inline(never)]
-    fn look_at_one(&mut self, now: Nanos) {
-        self.next_look = now + BETWEEN_LOOKS;
-        let victims = mem::take(&mut self.duty.victims);
-        self.looks = self.looks.wrapping_add(1);
-        if let Some(victim) = self.looks.checked_rem(victims.len()).map(|turn| &victims[turn])
-            && (victim.status.movable() >= BACKLOG || victim.status.is_stuck(now, LONG_JOB))
+        };
+        if self.steal_from_any(announced_at) || !stays_unneeded() || !shared.mailbox.sleep.commit()
         {
-            self.steal_from(victim, now);
+            return shared.mailbox.sleep.wake_up();
         }
-        self.duty.victims = victims;
+        shared.counters.sleeps.add(1);
+        self.has_slept = true;
+        driver.park(deadline);
+        shared.mailbox.sleep.wake_up();
+        driver.dispatch_io(clock::now());
     }
+}
 
-    /// Before sleep, any waiting work is worth taking: it may yet be stuck behind a long job.
-    fn look_at_all(&mut self, now: Nanos) -> bool {
-        let victims = mem::take(&mut self.duty.victims);
-        let found = victims.iter().any(|victim| {
-            victim.status.activity() != Activity::Idle && self.steal_from(victim, now)
+/// Stealing.
+impl Idle<'_> {
+    /// Call it when the layout has changed.
+    pub(super) fn choose_victims(&mut self) {
+        let layout = &self.refs.local.borrow().layout;
+        let victims = layout.assignments.iter().filter(|other| {
+            other.worker.id() != self.refs.id
+                && !other.serves.is_empty()
+                && layout.serves.covers(other.serves)
         });
-        self.duty.victims = victims;
-        found
+        self.victims = victims.map(|victim| Arc::clone(&victim.worker)).collect();
     }
 
-    fn steal_from(&mut self, victim: &WorkerShared, now: Nanos) -> bool {
-        let is_stuck = victim.status.is_stuck(now, LONG_JOB);
-        if is_stuck {
-            victim.drive_for(now, &mut self.sockets.buffers);
-            rescue::unload_lanes(victim, &mut self.messages);
+    #[inline(always)]
+    pub(super) fn steal_if_due(&mut self, now: Nanos) {
+        if now >= self.next_steal_at && self.refs.local().normal.is_empty() {
+            self.steal_from_next(now);
         }
-        rescue::from_queue(victim, MOST_STOLEN, &mut self.runnables);
-        if is_stuck && self.runnables.is_empty() {
-            rescue::from_inbox(victim, &mut self.runnables);
+    }
+
+    /// Steals from the next victim in rotation, but only if it has a backlog or is stuck. Otherwise
+    /// it will reach its own work sooner than a thief could.
+    #[inline(never)]
+    fn steal_from_next(&mut self, now: Nanos) {
+        self.next_steal_at = now + STEAL_PERIOD;
+        self.next_victim = self.next_victim.wrapping_add(1);
+        let Some(at) = self.next_victim.checked_rem(self.victims.len()) else { return };
+        let status = &self.victims[at].status;
+        if status.movable() >= BACKLOG || status.is_stuck(now, StuckFor::STEALING) {
+            self.steal_from(at, now);
         }
-        self.worker.counters.stolen.add(self.runnables.len() as u64);
-        let mut local = self.local();
-        self.runnables.drain(..).for_each(|runnable| local.admit(runnable));
+    }
+
+    /// Steals whatever is waiting on any busy victim, and returns whether there is work here now.
+    /// This comes before sleep, because a victim's turn may yet prove long.
+    fn steal_from_any(&mut self, now: Nanos) -> bool {
+        (0..self.victims.len()).any(|at| {
+            self.victims[at].status.activity() != Activity::Idle && self.steal_from(at, now)
+        })
+    }
+
+    fn steal_from(&mut self, victim: usize, now: Nanos) -> bool {
+        self.rescuer.take(&self.victims[victim], MOST_STOLEN, now, &mut self.stolen);
+        self.refs.shared.counters.stolen.add(self.stolen.len() as u64);
+        let mut local = self.refs.local();
+        self.stolen.drain(..).for_each(|runnable| local.admit(runnable));
         !local.normal.is_empty() || !local.low.is_empty()
+    }
+}
+
+/// How long an idle worker spins before it sleeps.
+enum SpinLimit {
+    Fixed(Nanos),
+    /// One bit for each of the last 16 idle periods, set if a spin would have outlasted it.
+    Adaptive(u16),
+}
+
+impl SpinLimit {
+    fn new(setting: Option<Duration>) -> SpinLimit {
+        setting.map_or(SpinLimit::Adaptive(u16::MAX), |spin| SpinLimit::Fixed(clock::span(spin)))
+    }
+
+    #[inline(always)]
+    fn limit(&self) -> Nanos {
+        match *self {
+            SpinLimit::Fixed(spin) => spin,
+            SpinLimit::Adaptive(short) if short.count_ones() >= SHORT_PERIODS_NEEDED => {
+                LONGEST_SPIN
+            }
+            SpinLimit::Adaptive(_) => 0,
+        }
+    }
+
+    #[inline(always)]
+    fn record_idle_period(&mut self, length: Nanos) {
+        if let SpinLimit::Adaptive(short) = self {
+            *short = *short << 1 | u16::from(length <= LONGEST_SPIN);
+        }
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spins_only_while_most_idle_periods_are_short() {
+        let mut spin = SpinLimit::new(None);
+        (0..5).for_each(|_| spin.record_idle_period(1000 * MICROSECOND));
+        assert_eq!(spin.limit(), 0);
+        [10, 200].repeat(16).into_iter().for_each(|us| spin.record_idle_period(us * MICROSECOND));
+        assert_eq!(spin.limit(), 0);
+        (0..12).for_each(|_| spin.record_idle_period(20 * MICROSECOND));
+        assert_eq!(spin.limit(), LONGEST_SPIN);
     }
 }

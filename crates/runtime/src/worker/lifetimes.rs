@@ -1,107 +1,90 @@
-//! Which entry points produce threads that live long.
+//! Predicting which new threads will live long, from their entry points.
 //!
-//! A started thread stays on its worker. If connections opened at idle all started on the one core
-//! held then, later load could never use the others. So a worker counts its *residents*, the
-//! threads that have paused on it, by entry point. By Little's law, residents that outnumber the
-//! last millisecond's departures live longer than a millisecond on average. Later threads of such
-//! an entry point are dealt out to all workers in turn, coreless ones included.
+//! A started thread stays on its worker. If connections that opened while the program was idle all
+//! started on the one core that it held then, later load could never use more cores. So threads
+//! that will live long are spread over all workers before they start, coreless workers included.
+//!
+//! For each entry point, a worker counts the threads that are alive on it, and those that ended in
+//! about the last millisecond. By Little's law, if the first number is the greater, then those
+//! threads live longer than a millisecond on average.
 
-use std::collections::HashMap;
-use std::hash::{BuildHasherDefault, Hasher};
+use rustc_hash::FxHashMap;
 
 use crate::sys::clock::Nanos;
 
-/// Departures lose half their weight every 2^19 ns, so they add up to about a millisecond's.
+/// The count of exits halves every 2^19 ns, so it covers about the last millisecond.
 const HALF_LIFE_BITS: u32 = 19;
 
 #[derive(Default)]
 pub(super) struct LifetimeStats {
-    by_entry: HashMap<usize, Lineage, BuildHasherDefault<AddressHasher>>,
-    /// Has the [`bit`] of each key, so that threads which never pause are spared the look-up.
+    by_entry: FxHashMap<usize, EntryStats>,
+    /// A one-word Bloom filter of the map's keys. It saves most threads that never pause a look-up.
     filter: u64,
-    residents: usize,
+    live: usize,
 }
 
 #[derive(Default)]
-struct Lineage {
-    residents: usize,
-    departures: usize,
+struct EntryStats {
+    /// Threads that have paused and not yet ended.
+    live: usize,
+    recent_exits: usize,
+    /// The time, in half-lives, at which `recent_exits` was last decayed.
     epoch: u64,
-    turn: usize,
+    spread: usize,
 }
 
 impl LifetimeStats {
-    /// If threads of `entry` live long: how many workers onward the next should go.
+    /// If threads of `entry` live long, how many workers after this one the next should start on.
+    /// That goes up by one each time, so they are spread round-robin.
     #[inline(always)]
-    pub(super) fn turn_to_spread(&mut self, entry: usize, now: Nanos) -> Option<usize> {
-        let lineage = self.known(entry)?;
+    pub(super) fn spread_offset(&mut self, entry: usize, now: Nanos) -> Option<usize> {
+        let stats = self.get(entry)?;
         let epoch = now >> HALF_LIFE_BITS;
-        lineage.departures >>= epoch.saturating_sub(lineage.epoch).min(63);
-        lineage.epoch = epoch;
-        (lineage.residents > lineage.departures).then(|| {
-            lineage.turn += 1;
-            lineage.turn
+        stats.recent_exits >>= epoch.saturating_sub(stats.epoch).min(63);
+        stats.epoch = epoch;
+        (stats.live > stats.recent_exits).then(|| {
+            stats.spread += 1;
+            stats.spread
         })
     }
 
-    /// A thread has paused for the first time.
     #[inline]
-    pub(super) fn moved_in(&mut self, entry: usize) {
-        self.by_entry.entry(entry).or_default().residents += 1;
-        self.filter |= bit(entry);
-        self.residents += 1;
+    pub(super) fn record_first_pause(&mut self, entry: usize) {
+        self.by_entry.entry(entry).or_default().live += 1;
+        self.filter |= filter_bit(entry);
+        self.live += 1;
     }
 
-    /// A resident has ended.
+    /// Records the end of a thread that had paused.
     #[inline]
-    pub(super) fn moved_out(&mut self, entry: usize) {
-        let lineage = self.by_entry.entry(entry).or_default();
-        lineage.residents -= 1;
-        lineage.departures += 1;
-        self.residents -= 1;
+    pub(super) fn record_exit(&mut self, entry: usize) {
+        let stats = self.by_entry.entry(entry).or_default();
+        stats.live -= 1;
+        stats.recent_exits += 1;
+        self.live -= 1;
     }
 
-    /// A thread has ended without a pause.
     #[inline(always)]
-    pub(super) fn passed_through(&mut self, entry: usize) {
-        if let Some(lineage) = self.known(entry) {
-            lineage.departures += 1;
+    pub(super) fn record_exit_without_pause(&mut self, entry: usize) {
+        if let Some(stats) = self.get(entry) {
+            stats.recent_exits += 1;
         }
     }
 
     #[inline(always)]
-    fn known(&mut self, entry: usize) -> Option<&mut Lineage> {
-        if self.filter & bit(entry) == 0 { None } else { self.by_entry.get_mut(&entry) }
+    fn get(&mut self, entry: usize) -> Option<&mut EntryStats> {
+        if self.filter & filter_bit(entry) == 0 { None } else { self.by_entry.get_mut(&entry) }
     }
 
-    pub(super) fn has_residents(&self) -> bool {
-        self.residents > 0
+    pub(super) fn has_live_threads(&self) -> bool {
+        self.live > 0
     }
 }
 
+/// Functions are aligned to 16 bytes, so the lowest bits of an entry point would not vary.
 #[inline(always)]
-fn bit(entry: usize) -> u64 {
+fn filter_bit(entry: usize) -> u64 {
     1 << (entry / 16 % 64)
-}
-
-/// The keys are our own code addresses, so one multiplication is hash enough.
-#[derive(Default)]
-struct AddressHasher(u64);
-
-impl Hasher for AddressHasher {
-    fn write(&mut self, _: &[u8]) {
-        unreachable!("only addresses are hashed")
-    }
-
-    #[inline(always)]
-    fn write_usize(&mut self, address: usize) {
-        self.0 = (address as u64 >> 4).wrapping_mul(0x9E37_79B9_7F4A_7C15);
-    }
-
-    #[inline(always)]
-    fn finish(&self) -> u64 {
-        self.0
-    }
 }
 
 #[cfg(all(test, not(loom)))]
@@ -110,24 +93,24 @@ mod tests {
     use crate::sys::clock::{MICROSECOND, MILLISECOND};
 
     #[test]
-    fn threads_that_stay_are_dealt_out_in_turn() {
-        let mut lifetimes = LifetimeStats::default();
-        assert_eq!(lifetimes.turn_to_spread(16, 0), None);
-        lifetimes.moved_in(16);
-        assert_eq!([0; 3].map(|now| lifetimes.turn_to_spread(16, now)), [1, 2, 3].map(Some));
-        assert_eq!(lifetimes.turn_to_spread(32, 0), None);
+    fn threads_that_stay_alive_are_spread_round_robin() {
+        let mut stats = LifetimeStats::default();
+        assert_eq!(stats.spread_offset(16, 0), None);
+        stats.record_first_pause(16);
+        assert_eq!([0; 3].map(|now| stats.spread_offset(16, now)), [1, 2, 3].map(Some));
+        assert_eq!(stats.spread_offset(32, 0), None);
     }
 
     #[test]
     fn threads_that_block_briefly_stay_put_until_they_pile_up() {
-        let mut lifetimes = LifetimeStats::default();
-        (0..4).for_each(|_| lifetimes.moved_in(16));
+        let mut stats = LifetimeStats::default();
+        (0..4).for_each(|_| stats.record_first_pause(16));
         for step in 0..1000 {
-            let spreads = lifetimes.turn_to_spread(16, step * 10 * MICROSECOND).is_some();
+            let spreads = stats.spread_offset(16, step * 10 * MICROSECOND).is_some();
             assert_eq!(spreads, step < 4, "{step}");
-            lifetimes.moved_in(16);
-            lifetimes.moved_out(16);
+            stats.record_first_pause(16);
+            stats.record_exit(16);
         }
-        assert!(lifetimes.turn_to_spread(16, 20 * MILLISECOND).is_some());
+        assert!(stats.spread_offset(16, 20 * MILLISECOND).is_some());
     }
 }

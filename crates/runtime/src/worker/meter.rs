@@ -1,55 +1,59 @@
-//! A worker's account of its own time, and the pace of its upkeep.
+//! A worker's account of its own time and of how long work waits, and the pace of its upkeep.
 
-use super::delay::Probes;
-use crate::context::WorkerDebugInfo;
-use crate::queue::RunQueue;
-use crate::sched::{Activity, ClassSet, Counters, WorkerShared};
-use crate::sys::clock::{MICROSECOND, Nanos};
+use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 
-/// The stride doubles while upkeeps come closer together than this.
+use super::WorkerRefs;
+use crate::queue::{Position, RunQueue};
+use crate::sched::{Activity, Delays};
+use crate::sys::clock::{self, MICROSECOND, Nanos};
+
+/// The time between upkeeps that a busy worker aims for.
 const UPKEEP_PERIOD: Nanos = 2 * MICROSECOND;
-/// If turns suddenly become long, mail waits for this many of them, or for the monitor.
+/// The most turns between upkeeps. If short turns suddenly become long, mail waits for this many of
+/// them, unless another thread requests an upkeep first.
 const LONGEST_STRIDE: u64 = 128;
+/// Delay is sampled every 2^15 ns, or 33 µs, of busy time.
+const PROBE_INTERVAL_BITS: u32 = 15;
+/// The samples from one long turn are recorded in at most about this many groups.
+const PROBE_GROUPS: u64 = 256;
 
-pub(super) struct Meter {
-    pub(super) debug_info: &'static WorkerDebugInfo,
+/// Divides a worker's time into periods, each of one activity. A period ends at each upkeep of a
+/// busy worker, and at each change of activity.
+pub(super) struct Meter<'a> {
+    refs: WorkerRefs<'a>,
     activity: Activity,
+    /// When the present period began, and how much work was waiting then.
     since: Nanos,
     waiting: usize,
-    /// Turns between two upkeeps.
+    /// The number of turns between two upkeeps.
     stride: u64,
-    probes: Probes,
-    /// Nothing queues behind work of these classes.
-    pub(super) dedicated: ClassSet,
+    probes: DelayProbes,
 }
 
-impl Meter {
-    pub(super) fn new(debug_info: &'static WorkerDebugInfo, now: Nanos) -> Meter {
-        Meter {
-            debug_info,
-            activity: Activity::Idle,
-            since: now,
-            waiting: 0,
-            stride: 1,
-            probes: Probes::default(),
-            dedicated: ClassSet::default(),
-        }
+impl<'a> Meter<'a> {
+    pub(super) fn new(refs: WorkerRefs<'a>) -> Meter<'a> {
+        let (since, probes) = (clock::now(), DelayProbes::default());
+        Meter { refs, activity: Activity::Idle, since, waiting: 0, stride: 1, probes }
     }
 
-    /// The time of the last upkeep or change of activity.
+    /// When the present period began. A turn uses this for the time, so as not to read the clock.
     #[inline(always)]
     pub(super) fn now(&self) -> Nanos {
         self.since
     }
 
-    /// Ends an idle period. Its status is published apart, since that cannot wait and this can.
+    /// Ends an idle period, without publishing the worker's status. After a hand-off this runs only
+    /// when the work has had its turn, and the status was published before that.
     #[inline(always)]
-    pub(super) fn leave_idle(&mut self, now: Nanos, counters: &Counters) {
-        counters.idle.add(now.saturating_sub(self.since));
-        // Nothing is known of how long turns will take.
+    pub(super) fn leave_idle(&mut self, now: Nanos) {
+        self.refs.shared.counters.idle.add(now.saturating_sub(self.since));
+        // The stride starts again from 1, since the new work's turns may be long.
         (self.activity, self.since, self.waiting, self.stride) = (Activity::Busy, now, 0, 1);
     }
 
+    /// How many turns to give before the next upkeep. That doubles while upkeeps come too often,
+    /// and drops to 1 when one comes late.
     #[inline(always)]
     pub(super) fn next_stride(&mut self, now: Nanos) -> u64 {
         self.stride = match now.saturating_sub(self.since) / UPKEEP_PERIOD {
@@ -60,37 +64,70 @@ impl Meter {
         self.stride
     }
 
-    /// Ends the current period and begins one of `activity`. `holds_one` says that some runnable
-    /// work is in hand and not in `queue`.
+    /// Ends the present period, begins one of `activity`, and publishes the worker's status.
+    /// `holds_yielded` says that some runnable work is in hand, and not yet in the queue.
     #[inline(always)]
-    pub(super) fn enter(
-        &mut self,
-        activity: Activity,
-        now: Nanos,
-        queue: &RunQueue,
-        holds_one: bool,
-        worker: &WorkerShared,
-    ) {
+    pub(super) fn enter(&mut self, activity: Activity, now: Nanos, holds_yielded: bool) {
+        let (shared, local) = (self.refs.shared, self.refs.local.borrow());
         let elapsed = now.saturating_sub(self.since).max(1);
-        let queued = queue.len();
-        let waiting = (queued + usize::from(holds_one)).saturating_sub(1);
-        worker.status.publish(activity, now, waiting, queue.movable_len());
+        let queued = local.normal.len();
+        let waiting = (queued + usize::from(holds_yielded)).saturating_sub(1);
+        shared.status.publish(activity, now, waiting, local.normal.movable_len());
         match self.activity {
-            Activity::Idle => worker.counters.idle.add(elapsed),
+            Activity::Idle => shared.counters.idle.add(elapsed),
             Activity::Busy => {
-                let class = self.debug_info.class();
-                // One was running, and the number waiting went from `waiting` to `queued`.
-                let doubled = (2 + self.waiting + queued) as u64;
-                let runnable = elapsed.wrapping_mul(doubled) / 2;
-                worker.counters.runnable.add(runnable);
-                worker.runnable_by_class[usize::from(class.number())].add(runnable);
-                worker.counters.busy.add(elapsed);
-                if !self.dedicated.contains(class) {
-                    self.probes.advance(self.since, now, queue, worker);
+                let class = self.refs.debug_info.class();
+                // The mean number runnable: one running, plus the mean of the numbers that were
+                // waiting at the period's two ends.
+                let twice_mean = (2 + self.waiting + queued) as u64;
+                let runnable = elapsed.wrapping_mul(twice_mean) / 2;
+                shared.counters.runnable.add(runnable);
+                shared.runnable_by_class[usize::from(class.number())].add(runnable);
+                shared.counters.busy.add(elapsed);
+                // No work is ever queued behind a thread that has its own core.
+                if !local.layout.dedicated.contains(class) {
+                    self.probes.advance(self.since, now, &local.normal, &shared.delays);
                 }
             }
             Activity::Background => {}
         }
         (self.activity, self.since, self.waiting) = (activity, now, waiting);
+    }
+}
+
+/// Measures how long runnable work waits, without a timestamp on each piece of work.
+///
+/// A *probe* is imaginary work that arrives at fixed intervals while the worker is busy. Like mail,
+/// it joins the back of the queue at the next upkeep. Its delay is recorded once all the work ahead
+/// of it has left. So a long turn yields as many samples as it would have delayed real arrivals.
+///
+/// Each entry is a position in the queue, and the numbers of the probes that are waiting there.
+#[derive(Default)]
+struct DelayProbes(VecDeque<(Position, RangeInclusive<u64>)>);
+
+impl DelayProbes {
+    /// Accounts for a busy period, from `since` until `now`.
+    #[inline(always)]
+    fn advance(&mut self, since: Nanos, now: Nanos, queue: &RunQueue, delays: &Delays) {
+        let arrived = (since >> PROBE_INTERVAL_BITS) + 1..=now >> PROBE_INTERVAL_BITS;
+        if !arrived.is_empty() || self.0.front().is_some_and(|it| queue.has_reached(it.0)) {
+            self.update(arrived, now, queue, delays);
+        }
+    }
+
+    #[inline(never)]
+    fn update(&mut self, new: RangeInclusive<u64>, now: Nanos, queue: &RunQueue, delays: &Delays) {
+        self.0.extend((!new.is_empty()).then(|| (queue.end(), new)));
+        while let Some((position, probes)) = self.0.front().cloned()
+            && queue.has_reached(position)
+        {
+            self.0.pop_front();
+            let (first, last) = probes.into_inner();
+            let group = 1 + (last - first) / PROBE_GROUPS;
+            for probe in (first..=last).step_by(group as usize) {
+                let delay = now.saturating_sub(probe << PROBE_INTERVAL_BITS);
+                delays.record(delay, group.min(last + 1 - probe));
+            }
+        }
     }
 }

@@ -1,248 +1,330 @@
-//! The worker loop: take the next runnable context, give it a turn, and file it by how that ended.
+//! The worker loop: take the next runnable context, and give it a turn.
 //!
-//! Everything else that a worker must do is its *upkeep*, which runs every few microseconds: after
-//! every turn if turns are long, and after many if they are short.
+//! Everything else that a worker must do is its *upkeep*: collect mail, fire timers, and act on a
+//! new layout. An upkeep comes every few microseconds, which is after every turn if turns are long,
+//! and after many if they are short.
+//!
+//! [`Worker`] only puts its parts in order. Each part has one job and its own state:
+//!
+//! | Part | Job |
+//! |---|---|
+//! | [`Runner`] | Gives one turn to a thread or task |
+//! | [`Inbound`] | Receives work from lanes and inboxes |
+//! | [`Idle`] | Decides whether to spin, steals, and sleeps |
+//! | [`Driver`] | Fires timers and polls descriptors |
+//! | [`Meter`] | Accounts for time, and paces the upkeep |
+//! | [`Updates`] | Acts on a new layout, and on news from the arbiter |
 
-mod delay;
 mod idle;
+mod inbound;
 mod lifetimes;
 mod meter;
-pub(crate) mod rescue;
-mod sockets;
-mod spin;
-mod starved;
+mod rescue;
+mod runner;
 mod thread;
-mod upkeep;
+mod updates;
 
 use std::cell::{RefCell, RefMut};
-use std::ops::ControlFlow;
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use arachne_policy::Class;
+use idle::Idle;
+use inbound::{Inbound, Spun};
+use meter::Meter;
+pub(crate) use rescue::Rescuer;
+use runner::Runner;
 pub(crate) use thread::{WorkerThread, start_worker};
+use updates::Updates;
 
-use crate::context::{Ended, Ran, Runnable, SchedFlags, Unstarted, WakeReasons, WorkerId};
+use crate::context::{self, Runnable, WorkerDebugInfo, WorkerId};
+use crate::driver::Driver;
 use crate::ops::local::WorkerLocal;
 use crate::ops::wake;
-use crate::queue::{LaneReader, Message};
-use crate::sched::{Phase, Scheduler, WorkerShared};
-use crate::stack::{Fiber, FiberCache, StackSize};
-use crate::sys::atomics::out_of_line;
-use crate::sys::clock::{MILLISECOND, Nanos};
-use crate::sys::poller::Poller;
-use crate::unwind::contain;
+use crate::sched::{Activity, BACKLOG, Phase, Scheduler, Turns, WorkerShared};
+use crate::sys::clock::{self, Nanos};
 
-/// The memo of a fiber whose thread may move, and so is nobody's resident.
-const NOT_RESIDENT: usize = 0;
-
-/// The state that only the loop needs. What jobs need too is in [`WorkerLocal`].
+/// The state that only a worker's loop uses. The work that it runs sees [`WorkerLocal`], and other
+/// threads see [`WorkerShared`].
 struct Worker<'a> {
-    local: &'a RefCell<WorkerLocal>,
-    scheduler: Arc<Scheduler>,
-    worker: Arc<WorkerShared>,
-    worker_id: WorkerId,
-    poller: Arc<Poller>,
-    lanes: Vec<LaneReader>,
-    fibers: FiberCache,
-    stack_size: StackSize,
-    lifetimes: lifetimes::LifetimeStats,
-    starved: starved::StackWaiters,
-    meter: meter::Meter,
-    spin: spin::SpinBudget,
-    sockets: sockets::Sockets,
-    duty: upkeep::Duty,
-    turns: u64,
-    /// How long the last full round of spinning took.
-    round_time: Nanos,
-    next_look: Nanos,
-    looks: usize,
-    /// It has slept since it last ran anything, so the monitor may have gone to sleep too.
-    has_slept: bool,
-    /// Buffers that are kept to save allocations.
-    messages: Vec<Message>,
-    runnables: Vec<Runnable>,
+    refs: WorkerRefs<'a>,
+    runner: Runner<'a>,
+    inbound: Inbound<'a>,
+    idle: Idle<'a>,
+    driver: Driver,
+    meter: Meter<'a>,
+    updates: Updates<'a>,
+    /// Where this worker records its turns, while a trace is on.
+    trace: Option<Arc<Turns>>,
 }
 
-impl<'a> Worker<'a> {
+/// What every part of a worker borrows.
+#[derive(Clone, Copy)]
+struct WorkerRefs<'a> {
+    local: &'a RefCell<WorkerLocal>,
+    shared: &'a WorkerShared,
+    scheduler: &'a Scheduler,
+    /// This and `id` are copied from `shared`, to save every turn a dependent load.
+    debug_info: &'static WorkerDebugInfo,
+    id: WorkerId,
+}
+
+impl<'a> WorkerRefs<'a> {
     #[inline(always)]
     fn local(&self) -> RefMut<'a, WorkerLocal> {
         self.local.borrow_mut()
     }
+}
 
-    /// Returns when the runtime has stopped.
+/// What one [`Worker::step`] came to.
+enum Step {
+    /// It ran or queued some work. This holds the work that ran, if that is still runnable.
+    Ran(Option<Runnable>),
+    /// There is nothing to do before this time, unless another thread or a descriptor brings work.
+    IdleUntil(Nanos),
+    Stopped,
+}
+
+impl<'a> Worker<'a> {
+    fn new(refs: WorkerRefs<'a>, driver: Driver) -> Worker<'a> {
+        Worker {
+            refs,
+            runner: Runner::new(refs),
+            inbound: Inbound::new(refs),
+            idle: Idle::new(refs),
+            driver,
+            meter: Meter::new(refs),
+            updates: Updates::new(refs),
+            trace: None,
+        }
+    }
+
+    /// Runs work until the runtime stops.
     fn run(&mut self) {
-        let mut yielded: Option<Runnable> = None;
+        let mut yielded = None;
         loop {
-            // A thread that yields is queued after the upkeep, behind what that brings in.
-            let next = if self.turns < self.worker.upkeep_at.load(Relaxed) {
-                self.local().next_after(yielded)
-            } else if self.upkeep_between_turns(yielded.is_some()) {
-                let next = self.local().next_after(yielded);
-                self.trace(next.as_ref());
-                next
-            } else {
-                return yielded.into_iter().for_each(|runnable| self.local().admit(runnable));
-            };
-            yielded = match next {
-                Some(runnable) => self.give_turn(runnable),
-                None => match self.find_work() {
-                    ControlFlow::Continue(yielded) => yielded,
-                    ControlFlow::Break(()) => return,
-                },
+            yielded = match self.step(yielded) {
+                Step::Ran(yielded) => yielded,
+                Step::IdleUntil(deadline) => {
+                    self.sleep(deadline);
+                    None
+                }
+                Step::Stopped => return,
             };
         }
     }
 
-    /// Like the three that it chooses from, returns the context if it is runnable after its turn.
+    /// Gives the next work a turn, or looks for work if there is none. `yielded` is what the last
+    /// step returned: it is queued here, behind anything that the upkeep brings in.
     #[inline(always)]
-    fn give_turn(&mut self, runnable: Runnable) -> Option<Runnable> {
-        self.count_turn(&runnable);
-        if runnable.flags().is_started_thread() {
-            return self.resume(runnable);
-        }
-        match runnable.into_unstarted() {
-            Ok(thread) => self.start(thread),
-            Err(task) => self.poll(task),
-        }
-    }
-
-    #[inline(always)]
-    fn count_turn(&mut self, runnable: &Runnable) {
-        self.turns += 1;
-        self.meter.debug_info.begin_turn(runnable);
-    }
-
-    /// While there is a trace, an upkeep comes before every turn, so that others need not look.
-    #[inline(always)]
-    fn trace(&self, next: Option<&Runnable>) {
-        if let Some(trace) = &self.duty.trace {
-            trace.record(next.and_then(Runnable::snapshot));
-            self.worker.request_upkeep();
-        }
-    }
-
-    /// Movable work that has left for another class goes at once, and not after the upkeep.
-    #[inline(always)]
-    fn unless_reclassed(&mut self, yielded: Runnable) -> Option<Runnable> {
-        if yielded.flags().class() == self.meter.debug_info.class() {
-            return Some(yielded);
-        }
-        self.local().admit(yielded);
-        None
-    }
-
-    #[inline(always)]
-    fn start(&mut self, thread: Unstarted<'_>) -> Option<Runnable> {
-        if !self.scheduler.is_in(Phase::Running) {
-            return self.cancel(thread.into_runnable());
-        }
-        let flags = thread.runnable().flags();
-        let entry = if flags.is_movable_thread() { NOT_RESIDENT } else { thread.entry_point() };
-        if !flags.has(SchedFlags::BOUND | SchedFlags::SPREAD)
-            && let Some(turn) = self.lifetimes.turn_to_spread(entry, self.meter.now())
-            && let Some(elsewhere) = self.settlement(flags.class(), turn)
-        {
-            self.local().send(elsewhere, thread.into_runnable().spread());
-            return None;
-        }
-        let size = thread.stack_size().unwrap_or(self.stack_size);
-        let fiber = match self.fibers.take(size) {
-            Ok(fiber) => fiber,
-            Err(error) => return self.starve(thread.into_runnable(), size, &error),
+    fn step(&mut self, yielded: Option<Runnable>) -> Step {
+        let next = if self.runner.turns() < self.refs.shared.upkeep_at.load(Relaxed) {
+            self.refs.local().next_after(yielded)
+        } else {
+            let Continue(next) = self.next_after_upkeep(yielded) else { return Step::Stopped };
+            next
         };
-        thread.runnable().prefetch();
-        match thread.start(fiber, entry) {
-            Ran::Paused(runnable, waits) => {
-                if entry != NOT_RESIDENT {
-                    self.lifetimes.moved_in(entry);
-                }
-                self.park(runnable, waits)
-            }
-            Ran::Ended(ended, fiber) => {
-                self.lifetimes.passed_through(entry);
-                self.retire(ended, fiber)
-            }
+        match next {
+            Some(runnable) => Step::Ran(self.runner.give_turn(runnable, self.meter.now())),
+            None => self.find_work(),
         }
     }
 
-    #[inline(always)]
-    fn resume(&mut self, thread: Runnable) -> Option<Runnable> {
-        match thread.resume() {
-            Ran::Paused(runnable, waits) => self.park(runnable, waits),
-            Ran::Ended(ended, fiber) => {
-                if fiber.memo() != NOT_RESIDENT {
-                    self.lifetimes.moved_out(fiber.memo());
-                }
-                self.retire(ended, fiber)
-            }
+    /// Does a busy worker's upkeep, and takes the next work. Breaks if the runtime has stopped.
+    #[inline(never)]
+    fn next_after_upkeep(
+        &mut self,
+        yielded: Option<Runnable>,
+    ) -> ControlFlow<(), Option<Runnable>> {
+        if yielded.is_none() && (self.idle.is_idle() || self.refs.local().normal.is_empty()) {
+            // `find_work` comes next, and does the upkeep itself.
+            return Continue(None);
         }
+        let now = clock::now();
+        if self.upkeep(now).is_break() {
+            yielded.into_iter().for_each(|runnable| self.refs.local().admit(runnable));
+            return Break(());
+        }
+        self.driver.poll_io_while_busy(now);
+        let next_upkeep = self.runner.turns() + self.meter.next_stride(now);
+        self.refs.shared.upkeep_at.store(next_upkeep, Relaxed);
+        self.enter(Activity::Busy, now, yielded.is_some());
+        let mut local = self.refs.local();
+        if local.normal.movable_len() >= BACKLOG && local.layout.assignments.len() > 1 {
+            local.refresh_layout();
+            self.refs.scheduler.call_for_help(&local.layout, Class::NORMAL, now);
+        }
+        let next = local.next_after(yielded);
+        self.record_turn(next.as_ref());
+        Continue(next)
     }
 
+    /// What busy and idle workers alike do every few microseconds. Breaks if the runtime has
+    /// stopped.
     #[inline(always)]
-    fn poll(&mut self, task: Runnable) -> Option<Runnable> {
-        if !self.scheduler.is_in(Phase::Running) {
-            return self.cancel(task);
+    fn upkeep(&mut self, now: Nanos) -> ControlFlow<()> {
+        if self.updates.are_pending() {
+            self.apply_updates();
         }
-        let waker = wake::future_waker(task.id());
-        match task.poll(&waker) {
-            Ok(ended) => {
-                self.conclude(ended);
-                None
-            }
-            Err(task) => task
-                .park(WakeReasons::WAKE, self.worker_id)
-                .and_then(|it| self.unless_reclassed(it)),
-        }
-    }
-
-    #[inline(always)]
-    fn park(&mut self, thread: Runnable, waits: WakeReasons) -> Option<Runnable> {
-        match waits {
-            WakeReasons::NONE if thread.flags().has(SchedFlags::BOUND) => Some(thread),
-            WakeReasons::NONE => {
-                out_of_line();
-                self.unless_reclassed(thread)
-            }
-            _ => thread.park(waits, self.worker_id),
-        }
-    }
-
-    #[inline(always)]
-    fn retire(&mut self, ended: Ended, fiber: Fiber) -> Option<Runnable> {
-        self.fibers.put(fiber);
-        if self.duty.is_short_of_stacks {
-            self.share_stacks();
-        }
-        self.conclude(ended);
-        None
+        self.inbound.collect();
+        self.driver.fire_timers(now);
+        self.runner.maintain_stacks(now);
+        if self.refs.scheduler.is_in(Phase::Stopped) { Break(()) } else { Continue(()) }
     }
 
     #[cold]
-    fn cancel(&mut self, runnable: Runnable) -> Option<Runnable> {
-        self.conclude(runnable.cancel());
-        None
+    fn apply_updates(&mut self) {
+        self.updates.apply();
+        self.idle.choose_victims();
+        self.trace = self.refs.scheduler.recording_of(self.refs.shared);
+        self.runner.share_stacks_if_short();
     }
 
+    /// Handles an empty run queue: steals, runs low-priority work, or spins for a hand-off. It
+    /// returns once it has run or queued something, or when the worker should sleep.
+    #[inline(never)]
+    fn find_work(&mut self) -> Step {
+        let mut now = if self.idle.is_idle() {
+            clock::now()
+        } else {
+            self.inbound.collect();
+            if !self.refs.local().normal.is_empty() {
+                return Step::Ran(None);
+            }
+            self.become_idle()
+        };
+        loop {
+            if self.upkeep(now).is_break() {
+                return Step::Stopped;
+            }
+            self.idle.steal_if_due(now);
+            if !self.refs.local().normal.is_empty() {
+                self.driver.poll_io_while_busy(now);
+                self.become_busy(now);
+                self.enter(Activity::Busy, now, false);
+                return Step::Ran(None);
+            }
+            let low_priority = self.refs.local().low.pop();
+            if let Some(runnable) = low_priority {
+                self.run_in_background(runnable, now);
+                return Step::Ran(None);
+            }
+            if !self.idle.may_spin(now) {
+                return Step::IdleUntil(
+                    self.runner.next_deadline().min(self.driver.next_deadline()),
+                );
+            }
+            if self.driver.poll_io_while_idle(now) {
+                now = clock::now();
+                continue;
+            }
+            self.idle.wake_monitor_after_sleep();
+            // Under a trace, all work goes through the queue, where its turns are recorded.
+            match self.inbound.spin(&mut self.runner, now, self.trace.is_none()) {
+                Spun::Ran { waited, yielded } => {
+                    self.become_busy(now + waited);
+                    return Step::Ran(yielded);
+                }
+                Spun::Until(later) => now = later,
+            }
+        }
+    }
+
+    /// Returns the time.
     #[inline(always)]
-    fn conclude(&mut self, Ended { joiner, vacant }: Ended) {
-        self.worker.counters.finished.add(1);
-        if let Some(vacant) = vacant {
-            self.local().contexts.put(vacant);
+    fn become_idle(&mut self) -> Nanos {
+        while !self.refs.local().detached.is_empty() {
+            wake::release_detached(usize::MAX);
         }
-        if let Some(joiner) = joiner {
-            contain(|| joiner.wake());
+        let now = clock::now();
+        self.enter(Activity::Idle, now, false);
+        self.refs.debug_info.clear();
+        self.record_turn(None);
+        self.idle.begin(now);
+        now
+    }
+
+    fn become_busy(&mut self, now: Nanos) {
+        self.idle.end(now);
+        self.meter.leave_idle(now);
+        self.refs.shared.request_upkeep();
+    }
+
+    #[inline(never)]
+    fn run_in_background(&mut self, runnable: Runnable, now: Nanos) {
+        // Low-priority work may never run out, so descriptors are polled between its turns.
+        self.driver.poll_io_while_idle(now);
+        self.idle.interrupt();
+        self.enter(Activity::Background, now, false);
+        self.record_turn(Some(&runnable));
+        if let Some(yielded) = self.runner.give_turn(runnable, now) {
+            self.refs.local().admit(yielded);
+        }
+        self.refs.shared.request_upkeep();
+    }
+
+    #[inline(never)]
+    fn sleep(&mut self, deadline: Nanos) {
+        self.idle.sleep(&mut self.driver, deadline, || {
+            self.inbound.has_mail() || self.updates.are_pending()
+        });
+        // This sends the next step back to `find_work`, even if waking has queued some work.
+        self.refs.shared.request_upkeep();
+    }
+
+    /// Publishes a change of activity, or that the same one goes on. `holds_yielded` says that some
+    /// runnable work is in hand, and not yet in the queue.
+    #[inline(always)]
+    fn enter(&mut self, activity: Activity, now: Nanos, holds_yielded: bool) {
+        self.refs.shared.counters.turns.set(self.runner.turns());
+        self.meter.enter(activity, now, holds_yielded);
+        if activity == Activity::Busy {
+            self.updates.request_first_core();
+        }
+        if activity != Activity::Idle {
+            self.idle.wake_monitor_after_sleep();
         }
     }
 
-    /// The worker whose turn it is to take a long-lived thread, if that is another one.
-    #[cold]
-    fn settlement(&self, class: Class, turn: usize) -> Option<WorkerId> {
-        let local = self.local();
-        let workers = &local.layout.route(class)?.spread_targets;
-        let own = workers.iter().position(|&worker_id| worker_id == self.worker_id)?;
-        let chosen = &local.layout.assignment(workers[(own + turn) % workers.len()])?.worker;
-        let is_free = !chosen.status.is_stuck(self.meter.now(), MILLISECOND);
-        (chosen.worker_id() != self.worker_id && is_free).then(|| chosen.worker_id())
+    /// If a trace is on, records that `next` is about to run, or with `None`, that nothing is.
+    ///
+    /// Tracing forces an upkeep before each turn and records there, so the fast path needs no
+    /// tracing check.
+    #[inline(always)]
+    fn record_turn(&self, next: Option<&Runnable>) {
+        if let Some(trace) = &self.trace {
+            trace.record(next.and_then(Runnable::snapshot));
+            self.refs.shared.request_upkeep();
+        }
+    }
+
+    /// Cancels all the work that is left after [`run`](Self::run), so that no joiner waits for ever.
+    fn cancel_remaining_work(&mut self) {
+        self.refs.debug_info.clear();
+        self.record_turn(None);
+        let mut left = self.runner.take_stack_waiters();
+        self.refs.shared.mailbox.close(&mut left);
+        if self.refs.scheduler.has_unfinished_work() {
+            let parked = context::seize_parked(|worker, _| worker == self.refs.id);
+            left.extend(parked.into_iter().map(|woken| woken.runnable));
+        }
+        self.driver.evict_timers();
+        // A cancellation runs destructors and wakers, which can send more work here.
+        loop {
+            self.inbound.collect();
+            let mut local = self.refs.local();
+            while let Some(runnable) = local.normal.pop().or_else(|| local.low.pop()) {
+                left.push(runnable);
+            }
+            local.outbox.recall_from_stopped();
+            if left.is_empty() && !local.outbox.has_undeliverable() && local.detached.is_empty() {
+                return;
+            }
+            drop(local);
+            left.drain(..).for_each(|runnable| self.runner.cancel(runnable));
+            self.updates.cancel_undeliverable();
+            wake::release_detached(usize::MAX);
+        }
     }
 }

@@ -1,44 +1,80 @@
-//! Taking movable work from a worker, without its help.
+//! Taking work from a worker without its help. Idle workers, the monitor and shutdown all do so
+//! here, and differ only in where they put the work. [`StuckFor`] says how soon each of them acts.
 
 use crate::context::Runnable;
+use crate::driver::EventBuffers;
 use crate::ops::wake;
 use crate::queue::Message;
-use crate::sched::WorkerShared;
+use crate::sched::{StuckFor, WorkerShared};
+use crate::sys::clock::Nanos;
 
-/// Moves what is in a worker's lanes to its inboxes, which sorts the movable from the pinned.
-pub(crate) fn unload_lanes(victim: &WorkerShared, scratch: &mut Vec<Message>) {
-    victim.empty_lanes(scratch);
-    for message in scratch.drain(..) {
-        let runnable = match message {
-            Message::Ready(runnable) => Some(runnable),
-            // A signal travels by lane only to the worker that its thread is bound to.
-            Message::Signal(id, reason) => id.wake(reason).map(|woken| woken.runnable),
-        };
-        if let Some(runnable) = runnable {
-            wake::post(victim.mailbox, runnable);
+/// It holds only buffers, which are kept to save allocations.
+#[derive(Default)]
+pub(crate) struct Rescuer {
+    events: EventBuffers,
+    messages: Vec<Message>,
+}
+
+impl Rescuer {
+    /// Appends some of the victim's movable work to `taken`: the older half of a run queue, up to
+    /// `limit`. If the victim is stuck, this also does its upkeep, and falls back on its inbox,
+    /// which can only be taken whole.
+    pub(crate) fn take(
+        &mut self,
+        victim: &WorkerShared,
+        limit: usize,
+        now: Nanos,
+        taken: &mut Vec<Runnable>,
+    ) {
+        let (is_stuck, before) = (victim.status.is_stuck(now, StuckFor::STEALING), taken.len());
+        if is_stuck {
+            self.do_upkeep_for(victim, now);
+        }
+        take_from_queue(victim, limit, taken);
+        if is_stuck && taken.len() == before {
+            victim.mailbox.movable.take_all(taken);
+        }
+    }
+
+    /// Fires a stuck worker's timers, polls its descriptors and empties its lanes. All the work that
+    /// is waiting for it is then in its queues and inboxes, where others can see and take it.
+    pub(crate) fn do_upkeep_for(&mut self, victim: &WorkerShared, now: Nanos) {
+        victim.request_upkeep();
+        victim.driver.poll_for_owner(now, &mut self.events);
+        self.unload_lanes(victim);
+    }
+
+    /// Appends all the work that other threads can reach, bound work included, to `taken`. The
+    /// caller may only cancel it.
+    pub(crate) fn take_everything(&mut self, victim: &WorkerShared, taken: &mut Vec<Runnable>) {
+        self.unload_lanes(victim);
+        victim.mailbox.movable.take_all(taken);
+        victim.mailbox.bound.take_all(taken);
+        while victim.stealable.iter().any(|queue| queue.len() > 0) {
+            take_from_queue(victim, usize::MAX, taken);
+        }
+    }
+
+    /// Moves the messages in the victim's lanes to its inboxes, which sorts movable work from bound.
+    fn unload_lanes(&mut self, victim: &WorkerShared) {
+        victim.empty_lanes(&mut self.messages);
+        for message in self.messages.drain(..) {
+            let runnable = match message {
+                Message::Ready(runnable) => Some(runnable),
+                // A signal goes by lane only to the worker that its thread is bound to, so the
+                // victim's inbox is the right place for the woken thread.
+                Message::Signal(id, reason) => id.wake(reason).map(|woken| woken.runnable),
+            };
+            if let Some(runnable) = runnable {
+                wake::post(victim.mailbox, runnable);
+            }
         }
     }
 }
 
-/// Appends up to `most` from a worker's queue to `taken`: the older half of its normal work, or if
-/// there is none, of its background work.
-pub(crate) fn from_queue(victim: &WorkerShared, most: usize, taken: &mut Vec<Runnable>) {
+/// Takes from the queue of normal priority, or if that is empty, from the low-priority one.
+fn take_from_queue(victim: &WorkerShared, limit: usize, taken: &mut Vec<Runnable>) {
     if let Some(queue) = victim.stealable.iter().find(|queue| queue.len() > 0) {
-        queue.steal(most, taken);
-    }
-}
-
-/// Appends all that is movable in a worker's inbox to `taken`.
-pub(crate) fn from_inbox(victim: &WorkerShared, taken: &mut Vec<Runnable>) {
-    victim.mailbox.movable.take_all(taken);
-}
-
-/// Appends all that others can reach, pinned or not, to `taken`. Only for cancelling it.
-pub(crate) fn everything(victim: &WorkerShared, taken: &mut Vec<Runnable>) {
-    unload_lanes(victim, &mut Vec::new());
-    from_inbox(victim, taken);
-    victim.mailbox.pinned.take_all(taken);
-    while victim.stealable.iter().any(|queue| queue.len() > 0) {
-        from_queue(victim, usize::MAX, taken);
+        queue.steal(limit, taken);
     }
 }

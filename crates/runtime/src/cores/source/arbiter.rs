@@ -1,7 +1,7 @@
-//! The source of cores that is a connection to the arbiter.
+//! Cores granted by the arbiter.
 //!
-//! While there is a link, the daemon sets every worker's affinity. The runtime only says which
-//! worker it wants on which core.
+//! While the runtime is connected, the daemon sets every worker's affinity. The runtime only says
+//! which worker it wants on which core.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,19 +10,28 @@ use arachne_arbiter::internal::{Grant, Session, Slot, Watch};
 use arachne_arbiter::{Error, Priority};
 use arachne_policy::CoreId;
 
-use crate::cores::pool::{WorkerEntry, WorkerKind, WorkerPool};
+use crate::context::WorkerId;
+use crate::cores::pool::{WorkerKind, WorkerPool};
 
-/// A tenant without a core is first in line for the next.
+/// The daemon gives a new core to the worker of highest rank. A waiting tenant outranks all others.
 const TENANT_RANK: u32 = 1_000_000;
 
 pub(in crate::cores) struct ArbiterCores {
     session: Arc<Session>,
     priority: Priority,
-    /// For each member of the crew, in order.
+    /// Each worker's slot in the memory shared with the daemon, in the pool's order.
     slots: Vec<Slot>,
     grants: BTreeMap<CoreId, Grant>,
-    /// Given up, but the daemon is told only once the workers have been.
-    surrendered: Vec<Grant>,
+    /// Cores that the runtime has given up. The daemon hears of them in the next report, which
+    /// comes after the workers have a layout without them.
+    released: Vec<Grant>,
+}
+
+/// What the daemon has done since the runtime last looked.
+pub(in crate::cores) struct Changes {
+    /// Recalled, or taken by force.
+    pub(in crate::cores) lost: Vec<CoreId>,
+    pub(in crate::cores) granted: Vec<CoreId>,
 }
 
 impl ArbiterCores {
@@ -32,16 +41,16 @@ impl ArbiterCores {
             priority,
             slots: Vec::new(),
             grants: BTreeMap::new(),
-            surrendered: Vec::new(),
+            released: Vec::new(),
         }
     }
 
-    /// Enrolls the members that are new.
-    pub(in crate::cores) fn enroll(&mut self, crew: &WorkerPool) -> Result<(), Error> {
-        for member in &crew.members[self.slots.len()..] {
-            let (slot, wake_ups) = self.session.enroll(member.tid().number())?;
+    /// Introduces to the daemon the workers that it does not know yet.
+    pub(in crate::cores) fn enroll(&mut self, pool: &WorkerPool) -> Result<(), Error> {
+        for entry in &pool.entries[self.slots.len()..] {
+            let (slot, wake_ups) = self.session.enroll(entry.tid().number())?;
             self.slots.push(slot);
-            member.worker().mailbox.also_wake_on(wake_ups)?;
+            entry.worker().driver.unpark_on_data(wake_ups)?;
         }
         Ok(())
     }
@@ -50,22 +59,21 @@ impl ArbiterCores {
         self.session.grantable().len()
     }
 
-    pub(in crate::cores) fn watch(&self, member: usize) -> Option<Watch> {
-        self.slots.get(member).map(|&slot| self.session.watch(slot))
+    pub(in crate::cores) fn watch(&self, index: usize) -> Option<Watch> {
+        self.slots.get(index).map(|&slot| self.session.watch(slot))
     }
 
-    /// The member that the daemon pinned to a core when it granted it.
+    /// The index of the worker that the daemon pinned to `core` when it granted it.
     pub(in crate::cores) fn chosen_for(&self, core: CoreId) -> Option<usize> {
         let holder = self.grants.get(&core)?.holder?;
         self.slots.iter().position(|&slot| slot == holder)
     }
 
-    /// Returns the cores that have been recalled or taken, and then those that have been granted.
-    pub(in crate::cores) fn read_orders(&mut self) -> (Vec<CoreId>, Vec<CoreId>) {
-        let is_surrendered = |grant: &Grant| self.surrendered.iter().any(|old| old.is_same(grant));
-        let live = self.session.grants().filter(|grant| !is_surrendered(grant));
+    pub(in crate::cores) fn read_changes(&mut self) -> Changes {
+        let is_released = |grant: &Grant| self.released.iter().any(|old| old.is_same(grant));
+        let live = self.session.grants().filter(|grant| !is_released(grant));
         let (recalled, kept): (Vec<_>, Vec<_>) = live.partition(|grant| grant.must_release);
-        self.surrendered.extend(recalled);
+        self.released.extend(recalled);
         let kept = kept.into_iter().map(|grant| (CoreId::new(grant.cpu), grant)).collect();
         let earlier = std::mem::replace(&mut self.grants, kept);
         let missing = |from: &BTreeMap<CoreId, Grant>, other: &BTreeMap<CoreId, Grant>| {
@@ -76,23 +84,24 @@ impl ArbiterCores {
                 .map(|(&core, _)| core)
                 .collect()
         };
-        (missing(&earlier, &self.grants), missing(&self.grants, &earlier))
+        Changes { lost: missing(&earlier, &self.grants), granted: missing(&self.grants, &earlier) }
     }
 
-    pub(in crate::cores) fn surrender(&mut self, core: CoreId) {
-        self.surrendered.extend(self.grants.remove(&core));
+    pub(in crate::cores) fn release(&mut self, core: CoreId) {
+        self.released.extend(self.grants.remove(&core));
     }
 
-    /// Tells the daemon what the runtime wants and has done, if any of that is news.
+    /// Tells the daemon how many cores the runtime wants, which it has released, and which worker is
+    /// on each. It wakes the daemon only if one of those has changed.
     pub(in crate::cores) fn report(
         &mut self,
         wanted: usize,
-        crew: &WorkerPool,
-        claim: impl Fn(&WorkerEntry) -> f64,
+        pool: &WorkerPool,
+        preferred: Option<WorkerId>,
     ) {
-        for (member, &slot) in crew.members.iter().zip(&self.slots) {
-            let rank = match member.post {
-                WorkerKind::General => 1 + (claim(member) * 1000.0) as u32,
+        for (entry, &slot) in pool.entries.iter().zip(&self.slots) {
+            let rank = match entry.kind {
+                WorkerKind::General => 1 + (entry.need(preferred) * 1000.0) as u32,
                 WorkerKind::Dedicated(tenant) => tenant.map_or(0, |_| TENANT_RANK),
             };
             self.session.set_rank(slot, rank);
@@ -100,14 +109,14 @@ impl ArbiterCores {
         let requests = std::array::from_fn(|level| {
             if level == usize::from(self.priority.level()) { wanted } else { 0 }
         });
-        let mut is_news = self.session.set_requests(requests) || !self.surrendered.is_empty();
-        self.surrendered.drain(..).for_each(|grant| self.session.release(&grant));
+        let mut has_changed = self.session.set_requests(requests) || !self.released.is_empty();
+        self.released.drain(..).for_each(|grant| self.session.release(&grant));
         for (&core, grant) in &self.grants {
             let holder =
-                crew.members.iter().zip(&self.slots).find(|(member, _)| member.core == Some(core));
-            is_news |= self.session.hand_over(grant, holder.map(|(_, &slot)| slot));
+                pool.entries.iter().zip(&self.slots).find(|(entry, _)| entry.core() == Some(core));
+            has_changed |= self.session.hand_over(grant, holder.map(|(_, &slot)| slot));
         }
-        if is_news {
+        if has_changed {
             self.session.ring();
         }
     }

@@ -6,12 +6,12 @@ use crate::sys::affinity::CpuMask;
 use crate::sys::clock::{MILLISECOND, Nanos};
 use crate::sys::quota::Quota;
 
-/// A quota can change, but reading it takes tens of microseconds.
+/// The cgroup's CPU quota can change, but reading it takes tens of microseconds.
 const BETWEEN_QUOTA_READS: Nanos = 1000 * MILLISECOND;
 
 pub(crate) struct Embedded {
     cpus: Vec<usize>,
-    /// `None` if the program asked for more cores than there are.
+    /// `None` if the runtime may oversubscribe, and so ignores the quota.
     quota: Option<Quota>,
     capacity: usize,
     quota_read_at: Nanos,
@@ -49,8 +49,8 @@ impl Embedded {
         };
     }
 
-    /// A core that the plan prefers, or else the first that it lacks. Those beyond the CPUs are
-    /// numbered after the last CPU.
+    /// A core that the plan does not hold yet, if possible one that it prefers. When the runtime
+    /// oversubscribes, the extra cores get numbers above the last CPU's.
     pub(in crate::cores) fn free_core(&self, plan: &Plan) -> CoreId {
         let beyond = self.cpus.last().map_or(0, |last| last + 1)..;
         let preferred =
@@ -59,7 +59,7 @@ impl Embedded {
         cores.find(|&core| plan.use_of(core).is_none()).expect("the list has no end")
     }
 
-    /// The CPU to which the holder of `core` is pinned.
+    /// The CPU to pin the holder of `core` to, if any.
     pub(in crate::cores) fn pin_for(&self, core: CoreId) -> Option<usize> {
         (self.pins && self.cpus.contains(&core.number())).then_some(core.number())
     }

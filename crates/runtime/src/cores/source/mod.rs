@@ -1,8 +1,7 @@
-//! Where a runtime's cores come from: its own CPUs, or the arbiter.
+//! Where a runtime's cores come from: the process's own CPUs, or the arbiter.
 
-pub(super) mod arbiter;
+mod arbiter;
 mod embedded;
-mod reconnector;
 
+pub(super) use arbiter::ArbiterCores;
 pub(crate) use embedded::Embedded;
-pub(crate) use reconnector::Reconnector;

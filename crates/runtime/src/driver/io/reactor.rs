@@ -18,16 +18,18 @@ use crate::unwind::contain;
 pub(crate) struct Reactor {
     /// `None` once it is closed.
     open: Mutex<Option<Open>>,
-    /// The sides of sources that have waiters. It is only a hint of whether to poll.
+    /// How many registered directions have a waiter. While it is zero, the owner skips its polls.
     pub(super) awaited: AtomicUsize,
 }
 
 struct Open {
     poller: Arc<Poller>,
-    /// An event can outlive its key and reach the next source, which then makes one needless call.
+    /// Indexed by epoll key. A late event for a key that has been reused reaches the wrong source,
+    /// whose waiter then makes one system call in vain.
     sources: Slab<Arc<Source>>,
 }
 
+/// Why the epoll set could not be changed.
 pub(super) enum Refusal {
     Closed,
     Os(io::Error),
@@ -52,7 +54,7 @@ impl Reactor {
         self.awaited.load(Relaxed) > 0
     }
 
-    /// Wakes those who wait for the harvest's events. Returns whether there were any.
+    /// Wakes the waiters for the events in the buffers. Returns whether it woke any.
     pub(crate) fn dispatch(
         &self,
         EventBuffers { events, sources, wakers }: &mut EventBuffers,
@@ -68,7 +70,7 @@ impl Reactor {
         wake_all(wakers)
     }
 
-    /// Polls and dispatches on behalf of the owner.
+    /// Polls and dispatches from another thread, while the reactor's own is stuck.
     pub(crate) fn poll_for_owner(&self, buffers: &mut EventBuffers) {
         let poller = self.is_awaited().then(|| self.with(|open| Ok(Arc::clone(&open.poller))));
         if let Some(Ok(poller)) = poller {
@@ -77,7 +79,7 @@ impl Reactor {
         }
     }
 
-    /// Wakes every waiter, so that those which outlive the runtime are watched elsewhere.
+    /// Wakes every waiter. One that outlives the runtime then registers with another reactor.
     pub(crate) fn close(&self) {
         let Some(Open { sources, .. }) = lock(&self.open).take() else { return };
         let mut wakers = Vec::new();
@@ -85,7 +87,7 @@ impl Reactor {
         wake_all(&mut wakers);
     }
 
-    /// Returns the source's key.
+    /// Adds `fd` to the epoll set, and returns the key that its events will carry.
     pub(super) fn add(
         &self,
         fd: BorrowedFd<'_>,
@@ -107,7 +109,8 @@ impl Reactor {
         self.with(|open| open.poller.modify(fd, key, interest))
     }
 
-    /// Closing a descriptor would not do: a duplicate keeps it in the set.
+    /// Call it before closing `fd`. The kernel keeps a closed descriptor in the epoll set for as
+    /// long as a duplicate of it is open.
     pub(super) fn remove(&self, fd: BorrowedFd<'_>, key: usize) -> Result<(), Refusal> {
         self.with(|open| {
             open.sources.remove(key);
@@ -120,7 +123,7 @@ impl Reactor {
     }
 }
 
-/// Returns whether there were any.
-pub(super) fn wake_all(wakers: &mut Vec<Waker>) -> bool {
+/// Wakes and removes each of `wakers`. Returns whether there were any.
+pub(in crate::driver) fn wake_all(wakers: &mut Vec<Waker>) -> bool {
     wakers.drain(..).map(|waker| contain(|| waker.wake())).count() > 0
 }

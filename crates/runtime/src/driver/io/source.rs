@@ -1,14 +1,17 @@
 //! What is known of one descriptor's readiness, who waits for it, and which reactors watch it.
 //!
+//! Each direction, or *side*, is either ready or not:
+//!
 //! ```text
-//!   ready --- a call would block ---> not ready --- an edge ---> ready
+//!   ready --- a call fails with WouldBlock ---> not ready --- an epoll event (edge) ---> ready
 //! ```
 //!
-//! Edges are counted, and a call clears readiness only if none came while it was being made. So a
-//! waiter never sleeps through an edge, and one that finds a side not ready skips the call.
+//! An edge may come between a call's failure and its caller's report of that. So edges are counted,
+//! and a report clears readiness only if the count is what it was before the call. A waiter thus
+//! never sleeps through an edge, and one that finds its side not ready can skip the call.
 //!
-//! Each side is watched by the reactor of whoever last waited for it. A descriptor that never makes
-//! anyone wait is never added to an epoll set.
+//! Each side is registered with the reactor of whoever last waited for it, so that the wake-up is
+//! usually local. A descriptor that never makes anyone wait is never added to an epoll set.
 
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::Relaxed;
@@ -33,16 +36,16 @@ impl Direction {
     }
 }
 
-/// The count of edges when a side was found ready.
+/// How many edges a side had had when it was found ready.
 #[derive(Clone, Copy)]
 pub(crate) struct Edge(u32);
 
 /// Tells one waiter from the others on its side.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum WaiterKey {
-    /// The one that the `poll_` methods of a side share.
+    /// All callers of the `poll_` methods use this one key, so only the latest is woken.
     Shared,
-    /// Its own, which it has yet to take.
+    /// The waiter gets a key of its own when it first has to wait.
     Wanted,
     Taken(u64),
 }
@@ -54,27 +57,29 @@ pub(crate) struct Source(Mutex<[Side; 2]>);
 struct Side {
     edges: u32,
     is_blocked: bool,
-    /// A hang-up, an error or urgent data can cut a read short with more to come and no edge.
+    /// After a hang-up, an error or urgent data, a short read no longer proves that the socket is
+    /// empty: more may be waiting, and no edge would announce it.
     has_had_exception: bool,
-    watcher: Option<Watcher>,
+    registration: Option<Registration>,
     waiters: Vec<(WaiterKey, Waker)>,
-    places: u64,
+    last_key: u64,
 }
 
-struct Watcher {
+struct Registration {
     reactor: Arc<Reactor>,
     key: usize,
     is_awaited: bool,
 }
 
 impl Source {
-    /// Ready if a call may succeed. Otherwise `waker` is woken at the next edge, by the reactor
-    /// that `nearest` gives.
+    /// Ready if a call in `direction` may succeed. Otherwise `waker` is woken at the next edge.
+    /// `nearest` is given the reactor that watches this side, and returns another if the side
+    /// should move there.
     pub(crate) fn poll_ready(
         self: &Arc<Self>,
         fd: BorrowedFd<'_>,
         direction: Direction,
-        place: &mut WaiterKey,
+        key: &mut WaiterKey,
         waker: &Waker,
         nearest: impl FnOnce(Option<&Arc<Reactor>>) -> io::Result<Option<Arc<Reactor>>>,
     ) -> Poll<io::Result<Edge>> {
@@ -83,42 +88,45 @@ impl Source {
         let mut sides = lock(&self.0);
         let side = &sides[direction as usize];
         if !side.is_blocked {
-            // The edge took every waiter out.
-            if let WaiterKey::Taken(_) = place {
-                *place = WaiterKey::Wanted;
+            // The edge that made the side ready also removed every waiter, this one included.
+            if let WaiterKey::Taken(_) = key {
+                *key = WaiterKey::Wanted;
             }
             return Poll::Ready(Ok(Edge(side.edges)));
         }
-        if let Some(reactor) = nearest(side.watcher.as_ref().map(|watcher| &watcher.reactor))? {
-            self.watch(&mut sides, fd, direction, reactor)?;
+        if let Some(reactor) =
+            nearest(side.registration.as_ref().map(|registration| &registration.reactor))?
+        {
+            self.register(&mut sides, fd, direction, reactor)?;
         }
-        _replaced = sides[direction as usize].enlist(place, waker);
+        _replaced = sides[direction as usize].add_waiter(key, waker);
         Poll::Pending
     }
 
-    /// A call that began after `edge` would have blocked.
+    /// Reports that a call failed with `WouldBlock`. `edge` is from before the call.
     pub(crate) fn set_blocked(&self, direction: Direction, edge: Edge) {
         let side = &mut lock(&self.0)[direction as usize];
         side.is_blocked |= side.edges == edge.0;
     }
 
-    /// A read of a byte stream that began after `edge` returned less than it had room for.
+    /// Reports that a read of a byte stream did not fill its buffer, so the next would block.
+    /// `edge` is from before the read.
     pub(crate) fn set_drained(&self, edge: Edge) {
         let side = &mut lock(&self.0)[Direction::Read as usize];
         side.is_blocked |= side.edges == edge.0 && !side.has_had_exception;
     }
 
-    /// Gives up a wait.
-    pub(crate) fn leave(&self, direction: Direction, place: WaiterKey) {
+    /// Removes a waiter that has given up.
+    pub(crate) fn leave(&self, direction: Direction, key: WaiterKey) {
         let mut sides = lock(&self.0);
         let side = &mut sides[direction as usize];
-        let found = side.waiters.iter().position(|&(taken, _)| taken == place);
+        let found = side.waiters.iter().position(|&(taken, _)| taken == key);
         let waiter = found.map(|at| side.waiters.swap_remove(at));
-        side.note_waiters();
+        side.update_awaited();
         drop((sides, waiter));
     }
 
-    /// As an edge on both sides.
+    /// Makes both sides ready, so that every waiter tries its call again.
     pub(crate) fn wake_waiters(&self) {
         let mut wakers = Vec::new();
         lock(&self.0).iter_mut().for_each(|side| side.set_ready(&mut wakers));
@@ -131,12 +139,12 @@ impl Source {
         let mut sides = lock(&self.0);
         let [reader, writer] = sides.each_mut().map(|side| {
             side.set_ready(&mut wakers);
-            side.watcher.take()
+            side.registration.take()
         });
         let writer =
             writer.filter(|it| !reader.as_ref().is_some_and(|other| other.is(&it.reactor)));
-        for watcher in reader.iter().chain(&writer) {
-            let _ = watcher.reactor.remove(fd, watcher.key);
+        for registration in reader.iter().chain(&writer) {
+            let _ = registration.reactor.remove(fd, registration.key);
         }
         drop(sides);
         wake_all(&mut wakers);
@@ -153,18 +161,20 @@ impl Source {
         }
     }
 
-    /// `reactor` has closed.
+    /// Drops the registrations with `reactor`, which has closed, and collects their waiters.
     pub(super) fn forget(&self, reactor: &Reactor, wakers: &mut Vec<Waker>) {
         for side in &mut *lock(&self.0) {
-            if side.watcher.as_ref().is_some_and(|watcher| watcher.is(reactor)) {
+            if side.registration.as_ref().is_some_and(|registration| registration.is(reactor)) {
                 side.set_ready(wakers);
-                side.watcher = None;
+                side.registration = None;
             }
         }
     }
 
+    /// Moves one side to `reactor`. A descriptor can be in an epoll set only once, so two sides
+    /// that are on one reactor share an entry.
     #[cold]
-    fn watch(
+    fn register(
         self: &Arc<Self>,
         sides: &mut [Side; 2],
         fd: BorrowedFd<'_>,
@@ -175,22 +185,26 @@ impl Source {
             (Direction::Read, [reader, writer]) => (reader, writer, Interest::Write),
             (Direction::Write, [reader, writer]) => (writer, reader, Interest::Read),
         };
-        if side.watcher.as_ref().is_some_and(|watcher| watcher.is(&reactor)) {
+        if side.registration.as_ref().is_some_and(|registration| registration.is(&reactor)) {
             return Ok(());
         }
         let others_key =
-            |at: &Reactor| other.watcher.as_ref().filter(|it| it.is(at)).map(|it| it.key);
-        // Either call makes the kernel report whatever is ready already.
-        let watched = match others_key(&reactor) {
+            |at: &Reactor| other.registration.as_ref().filter(|it| it.is(at)).map(|it| it.key);
+        // After either call the kernel reports what is ready already, so no edge is lost in the move.
+        let registered = match others_key(&reactor) {
             Some(key) => reactor.modify(fd, key, Interest::Both).map(|()| key),
             None => reactor.add(fd, direction.interest(), self),
         };
-        let key = match watched {
+        let key = match registered {
             Ok(key) => key,
             Err(Refusal::Os(error)) => return Err(error),
-            Err(Refusal::Closed) => return self.watch(sides, fd, direction, fallback::reactor()?),
+            Err(Refusal::Closed) => {
+                return self.register(sides, fd, direction, fallback::reactor()?);
+            }
         };
-        if let Some(old) = side.watcher.replace(Watcher { reactor, key, is_awaited: false }) {
+        if let Some(old) =
+            side.registration.replace(Registration { reactor, key, is_awaited: false })
+        {
             let _ = match others_key(&old.reactor) {
                 Some(key) => old.reactor.modify(fd, key, others_interest),
                 None => old.reactor.remove(fd, old.key),
@@ -201,38 +215,38 @@ impl Source {
 }
 
 impl Side {
-    /// Returns the waker that had the place before.
-    fn enlist(&mut self, place: &mut WaiterKey, waker: &Waker) -> Option<Waker> {
-        if *place == WaiterKey::Wanted {
-            self.places += 1;
-            *place = WaiterKey::Taken(self.places);
+    /// Returns the waker that this one replaces, for the caller to drop once it has unlocked.
+    fn add_waiter(&mut self, key: &mut WaiterKey, waker: &Waker) -> Option<Waker> {
+        if *key == WaiterKey::Wanted {
+            self.last_key += 1;
+            *key = WaiterKey::Taken(self.last_key);
         }
-        let replaced = match self.waiters.iter_mut().find(|(taken, _)| taken == place) {
+        let replaced = match self.waiters.iter_mut().find(|(taken, _)| taken == key) {
             Some((_, old)) => (!old.will_wake(waker)).then(|| mem::replace(old, waker.clone())),
             None => {
                 self.waiters.reserve_exact(usize::from(self.waiters.is_empty()));
-                self.waiters.push((*place, waker.clone()));
+                self.waiters.push((*key, waker.clone()));
                 None
             }
         };
-        self.note_waiters();
+        self.update_awaited();
         replaced
     }
 
     fn set_ready(&mut self, wakers: &mut Vec<Waker>) {
         (self.edges, self.is_blocked) = (self.edges.wrapping_add(1), false);
         wakers.extend(self.waiters.drain(..).map(|(_, waker)| waker));
-        self.note_waiters();
+        self.update_awaited();
     }
 
-    fn note_waiters(&mut self) {
-        if let Some(watcher) = &mut self.watcher {
-            watcher.set_awaited(!self.waiters.is_empty());
+    fn update_awaited(&mut self) {
+        if let Some(registration) = &mut self.registration {
+            registration.set_awaited(!self.waiters.is_empty());
         }
     }
 }
 
-impl Watcher {
+impl Registration {
     fn is(&self, reactor: &Reactor) -> bool {
         ptr::eq(&*self.reactor, reactor)
     }
@@ -246,7 +260,7 @@ impl Watcher {
     }
 }
 
-impl Drop for Watcher {
+impl Drop for Registration {
     fn drop(&mut self) {
         self.set_awaited(false);
     }

@@ -1,4 +1,5 @@
-//! One worker's timers. Any thread may cancel one, or fire those of a worker that is stuck.
+//! One driver's timers. They are behind a lock, because any thread may cancel one, or fire those of
+//! a worker that is stuck.
 
 mod wheel;
 
@@ -7,14 +8,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
+use wheel::{Key, Wheel};
+
+use super::io::wake_all;
 use crate::sys::atomics::lock;
 use crate::sys::clock::{NEVER, Nanos};
-use crate::unwind::contain;
-use wheel::{Key, Wheel};
 
 pub(crate) struct Timers {
     wheel: Mutex<Wheel<Waker>>,
-    /// A copy of the wheel's, which the worker can check without the lock.
+    /// A copy of the wheel's next deadline, which the worker can check without the lock.
     next_deadline: AtomicU64,
 }
 
@@ -23,7 +25,6 @@ impl Timers {
         Arc::new(Timers { wheel: Mutex::new(Wheel::new()), next_deadline: AtomicU64::new(NEVER) })
     }
 
-    /// Has `waker` woken at `deadline`, or soon after. The owner must be awake.
     pub(crate) fn set(self: Arc<Self>, deadline: Nanos, waker: Waker) -> Timer {
         let key = self.change(|wheel| wheel.insert(deadline, waker));
         Timer { timers: self, key: Some(key) }
@@ -39,7 +40,7 @@ impl Timers {
     pub(crate) fn fire(&self, now: Nanos, scratch: &mut Vec<Waker>) {
         if self.next_deadline() <= now {
             self.change(|wheel| wheel.expire(now, scratch));
-            scratch.drain(..).for_each(|waker| contain(|| waker.wake()));
+            wake_all(scratch);
         }
     }
 
@@ -58,7 +59,7 @@ pub(crate) struct Timer {
 }
 
 impl Timer {
-    /// Has it wake `waker` instead. Returns false if it has fired.
+    /// Replaces the timer's waker. Returns false if the timer has fired.
     pub(crate) fn redirect(&self, waker: &Waker) -> bool {
         let mut wheel = lock(&self.timers.wheel);
         let Some(old) = self.key.as_ref().and_then(|key| wheel.get_mut(key)) else { return false };

@@ -4,6 +4,8 @@
 //! entry sits at the level of the highest base-64 digit in which its tick differs from the wheel's.
 //! When the wheel reaches a slot, its entries expire or drop to a lower level.
 
+use slab::Slab;
+
 use crate::sys::clock::{NEVER, Nanos};
 
 const TICK_BITS: u32 = 10;
@@ -12,11 +14,11 @@ const SLOTS: usize = 1 << SLOT_BITS;
 const LEVELS: usize = (Nanos::BITS - TICK_BITS).div_ceil(SLOT_BITS) as usize;
 const NONE: u32 = u32::MAX;
 
-/// Names an entry until it is removed, even after it has expired.
+/// Identifies an entry. It stays valid after the entry expires, until it is passed to `remove`.
 pub(super) struct Key(u32);
 
 struct Entry<T> {
-    /// `None` once expired, and while the entry is free.
+    /// `None` once expired.
     value: Option<T>,
     tick: u64,
     slot: u16,
@@ -27,8 +29,8 @@ struct Entry<T> {
 #[derive(Clone, Copy)]
 struct Slot {
     first: u32,
-    /// No entry here is earlier. Sleeping until then, and not until the slot's start, saves a
-    /// wake-up for each level.
+    /// No entry in this slot has an earlier tick. A worker sleeps until this tick. If it slept
+    /// until the slot's start, it would wake once for each level that a timer drops through.
     earliest: u64,
 }
 
@@ -38,8 +40,7 @@ pub(super) struct Wheel<T> {
     tick: u64,
     occupied: [u64; LEVELS],
     slots: Box<[Slot; LEVELS * SLOTS]>,
-    entries: Vec<Entry<T>>,
-    first_free: u32,
+    entries: Slab<Entry<T>>,
 }
 
 impl<T> Wheel<T> {
@@ -48,8 +49,7 @@ impl<T> Wheel<T> {
             tick: 0,
             occupied: [0; LEVELS],
             slots: Box::new([EMPTY; LEVELS * SLOTS]),
-            entries: Vec::new(),
-            first_free: NONE,
+            entries: Slab::new(),
         }
     }
 
@@ -57,28 +57,17 @@ impl<T> Wheel<T> {
         // Rounding up is what keeps a timer from firing early.
         let tick = deadline.div_ceil(1 << TICK_BITS).clamp(self.tick, NEVER >> TICK_BITS);
         let entry = Entry { value: Some(value), tick, slot: 0, previous: NONE, next: NONE };
-        let index = match self.entries.get_mut(self.first_free as usize) {
-            Some(free) => {
-                std::mem::replace(&mut self.first_free, std::mem::replace(free, entry).next)
-            }
-            None => {
-                self.entries.push(entry);
-                u32::try_from(self.entries.len() - 1).expect("fewer than 2^32 timers on a worker")
-            }
-        };
+        let index = u32::try_from(self.entries.insert(entry)).expect("fewer than 2^32 timers");
         self.link(index);
         Key(index)
     }
 
     /// Returns the value, unless it has expired.
     pub(super) fn remove(&mut self, Key(index): Key) -> Option<T> {
-        let value = self.entries[index as usize].value.take();
-        if value.is_some() {
+        if self.entries[index as usize].value.is_some() {
             self.unlink(index);
         }
-        self.entries[index as usize].next = self.first_free;
-        self.first_free = index;
-        value
+        self.entries.remove(index as usize).value
     }
 
     /// The value, unless it has expired.
@@ -86,7 +75,7 @@ impl<T> Wheel<T> {
         self.entries[key.0 as usize].value.as_mut()
     }
 
-    /// No entry expires before this. After removals, none may expire at it either.
+    /// No entry expires before this. A removal does not update it, so it can be too early.
     pub(super) fn next_deadline(&self) -> Nanos {
         self.first_slot().map_or(NEVER, |slot| self.slots[slot].earliest << TICK_BITS)
     }
@@ -109,7 +98,8 @@ impl<T> Wheel<T> {
         }
     }
 
-    /// A lower level holds only earlier entries, and no slot lies behind the wheel.
+    /// The occupied slot that expires first. That is the lowest slot of the lowest level, because a
+    /// lower level holds only earlier entries, and slots that the wheel has passed are empty.
     fn first_slot(&self) -> Option<usize> {
         let level = self.occupied.iter().position(|&slots| slots != 0)?;
         Some(level * SLOTS + self.occupied[level].trailing_zeros() as usize)

@@ -1,4 +1,5 @@
-//! The thread that notices when the arbiter goes and when it returns. In between, it sleeps.
+//! The thread that falls back on embedded cores when the arbiter dies, and reconnects when it
+//! returns. It sleeps between those events.
 
 use std::sync::Arc;
 use std::{io, thread};
@@ -6,7 +7,7 @@ use std::{io, thread};
 use arachne_arbiter::internal::{Rendezvous, Session};
 use arachne_arbiter::{Options, Priority};
 
-use crate::cores::Controller;
+use super::Controller;
 use crate::sys::affinity::SharedCpus;
 
 pub(crate) struct Reconnector {
@@ -41,8 +42,9 @@ impl Reconnector {
         Ok(Reconnector { rendezvous, thread })
     }
 
-    /// Disconnects. It does not wait, as the thread may be in a handshake with a stopped daemon.
-    pub(crate) fn dismiss(self) {
+    /// Disconnects. It does not join the thread, which could be in a handshake with a daemon that
+    /// has hung.
+    pub(crate) fn stop(self) {
         self.rendezvous.cancel();
         drop(self.thread);
     }

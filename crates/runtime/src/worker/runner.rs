@@ -1,0 +1,308 @@
+//! One turn: start or resume a thread, or poll a task, and then deal with how the turn ended.
+//!
+//! Everything on the way to a stack switch is inlined. `stack/fiber.rs` says why.
+
+use std::collections::VecDeque;
+use std::io;
+
+use arachne_policy::Class;
+
+use super::WorkerRefs;
+use super::lifetimes::LifetimeStats;
+use crate::Error;
+use crate::context::{Ended, Ran, Runnable, SchedFlags, Unstarted, WakeReasons, WorkerId};
+use crate::ops::wake;
+use crate::sched::{Phase, StuckFor};
+use crate::stack::{Fiber, FiberCache, StackSize};
+use crate::sys::atomics::out_of_line;
+use crate::sys::clock::{MILLISECOND, NEVER, Nanos};
+use crate::unwind::contain;
+
+/// The entry-point key for movable threads, which [`LifetimeStats`] does not count.
+const UNTRACKED: usize = 0;
+/// Nothing announces that other code has freed address space, so a worker that could not map a stack
+/// tries again this often.
+const STACK_RETRY_PERIOD: Nanos = 10 * MILLISECOND;
+
+pub(super) struct Runner<'a> {
+    refs: WorkerRefs<'a>,
+    turns: u64,
+    fibers: FiberCache,
+    default_stack_size: StackSize,
+    lifetimes: LifetimeStats,
+    stack_waiters: StackWaiters,
+}
+
+/// Threads that cannot start, because no stack could be mapped for them.
+struct StackWaiters {
+    threads: VecDeque<(Runnable, StackSize)>,
+    /// [`NEVER`] while no thread waits.
+    retry_at: Nanos,
+}
+
+impl<'a> Runner<'a> {
+    pub(super) fn new(refs: WorkerRefs<'a>) -> Runner<'a> {
+        let (stacks, settings) = (refs.scheduler.stacks.clone(), &refs.scheduler.settings);
+        Runner {
+            refs,
+            turns: 0,
+            fibers: FiberCache::new(stacks, settings.carries_spans),
+            default_stack_size: settings.stack_size,
+            lifetimes: LifetimeStats::default(),
+            stack_waiters: StackWaiters { threads: VecDeque::new(), retry_at: NEVER },
+        }
+    }
+
+    /// How many turns this worker has given.
+    #[inline(always)]
+    pub(super) fn turns(&self) -> u64 {
+        self.turns
+    }
+
+    /// Whether any thread has started here, can never leave, and has not finished.
+    pub(super) fn has_bound_threads(&self) -> bool {
+        self.lifetimes.has_live_threads()
+    }
+
+    /// Starts, resumes or polls `runnable`. Returns it if it must be queued again. `now` may be a
+    /// few microseconds old.
+    #[inline(always)]
+    pub(super) fn give_turn(&mut self, runnable: Runnable, now: Nanos) -> Option<Runnable> {
+        self.count_turn(&runnable);
+        if runnable.flags().is_started_thread() {
+            return self.resume(runnable);
+        }
+        match runnable.into_unstarted() {
+            Ok(thread) => self.start(thread, now),
+            Err(task) => self.poll(task),
+        }
+    }
+
+    /// As [`give_turn`](Self::give_turn), for a new thread whose closure is still in a lane's slot.
+    #[inline(always)]
+    pub(super) fn give_first_turn(
+        &mut self,
+        thread: Unstarted<'_>,
+        now: Nanos,
+    ) -> Option<Runnable> {
+        self.count_turn(thread.runnable());
+        self.start(thread, now)
+    }
+
+    #[inline(always)]
+    fn count_turn(&mut self, runnable: &Runnable) {
+        self.turns += 1;
+        self.refs.debug_info.begin_turn(runnable);
+    }
+
+    #[inline(always)]
+    fn start(&mut self, thread: Unstarted<'_>, now: Nanos) -> Option<Runnable> {
+        if !self.refs.scheduler.is_in(Phase::Running) {
+            self.cancel(thread.into_runnable());
+            return None;
+        }
+        let flags = thread.runnable().flags();
+        let entry = if flags.is_movable_thread() { UNTRACKED } else { thread.entry_point() };
+        if !flags.has(SchedFlags::BOUND | SchedFlags::SPREAD)
+            && let Some(offset) = self.lifetimes.spread_offset(entry, now)
+            && let Some(target) = self.spread_target(flags.class(), offset, now)
+        {
+            self.refs.local().outbox.send(target, thread.into_runnable().spread());
+            return None;
+        }
+        let size = thread.stack_size().unwrap_or(self.default_stack_size);
+        let fiber = match self.fibers.take(size) {
+            Ok(fiber) => fiber,
+            Err(error) => {
+                self.wait_for_stack(thread.into_runnable(), size, &error, now);
+                return None;
+            }
+        };
+        thread.runnable().prefetch();
+        match thread.start(fiber, entry) {
+            Ran::Paused(runnable, waits) => {
+                if entry != UNTRACKED {
+                    self.lifetimes.record_first_pause(entry);
+                }
+                self.park(runnable, waits)
+            }
+            Ran::Ended(ended, fiber) => {
+                self.lifetimes.record_exit_without_pause(entry);
+                self.finish_thread(ended, fiber);
+                None
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn resume(&mut self, thread: Runnable) -> Option<Runnable> {
+        match thread.resume() {
+            Ran::Paused(runnable, waits) => self.park(runnable, waits),
+            Ran::Ended(ended, fiber) => {
+                if fiber.memo() != UNTRACKED {
+                    self.lifetimes.record_exit(fiber.memo());
+                }
+                self.finish_thread(ended, fiber);
+                None
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, task: Runnable) -> Option<Runnable> {
+        if !self.refs.scheduler.is_in(Phase::Running) {
+            self.cancel(task);
+            return None;
+        }
+        let waker = wake::future_waker(task.id());
+        match task.poll(&waker) {
+            Ok(ended) => {
+                self.conclude(ended);
+                None
+            }
+            Err(task) => {
+                let woken_meanwhile = task.park(WakeReasons::WAKE, self.refs.id)?;
+                self.unless_class_changed(woken_meanwhile)
+            }
+        }
+    }
+
+    /// Parks a thread until one of `waits` arrives. Returns the thread if it only yielded, or if it
+    /// has been woken already.
+    #[inline(always)]
+    fn park(&mut self, thread: Runnable, waits: WakeReasons) -> Option<Runnable> {
+        match waits {
+            WakeReasons::NONE if thread.flags().has(SchedFlags::BOUND) => Some(thread),
+            WakeReasons::NONE => {
+                out_of_line();
+                self.unless_class_changed(thread)
+            }
+            _ => thread.park(waits, self.refs.id),
+        }
+    }
+
+    /// Returns `yielded`, unless it changed its class during its turn, as it does to enter a stage.
+    /// Then it is routed now, so that its hop to another core does not wait for an upkeep.
+    #[inline(always)]
+    fn unless_class_changed(&mut self, yielded: Runnable) -> Option<Runnable> {
+        if yielded.flags().class() == self.refs.debug_info.class() {
+            return Some(yielded);
+        }
+        self.refs.local().admit(yielded);
+        None
+    }
+
+    #[inline(always)]
+    fn finish_thread(&mut self, ended: Ended, fiber: Fiber) {
+        self.fibers.put(fiber);
+        self.share_stacks_if_short();
+        self.conclude(ended);
+    }
+
+    /// Ends work without running any more of it.
+    #[cold]
+    pub(super) fn cancel(&mut self, runnable: Runnable) {
+        self.conclude(runnable.cancel());
+    }
+
+    #[inline(always)]
+    fn conclude(&mut self, Ended { joiner, vacant }: Ended) {
+        self.refs.shared.counters.finished.add(1);
+        if let Some(vacant) = vacant {
+            self.refs.local().contexts.put(vacant);
+        }
+        if let Some(joiner) = joiner {
+            contain(|| joiner.wake());
+        }
+    }
+
+    /// The worker, `offset` places after this one, on which a long-lived thread should start.
+    /// `None` if that is this worker, or is stuck.
+    #[cold]
+    fn spread_target(&self, class: Class, offset: usize, now: Nanos) -> Option<WorkerId> {
+        let local = self.refs.local();
+        let targets = &local.layout.route(class)?.spread_targets;
+        let own = targets.iter().position(|&id| id == self.refs.id)?;
+        let target = &local.layout.assignment(targets[(own + offset) % targets.len()])?.worker;
+        let is_stuck = target.status.is_stuck(now, StuckFor::SPREADING);
+        (target.id() != self.refs.id && !is_stuck).then(|| target.id())
+    }
+}
+
+/// Looking after stacks.
+impl Runner<'_> {
+    /// Retries the threads that wait for a stack, and frees unused stacks, if either is due.
+    #[inline(always)]
+    pub(super) fn maintain_stacks(&mut self, now: Nanos) {
+        if self.stack_waiters.retry_at <= now {
+            self.retry_stack_waiters(now);
+        }
+        if self.fibers.next_trim() <= now {
+            self.fibers.trim(now);
+        }
+    }
+
+    /// When [`maintain_stacks`](Self::maintain_stacks) next has something to do.
+    pub(super) fn next_deadline(&self) -> Nanos {
+        self.stack_waiters.retry_at.min(self.fibers.next_trim())
+    }
+
+    /// While any worker is short of stacks, returns this one's spare stacks to the shared pool.
+    #[inline(always)]
+    pub(super) fn share_stacks_if_short(&mut self) {
+        if self.refs.local.borrow().layout.is_short_of_stacks {
+            self.share_stacks();
+        }
+    }
+
+    #[cold]
+    fn share_stacks(&mut self) {
+        self.fibers.clear();
+        if self.stack_waiters.retry_at != NEVER {
+            self.stack_waiters.retry_at = 0;
+        }
+    }
+
+    pub(super) fn take_stack_waiters(&mut self) -> Vec<Runnable> {
+        self.stack_waiters.threads.drain(..).map(|(thread, _)| thread).collect()
+    }
+
+    #[cold]
+    fn wait_for_stack(&mut self, thread: Runnable, size: StackSize, error: &io::Error, now: Nanos) {
+        if self.stack_waiters.retry_at == NEVER {
+            tracing::error!(%error, "{}", Error::StacksExhausted);
+            self.refs.scheduler.set_short_of_stacks(true);
+            // Sleeping workers may have spare stacks, and must wake to share them.
+            self.refs.scheduler.layout().workers().for_each(|worker| worker.mailbox.wake());
+        }
+        self.stack_waiters.threads.push_back((thread, size));
+        self.stack_waiters.retry_at = now + STACK_RETRY_PERIOD;
+    }
+
+    /// Queues again as many waiting threads as there are stacks for. During shutdown it queues them
+    /// all, to be cancelled.
+    #[cold]
+    fn retry_stack_waiters(&mut self, now: Nanos) {
+        let StackWaiters { threads, retry_at } = &mut self.stack_waiters;
+        let is_running = self.refs.scheduler.is_in(Phase::Running);
+        // Each stack is held until the end, so that no two threads are queued on account of one.
+        let mut reserved = Vec::new();
+        while let Some((thread, size)) = threads.pop_front() {
+            if is_running {
+                let Ok(fiber) = self.fibers.take(size) else {
+                    // It goes to the back, in case the others need a size that can be had.
+                    threads.push_back((thread, size));
+                    break;
+                };
+                reserved.push(fiber);
+            }
+            self.refs.local().admit(thread);
+        }
+        reserved.into_iter().for_each(|fiber| self.fibers.put(fiber));
+        *retry_at = now + STACK_RETRY_PERIOD;
+        if threads.is_empty() {
+            *retry_at = NEVER;
+            self.refs.scheduler.set_short_of_stacks(false);
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! The rare events that a worker must act on between turns: a new layout, a request to ask for a
+//! core, news from the arbiter, and work that it could not deliver.
+
+use std::iter;
+use std::sync::atomic::Ordering::Relaxed;
+
+use arachne_arbiter::internal::Watch;
+
+use super::WorkerRefs;
+use crate::ops::wake;
+use crate::sched::{ClassSet, Mailbox};
+
+pub(super) struct Updates<'a> {
+    refs: WorkerRefs<'a>,
+    /// The version and the classes of the last layout that the loop acted on. The worker's cached
+    /// layout can be newer, because a spawn refreshes that in the middle of a turn.
+    layout_version: u64,
+    served: ClassSet,
+    /// The runtime has no core for shared work but could get one, so this worker should ask as soon
+    /// as it has work of normal priority.
+    needs_first_core: bool,
+    arbiter: Option<Watch>,
+}
+
+impl<'a> Updates<'a> {
+    pub(super) fn new(refs: WorkerRefs<'a>) -> Updates<'a> {
+        let served = ClassSet::default();
+        Updates { refs, layout_version: 0, served, needs_first_core: false, arbiter: None }
+    }
+
+    #[inline(always)]
+    pub(super) fn are_pending(&self) -> bool {
+        self.refs.scheduler.layout_version() != self.layout_version
+            || self.refs.shared.should_request_core.load(Relaxed)
+            || self.arbiter.as_ref().is_some_and(Watch::has_news)
+            || self.refs.local.borrow().outbox.has_undeliverable()
+    }
+
+    pub(super) fn apply(&mut self) {
+        if self.refs.shared.should_request_core.swap(false, Relaxed) {
+            self.refs.scheduler.report_backlog(Some(self.refs.id));
+        }
+        self.apply_layout();
+        if self.arbiter.as_mut().is_some_and(Watch::take_news) {
+            self.refs.scheduler.control().inspect(|control| control.poll_arbiter());
+            self.apply_layout();
+        }
+        self.cancel_undeliverable();
+    }
+
+    fn apply_layout(&mut self) {
+        let local = &mut *self.refs.local();
+        local.refresh_layout();
+        let layout = &local.layout;
+        self.layout_version = layout.version;
+        self.needs_first_core =
+            !layout.has_core && layout.core_requester.is_some() && !layout.has_open_core();
+        // A watch remembers what it has seen, so it is replaced only by a different one.
+        let watch = layout.assignment(self.refs.id).and_then(|own| own.watch.as_ref());
+        if self.arbiter.as_ref() != watch {
+            self.arbiter = watch.cloned();
+        }
+        let has_lost_a_class = !layout.serves.covers(self.served);
+        self.served = layout.serves;
+        if has_lost_a_class {
+            let pop = || local.normal.pop_movable().or_else(|| local.low.pop_movable());
+            let movable: Vec<_> = iter::from_fn(pop).collect();
+            movable.into_iter().for_each(|runnable| local.admit(runnable));
+        }
+    }
+
+    /// Call it when the worker has work of normal priority.
+    #[inline(always)]
+    pub(super) fn request_first_core(&mut self) {
+        if self.needs_first_core {
+            self.needs_first_core = false;
+            self.refs.scheduler.report_backlog(Some(self.refs.id));
+        }
+    }
+
+    pub(super) fn cancel_undeliverable(&mut self) {
+        let undeliverable = self.refs.local().outbox.take_undeliverable();
+        for (worker, runnable) in undeliverable {
+            wake::cancel_for(Mailbox::at(worker), runnable);
+        }
+    }
+}
