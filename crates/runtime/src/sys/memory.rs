@@ -1,10 +1,15 @@
 //! Anonymous mappings for stacks.
 
+use std::ffi::c_void;
 use std::io;
+use std::num::NonZeroUsize;
 use std::ops::Range;
-use std::ptr;
+use std::ptr::{self, NonNull};
 
-/// Makes a guard without splitting the mapping, from Linux 6.13.
+use nix::errno::Errno;
+use nix::sys::mman::{self, MapFlags, MmapAdvise, ProtFlags};
+
+/// The advice that makes pages a guard without splitting their mapping. It is new in Linux 6.13.
 const MADV_GUARD_INSTALL: libc::c_int = 102;
 
 /// Address space whose pages become resident when touched. Unmapped on drop.
@@ -16,18 +21,16 @@ pub(crate) struct Mapping {
 
 impl Mapping {
     pub(crate) fn for_stacks(len: usize) -> io::Result<Mapping> {
-        let access = libc::PROT_READ | libc::PROT_WRITE;
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_STACK;
+        let length = NonZeroUsize::new(len).ok_or(Errno::EINVAL)?;
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE | MapFlags::MAP_STACK;
         // SAFETY: K1; the kernel picks an unused address.
-        let start = unsafe { libc::mmap(ptr::null_mut(), len, access, flags, -1, 0) };
-        if start == libc::MAP_FAILED {
-            return Err(io::Error::last_os_error());
-        }
-        // One huge page would make several stacks fully resident. This fails only on kernels that
-        // have no huge pages.
+        let start = unsafe { mman::mmap_anonymous(None, length, access, flags) }?;
+        // One huge page would make several stacks fully resident. The call fails only on kernels
+        // that have no huge pages.
         // SAFETY: K1; the advice changes no contents.
-        unsafe { libc::madvise(start, len, libc::MADV_NOHUGEPAGE) };
-        Ok(Mapping { start: start.expose_provenance(), len })
+        let _ = unsafe { mman::madvise(start, len, MmapAdvise::MADV_NOHUGEPAGE) };
+        Ok(Mapping { start: start.as_ptr().expose_provenance(), len })
     }
 
     pub(crate) fn addresses(&self) -> Range<usize> {
@@ -38,22 +41,25 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: K1; this value owns the range.
-        unsafe { libc::munmap(ptr::with_exposed_provenance_mut(self.start), self.len) };
+        let _ = unsafe { mman::munmap(pointer_to(self.start), self.len) };
     }
 }
 
-/// Makes every access to `pages` fault. With `splits`, or before Linux 6.13, that costs two of the
-/// process's mappings.
+/// Makes every access to `pages` fault.
+///
+/// `MADV_GUARD_INSTALL` does that within the mapping. `mprotect` splits the mapping instead, which
+/// uses two more of the limited number that a process may have. `prefer_split` tries `mprotect`
+/// first. Otherwise it is only the fallback, for kernels before Linux 6.13.
 ///
 /// # Safety
 /// The pages belong to a [`Mapping`] and hold nothing.
-pub(crate) unsafe fn install_guard(pages: Range<usize>, splits: bool) -> io::Result<()> {
-    let start = ptr::with_exposed_provenance_mut(pages.start);
+pub(crate) unsafe fn install_guard(pages: Range<usize>, prefer_split: bool) -> io::Result<()> {
+    let (start, len) = (pointer_to(pages.start), pages.len());
     // SAFETY: K1, and the caller gives up the pages.
-    let split = || unsafe { libc::mprotect(start, pages.len(), libc::PROT_NONE) } == 0;
+    let split = || unsafe { mman::mprotect(start, len, ProtFlags::PROT_NONE) };
     // SAFETY: as above.
-    let mark = || unsafe { libc::madvise(start, pages.len(), MADV_GUARD_INSTALL) } == 0;
-    if (splits && split()) || mark() || split() { Ok(()) } else { Err(io::Error::last_os_error()) }
+    let advise = || unsafe { libc::madvise(start.as_ptr(), len, MADV_GUARD_INSTALL) } == 0;
+    if (prefer_split && split().is_ok()) || advise() { Ok(()) } else { Ok(split()?) }
 }
 
 /// Returns the memory behind `pages` to the kernel. They read as zero afterwards.
@@ -61,7 +67,12 @@ pub(crate) unsafe fn install_guard(pages: Range<usize>, splits: bool) -> io::Res
 /// # Safety
 /// The pages belong to a [`Mapping`] and hold nothing.
 pub(crate) unsafe fn discard(pages: Range<usize>) {
-    let start = ptr::with_exposed_provenance_mut(pages.start);
+    let start = pointer_to(pages.start);
     // SAFETY: K1, and the caller gives up the contents.
-    unsafe { libc::madvise(start, pages.len(), libc::MADV_DONTNEED) };
+    let _ = unsafe { mman::madvise(start, pages.len(), MmapAdvise::MADV_DONTNEED) };
+}
+
+fn pointer_to(address: usize) -> NonNull<c_void> {
+    NonNull::new(ptr::with_exposed_provenance_mut(address))
+        .expect("no mapping starts at address zero")
 }
