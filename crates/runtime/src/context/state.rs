@@ -200,14 +200,7 @@ impl AtomicState {
     /// Returns the state before the change, or the one that `next` declined to change.
     #[inline(always)]
     fn update(&self, mut next: impl FnMut(State) -> Option<u64>) -> Result<State, State> {
-        let mut seen = self.load();
-        loop {
-            let new = next(seen).ok_or(seen)?;
-            match self.0.compare_exchange_weak(seen.0, new, AcqRel, Acquire) {
-                Ok(_) => return Ok(seen),
-                Err(actual) => seen = State(actual),
-            }
-        }
+        self.0.fetch_update(AcqRel, Acquire, |bits| next(State(bits))).map(State).map_err(State)
     }
 
     /// Begins the generation. A plain store will do, as nobody writes to a state that is `DONE`.
