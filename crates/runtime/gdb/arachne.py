@@ -17,8 +17,8 @@ from dataclasses import dataclass
 import gdb
 import gdb.unwinder
 
-LAYOUT = 1
-LINE_PAIR = 128  # The size of a context, and of a worker's debug info.
+VERSION = 1
+RECORD_BYTES = 128  # The size of a context, and of a worker's debug info.
 CHUNK = 512
 WORKER_LIMIT = 8192
 FIBER_WORDS = 14
@@ -153,18 +153,18 @@ def contexts() -> Iterator[Context]:
 
 
 def contexts_of(index: int) -> Iterator[Context]:
-    layout, workers_at, chunks_at, chunk_count = words(index, 4)
-    if layout != LAYOUT:
+    version, workers_at, chunks_at, chunk_count = words(index, 4)
+    if version != VERSION:
         raise gdb.GdbError("Use the script from the release that the program was built with.")
-    raw = read(workers_at, WORKER_LIMIT * LINE_PAIR)
+    raw = read(workers_at, WORKER_LIMIT * RECORD_BYTES)
     every_worker = (WorkerDebugInfo(*fields) for fields in struct.iter_unpack("<4Q96x", raw))
     workers = {worker_id: worker for worker_id, worker in enumerate(every_worker) if worker.tid}
     for chunk in words(chunks_at, chunk_count) if chunk_count else ():
-        raw = read(chunk, CHUNK * LINE_PAIR)
-        for at in range(0, len(raw), LINE_PAIR):
+        raw = read(chunk, CHUNK * RECORD_BYTES)
+        for at in range(0, len(raw), RECORD_BYTES):
             bits, origin = struct.unpack_from("<Q56xQ", raw, at)
             if origin and (bits & ABANDONED or not bits & DONE):
-                yield Context(chunk + at, raw[at : at + LINE_PAIR], workers)
+                yield Context(chunk + at, raw[at : at + RECORD_BYTES], workers)
 
 
 @dataclass
@@ -173,7 +173,7 @@ class FrameId:
     pc: gdb.Value
 
 
-class Splice(gdb.unwinder.Unwinder):
+class PausedThreadUnwinder(gdb.unwinder.Unwinder):
     """Passes a paused thread off as the caller of the innermost frame.
 
     A core file's registers cannot be set, and a live process's are best left alone.
@@ -227,8 +227,8 @@ def print_frames(lines: list[str]) -> None:
 
 def print_paused_stack(stack_pointer: int) -> None:
     real = gdb.newest_frame()
-    SPLICE.innermost = (int(real.read_register("sp")), int(real.read_register("pc")))
-    SPLICE.stack_pointer = stack_pointer
+    UNWINDER.innermost = (int(real.read_register("sp")), int(real.read_register("pc")))
+    UNWINDER.stack_pointer = stack_pointer
     try:
         gdb.invalidate_cached_frames()
         frame: gdb.Frame | None = gdb.newest_frame()
@@ -239,7 +239,7 @@ def print_paused_stack(stack_pointer: int) -> None:
         first_own = next((at for at, line in enumerate(lines) if not INTERNAL.search(line)), 0)
         print_frames(lines[max(first_own - 1, 0) :])
     finally:
-        SPLICE.stack_pointer = None
+        UNWINDER.stack_pointer = None
         gdb.invalidate_cached_frames()
 
 
@@ -297,8 +297,8 @@ class Prefix(gdb.Command):
     """Commands for programs that use Arachne."""
 
 
-SPLICE = Splice()
-gdb.unwinder.register_unwinder(None, SPLICE, replace=True)
+UNWINDER = PausedThreadUnwinder()
+gdb.unwinder.register_unwinder(None, UNWINDER, replace=True)
 Prefix("arachne", gdb.COMMAND_STACK, gdb.COMPLETE_NONE, True)
 Threads("arachne threads", gdb.COMMAND_STACK)
 Backtrace("arachne bt", gdb.COMMAND_STACK)

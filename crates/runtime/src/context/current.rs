@@ -19,8 +19,8 @@ use crate::sys::thread_word::ThreadWord;
 
 thread_local! {
     /// The context that stands for the kernel thread itself, made on first use.
-    static OWN: Cell<Option<&'static Context>> = const { Cell::new(None) };
-    static OWN_RELEASE: ReleaseAtExit = const { ReleaseAtExit };
+    static KERNEL_THREAD: Cell<Option<&'static Context>> = const { Cell::new(None) };
+    static RELEASE_AT_EXIT: ReleaseAtExit = const { ReleaseAtExit };
 }
 
 /// The thread or task that this kernel thread is running, tagged with its traits.
@@ -94,12 +94,12 @@ pub(crate) fn get() -> Current {
 #[cold]
 #[inline(never)]
 fn kernel_thread() -> Tagged {
-    let context = OWN.get().unwrap_or_else(|| {
+    let context = KERNEL_THREAD.get().unwrap_or_else(|| {
         // This fails late in the thread's exit, and then one context is lost.
-        let _ = OWN_RELEASE.try_with(|_| ());
+        let _ = RELEASE_AT_EXIT.try_with(|_| ());
         pool::take_vacant().kernel_thread()
     });
-    OWN.set(Some(context));
+    KERNEL_THREAD.set(Some(context));
     Tagged::new(context, SchedFlags::KERNEL.0)
 }
 
@@ -107,7 +107,7 @@ struct ReleaseAtExit;
 
 impl Drop for ReleaseAtExit {
     fn drop(&mut self) {
-        let Some(context) = OWN.get() else { return };
+        let Some(context) = KERNEL_THREAD.get() else { return };
         // `exit` runs destructors too, and may be called from within a borrow of a local. Nothing
         // returns from it to that borrow, though another thread might hold one.
         // SAFETY: C3; the kernel thread is ending.
@@ -116,7 +116,7 @@ impl Drop for ReleaseAtExit {
         }
         // SAFETY: C3, and no local is borrowed.
         unsafe { locals::drop_all(context) };
-        OWN.set(None);
+        KERNEL_THREAD.set(None);
         // SAFETY: C7; it never had a `Joiner`.
         if let Some(vacant) = unsafe { Vacant::reclaim(context) } {
             pool::release(vacant);
@@ -183,28 +183,28 @@ impl Current {
         self.context().forget_wait();
     }
 
-    /// Consumes whichever of `reasons` have arrived, and returns them.
+    /// Consumes whichever of `wanted` have arrived, and returns them.
     #[inline(always)]
-    pub(crate) fn take(self, reasons: WakeReasons) -> WakeReasons {
-        self.context().state.take(reasons)
+    pub(crate) fn take(self, wanted: WakeReasons) -> WakeReasons {
+        self.context().state.take(wanted)
     }
 
-    /// Gives up the worker, or the CPU, until one of `reasons` has arrived. With one token, the
+    /// Gives up the worker, or the CPU, until one of `waits` has arrived. With one token, the
     /// wake-up may have consumed it already.
     #[inline(always)]
-    pub(crate) fn pause(self, reasons: WakeReasons) {
+    pub(crate) fn pause(self, waits: WakeReasons) {
         if self.is_kernel_thread() {
-            self.sleep_in_kernel(reasons, clock::NEVER);
+            self.sleep_in_kernel(waits, clock::NEVER);
         } else {
-            suspend(reasons);
+            suspend(waits);
         }
     }
 
     /// As [`pause`](Self::pause), for a kernel thread, and with a deadline.
     #[inline(never)]
-    pub(crate) fn sleep_in_kernel(self, reasons: WakeReasons, deadline: Nanos) {
+    pub(crate) fn sleep_in_kernel(self, waits: WakeReasons, deadline: Nanos) {
         let Context { state, cold, .. } = self.context();
-        if !state.park(reasons, SchedFlags::KERNEL, WorkerId(0)) {
+        if !state.park(waits, SchedFlags::KERNEL, WorkerId(0)) {
             return;
         }
         loop {

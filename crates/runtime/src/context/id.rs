@@ -113,19 +113,19 @@ impl Context {
 #[inline]
 fn wake(
     context: &'static Context,
-    is_meant: impl Fn(u32) -> bool,
+    is_target: impl Fn(u32) -> bool,
     reason: WakeReasons,
-    flags: u64,
+    status: u64,
 ) -> Option<Woken> {
-    let parked = context.state.wake(is_meant, reason, flags)?;
-    if parked.sched_flags().has(SchedFlags::KERNEL) {
+    let parked = context.state.wake(is_target, reason, status)?;
+    if parked.flags().has(SchedFlags::KERNEL) {
         context.cold.futex.fetch_add(1, Release);
         futex::wake(&context.cold.futex);
         return None;
     }
     // SAFETY: C3; this call cleared the wait bits.
-    let runnable = unsafe { Runnable::new(context, parked.sched_flags()) };
-    Some(Woken { runnable, worker_id: parked.worker_id() })
+    let runnable = unsafe { Runnable::new(context, parked.flags()) };
+    Some(Woken { runnable, worker_id: parked.parked_on() })
 }
 
 impl PartialEq for ContextId {

@@ -194,7 +194,7 @@ impl<T> Joiner<T> {
     /// if the value has a destructor.
     #[inline(always)]
     pub(crate) fn defer(self) -> Result<Detached, Joiner<T>> {
-        unsafe fn release<T>(context: &'static Context) -> Remains {
+        unsafe fn release<T>(context: &'static Context) -> Released {
             // SAFETY: C4; this is the `Joiner` that `defer` took apart. Only a scope's outcome can
             // borrow, and that has a destructor.
             let (outcome, vacant) = unsafe { Joiner::<T>::new(context) }.release();
@@ -211,12 +211,12 @@ impl<T> Joiner<T> {
 }
 
 /// The context, if this was the last claim on it, and a panic's payload, whose drop is user code.
-type Remains = (Option<Vacant>, Option<Box<dyn Any + Send>>);
+type Released = (Option<Vacant>, Option<Box<dyn Any + Send>>);
 
 /// A [`Joiner`] whose owner has lost interest.
 pub(crate) struct Detached {
     context: &'static Context,
-    release: unsafe fn(&'static Context) -> Remains,
+    release: unsafe fn(&'static Context) -> Released,
 }
 
 impl Detached {
@@ -226,7 +226,7 @@ impl Detached {
     }
 
     #[inline]
-    pub(crate) fn release(self) -> Remains {
+    pub(crate) fn release(self) -> Released {
         // SAFETY: C4; `Joiner::defer` paired the two.
         unsafe { (self.release)(self.context) }
     }

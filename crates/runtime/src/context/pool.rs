@@ -12,15 +12,15 @@ use super::{Context, Runnable, SchedFlags, Tagged, Vacant, Woken, WorkerId};
 use crate::sys::atomics::lock;
 
 const BATCH: usize = 64;
-const DEPOT_BATCHES: usize = 256;
+const MAX_BATCHES: usize = 256;
 const CHUNK: usize = 512;
 /// A context that another core freed is fetched this many spawns before it is needed.
 const PREFETCH_DISTANCE: usize = 4;
 
 static ARENA: Mutex<Arena> = Mutex::new(Arena { chunks: Vec::new(), vacant: Vec::new() });
-static DEPOT: LazyLock<Depot> = LazyLock::new(|| Depot {
-    full: ArrayQueue::new(DEPOT_BATCHES),
-    empty: ArrayQueue::new(DEPOT_BATCHES),
+static BATCHES: LazyLock<BatchQueues> = LazyLock::new(|| BatchQueues {
+    full: ArrayQueue::new(MAX_BATCHES),
+    empty: ArrayQueue::new(MAX_BATCHES),
 });
 
 pub(super) type Chunk = [Context; CHUNK];
@@ -30,7 +30,7 @@ struct Arena {
     vacant: Vec<Vacant>,
 }
 
-struct Depot {
+struct BatchQueues {
     full: ArrayQueue<Vec<Vacant>>,
     /// Spent batches, kept so that trading does not allocate.
     empty: ArrayQueue<Vec<Vacant>>,
@@ -39,7 +39,7 @@ struct Depot {
 impl Arena {
     fn take(&mut self) -> Vacant {
         if self.vacant.is_empty() {
-            match DEPOT.full.pop() {
+            match BATCHES.full.pop() {
                 Some(batch) => self.vacant.extend(batch),
                 None => self.grow(),
             }
@@ -53,7 +53,7 @@ impl Arena {
         let end = chunk.as_ptr_range().end.addr();
         assert!(end >> Tagged::SHIFT == 0, "the allocator uses the top 16 bits of addresses");
         self.chunks.push(chunk);
-        debugger::announce(&self.chunks);
+        debugger::publish_chunks(&self.chunks);
         // If they were used in order of address, the CPU that runs one would prefetch the next away
         // from the CPU that is about to fill it.
         let scattered =
@@ -87,12 +87,11 @@ pub(super) fn seize(
     is_wanted: impl Fn(WorkerId, SchedFlags) -> bool,
 ) -> Option<Woken> {
     let parked = context.state.seize(|state| {
-        !state.sched_flags().has(SchedFlags::KERNEL)
-            && is_wanted(state.worker_id(), state.sched_flags())
+        !state.flags().has(SchedFlags::KERNEL) && is_wanted(state.parked_on(), state.flags())
     })?;
     // SAFETY: C3; this call cleared the wait bits.
-    let runnable = unsafe { Runnable::new(context, parked.sched_flags()) };
-    Some(Woken { runnable, worker_id: parked.worker_id() })
+    let runnable = unsafe { Runnable::new(context, parked.flags()) };
+    Some(Woken { runnable, worker_id: parked.parked_on() })
 }
 
 /// One worker's vacant contexts, the most recently used on top.
@@ -126,9 +125,9 @@ impl ContextCache {
 
     #[cold]
     fn refill(&mut self) -> Vacant {
-        if let Some(mut batch) = DEPOT.full.pop() {
+        if let Some(mut batch) = BATCHES.full.pop() {
             self.0.append(&mut batch);
-            let _ = DEPOT.empty.push(batch);
+            let _ = BATCHES.empty.push(batch);
         } else {
             let mut arena = lock(&ARENA);
             self.0.extend((0..BATCH).map(|_| arena.take()));
@@ -139,11 +138,11 @@ impl ContextCache {
 
     #[cold]
     fn spill(&mut self) {
-        let mut batch = DEPOT.empty.pop().unwrap_or_default();
+        let mut batch = BATCHES.empty.pop().unwrap_or_default();
         batch.extend(self.0.drain(..BATCH));
-        if let Err(mut batch) = DEPOT.full.push(batch) {
+        if let Err(mut batch) = BATCHES.full.push(batch) {
             lock(&ARENA).vacant.append(&mut batch);
-            let _ = DEPOT.empty.push(batch);
+            let _ = BATCHES.empty.push(batch);
         }
     }
 }

@@ -168,19 +168,19 @@ impl<'a> Unstarted<'a> {
     /// Runs the thread on `fiber` until it pauses or ends. Unless the thread has a name, the
     /// context is not read before the closure begins.
     #[inline(always)]
-    pub(crate) fn start(self, mut fiber: Fiber, memo: usize) -> Ran {
+    pub(crate) fn start(self, mut fiber: Fiber, entry_key: usize) -> Ran {
         let (call, runnable) = (self.call(), self.runnable);
         let (context, flags) = (runnable.context(), runnable.flags());
         if flags.has(SchedFlags::CUSTOM) {
             // SAFETY: C3 keeps the context from becoming vacant.
             fiber.set_name(unsafe { context.name() });
         }
-        let pin =
+        let binding =
             if flags.has(SchedFlags::MOVABLE) { SchedFlags::STARTED } else { SchedFlags::BOUND };
-        let runnable = runnable.with(SchedFlags::STARTED | pin);
+        let runnable = runnable.with(SchedFlags::STARTED | binding);
         current::begin_turn(runnable.0);
         // SAFETY: C3; `STARTED` keeps the context's own copy of the closure from being used.
-        let step = unsafe { fiber.start(call, memo) };
+        let step = unsafe { fiber.start(call, entry_key) };
         runnable.after_turn(step)
     }
 
@@ -229,14 +229,15 @@ impl Runnable {
 
     #[inline(always)]
     fn after_turn(mut self, step: Step) -> Ran {
-        let as_it_paused = current::running();
+        let at_end_of_turn = current::running();
         current::set(None);
         let context = self.context();
         match step {
             Step::Paused(mut fiber, waits) => {
                 if !self.flags().has(SchedFlags::BOUND) {
                     out_of_line();
-                    self = self.reclassed(as_it_paused).set_loose(&mut fiber);
+                    self =
+                        self.with_latest_class(at_end_of_turn).unbind_unless_panicking(&mut fiber);
                 }
                 // SAFETY: C3; the closure has left the payload, and no outcome has come.
                 context.with_payload(|payload| unsafe { Payload::put(payload, fiber) });
@@ -254,12 +255,12 @@ impl Runnable {
 
     /// The running work's own tag differs from this one only if it has changed its class.
     #[inline(always)]
-    fn reclassed(self, as_it_paused: Option<Tagged>) -> Runnable {
-        as_it_paused.map_or(self, Runnable)
+    fn with_latest_class(self, at_end_of_turn: Option<Tagged>) -> Runnable {
+        at_end_of_turn.map_or(self, Runnable)
     }
 
     #[inline(always)]
-    fn set_loose(self, fiber: &mut Suspended) -> Runnable {
+    fn unbind_unless_panicking(self, fiber: &mut Suspended) -> Runnable {
         // The count of panics in progress belongs to the kernel thread, and would be left behind.
         if std::thread::panicking() {
             return self.with(SchedFlags::BOUND);
@@ -286,12 +287,12 @@ impl Runnable {
                 (entry.poll)(context, &mut task::Context::from_waker(waker))
             }
         };
-        let as_it_paused = current::running();
+        let at_end_of_turn = current::running();
         current::set(None);
         match polled {
             // SAFETY: the ending is this context's (C7).
             Poll::Ready(ending) => Ok(unsafe { ending.complete(context) }),
-            Poll::Pending => Err(self.reclassed(as_it_paused)),
+            Poll::Pending => Err(self.with_latest_class(at_end_of_turn)),
         }
     }
 

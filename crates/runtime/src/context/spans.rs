@@ -12,11 +12,11 @@ use crate::unwind::contain;
 /// Bounds the loop under a subscriber whose current span never changes.
 const DEEPEST: usize = 1024;
 
-/// For a fiber that is [guarded](stack::suspend_guarded). Returns false for any other caller.
+/// For a fiber that is [guarded](stack::suspend_from_slow_path). Returns false for any other caller.
 #[cold]
 #[inline(never)]
 pub(super) fn suspend_outside_spans(reason: u8) -> bool {
-    if !stack::is_guarded() {
+    if !stack::uses_slow_path() {
         return false;
     }
     let mut spans = Vec::new();
@@ -28,7 +28,7 @@ pub(super) fn suspend_outside_spans(reason: u8) -> bool {
             spans.push(span);
         }
     });
-    stack::suspend_guarded(reason);
+    stack::suspend_from_slow_path(reason);
     if !spans.is_empty() {
         call_subscriber(&mut || {
             for span in spans.drain(..).rev() {

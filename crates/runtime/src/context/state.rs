@@ -2,10 +2,10 @@
 //!
 //! ```text
 //!  63         38 37    25 24    12 11    6 5     3 2      0
-//! | generation  |  home  | traits | flags | waits | tokens |
+//! | generation  |  home  | traits | status | waits | tokens |
 //! ```
 //!
-//! A context is *parked* while any wait bit is set. `worker_id` and `sched_flags` are meaningful only then:
+//! A context is *parked* while any wait bit is set. `worker` and `flags` are meaningful only then:
 //! at other times the traits travel with the [`Runnable`](super::Runnable).
 
 use std::ops::BitOr;
@@ -141,20 +141,20 @@ pub(super) const EXTRAS: u64 = 1 << 11;
 const SCHED_FLAGS_SHIFT: u32 = 12;
 const WORKER_SHIFT: u32 = SCHED_FLAGS_SHIFT + SchedFlags::BITS;
 const GENERATION_SHIFT: u32 = WORKER_SHIFT + WorkerId::BITS;
-const PARKING: u64 = WAITS | ((1 << GENERATION_SHIFT) - (1 << SCHED_FLAGS_SHIFT));
+const PARK_FIELDS: u64 = WAITS | ((1 << GENERATION_SHIFT) - (1 << SCHED_FLAGS_SHIFT));
 
 #[derive(Clone, Copy)]
 pub(super) struct State(u64);
 
 impl State {
-    /// Whether it has any of `flags`.
+    /// Whether it has any of `status`.
     #[inline(always)]
-    pub(super) fn has(self, flags: u64) -> bool {
-        self.0 & flags != 0
+    pub(super) fn has(self, status: u64) -> bool {
+        self.0 & status != 0
     }
 
     #[inline(always)]
-    pub(super) fn reasons(self) -> WakeReasons {
+    pub(super) fn pending(self) -> WakeReasons {
         WakeReasons(self.0 as u8 & 0b111)
     }
 
@@ -164,12 +164,12 @@ impl State {
     }
 
     #[inline(always)]
-    pub(super) fn sched_flags(self) -> SchedFlags {
+    pub(super) fn flags(self) -> SchedFlags {
         SchedFlags((self.0 >> SCHED_FLAGS_SHIFT) as u16 % (1 << SchedFlags::BITS))
     }
 
     #[inline(always)]
-    pub(super) fn worker_id(self) -> WorkerId {
+    pub(super) fn parked_on(self) -> WorkerId {
         WorkerId((self.0 >> WORKER_SHIFT) as u16 % (1 << WorkerId::BITS))
     }
 
@@ -205,8 +205,8 @@ impl AtomicState {
 
     /// Begins the generation. A plain store will do, as nobody writes to a state that is `DONE`.
     #[inline(always)]
-    pub(super) fn occupy(&self, flags: u64) {
-        self.0.store(self.0.load(Relaxed) & !DONE | flags, Relaxed);
+    pub(super) fn occupy(&self, status: u64) {
+        self.0.store(self.0.load(Relaxed) & !DONE | status, Relaxed);
     }
 
     /// Ends the generation, and any token that lands meanwhile with it. Returns false if it was
@@ -224,20 +224,17 @@ impl AtomicState {
 
     /// Parks until one of `waits` arrives. Returns false if one is here already.
     #[inline(always)]
-    pub(super) fn park(
-        &self,
-        waits: WakeReasons,
-        sched_flags: SchedFlags,
-        worker_id: WorkerId,
-    ) -> bool {
-        let parking = u64::from(waits.0) << WAITS_SHIFT
-            | u64::from(sched_flags.0) << SCHED_FLAGS_SHIFT
-            | u64::from(worker_id.0 % (1 << WorkerId::BITS)) << WORKER_SHIFT;
-        self.update(|state| (!state.reasons().has(waits)).then_some(state.0 & !PARKING | parking))
-            .is_ok()
+    pub(super) fn park(&self, waits: WakeReasons, flags: SchedFlags, worker: WorkerId) -> bool {
+        let fields = u64::from(waits.0) << WAITS_SHIFT
+            | u64::from(flags.0) << SCHED_FLAGS_SHIFT
+            | u64::from(worker.0 % (1 << WorkerId::BITS)) << WORKER_SHIFT;
+        self.update(|state| {
+            (!state.pending().has(waits)).then_some(state.0 & !PARK_FIELDS | fields)
+        })
+        .is_ok()
     }
 
-    /// Delivers a token and sets `flags`, if the generation is the one meant. Returns the parked
+    /// Delivers a token and sets `status`, if the generation is the one meant. Returns the parked
     /// state if this call ended the wait.
     ///
     /// It writes even if the token is there already: whoever takes the token must see all that
@@ -245,20 +242,20 @@ impl AtomicState {
     #[inline(always)]
     pub(super) fn wake(
         &self,
-        is_meant: impl Fn(u32) -> bool,
+        is_target: impl Fn(u32) -> bool,
         reason: WakeReasons,
-        flags: u64,
+        status: u64,
     ) -> Option<State> {
         let before = self.update(|state| {
-            if state.has(DONE) || !is_meant(state.generation()) {
+            if state.has(DONE) || !is_target(state.generation()) {
                 None
             } else if state.waits() == reason {
                 // The sleeper can have only this reason to wake, so it is spared taking the token.
-                Some(state.0 & !WAITS | flags)
+                Some(state.0 & !WAITS | status)
             } else if state.waits().has(reason) {
-                Some(state.0 & !WAITS | u64::from(reason.0) | flags)
+                Some(state.0 & !WAITS | u64::from(reason.0) | status)
             } else {
-                Some(state.0 | u64::from(reason.0) | flags)
+                Some(state.0 | u64::from(reason.0) | status)
             }
         });
         before.ok().filter(|state| state.waits().has(reason))
@@ -272,20 +269,20 @@ impl AtomicState {
     /// Consumes whichever of `wanted` have arrived, and returns them.
     #[inline(always)]
     pub(super) fn take(&self, wanted: WakeReasons) -> WakeReasons {
-        if !self.load().reasons().has(wanted) {
+        if !self.load().pending().has(wanted) {
             return WakeReasons::NONE;
         }
-        WakeReasons(self.clear(wanted.0.into()).reasons().0 & wanted.0)
+        WakeReasons(self.clear(wanted.0.into()).pending().0 & wanted.0)
     }
 
     #[inline(always)]
-    pub(super) fn set(&self, flags: u64) -> State {
-        State(self.0.fetch_or(flags, AcqRel))
+    pub(super) fn set(&self, status: u64) -> State {
+        State(self.0.fetch_or(status, AcqRel))
     }
 
     #[inline(always)]
-    pub(super) fn clear(&self, flags: u64) -> State {
-        State(self.0.fetch_and(!flags, AcqRel))
+    pub(super) fn clear(&self, status: u64) -> State {
+        State(self.0.fetch_and(!status, AcqRel))
     }
 
     /// Sets `DONE`, unless there is no `Joiner` to hand the outcome to.
@@ -294,10 +291,10 @@ impl AtomicState {
         self.update(|state| state.has(HANDLE).then_some(state.0 | DONE))
     }
 
-    /// Inverts one of the `Joiner`'s flags, unless the work has ended.
+    /// Inverts one of the `Joiner`'s status, unless the work has ended.
     #[inline(always)]
-    pub(super) fn toggle_unless_done(&self, flag: u64) -> Result<State, State> {
-        self.update(|state| (!state.has(DONE)).then_some(state.0 ^ flag))
+    pub(super) fn toggle_unless_done(&self, bit: u64) -> Result<State, State> {
+        self.update(|state| (!state.has(DONE)).then_some(state.0 ^ bit))
     }
 }
 
@@ -315,13 +312,13 @@ mod tests {
     #[test]
     fn parking_keeps_every_field_apart() {
         let state = AtomicState(AtomicU64::new(7 << GENERATION_SHIFT | HANDLE));
-        let (sched_flags, worker_id) =
+        let (flags, worker) =
             (SchedFlags((1 << SchedFlags::BITS) - 1), WorkerId(WorkerId::LIMIT as u16 - 1));
-        assert!(state.park(WakeReasons::SIGNAL, sched_flags, worker_id));
+        assert!(state.park(WakeReasons::SIGNAL, flags, worker));
         assert!(state.wake(|generation| generation == 6, WakeReasons::SIGNAL, 0).is_none());
         assert!(state.wake(|_| true, WakeReasons::WAKE, 0).is_none());
         let parked = state.wake(|generation| generation == 7, WakeReasons::SIGNAL, 0).unwrap();
-        assert_eq!((parked.sched_flags(), parked.worker_id()), (sched_flags, worker_id));
+        assert_eq!((parked.flags(), parked.parked_on()), (flags, worker));
         assert_eq!(state.take(WakeReasons::SIGNAL | WakeReasons::WAKE), WakeReasons::WAKE);
     }
 }

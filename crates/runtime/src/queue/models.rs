@@ -157,7 +157,7 @@ fn thieves_take_from_a_queue_that_wraps_and_grows() {
 }
 
 #[test]
-fn a_worker_that_sleeps_with_mail_on_its_way_is_rung_once() {
+fn a_worker_that_sleeps_with_work_on_its_way_is_unparked_once() {
     bounded(3, || {
         let (state, inbox) = (Arc::new(SleepState::new()), Arc::new(Inbox::new()));
         let senders = [(); 2].map(|()| {
@@ -170,14 +170,14 @@ fn a_worker_that_sleeps_with_mail_on_its_way_is_rung_once() {
         });
         state.announce();
         let sleeps = inbox.is_empty() && state.commit();
-        let rings =
+        let unparks =
             senders.into_iter().map(|s| s.join().unwrap()).filter(|&n| n == AfterNotify::Unpark);
-        assert_eq!(rings.count(), usize::from(sleeps));
+        assert_eq!(unparks.count(), usize::from(sleeps));
     });
 }
 
 #[test]
-fn the_monitors_last_look_covers_an_unfenced_hand_off() {
+fn the_monitors_last_check_covers_an_unfenced_hand_off() {
     loom::model(|| {
         let (mut sender, reader) = Lane::open();
         let lane = Arc::clone(sender.lane());
@@ -196,7 +196,7 @@ fn the_monitors_last_look_covers_an_unfenced_hand_off() {
             }
         });
         if states.iter().all(SleepState::is_asleep) {
-            assert!(!lane.is_empty(), "the monitor would sleep with mail unread");
+            assert!(!lane.is_empty(), "the monitor would sleep with a message unread");
         }
         sending.join().unwrap();
         receiving.join().unwrap();

@@ -1,7 +1,7 @@
 //! A worker's runnable work of one priority, in the order in which it became runnable.
 //!
-//! Movable work lies in a queue that thieves can reach, and pinned work in a private one that
-//! needs no atomics. Each pinned entry notes how much movable work came before it.
+//! Movable work lies in a queue that thieves can reach, and bound work in a private one that
+//! needs no atomics. Each bound entry notes how much movable work came before it.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -16,31 +16,31 @@ const PREFETCH_DISTANCE: usize = 3;
 
 pub(crate) struct RunQueue {
     movable: QueueOwner,
-    /// The oldest pinned entry. Keeping it out of the ring makes short queues cheap.
-    first_pinned: Option<Pinned>,
-    more_pinned: VecDeque<Pinned>,
-    pinned_taken: u64,
+    /// The oldest bound entry. Keeping it out of the ring makes short queues cheap.
+    first_bound: Option<BoundEntry>,
+    more_bound: VecDeque<BoundEntry>,
+    bound_taken: u64,
 }
 
-struct Pinned {
+struct BoundEntry {
     runnable: Runnable,
     movable_before: u64,
 }
 
-/// The place that a newcomer would have taken in a queue.
+/// The position that a newcomer would have taken in a queue.
 #[derive(Clone, Copy)]
 pub(crate) struct Position {
     movable: u64,
-    pinned: u64,
+    bound: u64,
 }
 
 impl RunQueue {
     pub(crate) fn new() -> RunQueue {
         RunQueue {
             movable: QueueOwner::new(),
-            first_pinned: None,
-            more_pinned: VecDeque::new(),
-            pinned_taken: 0,
+            first_bound: None,
+            more_bound: VecDeque::new(),
+            bound_taken: 0,
         }
     }
 
@@ -54,38 +54,38 @@ impl RunQueue {
         if !runnable.flags().has(SchedFlags::BOUND) {
             return self.movable.push(runnable);
         }
-        let entry = Pinned { runnable, movable_before: self.movable.tail() };
-        match &mut self.first_pinned {
-            Some(_) => self.more_pinned.push_back(entry),
-            vacancy => *vacancy = Some(entry),
+        let entry = BoundEntry { runnable, movable_before: self.movable.tail() };
+        match &mut self.first_bound {
+            Some(_) => self.more_bound.push_back(entry),
+            empty => *empty = Some(entry),
         }
         0
     }
 
     #[inline(always)]
     pub(crate) fn pop(&mut self) -> Option<Runnable> {
-        let Some(first) = &self.first_pinned else { return self.movable.pop() };
+        let Some(first) = &self.first_bound else { return self.movable.pop() };
         self.movable.pop_before(first.movable_before).or_else(|| {
-            self.pinned_taken += 1;
-            let second = self.more_pinned.pop_front();
-            if let Some(soon) = self.more_pinned.get(PREFETCH_DISTANCE) {
+            self.bound_taken += 1;
+            let second = self.more_bound.pop_front();
+            if let Some(soon) = self.more_bound.get(PREFETCH_DISTANCE) {
                 soon.runnable.prefetch();
             }
-            mem::replace(&mut self.first_pinned, second).map(|first| first.runnable)
+            mem::replace(&mut self.first_bound, second).map(|first| first.runnable)
         })
     }
 
-    /// Adds pinned work and takes the oldest work.
+    /// Adds bound work and takes the oldest work.
     #[inline(always)]
-    pub(crate) fn rotate(&mut self, pinned: Runnable) -> Runnable {
-        // With only pinned work waiting, and at most one piece of it, this is a swap.
-        if self.more_pinned.is_empty() && self.movable.is_known_empty() {
-            self.pinned_taken += 1;
-            let Some(first) = &mut self.first_pinned else { return pinned };
-            return mem::replace(&mut first.runnable, pinned);
+    pub(crate) fn rotate(&mut self, bound: Runnable) -> Runnable {
+        // With only bound work waiting, and at most one piece of it, this is a swap.
+        if self.more_bound.is_empty() && self.movable.is_known_empty() {
+            self.bound_taken += 1;
+            let Some(first) = &mut self.first_bound else { return bound };
+            return mem::replace(&mut first.runnable, bound);
         }
         out_of_line();
-        self.push(pinned);
+        self.push(bound);
         self.pop().expect("one was just added")
     }
 
@@ -100,7 +100,7 @@ impl RunQueue {
 
     #[inline(always)]
     pub(crate) fn len(&self) -> usize {
-        self.pinned_len() + self.movable_len()
+        self.bound_len() + self.movable_len()
     }
 
     #[inline(always)]
@@ -109,19 +109,16 @@ impl RunQueue {
     }
 
     #[inline(always)]
-    fn pinned_len(&self) -> usize {
-        usize::from(self.first_pinned.is_some()) + self.more_pinned.len()
+    fn bound_len(&self) -> usize {
+        usize::from(self.first_bound.is_some()) + self.more_bound.len()
     }
 
     pub(crate) fn end(&self) -> Position {
-        Position {
-            movable: self.movable.tail(),
-            pinned: self.pinned_taken + self.pinned_len() as u64,
-        }
+        Position { movable: self.movable.tail(), bound: self.bound_taken + self.bound_len() as u64 }
     }
 
-    /// Whether all that was ahead of `place` has left.
-    pub(crate) fn has_reached(&self, place: Position) -> bool {
-        self.movable.head() >= place.movable && self.pinned_taken >= place.pinned
+    /// Whether all that was ahead of `position` has left.
+    pub(crate) fn has_reached(&self, position: Position) -> bool {
+        self.movable.head() >= position.movable && self.bound_taken >= position.bound
     }
 }

@@ -23,9 +23,9 @@ use crate::sys::atomics::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, S
 use crate::sys::atomics::atomic::{AtomicU8, fence};
 
 const AWAKE: u8 = 0;
-const DROWSY: u8 = 1;
+const PARKING: u8 = 1;
 const ASLEEP: u8 = 2;
-const GONE: u8 = 3;
+const STOPPED: u8 = 3;
 
 /// What a sender must do next.
 #[must_use]
@@ -47,14 +47,14 @@ impl SleepState {
 
     /// The sleeper's first step. It must then look once more at all that could need it.
     pub(crate) fn announce(&self) {
-        self.0.swap(DROWSY, AcqRel);
+        self.0.swap(PARKING, AcqRel);
         fence(SeqCst);
     }
 
     /// The sleeper's last step. Returns false if it has been nudged since it announced.
     #[must_use]
     pub(crate) fn commit(&self) -> bool {
-        self.0.compare_exchange(DROWSY, ASLEEP, AcqRel, Acquire).is_ok()
+        self.0.compare_exchange(PARKING, ASLEEP, AcqRel, Acquire).is_ok()
     }
 
     /// The sleeper's step after sleeping, or after deciding not to.
@@ -64,7 +64,7 @@ impl SleepState {
 
     /// The thread's step when it stops. It must then collect its mail once more.
     pub(crate) fn leave(&self) {
-        self.0.store(GONE, Release);
+        self.0.store(STOPPED, Release);
         fence(SeqCst);
     }
 
@@ -79,7 +79,7 @@ impl SleepState {
         if self.0.load(Relaxed) == AWAKE {
             return AfterNotify::Nothing;
         }
-        match self.0.fetch_update(AcqRel, Acquire, |state| (state != GONE).then_some(AWAKE)) {
+        match self.0.fetch_update(AcqRel, Acquire, |state| (state != STOPPED).then_some(AWAKE)) {
             Ok(ASLEEP) => AfterNotify::Unpark,
             Ok(_) => AfterNotify::Nothing,
             Err(_) => AfterNotify::Stopped,
@@ -88,11 +88,11 @@ impl SleepState {
 
     /// Whether it is asleep or about to be. Only a hint.
     pub(crate) fn is_parking_or_asleep(&self) -> bool {
-        matches!(self.0.load(Relaxed), DROWSY | ASLEEP)
+        matches!(self.0.load(Relaxed), PARKING | ASLEEP)
     }
 
     pub(crate) fn has_stopped(&self) -> bool {
-        self.0.load(Acquire) == GONE
+        self.0.load(Acquire) == STOPPED
     }
 
     /// If true, all that the sleeper wrote before it slept is visible.

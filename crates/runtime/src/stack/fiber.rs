@@ -21,7 +21,7 @@ use corosensei::{Coroutine, Yielder};
 use super::slab::{Stack, StackSize};
 use crate::sys::thread_word::{ThreadWord, kernel_thread_key};
 
-const UNBOUND: usize = 0;
+const ANY_KERNEL_THREAD: usize = 0;
 
 /// A job to start, or `None` to continue the suspended one.
 type Input = Option<NonNull<Call>>;
@@ -53,25 +53,25 @@ pub(super) struct Header {
 struct Parts {
     header: Header,
     coroutine: Coroutine<Input, Output, (), Stack>,
-    /// The thread word while it runs: the header, perhaps with [`GUARDED`].
+    /// The thread word while it runs: the header, perhaps with [`SLOW_PATH`].
     word: *const Header,
-    /// The only kernel thread that may resume the job, or [`UNBOUND`]. A worker that leaves a bound
+    /// The only kernel thread that may resume the job, or [`ANY_KERNEL_THREAD`]. A worker that leaves a bound
     /// job behind never exits, so no other thread comes to have its key.
     bound_to: usize,
-    memo: usize,
+    entry_key: usize,
 }
 
 const _: () = assert!(size_of::<Parts>() >= 14 * 8, "the gdb script reads this many words");
 
-/// Set in the thread word while the fiber may suspend only by [`suspend_guarded`]. It makes the
+/// Set in the thread word while the fiber may suspend only by [`suspend_from_slow_path`]. It makes the
 /// word negative, so that one comparison tests for this and for null.
-const GUARDED: usize = 1 << (usize::BITS - 1);
+const SLOW_PATH: usize = 1 << (usize::BITS - 1);
 /// Set while it must not suspend at all.
-const HELD: usize = GUARDED | GUARDED >> 1;
+const NO_SUSPEND: usize = SLOW_PATH | SLOW_PATH >> 1;
 
 #[inline(always)]
 pub(super) fn running() -> *const Header {
-    ThreadWord::Fiber.get::<Header>().map_addr(|word| word & !HELD)
+    ThreadWord::Fiber.get::<Header>().map_addr(|word| word & !NO_SUSPEND)
 }
 
 /// Gives the worker back until the job is resumed. Returns false, at once, outside a fiber and in
@@ -89,14 +89,14 @@ pub(crate) fn suspend(reason: u8) -> bool {
 
 /// Whether the caller is on a fiber that has something to do around each switch.
 #[inline(always)]
-pub(crate) fn is_guarded() -> bool {
-    ThreadWord::Fiber.get::<Header>().addr() & HELD == GUARDED
+pub(crate) fn uses_slow_path() -> bool {
+    ThreadWord::Fiber.get::<Header>().addr() & NO_SUSPEND == SLOW_PATH
 }
 
 /// As [`suspend`], for a caller that has done that.
 #[inline(always)]
-pub(crate) fn suspend_guarded(reason: u8) {
-    assert!(is_guarded());
+pub(crate) fn suspend_from_slow_path(reason: u8) {
+    assert!(uses_slow_path());
     // The switch back restores the word.
     ThreadWord::Fiber.set(running());
     suspend(reason);
@@ -113,7 +113,7 @@ pub(crate) fn without_suspending<R>(body: impl FnOnce() -> R) -> R {
         }
     }
     let outer = Restore(ThreadWord::Fiber.get());
-    ThreadWord::Fiber.set(outer.0.map_addr(|word| word | HELD));
+    ThreadWord::Fiber.set(outer.0.map_addr(|word| word | NO_SUSPEND));
     body()
 }
 
@@ -132,14 +132,21 @@ pub(crate) enum Step {
 }
 
 impl Fiber {
-    pub(super) fn new(stack: Stack, is_guarded: bool) -> Fiber {
+    pub(super) fn new(stack: Stack, uses_slow_path: bool) -> Fiber {
         let (guard, size, yielder) = (stack.guard(), stack.size(), Cell::new(ptr::null()));
         let header = Header { guard, owner: ptr::null(), yielder, size, name: None };
         let coroutine = Coroutine::with_stack(stack, serve);
-        let parts = Parts { header, coroutine, word: ptr::null(), bound_to: UNBOUND, memo: 0 };
+        let parts = Parts {
+            header,
+            coroutine,
+            word: ptr::null(),
+            bound_to: ANY_KERNEL_THREAD,
+            entry_key: 0,
+        };
         let mut fiber = Suspended(NonNull::from(Box::leak(Box::new(parts))));
         let header = fiber.0.as_ptr().cast::<Header>();
-        fiber.parts_mut().word = header.map_addr(|at| if is_guarded { at | GUARDED } else { at });
+        fiber.parts_mut().word =
+            header.map_addr(|at| if uses_slow_path { at | SLOW_PATH } else { at });
         Fiber(fiber)
     }
 
@@ -157,21 +164,21 @@ impl Fiber {
     /// The number that the last job was given when it first paused.
     #[inline]
     pub(crate) fn memo(&self) -> usize {
-        self.0.parts().memo
+        self.0.parts().entry_key
     }
 
-    /// Runs `job` until it suspends or ends. If it suspends, the fiber keeps `memo`. A panic that
+    /// Runs `job` until it suspends or ends. If it suspends, the fiber keeps `entry_key`. A panic that
     /// escapes it aborts the process.
     ///
     /// # Safety
     /// The function may be called with these arguments.
     #[inline(always)]
-    pub(crate) unsafe fn start(self, job: Call, memo: usize) -> Step {
+    pub(crate) unsafe fn start(self, job: Call, entry_key: usize) -> Step {
         let fiber = Suspended(ManuallyDrop::new(self).0.0);
         let mut step = fiber.switch_to(Some(NonNull::from(&job)));
         if let Step::Paused(fiber, _) = &mut step {
             let parts = fiber.parts_mut();
-            (parts.bound_to, parts.memo) = (kernel_thread_key(), memo);
+            (parts.bound_to, parts.entry_key) = (kernel_thread_key(), entry_key);
             parts.header.owner = job.arguments[0];
         }
         step
@@ -193,11 +200,11 @@ impl Suspended {
     #[inline(always)]
     pub(crate) fn resume(self) -> Step {
         #[cold]
-        fn check_unbound(bound_to: usize) {
-            assert!(bound_to == UNBOUND, "a started thread reached the wrong worker");
+        fn check_movable(bound_to: usize) {
+            assert!(bound_to == ANY_KERNEL_THREAD, "a started thread reached the wrong worker");
         }
         if self.parts().bound_to != kernel_thread_key() {
-            check_unbound(self.parts().bound_to);
+            check_movable(self.parts().bound_to);
         }
         self.switch_to(None)
     }
@@ -207,7 +214,7 @@ impl Suspended {
     /// # Safety
     /// S3: the job's author has promised that it may move.
     pub(crate) unsafe fn unbind(&mut self) {
-        self.parts_mut().bound_to = UNBOUND;
+        self.parts_mut().bound_to = ANY_KERNEL_THREAD;
     }
 
     #[inline(always)]

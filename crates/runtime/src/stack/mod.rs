@@ -18,7 +18,8 @@ mod slab;
 
 pub(crate) use cache::FiberCache;
 pub(crate) use fiber::{
-    Call, Fiber, Step, Suspended, is_guarded, suspend, suspend_guarded, without_suspending,
+    Call, Fiber, Step, Suspended, suspend, suspend_from_slow_path, uses_slow_path,
+    without_suspending,
 };
 pub(crate) use overflow::OverflowWatch;
 pub(crate) use slab::{StackPool, StackSize};

@@ -74,19 +74,19 @@ pub(crate) struct SharedCpus {
     /// The process's CPUs, as they were before anything was pinned.
     pub(crate) process: CpuMask,
     /// A thread that is never pinned. An isolating arbiter keeps it off the granted cores.
-    model: Mutex<Option<Tid>>,
+    reference_thread: Mutex<Option<Tid>>,
 }
 
 impl SharedCpus {
     pub(crate) fn new(process: CpuMask) -> SharedCpus {
-        SharedCpus { process, model: Mutex::new(None) }
+        SharedCpus { process, reference_thread: Mutex::new(None) }
     }
 
     /// New threads get the calling thread's CPUs for as long as `body` runs.
     pub(crate) fn serve_as_model(&self, body: impl FnOnce()) {
-        *lock(&self.model) = Some(Tid::current());
+        *lock(&self.reference_thread) = Some(Tid::current());
         body();
-        *lock(&self.model) = None;
+        *lock(&self.reference_thread) = None;
     }
 
     pub(crate) fn spawn<T: Send + 'static>(
@@ -94,8 +94,8 @@ impl SharedCpus {
         builder: thread::Builder,
         main: impl FnOnce() -> T + Send + 'static,
     ) -> io::Result<thread::JoinHandle<T>> {
-        let models = lock(&self.model).and_then(|model| sched_getaffinity(model.0).ok());
-        models.map_or(self.process, CpuMask).spawn(builder, main)
+        let current = lock(&self.reference_thread).and_then(|tid| sched_getaffinity(tid.0).ok());
+        current.map_or(self.process, CpuMask).spawn(builder, main)
     }
 }
 

@@ -12,17 +12,17 @@ use super::socket;
 
 /// It is ignored by default, debuggers pass it on in silence, and a spurious one does no harm.
 const SIGNAL: libc::c_int = libc::SIGURG;
-const PATIENCE: Duration = Duration::from_secs(1);
-const MOST_FRAMES: usize = 128;
+const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
+const MAX_FRAMES: usize = 128;
 
-type Frames = [[u8; size_of::<usize>()]; MOST_FRAMES];
-const NO_FRAMES: Frames = [[0; size_of::<usize>()]; MOST_FRAMES];
+type Frames = [[u8; size_of::<usize>()]; MAX_FRAMES];
+const NO_FRAMES: Frames = [[0; size_of::<usize>()]; MAX_FRAMES];
 
 /// Innermost first. It fails if the thread has the signal blocked, or cannot be interrupted.
 pub(crate) fn return_addresses(tid: i32) -> io::Result<Vec<usize>> {
     let (sender, receiver) = UnixDatagram::pair()?;
     sender.set_nonblocking(true)?;
-    receiver.set_read_timeout(Some(PATIENCE))?;
+    receiver.set_read_timeout(Some(REPLY_TIMEOUT))?;
     // The unwinder sets itself up on first use, which a handler must not do.
     walk(&mut { NO_FRAMES });
     let answer = move || {
@@ -66,7 +66,7 @@ fn walk(frames: &mut Frames) -> usize {
         backtrace::trace_unsynchronized(|frame| {
             frames[count] = frame.ip().addr().to_ne_bytes();
             count += usize::from(!frame.ip().is_null());
-            count < MOST_FRAMES
+            count < MAX_FRAMES
         });
     }
     count

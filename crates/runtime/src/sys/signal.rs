@@ -72,7 +72,7 @@ fn has_default_action(signal: c_int) -> bool {
 
 /// The registry never removes its handler, so with no listener the signal would be ignored.
 fn keep_default_action(signal: c_int) -> io::Result<()> {
-    let die_unless_heard = move || {
+    let die_if_no_listener = move || {
         if LISTENERS[signal as usize].load(SeqCst) == 0 {
             // SAFETY: K3; both are async-signal-safe.
             unsafe {
@@ -82,5 +82,5 @@ fn keep_default_action(signal: c_int) -> io::Result<()> {
         }
     };
     // SAFETY: K3, as above.
-    unsafe { register(signal, die_unless_heard) }.map(drop)
+    unsafe { register(signal, die_if_no_listener) }.map(drop)
 }

@@ -12,8 +12,8 @@ use crate::context::{WorkerDebugInfo, WorkerId};
 #[repr(C)]
 struct Index {
     /// It changes with anything that the script knows.
-    layout: usize,
-    debug_infos: &'static [WorkerDebugInfo; WorkerId::LIMIT],
+    version: usize,
+    workers: &'static [WorkerDebugInfo; WorkerId::LIMIT],
     chunks: AtomicPtr<&'static Chunk>,
     chunk_count: AtomicUsize,
 }
@@ -22,8 +22,8 @@ struct Index {
 #[unsafe(link_section = ".arachne")]
 #[used]
 static INDEX: Index = Index {
-    layout: 1,
-    debug_infos: &WORKER_DEBUG_INFO,
+    version: 1,
+    workers: &WORKER_DEBUG_INFO,
     chunks: AtomicPtr::new(ptr::null_mut()),
     chunk_count: AtomicUsize::new(0),
 };
@@ -38,7 +38,7 @@ const _: () = {
     assert!(size_of::<Chunk>() == 512 * 128 && size_of::<WorkerDebugInfo>() == 128);
 };
 
-pub(in crate::context) fn announce(chunks: &[&'static Chunk]) {
+pub(in crate::context) fn publish_chunks(chunks: &[&'static Chunk]) {
     // The linker drops an index that no code reads, unless its address seems to escape.
     let index = std::hint::black_box(&INDEX);
     index.chunks.store(chunks.as_ptr().cast_mut(), Relaxed);

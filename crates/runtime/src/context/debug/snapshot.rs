@@ -41,12 +41,11 @@ pub(crate) struct ContextSnapshot {
 
 /// Every thread, task and blocking job of the process.
 pub(crate) fn snapshot_all() -> Vec<ContextSnapshot> {
-    let in_use = |debug_info: &'static WorkerDebugInfo| {
-        Some((ptr::from_ref(debug_info.work()?.context()), debug_info))
-    };
-    let debug_infos: HashMap<_, _> = WORKER_DEBUG_INFO.iter().filter_map(in_use).collect();
-    let debug_info_of = |context| debug_infos.get(&ptr::from_ref(context)).copied();
-    pool::all().filter_map(|context| snapshot(context, debug_info_of(context))).collect()
+    let by_context =
+        |worker: &'static WorkerDebugInfo| Some((ptr::from_ref(worker.work()?.context()), worker));
+    let running: HashMap<_, _> = WORKER_DEBUG_INFO.iter().filter_map(by_context).collect();
+    let running_on = |context| running.get(&ptr::from_ref(context)).copied();
+    pool::all().filter_map(|context| snapshot(context, running_on(context))).collect()
 }
 
 impl WorkerDebugInfo {
@@ -62,10 +61,10 @@ impl Runnable {
     }
 }
 
-/// `debug_info` is the one that names the context, if any does.
+/// `worker` is the one that names the context, if any does.
 fn snapshot(
     context: &'static Context,
-    debug_info: Option<&'static WorkerDebugInfo>,
+    worker: Option<&'static WorkerDebugInfo>,
 ) -> Option<ContextSnapshot> {
     let seen = context.state.load();
     if seen.has(DONE) && !seen.has(ABANDONED) {
@@ -74,20 +73,19 @@ fn snapshot(
     let (kind, site) = context.origin()?;
     let state = match seen.waits() {
         _ if seen.has(ABANDONED) => State::Abandoned,
-        WakeReasons::NONE if debug_info.is_some() => State::Running,
+        WakeReasons::NONE if worker.is_some() => State::Running,
         WakeReasons::NONE => State::Runnable,
         waits if waits.has(WakeReasons::SIGNAL) => State::Blocked(Wait::plain(Awaited::Signal)),
         _ => State::Blocked(context.noted_wait().unwrap_or(Wait::plain(Awaited::Future))),
     };
     // Only parking writes traits to the state, and they stay there afterwards.
-    let has_parked = seen.sched_flags().has(SchedFlags::STARTED | SchedFlags::TASK);
-    let debug_info = match state {
-        State::Running => debug_info,
+    let has_parked = seen.flags().has(SchedFlags::STARTED | SchedFlags::TASK);
+    let worker = match state {
+        State::Running => worker,
         State::Abandoned => None,
-        _ => has_parked.then(|| WorkerDebugInfo::at(seen.worker_id())),
+        _ => has_parked.then(|| WorkerDebugInfo::at(seen.parked_on())),
     };
     let id = ContextId { context, generation: seen.generation() };
-    let (name, place) =
-        (context.name_from_outside(), debug_info.map(|it| (it.number(), it.core())));
+    let (name, place) = (context.name_from_outside(), worker.map(|it| (it.number(), it.core())));
     (ContextId::of(context) == id).then_some(ContextSnapshot { id, kind, site, name, state, place })
 }

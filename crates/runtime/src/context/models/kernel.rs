@@ -6,10 +6,10 @@ use super::*;
 const EITHER: WakeReasons = WakeReasons(WakeReasons::SIGNAL.0 | WakeReasons::NOTIFY.0);
 
 #[test]
-fn a_kernel_thread_wakes_for_each_token_and_sees_what_came_before_it() {
+fn a_kernel_thread_wakes_for_each_reason_and_sees_what_came_before_it() {
     bounded(4, || {
-        let sleeper = as_kernel_thread(current::get);
-        let (id, sent) = (sleeper.id(), Arc::new(AtomicUsize::new(0)));
+        let waiter = as_kernel_thread(current::get);
+        let (id, sent) = (waiter.id(), Arc::new(AtomicUsize::new(0)));
         let (reasons, count) = ([WakeReasons::SIGNAL, WakeReasons::NOTIFY], Arc::clone(&sent));
         let waker = thread::spawn(move || {
             for reason in reasons {
@@ -18,7 +18,7 @@ fn a_kernel_thread_wakes_for_each_token_and_sees_what_came_before_it() {
             }
         });
         for (earlier, reason) in reasons.into_iter().enumerate() {
-            sleeper.pause(reason);
+            waiter.pause(reason);
             assert!(sent.load(Relaxed) > earlier);
         }
         waker.join().unwrap();
@@ -26,15 +26,15 @@ fn a_kernel_thread_wakes_for_each_token_and_sees_what_came_before_it() {
 }
 
 #[test]
-fn a_token_that_races_a_deadline_is_kept_for_the_next_sleep() {
+fn a_wake_up_that_races_a_deadline_is_kept_for_the_next_sleep() {
     loom::model(|| {
-        let sleeper = as_kernel_thread(current::get);
-        let id = sleeper.id();
+        let waiter = as_kernel_thread(current::get);
+        let id = waiter.id();
         let waker = thread::spawn(move || assert!(id.wake(WakeReasons::SIGNAL).is_none()));
-        sleeper.sleep_in_kernel(EITHER, 0);
+        waiter.sleep_in_kernel(EITHER, 0);
         assert_eq!(id.context.state.load().waits(), WakeReasons::NONE);
-        sleeper.pause(EITHER);
-        assert_eq!(sleeper.take(EITHER), WakeReasons::SIGNAL);
+        waiter.pause(EITHER);
+        assert_eq!(waiter.take(EITHER), WakeReasons::SIGNAL);
         waker.join().unwrap();
     });
 }
@@ -42,14 +42,14 @@ fn a_token_that_races_a_deadline_is_kept_for_the_next_sleep() {
 #[test]
 fn shutdown_does_not_seize_a_kernel_thread() {
     loom::model(|| {
-        let sleeper = as_kernel_thread(current::get);
-        let id = sleeper.id();
+        let waiter = as_kernel_thread(current::get);
+        let id = waiter.id();
         let seizer = thread::spawn(move || {
             assert!(pool::seize(id.context, |_, _| true).is_none());
             assert!(id.wake(WakeReasons::SIGNAL).is_none());
         });
-        sleeper.pause(EITHER);
-        assert_eq!(sleeper.take(EITHER), WakeReasons::SIGNAL);
+        waiter.pause(EITHER);
+        assert_eq!(waiter.take(EITHER), WakeReasons::SIGNAL);
         seizer.join().unwrap();
     });
 }

@@ -87,7 +87,7 @@ fn signal_against_block_wakes_once_and_publishes() {
 }
 
 #[test]
-fn one_kind_of_wait_swallows_no_other_token() {
+fn one_kind_of_wait_swallows_no_other_reason() {
     loom::model(|| {
         let (runnable, _joiner) = new_thread(());
         let id = runnable.id();

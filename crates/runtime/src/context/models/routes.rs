@@ -4,7 +4,7 @@ use super::*;
 
 const NEXT_WORKER: WorkerId = WorkerId(5);
 
-fn pinned(vacant: Vacant) -> Runnable {
+fn bound_thread(vacant: Vacant) -> Runnable {
     let flags = SchedFlags::of(Class::NORMAL) | SchedFlags::BOUND;
     let (runnable, joiner) = vacant.thread(flags, ThreadOptions::default(), || ());
     assert!(joiner.release().1.is_none());
@@ -37,13 +37,13 @@ fn notify(word: *const (), worker_id: WorkerId) -> Option<Woken> {
 #[test]
 fn a_stale_waker_does_not_follow_the_next_generations_route() {
     loom::model(|| {
-        let first = with_route(pinned(vacant()));
+        let first = with_route(bound_thread(vacant()));
         let stale = first.id();
         let waker = thread::spawn(move || {
             assert_ne!(stale.signal_route(), Some(NEXT_WORKER));
             notify(stale.to_word(), WORKER)
         });
-        let second = pinned(end(first));
+        let second = bound_thread(end(first));
         let id = second.id();
         assert_eq!(id.signal_route(), None);
         assert!(second.park(WakeReasons::NOTIFY, NEXT_WORKER).is_none());
@@ -55,12 +55,12 @@ fn a_stale_waker_does_not_follow_the_next_generations_route() {
 #[test]
 fn a_wake_up_is_not_lost_down_a_route_that_is_65536_generations_old() {
     loom::model(|| {
-        let aged = end(with_route(pinned(vacant())));
+        let aged = end(with_route(bound_thread(vacant())));
         aged.next_id().context.state.skip_to(u16::MAX.into());
-        let namesake = pinned(end(pinned(aged)));
-        let word = namesake.id().to_word();
+        let same_low_bits = bound_thread(end(bound_thread(aged)));
+        let word = same_low_bits.id().to_word();
         let waker = thread::spawn(move || notify(word, NEXT_WORKER));
-        let refused = namesake.park(WakeReasons::NOTIFY, NEXT_WORKER);
+        let refused = same_low_bits.park(WakeReasons::NOTIFY, NEXT_WORKER);
         assert_ne!(refused.is_some(), waker.join().unwrap().is_some());
     });
 }
