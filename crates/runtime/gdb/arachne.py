@@ -4,7 +4,8 @@
     (gdb) arachne threads [TEXT]
     (gdb) arachne bt TEXT|all
 
-It only reads memory, and needs no debug information. `src/context/debugger.rs` has the other half.
+It only reads memory, and needs no debug information. It finds the contexts through the index in
+`src/context/debug/debugger.rs`. Paths here are relative to the runtime's crate.
 """
 
 from __future__ import annotations
@@ -17,18 +18,21 @@ from dataclasses import dataclass
 import gdb
 import gdb.unwinder
 
-VERSION = 1
+VERSION = 1  # Must equal `Index::version` in src/context/debug/debugger.rs.
 RECORD_BYTES = 128  # The size of a context, and of a worker's debug info.
 CHUNK = 512
 WORKER_LIMIT = 8192
-FIBER_WORDS = 14
+FIBER_WORDS = 14  # How much of `Parts`, in src/stack/fiber.rs, to read.
 ADDRESS = (1 << 48) - 1
 
+# Fields of the state word, from src/context/state.rs.
 WAITS, WAITS_FOR_SIGNAL, DONE, ABANDONED = 0b111 << 3, 1 << 3, 1 << 7, 1 << 8
-HAS_PARKED = 0b11 << 21
+HAS_PARKED = 0b11 << 21  # The flags TASK and STARTED, which only parking writes to the word.
 WORKER_SHIFT = 25
 
+# In the order of `Kind` in src/context/debug/origin.rs.
 KINDS = ["thread", "task", "blocking job"]
+# In the order of `Awaited` in src/context/debug/awaited.rs.
 AWAITED = [
     "a condition variable, with mutex {:#x}",
     "a delegate's reply",
@@ -46,7 +50,8 @@ AWAITED = [
 
 STATES = ["running", "runnable", "blocked", "abandoned"]
 
-# Frames are known by their names or, where those are short, by their files.
+# A backtrace stops at an ENTRY frame, and skips INTERNAL ones at its inner end. Each pattern also
+# matches source files, because gdb shows some functions without their module paths.
 ENTRY = re.compile(r"context(::job::|/job\.rs)|stack::fiber::serve|ffi(::|/src/)thread(::|/)create")
 INTERNAL = re.compile(
     r"^<?(arachne|arachne_ffi|corosensei|core|std)::|^arachne_\w+$|/rustc/|/corosensei-"
@@ -102,7 +107,8 @@ class Context:
     def name(self) -> str | None:
         if not self.name_at:
             return None
-        # After an Arc's two counts: a String's three words, in whatever order.
+        # An Arc's two counts are followed by the String's length, capacity and pointer. Rust does
+        # not fix their order, but sorting them by value gives this one.
         length, _, start = sorted(words(self.name_at + 16, 3))
         return text(start, length) if length else ""
 
@@ -123,13 +129,14 @@ class Context:
         return f"spawned at {text(file, length)}:{line}:{column}"
 
     def stack_pointer(self) -> int | None:
-        """Where it left off, if it is a thread that has started and is not running."""
+        """The saved stack pointer, if this is a thread that has started and is suspended."""
         try:
             _, guard_end, owner, *rest = words(self.payload, FIBER_WORDS)
         except gdb.MemoryError:
             return None
         if self.kind != "thread" or owner != self.address:
             return None
+        # corosensei's fields are private. The stack pointer is the lowest address above the guard.
         return min(word for word in rest if word > guard_end)
 
     def __str__(self) -> str:
@@ -142,7 +149,7 @@ class Context:
 
 
 def contexts() -> Iterator[Context]:
-    """Those of each copy of the runtime in the program and its libraries."""
+    """The live contexts of every copy of the runtime in the program and its libraries."""
     files = gdb.execute("info files", to_string=True)
     sections = set(re.findall(r"(0x[0-9a-f]+) - (0x[0-9a-f]+) is \.arachne\b", files))
     if not sections or not gdb.selected_inferior().threads():
@@ -174,9 +181,10 @@ class FrameId:
 
 
 class PausedThreadUnwinder(gdb.unwinder.Unwinder):
-    """Passes a paused thread off as the caller of the innermost frame.
+    """Makes gdb unwind a paused thread, by presenting it as the caller of the innermost frame.
 
-    A core file's registers cannot be set, and a live process's are best left alone.
+    Loading the thread's registers would be simpler, but a core file's cannot be set, and a live
+    process's are best left alone.
     """
 
     def __init__(self) -> None:
@@ -191,7 +199,7 @@ class PausedThreadUnwinder(gdb.unwinder.Unwinder):
         sp, pc = frame.read_register("sp"), frame.read_register("pc")
         if self.innermost != (int(sp), int(pc)):
             return None
-        # The id has to seem inner to the frames that follow it.
+        # gdb stops unwinding if a frame's id is not lower on the stack than its caller's.
         below = gdb.Value(self.stack_pointer).cast(sp.type)
         info = frame.create_unwind_info(FrameId(below, pc))
         for name, value in saved_registers(self.stack_pointer, frame.architecture().name()).items():
@@ -200,7 +208,7 @@ class PausedThreadUnwinder(gdb.unwinder.Unwinder):
 
 
 def saved_registers(sp: int, architecture: str) -> dict[str, int]:
-    """What a switch leaves on the stack, and the stack pointer from before it."""
+    """The registers that a stack switch saved at `sp`, and the stack pointer from before it."""
     first, second, third = words(sp, 3)
     if "aarch64" in architecture:
         return {"x19": first, "x29": second, "pc": third, "x30": third, "sp": sp + 32}
@@ -235,7 +243,8 @@ def print_paused_stack(stack_pointer: int) -> None:
         while frame and frame.type() == gdb.INLINE_FRAME:
             frame = frame.older()
         lines = list(describe_frames(frame.older() if frame else None))
-        # Of the way from the thread's own code to the switch, only the first call is of interest.
+        # Of the runtime's frames between the thread's own code and the switch, show only the
+        # outermost, which is the call that the thread made.
         first_own = next((at for at, line in enumerate(lines) if not INTERNAL.search(line)), 0)
         print_frames(lines[max(first_own - 1, 0) :])
     finally:
@@ -255,7 +264,7 @@ def print_running_stack(tid: int) -> None:
 
 
 def choose(argument: str) -> list[Context]:
-    """Those with this name or address, or failing that, those whose line has this text."""
+    """The contexts with this name or address or, if none, those whose line has this text."""
     wanted = argument.strip()
     every = sorted(contexts(), key=lambda it: (STATES.index(it.state), it.site()))
     exact = [it for it in every if wanted in ("", "all", it.name(), hex(it.address))]

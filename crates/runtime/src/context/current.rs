@@ -18,12 +18,13 @@ use crate::sys::futex;
 use crate::sys::thread_word::ThreadWord;
 
 thread_local! {
-    /// The context that stands for the kernel thread itself, made on first use.
+    /// The context that represents this kernel thread when it runs no Arachne thread or task. It is
+    /// made on first use.
     static KERNEL_THREAD: Cell<Option<&'static Context>> = const { Cell::new(None) };
     static RELEASE_AT_EXIT: ReleaseAtExit = const { ReleaseAtExit };
 }
 
-/// The thread or task that this kernel thread is running, tagged with its traits.
+/// The thread or task that this kernel thread is running, tagged with its [`SchedFlags`].
 #[inline(always)]
 pub(super) fn running() -> Option<Tagged> {
     NonNull::new(ThreadWord::Context.get::<Context>().cast_mut()).map(Tagged)
@@ -34,14 +35,15 @@ pub(super) fn set(running: Option<Tagged>) {
     ThreadWord::Context.set(running.map_or(ptr::null(), |tagged| tagged.0.as_ptr().cast_const()));
 }
 
-/// As [`set`], for work that is given a turn, and with it a fresh budget.
+/// As [`set`], at the start of a turn: it also resets the budget.
 #[inline(always)]
 pub(super) fn begin_turn(running: Tagged) {
     set(Some(running));
     ThreadWord::Budget.set(ptr::null::<()>());
 }
 
-/// Runs `body` as `running`, under the rules of a task: a blocking call panics.
+/// Runs `body` with `running` as the current context, marked as a task so that a blocking call
+/// panics.
 #[inline(always)]
 pub(super) fn without_blocking<R>(running: Tagged, body: impl FnOnce() -> R) -> R {
     struct Restore(Option<Tagged>);
@@ -56,19 +58,21 @@ pub(super) fn without_blocking<R>(running: Tagged, body: impl FnOnce() -> R) -> 
     stack::without_suspending(body)
 }
 
-/// Runs `body` as the caller, under the rules of a task. It cannot change the caller's class.
+/// Runs `body` in the caller's context, marked as a task so that a blocking call panics. It is
+/// marked as bound too, so `body` cannot change the caller's class.
 #[inline(always)]
 pub(crate) fn as_task<R>(body: impl FnOnce() -> R) -> R {
     without_blocking(get().0.with_tag_bits(SchedFlags::BOUND.0), body)
 }
 
-/// Changes the class of the running work. Its worker finds that when the turn ends.
+/// Changes the class of the running work. Its worker picks up the change when the turn ends.
 #[inline(always)]
 pub(crate) fn set_class(class: Class) {
     set(running().map(|running| running.with_class(class)));
 }
 
-/// Counts a call in this turn. Returns true, and starts again from zero, at the `limit`.
+/// Consumes one unit of this turn's budget. Returns true, and resets the count, when `limit` units
+/// have been consumed.
 #[inline(always)]
 pub(crate) fn count_call(limit: usize) -> bool {
     let calls = (ThreadWord::Budget.get::<()>().addr() + 1) % limit;
@@ -76,13 +80,15 @@ pub(crate) fn count_call(limit: usize) -> bool {
     calls == 0
 }
 
+/// Gives back a unit that [`count_call`] consumed.
 #[inline(always)]
 pub(crate) fn uncount_call() {
     ThreadWord::Budget
         .set(ThreadWord::Budget.get::<()>().map_addr(|calls| calls.saturating_sub(1)));
 }
 
-/// The calling thread, task or kernel thread. It is valid only within the call that asked for it.
+/// The context of the calling thread, task or kernel thread. Use it only within the call that
+/// obtained it.
 #[derive(Clone, Copy)]
 pub(crate) struct Current(Tagged, PhantomData<*const ()>);
 
@@ -95,7 +101,8 @@ pub(crate) fn get() -> Current {
 #[inline(never)]
 fn kernel_thread() -> Tagged {
     let context = KERNEL_THREAD.get().unwrap_or_else(|| {
-        // This fails late in the thread's exit, and then one context is lost.
+        // Register the destructor that releases the context. That fails if the thread is already
+        // running its destructors, and one context is then leaked.
         let _ = RELEASE_AT_EXIT.try_with(|_| ());
         pool::take_vacant().kernel_thread()
     });
@@ -103,13 +110,15 @@ fn kernel_thread() -> Tagged {
     Tagged::new(context, SchedFlags::KERNEL.0)
 }
 
+/// Returns a kernel thread's own context to the pool when the thread exits.
 struct ReleaseAtExit;
 
 impl Drop for ReleaseAtExit {
     fn drop(&mut self) {
         let Some(context) = KERNEL_THREAD.get() else { return };
-        // `exit` runs destructors too, and may be called from within a borrow of a local. Nothing
-        // returns from it to that borrow, though another thread might hold one.
+        // `exit` runs thread-local destructors too, and may be called while a local is borrowed.
+        // The borrower never resumes, but it may have lent the reference to another thread, so the
+        // locals and the context are leaked.
         // SAFETY: C3; the kernel thread is ending.
         if unsafe { locals::any_borrowed(context) } {
             return;
@@ -160,7 +169,7 @@ impl Current {
         unsafe { self.context().name() }
     }
 
-    /// False if no local has been made, which is found without touching the cold line.
+    /// Returns false only if the context has no locals. It does not read the cold cache line.
     #[inline(always)]
     pub(crate) fn may_have_locals(self) -> bool {
         self.context().state.load().has(EXTRAS)
@@ -177,7 +186,8 @@ impl Current {
         unsafe { locals::with(self.context(), key, init, borrower) }
     }
 
-    /// Call it before polling a future, which may wait for something that makes no note.
+    /// Clears the record of what is [`Awaited`](super::Awaited). Call it before polling a future,
+    /// which may wait for something that records nothing, so that dumps do not show the last wait.
     #[inline(always)]
     pub(crate) fn forget_wait(self) {
         self.context().forget_wait();
@@ -189,8 +199,9 @@ impl Current {
         self.context().state.take(wanted)
     }
 
-    /// Gives up the worker, or the CPU, until one of `waits` has arrived. With one token, the
-    /// wake-up may have consumed it already.
+    /// Blocks until one of `waits` has arrived: a fiber suspends, and a kernel thread sleeps. If
+    /// `waits` is a single reason, the wake-up may consume it, so that [`take`](Self::take) does
+    /// not see it.
     #[inline(always)]
     pub(crate) fn pause(self, waits: WakeReasons) {
         if self.is_kernel_thread() {

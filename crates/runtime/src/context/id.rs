@@ -9,7 +9,8 @@ use crate::sys::futex;
 
 pub(super) const NO_ROUTE: u64 = u64::MAX;
 
-/// One thread or task, for ever: it stays harmless after the work has ended.
+/// Identifies one thread or task by its context and generation. No id is reused, so using one after
+/// its work has ended is harmless.
 #[derive(Clone, Copy)]
 pub(crate) struct ContextId {
     pub(crate) context: &'static Context,
@@ -29,18 +30,21 @@ impl ContextId {
         ContextId { context, generation: context.state.load().generation() }
     }
 
+    /// Delivers `reason`. If that unparks a thread or task, returns it for the caller to queue. A
+    /// kernel thread is woken directly.
     #[inline]
     pub(crate) fn wake(self, reason: WakeReasons) -> Option<Woken> {
         wake(self.context, |generation| generation == self.generation, reason, 0)
     }
 
-    /// For a thread that is about to wake.
+    /// Prefetches what the thread is waiting for, if it will write to that on waking. Call it just
+    /// before waking the thread.
     #[inline(always)]
     pub(crate) fn prefetch_awaited(self) {
         self.context.prefetch_awaited();
     }
 
-    /// Has a task dropped at its next turn.
+    /// Aborts a task: wakes it, and marks it to be dropped at its next turn.
     pub(crate) fn abort(self) -> Option<Woken> {
         wake(self.context, |generation| generation == self.generation, WakeReasons::WAKE, ABORT)
     }
@@ -55,7 +59,8 @@ impl ContextId {
         &self.context.cold.embedder
     }
 
-    /// The worker that this thread is bound to, once it has blocked there.
+    /// The worker that this thread is bound to, known once the thread has blocked there. Another
+    /// worker can then send the wake-up down a lane, instead of fetching the hot cache line.
     #[inline]
     pub(crate) fn signal_route(self) -> Option<WorkerId> {
         let route = self.context.cold.signal_route.load(Relaxed);
@@ -70,14 +75,15 @@ impl ContextId {
         }
     }
 
-    /// The id in one word, for a `Waker`. Only 16 bits of the generation fit, so one in 65,536
-    /// stale wake-ups reaches a later thread or task, which sees a spurious one.
+    /// Packs the id into one word, for a `Waker`. Only 16 bits of the generation fit, so one in
+    /// 65,536 stale wake-ups reaches a later thread or task, as a spurious wake-up.
     #[inline]
     pub(crate) fn to_word(self) -> *const () {
         Tagged::new(self.context, self.generation as u16).0.as_ptr().cast()
     }
 
-    /// The thread that `word` names, and its worker, if it is bound to one and has blocked there.
+    /// The full id and the [signal route](Self::signal_route) of the thread that `word` names, if
+    /// it has a route.
     ///
     /// # Safety
     /// `word` came from [`to_word`](Self::to_word).
@@ -91,6 +97,8 @@ impl ContextId {
         Some((ContextId { context, generation }, WorkerId(route as u16)))
     }
 
+    /// As [`wake`](Self::wake), for an id that is packed in a word.
+    ///
     /// # Safety
     /// `word` came from [`to_word`](Self::to_word).
     #[inline]
@@ -102,8 +110,9 @@ impl ContextId {
 }
 
 impl Context {
-    /// Call it once in 65,536 generations. Or a waker, which has only 16 bits of its own, could
-    /// match an old route, and its wake-up would be dropped there as stale.
+    /// Clears the signal route. This must happen each time the low 16 bits of the generation wrap.
+    /// A `Waker` has only those bits, so it could otherwise match a route from 65,536 generations
+    /// ago, and its wake-up would be sent with that old generation and dropped as stale.
     #[cold]
     pub(super) fn forget_signal_route(&self) {
         self.cold.signal_route.store(NO_ROUTE, Relaxed);
@@ -143,5 +152,5 @@ impl std::fmt::Debug for ContextId {
     }
 }
 
-// Every change to a context is one atomic step, so a panic cannot leave one half made.
+// Every change to a context is one atomic step, so a panic cannot leave a change half made.
 impl std::panic::RefUnwindSafe for Context {}

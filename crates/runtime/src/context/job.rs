@@ -18,22 +18,24 @@ pub(crate) enum Failure {
     Cancelled,
 }
 
-/// An entry point and its argument. Copying one copies no right to use it: that is the
-/// [`Runnable`](super::Runnable)'s.
+/// An entry point and its argument. A copy of a job carries no right to run it: only the
+/// [`Runnable`](super::Runnable) does.
 #[repr(C)]
 pub(crate) struct Job {
     pub(super) entry: &'static Entry,
     pub(super) payload: Payload,
 }
 
-/// Each function needs the rights of C3, over a context whose payload has the entry's type.
+/// The vtable for one type of closure or future. The caller of each function needs the rights of
+/// C3, over a context whose payload holds that type.
 pub(super) struct Entry {
-    /// For a thread, in the form that a fiber calls: from a context and a payload to an [`Ending`].
-    /// The payload is passed apart, because it may be a copy in a lane.
+    /// Runs a thread. It has the signature that a fiber calls: it takes the context and the
+    /// payload, and returns an [`Ending`]. The payload is a separate argument because it may be the
+    /// copy in a lane's slot.
     pub(super) run: unsafe fn(*const (), *const ()) -> u8,
-    /// For a task.
+    /// Polls a task.
     pub(super) poll: unsafe fn(&'static Context, &mut task::Context<'_>) -> Poll<Ending>,
-    /// For a task, or a thread that has not started.
+    /// Drops a task's future, or the closure of a thread that has not started.
     pub(super) cancel: unsafe fn(&'static Context) -> Ending,
 }
 
@@ -46,8 +48,8 @@ const NO_ENTRY: Entry = Entry {
 impl Job {
     pub(crate) const EMPTY: Job = Job { entry: &NO_ENTRY, payload: Payload::EMPTY };
 
-    /// Goes a word at a time. The words were only just stored, and a wider load would have to wait
-    /// for them to reach the cache.
+    /// Copies a job one word at a time. The words were only just stored, and a wider load cannot be
+    /// forwarded from several stores, so it would wait for them to reach the cache.
     ///
     /// # Safety
     /// The caller may read `from` and write `to`.
@@ -118,10 +120,10 @@ impl Context {
     }
 }
 
-/// Room for any value: in place if it fits, and otherwise in a box.
+/// Storage for a value of any type: inline if it fits, and otherwise boxed.
 ///
-/// For each function, the caller has the sole use of the payload, and it holds a `T` or, for
-/// `put`, nothing.
+/// Each unsafe function requires that the caller has sole use of the payload, and that the payload
+/// holds a `T`, or for `put`, nothing.
 #[repr(transparent)]
 pub(super) struct Payload([MaybeUninit<usize>; 5]);
 
@@ -158,7 +160,7 @@ impl Payload {
 
     #[inline(always)]
     unsafe fn place<T>(payload: *mut Payload) -> *mut T {
-        // SAFETY: the caller's right (C3); `put` left a pointer here.
+        // SAFETY: the caller's right (C3); for a type that does not fit, `put` stored a pointer.
         if Self::fits::<T>() { payload.cast() } else { unsafe { payload.cast::<*mut T>().read() } }
     }
 

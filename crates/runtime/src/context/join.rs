@@ -12,17 +12,21 @@ use super::{Awaited, Context, ContextId, Failure, Outcome, Vacant, locals};
 use crate::sys::arch::prefetch_for_write;
 use crate::unwind::contain;
 
-/// What is left to do once work has ended. A thread leaves this to its worker, because code that
-/// blocks must not run on a context that is done.
+/// What remains to be done after work has stored or dropped its outcome. A thread returns this to
+/// its worker instead of doing it, because the step may run code that blocks, which must not happen
+/// on a context that is done.
 #[derive(Clone, Copy)]
 #[repr(u8)]
 pub(super) enum Ending {
+    /// The `Joiner`, if any, has no waker stored.
     Nothing,
+    /// The `Joiner` is waiting, and its waker must be taken and woken.
     WakeJoiner,
+    /// There is no `Joiner`, so the context must be reclaimed.
     Vacate,
 }
 
-/// What the end of some work leaves in the scheduler's hands.
+/// What the scheduler must deal with when work has ended: a waker to wake, and a context to reuse.
 #[must_use]
 #[derive(Default)]
 pub(crate) struct Ended {
@@ -30,7 +34,7 @@ pub(crate) struct Ended {
     pub(crate) vacant: Option<Vacant>,
 }
 
-/// Drops the locals, then publishes the outcome, or drops it if nobody can ask for it.
+/// Drops the work's locals, then publishes its outcome, or drops that too if there is no `Joiner`.
 ///
 /// # Safety
 /// The caller has the rights of C3, the payload is empty, and `T` is the `Joiner`'s.
@@ -50,7 +54,7 @@ pub(super) unsafe fn finish<T>(context: &'static Context, outcome: Outcome<T>) -
             let outcome = unsafe { take_outcome::<T>(context) };
             contain(|| drop(outcome));
             if context.state.load().has(EXTRAS) {
-                // SAFETY: as above; the outcome's destructor may have made more.
+                // SAFETY: as above. The outcome's destructor may have created new locals.
                 unsafe { locals::drop_all(context) };
             }
             Ending::Vacate
@@ -78,7 +82,8 @@ impl Ending {
     }
 
     /// # Safety
-    /// This is the ending that `context` just came to, and it is completed once.
+    /// `self` came from finishing or abandoning `context`'s current work, and is completed only
+    /// once.
     #[inline(always)]
     pub(super) unsafe fn complete(self, context: &'static Context) -> Ended {
         match self {
@@ -105,8 +110,8 @@ unsafe fn take_outcome<T>(context: &Context) -> Outcome<T> {
     context.with_payload(|payload| unsafe { Payload::take(payload) })
 }
 
-/// The right to a context's outcome. It has no destructor: one that is neither polled to the end
-/// nor released leaks its context.
+/// The right to take a context's outcome. It has no destructor, so the context leaks unless
+/// [`release`](Self::release) is called.
 #[must_use]
 pub(crate) struct Joiner<T> {
     context: &'static Context,
@@ -140,7 +145,7 @@ impl<T> Joiner<T> {
         self.context.state.load().has(DONE)
     }
 
-    /// Ready once the work has ended; until then `waker` is kept, in place of any earlier one.
+    /// Ready once the work has ended. Until then, stores `waker` in place of any earlier one.
     #[inline]
     pub(crate) fn poll_finished(&mut self, waker: &Waker) -> Poll<()> {
         if self.withdraw_waker().is_err() {
@@ -157,7 +162,8 @@ impl<T> Joiner<T> {
         Poll::Ready(())
     }
 
-    /// Fails, with the state, if the work has ended.
+    /// Takes back and drops the stored waker, if there is one. Fails, with the state, if the work
+    /// has ended, because the waker then belongs to whoever ended it (C5).
     #[inline(always)]
     fn withdraw_waker(&mut self) -> Result<(), State> {
         let state = self.context.state.load();
@@ -172,8 +178,8 @@ impl<T> Joiner<T> {
         Ok(())
     }
 
-    /// Lets go of the context. Returns the outcome if the work has ended, and the context if this
-    /// was the last claim on it.
+    /// Gives up the right to the outcome. Returns the outcome if the work has ended, and the vacant
+    /// context if the caller is the one to reclaim it (C7).
     #[inline]
     pub(crate) fn release(mut self) -> (Option<Outcome<T>>, Option<Vacant>) {
         let context = self.context;
@@ -190,8 +196,8 @@ impl<T> Joiner<T> {
         (Some(outcome), if is_last { unsafe { Vacant::reclaim(context) } } else { None })
     }
 
-    /// Forgets the type, so that the release can be put off. Refuses where the delay would show:
-    /// if the value has a destructor.
+    /// Erases the outcome's type, so that the release can be done later, in a batch. Fails if `T`
+    /// has a destructor, because the user could observe that it ran late.
     #[inline(always)]
     pub(crate) fn defer(self) -> Result<Detached, Joiner<T>> {
         unsafe fn release<T>(context: &'static Context) -> Released {
@@ -210,10 +216,11 @@ impl<T> Joiner<T> {
     }
 }
 
-/// The context, if this was the last claim on it, and a panic's payload, whose drop is user code.
+/// What releasing a [`Detached`] leaves to the caller: the context, if it became vacant, and the
+/// payload of any panic, whose destructor is user code.
 type Released = (Option<Vacant>, Option<Box<dyn Any + Send>>);
 
-/// A [`Joiner`] whose owner has lost interest.
+/// A type-erased [`Joiner`] whose handle has been dropped, and which has yet to be released.
 pub(crate) struct Detached {
     context: &'static Context,
     release: unsafe fn(&'static Context) -> Released,
@@ -227,7 +234,7 @@ impl Detached {
 
     #[inline]
     pub(crate) fn release(self) -> Released {
-        // SAFETY: C4; `Joiner::defer` paired the two.
+        // SAFETY: C4; `Joiner::defer` chose the function for this context's outcome type.
         unsafe { (self.release)(self.context) }
     }
 }

@@ -7,13 +7,16 @@ use super::Context;
 use super::state::EXTRAS;
 use crate::unwind::contain;
 
-/// A destructor may make new locals. After this many rounds of that, the rest are leaked.
+/// A local's destructor may create new locals. After this many rounds of dropping, any that remain
+/// are leaked.
 const DESTRUCTOR_ROUNDS: usize = 4;
 
 #[derive(Default)]
 pub(super) struct Locals {
-    /// Leaked boxes, so that a borrowed value stays put while others are added.
+    /// Each key and its value. The values are raw boxes, so that a borrow of one stays valid while
+    /// others are added.
     values: Vec<(usize, NonNull<dyn Any + Send>)>,
+    /// How many calls of [`with`] are lending a value now.
     borrows: usize,
 }
 
@@ -24,6 +27,8 @@ unsafe fn table<R>(context: &Context, access: impl FnOnce(&mut Option<Box<Locals
     context.cold.locals.with_mut(|locals| access(unsafe { &mut *locals }))
 }
 
+/// Lends `context`'s value for `key` to `borrower`, creating it with `init` on first use.
+///
 /// # Safety
 /// The caller is the code that `context` is running (C3).
 pub(super) unsafe fn with<T: Send + 'static, R>(
@@ -46,7 +51,7 @@ pub(super) unsafe fn with<T: Send + 'static, R>(
         locals.borrows += 1;
         Some(value)
     };
-    // SAFETY: C3. A value lives until `drop_all`, which waits for every borrow to end.
+    // SAFETY: C3. A value lives until `drop_all`, which is never called while one is borrowed.
     let value = unsafe {
         let found = table(context, find).unwrap_or_else(|| {
             let value = NonNull::from(Box::<dyn Any + Send>::leak(Box::new(init())));

@@ -1,8 +1,13 @@
-//! The record that each thread and task has, and the capabilities that give access to it.
+//! The context, which is the record that each thread and task has, and the handles that give access
+//! to it.
+//!
+//! A context is two cache lines, one hot and one cold. It is reused for one piece of work after
+//! another, and each use is a *generation*. It is *vacant* between two uses, and *parked* while its
+//! work waits to be woken. `DONE` and the other status bits below are defined in [`state`].
 //!
 //! ```text
-//!  hot line   | state | next | entry | payload (40 bytes)                     |
-//!  cold line  | origin | name | joiner's waker | signal route | locals | ...  |
+//!  hot        | state | next | entry | payload (40 bytes)                     |
+//!  cold       | origin | name | joiner's waker | signal route | locals | ...  |
 //!
 //!  payload:   closure --start--> (fiber, while paused) --end--> outcome --join--> empty
 //!             future ------------------------------------end--> outcome --join--> empty
@@ -11,21 +16,24 @@
 //! # Rules
 //! - **C1.** A context never moves and is never freed. Anyone may use its atomics at any time,
 //!   and a wake-up that names an old generation does nothing.
-//! - **C2.** An unused context has one [`Vacant`], which may touch every cell.
-//! - **C3.** A context that is neither parked nor done has one [`Runnable`]. Parking gives it up,
-//!   and whoever clears the wait bits gets it back. Its holder, or the code that it is running,
-//!   may touch the job, the locals and `next`. Its [`SchedFlags`] say what the payload holds.
+//! - **C2.** A vacant context has one [`Vacant`], whose holder may touch every cell.
+//! - **C3.** A context that is neither parked nor done has one [`Runnable`]. Parking gives that up,
+//!   and whoever clears the wait bits gets it back. Its holder, or the code that the context is
+//!   running, may touch the job, the locals and `next`. Its [`SchedFlags`] say what the payload
+//!   holds.
 //! - **C4.** Once `DONE` is set, the payload belongs to the [`Joiner`], unless `ABANDONED` is set.
-//! - **C5.** The joiner's waker belongs to the `Joiner` while `WAKER` is clear. While it is set, it
-//!   belongs to whoever sets `DONE`, and before that to nobody.
-//! - **C6.** The name and stack size do not change between two vacancies. The name changes only
-//!   under its lock, with which anyone may read it.
+//! - **C5.** The cell for the joiner's waker belongs to the `Joiner` while `WAKER` is clear. While
+//!   `WAKER` is set, nobody may touch the cell until `DONE` is set, and it then belongs to whoever
+//!   set `DONE`.
+//! - **C6.** The name and stack size do not change while the context is in use. The name changes
+//!   only under its lock, and anyone who holds that lock may read it.
 //! - **C7.** A context becomes vacant when its work has ended and `HANDLE` and `WAKER` are both
-//!   clear, by the hand of whoever made that true. An abandoned one never does.
+//!   clear. Whoever makes the last of those true reclaims it. An abandoned context never becomes
+//!   vacant.
 //! - **C8.** Whoever lends a borrow to a thread neither returns nor unwinds until the thread's
-//!   closure and outcome have been dropped. If the thread is abandoned, that is never.
-//! - **C9.** What is kept only for dumps and debuggers is atomic, and names only what lives for ever.
-//!   It may be stale.
+//!   closure and outcome have been dropped. If the thread is abandoned, the lender waits for ever.
+//! - **C9.** Data that is kept only for dumps and debuggers is atomic, and points only to things
+//!   that live for ever. It may be stale.
 
 #![allow(unsafe_code)]
 
@@ -67,34 +75,38 @@ use crate::sys::futex;
 #[repr(C, align(128))]
 pub(crate) struct Context {
     state: state::AtomicState,
-    /// The link of an intrusive inbox. While the context is parked, it notes what is [`Awaited`].
+    /// The link to the next context in an inbox. While the context is parked it is in no inbox, and
+    /// this records what is [`Awaited`] instead.
     next: AtomicPtr<Context>,
     job: UnsafeCell<Job>,
     cold: Cold,
 }
 
-/// What a spawn, a switch and an exit that nobody awaits do not touch.
+/// The second cache line. A plain spawn, a switch, and an exit that nobody awaits do not usually
+/// write to it.
 #[repr(C, align(64))]
 struct Cold {
+    /// Where the work was spawned: an [`Origin`] and a [`Kind`], packed.
     origin: std::sync::atomic::AtomicPtr<()>,
     name: UnsafeCell<Option<Arc<String>>>,
     joiner: UnsafeCell<Option<Waker>>,
-    /// A generation and the worker that it is bound to. It is written once for each generation,
-    /// so a signaller finds it in its own cache.
+    /// A generation, and the worker that its thread is bound to: see [`ContextId::signal_route`].
+    /// It is written once for each generation, so a repeated signaller finds it in its own cache.
     signal_route: AtomicU64,
     locals: UnsafeCell<Option<Box<locals::Locals>>>,
     stack_size: UnsafeCell<Option<StackSize>>,
-    /// Where a kernel thread sleeps. Each wake-up changes it.
+    /// The futex on which the context of a kernel thread sleeps. Each wake-up increments it.
     futex: futex::Word,
-    /// The C library's. Nothing here reads it, or clears it between generations.
+    /// A word for the C library to use. The runtime neither reads it nor clears it between
+    /// generations.
     embedder: std::sync::atomic::AtomicU64,
 }
 
 #[cfg(not(all(test, loom)))]
 const _: () = assert!(std::mem::offset_of!(Context, cold) == 64 && size_of::<Context>() == 128);
 
-// SAFETY: C2 to C6 give each cell one user at a time, and all that they hold is `Send`, but for
-// a paused fiber, which S3 covers.
+// SAFETY: C2 to C6 give each cell one user at a time. Everything in the cells is `Send`, except a
+// suspended fiber, which S3 covers.
 unsafe impl Sync for Context {}
 
 impl Context {
@@ -117,7 +129,8 @@ impl Context {
     }
 }
 
-/// A context's address with 16 bits of other news above it, so that both fit one atomic.
+/// A pointer to a context with a 16-bit tag in its unused top bits, so that both fit in one word.
+/// The tag is the context's [`SchedFlags`] or, in a `Waker`, the low bits of its generation.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Tagged(NonNull<Context>);
 
@@ -137,7 +150,7 @@ impl Tagged {
         Tagged(self.0.map_addr(|address| address | usize::from(bits) << Self::SHIFT))
     }
 
-    /// For a tag that holds traits.
+    /// Replaces the class in the tag, which must hold [`SchedFlags`].
     #[inline(always)]
     fn with_class(self, class: Class) -> Tagged {
         let others = self.tag() - SchedFlags::of(SchedFlags(self.tag()).class()).0;

@@ -8,7 +8,8 @@ use crossbeam_utils::CachePadded;
 use super::Context;
 use crate::sys::atomics::lock;
 
-/// A context has no room for a lock of its own.
+/// The locks for names. A context has no room for one of its own, so its address picks one of
+/// these.
 static LOCKS: [CachePadded<Mutex<()>>; 61] = [const { CachePadded::new(Mutex::new(())) }; 61];
 
 impl Context {
@@ -19,6 +20,7 @@ impl Context {
         self.cold.name.with(|name| unsafe { (*name).clone() })
     }
 
+    /// Reads the name under its lock, for a caller that cannot keep the context from being reused.
     pub(super) fn name_from_outside(&self) -> Option<Arc<String>> {
         let _unchanging = self.lock_name();
         // SAFETY: C6; the lock is held.
@@ -29,7 +31,7 @@ impl Context {
     /// C2.
     #[inline(never)]
     pub(super) unsafe fn rename(&self, name: Option<Arc<String>>) {
-        // SAFETY: C2; others only read it.
+        // SAFETY: C2; the caller is the only writer, so it may read without the lock.
         if name.is_some() || self.cold.name.with(|old| unsafe { (*old).is_some() }) {
             let _alone = self.lock_name();
             // SAFETY: C2 and C6.

@@ -1,7 +1,8 @@
-//! Where contexts come from and go back to. The pool serves every runtime in the process.
+//! The pool of contexts, which serves every runtime in the process.
 //!
-//! A worker keeps a stack of its own, and trades whole batches with the others through a lock-free
-//! depot. Only a change in the total, or a thread that is no worker, takes the lock.
+//! Each worker has a [`ContextCache`], and exchanges whole batches with other workers through the
+//! lock-free [`BatchQueues`]. The [`Arena`]'s lock is taken only when those run empty or overflow,
+//! or by a thread that is not a worker.
 
 use std::sync::{LazyLock, Mutex};
 
@@ -14,7 +15,8 @@ use crate::sys::atomics::lock;
 const BATCH: usize = 64;
 const MAX_BATCHES: usize = 256;
 const CHUNK: usize = 512;
-/// A context that another core freed is fetched this many spawns before it is needed.
+/// A vacant context is prefetched this many spawns before it is needed, since another core may have
+/// written to it last.
 const PREFETCH_DISTANCE: usize = 4;
 
 static ARENA: Mutex<Arena> = Mutex::new(Arena { chunks: Vec::new(), vacant: Vec::new() });
@@ -25,6 +27,8 @@ static BATCHES: LazyLock<BatchQueues> = LazyLock::new(|| BatchQueues {
 
 pub(super) type Chunk = [Context; CHUNK];
 
+/// Every chunk of contexts that has been allocated, and the vacant contexts that are in no cache or
+/// batch.
 struct Arena {
     chunks: Vec<&'static Chunk>,
     vacant: Vec<Vacant>,
@@ -32,7 +36,7 @@ struct Arena {
 
 struct BatchQueues {
     full: ArrayQueue<Vec<Vacant>>,
-    /// Spent batches, kept so that trading does not allocate.
+    /// Emptied vectors, kept so that exchanging a batch does not allocate.
     empty: ArrayQueue<Vec<Vacant>>,
 }
 
@@ -54,8 +58,8 @@ impl Arena {
         assert!(end >> Tagged::SHIFT == 0, "the allocator uses the top 16 bits of addresses");
         self.chunks.push(chunk);
         debugger::publish_chunks(&self.chunks);
-        // If they were used in order of address, the CPU that runs one would prefetch the next away
-        // from the CPU that is about to fill it.
+        // Hand the contexts out in bit-reversed order. In address order, the hardware prefetcher of
+        // the CPU that runs one would pull the next away from the CPU that is about to fill it.
         let scattered =
             (0..CHUNK).map(|index| &chunk[index.reverse_bits() >> (usize::BITS - CHUNK.ilog2())]);
         // SAFETY: C2; the contexts are new, and each comes once.
@@ -76,8 +80,10 @@ pub(super) fn all() -> impl Iterator<Item = &'static Context> {
     lock(&ARENA).chunks.clone().into_iter().flatten()
 }
 
-/// Ends the wait of each context that is parked and `is_wanted`. It reads every context, which
-/// spares spawn and exit the upkeep of a list that only shutdown and dumps need.
+/// Unparks and returns every parked thread and task that `is_wanted` accepts.
+///
+/// This scans all contexts. A list of the live ones would slow every spawn and exit, and only
+/// shutdown and dumps would use it.
 pub(crate) fn seize_parked(is_wanted: impl Fn(WorkerId, SchedFlags) -> bool) -> Vec<Woken> {
     all().filter_map(|context| seize(context, &is_wanted)).collect()
 }
@@ -107,7 +113,8 @@ impl ContextCache {
         self.0.pop().unwrap_or_else(|| self.refill())
     }
 
-    /// Call it once for each `take`, when there is time.
+    /// Prefetches a context that an upcoming [`take`](Self::take) will return. Call it once for
+    /// each `take`, after the urgent part of the spawn.
     #[inline(always)]
     pub(crate) fn prefetch_ahead(&self) {
         if let Some(soon) = self.0.get(self.0.len().wrapping_sub(PREFETCH_DISTANCE)) {

@@ -1,4 +1,4 @@
-//! The right to run a context, and all that can be done with it.
+//! [`Runnable`], the right to run a context: queueing, starting, resuming, polling and cancelling.
 
 use std::ptr::{self, NonNull};
 use std::task::{self, Poll, Waker};
@@ -12,14 +12,16 @@ use crate::sys::arch::prefetch_for_write;
 use crate::sys::atomics::atomic::AtomicPtr;
 use crate::sys::atomics::{UnsafeCell, out_of_line};
 
-/// The one capability of C3. It is a single word, and has no destructor: dropping it leaks.
+/// The exclusive right to run a context (C3). It is one word: the context's address, tagged with
+/// its [`SchedFlags`]. It has no destructor, so dropping it leaks the context.
 #[must_use = "the context runs only if it is queued"]
 pub(crate) struct Runnable(Tagged);
 
 /// How a thread's turn ended.
 pub(crate) enum Ran {
-    /// With what the thread waits for: nothing, if it only yielded.
+    /// The thread suspended, to wait for one of these reasons. If there are none, it only yielded.
     Paused(Runnable, WakeReasons),
+    /// The thread ended, and its fiber is free for reuse.
     Ended(Ended, Fiber),
 }
 
@@ -74,11 +76,13 @@ impl Runnable {
         prefetch_for_write(self.context());
     }
 
+    /// Sets [`SchedFlags::SPREAD`].
     pub(crate) fn spread(self) -> Runnable {
         self.with(SchedFlags::SPREAD)
     }
 
-    /// Gives up the right to run until one of `waits` arrives, unless one has.
+    /// Parks the context on `worker_id` until one of `waits` arrives, which gives up the right to
+    /// run it. If one is already pending, returns `self` instead.
     #[inline(always)]
     pub(crate) fn park(self, waits: WakeReasons, worker_id: WorkerId) -> Option<Runnable> {
         if waits.has(WakeReasons::SIGNAL | WakeReasons::NOTIFY)
@@ -110,7 +114,8 @@ impl Runnable {
     }
 }
 
-/// An unstarted thread, and where to find its job: in its context, or a copy in a lane.
+/// An unstarted thread, and the job to start it from: either the one in its context, or the copy in
+/// a lane's slot.
 pub(crate) struct Unstarted<'a> {
     runnable: Runnable,
     job: &'a UnsafeCell<Job>,
@@ -128,7 +133,8 @@ impl<'a> Unstarted<'a> {
         Unstarted { runnable, job }
     }
 
-    /// The entry moves the closure out before any other code runs.
+    /// The call that starts the thread. It points into `job`, which need not outlive the start: the
+    /// entry point moves the closure out before any other code runs.
     #[inline(always)]
     fn call(&self) -> Call {
         let context = ptr::from_ref(self.runnable.context()).cast();
@@ -151,7 +157,8 @@ impl<'a> Unstarted<'a> {
         self.runnable
     }
 
-    /// The same for all threads spawned with one type of closure.
+    /// The address of the thread's entry point. It is the same for all threads that are spawned
+    /// with one type of closure.
     #[inline(always)]
     pub(crate) fn entry_point(&self) -> usize {
         self.call().function as usize
@@ -165,8 +172,10 @@ impl<'a> Unstarted<'a> {
         self.runnable.flags().has(SchedFlags::CUSTOM).then(read).flatten()
     }
 
-    /// Runs the thread on `fiber` until it pauses or ends. Unless the thread has a name, the
-    /// context is not read before the closure begins.
+    /// Runs the thread on `fiber` until it suspends or ends. `entry_key` is for [`Fiber::memo`].
+    ///
+    /// Unless the thread has a name or a stack size, the context is not read before the closure
+    /// begins, so a start from a lane does not wait for the context's cache line.
     #[inline(always)]
     pub(crate) fn start(self, mut fiber: Fiber, entry_key: usize) -> Ran {
         let (call, runnable) = (self.call(), self.runnable);
@@ -184,7 +193,8 @@ impl<'a> Unstarted<'a> {
         runnable.after_turn(step)
     }
 
-    /// Runs the thread to its end on the caller's own stack, as part of the kernel thread.
+    /// Runs the thread to its end on the caller's own stack, with no fiber. If it blocks, the
+    /// calling kernel thread sleeps.
     pub(crate) fn run_on_kernel_thread(self) -> Ended {
         let Call { function, arguments: [first, second] } = self.call();
         let runnable = self.runnable.with(SchedFlags::STARTED | SchedFlags::KERNEL);
@@ -201,7 +211,7 @@ impl<'a> Unstarted<'a> {
 
 /// Running. Only a worker's loop calls `resume` and `poll`.
 impl Runnable {
-    /// Copies the job of a thread that has not started.
+    /// Copies the job of a thread that has not started, for a lane's slot.
     ///
     /// # Safety
     /// The caller may write to `copy`.
@@ -253,24 +263,29 @@ impl Runnable {
         }
     }
 
-    /// The running work's own tag differs from this one only if it has changed its class.
+    /// Picks up any change of class that the work made during its turn. `at_end_of_turn` is the
+    /// thread-local copy of this `Runnable`, which [`current::set_class`] updates, and which
+    /// differs from `self` in no other way.
     #[inline(always)]
     fn with_latest_class(self, at_end_of_turn: Option<Tagged>) -> Runnable {
         at_end_of_turn.map_or(self, Runnable)
     }
 
+    /// Lets a movable thread that has just suspended resume on any worker.
     #[inline(always)]
     fn unbind_unless_panicking(self, fiber: &mut Suspended) -> Runnable {
-        // The count of panics in progress belongs to the kernel thread, and would be left behind.
+        // std counts panics in progress for each kernel thread. A thread that moved while unwinding
+        // would leave its count behind, so it is bound from now on.
         if std::thread::panicking() {
             return self.with(SchedFlags::BOUND);
         }
-        // SAFETY: S3; only a thread built with `movable` is started and not pinned.
+        // SAFETY: S3; a started thread that is not bound was built with `movable`.
         unsafe { fiber.unbind() };
         self
     }
 
-    /// Polls a task once, or drops it if it was aborted.
+    /// Polls a task once, or drops its future if it was aborted. Returns `Err(self)` if it is still
+    /// pending.
     #[inline(always)]
     pub(crate) fn poll(self, waker: &Waker) -> Result<Ended, Runnable> {
         assert!(self.flags().is_task());
@@ -296,13 +311,13 @@ impl Runnable {
         }
     }
 
-    /// Ends the work without running any more of it. A closure or future is dropped. A started
-    /// thread cannot be, as others may borrow from its stack, so it is abandoned.
+    /// Ends the work without running any more of it. An unstarted closure, or a future, is dropped.
+    /// A started thread is abandoned instead, because others may still borrow from its stack.
     pub(crate) fn cancel(self) -> Ended {
         let context = self.context();
-        // Destructors run as they would in an aborted task, wherever the caller is: they see the
+        // Whoever the caller is, destructors run as they would in an aborted task: they see the
         // work's own locals, and cannot block.
-        // SAFETY: C3, and the traits say what the payload holds.
+        // SAFETY: C3, and the flags say what the payload holds.
         let ending = current::without_blocking(self.0, || unsafe {
             if self.flags().is_started_thread() {
                 join::abandon(context)

@@ -1,7 +1,8 @@
 //! Keeps `tracing` spans with the thread that entered them.
 //!
-//! A subscriber keeps one stack of spans for each kernel thread. So a thread leaves its spans
-//! before a switch, and enters them again after it, as an instrumented future does.
+//! A subscriber keeps one stack of entered spans for each kernel thread, which all the threads on a
+//! worker share. So a thread exits its spans before it suspends, and enters them again when it
+//! resumes, as an instrumented future does around each poll.
 
 use tracing::Span;
 
@@ -9,10 +10,13 @@ use super::current;
 use crate::stack;
 use crate::unwind::contain;
 
-/// Bounds the loop under a subscriber whose current span never changes.
+/// The most spans to exit. Without a limit, the loop would never end under a subscriber whose
+/// current span does not change on exit.
 const DEEPEST: usize = 1024;
 
-/// For a fiber that is [guarded](stack::suspend_from_slow_path). Returns false for any other caller.
+/// Exits the caller's spans, suspends, and enters them again. Returns false, without doing so,
+/// unless the caller's fiber [uses the slow path](stack::uses_slow_path), as all do in a runtime
+/// that carries spans.
 #[cold]
 #[inline(never)]
 pub(super) fn suspend_outside_spans(reason: u8) -> bool {
@@ -39,8 +43,9 @@ pub(super) fn suspend_outside_spans(reason: u8) -> bool {
     true
 }
 
-/// The caller is in the middle of a wait, so the subscriber must neither block nor unwind (C8). It
-/// is a call of its own, so that no address of a thread-local is kept across the switch.
+/// Runs `calls` so that the subscriber can neither block nor unwind, because the thread is in the
+/// middle of a wait (C8). It is never inlined, so that the compiler cannot keep the address of a
+/// thread-local across the switch.
 #[inline(never)]
 fn call_subscriber(calls: &mut dyn FnMut()) {
     current::as_task(|| contain(calls));

@@ -1,12 +1,18 @@
-//! The state word, and every transition that it can make.
+//! A context's state word, and every transition that it can make.
 //!
 //! ```text
-//!  63         38 37    25 24    12 11    6 5     3 2      0
-//! | generation  |  home  | traits | status | waits | tokens |
+//!  63          38 37       25 24     12 11     6 5     3 2       0
+//! |  generation  | parked on |  flags  | status | waits | pending |
 //! ```
 //!
-//! A context is *parked* while any wait bit is set. `worker` and `flags` are meaningful only then:
-//! at other times the traits travel with the [`Runnable`](super::Runnable).
+//! - `pending`: the [`WakeReasons`] that have arrived and have not been taken.
+//! - `waits`: the reasons that would end the current wait. The context is *parked* while any is
+//!   set.
+//! - `status`: the bits from [`ABORT`] to [`EXTRAS`].
+//! - `flags` and `parked on`: the [`SchedFlags`] and the [`WorkerId`] with which the context last
+//!   parked, so that whoever wakes it can queue it. They are current only while it is parked. At
+//!   other times the flags travel in the [`Runnable`](super::Runnable).
+//! - `generation`: how many times the context has been reused.
 
 use std::ops::BitOr;
 
@@ -15,17 +21,19 @@ use arachne_policy::Class;
 use crate::sys::atomics::atomic::AtomicU64;
 use crate::sys::atomics::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-/// Reasons to wake. Each is remembered apart, so that waiting for one swallows no other.
+/// A set of reasons to wake. Each has its own pending bit, so that waiting for one does not consume
+/// another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct WakeReasons(pub(super) u8);
 
 impl WakeReasons {
     pub(crate) const NONE: WakeReasons = WakeReasons(0);
-    /// The user's `signal`.
+    /// A call of the public `Thread::signal`.
     pub(crate) const SIGNAL: WakeReasons = WakeReasons(1);
-    /// The `Waker` of a task, or of a thread in `wait`.
+    /// A wake of the `Waker` of a task, or of a thread that is in `arachne::wait`.
     pub(crate) const WAKE: WakeReasons = WakeReasons(2);
-    /// The runtime's own waits. Each checks its condition again, so a stray one is harmless.
+    /// A wake-up for one of the runtime's own waits, such as a lock or a join. Each of those checks
+    /// its condition again on waking, so a spurious one is harmless.
     pub(crate) const NOTIFY: WakeReasons = WakeReasons(4);
 
     pub(crate) const BITS: u32 = 3;
@@ -53,22 +61,26 @@ impl BitOr for WakeReasons {
     }
 }
 
-/// What a scheduler needs to know of a context, so that it can queue one without reading it.
+/// A context's class, in the low six bits, and the flags below. They are all that a scheduler needs
+/// to know, and they travel with the pointer, so it can queue a context without reading it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct SchedFlags(pub(super) u16);
 
 impl SchedFlags {
-    /// It stays on its worker.
+    /// The work cannot leave its worker.
     pub(crate) const BOUND: SchedFlags = SchedFlags(1 << 6);
-    /// It was sent to its worker to spread long-lived threads, and is not to be sent on.
+    /// The thread was sent to this worker to spread out long-lived threads, and must not be
+    /// forwarded again.
     pub(crate) const SPREAD: SchedFlags = SchedFlags(1 << 7);
-    /// A thread that starting does not pin.
+    /// The thread was built with `movable`, so it does not become `BOUND` when it starts.
     pub(super) const MOVABLE: SchedFlags = SchedFlags(1 << 8);
+    /// The work is a future, and not a thread.
     pub(super) const TASK: SchedFlags = SchedFlags(1 << 9);
+    /// The thread has started, so the payload no longer holds its closure.
     pub(super) const STARTED: SchedFlags = SchedFlags(1 << 10);
-    /// It has a name or a stack size.
+    /// The thread has a name or a stack size of its own, on the cold cache line.
     pub(super) const CUSTOM: SchedFlags = SchedFlags(1 << 11);
-    /// It runs on a kernel thread's own stack, and sleeps in the kernel.
+    /// The work runs on a kernel thread's own stack, and waits by sleeping on a futex.
     pub(super) const KERNEL: SchedFlags = SchedFlags(1 << 12);
     const BITS: u32 = 13;
 
@@ -82,7 +94,7 @@ impl SchedFlags {
         Class::new(self.0 as u8 % Class::LIMIT)
     }
 
-    /// Whether it has any of `other`.
+    /// Whether any flag of `other` is set.
     #[inline(always)]
     pub(crate) fn has(self, other: SchedFlags) -> bool {
         self.0 & other.0 != 0
@@ -126,28 +138,29 @@ impl WorkerId {
 
 const WAITS_SHIFT: u32 = 3;
 const WAITS: u64 = 0b111 << WAITS_SHIFT;
-/// A task is to be dropped instead of polled.
+/// The task has been aborted, and is to be dropped instead of polled.
 pub(super) const ABORT: u64 = 1 << 6;
 /// The work has ended, or the context is vacant.
 pub(super) const DONE: u64 = 1 << 7;
-/// With `DONE`: the thread was left unfinished at shutdown, and has no outcome.
+/// Set together with `DONE`: the thread was left unfinished at shutdown, and has no outcome.
 pub(super) const ABANDONED: u64 = 1 << 8;
 /// The `Joiner` exists.
 pub(super) const HANDLE: u64 = 1 << 9;
-/// The `Joiner` has left a waker.
+/// The `Joiner` has stored a waker, to be woken when the work ends.
 pub(super) const WAKER: u64 = 1 << 10;
-/// The cold line has a name or locals to clean up.
+/// The cold cache line may have a name or locals to clean up.
 pub(super) const EXTRAS: u64 = 1 << 11;
 const SCHED_FLAGS_SHIFT: u32 = 12;
 const WORKER_SHIFT: u32 = SCHED_FLAGS_SHIFT + SchedFlags::BITS;
 const GENERATION_SHIFT: u32 = WORKER_SHIFT + WorkerId::BITS;
+/// The fields that parking overwrites: `waits`, `flags` and `parked on`.
 const PARK_FIELDS: u64 = WAITS | ((1 << GENERATION_SHIFT) - (1 << SCHED_FLAGS_SHIFT));
 
 #[derive(Clone, Copy)]
 pub(super) struct State(u64);
 
 impl State {
-    /// Whether it has any of `status`.
+    /// Whether any bit of `status` is set.
     #[inline(always)]
     pub(super) fn has(self, status: u64) -> bool {
         self.0 & status != 0
@@ -186,7 +199,7 @@ impl AtomicState {
         AtomicState(AtomicU64::new(DONE))
     }
 
-    /// Ages a vacant context, as a model cannot live through so many generations.
+    /// Sets a vacant context's generation, for a model that cannot afford to run that many.
     #[cfg(all(test, loom))]
     pub(super) fn skip_to(&self, generation: u32) {
         self.0.store(u64::from(generation) << GENERATION_SHIFT | DONE, Relaxed);
@@ -197,20 +210,25 @@ impl AtomicState {
         State(self.0.load(Acquire))
     }
 
-    /// Returns the state before the change, or the one that `next` declined to change.
+    /// Applies `next` atomically. Returns the previous state: as `Ok` if it was changed, and as
+    /// `Err` if `next` returned `None`.
     #[inline(always)]
     fn update(&self, mut next: impl FnMut(State) -> Option<u64>) -> Result<State, State> {
         self.0.fetch_update(AcqRel, Acquire, |bits| next(State(bits))).map(State).map_err(State)
     }
 
-    /// Begins the generation. A plain store will do, as nobody writes to a state that is `DONE`.
+    /// Marks a vacant context as in use, with these `status` bits. A plain store is enough, because
+    /// nobody else writes to a vacant context's state: wake-ups leave it alone while `DONE` is set.
     #[inline(always)]
     pub(super) fn occupy(&self, status: u64) {
         self.0.store(self.0.load(Relaxed) & !DONE | status, Relaxed);
     }
 
-    /// Ends the generation, and any token that lands meanwhile with it. Returns false if it was
-    /// the last: the context must then retire, so that no id is ever used twice.
+    /// Marks the context vacant and advances its generation, discarding any wake-up that arrives
+    /// meanwhile. `last` is the state that the caller last saw.
+    ///
+    /// Returns false if the generation has wrapped. The context must then never be reused, so that
+    /// no id is used twice.
     #[inline(always)]
     pub(super) fn vacate(&self, last: State) -> bool {
         let next = (u64::from(last.generation()) + 1) << GENERATION_SHIFT;
@@ -222,7 +240,8 @@ impl AtomicState {
         next != 0
     }
 
-    /// Parks until one of `waits` arrives. Returns false if one is here already.
+    /// Marks the context as parked on `worker` until one of `waits` arrives. Returns false, and
+    /// changes nothing, if one of them is already pending.
     #[inline(always)]
     pub(super) fn park(&self, waits: WakeReasons, flags: SchedFlags, worker: WorkerId) -> bool {
         let fields = u64::from(waits.0) << WAITS_SHIFT
@@ -234,11 +253,11 @@ impl AtomicState {
         .is_ok()
     }
 
-    /// Delivers a token and sets `status`, if the generation is the one meant. Returns the parked
-    /// state if this call ended the wait.
+    /// Delivers `reason` and sets `status`, unless the work has ended or `is_target` rejects the
+    /// generation. If that ends a wait, returns the state in which the context was parked.
     ///
-    /// It writes even if the token is there already: whoever takes the token must see all that
-    /// each of its senders did.
+    /// The word is written even if `reason` is already pending, so that whoever takes the reason
+    /// synchronises with every thread that delivered it.
     #[inline(always)]
     pub(super) fn wake(
         &self,
@@ -250,7 +269,8 @@ impl AtomicState {
             if state.has(DONE) || !is_target(state.generation()) {
                 None
             } else if state.waits() == reason {
-                // The sleeper can have only this reason to wake, so it is spared taking the token.
+                // The context waits for this reason alone, so it will know why it woke. Not marking
+                // the reason pending saves it the atomic operation of taking it.
                 Some(state.0 & !WAITS | status)
             } else if state.waits().has(reason) {
                 Some(state.0 & !WAITS | u64::from(reason.0) | status)
@@ -261,7 +281,8 @@ impl AtomicState {
         before.ok().filter(|state| state.waits().has(reason))
     }
 
-    /// Ends a wait without a token, if the context is parked and `is_wanted`.
+    /// Unparks the context without delivering a reason, if it is parked and `is_wanted` accepts its
+    /// state, which is then returned. This serves shutdown, and a kernel thread's timeout.
     pub(super) fn seize(&self, is_wanted: impl Fn(State) -> bool) -> Option<State> {
         self.update(|state| (state.has(WAITS) && is_wanted(state)).then_some(state.0 & !WAITS)).ok()
     }
@@ -285,13 +306,15 @@ impl AtomicState {
         State(self.0.fetch_and(!status, AcqRel))
     }
 
-    /// Sets `DONE`, unless there is no `Joiner` to hand the outcome to.
+    /// Sets `DONE`, and returns the previous state. Fails if there is no `Joiner` to take the
+    /// outcome.
     #[inline(always)]
     pub(super) fn finish(&self) -> Result<State, State> {
         self.update(|state| state.has(HANDLE).then_some(state.0 | DONE))
     }
 
-    /// Inverts one of the `Joiner`'s status, unless the work has ended.
+    /// Inverts `bit`, which is `HANDLE` or `WAKER`, and returns the previous state. Fails if the
+    /// work has ended.
     #[inline(always)]
     pub(super) fn toggle_unless_done(&self, bit: u64) -> Result<State, State> {
         self.update(|state| (!state.has(DONE)).then_some(state.0 ^ bit))

@@ -10,7 +10,7 @@ use super::{Context, ContextId, Joiner, Runnable, SchedFlags};
 use crate::stack::StackSize;
 use crate::sys::arch::prefetch_for_write;
 
-/// The sole claim on an unused context (C2).
+/// Exclusive ownership of an unused context (C2).
 pub(crate) struct Vacant(&'static Context);
 
 impl Vacant {
@@ -20,7 +20,8 @@ impl Vacant {
         Vacant(context)
     }
 
-    /// Ends a context's generation. Returns `None` if it must not be used again.
+    /// Ends a context's generation, and takes ownership of it. Returns `None` if it must never be
+    /// reused, because it was abandoned or has run out of generations.
     ///
     /// # Safety
     /// C7.
@@ -40,7 +41,7 @@ impl Vacant {
         context.state.vacate(last).then_some(Vacant(context))
     }
 
-    /// The id of the work that it will be given.
+    /// The id that the next work in this context will have.
     #[inline(always)]
     pub(crate) fn next_id(&self) -> ContextId {
         ContextId::of(self.0)
@@ -66,6 +67,8 @@ impl Vacant {
         unsafe { self.borrowing_thread(flags, options, closure) }
     }
 
+    /// As [`thread`](Self::thread), for a closure that may borrow.
+    ///
     /// # Safety
     /// C8.
     #[inline(always)]
@@ -119,7 +122,7 @@ impl Vacant {
     ) -> (Runnable, Joiner<T>) {
         let context = self.0;
         context.state.occupy(if flags.has(SchedFlags::CUSTOM) { HANDLE | EXTRAS } else { HANDLE });
-        // SAFETY: C2, which is exchanged for the two capabilities of C3 and C4.
+        // SAFETY: C2; the `Vacant` is exchanged for the `Runnable` of C3 and the `Joiner` of C4.
         unsafe {
             context.job.with_mut(|job| {
                 (*job).entry = entry;
@@ -130,7 +133,7 @@ impl Vacant {
     }
 }
 
-/// What a thread may have that a task may not.
+/// The spawn options that apply to threads and not to tasks.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct ThreadOptions {
     pub(crate) name: Option<Arc<String>>,

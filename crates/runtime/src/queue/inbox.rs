@@ -1,4 +1,5 @@
-//! A list that anyone may add to or empty. It links the contexts themselves, so it is never full.
+//! A list of runnable work that any thread may push to or empty. It is intrusive, linking the
+//! contexts themselves, so it is never full.
 
 use std::ptr;
 
@@ -11,7 +12,8 @@ const CLOSED: *mut Context = ptr::without_provenance_mut(1);
 pub(crate) struct Inbox {
     /// The newest entry, null, or [`CLOSED`].
     top: AtomicPtr<Context>,
-    /// For estimates of load. It runs ahead of the list, so it is never too low.
+    /// The length, for estimates of load. It is raised before a push and lowered after a removal,
+    /// so it is never too low.
     len: AtomicUsize,
 }
 
@@ -49,8 +51,8 @@ impl Inbox {
         self.take_all_pausing(taken, || {});
     }
 
-    /// As [`take_all`](Self::take_all). Each entry is a cache miss, so it calls `pause` now and
-    /// then.
+    /// As [`take_all`](Self::take_all), but calls `pause` after every few entries. Each entry costs
+    /// a cache miss, so the caller may have other things to attend to during a long list.
     #[inline]
     pub(crate) fn take_all_pausing(&self, taken: &mut Vec<Runnable>, pause: impl FnMut()) {
         let empty = |top: *mut Context| (top.addr() > CLOSED.addr()).then_some(ptr::null_mut());
@@ -68,6 +70,7 @@ impl Inbox {
         let _ = self.top.compare_exchange(CLOSED, ptr::null_mut(), Relaxed, Relaxed);
     }
 
+    /// Appends the list that starts at `next`, which the caller has detached, oldest entry first.
     fn unlink(&self, mut next: *mut Context, taken: &mut Vec<Runnable>, mut pause: impl FnMut()) {
         let first = taken.len();
         while next.addr() > CLOSED.addr() {

@@ -1,4 +1,4 @@
-//! A ring of cache lines from one worker to another.
+//! Lanes: rings of messages from one worker to another, with one cache line for each message.
 //!
 //! ```text
 //!  slot   | stamp: position, generation, kind | context | entry | payload (40 bytes) |
@@ -7,12 +7,14 @@
 //!                 released     head            tail
 //! ```
 //!
+//! A slot's *stamp* says which position of the ring the slot now holds, and what kind of message.
 //! The sender fills the slot at `tail` with plain stores, the stamp last. The reader spins on the
-//! stamp at `head`, so a hand-off moves one line. That line holds a copy of an unstarted thread's
-//! job, which lets the thread start before its context has arrived.
+//! stamp at `head`, so a hand-off moves one cache line. For an unstarted thread, the slot also
+//! holds a copy of the job, so the thread can start before its context has been fetched.
 //!
-//! Anyone may claim slots, by advancing `head`, so work can be taken from a worker that is stuck.
-//! Only the reader uses the copied job, and only the reader advances `released`.
+//! Any thread may *claim* messages, by advancing `head`, so work can be taken from a worker that is
+//! stuck. Only the reader uses the copied job, and only the reader *releases* slots for the sender
+//! to reuse, by advancing `released`.
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -27,25 +29,31 @@ use crate::sys::atomics::atomic::{AtomicPtr, AtomicU64};
 use crate::sys::atomics::{MODELLED, UnsafeCell};
 
 const SLOTS: u64 = if MODELLED { 2 } else { 64 };
-/// Stores commit in order, so a stream of sends would wait for each slot's line in turn.
+/// The sender prefetches this many slots ahead. Stores commit in order, so a stream of sends would
+/// otherwise wait for each slot's cache line in turn.
 const PREFETCH_DISTANCE: u64 = 6;
 
-/// The stamp's low bits. A signal's token, and then its generation, lie above them.
+/// The kinds of message, in a stamp's low bits. For a signal, the wake reason lies above the kind,
+/// and the context's generation above that.
 const READY: u64 = 0;
 const READY_WITH_JOB: u64 = 1;
 const SIGNAL: u64 = 2;
 const KIND_BITS: u32 = 2;
 const POSITION_SHIFT: u32 = 32;
-/// Set in `head` by an [`AdvanceClaim`].
+/// Set in `head` while an [`AdvanceClaim`] exists.
 const CLAIMED_AHEAD: u64 = 1 << 63;
 
 pub(crate) enum Message {
+    /// Work for the receiver to run.
     Ready(Runnable),
-    /// Asks the receiver to deliver a token, since it has the context's line and the sender has not.
+    /// Asks the receiver to wake one of its bound threads. The receiver has the context in its
+    /// cache, whereas the sender would take a miss.
     Signal(ContextId, WakeReasons),
 }
 
+/// A message as the lane's reader takes it.
 pub(crate) enum Arrival<'lane> {
+    /// An unstarted thread, which can start from the copy of its job in the slot.
     Thread(Unstarted<'lane>),
     Other(Message),
 }
@@ -71,7 +79,8 @@ const _: () = assert!(MODELLED || size_of::<Slot>() == 64);
 pub(crate) struct Lane {
     slots: [Slot; SLOTS as usize],
     head: CachePadded<AtomicU64>,
-    /// Apart from `head`, so that the sender's reads do not slow the reader's claims.
+    /// The position up to which the sender may reuse slots. It has its own cache line, so that the
+    /// sender's reads do not slow the reader's updates of `head`.
     released: CachePadded<AtomicU64>,
 }
 
@@ -103,18 +112,21 @@ impl Lane {
         self.slot(position).stamp_for(position)
     }
 
-    /// The message that `stamp` announced. It may be torn unless the slot is then claimed.
+    /// Reads the message at `position`, whose stamp the caller read as `stamp`. The slot may be
+    /// reused meanwhile, so the result may mix two messages unless the caller's claim succeeds.
     ///
     /// # Safety
-    /// H1: it is used only if the caller claims the slot, afterwards unless it is the reader.
+    /// H1: the caller uses the message only if it claims the slot. The reader may claim first.
+    /// Anyone else must read first and claim afterwards, since a claimed slot may be released and
+    /// reused.
     #[inline(always)]
     unsafe fn message_at(&self, position: u64, stamp: u64) -> Message {
         let word = self.slot(position).context.load(Relaxed);
         if stamp & SIGNAL == 0 {
-            // SAFETY: H1; a slot that has a stamp is never null.
+            // SAFETY: H1; a slot that has a stamp never has a null context.
             return Message::Ready(unsafe { Runnable::from_raw(word) });
         }
-        // SAFETY: C1; even a torn read yields some context's word.
+        // SAFETY: C1; even if the slot has been reused, the word points to some context.
         let context = unsafe { Runnable::context_of(word) };
         let id = ContextId { context, generation: stamp as u32 >> (KIND_BITS + WakeReasons::BITS) };
         Message::Signal(id, WakeReasons::from_low_bits(stamp >> KIND_BITS))
@@ -134,7 +146,8 @@ impl Lane {
         }
         let mut end = head;
         while let Some(stamp) = self.stamp_at(end).filter(|_| end - head < SLOTS) {
-            // SAFETY: H1; it is removed below unless the claim succeeds.
+            // SAFETY: H1; the message is removed from `taken` again unless the claim below
+            // succeeds.
             taken.push(unsafe { self.message_at(end, stamp) });
             end += 1;
         }
@@ -144,7 +157,8 @@ impl Lane {
         }
     }
 
-    /// Whoever won the claim may have seen fewer messages, and at shutdown nobody looks again.
+    /// Retries [`take_all`](Self::take_all) after losing a race for `head`. The winner may have
+    /// seen fewer messages, and at shutdown nobody would come back for the rest.
     #[cold]
     #[inline(never)]
     fn take_rest(&self, taken: &mut Vec<Message>) {
@@ -160,7 +174,8 @@ pub(crate) struct LaneSender {
 }
 
 impl LaneSender {
-    /// Fails if the lane is full. It makes no fence, so the caller does not wait for the line.
+    /// Sends `message`, or returns it if the lane is full. There is no fence, so the caller does
+    /// not wait for the slot's cache line.
     #[inline(always)]
     pub(crate) fn send(&mut self, message: Message) -> Result<(), Message> {
         if self.tail == self.limit && self.backlog() == SLOTS as usize {
@@ -189,13 +204,13 @@ impl LaneSender {
         Ok(())
     }
 
-    /// The line that the next message will go in.
+    /// The address of the cache line that the next message will go in, for prefetching.
     #[inline(always)]
     pub(crate) fn next_line(&self) -> usize {
         ptr::from_ref(self.lane.slot(self.tail)).addr()
     }
 
-    /// How many messages the reader has yet to release. Usually a cache miss.
+    /// How many messages the reader has yet to release. Reading that is usually a cache miss.
     #[inline]
     pub(crate) fn backlog(&mut self) -> usize {
         let released = self.lane.released.load(Acquire);
@@ -214,14 +229,14 @@ pub(crate) struct LaneReader {
 }
 
 impl LaneReader {
-    /// Whether [`take_one`](Self::take_one) may find something. This is what an idle worker spins on.
+    /// Whether [`take_one`](Self::take_one) may find a message. An idle worker spins on this.
     #[inline(always)]
     pub(crate) fn has_arrival(&self) -> bool {
         self.lane.stamp_at(self.released).is_some()
     }
 
-    /// Takes the first message since the last [`take_all`](Self::take_all), without looking past
-    /// its line. The next `take_all` releases its slot.
+    /// Takes the first message to arrive since the last [`take_all`](Self::take_all), without
+    /// reading any other slot. Its slot stays claimed until the next `take_all` releases it.
     #[inline(always)]
     pub(crate) fn take_one(&self) -> Option<Arrival<'_>> {
         // If a thief has moved the head on, the claim fails.
@@ -236,7 +251,8 @@ impl LaneReader {
     #[inline(always)]
     unsafe fn arrival(&self, stamp: u64) -> Arrival<'_> {
         let slot = self.lane.slot(self.released);
-        // SAFETY: H1 and H2; a release needs this borrow to end.
+        // SAFETY: H1 and H2; the slot cannot be released while the result borrows `self`, because
+        // releasing takes `&mut self`.
         unsafe {
             if stamp & READY_WITH_JOB != 0 {
                 Arrival::Thread(Unstarted::new(
@@ -249,8 +265,8 @@ impl LaneReader {
         }
     }
 
-    /// Claims the next slot before its message has come, which takes the atomic instruction out of
-    /// the hand-off. Nobody else can take from the lane meanwhile.
+    /// Claims the next slot before its message has come, so that taking the message will need no
+    /// compare-and-swap. Nobody else can take from the lane while the claim lasts.
     #[inline(always)]
     pub(crate) fn claim_ahead(&self) -> Option<AdvanceClaim<'_>> {
         let claimed = self.released | CLAIMED_AHEAD;
@@ -262,7 +278,8 @@ impl LaneReader {
         })
     }
 
-    /// As [`Lane::take_all`]. It also frees the slots that others have claimed.
+    /// As [`Lane::take_all`]. It then releases every claimed slot, including those that thieves
+    /// claimed.
     #[inline]
     pub(crate) fn take_all(&mut self, taken: &mut Vec<Message>) {
         self.lane.take_all(taken);
@@ -287,7 +304,7 @@ pub(crate) struct AdvanceClaim<'lane> {
 }
 
 impl<'lane> AdvanceClaim<'lane> {
-    /// As [`LaneReader::take_one`].
+    /// As [`LaneReader::take_one`], but returns the claim if the message has not come yet.
     #[inline(always)]
     pub(crate) fn take(self) -> Result<Arrival<'lane>, Self> {
         let Some(stamp) = self.slot.stamp_for(self.position) else { return Err(self) };

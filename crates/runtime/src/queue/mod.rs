@@ -1,8 +1,10 @@
-//! The lock-free structures by which work passes between kernel threads. Each has a loom model.
+//! A worker's run queue, and the lock-free structures by which work passes between kernel threads.
+//! Each of the lock-free ones has a loom model.
 //!
 //! # Rules
-//! - **H1.** A queue holds a [`Runnable`](crate::context::Runnable) as a raw word. Of all who read
-//!   that word, only the one whose atomic step removed it from the queue may use it.
+//! - **H1.** A queue holds a [`Runnable`](crate::context::Runnable) as a raw word. Several threads
+//!   may read that word, but only the one whose atomic operation removed it from the queue may use
+//!   it.
 //! - **H2.** The job in a lane's slot is written by the sender while the slot is released, and read
 //!   by the lane's one reader between claiming the slot and releasing it. Nobody else touches it.
 

@@ -1,4 +1,5 @@
-//! loom models of lanes, inboxes, stealing and sleep. Lanes and first rings have two slots here.
+//! loom models of lanes, inboxes, stealing and sleep. In these builds a lane has two slots, and so
+//! has a steal queue until it grows.
 
 use std::sync::Arc;
 
@@ -8,12 +9,13 @@ use super::*;
 use crate::context::models::{bounded, new_thread, run};
 use crate::context::{Joiner, Runnable, WakeReasons};
 
-/// Threads that return their own numbers.
+/// Makes `count` threads, each of which returns its own index.
 fn numbered(count: usize) -> (Vec<Runnable>, Vec<Joiner<usize>>) {
     (0..count).map(new_thread).unzip()
 }
 
-/// A thread that ran twice, or from the wrong copy of its job, fails here or trips loom's cells.
+/// A thread that ran twice, or from the wrong copy of its job, fails either these assertions or the
+/// access checks of loom's `UnsafeCell`.
 fn assert_each_ran_once(joiners: Vec<Joiner<usize>>, ran: usize) {
     assert_eq!(ran, joiners.len());
     for (number, joiner) in joiners.into_iter().enumerate() {

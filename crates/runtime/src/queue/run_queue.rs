@@ -1,7 +1,8 @@
 //! A worker's runnable work of one priority, in the order in which it became runnable.
 //!
-//! Movable work lies in a queue that thieves can reach, and bound work in a private one that
-//! needs no atomics. Each bound entry notes how much movable work came before it.
+//! Movable work is in a queue that other workers can steal from, and bound work in a private one
+//! that needs no atomics. To keep one order across the two, each bound entry records how much
+//! movable work was pushed before it.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -11,23 +12,27 @@ use super::{QueueOwner, StealQueue};
 use crate::context::{Runnable, SchedFlags};
 use crate::sys::atomics::out_of_line;
 
-/// Pinned work is fetched this many turns ahead, since another core may have written it.
+/// A bound entry's context is prefetched this many turns ahead, since another core may have written
+/// to it last.
 const PREFETCH_DISTANCE: usize = 3;
 
 pub(crate) struct RunQueue {
     movable: QueueOwner,
-    /// The oldest bound entry. Keeping it out of the ring makes short queues cheap.
+    /// The oldest bound entry. Keeping it out of `more_bound` makes short queues cheap.
     first_bound: Option<BoundEntry>,
     more_bound: VecDeque<BoundEntry>,
+    /// How many bound entries have ever been taken.
     bound_taken: u64,
 }
 
 struct BoundEntry {
     runnable: Runnable,
+    /// The tail of the movable queue when this was pushed. Entries before that position run first.
     movable_before: u64,
 }
 
-/// The position that a newcomer would have taken in a queue.
+/// The end of a [`RunQueue`] at some moment. The time until the queue reaches it is the delay that
+/// work pushed at that moment would have seen.
 #[derive(Clone, Copy)]
 pub(crate) struct Position {
     movable: u64,
@@ -48,7 +53,8 @@ impl RunQueue {
         Arc::clone(self.movable.queue())
     }
 
-    /// Returns how much movable work waits, if this added to it, and otherwise zero.
+    /// Queues `runnable`. If it is movable, returns the length of the movable queue, and otherwise
+    /// zero.
     #[inline(always)]
     pub(crate) fn push(&mut self, runnable: Runnable) -> usize {
         if !runnable.flags().has(SchedFlags::BOUND) {
@@ -75,7 +81,7 @@ impl RunQueue {
         })
     }
 
-    /// Adds bound work and takes the oldest work.
+    /// Pushes `bound`, which must be bound work, and pops the oldest work, as a yield does.
     #[inline(always)]
     pub(crate) fn rotate(&mut self, bound: Runnable) -> Runnable {
         // With only bound work waiting, and at most one piece of it, this is a swap.
@@ -117,7 +123,7 @@ impl RunQueue {
         Position { movable: self.movable.tail(), bound: self.bound_taken + self.bound_len() as u64 }
     }
 
-    /// Whether all that was ahead of `position` has left.
+    /// Whether all the work that was ahead of `position` has left the queue.
     pub(crate) fn has_reached(&self, position: Position) -> bool {
         self.movable.head() >= position.movable && self.bound_taken >= position.bound
     }

@@ -16,15 +16,16 @@ type Ring = [AtomicPtr<Context>];
 
 pub(crate) struct StealQueue {
     ends: CachePadded<Ends>,
-    /// Each is twice the size of the one before. A thief may still be reading an outgrown ring,
-    /// so all are kept, which at most doubles the memory.
+    /// The current ring and all earlier ones, each twice the size of the one before. A thief may
+    /// still be reading an outgrown ring, so none is freed, which at most doubles the memory.
     rings: [OnceLock<Box<Ring>>; 32],
 }
 
-/// Positions only grow, so a claim on a stale head always fails.
+/// `head` and `tail` only grow, so a compare-and-swap from a stale `head` always fails.
 struct Ends {
     head: AtomicU64,
     tail: AtomicU64,
+    /// The index of the current ring in [`StealQueue::rings`].
     ring: AtomicUsize,
 }
 
@@ -47,9 +48,10 @@ impl StealQueue {
         let waiting = self.ends.tail.load(Acquire).saturating_sub(head);
         let end = head + waiting.div_ceil(2).min(most as u64);
         let (first, ring) = (taken.len(), self.ring());
-        // A ring that was made after `head` went stale has holes.
+        // If `head` is stale and the queue has grown since, the new ring has nulls in place of the
+        // entries that were already taken. The compare-and-swap below then fails.
         let words = (head..end).map(|at| slot(ring, at).load(Relaxed)).filter(|raw| !raw.is_null());
-        // SAFETY: H1; they are removed below unless the claim succeeds.
+        // SAFETY: H1; the entries are removed from `taken` again unless the claim below succeeds.
         taken.extend(words.map(|raw| unsafe { Runnable::from_raw(raw) }));
         if end != head && self.ends.head.compare_exchange(head, end, AcqRel, Relaxed).is_err() {
             taken.truncate(first);
@@ -71,7 +73,8 @@ impl StealQueue {
 pub(crate) struct QueueOwner {
     shared: Arc<StealQueue>,
     tail: u64,
-    /// The head is at least this, which often shows the queue to be empty without a look at it.
+    /// The last value of the head that the owner saw. The head only grows, so this often shows that
+    /// the queue is empty without a read of the shared cache line.
     head_seen: u64,
 }
 
@@ -101,13 +104,14 @@ impl QueueOwner {
         self.tail
     }
 
-    /// May be false for an empty queue, until the next pop.
+    /// Whether the queue is certainly empty. After thieves have emptied it, this stays false until
+    /// the next pop.
     #[inline(always)]
     pub(crate) fn is_known_empty(&self) -> bool {
         self.head_seen == self.tail
     }
 
-    /// Returns the new length.
+    /// Adds `runnable` at the tail, and returns the new length.
     #[inline(always)]
     pub(crate) fn push(&mut self, runnable: Runnable) -> usize {
         let (head, tail) = (self.head(), self.tail());
@@ -121,7 +125,7 @@ impl QueueOwner {
         (self.tail - head) as usize
     }
 
-    /// Takes the oldest entry, if its position is before `limit`, which is at most the tail.
+    /// Takes the oldest entry, if its position is before `limit`. `limit` must not exceed the tail.
     #[inline(always)]
     pub(crate) fn pop_before(&mut self, limit: u64) -> Option<Runnable> {
         while self.head_seen < limit {

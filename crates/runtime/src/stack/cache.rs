@@ -1,4 +1,4 @@
-//! A worker's warm fibers.
+//! A worker's cache of idle fibers, whose stacks are still resident.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -8,11 +8,12 @@ use super::fiber::Fiber;
 use super::slab::{StackPool, StackSize};
 use crate::sys::clock::{MICROSECOND, MILLISECOND, NEVER, Nanos};
 
-/// Fibers of one size that are kept however long they go unused.
+/// This many fibers of each size are kept, however long they go unused.
 const ALWAYS_KEPT: usize = 8;
-/// Any others return their memory once they have been unused for this long.
+/// Fibers beyond [`ALWAYS_KEPT`] return their memory once they have been unused for this long.
 const UNUSED_FOR: Nanos = 100 * MILLISECOND;
-/// Returning one takes microseconds, so a large surplus goes in batches, with work in between.
+/// The most fibers of one size that a trim frees. Freeing one takes microseconds, so a large
+/// surplus goes in batches, and the worker runs other work in between.
 const BATCH: usize = 16;
 const BETWEEN_BATCHES: Nanos = 100 * MICROSECOND;
 
@@ -20,21 +21,25 @@ const BETWEEN_BATCHES: Nanos = 100 * MICROSECOND;
 pub(crate) struct FiberCache {
     pool: Arc<StackPool>,
     uses_slow_path: bool,
-    /// The last fiber freed. Threads that never pause use only this one.
+    /// The fiber that was freed last. Threads that never suspend all reuse this one, and so never
+    /// touch the lists.
     warmest: Option<Fiber>,
     free_lists: [FreeList; StackSize::COUNT],
     next_trim: Nanos,
 }
 
+/// The idle fibers of one stack size.
 #[derive(Default)]
 struct FreeList {
-    /// The warmest is at the back.
+    /// The most recently freed is at the back.
     fibers: VecDeque<Fiber>,
-    /// How many at the front have not been taken since the last trim.
+    /// How many fibers at the front have not been taken since the last trim.
     untouched: usize,
 }
 
 impl FiberCache {
+    /// With `uses_slow_path`, the fibers suspend only through
+    /// [`suspend_from_slow_path`](super::suspend_from_slow_path).
     pub(crate) fn new(pool: Arc<StackPool>, uses_slow_path: bool) -> FiberCache {
         FiberCache {
             pool,
@@ -89,6 +94,7 @@ impl FiberCache {
         self.next_trim
     }
 
+    /// Frees a batch of the surplus fibers that have gone unused, and schedules the next trim.
     #[cold]
     pub(crate) fn trim(&mut self, now: Nanos) {
         for list in &mut self.free_lists {

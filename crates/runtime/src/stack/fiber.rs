@@ -1,4 +1,5 @@
-//! A stack that runs one job after another. This is the only module that knows corosensei.
+//! Fibers: stacks that each run one job after another. This is the only module that switches
+//! stacks, which it does through corosensei.
 //!
 //! ```text
 //!  worker's stack                      fiber's stack
@@ -8,7 +9,7 @@
 //! ```
 //!
 //! Every function on the way to a switch is inlined. A switch from inside a call unbalances the
-//! CPU's return predictor, which triples its cost.
+//! CPU's return predictor, which triples the cost of the switch.
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
@@ -21,61 +22,73 @@ use corosensei::{Coroutine, Yielder};
 use super::slab::{Stack, StackSize};
 use crate::sys::thread_word::{ThreadWord, kernel_thread_key};
 
+/// The value of [`Parts::bound_to`] for a job that may resume anywhere. No thread has this key.
 const ANY_KERNEL_THREAD: usize = 0;
 
-/// A job to start, or `None` to continue the suspended one.
+/// What a switch into a fiber carries: a job to start, or `None` to resume the suspended one.
 type Input = Option<NonNull<Call>>;
 
-/// The job's word to whoever resumed it, which means nothing here, and [`FINISHED`].
+/// What a switch out of a fiber carries: a byte from the job, which this module does not interpret,
+/// with [`FINISHED`] set if the job has returned.
 type Output = usize;
 const FINISHED: Output = 1 << 8;
 
-/// A job. It is a bare function and not a closure, to save a start one indirect call.
+/// A job for a fiber to run. It is a bare function and not a closure, which saves one indirect call
+/// on each start.
 #[derive(Clone, Copy)]
 pub(crate) struct Call {
     pub(crate) function: unsafe fn(*const (), *const ()) -> u8,
     pub(crate) arguments: [*const (); 2],
 }
 
-/// What a fiber's own code, and the overflow report, can see of it.
+/// The part of a fiber that is visible while it runs, to its own code and to the overflow handler.
 #[repr(C)]
 pub(super) struct Header {
     pub(super) guard: Range<usize>,
-    /// The first argument of the last job that paused. Only a debugger reads it.
+    /// The first argument of the last job that suspended, which is that thread's context. Only the
+    /// gdb script reads it, to check that the fiber belongs to the context that points to it.
     owner: *const (),
     yielder: Cell<*const Yielder<Input, Output>>,
     pub(super) size: StackSize,
     pub(super) name: Option<Arc<String>>,
 }
 
-/// A debugger takes the lowest address above the guard that it finds here for the stack pointer.
+/// A fiber's state, on the heap.
+///
+/// corosensei's layout is private, so the gdb script finds the saved stack pointer by scanning this
+/// struct for the lowest address above the stack's guard.
 #[repr(C)]
 struct Parts {
     header: Header,
     coroutine: Coroutine<Input, Output, (), Stack>,
-    /// The thread word while it runs: the header, perhaps with [`SLOW_PATH`].
+    /// The value of [`ThreadWord::Fiber`] while this fiber runs: the header's address, perhaps with
+    /// [`SLOW_PATH`] set.
     word: *const Header,
-    /// The only kernel thread that may resume the job, or [`ANY_KERNEL_THREAD`]. A worker that leaves a bound
-    /// job behind never exits, so no other thread comes to have its key.
+    /// The key of the only kernel thread that may resume the job, or [`ANY_KERNEL_THREAD`]. A
+    /// worker that leaves a bound job suspended never exits, so its key is never reused.
     bound_to: usize,
+    /// See [`Fiber::memo`].
     entry_key: usize,
 }
 
 const _: () = assert!(size_of::<Parts>() >= 14 * 8, "the gdb script reads this many words");
 
-/// Set in the thread word while the fiber may suspend only by [`suspend_from_slow_path`]. It makes the
-/// word negative, so that one comparison tests for this and for null.
+/// Set in [`ThreadWord::Fiber`] for a fiber that has something to do around each switch, and so may
+/// suspend only through [`suspend_from_slow_path`]. It is the sign bit, so that [`suspend`] tests
+/// for it and for null with one comparison.
 const SLOW_PATH: usize = 1 << (usize::BITS - 1);
-/// Set while it must not suspend at all.
+/// Set in [`ThreadWord::Fiber`] while the fiber must not suspend at all. It includes the sign bit,
+/// so [`suspend`] needs no further test.
 const NO_SUSPEND: usize = SLOW_PATH | SLOW_PATH >> 1;
 
+/// The header of the fiber that the caller is on, or null.
 #[inline(always)]
 pub(super) fn running() -> *const Header {
     ThreadWord::Fiber.get::<Header>().map_addr(|word| word & !NO_SUSPEND)
 }
 
-/// Gives the worker back until the job is resumed. Returns false, at once, outside a fiber and in
-/// one that is guarded.
+/// Switches to the worker's stack, passing it `reason`, and returns true once the job is resumed.
+/// Returns false, without switching, outside a fiber or if [`SLOW_PATH`] or [`NO_SUSPEND`] is set.
 #[inline(always)]
 pub(crate) fn suspend(reason: u8) -> bool {
     let header = ThreadWord::Fiber.get::<Header>();
@@ -87,22 +100,23 @@ pub(crate) fn suspend(reason: u8) -> bool {
     true
 }
 
-/// Whether the caller is on a fiber that has something to do around each switch.
+/// Whether the caller is on a fiber that may suspend, but only through [`suspend_from_slow_path`].
 #[inline(always)]
 pub(crate) fn uses_slow_path() -> bool {
     ThreadWord::Fiber.get::<Header>().addr() & NO_SUSPEND == SLOW_PATH
 }
 
-/// As [`suspend`], for a caller that has done that.
+/// As [`suspend`], on a fiber that [uses the slow path](uses_slow_path). The caller takes care of
+/// whatever must happen before and after the switch.
 #[inline(always)]
 pub(crate) fn suspend_from_slow_path(reason: u8) {
     assert!(uses_slow_path());
-    // The switch back restores the word.
+    // Clear `SLOW_PATH`, so that `suspend` goes ahead. `switch_to` sets it again on resuming.
     ThreadWord::Fiber.set(running());
     suspend(reason);
 }
 
-/// Runs `body` as if outside any fiber.
+/// Runs `body` with suspending disabled, as if it were outside any fiber.
 #[inline(always)]
 pub(crate) fn without_suspending<R>(body: impl FnOnce() -> R) -> R {
     struct Restore(*const Header);
@@ -126,6 +140,7 @@ pub(crate) struct Suspended(NonNull<Parts>);
 // SAFETY: S3; `resume` checks the kernel thread, and nothing else touches the job.
 unsafe impl Send for Suspended {}
 
+/// Why a fiber switched back, with the byte that its job passed to [`suspend`] or returned.
 pub(crate) enum Step {
     Paused(Suspended, u8),
     Finished(Fiber, u8),
@@ -155,23 +170,26 @@ impl Fiber {
         self.0.parts().header.size
     }
 
-    /// Sets the name by which an overflow is reported.
+    /// Sets the thread name that a report of a stack overflow will show.
     #[inline]
     pub(crate) fn set_name(&mut self, name: Option<Arc<String>>) {
         self.0.parts_mut().header.name = name;
     }
 
-    /// The number that the last job was given when it first paused.
+    /// The `entry_key` that was passed to [`start`](Self::start) with the last job that suspended.
+    /// When a thread ends, its worker learns from this which entry point it had.
     #[inline]
     pub(crate) fn memo(&self) -> usize {
         self.0.parts().entry_key
     }
 
-    /// Runs `job` until it suspends or ends. If it suspends, the fiber keeps `entry_key`. A panic that
-    /// escapes it aborts the process.
+    /// Runs `job` until it suspends or ends. A panic that escapes the job aborts the process.
+    ///
+    /// If the job suspends, it is bound to the calling kernel thread, and the fiber records
+    /// `entry_key` for [`memo`](Self::memo).
     ///
     /// # Safety
-    /// The function may be called with these arguments.
+    /// It must be sound to call the job's function with the job's arguments.
     #[inline(always)]
     pub(crate) unsafe fn start(self, job: Call, entry_key: usize) -> Step {
         let fiber = Suspended(ManuallyDrop::new(self).0.0);
@@ -196,7 +214,7 @@ impl Suspended {
     /// Continues the job.
     ///
     /// # Panics
-    /// If it is bound to another kernel thread.
+    /// If the job is bound to another kernel thread.
     #[inline(always)]
     pub(crate) fn resume(self) -> Step {
         #[cold]
@@ -249,13 +267,14 @@ impl Suspended {
     }
 }
 
-/// Handing a job to a waiting coroutine costs a third of making a new one.
+/// The body of every fiber's coroutine: runs one job after another. Handing a job to a waiting
+/// coroutine costs a third as much as making a new coroutine.
 fn serve(yielder: &Yielder<Input, Output>, mut input: Input) {
     // SAFETY: S4.
     unsafe { (*running()).yielder.set(yielder) };
     while let Some(job) = input {
-        // SAFETY: `Fiber::start` vouches for the job, and has it on its stack until the next
-        // switch (S4).
+        // SAFETY: the caller of `Fiber::start` vouches for the job, and the `Call` stays on that
+        // caller's stack until the next switch (S4).
         let result = unsafe {
             let Call { function, arguments: [first, second] } = job.read();
             function(first, second)

@@ -1,13 +1,14 @@
-//! Guarded stacks, and switching between them.
+//! Stacks with guard pages, and switching between them.
 //!
 //! # Rules
-//! - **S1.** A [`Stack`](slab::Stack) is the only claim on its addresses, and they stay mapped
+//! - **S1.** A [`Stack`](slab::Stack) is the only owner of its addresses, and they stay mapped
 //!   until it is dropped. One that is leaked stays mapped for ever.
 //! - **S2.** A stack is dropped or reused only when no job is suspended on it. A [`Suspended`]
 //!   job that is dropped leaks its stack.
 //! - **S3.** A suspended job resumes on the kernel thread that it left, unless its author
 //!   promised, through `movable`, that it may move.
-//! - **S4.** The thread word that names the running fiber is set only while that fiber runs.
+//! - **S4.** The thread-local pointer to the running fiber, `ThreadWord::Fiber`, is set only while
+//!   that fiber runs.
 
 #![allow(unsafe_code)]
 

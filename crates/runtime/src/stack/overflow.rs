@@ -1,4 +1,5 @@
-//! Turns a fault in a fiber's guard into a report. Other faults go to whoever handled them before.
+//! Reports a fault in a fiber's guard pages as a stack overflow, and aborts. Any other fault is
+//! passed to the `SIGSEGV` handler that was installed before this one.
 
 use std::io::{self, Write};
 use std::sync::{Arc, Once, OnceLock};
@@ -11,10 +12,10 @@ use super::slab::{Stack, StackPool, StackSize};
 
 static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
 
-/// While this lives, overflows on its kernel thread are reported.
+/// While this lives, stack overflows on the kernel thread that created it are reported.
 pub(crate) struct OverflowWatch {
-    /// The handler cannot run on the stack that overflowed. Under a C `main`, nobody else provides
-    /// another.
+    /// The alternate stack for the handler, which cannot run on the stack that overflowed. std
+    /// provides one only if the program's `main` is Rust's.
     _signal_stack: Stack,
     previous: libc::stack_t,
 }
@@ -38,7 +39,8 @@ impl OverflowWatch {
 
 impl Drop for OverflowWatch {
     fn drop(&mut self) {
-        // SAFETY: K1; this is what the thread had, and its owner frees it only as the thread ends.
+        // SAFETY: K1; this restores the thread's previous signal stack, whose owner frees it only
+        // as the thread ends.
         unsafe { libc::sigaltstack(&self.previous, ptr::null_mut()) };
     }
 }
@@ -56,7 +58,7 @@ fn install_handler() {
 }
 
 unsafe extern "C" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
-    // SAFETY: the kernel passes a valid `info`, and by S4 a header that is named is alive.
+    // SAFETY: the kernel passes a valid `info`, and by S4 the running fiber's header is alive.
     let (address, header) = unsafe { ((*info).si_addr().addr(), fiber::running().as_ref()) };
     if let Some(header) = header.filter(|header| header.guard.contains(&address)) {
         report(header);
@@ -79,7 +81,8 @@ unsafe extern "C" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut
     }
 }
 
-/// Takes no lock and does not allocate: the fault may have come from inside either.
+/// Prints the overflow message without locking or allocating, because the thread may have
+/// overflowed while it held a lock or was inside the allocator.
 fn report(header: &Header) {
     let mut message = io::Cursor::new([0; 512]);
     let _ = writeln!(

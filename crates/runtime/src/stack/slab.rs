@@ -13,12 +13,14 @@ use corosensei::stack::StackPointer;
 use crate::sys::atomics::lock;
 use crate::sys::memory::{self, Mapping};
 
-/// Rust probes each page of a large frame, but C may not, and glibc's frames reach 64 KiB. This is
-/// also a whole number of pages at every page size.
+/// One page would not be enough. Rust probes each page of a large frame, but C may jump past a
+/// small guard, and glibc's frames reach 64 KiB. This is also a whole number of pages at every page
+/// size.
 const GUARD_BYTES: usize = 64 << 10;
 const SLAB_BYTES: usize = 32 << 20;
-/// `gcore` leaves out a mapping that has a guard inside it. So in this many slabs, or about 4,000
-/// stacks of the default size, each guard is a mapping of its own.
+/// In this many slabs of each stack size, every guard is a mapping of its own, because `gcore`
+/// leaves out a mapping that has a guard inside it. That covers about 4,000 stacks of the default
+/// size. Later slabs keep their guards inside where the kernel can, to save mappings.
 const SPLIT_SLABS: usize = 40;
 
 /// The usable size of a stack: a power of two.
@@ -28,7 +30,8 @@ pub(crate) struct StackSize {
 }
 
 impl StackSize {
-    /// Less address space would save no memory, and leave no room to print a panic.
+    /// A smaller stack would save no memory, since untouched pages are not resident, and would
+    /// leave no room to print a panic.
     const SMALLEST: usize = 64 << 10;
     const LARGEST: usize = 1 << 30;
     pub(super) const COUNT: usize = (Self::LARGEST / Self::SMALLEST).ilog2() as usize + 1;
@@ -56,7 +59,7 @@ impl StackSize {
     }
 }
 
-/// One runtime's stacks. Those that lie here hold no memory.
+/// One runtime's stacks. A free stack in the pool keeps its addresses, but no resident memory.
 pub(crate) struct StackPool {
     sizes: [Mutex<Slabs>; StackSize::COUNT],
 }

@@ -45,22 +45,25 @@ impl CpuMask {
         Ok(sched_setaffinity(thread.0, &self.0)?)
     }
 
-    /// Starts a kernel thread on these CPUs. A plain spawn would inherit the caller's pin.
+    /// Starts a kernel thread on these CPUs. A plain spawn would inherit the caller's affinity,
+    /// which for a worker is a single core.
     fn spawn<T: Send + 'static>(
         self,
         builder: thread::Builder,
         main: impl FnOnce() -> T + Send + 'static,
     ) -> io::Result<thread::JoinHandle<T>> {
-        // The parent sets the mask, because the child might wait long for a turn on a busy CPU
-        // to do it. The child holds still until then, so that it outlives the call.
+        // The parent sets the mask, because the child starts on the parent's busy CPU and might
+        // wait long before it could set its own. The child blocks until the mask is set, so that it
+        // cannot exit before the call that names it.
         let (placed, wait_until_placed) = std::sync::mpsc::sync_channel::<()>(0);
         let handle = builder.spawn(move || {
             let _ = wait_until_placed.recv();
             main()
         })?;
         let set = (&raw const self.0).cast::<libc::cpu_set_t>();
-        // SAFETY: K1; `CpuSet` is a transparent `cpu_set_t`, and the thread is alive. A failure
-        // means that the cpuset no longer has these CPUs, and the inherited mask is all there is.
+        // A failure is ignored: it means that the cpuset no longer has these CPUs, so the child can
+        // only keep the mask that it inherited.
+        // SAFETY: K1; `CpuSet` is a transparent `cpu_set_t`, and the thread is alive.
         unsafe {
             libc::pthread_setaffinity_np(handle.as_pthread_t() as _, size_of::<CpuSet>(), set)
         };
@@ -69,11 +72,12 @@ impl CpuMask {
     }
 }
 
-/// Where a runtime's threads run when they have no core.
+/// The CPUs on which a runtime's kernel threads run when they hold no core.
 pub(crate) struct SharedCpus {
     /// The process's CPUs, as they were before anything was pinned.
     pub(crate) process: CpuMask,
-    /// A thread that is never pinned. An isolating arbiter keeps it off the granted cores.
+    /// A thread that is never pinned, whose affinity new threads copy. An isolating arbiter keeps
+    /// that thread off the granted cores, so its mask is more up to date than `process`.
     reference_thread: Mutex<Option<Tid>>,
 }
 
@@ -82,7 +86,8 @@ impl SharedCpus {
         SharedCpus { process, reference_thread: Mutex::new(None) }
     }
 
-    /// New threads get the calling thread's CPUs for as long as `body` runs.
+    /// Runs `body` with the caller as the reference thread: until `body` returns,
+    /// [`spawn`](Self::spawn) gives each new thread the affinity that the caller then has.
     pub(crate) fn serve_as_model(&self, body: impl FnOnce()) {
         *lock(&self.reference_thread) = Some(Tid::current());
         body();
@@ -99,7 +104,7 @@ impl SharedCpus {
     }
 }
 
-/// Whether some CPUs share a physical core. A kernel that does not say is assumed to have them.
+/// Whether any CPU has a hyperthread sibling. If the kernel does not say, the answer is yes.
 pub(crate) fn has_hypertwins() -> bool {
     fs::read_to_string("/sys/devices/system/cpu/smt/active").map_or(true, |text| text.trim() != "0")
 }

@@ -14,7 +14,7 @@ pub(crate) fn prefetch_for_write<T>(target: *const T) {
     }
 }
 
-/// As [`prefetch_for_write`], to be read.
+/// As [`prefetch_for_write`], for a cache line that will only be read.
 #[inline(always)]
 pub(crate) fn prefetch_for_read<T>(target: *const T) {
     // SAFETY: as above.
@@ -30,7 +30,8 @@ pub(crate) fn prefetch_for_read<T>(target: *const T) {
 /// spaces stay within these unless a program asks otherwise.
 pub(crate) const ADDRESS_BITS: u32 = 48;
 
-/// The version keeps two releases of this crate in one program apart.
+/// The symbol of the four thread-local words behind [`ThreadWord`](super::thread_word::ThreadWord).
+/// It includes the crate's version, so that two releases in one program do not share them.
 macro_rules! thread_words_symbol {
     () => {
         concat!(
@@ -51,8 +52,8 @@ global_asm!(
     ".popsection",
 );
 
-/// How far the words are from the thread pointer. That is the same for every kernel thread, so the
-/// compiler may keep it.
+/// The offset of the thread-local words from the thread pointer. It is the same for every kernel
+/// thread, so the compiler may reuse it across a stack switch.
 #[inline(always)]
 fn thread_words_offset() -> usize {
     let offset;
@@ -78,7 +79,8 @@ fn thread_words_offset() -> usize {
 #[inline(always)]
 pub(super) fn thread_pointer() -> usize {
     let pointer;
-    // SAFETY: K5. It is not `pure`, so the compiler repeats it at every use.
+    // SAFETY: K5. The assembly is not `pure`, so the compiler cannot reuse its result after a stack
+    // switch, when the caller may be on another kernel thread.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         asm!("mov {}, qword ptr fs:[0]", out(reg) pointer, options(nomem, nostack, preserves_flags));
@@ -93,7 +95,8 @@ pub(super) fn thread_pointer() -> usize {
 pub(super) fn load_thread_word<const INDEX: usize>() -> usize {
     const { assert!(INDEX < 4) };
     let word;
-    // SAFETY: K5. It is not `pure`, so it keeps its order among stores and switches.
+    // SAFETY: K5. The assembly is not `pure`, so the compiler keeps it in order with stores to the
+    // words and with stack switches.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         asm!(

@@ -1,4 +1,4 @@
-//! The atomics and cells that lock-free code uses: std's, or loom's while it is being modelled.
+//! The atomics and cells that lock-free code uses: std's, or loom's in a build of the models.
 
 #[cfg(all(test, loom))]
 pub(crate) use loom::{cell::UnsafeCell, sync::atomic};
@@ -17,11 +17,12 @@ pub(crate) use std::thread::yield_now as yield_cpu;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-/// Whether capacities should be tiny, so that a model reaches the paths that handle a full queue.
+/// True in a build of the loom models. Queues then have tiny capacities, so that a model reaches
+/// the paths that handle a full one.
 pub(crate) const MODELLED: bool = cfg!(all(test, loom));
 
-/// A `SeqCst` fence that directly follows a successful read-modify-write. On x86-64 that is a full
-/// fence already.
+/// A `SeqCst` fence, for use directly after a successful read-modify-write. On x86-64 that
+/// instruction is already a full fence, so only the compiler needs to be restrained.
 #[inline(always)]
 pub(crate) fn fence_after_update() {
     if cfg!(target_arch = "x86_64") && !MODELLED {
@@ -31,14 +32,17 @@ pub(crate) fn fence_after_update() {
     }
 }
 
-/// Has the compiler lay the caller's branch out of line. The CPU predicts where a switch goes from its
-/// last few taken branches, so the path from one switch to the next must take few.
+/// Marks the caller's branch as cold, so that the compiler moves it off the straight path.
+///
+/// The CPU predicts the target of a stack switch from its last few taken branches, so the path from
+/// one switch to the next must take few.
 #[cold]
 #[inline]
 pub(crate) fn out_of_line() {}
 
-/// Locks a mutex regardless of poison. A thread that blocks while it unwinds makes its neighbours
-/// look as if they were panicking, so poison here would prove nothing.
+/// Locks a mutex, ignoring poison. While an Arachne thread is blocked in the middle of unwinding,
+/// `std::thread::panicking()` is true for the others on its worker, so they can poison a mutex
+/// without having panicked.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

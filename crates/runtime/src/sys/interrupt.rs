@@ -1,4 +1,5 @@
-//! Has another kernel thread of this process walk its own stack, in a signal handler.
+//! Takes a backtrace of another kernel thread of this process, by sending it a signal whose handler
+//! walks the stack.
 
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixDatagram;
@@ -10,7 +11,8 @@ use signal_hook_registry::{register, unregister};
 use super::affinity::Tid;
 use super::socket;
 
-/// It is ignored by default, debuggers pass it on in silence, and a spurious one does no harm.
+/// `SIGURG` suits because it is ignored by default, debuggers pass it on without stopping, and a
+/// spurious one does no harm.
 const SIGNAL: libc::c_int = libc::SIGURG;
 const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_FRAMES: usize = 128;
@@ -18,12 +20,14 @@ const MAX_FRAMES: usize = 128;
 type Frames = [[u8; size_of::<usize>()]; MAX_FRAMES];
 const NO_FRAMES: Frames = [[0; size_of::<usize>()]; MAX_FRAMES];
 
-/// Innermost first. It fails if the thread has the signal blocked, or cannot be interrupted.
+/// The return addresses on the stack of kernel thread `tid`, innermost first. Fails if the thread
+/// has the signal blocked, or cannot be interrupted.
 pub(crate) fn return_addresses(tid: i32) -> io::Result<Vec<usize>> {
     let (sender, receiver) = UnixDatagram::pair()?;
     sender.set_nonblocking(true)?;
     receiver.set_read_timeout(Some(REPLY_TIMEOUT))?;
-    // The unwinder sets itself up on first use, which a handler must not do.
+    // The unwinder initialises itself on first use, which is not safe in a signal handler, so make
+    // that first use here.
     walk(&mut { NO_FRAMES });
     let answer = move || {
         if Tid::current().number() == tid {
@@ -36,7 +40,7 @@ pub(crate) fn return_addresses(tid: i32) -> io::Result<Vec<usize>> {
     let hook = unsafe { register(SIGNAL, answer) }?;
     use_signal_stacks();
     let mut frames = NO_FRAMES;
-    // SAFETY: K1 asks nothing; the signal can reach no other process.
+    // SAFETY: K1; the call takes no pointers, and the signal can reach no other process.
     let received = match unsafe { libc::syscall(libc::SYS_tgkill, process::id(), tid, SIGNAL) } {
         0 => receiver.recv(frames.as_flattened_mut()),
         _ => Err(io::Error::last_os_error()),
@@ -48,7 +52,8 @@ pub(crate) fn return_addresses(tid: i32) -> io::Result<Vec<usize>> {
         .collect())
 }
 
-/// The thread's own stack may have no room for the handler.
+/// Makes the handler run on the alternate signal stack, as the interrupted stack may be nearly
+/// full.
 fn use_signal_stacks() {
     // SAFETY: K1; all zeros is a valid `sigaction`, and only a flag is changed.
     unsafe {

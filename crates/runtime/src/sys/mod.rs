@@ -7,15 +7,15 @@
 //! **K2.** A receive that returns `n` has initialised the first `n` bytes of its buffer, and makes
 //! no byte uninitialised.
 //!
-//! **K3.** A signal handler does only what is async-signal-safe, and cannot panic. It calls the
-//! handler before it by the signature that that one's flags declare.
+//! **K3.** A signal handler does only what is async-signal-safe, and cannot panic. If it chains to
+//! the handler that it replaced, it uses the signature that the old handler's flags declare.
 //!
 //! **K4.** The system's unwinder may be called from any thread. Since glibc 2.35 and libgcc 12 it
-//! takes no lock, and a handler may call it. Before those, a handler that interrupts it can
-//! deadlock.
+//! takes no lock, so a signal handler may call it. With older versions, a handler that interrupts
+//! the unwinder and then calls it can deadlock.
 //!
-//! **K5.** Assembly has only the effects that its options declare. The thread words exist for each
-//! kernel thread, and only that thread's assembly uses them.
+//! **K5.** Assembly has only the effects that its options declare. Each kernel thread has its own
+//! copy of the thread-local words behind [`thread_word`], and only its own assembly uses them.
 
 #![allow(unsafe_code)]
 

@@ -1,5 +1,5 @@
-//! The kernel's side of a futex, for loom. As there, one lock covers a sleeper's look at the word
-//! and its falling asleep.
+//! A stand-in for the kernel's futex, for loom. As in the kernel, a waiter checks the word and goes
+//! to sleep under one lock, so no wake-up can fall between the two.
 
 use std::ops::Deref;
 use std::time::Duration;
@@ -10,12 +10,12 @@ use loom::sync::{Condvar, Mutex};
 pub(crate) struct Word {
     value: AtomicU32,
     lock: Mutex<()>,
-    sleepers: Condvar,
+    waiters: Condvar,
 }
 
 impl Word {
     pub(crate) fn new(value: u32) -> Word {
-        Word { value: AtomicU32::new(value), lock: Mutex::new(()), sleepers: Condvar::new() }
+        Word { value: AtomicU32::new(value), lock: Mutex::new(()), waiters: Condvar::new() }
     }
 }
 
@@ -31,11 +31,11 @@ pub(crate) fn wait(word: &Word, seen: u32, timeout: Option<Duration>) {
     assert!(timeout.is_none(), "a model has no clock: its deadlines have passed or never come");
     let guard = word.lock.lock().unwrap();
     if word.load(Relaxed) == seen {
-        drop(word.sleepers.wait(guard));
+        drop(word.waiters.wait(guard));
     }
 }
 
 pub(crate) fn wake(word: &Word) {
     let _guard = word.lock.lock().unwrap();
-    word.sleepers.notify_all();
+    word.waiters.notify_all();
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// The cgroup directories whose quota binds this process: its own and every ancestor.
+/// The directories of the cgroups whose quotas limit this process: its own and every ancestor.
 #[derive(Debug, Default)]
 pub(crate) struct Quota {
     groups: Vec<PathBuf>,
@@ -33,7 +33,8 @@ impl Quota {
     }
 }
 
-/// For a line of `mountinfo` that mounts the CPU controller: where, and our cgroup's path below.
+/// If this line of `mountinfo` mounts the CPU controller, returns the mount point and the path of
+/// this process's cgroup relative to it. `memberships` is the text of `/proc/self/cgroup`.
 fn own_group(mount: &str, memberships: &str) -> Option<(PathBuf, PathBuf)> {
     let (placement, filesystem) = mount.split_once(" - ")?;
     let has_cpu = |list: &str| list.split(',').any(|controller| controller == "cpu");

@@ -14,6 +14,7 @@ use super::socket;
 
 const SIGNALS: usize = 32;
 
+/// The number of live [`Hook`]s for each signal.
 static LISTENERS: [AtomicUsize; SIGNALS] = [const { AtomicUsize::new(0) }; SIGNALS];
 static HAS_BEEN_HOOKED: Mutex<[bool; SIGNALS]> = Mutex::new([false; SIGNALS]);
 
@@ -21,12 +22,14 @@ static HAS_BEEN_HOOKED: Mutex<[bool; SIGNALS]> = Mutex::new([false; SIGNALS]);
 pub(crate) struct Hook {
     signal: c_int,
     id: SigId,
-    /// Arrivals count as one until they are acknowledged, so that no signal can crowd out another.
+    /// Set from an arrival until [`acknowledge`](Self::acknowledge). Arrivals meanwhile send
+    /// nothing, so a flood of one signal cannot fill the socket and crowd out another.
     is_pending: Arc<AtomicBool>,
 }
 
 impl Hook {
-    /// `signal` is one whose default action ends the process.
+    /// Starts to report `signal` to `socket`. The signal's default action must be to end the
+    /// process, because that is the action which is emulated once the last hook has gone.
     pub(crate) fn new(signal: c_int, socket: Arc<OwnedFd>) -> io::Result<Hook> {
         let mut hooked = lock(&HAS_BEEN_HOOKED);
         let is_first = !mem::replace(&mut hooked[signal as usize], true);
@@ -38,7 +41,7 @@ impl Hook {
                 let _ = socket::send(socket.as_fd(), &[signal as u8]);
             }
         };
-        // SAFETY: K3; the action makes one `send`, and the registry keeps `errno`.
+        // SAFETY: K3; the action makes one `send`, and the registry preserves `errno`.
         let id = unsafe { register(signal, report) }?;
         LISTENERS[signal as usize].fetch_add(1, SeqCst);
         let hook = Hook { signal, id, is_pending };
@@ -55,7 +58,8 @@ impl Hook {
 
 impl Drop for Hook {
     fn drop(&mut self) {
-        // This waits for a handler in progress, which must not go on to find its signal unheard.
+        // `unregister` waits for any handler in progress, so it must come first. Otherwise that
+        // handler could report the signal, then count no listeners and end the process.
         unregister(self.id);
         LISTENERS[self.signal as usize].fetch_sub(1, SeqCst);
     }
@@ -70,7 +74,8 @@ fn has_default_action(signal: c_int) -> bool {
     }
 }
 
-/// The registry never removes its handler, so with no listener the signal would be ignored.
+/// Makes `signal` end the process whenever it has no listener. The registry never uninstalls its
+/// handler, so the signal would otherwise be ignored once the last [`Hook`] had gone.
 fn keep_default_action(signal: c_int) -> io::Result<()> {
     let die_if_no_listener = move || {
         if LISTENERS[signal as usize].load(SeqCst) == 0 {

@@ -11,7 +11,7 @@ use socket2::SockRef;
 const RECEIVE: MsgFlags = MsgFlags::MSG_DONTWAIT;
 const SEND: MsgFlags = MsgFlags::MSG_DONTWAIT.union(MsgFlags::MSG_NOSIGNAL);
 const SMALL_SEND: usize = 512;
-/// The kernel refuses a call with more.
+/// The most slices that the kernel accepts in one vectored call.
 pub(crate) const MOST_SLICES: usize = libc::UIO_MAXIOV as usize;
 
 pub(crate) fn recv(fd: BorrowedFd<'_>, buffer: &mut [u8]) -> io::Result<usize> {
@@ -34,7 +34,7 @@ pub(crate) fn send(fd: BorrowedFd<'_>, bytes: &[u8]) -> io::Result<usize> {
 }
 
 pub(crate) fn send_vectored(fd: BorrowedFd<'_>, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-    // A `sendmsg` costs the kernel more than this copy does.
+    // For a small total, copying the slices together and calling `send` is faster than `sendmsg`.
     let mut joined = io::Cursor::new([0; SMALL_SEND]);
     if slices.iter().all(|slice| joined.write_all(slice).is_ok()) {
         return send(fd, &joined.get_ref()[..joined.position() as usize]);
@@ -47,7 +47,7 @@ pub(crate) fn send_vectored(fd: BorrowedFd<'_>, slices: &[IoSlice<'_>]) -> io::R
 pub(crate) trait Unfilled {
     fn room(&self) -> usize;
 
-    /// Appends what has arrived.
+    /// Receives from `fd` into the unfilled part, and returns the number of bytes appended.
     fn recv_from(&mut self, fd: BorrowedFd<'_>) -> io::Result<usize>;
 }
 
@@ -102,7 +102,7 @@ impl Unfilled for hyper::rt::ReadBufCursor<'_> {
     }
 }
 
-/// Sets or clears `O_NONBLOCK` on any descriptor. Returns whether it was set.
+/// Sets or clears `O_NONBLOCK` on any descriptor. Returns whether it was set before the call.
 pub(crate) fn set_nonblocking(fd: BorrowedFd<'_>, nonblocking: bool) -> io::Result<bool> {
     let before = OFlag::from_bits_retain(fcntl(fd, FcntlArg::F_GETFL)?);
     let mut flags = before;

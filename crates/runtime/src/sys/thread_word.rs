@@ -1,20 +1,24 @@
-//! Thread-local pointers that are safe to use on both sides of a switch.
+//! Thread-local pointers that are safe to use on both sides of a stack switch.
 //!
-//! The compiler assumes that a function stays on one kernel thread, and keeps the address of a
-//! `thread_local!` across calls. A movable thread would then use its last worker's. The words here
-//! are found afresh at each use, on x86-64 in one instruction, even from a shared library.
+//! The compiler assumes that a function stays on one kernel thread, and reuses the address of a
+//! `thread_local!` across calls. A movable thread that resumed on another worker would then use the
+//! previous worker's variable. The words here are located again at each use. On x86-64 that takes
+//! one instruction, even from a shared library.
 
 use std::ptr;
 
 use super::arch::{load_thread_word, store_thread_word, thread_pointer};
 
-/// Each is null until set, and belongs to the module that it names.
+/// Names one of the four thread-local words. Each is null until it is set.
 #[derive(Clone, Copy)]
 pub(crate) enum ThreadWord {
+    /// The fiber that is running, for `stack::fiber`.
     Fiber,
+    /// The thread or task that is running, for `context::current`.
     Context,
+    /// The worker that this kernel thread is, for `ops::this_worker`.
     Worker,
-    /// A count, and not a pointer.
+    /// How much of its budget the current turn has consumed: a count, and not a pointer.
     Budget,
 }
 
@@ -31,7 +35,8 @@ impl ThreadWord {
 
     #[inline(always)]
     pub(crate) fn set<T>(self, pointer: *const T) {
-        // The compiler cannot see the word, so it must be told that the pointer has escaped.
+        // The word is written by assembly that the compiler takes to touch no memory, so it must be
+        // told that the pointer has escaped.
         let word = pointer.expose_provenance();
         match self {
             ThreadWord::Fiber => store_thread_word::<0>(word),
@@ -42,7 +47,7 @@ impl ThreadWord {
     }
 }
 
-/// Differs between any two kernel threads that are alive, and is never zero.
+/// Identifies the calling kernel thread. No two live threads share a key, and none is zero.
 #[inline(always)]
 pub(crate) fn kernel_thread_key() -> usize {
     thread_pointer()

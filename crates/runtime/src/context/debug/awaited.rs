@@ -1,5 +1,5 @@
-//! What a thread or task is waiting for. It is noted in the context's link, which is otherwise idle
-//! from a turn's start until the next wake-up.
+//! What a thread or task is waiting for, for dumps. It is recorded as a one-word *note* in the
+//! context's `next` link, which no inbox uses from the start of a turn until the next wake-up.
 //!
 //! ```text
 //! | NOTED | kind | the address of the lock or the like, or a descriptor |
@@ -13,16 +13,17 @@ use crate::sys::arch::prefetch_for_write;
 use crate::sys::atomics::MODELLED;
 use crate::sys::atomics::atomic::Ordering::Relaxed;
 
-/// A link to another context never has this bit.
+/// Tells a note from a real link, in which this bit is never set.
 const NOTED: usize = 1 << (usize::BITS - 1);
 const OBJECT: usize = (1 << Tagged::SHIFT) - 1;
 
-/// `gdb/arachne.py` has these in the same order.
+/// The kinds of thing that work can wait for. `AWAITED` in `gdb/arachne.py` lists them in the same
+/// order, up to `Writable`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Awaited {
-    /// By its mutex.
+    /// The noted address is that of the condition variable's mutex.
     Condvar,
-    /// By its reply.
+    /// The noted address is where the reply will be written.
     Delegate,
     Mutex,
     Permits,
@@ -56,14 +57,15 @@ const KINDS: [(Awaited, &str); 14] = [
 ];
 
 impl Awaited {
-    /// Notes that the running work is about to wait for `object`.
+    /// Notes that the running work is about to wait for `object`, and returns `Pending`.
     #[inline(always)]
     pub(crate) fn pending<O: ?Sized, T>(self, object: *const O) -> Poll<T> {
         self.note(object.addr());
         Poll::Pending
     }
 
-    /// A note that outlasted its wait would pass for that of the next.
+    /// Notes `object` only if `polled` is `Pending`. Otherwise a dump would blame it for the next
+    /// wait.
     #[inline(always)]
     pub(crate) fn if_pending<O: ?Sized, T>(self, object: *const O, polled: Poll<T>) -> Poll<T> {
         if polled.is_pending() { self.pending(object) } else { polled }
@@ -71,14 +73,16 @@ impl Awaited {
 
     #[inline(always)]
     pub(crate) fn note(self, object: usize) {
-        // All the threads of a model share one `running`.
+        // loom runs all of a model's threads on one kernel thread, so they share `running`, and the
+        // note could go to the wrong context.
         if let Some(running) = current::running().filter(|_| !MODELLED) {
             let note = NOTED | (self as usize) << Tagged::SHIFT | object & OBJECT;
             running.context().next.store(ptr::without_provenance_mut(note), Relaxed);
         }
     }
 
-    /// For a wait that usually only bounds another.
+    /// Notes this wait only if no other is noted. A timer is usually the timeout of another wait,
+    /// which is the more useful one to show.
     #[inline(always)]
     pub(crate) fn note_unless_other(self) {
         if current::running().is_some_and(|running| running.context().noted_wait().is_none()) {
@@ -129,8 +133,9 @@ impl Context {
         Some(Wait { kind: KINDS[note >> Tagged::SHIFT].0, object: note & OBJECT })
     }
 
-    /// After the first two kinds of wait, a thread at once needs a line that another core has just
-    /// written. This starts to fetch it, so that the miss overlaps the switch.
+    /// Prefetches the noted object of a `Condvar` or `Delegate` wait. A thread that wakes from
+    /// either at once needs that cache line, which another core has just written. Fetching it now
+    /// overlaps the miss with the stack switch.
     #[inline(always)]
     pub(in crate::context) fn prefetch_awaited(&self) {
         let note = self.next.load(Relaxed).addr() ^ NOTED;

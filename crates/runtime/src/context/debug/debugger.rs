@@ -1,5 +1,6 @@
-//! How `gdb/arachne.py` finds the contexts, in a program with or without symbols. The script knows
-//! the layouts that are asserted here, the state word, and a fiber's header.
+//! The index through which `gdb/arachne.py` finds the contexts. It has a section of its own, so it
+//! can be found in a program without symbols. The script depends on the offsets that are asserted
+//! here, and on the formats of the state word and of a fiber's header.
 
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,7 +12,7 @@ use crate::context::{WorkerDebugInfo, WorkerId};
 
 #[repr(C)]
 struct Index {
-    /// It changes with anything that the script knows.
+    /// Must equal the script's `VERSION`. Raise both when any format that the script reads changes.
     version: usize,
     workers: &'static [WorkerDebugInfo; WorkerId::LIMIT],
     chunks: AtomicPtr<&'static Chunk>,
@@ -38,8 +39,10 @@ const _: () = {
     assert!(size_of::<Chunk>() == 512 * 128 && size_of::<WorkerDebugInfo>() == 128);
 };
 
+/// Points the index at the pool's list of chunks. Call it whenever that list changes.
 pub(in crate::context) fn publish_chunks(chunks: &[&'static Chunk]) {
-    // The linker drops an index that no code reads, unless its address seems to escape.
+    // No code reads the index, so it would be dropped from the program unless its address seemed to
+    // escape.
     let index = std::hint::black_box(&INDEX);
     index.chunks.store(chunks.as_ptr().cast_mut(), Relaxed);
     index.chunk_count.store(chunks.len(), Relaxed);

@@ -33,7 +33,7 @@ pub(crate) enum Site {
     Routine(usize),
 }
 
-/// A [`Site`], packed.
+/// A [`Site`], packed into one word.
 #[derive(Clone, Copy)]
 pub(crate) struct Origin(*mut ());
 
@@ -54,12 +54,15 @@ impl Origin {
         Origin(ptr::without_provenance_mut(address.addr() % IS_ROUTINE + IS_ROUTINE))
     }
 
+    /// Records this as the spawn site of `runnable`, which is a thread or a task.
     #[inline(always)]
     pub(crate) fn label(self, runnable: &Runnable) {
         self.label_as(runnable, if runnable.flags().is_task() { Kind::Task } else { Kind::Thread });
     }
 
-    /// A context mostly serves one spawn site again and again, and then its cold line stays shared.
+    /// Records this spawn site and `kind` in `runnable`'s context. A context is mostly reused by
+    /// one site again and again, so skipping the store when nothing has changed keeps the cold
+    /// cache line shared between cores.
     #[inline(always)]
     pub(crate) fn label_as(self, runnable: &Runnable, kind: Kind) {
         let word = self.0.map_addr(|site| site | (kind as usize) << KIND_SHIFT);
@@ -71,7 +74,7 @@ impl Origin {
 }
 
 impl Context {
-    /// `None` if it stands for a plain OS thread.
+    /// The kind of work and its spawn site, or `None` if the context represents a plain OS thread.
     pub(super) fn origin(&self) -> Option<(Kind, Site)> {
         let word = self.cold.origin.load(Relaxed);
         let kind = [Kind::Thread, Kind::Task, Kind::BlockingJob][word.addr() >> KIND_SHIFT];
@@ -79,7 +82,8 @@ impl Context {
         if word.addr() & IS_ROUTINE != 0 {
             return Some((kind, Site::Routine(address.addr())));
         }
-        // SAFETY: C9; it is null, or what `at` made of a static.
+        // SAFETY: C9; the address is null, or that of the `&'static Location` given to
+        // `Origin::at`.
         Some((kind, Site::Source(unsafe { address.cast::<Location<'static>>().as_ref() }?)))
     }
 }

@@ -1,4 +1,5 @@
-//! Describing contexts from outside, while they run. Nothing here stops them, or has their rights.
+//! Snapshots of contexts, taken from outside while they run. Nothing here stops a context, or holds
+//! its `Runnable` or `Joiner`, so it reads only atomics and the locked name.
 
 use std::collections::HashMap;
 use std::ptr;
@@ -17,9 +18,10 @@ use crate::context::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum State {
-    /// It has a worker's turn. It may be blocked in the kernel.
+    /// A worker is running it. It may be blocked in a system call.
     Running,
-    /// It waits for a turn. A blocking job has this state whether it is queued or running.
+    /// It is waiting for a worker to run it. A blocking job has this state whether it is queued or
+    /// running.
     Runnable,
     /// It waits to be woken.
     Blocked(Wait),
@@ -27,7 +29,8 @@ pub enum State {
     Abandoned,
 }
 
-/// One context, as it was at about one moment.
+/// A description of one context. Its fields are read one after another, so they may be from
+/// slightly different moments.
 #[derive(Clone, Debug)]
 pub(crate) struct ContextSnapshot {
     pub(crate) id: ContextId,
@@ -35,7 +38,8 @@ pub(crate) struct ContextSnapshot {
     pub(crate) site: Site,
     pub(crate) name: Option<Arc<String>>,
     pub(crate) state: State,
-    /// The number of the worker that is running it, or on which it last blocked, and its core.
+    /// The number of the worker that is running the context, or on which it last blocked, and that
+    /// worker's core.
     pub(crate) place: Option<(usize, Option<CoreId>)>,
 }
 
@@ -49,7 +53,7 @@ pub(crate) fn snapshot_all() -> Vec<ContextSnapshot> {
 }
 
 impl WorkerDebugInfo {
-    /// The work that its worker is running.
+    /// Describes the work that this worker is running, if any.
     pub(crate) fn snapshot(&'static self) -> Option<ContextSnapshot> {
         snapshot(self.work()?.context(), Some(self))
     }
@@ -61,7 +65,8 @@ impl Runnable {
     }
 }
 
-/// `worker` is the one that names the context, if any does.
+/// Describes `context`. `worker` is the worker that is running it, if any. Returns `None` if the
+/// work has ended, is a plain OS thread, or was replaced while it was being read.
 fn snapshot(
     context: &'static Context,
     worker: Option<&'static WorkerDebugInfo>,
@@ -78,7 +83,8 @@ fn snapshot(
         waits if waits.has(WakeReasons::SIGNAL) => State::Blocked(Wait::plain(Awaited::Signal)),
         _ => State::Blocked(context.noted_wait().unwrap_or(Wait::plain(Awaited::Future))),
     };
-    // Only parking writes traits to the state, and they stay there afterwards.
+    // Only parking writes the flags and the worker to the state word, and waking leaves them there.
+    // So if either flag is set, the context has parked and `parked_on` is valid.
     let has_parked = seen.flags().has(SchedFlags::STARTED | SchedFlags::TASK);
     let worker = match state {
         State::Running => worker,

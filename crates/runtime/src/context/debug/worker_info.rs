@@ -10,16 +10,20 @@ use arachne_policy::{Class, CoreId};
 use crate::context::{Context, Runnable, SchedFlags, Tagged, WorkerId};
 use crate::sys::affinity::Tid;
 
-/// It is all zeros, so the pages that no worker uses take no memory.
+/// One entry for each worker id. The table starts as all zeros, so the pages that no worker uses
+/// take no memory.
 pub(super) static WORKER_DEBUG_INFO: [WorkerDebugInfo; WorkerId::LIMIT] =
     [const { WorkerDebugInfo::empty() }; WorkerId::LIMIT];
 
 #[repr(C, align(128))]
 pub(crate) struct WorkerDebugInfo {
-    /// The work that had the latest turn, tagged with its traits, or null while the worker is idle.
+    /// The work that had the latest turn, tagged with its [`SchedFlags`], or null while the worker
+    /// is idle.
     work: AtomicPtr<Context>,
     tid: AtomicUsize,
+    /// The worker's number within its runtime, as dumps show it.
     number: AtomicUsize,
+    /// Zero if the worker is coreless.
     core_plus_one: AtomicUsize,
 }
 
@@ -37,7 +41,7 @@ impl WorkerDebugInfo {
         &WORKER_DEBUG_INFO[worker_id.index()]
     }
 
-    /// Gives the desk to the calling worker.
+    /// Records that the calling kernel thread is the worker that this entry describes.
     pub(crate) fn assign_to_caller(&self, number: usize) {
         self.tid.store(Tid::current().number() as usize, Relaxed);
         self.number.store(number, Relaxed);

@@ -1,8 +1,9 @@
-//! A kernel thread sleeps on its context's futex. A lost wake-up shows as a deadlock.
+//! Models of a kernel thread that sleeps on its context's futex. A lost wake-up shows as a
+//! deadlock.
 
 use super::*;
 
-/// With two bits in the mask, a wake-up leaves its token.
+/// A wait for two reasons. Unlike a wait for one, it leaves the reason pending after the wake-up.
 const EITHER: WakeReasons = WakeReasons(WakeReasons::SIGNAL.0 | WakeReasons::NOTIFY.0);
 
 #[test]

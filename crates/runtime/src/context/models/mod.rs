@@ -30,8 +30,9 @@ pub(crate) fn run(thread: Runnable) -> Ended {
     thread.into_unstarted().ok().expect("an unstarted thread").run_on_kernel_thread()
 }
 
-/// Gives `body` a context that sleeps in the modelled kernel. All the threads of a model share one
-/// `running`, so `body` must ask for its context before its first atomic step.
+/// Runs `body` with a current context that sleeps on the modelled futex. All the threads of a model
+/// share one `running`, so `body` must get its context before its first atomic operation, at which
+/// loom may switch threads.
 pub(crate) fn as_kernel_thread<R>(body: impl FnOnce() -> R) -> R {
     current::set(Some(Tagged::new(vacant().kernel_thread(), SchedFlags::KERNEL.0)));
     let result = body();
@@ -39,14 +40,14 @@ pub(crate) fn as_kernel_thread<R>(body: impl FnOnce() -> R) -> R {
     result
 }
 
-/// For models with too many interleavings to try them all.
+/// Checks `model` with a limit on preemptions, for one that has too many interleavings to try all.
 pub(crate) fn bounded(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(preemptions);
     builder.check(model);
 }
 
-/// Counts its drops, or its wake-ups.
+/// Counts wake-ups as a `Waker`, or drops through [`CountsDrop`].
 #[derive(Default)]
 struct Count(AtomicUsize);
 

@@ -1,4 +1,5 @@
-//! A signal route outlasts the thread that set it, and a waker has only 16 bits of a generation.
+//! Models of stale signal routes. A route stays in the context after the thread that set it has
+//! ended, and a waker has only 16 bits of the generation with which to tell.
 
 use super::*;
 
@@ -15,6 +16,7 @@ fn end(thread: Runnable) -> Vacant {
     run(thread).vacant.expect("nobody else had a claim")
 }
 
+/// Parks and wakes `thread`, which sets its route to [`WORKER`].
 fn with_route(thread: Runnable) -> Runnable {
     let id = thread.id();
     assert!(thread.park(WakeReasons::NOTIFY, WORKER).is_none());
@@ -22,7 +24,7 @@ fn with_route(thread: Runnable) -> Runnable {
     id.wake(WakeReasons::NOTIFY).expect("it was parked").runnable
 }
 
-/// Wakes as a `Waker` on another worker does. A route must lead to `worker_id`.
+/// Wakes `word` as a `Waker` on another worker does. Asserts that any route leads to `worker_id`.
 fn notify(word: *const (), worker_id: WorkerId) -> Option<Woken> {
     // SAFETY: C1; every caller's word is from `to_word`.
     unsafe {

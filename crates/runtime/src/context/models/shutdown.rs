@@ -1,4 +1,5 @@
-//! Shutdown takes contexts from under their wakers and joiners.
+//! Models of shutdown, which seizes and abandons contexts while their wakers and joiners are
+//! active.
 
 use super::*;
 
@@ -30,7 +31,8 @@ fn seize_against_wake_yields_one_runnable() {
 
 /// Cancels a thread as if it had started. Returns whether that freed its context.
 fn abandon(thread: Runnable) -> bool {
-    // SAFETY: C3; it replaces `thread`, and to abandon a thread does not read its payload.
+    // SAFETY: C3; the new `Runnable` replaces `thread`. Its `STARTED` flag is untrue, but
+    // abandoning a thread does not read its payload.
     let started = unsafe { Runnable::new(thread.context(), thread.flags() | SchedFlags::STARTED) };
     let Ended { joiner, vacant } = started.cancel();
     joiner.into_iter().for_each(Waker::wake);
