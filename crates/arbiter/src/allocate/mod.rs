@@ -16,11 +16,11 @@
 //! assert_eq!([grants[0].len(), grants[1].len()], [2, 2]);
 //! ```
 
-mod board;
+mod allocation;
 mod machine;
-mod rota;
+mod round_robin;
 
-use board::Board;
+use allocation::Board;
 use machine::Machine;
 
 use crate::topology::Topology;
@@ -101,7 +101,7 @@ impl std::fmt::Debug for Allocator {
 }
 
 fn allocate<const WORDS: usize>(machine: &Machine<WORDS>, demands: &[Demand]) -> Vec<CpuList> {
-    let claims = board::Claims::new(machine, demands);
+    let claims = allocation::Claims::new(machine, demands);
     let mut fair = Board::new(machine, &claims);
     fair.deal();
     // Constraints can make the present cores a dead end. The deal itself is then the answer.

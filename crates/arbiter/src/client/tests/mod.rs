@@ -1,6 +1,6 @@
 //! The client against a scripted daemon, in orders of events that a real one seldom produces.
 
-mod script;
+mod fake_daemon;
 
 use std::io::Write;
 use std::thread;
@@ -10,7 +10,7 @@ use super::connect::{Channel, PATIENCE};
 use super::{Client, CoreThread, Rendezvous, Session};
 use crate::protocol::{Answer, Question, Reply, Slot};
 use crate::{CpuList, sys};
-use script::{CPU, Door, Script, hold_until, next_question};
+use fake_daemon::{CPU, Door, Script, hold_until, next_question};
 
 /// A connected and enrolled thread, and the daemon's side of it.
 fn enrolled() -> (CoreThread, Script, std::os::unix::net::UnixStream) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::cgroup::Group;
 use super::journal::{Confined, Journal};
-use super::site::{CLIENTS, SHARED, Site};
+use super::root::{CLIENTS, SHARED, Site};
 use super::threads::{Enrolled, OtherThreads};
 use crate::daemon::ledger::ClientId;
 use crate::daemon::listener::LockFile;

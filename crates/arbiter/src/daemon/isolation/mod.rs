@@ -12,7 +12,7 @@
 mod cgroup;
 mod enforcer;
 mod journal;
-mod site;
+mod root;
 mod threads;
 
 use std::os::fd::{AsFd, BorrowedFd};
@@ -22,7 +22,7 @@ use std::thread;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
-pub(super) use site::Site;
+pub(super) use root::Site;
 
 use super::ledger::ClientId;
 use super::{Failure, failed};

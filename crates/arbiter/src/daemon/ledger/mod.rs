@@ -8,14 +8,14 @@
 //!     '------------------------------ unwanted for a while ------------------------'
 //! ```
 
-mod account;
+mod client_state;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-pub(super) use account::{Account, Statement};
+pub(super) use client_state::{Account, Statement};
 
 use crate::CpuList;
 use crate::allocate::Allocator;

@@ -10,7 +10,7 @@ use nix::sys::epoll::EpollFlags;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::socket::{self, AddressFamily, MsgFlags, Shutdown, SockFlag, SockType};
 
-use super::door::Meter;
+use super::admission::Meter;
 use super::{ClientId, Server, Source};
 use crate::daemon::ledger::Account;
 use crate::daemon::process;

@@ -1,8 +1,8 @@
 //! The event loop.
 
 mod actions;
+mod admission;
 mod connection;
-mod door;
 mod report;
 
 use std::collections::{BTreeMap, VecDeque};

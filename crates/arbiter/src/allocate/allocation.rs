@@ -2,7 +2,7 @@
 
 use super::Demand;
 use super::machine::Machine;
-use super::rota::{Rota, Turn};
+use super::round_robin::{Rota, Turn};
 use crate::cpus::Bits;
 use crate::{CpuList, Priority};
 
