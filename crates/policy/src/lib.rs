@@ -38,6 +38,7 @@
 
 mod class;
 mod cores;
+mod cpu_location;
 mod default;
 mod division;
 mod estimator;
@@ -48,12 +49,12 @@ mod plan;
 mod planner;
 mod policy;
 mod sets;
-mod site;
 mod stages;
 mod standard;
 
 pub use class::{Class, Priority};
 pub use cores::{CoreId, CoreUse, Tenant};
+pub use cpu_location::Site;
 pub use default::DefaultPolicy;
 pub use estimator::Estimator;
 pub use fixed::FixedPolicy;
@@ -63,5 +64,4 @@ pub use plan::{Placement, Plan};
 pub use planner::Planner;
 pub use policy::Policy;
 pub use sets::SetsPolicy;
-pub use site::Site;
 pub use stages::StagePolicy;
