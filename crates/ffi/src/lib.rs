@@ -18,7 +18,6 @@ mod boundary;
 mod clock;
 mod log;
 
-mod ends;
 mod options;
 mod policy;
 mod stalls;

@@ -10,7 +10,8 @@ use arachne::{Error, Handle, Runtime};
 
 use crate::boundary::{Errno, INVALID, Result, lock, or_else, status};
 use crate::options::{Options, option_for};
-use crate::{ends, log, policy, stalls};
+use crate::thread::exit;
+use crate::{log, policy, stalls};
 
 const UNSTARTED: u32 = 0;
 const RUNNING: u32 = 1;
@@ -110,7 +111,7 @@ pub(crate) fn is_forked_child() -> bool {
 fn stop_when_asked(runtime: Runtime) {
     await_phase(STOPPING);
     drop(runtime);
-    ends::give_up_on_all();
+    exit::give_up_on_all();
     PHASE.store(STOPPED, Release);
     announce_phase();
 }

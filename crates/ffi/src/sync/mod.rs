@@ -4,7 +4,7 @@
 //! broadcast has woken, is still on its way out. So such calls hold an `Arc`. The mutex needs none:
 //! after its release it touches only its queue, whose drop waits for that.
 
-mod lodger;
+mod lazy_in_place;
 mod mutex;
 mod rwlock;
 mod semaphore;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use arachne::sync::{Condvar, Mutex, MutexGuard};
 use libc::timespec;
 
-use super::lodger::{Lodger, clear};
+use super::lazy_in_place::{Lodger, clear};
 use crate::boundary::{Errno, Result, number};
 use crate::clock;
 

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use arachne::sync::Semaphore;
 use libc::timespec;
 
-use super::lodger::{Lodger, clear};
+use super::lazy_in_place::{Lodger, clear};
 use super::semaphore::{Patience, take};
 use crate::boundary::{Errno, Result, number};
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use arachne::sync::Semaphore;
 use libc::timespec;
 
-use super::lodger::Lodger;
+use super::lazy_in_place::Lodger;
 use crate::boundary::{Errno, INVALID, Result, status};
 use crate::clock;
 

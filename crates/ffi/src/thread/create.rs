@@ -7,12 +7,13 @@ use arachne::internal::{self, RawThread, SpawnHooks};
 use arachne::{Builder, Class};
 
 use super::attr::arachne_attr_t;
+use super::exit;
 use super::id::arachne_thread_id;
 use super::keys;
 use crate::boundary::{
     Errno, INVALID, Opaque, Result, arachne_routine, class_of, number, prompt_status, status,
 };
-use crate::{ends, lifecycle};
+use crate::lifecycle;
 
 /// Starts a thread that runs `routine(argument)`, and discards its result. Any thread may call it.
 /// It writes `*id` before the thread starts, and allocates nothing. The thread need never be
@@ -58,7 +59,7 @@ pub unsafe extern "C" fn arachne_thread_spawn(
         let is_joinable = attr.is_none_or(arachne_attr_t::is_joinable);
         let announce = move |thread: RawThread| {
             if is_joinable {
-                ends::set(thread, ends::JOINABLE);
+                exit::set(thread, exit::JOINABLE);
             }
             // SAFETY: F1.
             unsafe { id.write(thread.into()) };
@@ -94,7 +95,7 @@ pub(crate) fn hooks<A>(
     announce: A,
 ) -> SpawnHooks<A, impl FnOnce() + Send> {
     let routine = routine.map_or(std::ptr::null(), |routine| routine as *const c_void);
-    SpawnHooks { routine, announce, at_end: ends::announce }
+    SpawnHooks { routine, announce, at_end: exit::announce }
 }
 
 #[inline(always)]

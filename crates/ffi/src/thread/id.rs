@@ -5,8 +5,8 @@ use std::ptr::NonNull;
 
 use arachne::internal::{RawThread, worker_number};
 
+use super::exit;
 use crate::boundary::{Errno, INVALID, Result, or_else};
-use crate::ends;
 
 /// The library's record of a thread.
 pub struct arachne_thread_context {
@@ -45,7 +45,7 @@ pub extern "C" fn arachne_thread_self() -> arachne_thread_id {
     or_else(arachne_thread_id { context: std::ptr::null_mut(), generation: 0 }, || {
         let thread = RawThread::current();
         if worker_number().is_none() {
-            ends::set(thread, ends::FOREIGN);
+            exit::set(thread, exit::FOREIGN);
         }
         Ok(thread.into())
     })

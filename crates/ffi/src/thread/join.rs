@@ -6,9 +6,9 @@ use std::mem::MaybeUninit;
 use arachne::JoinHandle;
 use arachne::internal::RawThread;
 
+use super::exit::{self, CLAIMED, ENDED, FOREIGN, JOINABLE};
 use super::id::{arachne_thread_id, thread_of};
 use crate::boundary::{Errno, INVALID, Opaque, Result, number, or_else};
-use crate::ends::{self, CLAIMED, ENDED, FOREIGN, JOINABLE};
 use crate::lifecycle;
 
 const STOPPED_FIRST: Errno = Errno(libc::ESHUTDOWN);
@@ -25,8 +25,8 @@ pub unsafe extern "C" fn arachne_thread_join(id: *mut arachne_thread_id) {
         let thread = another(unsafe { id.as_ref() })?;
         match claim(thread) {
             Ok(handle) => handle.join().map(drop).map_err(|_| STOPPED_FIRST),
-            Err(_) if ends::flags(thread).is_some_and(|flags| flags & FOREIGN != 0) => Err(INVALID),
-            Err(_) => ends::wait(thread).then_some(()).ok_or(STOPPED_FIRST),
+            Err(_) if exit::flags(thread).is_some_and(|flags| flags & FOREIGN != 0) => Err(INVALID),
+            Err(_) => exit::wait(thread).then_some(()).ok_or(STOPPED_FIRST),
         }
     });
 }
@@ -63,9 +63,9 @@ fn another(id: Option<&arachne_thread_id>) -> Result<RawThread> {
 }
 
 fn claim(thread: RawThread) -> Result<JoinHandle<Opaque>> {
-    let seen = ends::flags(thread);
+    let seen = exit::flags(thread);
     let is_joinable = seen.is_some_and(|flags| flags & JOINABLE != 0);
-    match if is_joinable { ends::set(thread, CLAIMED) } else { seen.map(|flags| flags | CLAIMED) } {
+    match if is_joinable { exit::set(thread, CLAIMED) } else { seen.map(|flags| flags | CLAIMED) } {
         // SAFETY: F4; `create` forgets the handle of a joinable thread, and this call set
         // `CLAIMED`.
         Some(flags) if flags & CLAIMED == 0 => Ok(unsafe { thread.into_join_handle() }),

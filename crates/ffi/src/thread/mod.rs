@@ -2,6 +2,7 @@
 
 mod attr;
 mod create;
+pub(crate) mod exit;
 mod id;
 mod join;
 mod keys;

@@ -3,11 +3,11 @@
 use std::ffi::{c_int, c_void};
 use std::time::Duration;
 
+use super::exit::{self, ENDED};
 use super::id::{arachne_thread_id, thread_of};
 use crate::boundary::{
     Errno, INVALID, Opaque, arachne_routine, arachne_set_errno, or_else, prompt_status, quietly,
 };
-use crate::ends::{self, ENDED};
 
 /// Lets the other threads that can run on this core go first.
 #[unsafe(no_mangle)]
@@ -34,7 +34,7 @@ pub extern "C" fn arachne_thread_block_for(nanoseconds: u64) {
 pub extern "C" fn arachne_thread_signal(id: Option<&arachne_thread_id>) -> c_int {
     prompt_status(|| {
         let thread = thread_of(id)?;
-        ends::flags(thread).filter(|flags| flags & ENDED == 0).ok_or(Errno(libc::ESRCH))?;
+        exit::flags(thread).filter(|flags| flags & ENDED == 0).ok_or(Errno(libc::ESRCH))?;
         thread.signal();
         Ok(())
     })
