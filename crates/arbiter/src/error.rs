@@ -35,7 +35,7 @@ pub enum Error {
 
 impl Error {
     /// Whether nothing listens on the socket, as opposed to a failure that may pass by itself.
-    pub(crate) fn is_absence(&self) -> bool {
+    pub(crate) fn is_no_daemon(&self) -> bool {
         use io::ErrorKind::{ConnectionRefused, NotFound};
         matches!(self, Error::Unreachable { source, .. } if matches!(source.kind(), NotFound | ConnectionRefused))
     }

@@ -2,13 +2,13 @@
 
 use super::Demand;
 use super::machine::Machine;
-use super::round_robin::{Rota, Turn};
+use super::round_robin::{Outcome, RoundRobin};
 use crate::cpus::Bits;
 use crate::{CpuList, Priority};
 
 /// The demands, in the form that the board consults.
-pub(super) struct Claims<const WORDS: usize> {
-    claims: Vec<Claim<WORDS>>,
+pub(super) struct PreparedDemands<const WORDS: usize> {
+    programs: Vec<PreparedDemand<WORDS>>,
     user_limits: Vec<usize>,
     /// The CPUs of programs that cannot use every CPU. Others leave these for last.
     contested: Bits<WORDS>,
@@ -16,7 +16,7 @@ pub(super) struct Claims<const WORDS: usize> {
     levels: u8,
 }
 
-struct Claim<const WORDS: usize> {
+struct PreparedDemand<const WORDS: usize> {
     /// Users are numbered in order of their first demand.
     user: usize,
     /// The cores wanted at each priority and all above it.
@@ -30,7 +30,7 @@ struct Claim<const WORDS: usize> {
     current: Bits<WORDS>,
 }
 
-impl<const WORDS: usize> Claims<WORDS> {
+impl<const WORDS: usize> PreparedDemands<WORDS> {
     pub(super) fn new(machine: &Machine<WORDS>, demands: &[Demand]) -> Self {
         let mut by_user: Vec<_> = demands.iter().map(|demand| demand.user).zip(0..).collect();
         by_user.sort_unstable();
@@ -38,14 +38,14 @@ impl<const WORDS: usize> Claims<WORDS> {
         for group in by_user.chunk_by(|a, b| a.0 == b.0) {
             group.iter().for_each(|&(_, index)| first_of_user[index] = group[0].1);
         }
-        let mut all = Claims {
-            claims: Vec::with_capacity(demands.len()),
+        let mut all = PreparedDemands {
+            programs: Vec::with_capacity(demands.len()),
             user_limits: Vec::new(),
             contested: Bits::EMPTY,
             levels: 0,
         };
         for (demand, first) in demands.iter().zip(first_of_user) {
-            let user = all.claims.get(first).map_or(all.user_limits.len(), |claim| claim.user);
+            let user = all.programs.get(first).map_or(all.user_limits.len(), |first| first.user);
             all.user_limits.resize(all.user_limits.len().max(user + 1), usize::MAX);
             all.user_limits[user] = all.user_limits[user].min(demand.user_limit);
             let allowed = machine.narrow(&demand.allowed);
@@ -56,7 +56,7 @@ impl<const WORDS: usize> Claims<WORDS> {
             let levels =
                 demand.cores.iter().rev().fold(0, |bits, &cores| bits << 1 | u8::from(cores > 0));
             all.levels |= levels;
-            all.claims.push(Claim {
+            all.programs.push(PreparedDemand {
                 user,
                 levels,
                 wanted: demand.cores.map(|cores| {
@@ -76,34 +76,34 @@ impl<const WORDS: usize> Claims<WORDS> {
     }
 }
 
-impl<const WORDS: usize> Claim<WORDS> {
+impl<const WORDS: usize> PreparedDemand<WORDS> {
     fn total(&self) -> usize {
         self.wanted[Priority::COUNT - 1].into()
     }
 }
 
-pub(super) struct Board<'a, const WORDS: usize> {
+pub(super) struct Allocation<'a, const WORDS: usize> {
     machine: &'a Machine<WORDS>,
-    claims: &'a Claims<WORDS>,
-    hands: Vec<Hand<WORDS>>,
+    prepared: &'a PreparedDemands<WORDS>,
+    shares: Vec<Share<WORDS>>,
     /// By user: how many more cores it may have.
     budgets: Vec<usize>,
     /// CPUs that anyone without a constraint may take.
     free: Bits<WORDS>,
     /// Those of them whose hypertwins are free too.
-    whole: Bits<WORDS>,
+    free_with_twins: Bits<WORDS>,
     /// By node: how many cores the programs confined to it want.
-    booked: Vec<usize>,
+    node_demand: Vec<usize>,
     /// Where programs that could run anywhere should not.
     avoided: Bits<WORDS>,
 }
 
 #[derive(Clone, Copy)]
-struct Hand<const WORDS: usize> {
+struct Share<const WORDS: usize> {
     held: Bits<WORDS>,
     count: usize,
     /// Its CPUs and their hypertwins. Under `no_shared_hypertwins`, all are kept for it.
-    near: Bits<WORDS>,
+    with_twins: Bits<WORDS>,
     /// The CPUs that it may use, which are on one node once one is chosen.
     range: Bits<WORDS>,
     needs_node: bool,
@@ -123,180 +123,193 @@ fn best<const WORDS: usize, const N: usize>(
     candidates.first()
 }
 
-impl<'a, const WORDS: usize> Board<'a, WORDS> {
-    pub(super) fn new(machine: &'a Machine<WORDS>, claims: &'a Claims<WORDS>) -> Self {
-        let hand = |claim: &Claim<WORDS>| Hand {
+impl<'a, const WORDS: usize> Allocation<'a, WORDS> {
+    pub(super) fn new(machine: &'a Machine<WORDS>, prepared: &'a PreparedDemands<WORDS>) -> Self {
+        let share = |demand: &PreparedDemand<WORDS>| Share {
             held: Bits::EMPTY,
             count: 0,
-            near: Bits::EMPTY,
-            range: claim.allowed,
-            needs_node: claim.one_numa_node,
+            with_twins: Bits::EMPTY,
+            range: demand.allowed,
+            needs_node: demand.one_numa_node,
         };
-        Board {
+        Allocation {
             machine,
-            claims,
-            hands: claims.claims.iter().map(hand).collect(),
-            budgets: claims.user_limits.clone(),
+            prepared,
+            shares: prepared.programs.iter().map(share).collect(),
+            budgets: prepared.user_limits.clone(),
             free: machine.all,
-            whole: machine.all,
-            booked: vec![0; machine.nodes.len()],
-            avoided: claims.contested,
+            free_with_twins: machine.all,
+            node_demand: vec![0; machine.nodes.len()],
+            avoided: prepared.contested,
         }
     }
 
     pub(super) fn into_grants(self) -> Vec<CpuList> {
-        self.hands.iter().map(|hand| Machine::widen(hand.held)).collect()
+        self.shares.iter().map(|share| Machine::widen(share.held)).collect()
     }
 
     /// The CPUs that a program could be given next.
     #[inline(always)]
-    fn options(&self, who: usize) -> Bits<WORDS> {
-        let (claim, hand) = (&self.claims.claims[who], &self.hands[who]);
-        match (self.budgets[claim.user], claim.no_shared_hypertwins) {
+    fn options(&self, program: usize) -> Bits<WORDS> {
+        let (demand, share) = (&self.prepared.programs[program], &self.shares[program]);
+        match (self.budgets[demand.user], demand.no_shared_hypertwins) {
             (0, _) => Bits::EMPTY,
-            (_, true) => (self.whole | (hand.near - hand.held)) & hand.range,
-            (_, false) => self.free & hand.range,
+            (_, true) => (self.free_with_twins | (share.with_twins - share.held)) & share.range,
+            (_, false) => self.free & share.range,
         }
     }
 
     #[inline(always)]
-    fn give(&mut self, who: usize, cpu: usize) {
+    fn give(&mut self, program: usize, cpu: usize) {
         let only = Bits(std::array::from_fn(|word| u64::from(word == cpu / 64) << (cpu % 64)));
-        self.give_all(who, only, 1, self.machine.twins[cpu]);
+        self.give_all(program, only, 1, self.machine.twins[cpu]);
     }
 
     /// `twins` are `cpus` and their hypertwins.
     #[inline(always)]
-    fn give_all(&mut self, who: usize, cpus: Bits<WORDS>, count: usize, twins: Bits<WORDS>) {
-        let (claim, hand) = (&self.claims.claims[who], &mut self.hands[who]);
-        (hand.held, hand.near) = (hand.held | cpus, hand.near | twins);
-        hand.count += count;
-        self.budgets[claim.user] -= count;
-        self.whole = self.whole - twins;
-        self.free = self.free - if claim.no_shared_hypertwins { twins } else { cpus };
+    fn give_all(&mut self, program: usize, cpus: Bits<WORDS>, count: usize, twins: Bits<WORDS>) {
+        let (demand, share) = (&self.prepared.programs[program], &mut self.shares[program]);
+        (share.held, share.with_twins) = (share.held | cpus, share.with_twins | twins);
+        share.count += count;
+        self.budgets[demand.user] -= count;
+        self.free_with_twins = self.free_with_twins - twins;
+        self.free = self.free - if demand.no_shared_hypertwins { twins } else { cpus };
     }
 
     /// Confines a program to a node: its present one if that has room, and else the roomiest.
-    fn choose_node(&mut self, who: usize) {
-        let (claim, options, nodes) =
-            (&self.claims.claims[who], self.options(who), &self.machine.nodes);
+    fn choose_node(&mut self, program: usize) {
+        let (demand, options, nodes) =
+            (&self.prepared.programs[program], self.options(program), &self.machine.nodes);
         let merit = |&node: &usize| {
-            let room = (nodes[node] & claim.allowed).len().saturating_sub(self.booked[node]);
+            let room = (nodes[node] & demand.allowed).len().saturating_sub(self.node_demand[node]);
             let room = room.min((nodes[node] & options).len());
-            (room.min(claim.total()), !(nodes[node] & claim.current).is_empty(), room)
+            (room.min(demand.total()), !(nodes[node] & demand.current).is_empty(), room)
         };
         let usable = (0..nodes.len()).rev().filter(|&node| !(nodes[node] & options).is_empty());
         if let Some(node) = usable.max_by_key(merit) {
-            self.confine(who, node);
+            self.confine(program, node);
         }
     }
 
-    fn confine(&mut self, who: usize, node: usize) {
-        let (claim, cpus) = (&self.claims.claims[who], self.machine.nodes[node]);
-        self.booked[node] += claim.total();
+    fn confine(&mut self, program: usize, node: usize) {
+        let (demand, cpus) = (&self.prepared.programs[program], self.machine.nodes[node]);
+        self.node_demand[node] += demand.total();
         self.avoided = self.avoided | cpus;
-        (self.hands[who].range, self.hands[who].needs_node) = (claim.allowed & cpus, false);
+        (self.shares[program].range, self.shares[program].needs_node) =
+            (demand.allowed & cpus, false);
     }
 
     /// Hands out cores in fair order until no request fits. It packs hypertwins tightly, which
     /// leaves the most room for programs that will not share them.
-    pub(super) fn deal(&mut self) {
-        let claims = &self.claims.claims;
-        let mut rota = Rota::default();
-        for level in (0..Priority::COUNT).filter(|level| self.claims.levels >> level & 1 != 0) {
-            let wants = |board: &Self, who: usize| {
-                board.hands[who].count < claims[who].wanted[level].into()
+    pub(super) fn distribute(&mut self) {
+        let demands = &self.prepared.programs;
+        let mut round_robin = RoundRobin::default();
+        for level in (0..Priority::COUNT).filter(|level| self.prepared.levels >> level & 1 != 0) {
+            let wants = |allocation: &Self, program: usize| {
+                allocation.shares[program].count < demands[program].wanted[level].into()
             };
-            let askers = (0..claims.len()).filter(|&who| {
-                claims[who].levels >> level & 1 != 0
-                    && wants(self, who)
-                    && !self.options(who).is_empty()
+            let wanting = (0..demands.len()).filter(|&program| {
+                demands[program].levels >> level & 1 != 0
+                    && wants(self, program)
+                    && !self.options(program).is_empty()
             });
-            rota.fill(askers.map(|who| (claims[who].user, who)));
-            rota.run(|who| match self.deal_one(who) {
-                true if wants(self, who) => Turn::WantsMore,
-                true => Turn::Satisfied,
-                false => Turn::NothingFits,
+            round_robin.fill(wanting.map(|program| (demands[program].user, program)));
+            round_robin.run(|program| match self.give_next(program) {
+                true if wants(self, program) => Outcome::WantsMore,
+                true => Outcome::Satisfied,
+                false => Outcome::NothingFits,
             });
         }
     }
 
     #[inline(always)]
-    fn deal_one(&mut self, who: usize) -> bool {
-        if self.hands[who].needs_node {
-            self.choose_node(who);
+    fn give_next(&mut self, program: usize) -> bool {
+        if self.shares[program].needs_node {
+            self.choose_node(program);
         }
-        let options = self.options(who);
+        let options = self.options(program);
         let preferred =
             Some(options - self.avoided).filter(|cpus| !cpus.is_empty()).unwrap_or(options);
-        let cpu = (preferred & self.hands[who].near)
+        let cpu = (preferred & self.shares[program].with_twins)
             .first()
-            .or_else(|| best(preferred, [preferred - self.whole]));
-        cpu.inspect(|&cpu| self.give(who, cpu)).is_some()
+            .or_else(|| best(preferred, [preferred - self.free_with_twins]));
+        cpu.inspect(|&cpu| self.give(program, cpu)).is_some()
     }
 
     /// A board with no cores given out, on which programs have the nodes that they have on this one.
     fn cleared(&self) -> Self {
-        let mut board = Board::new(self.machine, self.claims);
-        for (hand, dealt) in board.hands.iter_mut().zip(&self.hands) {
-            (hand.range, hand.needs_node) = (dealt.range, dealt.needs_node);
+        let mut allocation = Allocation::new(self.machine, self.prepared);
+        for (share, fair) in allocation.shares.iter_mut().zip(&self.shares) {
+            (share.range, share.needs_node) = (fair.range, fair.needs_node);
         }
-        board.booked.clone_from(&self.booked);
-        board
+        allocation.node_demand.clone_from(&self.node_demand);
+        allocation
     }
 
     /// Gives a program those of `cpus` that it may have, until it has `limit`.
     #[inline(always)]
-    fn keep(&mut self, who: usize, cpus: Bits<WORDS>, limit: usize) {
-        let (count, user) = (cpus.len(), self.claims.claims[who].user);
-        let room = self.budgets[user].min(limit.saturating_sub(self.hands[who].count));
-        if count <= room && !self.hands[who].needs_node && (cpus - self.options(who)).is_empty() {
+    fn keep(&mut self, program: usize, cpus: Bits<WORDS>, limit: usize) {
+        let (count, user) = (cpus.len(), self.prepared.programs[program].user);
+        let room = self.budgets[user].min(limit.saturating_sub(self.shares[program].count));
+        if count <= room
+            && !self.shares[program].needs_node
+            && (cpus - self.options(program)).is_empty()
+        {
             let twins = cpus.iter().fold(cpus, |all, cpu| all | self.machine.twins[cpu]);
-            return self.give_all(who, cpus, count, twins);
+            return self.give_all(program, cpus, count, twins);
         }
         for cpu in cpus.iter() {
-            if self.hands[who].count < limit && self.options(who).contains(cpu) {
-                if self.hands[who].needs_node {
+            if self.shares[program].count < limit && self.options(program).contains(cpu) {
+                if self.shares[program].needs_node {
                     let node = self.machine.nodes.iter().position(|node| node.contains(cpu));
-                    self.confine(who, node.expect("every CPU is on a node"));
+                    self.confine(program, node.expect("every CPU is on a node"));
                 }
-                self.give(who, cpu);
+                self.give(program, cpu);
             }
         }
     }
 
     /// The present allocation, if it is valid and everyone has at least what this deal gives them.
     pub(super) fn keep_everything(&self) -> Option<Self> {
-        let claims = &self.claims.claims;
-        if claims.iter().zip(&self.hands).any(|(claim, fair)| claim.current.len() < fair.count) {
+        let demands = &self.prepared.programs;
+        if demands.iter().zip(&self.shares).any(|(demand, fair)| demand.current.len() < fair.count)
+        {
             return None;
         }
-        let mut board = self.cleared();
-        (0..claims.len()).for_each(|who| board.keep(who, claims[who].current, claims[who].total()));
-        board.matches(self).then_some(board)
+        let mut allocation = self.cleared();
+        (0..demands.len()).for_each(|program| {
+            allocation.keep(program, demands[program].current, demands[program].total())
+        });
+        allocation.covers(self).then_some(allocation)
     }
 
     /// This deal's numbers, on cores as near to the present ones as can be.
     pub(super) fn rearrange(&self) -> Option<Self> {
-        let claims = &self.claims.claims;
-        let kept: Vec<_> = (0..claims.len()).map(|who| self.worth_keeping(who)).collect();
+        let demands = &self.prepared.programs;
+        let kept: Vec<_> = (0..demands.len()).map(|program| self.worth_keeping(program)).collect();
         let unclaimed = kept.iter().fold(self.machine.all, |rest, &kept| rest - kept);
-        let mut board = self.cleared();
+        let mut allocation = self.cleared();
         // Those with constraints go first, and displace others only if they must.
         for is_constrained in [true, false] {
-            let group =
-                || (0..claims.len()).filter(|&who| claims[who].is_constrained == is_constrained);
-            group().for_each(|who| board.keep(who, kept[who], self.hands[who].count));
-            group().for_each(|who| board.top_up(who, self.hands[who].count, unclaimed));
+            let group = || {
+                (0..demands.len())
+                    .filter(|&program| demands[program].is_constrained == is_constrained)
+            };
+            group().for_each(|program| {
+                allocation.keep(program, kept[program], self.shares[program].count)
+            });
+            group().for_each(|program| {
+                allocation.top_up(program, self.shares[program].count, unclaimed)
+            });
         }
-        board.matches(self).then_some(board)
+        allocation.covers(self).then_some(allocation)
     }
 
     /// A program's present cores, less any surplus. Those without their twins go first.
     #[inline(always)]
-    fn worth_keeping(&self, who: usize) -> Bits<WORDS> {
-        let mut kept = self.claims.claims[who].current & self.hands[who].range;
-        for _ in self.hands[who].count..kept.len() {
+    fn worth_keeping(&self, program: usize) -> Bits<WORDS> {
+        let mut kept = self.prepared.programs[program].current & self.shares[program].range;
+        for _ in self.shares[program].count..kept.len() {
             let lone = kept.iter().filter(|&cpu| !(self.machine.twins[cpu] - kept).is_empty());
             kept.remove(lone.last().or(kept.iter().last()).expect("there is a surplus"));
         }
@@ -304,29 +317,31 @@ impl<'a, const WORDS: usize> Board<'a, WORDS> {
     }
 
     #[inline(always)]
-    fn top_up(&mut self, who: usize, count: usize, unclaimed: Bits<WORDS>) {
-        if self.hands[who].count >= count {
+    fn top_up(&mut self, program: usize, count: usize, unclaimed: Bits<WORDS>) {
+        if self.shares[program].count >= count {
             return;
         }
         let is_alone = |&cpu: &usize| (self.machine.twins[cpu] - unclaimed).is_empty();
-        let quiet: Bits<WORDS> = (self.whole & unclaimed).iter().filter(is_alone).collect();
-        while self.hands[who].count < count {
-            let hand = &self.hands[who];
-            let home = hand
-                .held
-                .first()
-                .map_or_else(|| self.roomiest(who, unclaimed), |cpu| self.machine.neighbours[cpu]);
-            let Some(cpu) =
-                best(self.options(who), [unclaimed, hand.near, home, quiet & self.whole])
-            else {
+        let untouched: Bits<WORDS> =
+            (self.free_with_twins & unclaimed).iter().filter(is_alone).collect();
+        while self.shares[program].count < count {
+            let share = &self.shares[program];
+            let nearby = share.held.first().map_or_else(
+                || self.roomiest(program, unclaimed),
+                |cpu| self.machine.neighbours[cpu],
+            );
+            let Some(cpu) = best(
+                self.options(program),
+                [unclaimed, share.with_twins, nearby, untouched & self.free_with_twins],
+            ) else {
                 return;
             };
-            self.give(who, cpu);
+            self.give(program, cpu);
         }
     }
 
-    fn roomiest(&self, who: usize, unclaimed: Bits<WORDS>) -> Bits<WORDS> {
-        let room = self.options(who) & unclaimed;
+    fn roomiest(&self, program: usize, unclaimed: Bits<WORDS>) -> Bits<WORDS> {
+        let room = self.options(program) & unclaimed;
         self.machine
             .nodes
             .iter()
@@ -336,7 +351,7 @@ impl<'a, const WORDS: usize> Board<'a, WORDS> {
             .unwrap_or(room)
     }
 
-    fn matches(&self, fair: &Self) -> bool {
-        self.hands.iter().zip(&fair.hands).all(|(hand, fair)| hand.count >= fair.count)
+    fn covers(&self, fair: &Self) -> bool {
+        self.shares.iter().zip(&fair.shares).all(|(share, fair)| share.count >= fair.count)
     }
 }

@@ -20,7 +20,7 @@ mod allocation;
 mod machine;
 mod round_robin;
 
-use allocation::Board;
+use allocation::{Allocation, PreparedDemands};
 use machine::Machine;
 
 use crate::topology::Topology;
@@ -101,11 +101,11 @@ impl std::fmt::Debug for Allocator {
 }
 
 fn allocate<const WORDS: usize>(machine: &Machine<WORDS>, demands: &[Demand]) -> Vec<CpuList> {
-    let claims = allocation::Claims::new(machine, demands);
-    let mut fair = Board::new(machine, &claims);
-    fair.deal();
+    let prepared = PreparedDemands::new(machine, demands);
+    let mut fair = Allocation::new(machine, &prepared);
+    fair.distribute();
     // Constraints can make the present cores a dead end. The deal itself is then the answer.
-    let mut board = fair.keep_everything().or_else(|| fair.rearrange()).unwrap_or(fair);
-    board.deal();
-    board.into_grants()
+    let mut allocation = fair.keep_everything().or_else(|| fair.rearrange()).unwrap_or(fair);
+    allocation.distribute();
+    allocation.into_grants()
 }

@@ -1,7 +1,7 @@
 //! The order of turns within one priority: users in rotation, and each user's programs in rotation.
 
 /// How a program's turn went.
-pub(super) enum Turn {
+pub(super) enum Outcome {
     WantsMore,
     Satisfied,
     /// It leaves, and the turn passes to its user's next program.
@@ -9,7 +9,7 @@ pub(super) enum Turn {
 }
 
 #[derive(Default)]
-pub(super) struct Rota {
+pub(super) struct RoundRobin {
     /// A user and a program, sorted.
     entries: Vec<(usize, usize)>,
     /// Links each user's entries in a ring.
@@ -18,7 +18,7 @@ pub(super) struct Rota {
     users: Vec<usize>,
 }
 
-impl Rota {
+impl RoundRobin {
     pub(super) fn fill(&mut self, entries: impl Iterator<Item = (usize, usize)>) {
         self.entries.clear();
         self.entries.extend(entries);
@@ -33,17 +33,17 @@ impl Rota {
 
     /// Gives turns until every program has left.
     #[inline(always)]
-    pub(super) fn run(&mut self, mut take_turn: impl FnMut(usize) -> Turn) {
-        let Rota { entries, next, users } = self;
+    pub(super) fn run(&mut self, mut offer_core: impl FnMut(usize) -> Outcome) {
+        let RoundRobin { entries, next, users } = self;
         while !users.is_empty() {
             users.retain_mut(|before| {
                 loop {
                     let entry = next[*before];
-                    match take_turn(entries[entry].1) {
-                        Turn::WantsMore => *before = entry,
+                    match offer_core(entries[entry].1) {
+                        Outcome::WantsMore => *before = entry,
                         _ if entry == *before => return false,
-                        Turn::Satisfied => next[*before] = next[entry],
-                        Turn::NothingFits => {
+                        Outcome::Satisfied => next[*before] = next[entry],
+                        Outcome::NothingFits => {
                             next[*before] = next[entry];
                             continue;
                         }

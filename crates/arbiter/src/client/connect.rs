@@ -9,11 +9,11 @@ use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr, sockop
 use nix::sys::time::TimeVal;
 use nix::unistd::geteuid;
 
-use crate::protocol::{Answer, MAX_MESSAGE, Question};
+use crate::protocol::{ClientMessage, DaemonMessage, MAX_MESSAGE};
 use crate::{Error, paths, sys};
 
 /// A daemon that is stopped or swamped holds a client up for no longer than this.
-pub(super) const PATIENCE: Duration = Duration::from_secs(2);
+pub(super) const DAEMON_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Where to connect, and which cores are acceptable.
 #[derive(Clone, Debug, Default)]
@@ -52,30 +52,30 @@ impl Options {
 }
 
 /// A connection to a daemon that this user can trust.
-pub(crate) struct Channel {
+pub(crate) struct DaemonSocket {
     pub(super) socket: OwnedFd,
     path: PathBuf,
 }
 
-impl Channel {
-    pub(crate) fn open(options: &Options) -> Result<Channel, Error> {
-        Channel::open_first(&options.sockets())
+impl DaemonSocket {
+    pub(crate) fn open(options: &Options) -> Result<DaemonSocket, Error> {
+        DaemonSocket::open_first(&options.sockets())
     }
 
     /// Reports that there is no daemon only if that is so of every socket.
-    pub(super) fn open_first(sockets: &[PathBuf]) -> Result<Channel, Error> {
+    pub(super) fn open_first(sockets: &[PathBuf]) -> Result<DaemonSocket, Error> {
         let mut failure: Option<Error> = None;
         for path in sockets {
-            match Channel::open_at(path) {
-                Ok(channel) => return Ok(channel),
-                Err(error) => failure = failure.filter(|it| !it.is_absence()).or(Some(error)),
+            match DaemonSocket::open_at(path) {
+                Ok(daemon) => return Ok(daemon),
+                Err(error) => failure = failure.filter(|it| !it.is_no_daemon()).or(Some(error)),
             }
         }
         Err(failure.unwrap_or(Error::Disconnected))
     }
 
-    fn open_at(path: &Path) -> Result<Channel, Error> {
-        let patience = TimeVal::new(PATIENCE.as_secs() as _, 0);
+    fn open_at(path: &Path) -> Result<DaemonSocket, Error> {
+        let timeout = TimeVal::new(DAEMON_TIMEOUT.as_secs() as _, 0);
         let connect = || {
             let socket = socket::socket(
                 AddressFamily::Unix,
@@ -83,31 +83,34 @@ impl Channel {
                 SockFlag::SOCK_CLOEXEC,
                 None,
             )?;
-            socket::setsockopt(&socket, sockopt::SendTimeout, &patience)?;
-            socket::setsockopt(&socket, sockopt::ReceiveTimeout, &patience)?;
+            socket::setsockopt(&socket, sockopt::SendTimeout, &timeout)?;
+            socket::setsockopt(&socket, sockopt::ReceiveTimeout, &timeout)?;
             socket::connect(socket.as_raw_fd(), &UnixAddr::new(path)?)?;
             Ok((socket::getsockopt(&socket, sockopt::PeerCredentials)?.uid(), socket))
         };
         match uninterrupted(connect) {
             Ok((uid, socket)) if uid == 0 || uid == geteuid().as_raw() => {
-                Ok(Channel { socket, path: path.to_owned() })
+                Ok(DaemonSocket { socket, path: path.to_owned() })
             }
             Ok((uid, _)) => Err(Error::Untrusted { uid }),
             Err(source) => Err(Error::Unreachable { socket: path.to_owned(), source }),
         }
     }
 
-    pub(super) fn tell(&self, question: &Question) -> io::Result<()> {
-        sys::send(&self.socket, &question.encode(), &[])
+    pub(super) fn send(&self, message: &ClientMessage) -> io::Result<()> {
+        sys::send(&self.socket, &message.encode(), &[])
     }
 
-    pub(crate) fn ask(&self, question: &Question) -> Result<(Answer, Vec<OwnedFd>), Error> {
+    pub(crate) fn request(
+        &self,
+        message: &ClientMessage,
+    ) -> Result<(DaemonMessage, Vec<OwnedFd>), Error> {
         // A daemon that has closed the connection may have left its reason.
-        let _ = self.tell(question);
-        self.listen()
+        let _ = self.send(message);
+        self.receive()
     }
 
-    pub(crate) fn listen(&self) -> Result<(Answer, Vec<OwnedFd>), Error> {
+    pub(crate) fn receive(&self) -> Result<(DaemonMessage, Vec<OwnedFd>), Error> {
         let mut buffer = vec![0; MAX_MESSAGE];
         let mut receive =
             || uninterrupted(|| sys::receive_with_files(self.socket.as_fd(), &mut buffer));
@@ -115,8 +118,8 @@ impl Channel {
         let received = receive().or_else(|error| {
             if error.kind() == io::ErrorKind::ConnectionReset { receive() } else { Err(error) }
         });
-        match received.map(|(length, files)| (Answer::decode(&buffer[..length]), files)) {
-            Ok((Some(Answer::Refusal(reason)), _)) => Err(Error::Refused { reason }),
+        match received.map(|(length, files)| (DaemonMessage::decode(&buffer[..length]), files)) {
+            Ok((Some(DaemonMessage::Refusal(reason)), _)) => Err(Error::Refused { reason }),
             Ok((Some(answer), files)) => Ok((answer, files)),
             Ok((None, _)) => Err(Error::Disconnected),
             Err(error) => {

@@ -8,7 +8,7 @@ mod tests;
 mod threads;
 
 #[cfg(feature = "daemon")]
-pub(crate) use connect::Channel;
+pub(crate) use connect::DaemonSocket;
 pub use connect::Options;
 pub use rendezvous::Rendezvous;
 pub use session::{Grant, Session, Watch};

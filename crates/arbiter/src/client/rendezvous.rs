@@ -50,7 +50,7 @@ impl Rendezvous {
                 .filter(|changes| sockets.iter().all(|socket| watch_for(socket, changes)));
             let retry_at = match Session::connect(options, allowed) {
                 Ok(session) => return Some(session),
-                Err(error) if error.is_absence() && watching.is_some() => None,
+                Err(error) if error.is_no_daemon() && watching.is_some() => None,
                 Err(_) => Some(Instant::now() + pause),
             };
             pause = retry_at.map_or(FIRST_PAUSE, |_| LONGEST_PAUSE.min(2 * pause));
@@ -59,7 +59,7 @@ impl Rendezvous {
                 if !self.wait(events, retry_at) {
                     return None;
                 }
-                if watching.is_some_and(|changes| concerns(&sockets, changes)) {
+                if watching.is_some_and(|changes| is_path_affected(&sockets, changes)) {
                     break;
                 }
             }
@@ -99,7 +99,7 @@ fn watch_for(socket: &Path, changes: &Inotify) -> bool {
 }
 
 /// Reads the pending events, and says whether any is about a part of a socket's path.
-fn concerns(sockets: &[std::path::PathBuf], changes: &Inotify) -> bool {
+fn is_path_affected(sockets: &[std::path::PathBuf], changes: &Inotify) -> bool {
     let is_part = |name: &std::ffi::OsStr| {
         sockets.iter().any(|socket| socket.iter().any(|part| part == name))
     };

@@ -6,13 +6,13 @@ use std::collections::BTreeSet;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::connect::{Channel, Options};
-use crate::protocol::{Answer, Hello, Page, Question, Reply, Slot};
+use super::connect::{DaemonSocket, Options};
+use crate::protocol::{ClientMessage, DaemonMessage, Hello, Page, Reply, Slot};
 use crate::{CpuList, Error, Priority};
 
 /// A connection to the daemon.
 pub struct Session {
-    channel: Channel,
+    daemon: DaemonSocket,
     page: Arc<Page>,
     doorbell: OwnedFd,
     grantable: CpuList,
@@ -46,21 +46,21 @@ impl Grant {
 impl Session {
     /// Connects on behalf of a process that may use the `allowed` CPUs.
     pub fn connect(options: &Options, allowed: CpuList) -> Result<Session, Error> {
-        let channel = Channel::open(options)?;
+        let daemon = DaemonSocket::open(options)?;
         let Options { no_shared_hypertwins, one_numa_node, .. } = *options;
-        let (answer, files) = channel.ask(&Question::Hello(Hello {
+        let (answer, files) = daemon.request(&ClientMessage::Hello(Hello {
             no_shared_hypertwins,
             one_numa_node,
             allowed,
         }))?;
-        let (Answer::Welcome { grantable, allowed }, Ok([page, doorbell])) =
+        let (DaemonMessage::Welcome { grantable, allowed }, Ok([page, doorbell])) =
             (answer, <[_; 2]>::try_from(files))
         else {
             return Err(Error::Disconnected);
         };
         let page = Arc::new(Page::open(page.as_fd())?);
         Ok(Session {
-            channel,
+            daemon,
             page,
             doorbell,
             grantable,
@@ -87,9 +87,9 @@ impl Session {
         let slot = slot.ok_or_else(|| Error::Refused {
             reason: format!("a client can enroll {} threads", Slot::LIMIT),
         })?;
-        let (answer, mut files) = self.channel.ask(&Question::Enroll { slot, thread })?;
+        let (answer, mut files) = self.daemon.request(&ClientMessage::Enroll { slot, thread })?;
         let wake_ups =
-            files.pop().filter(|_| answer == Answer::Enrolled).ok_or(Error::Disconnected)?;
+            files.pop().filter(|_| answer == DaemonMessage::Enrolled).ok_or(Error::Disconnected)?;
         slots.insert(slot);
         Ok((slot, wake_ups))
     }
@@ -98,7 +98,7 @@ impl Session {
     pub(super) fn leave(&self, slot: Slot) -> bool {
         let mut slots = self.slots.lock().unwrap_or_else(PoisonError::into_inner);
         self.set_rank(slot, 0);
-        self.channel.tell(&Question::Leave { slot }).is_ok() && slots.remove(&slot)
+        self.daemon.send(&ClientMessage::Leave { slot }).is_ok() && slots.remove(&slot)
     }
 
     /// Returns whether that is a change.
@@ -159,25 +159,25 @@ impl Session {
 
     /// Has the daemon read the page.
     pub fn ring(&self) {
-        self.page.ask();
+        self.page.count_ring();
         // The counter cannot fill, and if the daemon has gone, the socket says so.
         let _ = nix::unistd::write(&self.doorbell, &1u64.to_ne_bytes());
     }
 
     /// The count of rings so far, which wraps around.
     pub(super) fn rings(&self) -> u32 {
-        self.page.asked()
+        self.page.rings()
     }
 
     /// Whether the daemon has acted on that many rings, and written the orders that follow.
-    pub(super) fn has_answered(&self, rings: u32) -> bool {
-        self.page.answered().0.wrapping_sub(rings).cast_signed() >= 0
+    pub(super) fn has_acknowledged(&self, rings: u32) -> bool {
+        self.page.acknowledged().0.wrapping_sub(rings).cast_signed() >= 0
     }
 
     /// How many cores the daemon means this client to have, once it has acted on the last ring.
     pub fn allotment(&self) -> Option<usize> {
-        let (answered, allotted) = self.page.answered();
-        (answered == self.page.asked()).then_some(allotted)
+        let (acknowledged, allotted) = self.page.acknowledged();
+        (acknowledged == self.page.rings()).then_some(allotted)
     }
 
     /// A way to check cheaply for orders that concern one thread.
@@ -187,11 +187,11 @@ impl Session {
 
     /// Disconnects, even if a forked child has the socket too.
     pub fn close(&self) {
-        self.channel.close();
+        self.daemon.close();
     }
 
     pub(super) fn socket(&self) -> BorrowedFd<'_> {
-        self.channel.socket.as_fd()
+        self.daemon.socket.as_fd()
     }
 }
 
@@ -212,8 +212,8 @@ impl Watch {
 
     /// As [`has_news`](Self::has_news), and marks it as seen. Read the grants afterwards.
     pub fn take_news(&mut self) -> bool {
-        let edition = self.page.news(self.slot);
-        std::mem::replace(&mut self.seen, edition) != edition
+        let news_version = self.page.news(self.slot);
+        std::mem::replace(&mut self.seen, news_version) != news_version
     }
 }
 

@@ -10,7 +10,7 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::socket::{MsgFlags, recv};
 
-use super::connect::PATIENCE;
+use super::connect::DAEMON_TIMEOUT;
 use super::{Grant, Options, Session};
 use crate::protocol::Slot;
 use crate::{CpuList, Error, Priority, sys};
@@ -114,7 +114,7 @@ impl CoreThread {
         self.session.set_rank(self.slot, 0);
         self.session.ring();
         if grant.is_none() {
-            grant = self.crossing_grant()?;
+            grant = self.late_grant()?;
         }
         Ok(grant.map(|grant| Core { thread: self, grant }))
     }
@@ -124,11 +124,11 @@ impl CoreThread {
     }
 
     /// A grant that the daemon makes before it hears that this thread has stopped waiting.
-    fn crossing_grant(&self) -> Result<Option<Grant>, Error> {
-        let (rings, limit) = (self.session.rings(), Instant::now() + PATIENCE);
+    fn late_grant(&self) -> Result<Option<Grant>, Error> {
+        let (rings, limit) = (self.session.rings(), Instant::now() + DAEMON_TIMEOUT);
         let mut pause = FIRST_PAUSE;
         // An answer with no grant wakes nobody, so this has to look for it.
-        while !self.session.has_answered(rings) && Instant::now() < limit {
+        while !self.session.has_acknowledged(rings) && Instant::now() < limit {
             self.sleep(Some(limit.min(Instant::now() + pause)))?;
             pause = LONGEST_PAUSE.min(2 * pause);
         }
@@ -177,7 +177,7 @@ impl Drop for CoreThread {
     fn drop(&mut self) {
         if self.session.leave(self.slot) {
             // The daemon sets the affinity a last time, which must not undo the program's own.
-            let limit = Instant::now() + PATIENCE;
+            let limit = Instant::now() + DAEMON_TIMEOUT;
             while matches!(self.next_wake_up(Some(limit)), WakeUp::Woken) && Instant::now() < limit
             {
             }

@@ -10,7 +10,7 @@ use clap::{Args, Parser, value_parser};
 use nix::sys::signal::{SigSet, Signal};
 
 use super::caps::{Cap, Caps};
-use super::isolation::{Isolator, Site};
+use super::isolation::{IsolationRoot, Isolator};
 use super::ledger::{Ledger, Timing};
 use super::listener::Listener;
 use super::server::Server;
@@ -115,7 +115,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
             Top { options: socket.options(), interval, count }.run()
         }
         Command::Restore(cgroups) => {
-            cgroups.site().and_then(|site| site.restore()).and_then(|did_anything| {
+            cgroups.root().and_then(|root| root.restore()).and_then(|did_anything| {
                 print(if did_anything {
                     "Isolation has been undone.\n"
                 } else {
@@ -149,8 +149,8 @@ impl Socket {
 }
 
 impl Cgroups {
-    fn site(&self) -> Result<Site, Failure> {
-        Site::find(self.cgroup_root.as_deref(), &self.state_dir)
+    fn root(&self) -> Result<IsolationRoot, Failure> {
+        IsolationRoot::find(self.cgroup_root.as_deref(), &self.state_dir)
     }
 }
 
@@ -164,14 +164,14 @@ fn serve(settings: Serve) -> Result<(), Failure> {
     if settings.isolate && !nix::unistd::geteuid().is_root() {
         return Err("--isolate needs root".to_owned());
     }
-    let site = settings.isolate.then(|| settings.cgroups.site()).transpose()?;
-    if let Some(site) = &site {
+    let root = settings.isolate.then(|| settings.cgroups.root()).transpose()?;
+    if let Some(root) = &root {
         if settings.unmanaged == 0 {
             return Err(
                 "invalid --unmanaged 0: with --isolate, other processes need a CPU".to_owned()
             );
         }
-        site.check_rights()?;
+        root.check_rights()?;
     }
 
     // Every thread inherits this mask, so the signals reach only the event loop.
@@ -179,14 +179,14 @@ fn serve(settings: Serve) -> Result<(), Failure> {
     stop_signals.thread_block().map_err(|error| format!("cannot block signals: {error}"))?;
     let _log = log::start(settings.verbose);
     // What a killed daemon left may be confining this one, so it goes before the CPUs are read.
-    match &site {
-        Some(site) => _ = site.restore()?,
-        None => _ = settings.cgroups.site().and_then(|site| site.restore()),
+    match &root {
+        Some(root) => _ = root.restore()?,
+        None => _ = settings.cgroups.root().and_then(|root| root.restore()),
     }
 
     let own =
         sys::affinity(0).map_err(|error| format!("cannot read the CPU affinity mask: {error}"))?;
-    let available = site.as_ref().map_or(Ok(own), |site| site.cpus().map(|cpus| cpus & own))?;
+    let available = root.as_ref().map_or(Ok(own), |root| root.cpus().map(|cpus| cpus & own))?;
     let machine = Topology::of_this_machine(check_cpus(listed, available, settings.unmanaged)?);
     let managed: CpuList =
         machine.places().iter().skip(settings.unmanaged).map(|place| place.cpu).collect();
@@ -194,7 +194,7 @@ fn serve(settings: Serve) -> Result<(), Failure> {
     let listener = Listener::bind(&socket)?;
     // From a core that it has granted, the daemon would have to preempt the client.
     let _ = sys::set_affinity(0, &(own - managed).or_else(own));
-    let isolator = site.map(|site| Isolator::start(site, managed)).transpose()?;
+    let isolator = root.map(|root| Isolator::start(root, managed)).transpose()?;
 
     let timing = Timing {
         release_timeout: Duration::from_millis(settings.release_timeout_ms.into()),

@@ -5,8 +5,8 @@ use std::fmt::Write;
 use serde::{Deserialize, Serialize};
 
 use super::Failure;
-use crate::client::Channel;
-use crate::protocol::{Answer, Question};
+use crate::client::DaemonSocket;
+use crate::protocol::{ClientMessage, DaemonMessage};
 use crate::{CpuList, Error, Options, Priority};
 
 #[derive(Serialize, Deserialize)]
@@ -79,15 +79,15 @@ fn list_or_dash(numbers: impl Iterator<Item = usize>) -> String {
 impl Status {
     pub(super) fn fetch(options: &Options) -> Result<Status, Failure> {
         let read = || {
-            let (channel, mut json) = (Channel::open(options)?, Vec::new());
-            let mut answer = channel.ask(&Question::Status)?.0;
+            let (daemon, mut json) = (DaemonSocket::open(options)?, Vec::new());
+            let mut answer = daemon.request(&ClientMessage::Status)?.0;
             loop {
                 match answer {
-                    Answer::Status(part) if part.is_empty() => return Ok(json),
-                    Answer::Status(part) => json.extend(part),
+                    DaemonMessage::Status(part) if part.is_empty() => return Ok(json),
+                    DaemonMessage::Status(part) => json.extend(part),
                     _ => return Err(Error::Disconnected),
                 }
-                answer = channel.listen()?.0;
+                answer = daemon.receive()?.0;
             }
         };
         let json = read().map_err(|error: Error| error.to_string())?;

@@ -17,11 +17,11 @@ const MAGIC: &[u8] = b"arachne";
 /// From a client. The first is `Hello` or `Status`, and starts with the same twelve bytes in every
 /// version: the kind, the magic, and the oldest and newest versions that the client speaks.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Question {
+pub(crate) enum ClientMessage {
     Hello(Hello),
     Status,
     /// A first message from a client that speaks only these versions.
-    Foreign(RangeInclusive<u16>),
+    Incompatible(RangeInclusive<u16>),
     Enroll {
         slot: Slot,
         thread: i32,
@@ -41,7 +41,7 @@ pub(crate) struct Hello {
 /// From the daemon.
 #[expect(clippy::large_enum_variant, reason = "one at a time is made, and none is kept")]
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Answer {
+pub(crate) enum DaemonMessage {
     /// Its kind and layout are the same in every version.
     Refusal(String),
     Welcome {
@@ -78,79 +78,79 @@ fn cpu_bytes(cpus: &CpuList) -> Vec<u8> {
     cpus.0.0.iter().flat_map(|word| word.to_le_bytes()).collect()
 }
 
-impl Question {
+impl ClientMessage {
     pub(crate) fn encode(&self) -> Vec<u8> {
         let opening = |kind: u8, versions: &RangeInclusive<u16>| {
             [&[kind], MAGIC, &versions.start().to_le_bytes(), &versions.end().to_le_bytes()]
                 .concat()
         };
         match self {
-            Question::Hello(hello) => {
+            ClientMessage::Hello(hello) => {
                 let flags =
                     u8::from(hello.no_shared_hypertwins) | u8::from(hello.one_numa_node) << 1;
                 [opening(1, &(VERSION..=VERSION)), vec![flags], cpu_bytes(&hello.allowed)].concat()
             }
-            Question::Status => opening(2, &(VERSION..=VERSION)),
-            Question::Foreign(versions) => opening(1, versions),
-            Question::Enroll { slot, thread } => {
+            ClientMessage::Status => opening(2, &(VERSION..=VERSION)),
+            ClientMessage::Incompatible(versions) => opening(1, versions),
+            ClientMessage::Enroll { slot, thread } => {
                 [&[3][..], &slot.0.to_le_bytes(), &thread.to_le_bytes()].concat()
             }
-            Question::Leave { slot } => [&[4][..], &slot.0.to_le_bytes()].concat(),
+            ClientMessage::Leave { slot } => [&[4][..], &slot.0.to_le_bytes()].concat(),
         }
     }
 
-    pub(crate) fn decode(message: &[u8]) -> Option<Question> {
+    pub(crate) fn decode(message: &[u8]) -> Option<ClientMessage> {
         let mut reader = Reader(message);
         let [kind] = reader.bytes()?;
         if let 1 | 2 = kind {
             reader.0.split_off(..MAGIC.len()).filter(|&magic| magic == MAGIC)?;
             let versions = reader.short()?..=reader.short()?;
             if !versions.contains(&VERSION) {
-                return Some(Question::Foreign(versions));
+                return Some(ClientMessage::Incompatible(versions));
             }
         }
         Some(match kind {
             1 => {
                 let ([flags], allowed) = (reader.bytes()?, reader.cpus()?);
-                Question::Hello(Hello {
+                ClientMessage::Hello(Hello {
                     no_shared_hypertwins: flags & 1 != 0,
                     one_numa_node: flags & 2 != 0,
                     allowed,
                 })
             }
-            2 => Question::Status,
-            3 => Question::Enroll {
+            2 => ClientMessage::Status,
+            3 => ClientMessage::Enroll {
                 slot: Slot::new(reader.short()?)?,
                 thread: i32::from_le_bytes(reader.bytes()?),
             },
-            4 => Question::Leave { slot: Slot::new(reader.short()?)? },
+            4 => ClientMessage::Leave { slot: Slot::new(reader.short()?)? },
             _ => return None,
         })
     }
 }
 
-impl Answer {
+impl DaemonMessage {
     pub(crate) fn encode(&self) -> Vec<u8> {
         match self {
-            Answer::Refusal(reason) => [&[0], reason.as_bytes()].concat(),
-            Answer::Welcome { grantable, allowed } => {
+            DaemonMessage::Refusal(reason) => [&[0], reason.as_bytes()].concat(),
+            DaemonMessage::Welcome { grantable, allowed } => {
                 [&[1][..], &VERSION.to_le_bytes(), &cpu_bytes(grantable), &cpu_bytes(allowed)]
                     .concat()
             }
-            Answer::Enrolled => vec![2],
-            Answer::Status(part) => [&[3], &part[..]].concat(),
+            DaemonMessage::Enrolled => vec![2],
+            DaemonMessage::Status(part) => [&[3], &part[..]].concat(),
         }
     }
 
-    pub(crate) fn decode(message: &[u8]) -> Option<Answer> {
+    pub(crate) fn decode(message: &[u8]) -> Option<DaemonMessage> {
         let mut reader = Reader(message);
         Some(match reader.bytes()? {
-            [0] => Answer::Refusal(String::from_utf8_lossy(reader.0).into_owned()),
+            [0] => DaemonMessage::Refusal(String::from_utf8_lossy(reader.0).into_owned()),
             [1] if reader.short()? == VERSION => {
-                Answer::Welcome { grantable: reader.cpus()?, allowed: reader.cpus()? }
+                DaemonMessage::Welcome { grantable: reader.cpus()?, allowed: reader.cpus()? }
             }
-            [2] => Answer::Enrolled,
-            [3] => Answer::Status(reader.0.to_vec()),
+            [2] => DaemonMessage::Enrolled,
+            [3] => DaemonMessage::Status(reader.0.to_vec()),
             _ => return None,
         })
     }
@@ -169,26 +169,35 @@ mod tests {
         };
         let slot = Slot(2047);
         for question in [
-            Question::Hello(hello),
-            Question::Status,
-            Question::Foreign(2..=9),
-            Question::Enroll { slot, thread: 70_000 },
-            Question::Leave { slot },
+            ClientMessage::Hello(hello),
+            ClientMessage::Status,
+            ClientMessage::Incompatible(2..=9),
+            ClientMessage::Enroll { slot, thread: 70_000 },
+            ClientMessage::Leave { slot },
         ] {
             let bytes = question.encode();
-            assert!((0..bytes.len()).all(|length| Question::decode(&bytes[..length]).is_none()));
-            assert_eq!(Question::decode(&[&bytes[..], b"later"].concat()), Some(question));
+            assert!(
+                (0..bytes.len()).all(|length| ClientMessage::decode(&bytes[..length]).is_none())
+            );
+            assert_eq!(ClientMessage::decode(&[&bytes[..], b"later"].concat()), Some(question));
         }
-        assert_eq!(Question::decode(&Question::Leave { slot: Slot(2048) }.encode()), None);
+        assert_eq!(
+            ClientMessage::decode(&ClientMessage::Leave { slot: Slot(2048) }.encode()),
+            None
+        );
     }
 
     #[test]
     fn answers_come_back_as_sent() {
-        let welcome = Answer::Welcome { grantable: "1".parse().unwrap(), allowed: CpuList::ALL };
-        for answer in
-            [welcome, Answer::Refusal("no".into()), Answer::Enrolled, Answer::Status(vec![])]
-        {
-            assert_eq!(Answer::decode(&answer.encode()), Some(answer));
+        let welcome =
+            DaemonMessage::Welcome { grantable: "1".parse().unwrap(), allowed: CpuList::ALL };
+        for answer in [
+            welcome,
+            DaemonMessage::Refusal("no".into()),
+            DaemonMessage::Enrolled,
+            DaemonMessage::Status(vec![]),
+        ] {
+            assert_eq!(DaemonMessage::decode(&answer.encode()), Some(answer));
         }
     }
 }

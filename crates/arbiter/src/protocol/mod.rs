@@ -23,7 +23,7 @@ mod request;
 
 #[cfg(feature = "daemon")]
 pub(crate) use message::VERSION;
-pub(crate) use message::{Answer, Hello, MAX_MESSAGE, Question};
+pub(crate) use message::{ClientMessage, DaemonMessage, Hello, MAX_MESSAGE};
 #[cfg(feature = "daemon")]
 pub(crate) use page::Order;
 pub(crate) use page::{Page, Reply};

@@ -26,12 +26,12 @@ use super::{Slot, request};
 use crate::sys::SharedWords;
 use crate::{CpuList, Priority};
 
-const ASKED: usize = 0;
+const RINGS: usize = 0;
 const REQUESTS: usize = 8;
 const RANKS: usize = 64;
 const REPLIES: usize = RANKS + Slot::LIMIT;
-const ANSWERED: usize = REPLIES + CpuList::LIMIT;
-const NEWS: usize = ANSWERED + 64;
+const ACKNOWLEDGED: usize = REPLIES + CpuList::LIMIT;
+const NEWS: usize = ACKNOWLEDGED + 64;
 const ORDERS: usize = NEWS + Slot::LIMIT;
 const WORDS: usize = ORDERS + CpuList::LIMIT;
 
@@ -90,12 +90,12 @@ impl Page {
         &self.0.words()[index]
     }
 
-    pub(crate) fn asked(&self) -> u32 {
-        self.word(ASKED).load(Acquire) as u32
+    pub(crate) fn rings(&self) -> u32 {
+        self.word(RINGS).load(Acquire) as u32
     }
 
-    pub(crate) fn ask(&self) {
-        self.word(ASKED).fetch_add(1, AcqRel);
+    pub(crate) fn count_ring(&self) {
+        self.word(RINGS).fetch_add(1, AcqRel);
     }
 
     pub(crate) fn requests(&self) -> [usize; Priority::COUNT] {
@@ -126,15 +126,15 @@ impl Page {
         self.word(REPLIES + cpu).store(pack(reply.serial, reply.slot, reply.is_released), Release);
     }
 
-    /// The value of [`asked`](Self::asked) that the daemon last acted on, and how many cores it
+    /// The value of [`rings`](Self::rings) that the daemon last acted on, and how many cores it
     /// means the client to have.
-    pub(crate) fn answered(&self) -> (u32, usize) {
-        let word = self.word(ANSWERED).load(Acquire);
+    pub(crate) fn acknowledged(&self) -> (u32, usize) {
+        let word = self.word(ACKNOWLEDGED).load(Acquire);
         ((word >> 32) as u32, word as u32 as usize)
     }
 
-    pub(crate) fn set_answered(&self, asked: u32, allotted: usize) {
-        self.word(ANSWERED).store(u64::from(asked) << 32 | allotted as u64, Release);
+    pub(crate) fn set_acknowledged(&self, rings: u32, allotted: usize) {
+        self.word(ACKNOWLEDGED).store(u64::from(rings) << 32 | allotted as u64, Release);
     }
 
     #[inline]
@@ -142,8 +142,8 @@ impl Page {
         self.word(NEWS + usize::from(slot.0)).load(Acquire)
     }
 
-    pub(crate) fn set_news(&self, slot: Slot, edition: u64) {
-        self.word(NEWS + usize::from(slot.0)).store(edition, Release);
+    pub(crate) fn set_news(&self, slot: Slot, news_version: u64) {
+        self.word(NEWS + usize::from(slot.0)).store(news_version, Release);
     }
 
     #[inline]
@@ -159,7 +159,7 @@ impl Page {
 
     /// Overwrites the request, a rank, a reply or any word at all, as `area` chooses.
     #[cfg(any(test, fuzzing))]
-    pub(crate) fn scribble(&self, area: u8, index: usize, word: u64) {
+    pub(crate) fn overwrite(&self, area: u8, index: usize, word: u64) {
         let index = match area % 4 {
             0 => REQUESTS,
             1 => RANKS + index % Slot::LIMIT,

@@ -10,7 +10,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::socket::{self, AddressFamily, Backlog, MsgFlags, SockFlag, SockType, UnixAddr};
 
-use crate::protocol::{Answer, Order, Page, Question, Slot};
+use crate::protocol::{ClientMessage, DaemonMessage, Order, Page, Slot};
 use crate::{CpuList, Options, sys};
 
 /// The only CPU that it grants. It pins nothing.
@@ -18,7 +18,7 @@ pub(super) const CPU: usize = 0;
 const LIMIT_MS: u16 = 60_000;
 
 #[track_caller]
-pub(super) fn hold_until(what: &str, mut condition: impl FnMut() -> bool) {
+pub(super) fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
         assert!(start.elapsed().as_millis() < LIMIT_MS.into(), "timed out waiting until {what}");
@@ -30,19 +30,21 @@ fn await_input(file: &OwnedFd) {
     assert_eq!(poll(&mut [PollFd::new(file.as_fd(), PollFlags::POLLIN)], LIMIT_MS), Ok(1));
 }
 
-pub(super) struct Door {
-    listener: OwnedFd,
+pub(super) struct FakeListener {
+    socket: OwnedFd,
     directory: tempfile::TempDir,
 }
 
-impl Door {
-    pub(super) fn open() -> Door {
-        let listener =
+impl FakeListener {
+    pub(super) fn open() -> FakeListener {
+        let socket =
             socket::socket(AddressFamily::Unix, SockType::SeqPacket, SockFlag::SOCK_CLOEXEC, None);
-        let door = Door { listener: listener.unwrap(), directory: tempfile::tempdir().unwrap() };
-        socket::bind(door.listener.as_raw_fd(), &UnixAddr::new(&door.path()).unwrap()).unwrap();
-        socket::listen(&door.listener, Backlog::MAXCONN).unwrap();
-        door
+        let listener =
+            FakeListener { socket: socket.unwrap(), directory: tempfile::tempdir().unwrap() };
+        socket::bind(listener.socket.as_raw_fd(), &UnixAddr::new(&listener.path()).unwrap())
+            .unwrap();
+        socket::listen(&listener.socket, Backlog::MAXCONN).unwrap();
+        listener
     }
 
     pub(super) fn path(&self) -> PathBuf {
@@ -55,40 +57,40 @@ impl Door {
 
     /// Takes the next connection, and its greeting.
     pub(super) fn accept(&self) -> OwnedFd {
-        await_input(&self.listener);
-        let socket = socket::accept4(self.listener.as_fd(), SockFlag::SOCK_CLOEXEC).unwrap();
-        assert!(matches!(next_question(&socket), Question::Hello(_)));
+        await_input(&self.socket);
+        let socket = socket::accept4(self.socket.as_fd(), SockFlag::SOCK_CLOEXEC).unwrap();
+        assert!(matches!(next_message(&socket), ClientMessage::Hello(_)));
         socket
     }
 
-    pub(super) fn welcome(&self) -> Script {
+    pub(super) fn welcome(&self) -> FakeDaemon {
         let (socket, (page, file)) = (self.accept(), Page::create().unwrap());
         let doorbell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC).unwrap();
         let welcome =
-            Answer::Welcome { grantable: CpuList::from_iter([CPU]), allowed: CpuList::ALL };
+            DaemonMessage::Welcome { grantable: CpuList::from_iter([CPU]), allowed: CpuList::ALL };
         sys::send(&socket, &welcome.encode(), &[file.as_raw_fd(), doorbell.as_raw_fd()]).unwrap();
-        Script { socket, page }
+        FakeDaemon { socket, page }
     }
 }
 
-pub(super) fn next_question(socket: &OwnedFd) -> Question {
+pub(super) fn next_message(socket: &OwnedFd) -> ClientMessage {
     let mut buffer = [0; 512];
     await_input(socket);
     let length = socket::recv(socket.as_raw_fd(), &mut buffer, MsgFlags::empty()).unwrap();
-    Question::decode(&buffer[..length]).unwrap()
+    ClientMessage::decode(&buffer[..length]).unwrap()
 }
 
-pub(super) struct Script {
+pub(super) struct FakeDaemon {
     pub(super) socket: OwnedFd,
     pub(super) page: Page,
 }
 
-impl Script {
+impl FakeDaemon {
     /// Takes in the first thread, and returns the daemon's end of its wake-up socket.
     pub(super) fn enroll(&self) -> UnixStream {
-        assert!(matches!(next_question(&self.socket), Question::Enroll { slot: Slot(0), .. }));
+        assert!(matches!(next_message(&self.socket), ClientMessage::Enroll { slot: Slot(0), .. }));
         let (ours, theirs) = UnixStream::pair().unwrap();
-        sys::send(&self.socket, &Answer::Enrolled.encode(), &[theirs.as_raw_fd()]).unwrap();
+        sys::send(&self.socket, &DaemonMessage::Enrolled.encode(), &[theirs.as_raw_fd()]).unwrap();
         ours
     }
 

@@ -6,35 +6,35 @@ use std::io::Write;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::connect::{Channel, PATIENCE};
+use super::connect::{DAEMON_TIMEOUT, DaemonSocket};
 use super::{Client, CoreThread, Rendezvous, Session};
-use crate::protocol::{Answer, Question, Reply, Slot};
+use crate::protocol::{ClientMessage, DaemonMessage, Reply, Slot};
 use crate::{CpuList, sys};
-use fake_daemon::{CPU, Door, Script, hold_until, next_question};
+use fake_daemon::{CPU, FakeDaemon, FakeListener, next_message, wait_until};
 
 /// A connected and enrolled thread, and the daemon's side of it.
-fn enrolled() -> (CoreThread, Script, std::os::unix::net::UnixStream) {
-    let door = Door::open();
-    let options = door.options();
+fn enrolled() -> (CoreThread, FakeDaemon, std::os::unix::net::UnixStream) {
+    let listener = FakeListener::open();
+    let options = listener.options();
     let daemon = thread::spawn(move || {
-        let script = door.welcome();
-        (script.enroll(), script)
+        let fake = listener.welcome();
+        (fake.enroll(), fake)
     });
     let thread = Client::connect_with(&options).unwrap().enroll_current_thread().unwrap();
-    let (wake_ups, script) = daemon.join().unwrap();
-    (thread, script, wake_ups)
+    let (wake_ups, fake) = daemon.join().unwrap();
+    (thread, fake, wake_ups)
 }
 
 #[test]
 fn a_daemon_that_refuses_or_hangs_up_is_tried_again() {
-    let door = Door::open();
-    let options = door.options();
+    let listener = FakeListener::open();
+    let options = listener.options();
     let joining = thread::spawn(move || {
         Rendezvous::new().unwrap().await_daemon(&options, CpuList::ALL).is_some()
     });
-    sys::send(door.accept(), &Answer::Refusal("not yet".into()).encode(), &[]).unwrap();
-    drop(door.accept());
-    let _script = door.welcome();
+    sys::send(listener.accept(), &DaemonMessage::Refusal("not yet".into()).encode(), &[]).unwrap();
+    drop(listener.accept());
+    let _fake = listener.welcome();
     assert!(joining.join().unwrap());
 }
 
@@ -43,79 +43,79 @@ fn a_missing_socket_does_not_hide_the_failure_of_another() {
     let directory = tempfile::tempdir().unwrap();
     let (missing, other_kind) = (directory.path().join("missing"), directory.path().join("stream"));
     let _listener = std::os::unix::net::UnixListener::bind(&other_kind).unwrap();
-    let is_absence = |sockets: [&std::path::PathBuf; 2]| {
-        Channel::open_first(&sockets.map(Clone::clone)).err().unwrap().is_absence()
+    let is_no_daemon = |sockets: [&std::path::PathBuf; 2]| {
+        DaemonSocket::open_first(&sockets.map(Clone::clone)).err().unwrap().is_no_daemon()
     };
-    assert!(is_absence([&missing, &missing]));
-    assert!(!is_absence([&other_kind, &missing]) && !is_absence([&missing, &other_kind]));
+    assert!(is_no_daemon([&missing, &missing]));
+    assert!(!is_no_daemon([&other_kind, &missing]) && !is_no_daemon([&missing, &other_kind]));
 }
 
 #[test]
 fn a_grant_that_crosses_a_timeout_is_returned() {
-    let (mut thread, script, _wake_ups) = enrolled();
+    let (mut thread, fake, _wake_ups) = enrolled();
     thread::scope(|scope| {
         scope.spawn(|| {
-            hold_until("the thread has stopped waiting", || script.page.asked() == 2);
-            script.grant(1);
-            script.page.set_answered(2, 1);
+            wait_until("the thread has stopped waiting", || fake.page.rings() == 2);
+            fake.grant(1);
+            fake.page.set_acknowledged(2, 1);
         });
         let start = Instant::now();
         let core = thread.wait_for_core_timeout(Duration::ZERO).unwrap();
-        assert!(core.is_some() || start.elapsed() >= PATIENCE);
+        assert!(core.is_some() || start.elapsed() >= DAEMON_TIMEOUT);
     });
 }
 
 #[test]
 fn a_silent_daemon_holds_up_neither_a_timeout_nor_leaving_for_ever() {
-    let (mut thread, script, _wake_ups) = enrolled();
+    let (mut thread, fake, _wake_ups) = enrolled();
     assert!(thread.wait_for_core_timeout(Duration::ZERO).unwrap().is_none());
     drop(thread);
-    assert_eq!(next_question(&script.socket), Question::Leave { slot: Slot(0) });
+    assert_eq!(next_message(&fake.socket), ClientMessage::Leave { slot: Slot(0) });
 }
 
 #[test]
 fn the_daemon_hears_that_a_wait_is_over_and_a_second_grant_is_released_too() {
-    let (mut thread, script, _wake_ups) = enrolled();
-    script.grant(1);
+    let (mut thread, fake, _wake_ups) = enrolled();
+    fake.grant(1);
     let core = thread.wait_for_core().unwrap();
-    assert_eq!((script.page.rank(Slot(0)), script.page.asked()), (0, 2));
-    script.grant(2);
+    assert_eq!((fake.page.rank(Slot(0)), fake.page.rings()), (0, 2));
+    fake.grant(2);
     assert!(core.must_release());
     drop(core);
-    assert_eq!(script.released(), Some(2));
+    assert_eq!(fake.released(), Some(2));
 }
 
 #[test]
 fn leaving_waits_until_the_daemon_closes_the_wake_up_socket() {
-    let (thread, script, mut wake_ups) = enrolled();
+    let (thread, fake, mut wake_ups) = enrolled();
     wake_ups.write_all(&[0]).unwrap();
     let daemon = thread::spawn(move || {
-        assert_eq!(next_question(&script.socket), Question::Leave { slot: Slot(0) });
+        assert_eq!(next_message(&fake.socket), ClientMessage::Leave { slot: Slot(0) });
         thread::sleep(Duration::from_millis(20));
         (Instant::now(), drop(wake_ups)).0
     });
     let start = Instant::now();
     drop(thread);
     let left_at = Instant::now();
-    assert!(left_at >= daemon.join().unwrap().min(start + PATIENCE));
+    assert!(left_at >= daemon.join().unwrap().min(start + DAEMON_TIMEOUT));
 }
 
 #[test]
 fn a_late_reply_does_not_overwrite_the_release_of_a_newer_grant() {
-    let door = Door::open();
-    let (session, script) = thread::scope(|scope| {
-        let daemon = scope.spawn(|| door.welcome());
-        (Session::connect(&door.options(), CpuList::ALL).unwrap(), daemon.join().unwrap())
+    let listener = FakeListener::open();
+    let (session, fake) = thread::scope(|scope| {
+        let daemon = scope.spawn(|| listener.welcome());
+        (Session::connect(&listener.options(), CpuList::ALL).unwrap(), daemon.join().unwrap())
     });
-    script.grant(1);
+    fake.grant(1);
     let first = session.grant_of(CPU).unwrap();
     thread::scope(|scope| {
         let _replying = session.replying.lock().unwrap();
         scope.spawn(|| session.release(&first));
         scope.spawn(|| session.hand_over(&first, None));
         thread::sleep(Duration::from_millis(20));
-        script.grant(2);
-        script.page.set_reply(CPU, Reply { serial: 2, slot: None, is_released: true });
+        fake.grant(2);
+        fake.page.set_reply(CPU, Reply { serial: 2, slot: None, is_released: true });
     });
-    assert_eq!((script.released(), session.grant_of(CPU)), (Some(2), None));
+    assert_eq!((fake.released(), session.grant_of(CPU)), (Some(2), None));
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use crate::daemon::caps::Limits;
-use crate::daemon::ledger::{Account, ClientId, Ledger, Statement, Timing};
+use crate::daemon::ledger::{ClientId, ClientState, Ledger, PageSnapshot, Timing};
 use crate::protocol::{Hello, Page, Slot};
 use crate::topology::Topology;
 use crate::{CpuList, Priority};
@@ -28,12 +28,12 @@ pub fn page(bytes: &[u8]) {
     let mut world = World::new();
     for &[choices, low, high, ref word @ ..] in bytes.as_chunks::<11>().0 {
         let (client, index) = (ClientId::from(choices & 3), u16::from_le_bytes([low, high]));
-        world.pages[client as usize].scribble(
+        world.pages[client as usize].overwrite(
             choices >> 2,
             index.into(),
             u64::from_le_bytes(*word),
         );
-        world.hear(client);
+        world.update_client(client);
         world.advance(Duration::from_millis((choices >> 4 & 3).into()));
     }
     // Whatever was written, the ledger comes to rest, and every core can be had back.
@@ -43,14 +43,14 @@ pub fn page(bytes: &[u8]) {
     }
     assert_eq!(world.ledger.next_deadline(), None);
     for client in CLIENTS {
-        assert_eq!(world.account(client).held, world.account(client).demand.current);
+        assert_eq!(world.client(client).held, world.client(client).demand.current);
     }
     for client in CLIENTS {
         world.pages[client as usize].set_requests([0; Priority::COUNT]);
-        world.hear(client);
+        world.update_client(client);
     }
     (0..3).for_each(|_| world.advance(Duration::from_secs(1)));
-    assert!(world.pins.is_empty() && world.ledger.pool().is_empty());
+    assert!(world.pins.is_empty() && world.ledger.unshared().is_empty());
 }
 
 struct World {
@@ -73,21 +73,21 @@ impl World {
                 allowed: if client == CONFINED { (1..6).collect() } else { CpuList::ALL },
             };
             let limits = if client == CAPPED { CAP } else { Limits::NONE };
-            ledger.open(client, Account::new(client as u32, &hello, limits));
+            ledger.add_client(client, ClientState::new(client as u32, &hello, limits));
         }
         let pages = CLIENTS.map(|_| Page::create().expect("there is memory for a page").0);
         World { machine, ledger, pages, pins: BTreeMap::new(), now: Instant::now() }
     }
 
-    fn account(&self, client: ClientId) -> &Account {
-        self.ledger.account(client).expect("none is closed")
+    fn client(&self, client: ClientId) -> &ClientState {
+        self.ledger.client(client).expect("no client is removed")
     }
 
-    fn hear(&mut self, client: ClientId) {
-        let (page, held) = (&self.pages[client as usize], self.account(client).held);
-        let statement = Statement::read(page, held, (0..THREADS).map(Slot));
-        assert!(statement.requests.iter().all(|&cores| cores <= CpuList::LIMIT));
-        self.ledger.hear(client, statement);
+    fn update_client(&mut self, client: ClientId) {
+        let (page, held) = (&self.pages[client as usize], self.client(client).held);
+        let snapshot = PageSnapshot::read(page, held, (0..THREADS).map(Slot));
+        assert!(snapshot.requests.iter().all(|&cores| cores <= CpuList::LIMIT));
+        self.ledger.update_client(client, snapshot);
     }
 
     fn advance(&mut self, time: Duration) {
@@ -95,12 +95,12 @@ impl World {
         for action in self.ledger.advance(self.now) {
             action.record_in(&mut self.pins);
         }
-        self.check_books();
+        self.check_consistency();
         self.check_constraints();
     }
 
     /// The accounts, the holdings and the pins all tell the same story.
-    fn check_books(&self) {
+    fn check_consistency(&self) {
         let holdings =
             || self.machine.cpus().iter().filter_map(|cpu| Some((cpu, self.ledger.holding(cpu)?)));
         let pins: Vec<_> = holdings()
@@ -108,32 +108,32 @@ impl World {
             .collect();
         assert_eq!((pins.len(), &BTreeMap::from_iter(pins)), (self.pins.len(), &self.pins));
         for client in CLIENTS {
-            let Account { held, pinned, demand, requests, .. } = self.account(client);
+            let ClientState { held, pinned, demand, requests, .. } = self.client(client);
             let theirs = holdings().filter(|(_, holding)| holding.client == client);
             assert_eq!(*held, theirs.map(|(cpu, _)| cpu).collect());
             let pins = self.pins.iter().filter(|((owner, _), _)| *owner == client);
             assert_eq!(*pinned, pins.map(|(&(_, slot), &cpu)| (slot, cpu)).collect());
             assert!(pinned.keys().all(|slot| slot.0 < THREADS));
-            assert!((*held - (demand.allowed & self.ledger.pool())).is_empty());
+            assert!((*held - (demand.allowed & self.ledger.unshared())).is_empty());
             assert!(demand.current.len() <= requests.iter().sum());
         }
         for (cpu, held) in holdings() {
             assert!(
-                held.order.must_release || self.account(held.client).demand.current.contains(cpu)
+                held.order.must_release || self.client(held.client).demand.current.contains(cpu)
             );
         }
     }
 
     fn check_constraints(&self) {
         let twins =
-            self.account(NO_TWINS).held.iter().flat_map(|cpu| self.machine.twins_of(cpu).iter());
+            self.client(NO_TWINS).held.iter().flat_map(|cpu| self.machine.twins_of(cpu).iter());
         assert!(
             twins.filter_map(|cpu| self.ledger.holding(cpu)).all(|held| held.client == NO_TWINS)
         );
         let nodes: CpuList =
-            self.account(ONE_NODE).held.iter().map(|cpu| cpu / CPUS_PER_NODE).collect();
+            self.client(ONE_NODE).held.iter().map(|cpu| cpu / CPUS_PER_NODE).collect();
         assert!(nodes.len() <= 1);
-        let capped = &self.account(CAPPED).demand;
+        let capped = &self.client(CAPPED).demand;
         assert!(capped.current.len() <= CAP.cores);
         assert!(capped.cores[..CAP.priority.index()].iter().all(|&cores| cores == 0));
     }

@@ -1,34 +1,36 @@
 //! Messages, and what an operator types.
 
 use crate::daemon::caps::{Cap, Caps, Limits};
-use crate::protocol::{Answer, Question, Slot, VERSION};
+use crate::protocol::{ClientMessage, DaemonMessage, Slot, VERSION};
 use crate::{CpuList, Priority};
 
 /// Reads `bytes` as a message from a client, and as one from the daemon.
 pub fn message(bytes: &[u8]) {
     let extended = [bytes, b"a later field"].concat();
-    if let Some(question) = Question::decode(bytes) {
+    if let Some(question) = ClientMessage::decode(bytes) {
         let encoded = question.encode();
-        assert_eq!(Question::decode(&encoded).as_ref(), Some(&question));
-        assert_eq!(Question::decode(&extended).as_ref(), Some(&question));
-        assert_eq!(Question::decode(&bytes[..encoded.len() - 1]), None);
+        assert_eq!(ClientMessage::decode(&encoded).as_ref(), Some(&question));
+        assert_eq!(ClientMessage::decode(&extended).as_ref(), Some(&question));
+        assert_eq!(ClientMessage::decode(&bytes[..encoded.len() - 1]), None);
         match question {
-            Question::Enroll { slot, .. } | Question::Leave { slot } => {
+            ClientMessage::Enroll { slot, .. } | ClientMessage::Leave { slot } => {
                 assert!(usize::from(slot.0) < Slot::LIMIT && bytes.starts_with(&encoded));
             }
-            Question::Foreign(versions) => assert!(!versions.contains(&VERSION)),
-            Question::Hello(_) | Question::Status => assert!(bytes[1..].starts_with(b"arachne")),
+            ClientMessage::Incompatible(versions) => assert!(!versions.contains(&VERSION)),
+            ClientMessage::Hello(_) | ClientMessage::Status => {
+                assert!(bytes[1..].starts_with(b"arachne"))
+            }
         }
     }
-    if let Some(answer) = Answer::decode(bytes) {
+    if let Some(answer) = DaemonMessage::decode(bytes) {
         let encoded = answer.encode();
-        assert_eq!(Answer::decode(&encoded).as_ref(), Some(&answer));
+        assert_eq!(DaemonMessage::decode(&encoded).as_ref(), Some(&answer));
         match answer {
-            Answer::Refusal(_) if str::from_utf8(bytes).is_err() => {}
-            Answer::Refusal(_) | Answer::Status(_) => assert_eq!(encoded, bytes),
-            Answer::Welcome { .. } | Answer::Enrolled => {
+            DaemonMessage::Refusal(_) if str::from_utf8(bytes).is_err() => {}
+            DaemonMessage::Refusal(_) | DaemonMessage::Status(_) => assert_eq!(encoded, bytes),
+            DaemonMessage::Welcome { .. } | DaemonMessage::Enrolled => {
                 assert!(bytes.starts_with(&encoded));
-                assert_eq!(Answer::decode(&extended), Some(answer));
+                assert_eq!(DaemonMessage::decode(&extended), Some(answer));
             }
         }
     }

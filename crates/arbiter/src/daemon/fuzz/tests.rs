@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use crate::CpuList;
-use crate::protocol::{Answer, Hello, Question, Slot};
+use crate::protocol::{ClientMessage, DaemonMessage, Hello, Slot};
 
 /// Gives `check` valid inputs, those inputs after each of a few mutations, and noise.
 fn run(check: fn(&[u8]), rounds: u64, valid: impl Fn(&mut Rng) -> Vec<u8>) {
@@ -44,15 +44,15 @@ fn messages() {
         let hello =
             Hello { no_shared_hypertwins: random.bool(), one_numa_node: random.bool(), allowed };
         match random.u8(..9) {
-            0 => Question::Hello(hello).encode(),
-            1 => Question::Status.encode(),
-            2 => Question::Foreign(2..=random.u16(..)).encode(),
-            3 => Question::Enroll { slot, thread: random.i32(..) }.encode(),
-            4 => Question::Leave { slot }.encode(),
-            5 => Answer::Refusal("no".into()).encode(),
-            6 => Answer::Welcome { grantable: allowed, allowed }.encode(),
-            7 => Answer::Enrolled.encode(),
-            _ => Answer::Status(b"{}".into()).encode(),
+            0 => ClientMessage::Hello(hello).encode(),
+            1 => ClientMessage::Status.encode(),
+            2 => ClientMessage::Incompatible(2..=random.u16(..)).encode(),
+            3 => ClientMessage::Enroll { slot, thread: random.i32(..) }.encode(),
+            4 => ClientMessage::Leave { slot }.encode(),
+            5 => DaemonMessage::Refusal("no".into()).encode(),
+            6 => DaemonMessage::Welcome { grantable: allowed, allowed }.encode(),
+            7 => DaemonMessage::Enrolled.encode(),
+            _ => DaemonMessage::Status(b"{}".into()).encode(),
         }
     });
 }

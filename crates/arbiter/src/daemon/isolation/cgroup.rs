@@ -94,19 +94,19 @@ impl Group {
         self.processes().contains(&pid) || self.children().iter().any(|child| child.contains(pid))
     }
 
-    pub(super) fn take_in(&self, pid: i32) -> Result<(), Failure> {
+    pub(super) fn attach(&self, pid: i32) -> Result<(), Failure> {
         self.write("cgroup.procs", pid)
     }
 
     /// Takes in the processes of `other`, and those that they fork meanwhile. Kernel threads stay.
-    pub(super) fn take_all_from(&self, other: &Group) {
+    pub(super) fn attach_all_from(&self, other: &Group) {
         let is_kernel_thread = |pid: &i32| {
             fs::read_to_string(format!("/proc/{pid}/statm"))
                 .is_ok_and(|sizes| sizes.starts_with("0 "))
         };
         for _ in 0..10 {
             let movable = other.processes().into_iter().filter(|pid| !is_kernel_thread(pid));
-            if movable.filter(|&pid| self.take_in(pid).is_ok()).count() == 0 {
+            if movable.filter(|&pid| self.attach(pid).is_ok()).count() == 0 {
                 return;
             }
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::cgroup::Group;
 use super::journal::{Confined, Journal};
-use super::root::{CLIENTS, SHARED, Site};
+use super::root::{CLIENTS, IsolationRoot, SHARED};
 use super::threads::{Enrolled, OtherThreads};
 use crate::daemon::ledger::ClientId;
 use crate::daemon::listener::LockFile;
@@ -12,7 +12,7 @@ use crate::daemon::{Failure, process};
 use crate::{CpuList, sys};
 
 pub(super) struct Enforcer {
-    site: Site,
+    root: IsolationRoot,
     _lock: LockFile,
     journal: Journal,
     managed: CpuList,
@@ -25,13 +25,13 @@ pub(super) struct Enforcer {
 impl Enforcer {
     /// Makes the two groups. If that fails, it leaves things as they were.
     pub(super) fn begin(
-        site: Site,
+        root: IsolationRoot,
         managed: CpuList,
         enrolled: Enrolled,
     ) -> Result<Enforcer, Failure> {
-        let (_lock, (pids, clients)) = (site.lock()?, Default::default());
+        let (_lock, (pids, clients)) = (root.lock()?, Default::default());
         let mut enforcer =
-            Enforcer { site, _lock, journal: Journal::new(), managed, enrolled, pids, clients };
+            Enforcer { root, _lock, journal: Journal::new(), managed, enrolled, pids, clients };
         match enforcer.make_groups() {
             Ok(()) => Ok(enforcer),
             Err(failure) => {
@@ -42,14 +42,14 @@ impl Enforcer {
     }
 
     fn make_groups(&mut self) -> Result<(), Failure> {
-        let root = self.site.root.clone();
+        let root = self.root.group.clone();
         let missing = [CLIENTS, SHARED].into_iter().filter(|name| !root.child(name).exists());
         self.journal.created = missing.map(str::to_owned).collect();
         self.journal.enabled_controller =
             root.is_v2 && !root.read("cgroup.subtree_control")?.contains("cpuset");
         self.save()?;
         self.journal.created.iter().try_for_each(|name| root.create(name))?;
-        root.child(SHARED).take_all_from(&root);
+        root.child(SHARED).attach_all_from(&root);
         if self.journal.enabled_controller {
             root.write("cgroup.subtree_control", "+cpuset")
         } else {
@@ -58,11 +58,11 @@ impl Enforcer {
     }
 
     fn save(&self) -> Result<(), Failure> {
-        self.journal.save(&self.site.journal)
+        self.journal.save(&self.root.journal)
     }
 
     pub(super) fn end(mut self) -> Result<(), Failure> {
-        self.site.undo(&self.journal, |pid, _| {
+        self.root.undo(&self.journal, |pid, _| {
             self.clients
                 .get_mut(&pid)
                 .into_iter()
@@ -78,7 +78,7 @@ impl Enforcer {
         claimed: CpuList,
     ) -> Result<CpuList, Failure> {
         if !self.clients.contains_key(&pid) {
-            let (root, clients) = (&self.site.root, self.site.root.child(CLIENTS));
+            let (root, clients) = (&self.root.group, self.root.group.child(CLIENTS));
             let moved =
                 root.processes().contains(&pid) || root.child(SHARED).processes().contains(&pid);
             // Moving it out of its own group would take it out of that group's limits.
@@ -96,7 +96,7 @@ impl Enforcer {
                 .insert(pid, Confined { start_time, cpus: allowed.to_string(), moved });
             self.save()?;
             if moved {
-                clients.take_in(pid)?;
+                clients.attach(pid)?;
             }
             self.clients.insert(
                 pid,
@@ -120,7 +120,7 @@ impl Enforcer {
         };
         if process::start_time(pid) == Some(entry.start_time) {
             if entry.moved {
-                let _ = self.site.root.child(SHARED).take_in(pid);
+                let _ = self.root.group.child(SHARED).attach(pid);
             }
             threads.keep_off(CpuList::EMPTY, &self.enrolled);
         }
@@ -129,21 +129,26 @@ impl Enforcer {
     }
 
     /// Narrows, or widens, everything but the clients' enrolled threads to the CPUs outside `pool`.
-    pub(super) fn keep_clear(&mut self, pool: CpuList) -> Result<(), Failure> {
-        self.clients.values_mut().for_each(|threads| threads.keep_off(pool, &self.enrolled));
-        let (root, shared) = (self.site.root.clone(), self.site.cpus()? - pool);
-        root.child(SHARED).take_all_from(&root);
+    pub(super) fn keep_clear(&mut self, unshared: CpuList) -> Result<(), Failure> {
+        self.clients.values_mut().for_each(|threads| threads.keep_off(unshared, &self.enrolled));
+        let (root, shared) = (self.root.group.clone(), self.root.cpus()? - unshared);
+        root.child(SHARED).attach_all_from(&root);
         let groups = root.children().into_iter().filter(|group| *group != root.child(CLIENTS));
-        groups.map(|group| self.narrow(&group, shared, pool)).fold(Ok(()), Result::and)
+        groups.map(|group| self.narrow(&group, shared, unshared)).fold(Ok(()), Result::and)
     }
 
-    fn narrow(&mut self, group: &Group, parents: CpuList, pool: CpuList) -> Result<(), Failure> {
+    fn narrow(
+        &mut self,
+        group: &Group,
+        parents: CpuList,
+        unshared: CpuList,
+    ) -> Result<(), Failure> {
         let Ok(present) = group.cpus() else { return Ok(()) };
         let recorded = self.journal.narrowed.get(&group.path).and_then(|cpus| cpus.parse().ok());
         if recorded.is_none() {
             // On version 1, an empty list means that the group is not in use yet.
             let is_clear = if present.is_empty() {
-                !group.is_v2 || pool.is_empty()
+                !group.is_v2 || unshared.is_empty()
             } else {
                 (present - parents).is_empty()
             };
@@ -161,7 +166,7 @@ impl Enforcer {
             group
                 .children()
                 .iter()
-                .map(|child| self.narrow(child, due, pool))
+                .map(|child| self.narrow(child, due, unshared))
                 .fold(Ok(()), Result::and)?;
         }
         group.set_cpus(due)

@@ -22,7 +22,7 @@ use std::thread;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
-pub(super) use root::Site;
+pub(super) use root::IsolationRoot;
 
 use super::ledger::ClientId;
 use super::{Failure, failed};
@@ -33,7 +33,7 @@ use threads::Enrolled;
 enum Command {
     Admit { id: ClientId, pid: i32, claimed: CpuList },
     Dismiss(ClientId),
-    SetPool(CpuList),
+    SetUnshared(CpuList),
     Recheck,
     Stop,
 }
@@ -46,34 +46,35 @@ pub(super) struct Isolator {
     commands: mpsc::Sender<Command>,
     admissions: mpsc::Receiver<Admission>,
     /// One is rung for commands, and the other for admissions.
-    bells: Arc<[EventFd; 2]>,
+    eventfds: Arc<[EventFd; 2]>,
     enrolled: Enrolled,
     thread: Option<thread::JoinHandle<Result<(), Failure>>>,
 }
 
 impl Isolator {
-    pub(super) fn start(site: Site, managed: CpuList) -> Result<Isolator, Failure> {
-        let root = site.root().to_owned();
-        let bell = || EventFd::from_flags(EfdFlags::EFD_CLOEXEC).map_err(failed("isolate", &root));
-        let (bells, enrolled) = (Arc::new([bell()?, bell()?]), Enrolled::default());
+    pub(super) fn start(root: IsolationRoot, managed: CpuList) -> Result<Isolator, Failure> {
+        let path = root.path().to_owned();
+        let eventfd =
+            || EventFd::from_flags(EfdFlags::EFD_CLOEXEC).map_err(failed("isolate", &path));
+        let (eventfds, enrolled) = (Arc::new([eventfd()?, eventfd()?]), Enrolled::default());
         let new_groups = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)
-            .map_err(failed("watch", &root))?;
-        new_groups.add_watch(&root, AddWatchFlags::IN_CREATE).map_err(failed("watch", &root))?;
-        let enforcer = Enforcer::begin(site, managed, enrolled.clone())?;
-        let ((commands, orders), (report, admissions), its_bells) =
-            (mpsc::channel(), mpsc::channel(), Arc::clone(&bells));
+            .map_err(failed("watch", &path))?;
+        new_groups.add_watch(&path, AddWatchFlags::IN_CREATE).map_err(failed("watch", &path))?;
+        let enforcer = Enforcer::begin(root, managed, enrolled.clone())?;
+        let ((commands, received), (report, admissions), its_eventfds) =
+            (mpsc::channel(), mpsc::channel(), Arc::clone(&eventfds));
         let thread =
-            thread::spawn(move || serve(enforcer, &orders, &report, &its_bells, &new_groups));
-        Ok(Isolator { commands, admissions, bells, enrolled, thread: Some(thread) })
+            thread::spawn(move || serve(enforcer, &received, &report, &its_eventfds, &new_groups));
+        Ok(Isolator { commands, admissions, eventfds, enrolled, thread: Some(thread) })
     }
 
-    fn tell(&self, command: Command) {
+    fn send(&self, command: Command) {
         let _ = self.commands.send(command);
-        let _ = self.bells[0].write(1);
+        let _ = self.eventfds[0].write(1);
     }
 
     pub(super) fn admit(&self, id: ClientId, pid: i32, claimed: CpuList) {
-        self.tell(Command::Admit { id, pid, claimed });
+        self.send(Command::Admit { id, pid, claimed });
     }
 
     pub(super) fn next_admission(&self) -> Option<Admission> {
@@ -82,18 +83,18 @@ impl Isolator {
 
     pub(super) fn dismiss(&self, id: ClientId, enrolled_threads: Vec<i32>) {
         enrolled_threads.into_iter().for_each(|thread| self.enrolled.set(thread, false));
-        self.tell(Command::Dismiss(id));
+        self.send(Command::Dismiss(id));
     }
 
-    pub(super) fn set_pool(&self, pool: CpuList) {
-        self.tell(Command::SetPool(pool));
+    pub(super) fn set_unshared(&self, unshared: CpuList) {
+        self.send(Command::SetUnshared(unshared));
     }
 
     /// Says whether the event loop is in charge of a thread's affinity.
-    pub(super) fn leave_alone(&self, thread: i32, is_enrolled: bool) {
+    pub(super) fn set_enrolled(&self, thread: i32, is_enrolled: bool) {
         self.enrolled.set(thread, is_enrolled);
         // A client that enrolls threads has often just started others.
-        self.tell(Command::Recheck);
+        self.send(Command::Recheck);
     }
 
     /// Undoes everything.
@@ -102,7 +103,7 @@ impl Isolator {
     }
 
     fn finish(&mut self) -> Result<(), Failure> {
-        self.tell(Command::Stop);
+        self.send(Command::Stop);
         let result = self.thread.take().map_or(Ok(Ok(())), thread::JoinHandle::join);
         result.unwrap_or_else(|_| Err("isolation failed; run `arachne-arbiter restore`".to_owned()))
     }
@@ -116,7 +117,7 @@ impl Drop for Isolator {
 
 impl AsFd for Isolator {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bells[1].as_fd()
+        self.eventfds[1].as_fd()
     }
 }
 
@@ -127,7 +128,7 @@ fn serve(
     [for_commands, for_admissions]: &[EventFd; 2],
     new_groups: &Inotify,
 ) -> Result<(), Failure> {
-    let mut pool = CpuList::EMPTY;
+    let mut unshared = CpuList::EMPTY;
     loop {
         let files = &mut [for_commands.as_fd(), new_groups.as_fd()]
             .map(|file| PollFd::new(file, PollFlags::POLLIN));
@@ -144,12 +145,12 @@ fn serve(
                     let _ = for_admissions.write(1);
                 }
                 Command::Dismiss(id) => enforcer.dismiss(id),
-                Command::SetPool(latest) => pool = latest,
+                Command::SetUnshared(latest) => unshared = latest,
                 Command::Recheck => {}
                 Command::Stop => return enforcer.end(),
             }
         }
-        if let Err(failure) = enforcer.keep_clear(pool) {
+        if let Err(failure) = enforcer.keep_clear(unshared) {
             tracing::error!(failure, "isolation is incomplete");
         }
     }

@@ -14,14 +14,17 @@ use crate::daemon::{Failure, failed, process};
 pub(super) const CLIENTS: &str = "arachne.slice";
 pub(super) const SHARED: &str = "arachne.shared";
 
-pub(crate) struct Site {
-    pub(super) root: Group,
+pub(crate) struct IsolationRoot {
+    pub(super) group: Group,
     pub(super) journal: PathBuf,
 }
 
-impl Site {
-    pub(crate) fn find(root: Option<&Path>, state_directory: &Path) -> Result<Site, Failure> {
-        let root = match root {
+impl IsolationRoot {
+    pub(crate) fn find(
+        root: Option<&Path>,
+        state_directory: &Path,
+    ) -> Result<IsolationRoot, Failure> {
+        let group = match root {
             Some(path) => Group::at(path).ok_or(format!(
                 "invalid --cgroup-root {}: it is not a cgroup with the cpuset controller",
                 path.display()
@@ -30,31 +33,34 @@ impl Site {
                 .ok_or("no cgroup hierarchy with the cpuset controller is mounted")?,
         };
         // Each root has its own journal. FNV-1a, because the name must be the same in every release.
-        let bytes = root.path.as_os_str().as_encoded_bytes().iter();
+        let bytes = group.path.as_os_str().as_encoded_bytes().iter();
         let hash = bytes.fold(0xcbf2_9ce4_8422_2325_u64, |hash, &byte| {
             (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
         });
-        Ok(Site { root, journal: state_directory.join(format!("isolation-{hash:016x}.json")) })
+        Ok(IsolationRoot {
+            group,
+            journal: state_directory.join(format!("isolation-{hash:016x}.json")),
+        })
     }
 
-    pub(super) fn root(&self) -> &Path {
-        &self.root.path
+    pub(super) fn path(&self) -> &Path {
+        &self.group.path
     }
 
     pub(crate) fn cpus(&self) -> Result<CpuList, Failure> {
-        self.root.effective_cpus()
+        self.group.effective_cpus()
     }
 
     pub(crate) fn check_rights(&self) -> Result<(), Failure> {
-        access(self.root(), AccessFlags::W_OK)
-            .map_err(failed("isolate, without write access to", self.root()))
+        access(self.path(), AccessFlags::W_OK)
+            .map_err(failed("isolate, without write access to", self.path()))
     }
 
     pub(super) fn lock(&self) -> Result<LockFile, Failure> {
         let directory = self.journal.parent().expect("it was joined to one");
         fs::create_dir_all(directory).map_err(failed("create", directory))?;
         LockFile::beside(&self.journal)?
-            .ok_or(format!("a running daemon is isolating {}", self.root().display()))
+            .ok_or(format!("a running daemon is isolating {}", self.path().display()))
     }
 
     /// Undoes what a killed daemon left. Returns whether there was anything.
@@ -68,7 +74,7 @@ impl Site {
             let cpus = client.cpus.parse().unwrap_or(CpuList::ALL);
             process::threads(pid).for_each(|thread| _ = process::move_thread(pid, thread, &cpus));
         })?;
-        tracing::info!(root = %self.root().display(), "undid the isolation of an earlier daemon");
+        tracing::info!(root = %self.path().display(), "undid the isolation of an earlier daemon");
         Ok(true)
     }
 
@@ -84,11 +90,11 @@ impl Site {
                 journal
                     .narrowed
                     .iter()
-                    .map(|(path, cpus)| self.widen(&self.root.child(path), cpus)),
+                    .map(|(path, cpus)| self.widen(&self.group.child(path), cpus)),
             );
             // Below the top, a version 2 group can have processes only while no controller is on.
             if journal.enabled_controller {
-                steps.push(self.root.write("cgroup.subtree_control", "-cpuset"));
+                steps.push(self.group.write("cgroup.subtree_control", "-cpuset"));
             }
             for (&pid, client) in journal
                 .confined
@@ -96,11 +102,13 @@ impl Site {
                 .filter(|&(&pid, client)| process::start_time(pid) == Some(client.start_time))
             {
                 if client.moved {
-                    let _ = self.root.take_in(pid);
+                    let _ = self.group.attach(pid);
                 }
                 free_threads(pid, client);
             }
-            steps.extend(journal.created.iter().map(|name| self.dissolve(&self.root.child(name))));
+            steps.extend(
+                journal.created.iter().map(|name| self.remove_group(&self.group.child(name))),
+            );
         }
         steps.into_iter().collect::<Result<(), _>>()?;
         fs::remove_file(&self.journal).map_err(failed("remove", &self.journal))
@@ -115,7 +123,7 @@ impl Site {
             .or_else(|_| group.set_cpus(original.or_else(self.cpus()?) & self.cpus()?))
     }
 
-    fn dissolve(&self, group: &Group) -> Result<(), Failure> {
+    fn remove_group(&self, group: &Group) -> Result<(), Failure> {
         // Groups that others have made inside it are theirs, and it must stay for them.
         if !group.exists() || !group.children().is_empty() {
             return Ok(());
@@ -123,7 +131,7 @@ impl Site {
         let mut removed = Ok(());
         // A process that is exiting cannot be moved, and keeps its group busy for a moment.
         for _ in 0..100 {
-            self.root.take_all_from(group);
+            self.group.attach_all_from(group);
             removed = fs::remove_dir(&group.path);
             if removed.is_ok() {
                 break;

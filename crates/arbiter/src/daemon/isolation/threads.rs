@@ -32,9 +32,9 @@ impl OtherThreads {
     }
 
     /// An empty pool gives each thread back the mask that it chose.
-    pub(super) fn keep_off(&mut self, pool: CpuList, enrolled: &Enrolled) {
+    pub(super) fn keep_off(&mut self, unshared: CpuList, enrolled: &Enrolled) {
         let (earlier, fallback) =
-            (std::mem::take(&mut self.masks), (self.allowed - pool).or_else(self.allowed));
+            (std::mem::take(&mut self.masks), (self.allowed - unshared).or_else(self.allowed));
         for thread in process::threads(self.pid) {
             let enrolled = enrolled.0.lock().unwrap_or_else(PoisonError::into_inner);
             let Some(actual) = sys::affinity(thread).ok().filter(|_| !enrolled.contains(&thread))
@@ -47,7 +47,7 @@ impl OtherThreads {
                 None if actual == self.default_mask => self.allowed,
                 _ => actual,
             };
-            let due = (chosen - pool).or_else(fallback);
+            let due = (chosen - unshared).or_else(fallback);
             if due != actual {
                 let _ = process::move_thread(self.pid, thread, &due);
             }

@@ -9,28 +9,28 @@ use crate::{CpuList, Priority};
 
 /// A copy of the client's half of its page.
 #[derive(Default)]
-pub(crate) struct Statement {
+pub(crate) struct PageSnapshot {
     pub(crate) requests: [usize; Priority::COUNT],
     /// For each enrolled thread.
     pub(crate) ranks: BTreeMap<Slot, u32>,
     pub(crate) replies: Vec<(usize, Reply)>,
 }
 
-impl Statement {
+impl PageSnapshot {
     /// Reads only what concerns the `held` CPUs and the enrolled `threads`.
     pub(crate) fn read(
         page: &Page,
         held: CpuList,
         threads: impl Iterator<Item = Slot>,
-    ) -> Statement {
+    ) -> PageSnapshot {
         // A client lowers its request before it releases, so replies are read first.
         let replies = held.iter().filter_map(|cpu| Some((cpu, page.reply(cpu)?))).collect();
         let ranks = threads.map(|slot| (slot, page.rank(slot))).collect();
-        Statement { requests: page.requests(), ranks, replies }
+        PageSnapshot { requests: page.requests(), ranks, replies }
     }
 }
 
-pub(crate) struct Account {
+pub(crate) struct ClientState {
     /// What it asks for, as far as its limits and its threads allow. `current` is its allocation.
     pub(crate) demand: Demand,
     pub(crate) requests: [usize; Priority::COUNT],
@@ -41,11 +41,11 @@ pub(crate) struct Account {
     best_priority: Priority,
 }
 
-impl Account {
-    pub(crate) fn new(user: u32, hello: &Hello, limits: Limits) -> Account {
+impl ClientState {
+    pub(crate) fn new(user: u32, hello: &Hello, limits: Limits) -> ClientState {
         let &Hello { no_shared_hypertwins, one_numa_node, allowed } = hello;
         let nothing = Demand::new(user, 0, Priority::DEFAULT);
-        Account {
+        ClientState {
             demand: Demand {
                 user_limit: limits.cores,
                 no_shared_hypertwins,
@@ -71,7 +71,7 @@ impl Account {
     }
 
     /// The thread to tell about a core: its holder, or if it has none, any.
-    pub(super) fn reader(&self, holder: Option<Slot>) -> Option<Slot> {
+    pub(super) fn thread_to_wake(&self, holder: Option<Slot>) -> Option<Slot> {
         holder.or_else(|| self.ranks.keys().next().copied())
     }
 

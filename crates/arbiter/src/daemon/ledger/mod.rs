@@ -15,7 +15,7 @@ mod tests;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-pub(super) use client_state::{Account, Statement};
+pub(super) use client_state::{ClientState, PageSnapshot};
 
 use crate::CpuList;
 use crate::allocate::Allocator;
@@ -74,12 +74,12 @@ pub(super) struct Ledger {
     topology: Topology,
     allocator: Allocator,
     timing: Timing,
-    accounts: BTreeMap<ClientId, Account>,
+    clients: BTreeMap<ClientId, ClientState>,
     /// Whoever last asked for more comes last, so an uneven share does not displace an incumbent.
     seniority: Vec<ClientId>,
     holdings: BTreeMap<usize, Holding>,
     /// The CPUs that are not shared.
-    pool: CpuList,
+    unshared: CpuList,
     unwanted_until: BTreeMap<usize, Instant>,
     needs_allocation: bool,
     last_serial: u32,
@@ -95,10 +95,10 @@ impl Ledger {
             topology: managed.clone(),
             allocator: Allocator::new(managed),
             timing,
-            accounts: BTreeMap::new(),
+            clients: BTreeMap::new(),
             seniority: Vec::new(),
             holdings: BTreeMap::new(),
-            pool: CpuList::EMPTY,
+            unshared: CpuList::EMPTY,
             unwanted_until: BTreeMap::new(),
             needs_allocation: false,
             last_serial: 0,
@@ -107,28 +107,28 @@ impl Ledger {
         }
     }
 
-    pub(super) fn open(&mut self, client: ClientId, account: Account) {
-        self.accounts.insert(client, account);
+    pub(super) fn add_client(&mut self, client: ClientId, state: ClientState) {
+        self.clients.insert(client, state);
         self.seniority.push(client);
     }
 
-    pub(super) fn close(&mut self, client: ClientId) {
-        self.needs_allocation |= self.accounts.remove(&client).is_some();
+    pub(super) fn remove_client(&mut self, client: ClientId) {
+        self.needs_allocation |= self.clients.remove(&client).is_some();
         self.seniority.retain(|&other| other != client);
         self.holdings.retain(|_, holding| holding.client != client);
     }
 
     /// Takes in what a client has written, none of which need make sense.
-    pub(super) fn hear(&mut self, client: ClientId, statement: Statement) {
-        let Some(account) = self.accounts.get_mut(&client) else { return };
-        if statement.requests.iter().sum::<usize>() > account.requests.iter().sum() {
+    pub(super) fn update_client(&mut self, client: ClientId, snapshot: PageSnapshot) {
+        let Some(state) = self.clients.get_mut(&client) else { return };
+        if snapshot.requests.iter().sum::<usize>() > state.requests.iter().sum() {
             self.seniority.retain(|&other| other != client);
             self.seniority.push(client);
             self.needs_allocation = true;
         }
-        (account.requests, account.ranks) = (statement.requests, statement.ranks);
+        (state.requests, state.ranks) = (snapshot.requests, snapshot.ranks);
         let mut handovers = Vec::new();
-        for (cpu, reply) in statement.replies {
+        for (cpu, reply) in snapshot.replies {
             match self
                 .holdings
                 .get(&cpu)
@@ -144,19 +144,18 @@ impl Ledger {
 
     /// A thread has left, or has turned out not to exist.
     pub(super) fn forget_thread(&mut self, client: ClientId, slot: Slot) {
-        let Some(account) = self.accounts.get_mut(&client) else { return };
-        account.ranks.remove(&slot);
-        if let Some(&cpu) = account.pinned.get(&slot) {
+        let Some(state) = self.clients.get_mut(&client) else { return };
+        state.ranks.remove(&slot);
+        if let Some(&cpu) = state.pinned.get(&slot) {
             self.vacate(cpu, false);
         }
     }
 
     /// The kernel will not let this client run on `cpu`.
     pub(super) fn forbid(&mut self, client: ClientId, cpu: usize) {
-        if let Some(account) =
-            self.accounts.get_mut(&client).filter(|account| account.held.contains(cpu))
+        if let Some(state) = self.clients.get_mut(&client).filter(|state| state.held.contains(cpu))
         {
-            account.demand.allowed.0.remove(cpu);
+            state.demand.allowed.0.remove(cpu);
             self.vacate(cpu, true);
         }
     }
@@ -167,10 +166,9 @@ impl Ledger {
         self.allocate();
         self.recall(now);
         self.grant();
-        self.update_pool(now);
+        self.update_unshared(now);
         for (client, slot) in self.displaced.drain(..) {
-            if self.accounts.get(&client).is_some_and(|account| !account.pinned.contains_key(&slot))
-            {
+            if self.clients.get(&client).is_some_and(|state| !state.pinned.contains_key(&slot)) {
                 self.actions.push(Action::Unpin { client, slot });
             }
         }
@@ -193,12 +191,12 @@ impl Ledger {
         self.topology.cpus()
     }
 
-    pub(super) fn pool(&self) -> CpuList {
-        self.pool
+    pub(super) fn unshared(&self) -> CpuList {
+        self.unshared
     }
 
-    pub(super) fn account(&self, client: ClientId) -> Option<&Account> {
-        self.accounts.get(&client)
+    pub(super) fn client(&self, client: ClientId) -> Option<&ClientState> {
+        self.clients.get(&client)
     }
 
     pub(super) fn holding(&self, cpu: usize) -> Option<&Holding> {
@@ -208,19 +206,19 @@ impl Ledger {
 
 /// Steps.
 impl Ledger {
-    fn account_mut(&mut self, client: ClientId) -> &mut Account {
-        self.accounts.get_mut(&client).expect("holdings and seniority name open accounts")
+    fn client_mut(&mut self, client: ClientId) -> &mut ClientState {
+        self.clients.get_mut(&client).expect("holdings and seniority name known clients")
     }
 
     fn vacate(&mut self, cpu: usize, tells_client: bool) {
         let Some(Holding { client, order, .. }) = self.holdings.remove(&cpu) else { return };
-        let account = self.account_mut(client);
-        account.held.0.remove(cpu);
-        account.pinned.retain(|_, pinned_to| *pinned_to != cpu);
-        let wakes = account.reader(order.slot).filter(|_| tells_client);
+        let state = self.client_mut(client);
+        state.held.0.remove(cpu);
+        state.pinned.retain(|_, pinned_to| *pinned_to != cpu);
+        let wakes = state.thread_to_wake(order.slot).filter(|_| tells_client);
         // If the client has chosen which core to lose, the allocator must not pick another.
-        if account.demand.current.contains(cpu) {
-            account.demand.current.0.remove(cpu);
+        if state.demand.current.contains(cpu) {
+            state.demand.current.0.remove(cpu);
             self.needs_allocation = true;
         }
         self.displaced.extend(order.slot.map(|slot| (client, slot)));
@@ -230,13 +228,12 @@ impl Ledger {
 
     /// All the old threads leave first, so that two may swap.
     fn hand_over(&mut self, client: ClientId, handovers: &[(usize, Option<Slot>)]) {
-        let account = self.accounts.get_mut(&client).expect("it has just been heard");
-        account.pinned.retain(|_, cpu| handovers.iter().all(|(changing, _)| changing != cpu));
+        let state = self.clients.get_mut(&client).expect("the caller found it");
+        state.pinned.retain(|_, cpu| handovers.iter().all(|(changing, _)| changing != cpu));
         for &(cpu, slot) in handovers {
-            let slot = slot.filter(|slot| {
-                account.ranks.contains_key(slot) && !account.pinned.contains_key(slot)
-            });
-            account.pinned.extend(slot.map(|slot| (slot, cpu)));
+            let slot = slot
+                .filter(|slot| state.ranks.contains_key(slot) && !state.pinned.contains_key(slot));
+            state.pinned.extend(slot.map(|slot| (slot, cpu)));
             let order = &mut self.holdings.get_mut(&cpu).expect("the reply was checked").order;
             self.displaced
                 .extend(std::mem::replace(&mut order.slot, slot).map(|old| (client, old)));
@@ -256,21 +253,21 @@ impl Ledger {
             .iter()
             .filter(|(_, held)| held.deadline.is_some_and(|deadline| deadline <= now));
         for (cpu, client) in overdue.map(|(&cpu, held)| (cpu, held.client)).collect::<Vec<_>>() {
-            self.account_mut(client).forced_releases += 1;
+            self.client_mut(client).forced_releases += 1;
             self.vacate(cpu, true);
             tracing::warn!(client, cpu, "took a core back by force");
         }
     }
 
     fn allocate(&mut self) {
-        for account in self.accounts.values_mut() {
-            self.needs_allocation |= account.update_demand();
+        for state in self.clients.values_mut() {
+            self.needs_allocation |= state.update_demand();
         }
         if std::mem::take(&mut self.needs_allocation) {
             let demands: Vec<_> =
-                self.seniority.iter().map(|client| self.accounts[client].demand.clone()).collect();
+                self.seniority.iter().map(|client| self.clients[client].demand.clone()).collect();
             for (client, cpus) in self.seniority.iter().zip(self.allocator.allocate(&demands)) {
-                self.accounts
+                self.clients
                     .get_mut(client)
                     .expect("seniority names open accounts")
                     .demand
@@ -280,13 +277,13 @@ impl Ledger {
     }
 
     fn recall(&mut self, now: Instant) {
-        for (&client, account) in &self.accounts {
-            for cpu in (account.held - account.demand.current).iter() {
-                let held = self.holdings.get_mut(&cpu).expect("accounts and holdings agree");
+        for (&client, state) in &self.clients {
+            for cpu in (state.held - state.demand.current).iter() {
+                let held = self.holdings.get_mut(&cpu).expect("clients and holdings agree");
                 if held.deadline.is_none() {
                     (held.order.must_release, held.deadline) =
                         (true, Some(now + self.timing.release_timeout));
-                    let wakes = account.reader(held.order.slot);
+                    let wakes = state.thread_to_wake(held.order.slot);
                     self.actions.push(Action::Order {
                         client,
                         cpu,
@@ -300,21 +297,21 @@ impl Ledger {
     }
 
     fn grant(&mut self) {
-        let owed = self.accounts.iter().flat_map(|(&client, account)| {
-            (account.demand.current - account.held).iter().map(move |cpu| (client, cpu))
+        let owed = self.clients.iter().flat_map(|(&client, state)| {
+            (state.demand.current - state.held).iter().map(move |cpu| (client, cpu))
         });
         for (client, cpu) in owed.collect::<Vec<_>>() {
             let Some(slot) =
-                self.accounts[&client].next_thread().filter(|_| self.is_clear_for(client, cpu))
+                self.clients[&client].next_thread().filter(|_| self.is_clear_for(client, cpu))
             else {
                 continue;
             };
             self.last_serial = self.last_serial.checked_add(1).unwrap_or(1);
             let order = Order { serial: self.last_serial, slot: Some(slot), must_release: false };
             self.holdings.insert(cpu, Holding { client, order, deadline: None });
-            let account = self.account_mut(client);
-            account.held.0.insert(cpu);
-            account.pinned.insert(slot, cpu);
+            let state = self.client_mut(client);
+            state.held.0.insert(cpu);
+            state.pinned.insert(slot, cpu);
             self.actions.push(Action::Order {
                 client,
                 cpu,
@@ -328,40 +325,38 @@ impl Ledger {
 
     /// Whether a grant would keep every constraint while recalled cores are still held.
     fn is_clear_for(&self, client: ClientId, cpu: usize) -> bool {
-        let account = &self.accounts[&client];
-        let is_alone = |other: &Account| {
-            let minds = account.demand.no_shared_hypertwins || other.demand.no_shared_hypertwins;
+        let state = &self.clients[&client];
+        let is_alone = |other: &ClientState| {
+            let minds = state.demand.no_shared_hypertwins || other.demand.no_shared_hypertwins;
             !minds || (other.held & self.topology.twins_of(cpu)).is_empty()
         };
         let node_of = |cpu| {
             self.topology.places().iter().find(|place| place.cpu == cpu).map(|place| place.node)
         };
-        let leaves_node = account.demand.one_numa_node
-            && account.held.iter().next().is_some_and(|held| node_of(held) != node_of(cpu));
+        let leaves_node = state.demand.one_numa_node
+            && state.held.iter().next().is_some_and(|held| node_of(held) != node_of(cpu));
         let mut others =
-            self.accounts.iter().filter(|&(&id, other)| id != client && !other.held.is_empty());
+            self.clients.iter().filter(|&(&id, other)| id != client && !other.held.is_empty());
         !self.holdings.contains_key(&cpu)
             && !leaves_node
             && others.all(|(_, other)| is_alone(other))
     }
 
-    fn update_pool(&mut self, now: Instant) {
+    fn update_unshared(&mut self, now: Instant) {
         let mut wanted = CpuList::EMPTY;
-        for account in self.accounts.values() {
-            wanted = wanted | account.held | account.demand.current;
-            if account.demand.no_shared_hypertwins {
-                wanted = account
-                    .held
-                    .iter()
-                    .fold(wanted, |cpus, cpu| cpus | self.topology.twins_of(cpu));
+        for state in self.clients.values() {
+            wanted = wanted | state.held | state.demand.current;
+            if state.demand.no_shared_hypertwins {
+                wanted =
+                    state.held.iter().fold(wanted, |cpus, cpu| cpus | self.topology.twins_of(cpu));
             }
         }
-        self.pool = self.pool | wanted;
+        self.unshared = self.unshared | wanted;
         self.unwanted_until.retain(|&cpu, _| !wanted.contains(cpu));
-        for cpu in (self.pool - wanted).iter() {
+        for cpu in (self.unshared - wanted).iter() {
             if *self.unwanted_until.entry(cpu).or_insert(now + self.timing.linger) <= now {
                 self.unwanted_until.remove(&cpu);
-                self.pool.0.remove(cpu);
+                self.unshared.0.remove(cpu);
             }
         }
     }

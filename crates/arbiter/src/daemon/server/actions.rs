@@ -2,25 +2,25 @@
 
 use std::time::{Duration, Instant};
 
-use super::connection::{Connection, Stage};
+use super::connection::{Connection, Phase};
 use super::{ClientId, Server};
-use crate::daemon::ledger::{Action, Statement};
+use crate::daemon::ledger::{Action, PageSnapshot};
 use crate::daemon::process;
 use crate::protocol::{Order, Slot};
 use crate::{CpuList, sys};
 
 /// When the pool changes, every coreless thread needs a new mask. Requests are served in between.
-const MOVES_PER_TURN: usize = 4;
-const QUICK_RELEASE: Duration = Duration::from_micros(30);
+const MOVES_PER_ITERATION: usize = 4;
+const RELEASE_POLL_TIME: Duration = Duration::from_micros(30);
 
 impl Server {
-    pub(super) fn answer_doorbell(&mut self, id: ClientId, now: Instant) {
-        let member = self.connections.get_mut(&id).and_then(Connection::member);
-        let (Some(member), Some(account)) = (member, self.ledger.account(id)) else { return };
-        member.heard = member.page.asked();
-        let statement = Statement::read(&member.page, account.held, member.threads.keys().copied());
-        let cost = 1 + member.threads.len() / 64;
-        self.ledger.hear(id, statement);
+    pub(super) fn handle_doorbell(&mut self, id: ClientId, now: Instant) {
+        let active = self.connections.get_mut(&id).and_then(Connection::active);
+        let (Some(active), Some(state)) = (active, self.ledger.client(id)) else { return };
+        active.rings_read = active.page.rings();
+        let snapshot = PageSnapshot::read(&active.page, state.held, active.threads.keys().copied());
+        let cost = 1 + active.threads.len() / 64;
+        self.ledger.update_client(id, snapshot);
         self.charge(id, cost, now);
     }
 
@@ -36,7 +36,7 @@ impl Server {
                             has_failed = true;
                         } else {
                             let is_recall = order.is_some_and(|order| order.must_release);
-                            self.expects_release_until = is_recall.then(|| now + QUICK_RELEASE);
+                            self.expects_release_until = is_recall.then(|| now + RELEASE_POLL_TIME);
                             self.write_order(client, cpu, order, wakes);
                         }
                     }
@@ -44,7 +44,7 @@ impl Server {
             }
         }
         self.acknowledge();
-        self.follow_pool();
+        self.apply_unshared();
     }
 
     fn pin(&mut self, id: ClientId, cpu: usize, order: Option<Order>) -> bool {
@@ -54,7 +54,7 @@ impl Server {
             return true;
         };
         let pid = connection.pid;
-        let Some(thread) = connection.member().and_then(|member| member.threads.get(&slot)) else {
+        let Some(thread) = connection.active().and_then(|active| active.threads.get(&slot)) else {
             return true;
         };
         match process::move_thread(pid, thread.id, &CpuList::from_iter([cpu])) {
@@ -69,15 +69,15 @@ impl Server {
     }
 
     fn write_order(&mut self, id: ClientId, cpu: usize, order: Option<Order>, wakes: Option<Slot>) {
-        let Some(member) = self.connections.get_mut(&id).and_then(Connection::member) else {
+        let Some(active) = self.connections.get_mut(&id).and_then(Connection::active) else {
             return;
         };
-        member.page.set_order(cpu, order);
+        active.page.set_order(cpu, order);
         if let Some((slot, thread)) =
-            wakes.and_then(|slot| Some((slot, member.threads.get(&slot)?)))
+            wakes.and_then(|slot| Some((slot, active.threads.get(&slot)?)))
         {
-            member.edition += 1;
-            member.page.set_news(slot, member.edition);
+            active.news_version += 1;
+            active.page.set_news(slot, active.news_version);
             // If the socket is full, the thread has wake-ups enough.
             let _ = sys::send(&thread.wake_ups, &[0], &[]);
         }
@@ -85,49 +85,47 @@ impl Server {
 
     /// Moves a thread to the shared CPUs, unless it has a core.
     pub(super) fn unpin(&mut self, id: ClientId, slot: Slot) {
-        let (Some(connection), Some(account)) =
-            (self.connections.get(&id), self.ledger.account(id))
+        let (Some(connection), Some(state)) = (self.connections.get(&id), self.ledger.client(id))
         else {
             return;
         };
-        let Stage::Member(member) = &connection.stage else { return };
+        let Phase::Active(active) = &connection.phase else { return };
         if let Some(thread) =
-            member.threads.get(&slot).filter(|_| !account.pinned.contains_key(&slot))
+            active.threads.get(&slot).filter(|_| !state.pinned.contains_key(&slot))
         {
-            let shared = member.allowed - self.ledger.pool();
+            let shared = active.allowed - self.ledger.unshared();
             if shared.is_empty()
                 || process::move_thread(connection.pid, thread.id, &shared).is_err()
             {
-                let _ = process::move_thread(connection.pid, thread.id, &member.allowed);
+                let _ = process::move_thread(connection.pid, thread.id, &active.allowed);
             }
         }
     }
 
     fn acknowledge(&mut self) {
         for (&id, connection) in &mut self.connections {
-            let (Some(member), Some(account)) = (connection.member(), self.ledger.account(id))
-            else {
+            let (Some(active), Some(state)) = (connection.active(), self.ledger.client(id)) else {
                 continue;
             };
-            let answer = (member.heard, account.demand.current.len());
-            if std::mem::replace(&mut member.answered, answer) != answer {
-                member.page.set_answered(answer.0, answer.1);
+            let answer = (active.rings_read, state.demand.current.len());
+            if std::mem::replace(&mut active.acknowledged, answer) != answer {
+                active.page.set_acknowledged(answer.0, answer.1);
             }
         }
     }
 
-    fn follow_pool(&mut self) {
-        let pool = self.ledger.pool();
-        if std::mem::replace(&mut self.avoided, pool) != pool {
-            self.isolator.iter().for_each(|isolator| isolator.set_pool(pool));
+    fn apply_unshared(&mut self) {
+        let unshared = self.ledger.unshared();
+        if std::mem::replace(&mut self.applied_unshared, unshared) != unshared {
+            self.isolator.iter().for_each(|isolator| isolator.set_unshared(unshared));
             self.to_move.clear();
             for (&id, connection) in &mut self.connections {
                 let slots =
-                    connection.member().into_iter().flat_map(|member| member.threads.keys());
+                    connection.active().into_iter().flat_map(|active| active.threads.keys());
                 self.to_move.extend(slots.map(|&slot| (id, slot)));
             }
         }
-        for _ in 0..MOVES_PER_TURN {
+        for _ in 0..MOVES_PER_ITERATION {
             let Some((id, slot)) = self.to_move.pop_front() else { return };
             self.unpin(id, slot);
         }

@@ -7,31 +7,31 @@ use nix::errno::Errno;
 use nix::sys::epoll::EpollFlags;
 use nix::sys::socket::{SockFlag, accept4, getsockopt, sockopt};
 
-use super::connection::{Connection, Stage};
+use super::connection::{Connection, Phase};
 use super::{ClientId, Server, Source};
 
-const ACCEPTS_PER_TURN: usize = 8;
+const ACCEPTS_PER_ITERATION: usize = 8;
 /// A user's oldest connection that is not a client makes way for a new one beyond this many.
-const MOST_STRANGERS: usize = 64;
+const MAX_NON_CLIENTS: usize = 64;
 /// A client that causes more events than this in a window is not heard for the next.
 const EVENTS_PER_WINDOW: usize = 2000;
 const WINDOW: Duration = Duration::from_millis(10);
 
 /// How noisy a connection has been.
-pub(super) struct Meter {
+pub(super) struct RateLimiter {
     window_ends: Instant,
     events: usize,
 }
 
-impl Meter {
-    pub(super) fn new(now: Instant) -> Meter {
-        Meter { window_ends: now + WINDOW, events: 0 }
+impl RateLimiter {
+    pub(super) fn new(now: Instant) -> RateLimiter {
+        RateLimiter { window_ends: now + WINDOW, events: 0 }
     }
 
     /// Returns when the connection may be heard again, if this has put it over its budget.
     fn charge(&mut self, events: usize, now: Instant) -> Option<Instant> {
         if now >= self.window_ends {
-            *self = Meter::new(now);
+            *self = RateLimiter::new(now);
         }
         self.events += events;
         (self.events > EVENTS_PER_WINDOW)
@@ -41,7 +41,7 @@ impl Meter {
 
 impl Server {
     pub(super) fn accept(&mut self, now: Instant) {
-        for _ in 0..ACCEPTS_PER_TURN {
+        for _ in 0..ACCEPTS_PER_ITERATION {
             let socket = match accept4(
                 self.listener.as_fd(),
                 SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC,
@@ -51,7 +51,7 @@ impl Server {
                 Err(error) => {
                     tracing::warn!(%error, "cannot accept a connection");
                     let _ = self.epoll.delete(&self.listener);
-                    return self.muted.push((now + WINDOW, None));
+                    return self.throttled.push((now + WINDOW, None));
                 }
             };
             let Ok(peer) = getsockopt(&socket, sockopt::PeerCredentials) else { continue };
@@ -66,19 +66,19 @@ impl Server {
     }
 
     fn make_room(&mut self, uid: u32, now: Instant) {
-        let is_stranger = |server: &Server, id: &ClientId| {
+        let is_non_client = |server: &Server, id: &ClientId| {
             server
                 .connections
                 .get(id)
-                .is_some_and(|it| matches!(it.stage, Stage::Greeting | Stage::Reporting(_)))
+                .is_some_and(|it| matches!(it.phase, Phase::AwaitingHello | Phase::Reporting(_)))
         };
-        let mut strangers = self.users[&uid].iter().filter(|id| is_stranger(self, id));
+        let mut non_clients = self.users[&uid].iter().filter(|id| is_non_client(self, id));
         let (oldest, most) =
-            (strangers.next().copied(), MOST_STRANGERS.min(self.files_per_user / 2));
-        if let Some(oldest) = oldest.filter(|_| strangers.count() >= most) {
+            (non_clients.next().copied(), MAX_NON_CLIENTS.min(self.files_per_user / 2));
+        if let Some(oldest) = oldest.filter(|_| non_clients.count() >= most) {
             // Its greeting may have come, and not yet been read.
             self.serve(oldest, now);
-            if is_stranger(self, &oldest) {
+            if is_non_client(self, &oldest) {
                 self.disconnect(oldest);
             }
         }
@@ -99,14 +99,14 @@ impl Server {
             }
         }
         connection.free_threads();
-        if let Stage::Member(member) = &connection.stage {
+        if let Phase::Active(active) = &connection.phase {
             // The client has this file too, so closing it would leave it in the epoll set.
-            let _ = self.epoll.delete(&member.doorbell);
-            self.ledger.close(id);
+            let _ = self.epoll.delete(&active.doorbell);
+            self.ledger.remove_client(id);
             tracing::info!(client = id, pid = connection.pid, "left");
         }
-        if let (Some(isolator), Stage::Admitting(_) | Stage::Member(_)) =
-            (&self.isolator, &connection.stage)
+        if let (Some(isolator), Phase::Admitting(_) | Phase::Active(_)) =
+            (&self.isolator, &connection.phase)
         {
             isolator.dismiss(id, connection.threads());
         }
@@ -114,16 +114,16 @@ impl Server {
 
     pub(super) fn charge(&mut self, id: ClientId, events: usize, now: Instant) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
-        if let Some(until) = connection.meter.charge(events, now) {
-            self.listen_to(id, false);
-            self.muted.push((until, Some(id)));
+        if let Some(until) = connection.limiter.charge(events, now) {
+            self.set_polled(id, false);
+            self.throttled.push((until, Some(id)));
         }
     }
 
-    pub(super) fn unmute(&mut self, now: Instant) {
-        while let Some(due) = self.muted.iter().position(|&(until, _)| until <= now) {
-            match self.muted.swap_remove(due).1 {
-                Some(id) => self.listen_to(id, true),
+    pub(super) fn end_throttling(&mut self, now: Instant) {
+        while let Some(due) = self.throttled.iter().position(|&(until, _)| until <= now) {
+            match self.throttled.swap_remove(due).1 {
+                Some(id) => self.set_polled(id, true),
                 None => {
                     _ = self
                         .epoll
@@ -134,13 +134,13 @@ impl Server {
     }
 
     /// Listening again reports whatever came meanwhile. A hang-up is reported either way.
-    fn listen_to(&self, id: ClientId, listens: bool) {
+    fn set_polled(&self, id: ClientId, is_polled: bool) {
         let Some(connection) = self.connections.get(&id) else { return };
-        let Stage::Member(member) = &connection.stage else { return };
-        let flags = if listens { EpollFlags::EPOLLIN } else { EpollFlags::empty() };
+        let Phase::Active(active) = &connection.phase else { return };
+        let flags = if is_polled { EpollFlags::EPOLLIN } else { EpollFlags::empty() };
         let _ = self.epoll.modify(&connection.socket, &mut Source::Socket.event(id, flags));
         let _ = self
             .epoll
-            .modify(&member.doorbell, &mut Source::Doorbell.event(id, flags | EpollFlags::EPOLLET));
+            .modify(&active.doorbell, &mut Source::Doorbell.event(id, flags | EpollFlags::EPOLLET));
     }
 }

@@ -10,11 +10,11 @@ use nix::sys::epoll::EpollFlags;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::socket::{self, AddressFamily, MsgFlags, Shutdown, SockFlag, SockType};
 
-use super::admission::Meter;
+use super::admission::RateLimiter;
 use super::{ClientId, Server, Source};
-use crate::daemon::ledger::Account;
+use crate::daemon::ledger::ClientState;
 use crate::daemon::process;
-use crate::protocol::{Answer, Hello, Page, Question, Slot, VERSION};
+use crate::protocol::{ClientMessage, DaemonMessage, Hello, Page, Slot, VERSION};
 use crate::{CpuList, sys};
 
 /// A message costs about as much as this many rings of the doorbell, and so does a read of `/proc`.
@@ -24,20 +24,20 @@ pub(super) struct Connection {
     pub(super) socket: OwnedFd,
     pub(super) pid: i32,
     pub(super) uid: u32,
-    pub(super) stage: Stage,
-    pub(super) meter: Meter,
+    pub(super) phase: Phase,
+    pub(super) limiter: RateLimiter,
 }
 
-pub(super) enum Stage {
-    Greeting,
+pub(super) enum Phase {
+    AwaitingHello,
     /// The messages of a status report that are still to be sent.
     Reporting(VecDeque<Vec<u8>>),
     /// The isolator is moving it to the clients' cgroup.
     Admitting(Box<Hello>),
-    Member(Box<Member>),
+    Active(Box<ActiveClient>),
 }
 
-pub(super) struct Member {
+pub(super) struct ActiveClient {
     pub(super) page: Page,
     /// The client can make a read of this block, so it is only ever watched for edges.
     pub(super) doorbell: EventFd,
@@ -46,10 +46,10 @@ pub(super) struct Member {
     pub(super) name: String,
     pub(super) allowed: CpuList,
     pub(super) threads: BTreeMap<Slot, Thread>,
-    pub(super) edition: u64,
+    pub(super) news_version: u64,
     /// The count of rings that was last read, and the answer that was last written.
-    pub(super) heard: u32,
-    pub(super) answered: (u32, usize),
+    pub(super) rings_read: u32,
+    pub(super) acknowledged: (u32, usize),
 }
 
 pub(super) struct Thread {
@@ -59,34 +59,34 @@ pub(super) struct Thread {
 
 impl Connection {
     pub(super) fn new(socket: OwnedFd, pid: i32, uid: u32, now: Instant) -> Connection {
-        Connection { socket, pid, uid, stage: Stage::Greeting, meter: Meter::new(now) }
+        Connection { socket, pid, uid, phase: Phase::AwaitingHello, limiter: RateLimiter::new(now) }
     }
 
-    pub(super) fn member(&mut self) -> Option<&mut Member> {
-        if let Stage::Member(member) = &mut self.stage { Some(member) } else { None }
+    pub(super) fn active(&mut self) -> Option<&mut ActiveClient> {
+        if let Phase::Active(active) = &mut self.phase { Some(active) } else { None }
     }
 
     pub(super) fn threads(&self) -> Vec<i32> {
-        let Stage::Member(member) = &self.stage else { return Vec::new() };
-        member.threads.values().map(|thread| thread.id).collect()
+        let Phase::Active(active) = &self.phase else { return Vec::new() };
+        active.threads.values().map(|thread| thread.id).collect()
     }
 
     /// The descriptors that it ties up, unless it is a stranger, of which there are few.
     pub(super) fn files(&self) -> usize {
-        match &self.stage {
-            Stage::Greeting | Stage::Reporting(_) => 0,
-            Stage::Admitting(_) => 3,
-            Stage::Member(member) => 3 + member.threads.len(),
+        match &self.phase {
+            Phase::AwaitingHello | Phase::Reporting(_) => 0,
+            Phase::Admitting(_) => 3,
+            Phase::Active(active) => 3 + active.threads.len(),
         }
     }
 
     /// Takes back its cores and unpins its threads, in case the process lives on.
     pub(super) fn free_threads(&self) {
-        let Stage::Member(member) = &self.stage else { return };
-        member.allowed.iter().for_each(|cpu| member.page.set_order(cpu, None));
+        let Phase::Active(active) = &self.phase else { return };
+        active.allowed.iter().for_each(|cpu| active.page.set_order(cpu, None));
         self.threads()
             .into_iter()
-            .for_each(|thread| _ = process::move_thread(self.pid, thread, &member.allowed));
+            .for_each(|thread| _ = process::move_thread(self.pid, thread, &active.allowed));
     }
 }
 
@@ -98,23 +98,29 @@ impl Server {
         let received =
             socket::recv(connection.socket.as_raw_fd(), &mut buffer, MsgFlags::MSG_DONTWAIT);
         let outcome = match (
-            &connection.stage,
-            received.map(|length| (length, Question::decode(&buffer[..length]))),
+            &connection.phase,
+            received.map(|length| (length, ClientMessage::decode(&buffer[..length]))),
         ) {
-            (Stage::Reporting(_), Err(Errno::EAGAIN)) => return self.send_report(id),
+            (Phase::Reporting(_), Err(Errno::EAGAIN)) => return self.send_report(id),
             (_, Err(Errno::EAGAIN | Errno::EINTR)) => return,
             (_, Err(_) | Ok((0, _))) => return self.disconnect(id),
-            (Stage::Greeting, Ok((_, Some(Question::Hello(hello))))) => self.greet(id, hello),
-            (Stage::Greeting, Ok((_, Some(Question::Status)))) => return self.begin_report(id),
-            (Stage::Greeting, Ok((_, Some(Question::Foreign(versions))))) => Err(format!(
-                "it speaks protocol version {VERSION}, and the client {} to {}",
-                versions.start(),
-                versions.end()
-            )),
-            (Stage::Member(_), Ok((_, Some(Question::Enroll { slot, thread })))) => {
+            (Phase::AwaitingHello, Ok((_, Some(ClientMessage::Hello(hello))))) => {
+                self.handle_hello(id, hello)
+            }
+            (Phase::AwaitingHello, Ok((_, Some(ClientMessage::Status)))) => {
+                return self.begin_report(id);
+            }
+            (Phase::AwaitingHello, Ok((_, Some(ClientMessage::Incompatible(versions))))) => {
+                Err(format!(
+                    "it speaks protocol version {VERSION}, and the client {} to {}",
+                    versions.start(),
+                    versions.end()
+                ))
+            }
+            (Phase::Active(_), Ok((_, Some(ClientMessage::Enroll { slot, thread })))) => {
                 self.enroll(id, slot, thread, &mut cost)
             }
-            (Stage::Member(_), Ok((_, Some(Question::Leave { slot })))) => {
+            (Phase::Active(_), Ok((_, Some(ClientMessage::Leave { slot })))) => {
                 self.remove_thread(id, slot);
                 Ok(())
             }
@@ -129,12 +135,12 @@ impl Server {
     fn refuse(&mut self, id: ClientId, reason: String) {
         if let Some(connection) = self.connections.get(&id) {
             tracing::warn!(pid = connection.pid, uid = connection.uid, reason, "refused");
-            let _ = sys::send(&connection.socket, &Answer::Refusal(reason).encode(), &[]);
+            let _ = sys::send(&connection.socket, &DaemonMessage::Refusal(reason).encode(), &[]);
             self.disconnect(id);
         }
     }
 
-    fn greet(&mut self, id: ClientId, hello: Hello) -> Result<(), String> {
+    fn handle_hello(&mut self, id: ClientId, hello: Hello) -> Result<(), String> {
         let Connection { pid, uid, .. } = self.connections[&id];
         let own = nix::unistd::geteuid();
         if pid == 0 {
@@ -148,16 +154,16 @@ impl Server {
             return self.welcome(id, hello).map_err(|error| error.to_string());
         };
         isolator.admit(id, pid, hello.allowed);
-        self.connections.get_mut(&id).expect("it was just read").stage =
-            Stage::Admitting(Box::new(hello));
+        self.connections.get_mut(&id).expect("it was just read").phase =
+            Phase::Admitting(Box::new(hello));
         Ok(())
     }
 
-    pub(super) fn hear_isolator(&mut self) {
+    pub(super) fn handle_admissions(&mut self) {
         while let Some((id, admission)) =
             self.isolator.as_ref().and_then(|isolator| isolator.next_admission())
         {
-            let Some(Stage::Admitting(hello)) = self.connections.get(&id).map(|it| &it.stage)
+            let Some(Phase::Admitting(hello)) = self.connections.get(&id).map(|it| &it.phase)
             else {
                 continue;
             };
@@ -183,9 +189,10 @@ impl Server {
             &doorbell,
             Source::Doorbell.event(id, EpollFlags::EPOLLIN | EpollFlags::EPOLLET),
         )?;
-        let unfit = if hello.no_shared_hypertwins { self.exposed } else { CpuList::EMPTY };
+        let unfit =
+            if hello.no_shared_hypertwins { self.with_unmanaged_twin } else { CpuList::EMPTY };
         let grantable = (allowed & self.ledger.managed()) - unfit;
-        let welcome = Answer::Welcome { grantable, allowed };
+        let welcome = DaemonMessage::Welcome { grantable, allowed };
         sys::send(
             &connection.socket,
             &welcome.encode(),
@@ -194,21 +201,21 @@ impl Server {
 
         let (name, threads) = (process::name(pid), BTreeMap::new());
         tracing::info!(client = id, pid, uid, name, "joined");
-        let member = Member {
+        let active = ActiveClient {
             page,
             doorbell,
             _exit: exit,
             name,
             allowed,
             threads,
-            edition: 0,
-            heard: 0,
-            answered: (0, 0),
+            news_version: 0,
+            rings_read: 0,
+            acknowledged: (0, 0),
         };
-        connection.stage = Stage::Member(Box::new(member));
-        self.ledger.open(
+        connection.phase = Phase::Active(Box::new(active));
+        self.ledger.add_client(
             id,
-            Account::new(uid, &Hello { allowed: grantable, ..hello }, self.caps.limits_of(uid)),
+            ClientState::new(uid, &Hello { allowed: grantable, ..hello }, self.caps.limits_of(uid)),
         );
         Ok(())
     }
@@ -226,9 +233,9 @@ impl Server {
         let socket = &self.connections[&id].socket;
         let sent = match enrolled {
             Ok(their_end) => {
-                sys::send(socket, &Answer::Enrolled.encode(), &[their_end.as_raw_fd()])
+                sys::send(socket, &DaemonMessage::Enrolled.encode(), &[their_end.as_raw_fd()])
             }
-            Err(reason) => sys::send(socket, &Answer::Refusal(reason).encode(), &[]),
+            Err(reason) => sys::send(socket, &DaemonMessage::Refusal(reason).encode(), &[]),
         };
         sent.map_err(|error| format!("cannot answer: {error}"))
     }
@@ -251,12 +258,12 @@ impl Server {
             .map(|id| &self.connections[id])
             .filter(|other| other.pid == pid);
         let is_enrolled = same_process.any(|other| other.threads().contains(&thread));
-        let member = self
+        let active = self
             .connections
             .get_mut(&id)
-            .and_then(Connection::member)
+            .and_then(Connection::active)
             .expect("the caller found it");
-        if is_enrolled || member.threads.contains_key(&slot) {
+        if is_enrolled || active.threads.contains_key(&slot) {
             return Err(format!("thread {claimed}, or its slot, is enrolled already"));
         }
         let pair =
@@ -265,8 +272,8 @@ impl Server {
         // Nothing can be sent back this way, descriptors included.
         socket::shutdown(wake_ups.as_raw_fd(), Shutdown::Read)
             .map_err(|error| error.to_string())?;
-        member.threads.insert(slot, Thread { id: thread, wake_ups });
-        self.isolator.iter().for_each(|isolator| isolator.leave_alone(thread, true));
+        active.threads.insert(slot, Thread { id: thread, wake_ups });
+        self.isolator.iter().for_each(|isolator| isolator.set_enrolled(thread, true));
         self.unpin(id, slot);
         Ok(their_end)
     }
@@ -275,10 +282,10 @@ impl Server {
         self.ledger.forget_thread(id, slot);
         let Some(connection) = self.connections.get_mut(&id) else { return };
         let pid = connection.pid;
-        let Some(member) = connection.member() else { return };
-        if let Some(thread) = member.threads.remove(&slot) {
-            let _ = process::move_thread(pid, thread.id, &member.allowed);
-            self.isolator.iter().for_each(|isolator| isolator.leave_alone(thread.id, false));
+        let Some(active) = connection.active() else { return };
+        if let Some(thread) = active.threads.remove(&slot) {
+            let _ = process::move_thread(pid, thread.id, &active.allowed);
+            self.isolator.iter().for_each(|isolator| isolator.set_enrolled(thread.id, false));
             // This tells the thread that its affinity is its own again, so it comes last.
             drop(thread.wake_ups);
         }

@@ -59,7 +59,7 @@ pub(super) struct Server {
     /// The listed CPUs, unmanaged ones included.
     machine: Topology,
     /// Managed CPUs with a hypertwin that is not managed, on which anything may run.
-    exposed: CpuList,
+    with_unmanaged_twin: CpuList,
     caps: Caps,
     isolator: Option<Isolator>,
     connections: BTreeMap<ClientId, Connection>,
@@ -70,9 +70,9 @@ pub(super) struct Server {
     files_per_user: usize,
     /// When to listen again to a connection that was too noisy, or to the listener if none is
     /// named.
-    muted: Vec<(Instant, Option<ClientId>)>,
+    throttled: Vec<(Instant, Option<ClientId>)>,
     /// The pool that coreless threads have been, or are being, moved off.
-    avoided: CpuList,
+    applied_unshared: CpuList,
     to_move: VecDeque<(ClientId, Slot)>,
     /// A client that is awake releases sooner than the daemon could sleep and wake, so it polls.
     expects_release_until: Option<Instant>,
@@ -99,9 +99,9 @@ impl Server {
                 Source::Isolator.event(0, EpollFlags::EPOLLIN | EpollFlags::EPOLLET),
             )?;
         }
-        let exposed = exposed(ledger.managed());
+        let with_unmanaged_twin = with_unmanaged_twin(ledger.managed());
         Ok(Server {
-            exposed,
+            with_unmanaged_twin,
             epoll,
             listener,
             _signals: signals,
@@ -113,8 +113,8 @@ impl Server {
             last_id: 0,
             users: BTreeMap::new(),
             files_per_user: (files / 4).min(8192) as usize,
-            muted: Vec::new(),
-            avoided: CpuList::EMPTY,
+            throttled: Vec::new(),
+            applied_unshared: CpuList::EMPTY,
             to_move: VecDeque::new(),
             expects_release_until: None,
         })
@@ -131,13 +131,13 @@ impl Server {
                 match Source::ALL[event.data() as usize % 8] {
                     Source::Signals => return self.stop(),
                     Source::Listener => self.accept(now),
-                    Source::Isolator => self.hear_isolator(),
+                    Source::Isolator => self.handle_admissions(),
                     Source::Socket => self.serve(id, now),
-                    Source::Doorbell => self.answer_doorbell(id, now),
+                    Source::Doorbell => self.handle_doorbell(id, now),
                     Source::Exit => self.disconnect(id),
                 }
             }
-            self.unmute(now);
+            self.end_throttling(now);
             self.act(now);
         }
     }
@@ -148,7 +148,7 @@ impl Server {
             !self.to_move.is_empty() || self.expects_release_until.is_some_and(|until| now < until);
         let polling = is_busy.then_some(now);
         let deadline = self
-            .muted
+            .throttled
             .iter()
             .map(|&(until, _)| until)
             .chain(self.ledger.next_deadline())
@@ -169,7 +169,7 @@ impl Server {
     }
 }
 
-fn exposed(managed: CpuList) -> CpuList {
+fn with_unmanaged_twin(managed: CpuList) -> CpuList {
     let online = std::fs::read_to_string("/sys/devices/system/cpu/online").ok();
     let machine =
         Topology::of_this_machine(online.and_then(|list| list.parse().ok()).unwrap_or(managed));

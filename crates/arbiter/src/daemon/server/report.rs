@@ -4,10 +4,10 @@ use std::io;
 
 use nix::sys::epoll::EpollFlags;
 
-use super::connection::Stage;
+use super::connection::Phase;
 use super::{ClientId, Server, Source};
 use crate::daemon::status::{ClientStatus, CpuState, CpuStatus, Status};
-use crate::protocol::{Answer, MAX_MESSAGE, VERSION};
+use crate::protocol::{DaemonMessage, MAX_MESSAGE, VERSION};
 use crate::sys;
 use crate::topology::Place;
 
@@ -16,8 +16,9 @@ impl Server {
         let json = self.status().to_json();
         let parts = json.as_bytes().chunks(MAX_MESSAGE - 1).chain([&[][..]]);
         let Some(connection) = self.connections.get_mut(&id) else { return };
-        connection.stage =
-            Stage::Reporting(parts.map(|part| Answer::Status(part.to_vec()).encode()).collect());
+        connection.phase = Phase::Reporting(
+            parts.map(|part| DaemonMessage::Status(part.to_vec()).encode()).collect(),
+        );
         let _ = self
             .epoll
             .modify(&connection.socket, &mut Source::Socket.event(id, EpollFlags::EPOLLOUT));
@@ -26,7 +27,7 @@ impl Server {
 
     pub(super) fn send_report(&mut self, id: ClientId) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
-        let Stage::Reporting(messages) = &mut connection.stage else { return };
+        let Phase::Reporting(messages) = &mut connection.phase else { return };
         while let Some(message) = messages.front() {
             match sys::send(&connection.socket, message, &[]) {
                 Ok(()) => messages.pop_front(),
@@ -38,13 +39,13 @@ impl Server {
     }
 
     fn status(&self) -> Status {
-        let (managed, pool) = (self.ledger.managed(), self.ledger.pool());
+        let (managed, unshared) = (self.ledger.managed(), self.ledger.unshared());
         let cpu_status = |&Place { cpu, node, physical_core, .. }: &Place| {
             let holding = self.ledger.holding(cpu);
             let state = match holding {
                 Some(held) if held.order.must_release => CpuState::Recalled,
                 Some(_) => CpuState::Granted,
-                None if pool.contains(cpu) => CpuState::Reserved,
+                None if unshared.contains(cpu) => CpuState::Reserved,
                 None if managed.contains(cpu) => CpuState::Shared,
                 None => CpuState::Unmanaged,
             };
@@ -57,8 +58,7 @@ impl Server {
             }
         };
         let clients = self.connections.iter().filter_map(|(&id, connection)| {
-            let (Stage::Member(member), Some(account)) =
-                (&connection.stage, self.ledger.account(id))
+            let (Phase::Active(active), Some(state)) = (&connection.phase, self.ledger.client(id))
             else {
                 return None;
             };
@@ -66,13 +66,13 @@ impl Server {
                 id,
                 pid: connection.pid,
                 uid: connection.uid,
-                name: member.name.clone(),
-                demand: account.requests.iter().sum(),
-                demand_by_priority: account.requests,
-                cpus: account.held.iter().collect(),
-                forced_releases: account.forced_releases,
-                no_shared_hypertwins: account.demand.no_shared_hypertwins,
-                one_numa_node: account.demand.one_numa_node,
+                name: active.name.clone(),
+                demand: state.requests.iter().sum(),
+                demand_by_priority: state.requests,
+                cpus: state.held.iter().collect(),
+                forced_releases: state.forced_releases,
+                no_shared_hypertwins: state.demand.no_shared_hypertwins,
+                one_numa_node: state.demand.one_numa_node,
             })
         });
         Status {

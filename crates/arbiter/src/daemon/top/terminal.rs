@@ -96,7 +96,7 @@ impl Terminal {
             let left = deadline.saturating_duration_since(Instant::now());
             match ppoll(&mut files, Some(left.into()), None) {
                 Ok(0) => return Ok(Event::Deadline),
-                Ok(_) if files[0].any() == Some(true) => return self.hear_signal(),
+                Ok(_) if files[0].any() == Some(true) => return self.handle_signal(),
                 Ok(_) if is_told_to_quit(&stdin) => return Ok(Event::Quit),
                 Ok(_) | Err(Errno::EINTR) => {}
                 Err(error) => return Err(error.into()),
@@ -104,7 +104,7 @@ impl Terminal {
         }
     }
 
-    fn hear_signal(&mut self) -> io::Result<Event> {
+    fn handle_signal(&mut self) -> io::Result<Event> {
         match self.signals.read_signal()?.map(|signal| signal.ssi_signo.cast_signed()) {
             Some(libc::SIGWINCH) | None => {}
             Some(libc::SIGTSTP) => {
