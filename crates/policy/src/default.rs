@@ -21,7 +21,7 @@ pub struct DefaultPolicy {
 }
 
 /// Each sample takes some microseconds from a CPU that may be a worker's.
-const LEISURELY: Duration = Duration::from_millis(20);
+const SINGLE_CORE_INTERVAL: Duration = Duration::from_millis(20);
 
 impl DefaultPolicy {
     /// The policy with these thresholds.
@@ -72,7 +72,8 @@ impl Policy for DefaultPolicy {
     }
 
     fn interval(&self) -> Duration {
-        let least = if self.has_nothing_to_estimate { LEISURELY } else { Duration::ZERO };
+        let least =
+            if self.has_nothing_to_estimate { SINGLE_CORE_INTERVAL } else { Duration::ZERO };
         self.estimator.sample_interval().max(least)
     }
 

@@ -149,7 +149,7 @@ impl Estimator {
     /// carried over the last interval. It grows by one at a time, and may shrink by many.
     pub fn estimate(&mut self, cores: usize, load: Load) -> usize {
         let after_burst = mem::take(&mut self.burst_in_interval);
-        let level = self.follow(load.utilization);
+        let level = self.smooth(load.utilization);
         // By Little's law, a turn is to a wait as the number running is to the number waiting.
         let turn =
             load.queue_delay.as_secs_f64() * load.utilization / (load.runnable - load.utilization);
@@ -183,7 +183,7 @@ impl Estimator {
     }
 
     /// Returns the level of utilization: an average that ignores noise, and follows a step at once.
-    fn follow(&mut self, utilization: f64) -> f64 {
+    fn smooth(&mut self, utilization: f64) -> f64 {
         let is_near = |level: &f64| (utilization - level).abs() <= NOISE * level.sqrt();
         let average =
             self.level.filter(is_near).map(|level| level + SMOOTHING * (utilization - level));

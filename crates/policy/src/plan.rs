@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{Class, CoreId, CoreUse, Priority, Site, Tenant};
+use crate::{Class, CoreId, CoreUse, CpuLocation, Priority, Tenant};
 
 /// Where the work of one class goes.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,7 +33,7 @@ pub struct Plan {
     preferred: Vec<CoreId>,
     kept_on_node: BTreeSet<Class>,
     /// Every core that the program might be granted.
-    sites: BTreeMap<CoreId, Site>,
+    locations: BTreeMap<CoreId, CpuLocation>,
 }
 
 /// Edits.
@@ -165,20 +165,20 @@ impl Plan {
 
     /// Every core whose site is known, held or not, in order.
     pub fn machine(&self) -> Vec<CoreId> {
-        self.sites.keys().copied().collect()
+        self.locations.keys().copied().collect()
     }
 
     /// A core's NUMA node, or 0 if that is unknown.
     pub fn node_of(&self, core: CoreId) -> usize {
-        self.sites.get(&core).map_or(0, |site| site.node)
+        self.locations.get(&core).map_or(0, |location| location.node)
     }
 
     /// The other hypertwins of a core, held or not.
     pub fn twins_of(&self, core: CoreId) -> Vec<CoreId> {
-        let site = self.sites.get(&core);
-        self.sites
+        let location = self.locations.get(&core);
+        self.locations
             .iter()
-            .filter(|&(&id, it)| id != core && Some(it) == site)
+            .filter(|&(&id, it)| id != core && Some(it) == location)
             .map(|(&id, _)| id)
             .collect()
     }
@@ -238,7 +238,11 @@ impl Plan {
 
 /// Facts, which only the planner records.
 impl Plan {
-    pub(crate) fn new(min_cores: usize, max_cores: usize, sites: BTreeMap<CoreId, Site>) -> Plan {
+    pub(crate) fn new(
+        min_cores: usize,
+        max_cores: usize,
+        locations: BTreeMap<CoreId, CpuLocation>,
+    ) -> Plan {
         Plan {
             min_cores,
             max_cores,
@@ -250,7 +254,7 @@ impl Plan {
             release_first: None,
             preferred: Vec::new(),
             kept_on_node: BTreeSet::new(),
-            sites,
+            locations,
         }
     }
 

@@ -6,7 +6,9 @@ use std::panic::{self, AssertUnwindSafe};
 use std::time::Duration;
 
 use crate::estimator::DEFAULT_INTERVAL;
-use crate::{Class, CoreId, DefaultPolicy, InvalidSetting, Plan, Policy, Sample, Site, Tenant};
+use crate::{
+    Class, CoreId, CpuLocation, DefaultPolicy, InvalidSetting, Plan, Policy, Sample, Tenant,
+};
 
 /// A policy together with its plan: the side that a runtime, a test or a simulation talks to.
 pub struct Planner {
@@ -35,7 +37,7 @@ impl Planner {
     /// # Errors
     /// As `start`.
     pub fn start_on(
-        sites: impl IntoIterator<Item = (CoreId, Site)>,
+        locations: impl IntoIterator<Item = (CoreId, CpuLocation)>,
         mut policy: Box<dyn Policy>,
         min_cores: usize,
         max_cores: usize,
@@ -44,8 +46,8 @@ impl Planner {
             let reason = format!("it is above max_cores = {max_cores}");
             return Err(InvalidSetting::new("min_cores", min_cores, reason));
         }
-        let mut plan = Plan::new(min_cores, max_cores, sites.into_iter().collect());
-        let interval = survive(|| policy.start(&mut plan).map(|()| policy.interval()))
+        let mut plan = Plan::new(min_cores, max_cores, locations.into_iter().collect());
+        let interval = catch_panic(|| policy.start(&mut plan).map(|()| policy.interval()))
             .ok_or_else(|| InvalidSetting::new("policy", "(custom)", "it panicked at start"))??;
         Ok(Planner { policy, plan, interval, next_tenant: 0, failed: false })
     }
@@ -69,7 +71,7 @@ impl Planner {
     pub fn core_added(&mut self, core: CoreId) {
         if self.plan.use_of(core).is_none() {
             self.plan.add_core(core);
-            self.tell(|policy, plan| policy.core_added(core, plan));
+            self.dispatch(|policy, plan| policy.core_added(core, plan));
         }
     }
 
@@ -77,23 +79,23 @@ impl Planner {
     pub fn core_removed(&mut self, core: CoreId) {
         if self.plan.use_of(core).is_some() {
             self.plan.remove_core(core);
-            self.tell(|policy, plan| policy.core_removed(core, plan));
+            self.dispatch(|policy, plan| policy.core_removed(core, plan));
         }
     }
 
     /// See [`Policy::sample`].
     pub fn sample(&mut self, sample: &Sample) {
-        self.tell(|policy, plan| policy.sample(sample, plan));
+        self.dispatch(|policy, plan| policy.sample(sample, plan));
     }
 
     /// See [`Policy::backlog`].
     pub fn backlog(&mut self) {
-        self.tell(|policy, plan| policy.backlog(plan));
+        self.dispatch(|policy, plan| policy.backlog(plan));
     }
 
     /// See [`Policy::idle`].
     pub fn idle(&mut self) {
-        self.tell(|policy, plan| policy.idle(plan));
+        self.dispatch(|policy, plan| policy.idle(plan));
     }
 
     /// Reports a spawn in a dedicated class, and names its tenant.
@@ -101,22 +103,22 @@ impl Planner {
         let tenant = Tenant(self.next_tenant);
         self.next_tenant += 1;
         self.plan.add_tenant(tenant, class);
-        self.tell(|policy, plan| policy.tenant_arrived(tenant, plan));
+        self.dispatch(|policy, plan| policy.tenant_arrived(tenant, plan));
         tenant
     }
 
     /// See [`Policy::tenant_left`].
     pub fn tenant_left(&mut self, tenant: Tenant) {
         self.plan.remove_tenant(tenant);
-        self.tell(|policy, plan| policy.tenant_left(tenant, plan));
+        self.dispatch(|policy, plan| policy.tenant_left(tenant, plan));
     }
 
-    fn tell(&mut self, event: impl FnOnce(&mut dyn Policy, &mut Plan)) {
-        let told = survive(|| {
+    fn dispatch(&mut self, event: impl FnOnce(&mut dyn Policy, &mut Plan)) {
+        let result = catch_panic(|| {
             event(self.policy.as_mut(), &mut self.plan);
             self.policy.interval()
         });
-        match told {
+        match result {
             Some(interval) => self.interval = interval,
             None => self.fall_back(),
         }
@@ -127,7 +129,7 @@ impl Planner {
         self.interval = DEFAULT_INTERVAL;
         self.plan.reset();
         let broken = mem::replace(&mut self.policy, DefaultPolicy::take_over(&mut self.plan));
-        survive(|| drop(broken));
+        catch_panic(|| drop(broken));
     }
 }
 
@@ -138,6 +140,6 @@ impl fmt::Debug for Planner {
 }
 
 /// The panic hook has reported any panic. Its payload is leaked, as dropping it could panic too.
-fn survive<T>(call: impl FnOnce() -> T) -> Option<T> {
+fn catch_panic<T>(call: impl FnOnce() -> T) -> Option<T> {
     panic::catch_unwind(AssertUnwindSafe(call)).map_err(mem::forget).ok()
 }

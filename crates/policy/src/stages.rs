@@ -10,12 +10,12 @@ use crate::{
 /// The weight of the latest sample in a stage's smoothed load.
 const SMOOTHING: f64 = 0.25;
 /// A stage with less than this share of the load gets no core of its own.
-const EMPTY: f64 = 0.01;
+const MIN_SHARE: f64 = 0.01;
 /// A division stands until another gives the worst-off stage this much more of a core, so that an
 /// odd core does not swing.
-const WORTH_A_CHANGE: f64 = 0.5;
+const MIN_REDIVISION_GAIN: f64 = 0.5;
 /// Stages that share are moved only to take this share of the load off the fullest core.
-const WORTH_A_MOVE: f64 = 0.1;
+const MIN_MOVE_GAIN: f64 = 0.1;
 
 /// Holds as many cores as a [`DefaultPolicy`] would, and divides them among stages in proportion to
 /// each one's smoothed count of runnable work. Hypertwins go together, since they share their
@@ -93,21 +93,29 @@ impl StagePolicy {
         let total: f64 = self.loads.iter().sum();
         let share =
             |&load: &f64| if total > 0.0 { load / total } else { 1.0 / self.loads.len() as f64 };
-        self.loads.iter().map(share).map(|share| if share < EMPTY { 0.0 } else { share }).collect()
+        self.loads
+            .iter()
+            .map(share)
+            .map(|share| if share < MIN_SHARE { 0.0 } else { share })
+            .collect()
     }
 
     /// Gives each stage that has load some units of its own.
     fn spread(&mut self, shares: &[f64], units: &[CoreId]) {
         let loaded = || self.units.iter().zip(shares).filter(|&(_, &share)| share > 0.0);
         let is_owned = |unit| loaded().filter(|(held, _)| held.contains(unit)).count() == 1;
-        let lack = |share: f64, count: usize| share * units.len() as f64 - count as f64;
+        let shortfall = |share: f64, count: usize| share * units.len() as f64 - count as f64;
         let best = apportion(shares, units.len());
-        let lack_now = loaded().map(|(held, &share)| lack(share, held.len())).fold(0.0, f64::max);
-        let lack_at_best =
-            shares.iter().zip(&best).map(|(&share, &count)| lack(share, count)).fold(0.0, f64::max);
+        let shortfall_now =
+            loaded().map(|(held, &share)| shortfall(share, held.len())).fold(0.0, f64::max);
+        let shortfall_at_best = shares
+            .iter()
+            .zip(&best)
+            .map(|(&share, &count)| shortfall(share, count))
+            .fold(0.0, f64::max);
         if !units.iter().all(is_owned)
             || loaded().any(|(held, _)| held.is_empty())
-            || lack_now - lack_at_best > WORTH_A_CHANGE
+            || shortfall_now - shortfall_at_best > MIN_REDIVISION_GAIN
         {
             reassign(&mut self.units, &best, units);
             return;
@@ -134,7 +142,7 @@ impl StagePolicy {
             };
             let should_move = match &self.units[stage][..] {
                 [] => true,
-                [only] => shares[stage] > 0.0 && weight(only) - weight(lightest) > WORTH_A_MOVE,
+                [only] => shares[stage] > 0.0 && weight(only) - weight(lightest) > MIN_MOVE_GAIN,
                 _ => false,
             };
             if should_move {

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use arachne_policy::{
-    Class, CoreId, CoreUse, DefaultPolicy, Estimator, Load, Planner, Policy, Sample, SetsPolicy,
-    Site, StagePolicy,
+    Class, CoreId, CoreUse, CpuLocation, DefaultPolicy, Estimator, Load, Planner, Policy, Sample,
+    SetsPolicy, StagePolicy,
 };
 
 /// CPU `n`'s hypertwin is `n + cpus / 2`, as Linux numbers them.
 fn start(policy: impl Policy, cpus: usize, min: usize) -> Planner {
-    let sites = (0..cpus).map(|cpu| (CoreId::new(cpu), Site::new(0, cpu % (cpus / 2))));
-    let mut planner = Planner::start_on(sites, Box::new(policy), min, cpus).unwrap();
+    let locations = (0..cpus).map(|cpu| (CoreId::new(cpu), CpuLocation::new(0, cpu % (cpus / 2))));
+    let mut planner = Planner::start_on(locations, Box::new(policy), min, cpus).unwrap();
     grant(&mut planner, cpus);
     planner
 }
