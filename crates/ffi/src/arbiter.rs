@@ -6,7 +6,7 @@ use std::ptr::{self, NonNull};
 
 use ::arachne_arbiter::{Client, Core, CoreThread, Error, Options, Priority};
 
-use crate::boundary::{Errno, INVALID, or_else, quietly, status};
+use crate::boundary::{Errno, INVALID, no_result, or_else, status};
 use crate::{clock, log};
 
 /// Accept no core whose hypertwin another program has.
@@ -34,7 +34,7 @@ impl Drop for arachne_arbiter_thread {
     }
 }
 
-fn explain(error: Error) -> Errno {
+fn log_error(error: Error) -> Errno {
     log::report(&error);
     Errno(if matches!(error, Error::Disconnected) { libc::ECONNRESET } else { libc::ECONNREFUSED })
 }
@@ -60,7 +60,7 @@ pub unsafe extern "C" fn arachne_arbiter_connect(
                 .socket(OsStr::from_bytes(unsafe { CStr::from_ptr(socket_path) }.to_bytes()));
         }
         Ok(Box::into_raw(Box::new(arachne_arbiter(
-            Client::connect_with(&options).map_err(explain)?,
+            Client::connect_with(&options).map_err(log_error)?,
         ))))
     })
 }
@@ -68,7 +68,7 @@ pub unsafe extern "C" fn arachne_arbiter_connect(
 /// Frees the connection, which closes once its threads have left too. NULL is allowed.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_arbiter_disconnect(arbiter: Option<Box<arachne_arbiter>>) {
-    quietly(|| drop(arbiter));
+    no_result(|| drop(arbiter));
 }
 
 /// Asks for this many cores in all, in place of any earlier request, at a priority from 0, the
@@ -98,7 +98,7 @@ pub extern "C" fn arachne_arbiter_enroll(
         if arachne::internal::worker_number().is_some() {
             return Err(Errno(libc::EPERM));
         }
-        let thread = arbiter.ok_or(INVALID)?.0.enroll_current_thread().map_err(explain)?;
+        let thread = arbiter.ok_or(INVALID)?.0.enroll_current_thread().map_err(log_error)?;
         let thread = NonNull::from(Box::leak(Box::new(thread)));
         Ok(Box::into_raw(Box::new(arachne_arbiter_thread { core: None, thread })))
     })
@@ -118,7 +118,7 @@ pub extern "C" fn arachne_arbiter_wait(
         // SAFETY: F4; nothing borrows it now, and it outlives the new borrow.
         let granted = unsafe { thread.thread.as_mut() }
             .wait_for_core_timeout(clock::milliseconds(milliseconds));
-        let core = granted.map_err(explain)?.ok_or(Errno(libc::ETIMEDOUT))?;
+        let core = granted.map_err(log_error)?.ok_or(Errno(libc::ETIMEDOUT))?;
         Ok(thread.core.insert(core).cpu() as c_int)
     })
 }
@@ -140,5 +140,5 @@ pub extern "C" fn arachne_arbiter_release(thread: Option<&mut arachne_arbiter_th
 /// 2 s, until the daemon has stopped setting the thread's affinity.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_arbiter_leave(thread: Option<Box<arachne_arbiter_thread>>) {
-    quietly(|| drop(thread));
+    no_result(|| drop(thread));
 }

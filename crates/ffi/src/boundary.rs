@@ -92,13 +92,13 @@ pub(crate) fn status(body: impl FnOnce() -> Result<()>) -> c_int {
 
 /// As [`status`], for a `body` that does not block or disturb `errno`, and is in a hurry.
 #[inline(always)]
-pub(crate) fn prompt_status(body: impl FnOnce() -> Result<()>) -> c_int {
+pub(crate) fn fast_status(body: impl FnOnce() -> Result<()>) -> c_int {
     without_panic(body).map_err(|errno| arachne_set_errno(errno.0)).map_or(-1, |()| 0)
 }
 
 /// 0, or an error number, as pthreads do.
 #[inline(always)]
-pub(crate) fn number(body: impl FnOnce() -> Result<()>) -> c_int {
+pub(crate) fn error_number(body: impl FnOnce() -> Result<()>) -> c_int {
     let before = Errno::last();
     let result = without_panic(body);
     arachne_set_errno(before.0);
@@ -107,7 +107,7 @@ pub(crate) fn number(body: impl FnOnce() -> Result<()>) -> c_int {
 
 /// For a function that has no error to report.
 #[inline(always)]
-pub(crate) fn quietly(body: impl FnOnce()) {
+pub(crate) fn no_result(body: impl FnOnce()) {
     or_else(
         (),
         #[inline(always)]

@@ -10,7 +10,7 @@ use arachne::Error;
 use arachne::delegate::Delegate;
 use arachne::sync::channel::{self, Receiver, Sender};
 
-use crate::boundary::{INVALID, Opaque, Result, or_else, quietly, status};
+use crate::boundary::{INVALID, Opaque, Result, no_result, or_else, status};
 use crate::lifecycle;
 
 /// Values that one core each owns, and that other threads use by sending it operations.
@@ -123,7 +123,7 @@ pub extern "C" fn arachne_delegate_shards(delegate: Option<&arachne_delegate>) -
 /// Every arachne_delegate_call() on it must have returned.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_delegate_destroy(delegate: *mut arachne_delegate) {
-    quietly(|| {
+    no_result(|| {
         // SAFETY: F1.
         let Some(closing) = (unsafe { delegate.as_ref() }) else { return };
         // The operations of blocked callers hold no reference, and may yet hand over others.
@@ -135,7 +135,7 @@ pub unsafe extern "C" fn arachne_delegate_destroy(delegate: *mut arachne_delegat
     });
 }
 
-fn bind(
+fn to_closure(
     operation: arachne_operation,
     argument: *mut c_void,
 ) -> Result<impl FnOnce(&mut Value) -> Opaque + Send + use<>> {
@@ -164,7 +164,8 @@ pub unsafe extern "C" fn arachne_delegate_call(
     result: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> c_int {
     status(|| {
-        let value = delegate.ok_or(INVALID)?.values.shard(key).call(bind(operation, argument)?);
+        let value =
+            delegate.ok_or(INVALID)?.values.shard(key).call(to_closure(operation, argument)?);
         result.map(|result| result.write(value.get()));
         Ok(())
     })
@@ -182,7 +183,7 @@ pub unsafe extern "C" fn arachne_delegate_send(
     status(|| {
         // SAFETY: F1.
         let delegate = unsafe { share(delegate) }?;
-        let operation = keeping_open(&delegate, bind(operation, argument)?);
+        let operation = keeping_open(&delegate, to_closure(operation, argument)?);
         delegate.values.shard(key).send(|value| _ = operation(value));
         Ok(())
     })
@@ -200,7 +201,7 @@ pub unsafe extern "C" fn arachne_delegate_begin(
     or_else(ptr::null_mut(), || {
         // SAFETY: F1.
         let delegate = unsafe { share(delegate) }?;
-        let operation = keeping_open(&delegate, bind(operation, argument)?);
+        let operation = keeping_open(&delegate, to_closure(operation, argument)?);
         let future = delegate.values.shard(key).call_async(operation);
         Ok(Box::into_raw(Box::new(arachne_pending(Box::pin(future)))))
     })

@@ -7,7 +7,7 @@ use std::ptr::{self, NonNull};
 use arachne::inspect::{Trace, dump};
 use libc::FILE;
 
-use crate::boundary::{INVALID, Result, or_else, quietly, status};
+use crate::boundary::{INVALID, Result, no_result, or_else, status};
 use crate::lifecycle;
 
 /// A recording of which thread ran when, and on which core.
@@ -53,7 +53,7 @@ pub unsafe extern "C" fn arachne_trace_write(
 /// Ends the recording, and frees it. NULL is allowed.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_trace_stop(trace: Option<Box<arachne_trace>>) {
-    quietly(|| drop(trace));
+    no_result(|| drop(trace));
 }
 
 struct Stream(NonNull<FILE>);

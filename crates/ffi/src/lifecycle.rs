@@ -56,7 +56,7 @@ pub unsafe extern "C" fn arachne_init(argc: *mut c_int, argv: *mut *const c_char
             |&it: &*const c_char| (!it.is_null()).then(|| unsafe { CStr::from_ptr(it) }.to_bytes());
         let arguments = argv.iter().map(text).collect::<Option<Vec<_>>>().ok_or(INVALID)?;
         let (options, kept) =
-            Options::parse(&arguments).map_err(|invalid| explain(invalid.into()))?;
+            Options::parse(&arguments).map_err(|invalid| log_error(invalid.into()))?;
         start(options)?;
         kept.iter().enumerate().for_each(|(to, &from)| argv[to] = argv[from]);
         argv[kept.len()..].fill(ptr::null());
@@ -75,7 +75,7 @@ fn start(options: Options) -> Result<()> {
     let ignores_load = options.ignores_load;
     let runtime = policy::choose(stalls::apply(options.into_builder()), ignores_load)
         .build()
-        .map_err(explain)?;
+        .map_err(log_error)?;
     let (hand_over, handed) = mpsc::channel();
     let builder = std::thread::Builder::new().name("arachne-keeper".to_owned());
     arachne::spawn_os_thread(builder, move || handed.recv().map(stop_when_asked))?;
@@ -88,7 +88,7 @@ fn start(options: Options) -> Result<()> {
     hand_over.send(runtime).map_err(|_| io::Error::other("the keeper has gone").into())
 }
 
-fn explain(error: Error) -> Errno {
+fn log_error(error: Error) -> Errno {
     if let Error::InvalidSetting(invalid) = &error
         && let Some(option) = option_for(invalid.setting())
     {
@@ -111,9 +111,9 @@ pub(crate) fn is_forked_child() -> bool {
 fn stop_when_asked(runtime: Runtime) {
     await_phase(STOPPING);
     drop(runtime);
-    exit::give_up_on_all();
+    exit::fail_all_waiters();
     PHASE.store(STOPPED, Release);
-    announce_phase();
+    wake_phase_waiters();
 }
 
 fn await_phase(wanted: u32) {
@@ -128,7 +128,7 @@ fn await_phase(wanted: u32) {
     }
 }
 
-fn announce_phase() {
+fn wake_phase_waiters() {
     let operation = libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG;
     // SAFETY: F2.
     unsafe { libc::syscall(libc::SYS_futex, PHASE.as_ptr(), operation, c_int::MAX) };
@@ -144,7 +144,7 @@ pub extern "C" fn arachne_shutdown() {
     or_else((), || match PHASE.compare_exchange(RUNNING, STOPPING, Release, Acquire) {
         Err(UNSTARTED) => Err(Errno(libc::ENXIO)),
         _ => {
-            announce_phase();
+            wake_phase_waiters();
             Ok(())
         }
     });

@@ -65,7 +65,7 @@ pub unsafe extern "C" fn arachne_get_metrics(metrics: *mut arachne_metrics, size
             stalls: all.stalls(),
         };
         // SAFETY: F1.
-        unsafe { deliver(&figures, metrics.cast(), size) }
+        unsafe { copy_out(&figures, metrics.cast(), size) }
     })
 }
 
@@ -94,7 +94,7 @@ pub unsafe extern "C" fn arachne_get_worker_metrics(
             sleeps: one.sleeps,
         };
         // SAFETY: F1.
-        unsafe { deliver(&figures, metrics.cast(), size) }
+        unsafe { copy_out(&figures, metrics.cast(), size) }
     })
 }
 
@@ -103,7 +103,7 @@ pub unsafe extern "C" fn arachne_get_worker_metrics(
 ///
 /// # Safety
 /// F1.
-unsafe fn deliver<T>(figures: &T, out: *mut c_void, size: usize) -> Result<()> {
+unsafe fn copy_out<T>(figures: &T, out: *mut c_void, size: usize) -> Result<()> {
     let out = NonNull::new(out).ok_or(INVALID)?.cast::<u8>();
     // SAFETY: F1.
     unsafe {

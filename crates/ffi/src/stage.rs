@@ -35,14 +35,14 @@ pub unsafe extern "C" fn arachne_stage_run(
     result: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> c_int {
     status(|| {
-        let (class, main) = (class_of(stage)?, thread::main_of(routine, argument)?);
+        let (class, main) = (class_of(stage)?, thread::thread_body(routine, argument)?);
         let class =
             Some(class).filter(|class| Class::OWN.contains(&class.number())).ok_or(INVALID)?;
         let thread = arachne::internal::spawn(
             lifecycle::handle()?,
             Builder::new().class(class),
             main,
-            thread::hooks(routine, drop),
+            thread::spawn_hooks(routine, drop),
         )?;
         let value: Opaque = thread.join().map_err(|_| Errno(libc::ESHUTDOWN))?;
         result.map(|result| result.write(value.get()));

@@ -16,7 +16,7 @@ use super::waiting::{
 use crate::boundary::{Errno, Opaque, Result, or_else, status};
 
 /// The kernel reports no edge when a Unix listener's full queue has room again.
-const BETWEEN_TRIES: Duration = Duration::from_millis(1);
+const CONNECT_RETRY_INTERVAL: Duration = Duration::from_millis(1);
 
 /// As recv, blocking only this thread.
 ///
@@ -76,7 +76,7 @@ pub unsafe extern "C" fn arachne_write(fd: c_int, buffer: *const c_void, size: u
     count(|| match unsafe { send(fd, buffer, size, 0) } {
         Err(Errno(libc::ENOTSOCK)) => {
             let entry = table::entry(fd)?;
-            whole(size, |done| on_file(&entry, Direction::Write, || write(done)))
+            transfer_all(size, |done| on_file(&entry, Direction::Write, || write(done)))
         }
         sent => sent,
     })
@@ -132,7 +132,7 @@ pub unsafe extern "C" fn arachne_connect(
                     if option(fd, libc::SO_DOMAIN, 0)
                         .is_ok_and(|it: c_int| it == libc::AF_UNIX) =>
                 {
-                    arachne::sleep(BETWEEN_TRIES)
+                    arachne::sleep(CONNECT_RETRY_INTERVAL)
                 }
                 begun => break begun,
             }
@@ -187,7 +187,7 @@ unsafe fn receive(fd: c_int, buffer: *mut c_void, size: usize, flags: c_int) -> 
     let step = |done| until_done(&entry, Direction::Read, || recv(done, flags | MSG_DONTWAIT));
     let wants_all = flags & (MSG_WAITALL | MSG_PEEK) == MSG_WAITALL
         && option(fd, libc::SO_TYPE, 0).is_ok_and(|kind: c_int| kind == libc::SOCK_STREAM);
-    if wants_all { whole(size, step) } else { step(0) }
+    if wants_all { transfer_all(size, step) } else { step(0) }
 }
 
 /// # Safety
@@ -203,12 +203,14 @@ unsafe fn send(fd: c_int, buffer: *const c_void, size: usize, flags: c_int) -> R
         return Ok(send(0, flags)?);
     }
     let entry = table::entry(fd)?;
-    whole(size, |done| until_done(&entry, Direction::Write, || send(done, flags | MSG_DONTWAIT)))
+    transfer_all(size, |done| {
+        until_done(&entry, Direction::Write, || send(done, flags | MSG_DONTWAIT))
+    })
 }
 
 /// Goes on from what is done until all is, or a step does nothing. An error after some progress
 /// shows only as a short count.
-fn whole(size: usize, mut step: impl FnMut(usize) -> Result<usize>) -> Result<usize> {
+fn transfer_all(size: usize, mut step: impl FnMut(usize) -> Result<usize>) -> Result<usize> {
     let mut done = step(0)?;
     while (1..size).contains(&done)
         && let Ok(count @ 1..) = step(done)

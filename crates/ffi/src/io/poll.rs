@@ -16,7 +16,7 @@ use super::waiting::{Direction, attempt, checked, is_arachne_thread};
 use crate::boundary::{Errno, Result, or_else};
 use crate::clock;
 
-const BETWEEN_LOOKS: Duration = Duration::from_millis(10);
+const PROBE_INTERVAL: Duration = Duration::from_millis(10);
 const READING: c_short = libc::POLLIN | libc::POLLRDNORM;
 const WRITING: c_short = libc::POLLOUT | libc::POLLWRNORM | libc::POLLWRBAND;
 
@@ -81,7 +81,7 @@ async fn await_events(entry: Entry, direction: Direction, events: c_short) -> io
     // To wait for an edge would tell the descriptor's readers that it has no data, which was not
     // looked for.
     while entry.get_ref().check_open().map(|()| probe(fd, events).is_err())? {
-        arachne::time::sleep(BETWEEN_LOOKS).await;
+        arachne::time::sleep(PROBE_INTERVAL).await;
     }
     Ok(())
 }

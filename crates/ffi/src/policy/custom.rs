@@ -96,7 +96,7 @@ impl Custom {
 macro_rules! call {
     ($policy:expr, $function:ident, $plan:ident $(, $argument:expr)*) => {
         // SAFETY: F1.
-        $policy.0.$function.map(|it| unsafe { it($policy.0.context, arachne_plan::lend($plan) $(, $argument)*) })
+        $policy.0.$function.map(|it| unsafe { it($policy.0.context, arachne_plan::from_plan($plan) $(, $argument)*) })
     };
 }
 

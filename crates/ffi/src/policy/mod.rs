@@ -12,7 +12,7 @@ use std::sync::Mutex;
 use arachne::policy::{DefaultPolicy, Estimator, SetsPolicy, StagePolicy};
 use arachne::{Class, RuntimeBuilder};
 use custom::{Custom, arachne_policy};
-use tuning::{Manner, Tuned};
+use tuning::{BuiltinOptions, Tuned};
 
 use crate::boundary::{Errno, INVALID, Result, class_of, lock, or_else};
 use crate::log;
@@ -25,17 +25,17 @@ enum Kind {
 }
 
 /// `None` once the runtime has started.
-static CHOICE: Mutex<Option<(Kind, Manner)>> =
-    Mutex::new(Some((Kind::Default, Manner { ignores_load: false, stays_on_node: false })));
+static CHOICE: Mutex<Option<(Kind, BuiltinOptions)>> =
+    Mutex::new(Some((Kind::Default, BuiltinOptions { ignores_load: false, stays_on_node: false })));
 
-fn choosing(choose: impl FnOnce(&mut Kind, &mut Manner) -> Result<c_int>) -> c_int {
+fn edit_choice(choose: impl FnOnce(&mut Kind, &mut BuiltinOptions) -> Result<c_int>) -> c_int {
     or_else(-1, || match &mut *lock(&CHOICE) {
-        Some((kind, manner)) => choose(kind, manner),
+        Some((kind, options)) => choose(kind, options),
         None => Err(Errno(libc::EALREADY)),
     })
 }
 
-fn another_kind() -> Errno {
+fn conflicting_policy() -> Errno {
     log::report(
         "a program can have stages, sets of cores or a policy of its own, but only one of those",
     );
@@ -46,7 +46,7 @@ fn another_kind() -> Errno {
 /// sizeof of `*policy`, which is copied. Errors: EALREADY after arachne_init() has succeeded.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_set_policy(policy: *const arachne_policy, size: usize) -> c_int {
-    choosing(|kind, _| {
+    edit_choice(|kind, _| {
         *kind = match NonNull::new(policy.cast_mut()) {
             // SAFETY: F1.
             Some(policy) => Kind::Custom(unsafe { Custom::copy(policy, size) }.ok_or(INVALID)?),
@@ -61,7 +61,7 @@ pub unsafe extern "C" fn arachne_set_policy(policy: *const arachne_policy, size:
 /// policy in C.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_add_core_set(thread_class: c_int) -> c_int {
-    choosing(|kind, _| {
+    edit_choice(|kind, _| {
         let class = class_of(thread_class)
             .ok()
             .filter(|it| Class::OWN.contains(&it.number()))
@@ -69,7 +69,7 @@ pub extern "C" fn arachne_add_core_set(thread_class: c_int) -> c_int {
         let sets = match kind {
             Kind::Default => SetsPolicy::new(Estimator::new()),
             Kind::Sets(sets) => sets.clone(),
-            _ => return Err(another_kind()),
+            _ => return Err(conflicting_policy()),
         };
         *kind = Kind::Sets(sets.with(class, Estimator::new()));
         Ok(0)
@@ -81,14 +81,14 @@ pub extern "C" fn arachne_add_core_set(thread_class: c_int) -> c_int {
 /// and EINVAL if the name is taken, there are 56 already, or there are sets or a policy in C.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_stage_create(name: *const c_char) -> c_int {
-    choosing(|kind, _| {
+    edit_choice(|kind, _| {
         // SAFETY: F1.
         let name =
             unsafe { CStr::from_ptr(NonNull::new(name.cast_mut()).ok_or(INVALID)?.as_ptr()) };
         if let Kind::Default = kind {
             *kind = Kind::Stages(StagePolicy::default());
         }
-        let Kind::Stages(stages) = kind else { return Err(another_kind()) };
+        let Kind::Stages(stages) = kind else { return Err(conflicting_policy()) };
         let class = stages.add(&name.to_string_lossy()).map_err(log::report);
         class.map(|class| class.number().into()).map_err(|()| INVALID)
     })
@@ -98,26 +98,26 @@ pub unsafe extern "C" fn arachne_stage_create(name: *const c_char) -> c_int {
 /// EALREADY after arachne_init() has succeeded.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_set_stay_on_node(stays: c_int) -> c_int {
-    choosing(|_, manner| {
-        manner.stays_on_node = stays != 0;
+    edit_choice(|_, options| {
+        options.stays_on_node = stays != 0;
         Ok(0)
     })
 }
 
 pub(crate) fn choose(builder: RuntimeBuilder, ignores_load: bool) -> RuntimeBuilder {
-    let Some((kind, manner)) = &*lock(&CHOICE) else { return builder };
-    let manner = Manner { ignores_load, ..*manner };
+    let Some((kind, options)) = &*lock(&CHOICE) else { return builder };
+    let options = BuiltinOptions { ignores_load, ..*options };
     match kind {
         Kind::Default => builder.policy(Tuned::new(
             DefaultPolicy::default(),
             DefaultPolicy::set_estimator,
-            manner,
+            options,
         )),
         Kind::Sets(sets) => {
-            builder.policy(Tuned::new(sets.clone(), SetsPolicy::set_estimator, manner))
+            builder.policy(Tuned::new(sets.clone(), SetsPolicy::set_estimator, options))
         }
         Kind::Stages(stages) => {
-            builder.policy(Tuned::new(stages.clone(), StagePolicy::set_estimator, manner))
+            builder.policy(Tuned::new(stages.clone(), StagePolicy::set_estimator, options))
         }
         Kind::Custom(custom) => builder.policy(*custom),
     }

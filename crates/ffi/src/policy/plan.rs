@@ -24,14 +24,17 @@ pub struct arachne_plan {
 }
 
 impl arachne_plan {
-    pub(super) fn lend(plan: &mut Plan) -> *mut arachne_plan {
+    pub(super) fn from_plan(plan: &mut Plan) -> *mut arachne_plan {
         ptr::from_mut(plan).cast()
     }
 }
 
 /// # Safety
 /// F1.
-unsafe fn ask(plan: *mut arachne_plan, question: impl FnOnce(&mut Plan) -> Result<usize>) -> c_int {
+unsafe fn query(
+    plan: *mut arachne_plan,
+    question: impl FnOnce(&mut Plan) -> Result<usize>,
+) -> c_int {
     or_else(-1, || {
         // SAFETY: F1; it came from `lend`.
         question(unsafe { plan.cast::<Plan>().as_mut() }.ok_or(INVALID)?).map(|it| it as c_int)
@@ -57,28 +60,28 @@ fn live(plan: &Plan, tenant: u64) -> Result<Tenant> {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_plan_min_cores(plan: *mut arachne_plan) -> c_int {
     // SAFETY: F1.
-    unsafe { ask(plan, |plan| Ok(plan.min_cores())) }
+    unsafe { query(plan, |plan| Ok(plan.min_cores())) }
 }
 
 /// Returns the most cores that the program asks for.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_plan_max_cores(plan: *mut arachne_plan) -> c_int {
     // SAFETY: F1.
-    unsafe { ask(plan, |plan| Ok(plan.max_cores())) }
+    unsafe { query(plan, |plan| Ok(plan.max_cores())) }
 }
 
 /// Returns the number of cores asked for. Fewer may be granted.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_plan_requested(plan: *mut arachne_plan) -> c_int {
     // SAFETY: F1.
-    unsafe { ask(plan, |plan| Ok(plan.requested())) }
+    unsafe { query(plan, |plan| Ok(plan.requested())) }
 }
 
 /// Returns the number of cores held.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_plan_core_count(plan: *mut arachne_plan) -> c_int {
     // SAFETY: F1.
-    unsafe { ask(plan, |plan| Ok(plan.cores().len())) }
+    unsafe { query(plan, |plan| Ok(plan.cores().len())) }
 }
 
 /// Returns one of the cores held, counted from 0, oldest first.
@@ -86,7 +89,9 @@ pub unsafe extern "C" fn arachne_plan_core_count(plan: *mut arachne_plan) -> c_i
 pub unsafe extern "C" fn arachne_plan_core(plan: *mut arachne_plan, index: c_int) -> c_int {
     // SAFETY: F1.
     unsafe {
-        ask(plan, |plan| plan.cores().get(index as usize).map(|core| core.number()).ok_or(INVALID))
+        query(plan, |plan| {
+            plan.cores().get(index as usize).map(|core| core.number()).ok_or(INVALID)
+        })
     }
 }
 
@@ -95,7 +100,7 @@ pub unsafe extern "C" fn arachne_plan_core(plan: *mut arachne_plan, index: c_int
 pub unsafe extern "C" fn arachne_plan_core_use(plan: *mut arachne_plan, core: c_int) -> c_int {
     // SAFETY: F1.
     unsafe {
-        ask(plan, |plan| {
+        query(plan, |plan| {
             Ok(match plan.use_of(held(plan, core)?) {
                 Some(CoreUse::Open) => ARACHNE_CORE_OPEN,
                 Some(CoreUse::Closed) => ARACHNE_CORE_CLOSED,
@@ -110,7 +115,7 @@ pub unsafe extern "C" fn arachne_plan_core_use(plan: *mut arachne_plan, core: c_
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_plan_tenant_count(plan: *mut arachne_plan) -> c_int {
     // SAFETY: F1.
-    unsafe { ask(plan, |plan| Ok(plan.tenants().len())) }
+    unsafe { query(plan, |plan| Ok(plan.tenants().len())) }
 }
 
 /// Writes one of the tenants, counted from 0, oldest first.
@@ -134,7 +139,7 @@ pub unsafe extern "C" fn arachne_plan_tenant(
 pub unsafe extern "C" fn arachne_plan_class_of(plan: *mut arachne_plan, tenant: u64) -> c_int {
     // SAFETY: F1.
     unsafe {
-        ask(plan, |plan| {
+        query(plan, |plan| {
             plan.class_of(live(plan, tenant)?).map(|class| class.number().into()).ok_or(INVALID)
         })
     }
@@ -145,7 +150,7 @@ pub unsafe extern "C" fn arachne_plan_class_of(plan: *mut arachne_plan, tenant: 
 pub unsafe extern "C" fn arachne_plan_seat_of(plan: *mut arachne_plan, tenant: u64) -> c_int {
     // SAFETY: F1.
     unsafe {
-        ask(plan, |plan| {
+        query(plan, |plan| {
             plan.seat_of(live(plan, tenant)?).map(CoreId::number).ok_or(Errno(libc::ENOENT))
         })
     }
@@ -286,7 +291,7 @@ pub unsafe extern "C" fn arachne_plan_keep_on_node(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_plan_node_of(plan: *mut arachne_plan, core: c_int) -> c_int {
     // SAFETY: F1.
-    unsafe { ask(plan, |plan| Ok(plan.node_of(held(plan, core)?))) }
+    unsafe { query(plan, |plan| Ok(plan.node_of(held(plan, core)?))) }
 }
 
 /// Returns one of a core's other hypertwins, held or not, counted from 0. Errors: ENOENT past the
@@ -301,5 +306,5 @@ pub unsafe extern "C" fn arachne_plan_twin_of(
         Ok(plan.twins_of(held(plan, core)?).get(index as usize).map(|it| it.number()))
     };
     // SAFETY: F1.
-    unsafe { ask(plan, |plan| twin(plan).and_then(|twin| twin.ok_or(Errno(libc::ENOENT)))) }
+    unsafe { query(plan, |plan| twin(plan).and_then(|twin| twin.ok_or(Errno(libc::ENOENT)))) }
 }

@@ -9,40 +9,40 @@ use crate::boundary::{INVALID, lock, or_else};
 use crate::log;
 
 /// Thresholds that the policy has yet to take up.
-static NEWS: Mutex<Option<Estimator>> = Mutex::new(None);
+static PENDING_ESTIMATOR: Mutex<Option<Estimator>> = Mutex::new(None);
 
 /// Asks for another core when the mean utilization of those held reaches `utilization`, above 0 and
 /// up to 1, instead of by load factor. It may be called before or after arachne_init(). A bad value
 /// is reported and ignored, and sets errno to EINVAL.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_set_maxutil(utilization: f64) {
-    propose(Estimator::new().max_utilization(utilization));
+    set_pending_estimator(Estimator::new().max_utilization(utilization));
 }
 
 /// Asks for another core when the mean number of runnable threads on a core reaches `load_factor`,
 /// which is above 0. The default is 1.5. Otherwise it is as arachne_set_maxutil().
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_set_loadfactor(load_factor: f64) {
-    propose(Estimator::new().load_factor(load_factor));
+    set_pending_estimator(Estimator::new().load_factor(load_factor));
 }
 
 /// Holds as many cores as keep the mean wait of a runnable thread under `nanoseconds`, which is
 /// above 0, instead of using thresholds. Otherwise it is as arachne_set_maxutil().
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_set_delay_target(nanoseconds: u64) {
-    propose(Estimator::new().queue_delay(Duration::from_nanos(nanoseconds)));
+    set_pending_estimator(Estimator::new().queue_delay(Duration::from_nanos(nanoseconds)));
 }
 
-fn propose(estimator: Estimator) {
+fn set_pending_estimator(estimator: Estimator) {
     or_else((), || {
         estimator.validate().map_err(log::report).map_err(|()| INVALID)?;
-        *lock(&NEWS) = Some(estimator);
+        *lock(&PENDING_ESTIMATOR) = Some(estimator);
         Ok(())
     });
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Manner {
+pub(super) struct BuiltinOptions {
     pub(super) ignores_load: bool,
     pub(super) stays_on_node: bool,
 }
@@ -52,16 +52,16 @@ type Setter<P> = fn(&mut P, Estimator) -> Result<(), InvalidSetting>;
 pub(super) struct Tuned<P> {
     policy: P,
     set_estimator: Setter<P>,
-    manner: Manner,
+    options: BuiltinOptions,
 }
 
 impl<P> Tuned<P> {
-    pub(super) fn new(policy: P, set_estimator: Setter<P>, manner: Manner) -> Tuned<P> {
-        Tuned { policy, set_estimator, manner }
+    pub(super) fn new(policy: P, set_estimator: Setter<P>, options: BuiltinOptions) -> Tuned<P> {
+        Tuned { policy, set_estimator, options }
     }
 
-    fn settle(&self, plan: &mut Plan) {
-        if self.manner.ignores_load {
+    fn override_request(&self, plan: &mut Plan) {
+        if self.options.ignores_load {
             plan.request(plan.min_cores().max(1) + plan.tenants().len() + plan.preferred().len());
         }
     }
@@ -70,8 +70,8 @@ impl<P> Tuned<P> {
 impl<P: Policy> Policy for Tuned<P> {
     fn start(&mut self, plan: &mut Plan) -> Result<(), InvalidSetting> {
         self.policy.start(plan)?;
-        plan.keep_on_node(Class::NORMAL, self.manner.stays_on_node);
-        self.settle(plan);
+        plan.keep_on_node(Class::NORMAL, self.options.stays_on_node);
+        self.override_request(plan);
         Ok(())
     }
 
@@ -80,40 +80,40 @@ impl<P: Policy> Policy for Tuned<P> {
     }
 
     fn sample(&mut self, sample: &Sample, plan: &mut Plan) {
-        if let Some(estimator) = lock(&NEWS).take() {
+        if let Some(estimator) = lock(&PENDING_ESTIMATOR).take() {
             (self.set_estimator)(&mut self.policy, estimator).expect("it was checked");
         }
         self.policy.sample(sample, plan);
-        self.settle(plan);
+        self.override_request(plan);
     }
 
     fn core_added(&mut self, core: CoreId, plan: &mut Plan) {
         self.policy.core_added(core, plan);
-        self.settle(plan);
+        self.override_request(plan);
     }
 
     fn core_removed(&mut self, core: CoreId, plan: &mut Plan) {
         self.policy.core_removed(core, plan);
-        self.settle(plan);
+        self.override_request(plan);
     }
 
     fn backlog(&mut self, plan: &mut Plan) {
         self.policy.backlog(plan);
-        self.settle(plan);
+        self.override_request(plan);
     }
 
     fn idle(&mut self, plan: &mut Plan) {
         self.policy.idle(plan);
-        self.settle(plan);
+        self.override_request(plan);
     }
 
     fn tenant_arrived(&mut self, tenant: Tenant, plan: &mut Plan) {
         self.policy.tenant_arrived(tenant, plan);
-        self.settle(plan);
+        self.override_request(plan);
     }
 
     fn tenant_left(&mut self, tenant: Tenant, plan: &mut Plan) {
         self.policy.tenant_left(tenant, plan);
-        self.settle(plan);
+        self.override_request(plan);
     }
 }

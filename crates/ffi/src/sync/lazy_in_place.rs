@@ -17,63 +17,64 @@ use loom::{sync::atomic::AtomicU64, thread::yield_now};
 use crate::boundary::{INVALID, Result};
 
 /// The words of each C struct, with room to grow.
-type Room = [u64; 8];
+type Storage = [u64; 8];
 
-const VACANT: u64 = 0;
-const MOVING_IN: u64 = 1;
+const UNINITIALIZED: u64 = 0;
+const INITIALIZING: u64 = 1;
 /// Unlikely enough that a struct which was never initialised is noticed.
-const PRESENT: u64 = 0xA4AC_44E5_0F7E_AD01;
+const INITIALIZED: u64 = 0xA4AC_44E5_0F7E_AD01;
 
 #[repr(C)]
-pub(super) struct Lodger<T> {
+pub(super) struct LazyInPlace<T> {
     /// First, so that a dump gives a mutex's address as C knows it.
     value: UnsafeCell<MaybeUninit<T>>,
     state: AtomicU64,
 }
 
-impl<T> Lodger<T> {
+impl<T> LazyInPlace<T> {
     /// # Safety
     /// F1 and F3; the room only ever holds a `T`.
     #[inline(always)]
-    pub(super) unsafe fn at(room: *mut Room) -> Result<&'static Lodger<T>> {
+    pub(super) unsafe fn at(storage: *mut Storage) -> Result<&'static LazyInPlace<T>> {
         const {
             assert!(
-                size_of::<Self>() <= size_of::<Room>() && align_of::<Self>() <= align_of::<Room>()
+                size_of::<Self>() <= size_of::<Storage>()
+                    && align_of::<Self>() <= align_of::<Storage>()
             )
         };
         // SAFETY: F3; it fits, and any bytes are a `Lodger`.
-        unsafe { room.cast::<Self>().as_ref() }.ok_or(INVALID)
+        unsafe { storage.cast::<Self>().as_ref() }.ok_or(INVALID)
     }
 
     #[inline(always)]
     pub(super) fn get(&self, make: impl FnOnce() -> T) -> Result<&T> {
-        if self.state.load(Acquire) != PRESENT {
-            self.move_in(make)?;
+        if self.state.load(Acquire) != INITIALIZED {
+            self.initialize(make)?;
         }
         // SAFETY: F3; it is present.
         Ok(unsafe { (*self.value.get()).assume_init_ref() })
     }
 
     #[cold]
-    fn move_in(&self, make: impl FnOnce() -> T) -> Result<()> {
+    fn initialize(&self, make: impl FnOnce() -> T) -> Result<()> {
         loop {
-            match self.state.compare_exchange(VACANT, MOVING_IN, Acquire, Acquire) {
+            match self.state.compare_exchange(UNINITIALIZED, INITIALIZING, Acquire, Acquire) {
                 Ok(_) => break,
-                Err(PRESENT) => return Ok(()),
-                Err(MOVING_IN) => yield_now(),
+                Err(INITIALIZED) => return Ok(()),
+                Err(INITIALIZING) => yield_now(),
                 Err(_) => return Err(INVALID),
             }
         }
         // SAFETY: F3; the exchange made this the only writer, and nobody reads yet.
         unsafe { (*self.value.get()).write(make()) };
-        self.state.store(PRESENT, Release);
+        self.state.store(INITIALIZED, Release);
         Ok(())
     }
 
     /// # Safety
     /// F3: nobody is using the value.
-    pub(super) unsafe fn evict(&self) {
-        if self.state.swap(VACANT, Acquire) == PRESENT {
+    pub(super) unsafe fn destroy(&self) {
+        if self.state.swap(UNINITIALIZED, Acquire) == INITIALIZED {
             // SAFETY: F3.
             unsafe { (*self.value.get()).assume_init_drop() };
         }

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use arachne::sync::{Condvar, Mutex, MutexGuard};
 use libc::timespec;
 
-use super::lazy_in_place::{Lodger, clear};
-use crate::boundary::{Errno, Result, number};
+use super::lazy_in_place::{LazyInPlace, clear};
+use crate::boundary::{Errno, Result, error_number};
 use crate::clock;
 
 /// A mutex that is not recursive, and may be held across calls that block. Initialise it with
@@ -41,17 +41,17 @@ impl Lock {
     #[inline(always)]
     unsafe fn at(mutex: *mut arachne_mutex_t) -> Result<&'static Lock> {
         // SAFETY: F1.
-        unsafe { Lodger::at(mutex.cast()) }?.get(Lock::default)
+        unsafe { LazyInPlace::at(mutex.cast()) }?.get(Lock::default)
     }
 
     #[inline(always)]
-    fn keep(&self, guard: Option<Guard>, otherwise: c_int) -> Result<()> {
+    fn store_guard(&self, guard: Option<Guard>, otherwise: c_int) -> Result<()> {
         self.guard.set(Some(guard.ok_or(Errno(otherwise))?));
         Ok(())
     }
 
     #[inline(always)]
-    fn give_up(&self) -> Result<Guard> {
+    fn take_guard(&self) -> Result<Guard> {
         self.guard.take().ok_or(Errno(libc::EPERM))
     }
 }
@@ -64,21 +64,21 @@ unsafe fn with(
     body: impl FnOnce(&'static Lock) -> Result<()>,
 ) -> c_int {
     // SAFETY: F1.
-    number(|| body(unsafe { Lock::at(mutex) }?))
+    error_number(|| body(unsafe { Lock::at(mutex) }?))
 }
 
 /// # Safety
 /// F1.
 unsafe fn condvar(cond: *mut arachne_cond_t) -> Result<Arc<Condvar>> {
     // SAFETY: F1.
-    unsafe { Lodger::at(cond.cast()) }?.get(Arc::default).cloned()
+    unsafe { LazyInPlace::at(cond.cast()) }?.get(Arc::default).cloned()
 }
 
 /// As pthread_mutex_init, with no attributes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_mutex_init(mutex: *mut arachne_mutex_t) -> c_int {
     // SAFETY: F1.
-    number(|| unsafe { clear(mutex) })
+    error_number(|| unsafe { clear(mutex) })
 }
 
 /// As pthread_mutex_destroy, with EBUSY if it is locked. A lock of any kind may own a little
@@ -86,9 +86,9 @@ pub unsafe extern "C" fn arachne_mutex_init(mutex: *mut arachne_mutex_t) -> c_in
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_mutex_destroy(mutex: *mut arachne_mutex_t) -> c_int {
     // SAFETY: F1 and F3.
-    number(|| unsafe {
+    error_number(|| unsafe {
         drop(Lock::at(mutex)?.mutex.try_lock().ok_or(Errno(libc::EBUSY))?);
-        Lodger::<Lock>::at(mutex.cast()).map(|lodger| lodger.evict())
+        LazyInPlace::<Lock>::at(mutex.cast()).map(|lazy| lazy.destroy())
     })
 }
 
@@ -96,14 +96,14 @@ pub unsafe extern "C" fn arachne_mutex_destroy(mutex: *mut arachne_mutex_t) -> c
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_mutex_lock(mutex: *mut arachne_mutex_t) -> c_int {
     // SAFETY: F1.
-    unsafe { with(mutex, |lock| lock.keep(Some(lock.mutex.lock()), 0)) }
+    unsafe { with(mutex, |lock| lock.store_guard(Some(lock.mutex.lock()), 0)) }
 }
 
 /// As pthread_mutex_trylock.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_mutex_trylock(mutex: *mut arachne_mutex_t) -> c_int {
     // SAFETY: F1.
-    unsafe { with(mutex, |lock| lock.keep(lock.mutex.try_lock(), libc::EBUSY)) }
+    unsafe { with(mutex, |lock| lock.store_guard(lock.mutex.try_lock(), libc::EBUSY)) }
 }
 
 /// As pthread_mutex_timedlock. Deadlines here are on CLOCK_REALTIME, but a later step of that clock
@@ -116,7 +116,7 @@ pub unsafe extern "C" fn arachne_mutex_timedlock(
     // SAFETY: F1.
     unsafe {
         with(mutex, |lock| {
-            lock.keep(lock.mutex.lock_timeout(clock::until(deadline)?), libc::ETIMEDOUT)
+            lock.store_guard(lock.mutex.lock_timeout(clock::until(deadline)?), libc::ETIMEDOUT)
         })
     }
 }
@@ -125,21 +125,23 @@ pub unsafe extern "C" fn arachne_mutex_timedlock(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_mutex_unlock(mutex: *mut arachne_mutex_t) -> c_int {
     // SAFETY: F1.
-    unsafe { with(mutex, |lock| lock.give_up().map(drop)) }
+    unsafe { with(mutex, |lock| lock.take_guard().map(drop)) }
 }
 
 /// As pthread_cond_init, with no attributes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_cond_init(cond: *mut arachne_cond_t) -> c_int {
     // SAFETY: F1.
-    number(|| unsafe { clear(cond) })
+    error_number(|| unsafe { clear(cond) })
 }
 
 /// As pthread_cond_destroy.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_cond_destroy(cond: *mut arachne_cond_t) -> c_int {
     // SAFETY: F1 and F3.
-    number(|| unsafe { Lodger::<Arc<Condvar>>::at(cond.cast()).map(|lodger| lodger.evict()) })
+    error_number(|| unsafe {
+        LazyInPlace::<Arc<Condvar>>::at(cond.cast()).map(|lazy| lazy.destroy())
+    })
 }
 
 /// As pthread_cond_wait, with EPERM if the mutex is not locked.
@@ -149,7 +151,9 @@ pub unsafe extern "C" fn arachne_cond_wait(
     mutex: *mut arachne_mutex_t,
 ) -> c_int {
     // SAFETY: F1.
-    unsafe { with(mutex, |lock| lock.keep(Some(condvar(cond)?.wait(lock.give_up()?)), 0)) }
+    unsafe {
+        with(mutex, |lock| lock.store_guard(Some(condvar(cond)?.wait(lock.take_guard()?)), 0))
+    }
 }
 
 /// As pthread_cond_timedwait.
@@ -159,11 +163,11 @@ pub unsafe extern "C" fn arachne_cond_timedwait(
     mutex: *mut arachne_mutex_t,
     deadline: Option<&timespec>,
 ) -> c_int {
-    number(|| {
+    error_number(|| {
         // SAFETY: F1.
         let (condvar, lock, limit) =
             unsafe { (condvar(cond)?, Lock::at(mutex)?, clock::until(deadline)?) };
-        let (guard, result) = condvar.wait_timeout(lock.give_up()?, limit);
+        let (guard, result) = condvar.wait_timeout(lock.take_guard()?, limit);
         lock.guard.set(Some(guard));
         if result.timed_out() { Err(Errno(libc::ETIMEDOUT)) } else { Ok(()) }
     })
@@ -173,12 +177,12 @@ pub unsafe extern "C" fn arachne_cond_timedwait(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_cond_signal(cond: *mut arachne_cond_t) -> c_int {
     // SAFETY: F1.
-    number(|| unsafe { condvar(cond) }.map(|it| it.notify_one()))
+    error_number(|| unsafe { condvar(cond) }.map(|it| it.notify_one()))
 }
 
 /// As pthread_cond_broadcast.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_cond_broadcast(cond: *mut arachne_cond_t) -> c_int {
     // SAFETY: F1.
-    number(|| unsafe { condvar(cond) }.map(|it| it.notify_all()))
+    error_number(|| unsafe { condvar(cond) }.map(|it| it.notify_all()))
 }

@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use arachne::sync::Semaphore;
 use libc::timespec;
 
-use super::lazy_in_place::{Lodger, clear};
-use super::semaphore::{Patience, take};
-use crate::boundary::{Errno, Result, number};
+use super::lazy_in_place::{LazyInPlace, clear};
+use super::semaphore::{Wait, take};
+use crate::boundary::{Errno, Result, error_number};
 
 const ALL: usize = 1 << 32;
 
@@ -31,16 +31,16 @@ struct Lock {
 unsafe fn lock_at(rwlock: *mut arachne_rwlock_t) -> Result<&'static Arc<Lock>> {
     let make = || Arc::new(Lock { permits: Semaphore::new(ALL), has_writer: false.into() });
     // SAFETY: F1.
-    unsafe { Lodger::at(rwlock.cast()) }?.get(make)
+    unsafe { LazyInPlace::at(rwlock.cast()) }?.get(make)
 }
 
 /// # Safety
 /// F1.
-unsafe fn acquire(rwlock: *mut arachne_rwlock_t, permits: usize, patience: Patience<'_>) -> c_int {
-    number(|| {
+unsafe fn acquire(rwlock: *mut arachne_rwlock_t, permits: usize, wait: Wait<'_>) -> c_int {
+    error_number(|| {
         // SAFETY: F1.
         let lock = unsafe { lock_at(rwlock) }?;
-        take(&lock.permits, permits, patience, libc::EBUSY)?;
+        take(&lock.permits, permits, wait, libc::EBUSY)?;
         if permits == ALL {
             lock.has_writer.store(true, Relaxed);
         }
@@ -52,17 +52,17 @@ unsafe fn acquire(rwlock: *mut arachne_rwlock_t, permits: usize, patience: Patie
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_rwlock_init(rwlock: *mut arachne_rwlock_t) -> c_int {
     // SAFETY: F1.
-    number(|| unsafe { clear(rwlock) })
+    error_number(|| unsafe { clear(rwlock) })
 }
 
 /// As pthread_rwlock_destroy, with EBUSY if it is locked.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_rwlock_destroy(rwlock: *mut arachne_rwlock_t) -> c_int {
     // SAFETY: F1 and F3.
-    number(|| unsafe {
+    error_number(|| unsafe {
         // Taking it, unlike reading its count, orders the last unlock before the free.
         drop(lock_at(rwlock)?.permits.try_acquire_many(ALL).ok_or(Errno(libc::EBUSY))?);
-        Lodger::<Arc<Lock>>::at(rwlock.cast()).map(|lodger| lodger.evict())
+        LazyInPlace::<Arc<Lock>>::at(rwlock.cast()).map(|lazy| lazy.destroy())
     })
 }
 
@@ -70,14 +70,14 @@ pub unsafe extern "C" fn arachne_rwlock_destroy(rwlock: *mut arachne_rwlock_t) -
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_rwlock_rdlock(rwlock: *mut arachne_rwlock_t) -> c_int {
     // SAFETY: F1.
-    unsafe { acquire(rwlock, 1, Patience::Forever) }
+    unsafe { acquire(rwlock, 1, Wait::Forever) }
 }
 
 /// As pthread_rwlock_tryrdlock.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_rwlock_tryrdlock(rwlock: *mut arachne_rwlock_t) -> c_int {
     // SAFETY: F1.
-    unsafe { acquire(rwlock, 1, Patience::None) }
+    unsafe { acquire(rwlock, 1, Wait::Never) }
 }
 
 /// As pthread_rwlock_timedrdlock.
@@ -87,21 +87,21 @@ pub unsafe extern "C" fn arachne_rwlock_timedrdlock(
     deadline: Option<&timespec>,
 ) -> c_int {
     // SAFETY: F1.
-    unsafe { acquire(rwlock, 1, Patience::Until(deadline)) }
+    unsafe { acquire(rwlock, 1, Wait::Until(deadline)) }
 }
 
 /// As pthread_rwlock_wrlock.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_rwlock_wrlock(rwlock: *mut arachne_rwlock_t) -> c_int {
     // SAFETY: F1.
-    unsafe { acquire(rwlock, ALL, Patience::Forever) }
+    unsafe { acquire(rwlock, ALL, Wait::Forever) }
 }
 
 /// As pthread_rwlock_trywrlock.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_rwlock_trywrlock(rwlock: *mut arachne_rwlock_t) -> c_int {
     // SAFETY: F1.
-    unsafe { acquire(rwlock, ALL, Patience::None) }
+    unsafe { acquire(rwlock, ALL, Wait::Never) }
 }
 
 /// As pthread_rwlock_timedwrlock.
@@ -111,13 +111,13 @@ pub unsafe extern "C" fn arachne_rwlock_timedwrlock(
     deadline: Option<&timespec>,
 ) -> c_int {
     // SAFETY: F1.
-    unsafe { acquire(rwlock, ALL, Patience::Until(deadline)) }
+    unsafe { acquire(rwlock, ALL, Wait::Until(deadline)) }
 }
 
 /// As pthread_rwlock_unlock, with EPERM if it is not locked.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_rwlock_unlock(rwlock: *mut arachne_rwlock_t) -> c_int {
-    number(|| {
+    error_number(|| {
         // SAFETY: F1.
         let lock = Arc::clone(unsafe { lock_at(rwlock) }?);
         if lock.permits.available_permits() == ALL {

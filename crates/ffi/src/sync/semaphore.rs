@@ -7,11 +7,11 @@ use std::sync::Arc;
 use arachne::sync::Semaphore;
 use libc::timespec;
 
-use super::lazy_in_place::Lodger;
+use super::lazy_in_place::LazyInPlace;
 use crate::boundary::{Errno, INVALID, Result, status};
 use crate::clock;
 
-const MOST: usize = c_int::MAX as usize;
+const MAX_VALUE: usize = c_int::MAX as usize;
 
 /// A semaphore, whose waiters are served in order. Initialise it with
 /// ARACHNE_SEM_INITIALIZER(value) or arachne_sem_init().
@@ -21,8 +21,8 @@ pub struct arachne_sem_t {
     opaque: [u64; 8],
 }
 
-pub(super) enum Patience<'a> {
-    None,
+pub(super) enum Wait<'a> {
+    Never,
     Until(Option<&'a timespec>),
     Forever,
 }
@@ -31,13 +31,13 @@ pub(super) enum Patience<'a> {
 pub(super) fn take(
     semaphore: &Semaphore,
     permits: usize,
-    patience: Patience<'_>,
+    wait: Wait<'_>,
     busy: c_int,
 ) -> Result<()> {
-    let permit = match patience {
-        Patience::None => semaphore.try_acquire_many(permits).ok_or(Errno(busy))?,
-        Patience::Forever => semaphore.acquire_many(permits),
-        Patience::Until(deadline) => {
+    let permit = match wait {
+        Wait::Never => semaphore.try_acquire_many(permits).ok_or(Errno(busy))?,
+        Wait::Forever => semaphore.acquire_many(permits),
+        Wait::Until(deadline) => {
             let limited = arachne::time::timeout(
                 clock::until(deadline)?,
                 semaphore.acquire_many_async(permits),
@@ -51,9 +51,9 @@ pub(super) fn take(
 
 /// # Safety
 /// F1.
-unsafe fn lodger(sem: *mut arachne_sem_t) -> Result<&'static Lodger<Arc<Semaphore>>> {
+unsafe fn lazy_at(sem: *mut arachne_sem_t) -> Result<&'static LazyInPlace<Arc<Semaphore>>> {
     // SAFETY: F1.
-    unsafe { Lodger::at(if sem.is_null() { sem.cast() } else { &raw mut (*sem).opaque }) }
+    unsafe { LazyInPlace::at(if sem.is_null() { sem.cast() } else { &raw mut (*sem).opaque }) }
 }
 
 /// # Safety
@@ -61,7 +61,7 @@ unsafe fn lodger(sem: *mut arachne_sem_t) -> Result<&'static Lodger<Arc<Semaphor
 unsafe fn with(sem: *mut arachne_sem_t, body: impl FnOnce(&Arc<Semaphore>) -> Result<()>) -> c_int {
     status(|| {
         // SAFETY: F1; nothing writes `initial` while the semaphore is in use.
-        body(unsafe { lodger(sem)?.get(|| Arc::new(Semaphore::new((*sem).initial as usize))) }?)
+        body(unsafe { lazy_at(sem)?.get(|| Arc::new(Semaphore::new((*sem).initial as usize))) }?)
     })
 }
 
@@ -72,28 +72,30 @@ pub extern "C" fn arachne_sem_init(
     value: c_uint,
 ) -> c_int {
     let fresh = arachne_sem_t { initial: value, opaque: [0; 8] };
-    status(|| sem.filter(|_| value as usize <= MOST).map(|sem| _ = sem.write(fresh)).ok_or(INVALID))
+    status(|| {
+        sem.filter(|_| value as usize <= MAX_VALUE).map(|sem| _ = sem.write(fresh)).ok_or(INVALID)
+    })
 }
 
 /// As sem_destroy.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_sem_destroy(sem: *mut arachne_sem_t) -> c_int {
     // SAFETY: F1 and F3.
-    status(|| unsafe { lodger(sem).map(|lodger| lodger.evict()) })
+    status(|| unsafe { lazy_at(sem).map(|lazy| lazy.destroy()) })
 }
 
 /// As sem_wait. No signal interrupts it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_sem_wait(sem: *mut arachne_sem_t) -> c_int {
     // SAFETY: F1.
-    unsafe { with(sem, |it| take(&Arc::clone(it), 1, Patience::Forever, libc::EAGAIN)) }
+    unsafe { with(sem, |it| take(&Arc::clone(it), 1, Wait::Forever, libc::EAGAIN)) }
 }
 
 /// As sem_trywait.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_sem_trywait(sem: *mut arachne_sem_t) -> c_int {
     // SAFETY: F1.
-    unsafe { with(sem, |it| take(it, 1, Patience::None, libc::EAGAIN)) }
+    unsafe { with(sem, |it| take(it, 1, Wait::Never, libc::EAGAIN)) }
 }
 
 /// As sem_timedwait.
@@ -103,14 +105,14 @@ pub unsafe extern "C" fn arachne_sem_timedwait(
     deadline: Option<&timespec>,
 ) -> c_int {
     // SAFETY: F1.
-    unsafe { with(sem, |it| take(&Arc::clone(it), 1, Patience::Until(deadline), libc::EAGAIN)) }
+    unsafe { with(sem, |it| take(&Arc::clone(it), 1, Wait::Until(deadline), libc::EAGAIN)) }
 }
 
 /// As sem_post, except that a signal handler must not call it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_sem_post(sem: *mut arachne_sem_t) -> c_int {
     let post = |it: &Arc<Semaphore>| {
-        (it.available_permits() < MOST)
+        (it.available_permits() < MAX_VALUE)
             .then(|| Arc::clone(it).add_permits(1))
             .ok_or(Errno(libc::EOVERFLOW))
     };
@@ -125,7 +127,7 @@ pub unsafe extern "C" fn arachne_sem_getvalue(
     value: Option<&mut MaybeUninit<c_int>>,
 ) -> c_int {
     let get = |it: &Arc<Semaphore>| {
-        value.map(|out| _ = out.write(it.available_permits().min(MOST) as c_int))
+        value.map(|out| _ = out.write(it.available_permits().min(MAX_VALUE) as c_int))
     };
     // SAFETY: F1.
     unsafe { with(sem, |it| get(it).ok_or(INVALID)) }

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 
 use arachne::{Builder, Class};
 
-use crate::boundary::{Errno, INVALID, Result, class_of, number};
+use crate::boundary::{Errno, INVALID, Result, class_of, error_number};
 
 /// Shares cores with other normal threads.
 pub const ARACHNE_CLASS_NORMAL: c_int = 0;
@@ -63,14 +63,14 @@ fn edit(
     attr: Option<&mut arachne_attr_t>,
     edit: impl FnOnce(&mut arachne_attr_t) -> Result<()>,
 ) -> c_int {
-    number(|| edit(attr.ok_or(INVALID)?))
+    error_number(|| edit(attr.ok_or(INVALID)?))
 }
 
 /// As pthread_attr_init: a joinable thread of the normal class, with the default stack, on any
 /// core.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_attr_init(attr: Option<&mut MaybeUninit<arachne_attr_t>>) -> c_int {
-    number(|| attr.map(|attr| _ = attr.write(arachne_attr_t::default())).ok_or(INVALID))
+    error_number(|| attr.map(|attr| _ = attr.write(arachne_attr_t::default())).ok_or(INVALID))
 }
 
 /// As pthread_attr_destroy. It need not be called.

@@ -11,7 +11,7 @@ use super::exit;
 use super::id::arachne_thread_id;
 use super::keys;
 use crate::boundary::{
-    Errno, INVALID, Opaque, Result, arachne_routine, class_of, number, prompt_status, status,
+    Errno, INVALID, Opaque, Result, arachne_routine, class_of, error_number, fast_status, status,
 };
 use crate::lifecycle;
 
@@ -28,7 +28,7 @@ pub unsafe extern "C" fn arachne_thread_create(
     argument: *mut c_void,
 ) -> c_int {
     // SAFETY: F1.
-    prompt_status(|| unsafe { create(id, Class::NORMAL, routine, argument) })
+    fast_status(|| unsafe { create(id, Class::NORMAL, routine, argument) })
 }
 
 /// As arachne_thread_create(), with an ARACHNE_CLASS_ value or a class of the program's own policy.
@@ -53,8 +53,8 @@ pub unsafe extern "C" fn arachne_thread_spawn(
     routine: arachne_routine,
     argument: *mut c_void,
 ) -> c_int {
-    number(|| {
-        let (id, main) = (NonNull::new(id).ok_or(INVALID)?, main_of(routine, argument)?);
+    error_number(|| {
+        let (id, main) = (NonNull::new(id).ok_or(INVALID)?, thread_body(routine, argument)?);
         let builder = attr.map_or_else(Builder::new, arachne_attr_t::builder);
         let is_joinable = attr.is_none_or(arachne_attr_t::is_joinable);
         let announce = move |thread: RawThread| {
@@ -65,7 +65,7 @@ pub unsafe extern "C" fn arachne_thread_spawn(
             unsafe { id.write(thread.into()) };
         };
         let handle =
-            internal::spawn(lifecycle::handle()?, builder, main, hooks(routine, announce))?;
+            internal::spawn(lifecycle::handle()?, builder, main, spawn_hooks(routine, announce))?;
         if is_joinable {
             std::mem::forget(handle);
         }
@@ -82,24 +82,25 @@ unsafe fn create(
     routine: arachne_routine,
     argument: *mut c_void,
 ) -> Result<()> {
-    let (id, main) = (NonNull::new(id).ok_or(INVALID)?, main_of(routine, argument)?);
+    let (id, main) = (NonNull::new(id).ok_or(INVALID)?, thread_body(routine, argument)?);
     // SAFETY: F1.
     let announce = move |thread: RawThread| unsafe { id.write(thread.into()) };
-    let spawned = internal::try_spawn(lifecycle::handle()?, class, main, hooks(routine, announce));
+    let spawned =
+        internal::try_spawn(lifecycle::handle()?, class, main, spawn_hooks(routine, announce));
     spawned.map(drop).map_err(|error| error.map_or(Errno(libc::EAGAIN), Errno::from))
 }
 
 #[inline(always)]
-pub(crate) fn hooks<A>(
+pub(crate) fn spawn_hooks<A>(
     routine: arachne_routine,
     announce: A,
 ) -> SpawnHooks<A, impl FnOnce() + Send> {
     let routine = routine.map_or(std::ptr::null(), |routine| routine as *const c_void);
-    SpawnHooks { routine, announce, at_end: exit::announce }
+    SpawnHooks { routine, announce, at_end: exit::mark_ended }
 }
 
 #[inline(always)]
-pub(crate) fn main_of(
+pub(crate) fn thread_body(
     routine: arachne_routine,
     argument: *mut c_void,
 ) -> Result<impl FnOnce() -> Opaque + Send> {

@@ -14,22 +14,22 @@ use std::task::Poll;
 
 use arachne::internal::RawThread;
 #[cfg(all(test, loom))]
-use models::{HAS_GIVEN_UP, SHARDS, WAITERS, block_on, lock, word_of};
+use models::{RUNTIME_HAS_STOPPED, SHARDS, WAITERS, block_on, lock, word_of};
 #[cfg(not(all(test, loom)))]
-use process::{HAS_GIVEN_UP, SHARDS, WAITERS, block_on, lock, word_of};
+use real::{RUNTIME_HAS_STOPPED, SHARDS, WAITERS, block_on, lock, word_of};
 
 pub(crate) const ENDED: u64 = 1;
-const WATCHED: u64 = 2;
+const HAS_WAITERS: u64 = 2;
 /// Its `JoinHandle` has been forgotten, and is there to be claimed.
 pub(crate) const JOINABLE: u64 = 4;
 pub(crate) const CLAIMED: u64 = 8;
 /// It is a pthread, and will not report its end.
-pub(crate) const FOREIGN: u64 = 16;
+pub(crate) const PTHREAD: u64 = 16;
 const FLAG_BITS: u32 = 8;
 
 /// What a model replaces with loom's.
 #[cfg(not(all(test, loom)))]
-mod process {
+mod real {
     use std::sync::Mutex;
     use std::sync::atomic::{AtomicBool, AtomicU64};
     use std::task::Waker;
@@ -43,7 +43,7 @@ mod process {
 
     pub(super) static WAITERS: [Mutex<Vec<(RawThread, Waker)>>; SHARDS] =
         [const { Mutex::new(Vec::new()) }; SHARDS];
-    pub(super) static HAS_GIVEN_UP: AtomicBool = AtomicBool::new(false);
+    pub(super) static RUNTIME_HAS_STOPPED: AtomicBool = AtomicBool::new(false);
 
     #[inline(always)]
     pub(super) fn word_of(thread: RawThread) -> &'static AtomicU64 {
@@ -77,9 +77,9 @@ pub(crate) fn set(thread: RawThread, flag: u64) -> Option<u64> {
 
 /// The calling thread has done all that a joiner may wait for.
 #[inline(always)]
-pub(crate) fn announce() {
+pub(crate) fn mark_ended() {
     let thread = RawThread::current();
-    if set(thread, ENDED).is_some_and(|flags| flags & WATCHED != 0) {
+    if set(thread, ENDED).is_some_and(|flags| flags & HAS_WAITERS != 0) {
         wake_waiters(thread);
     }
 }
@@ -95,9 +95,9 @@ pub(crate) fn wait(thread: RawThread) -> bool {
     let mut is_listed = false;
     block_on(poll_fn(|cx| {
         let mut waiters = lock(&WAITERS[thread.shard(SHARDS)]);
-        if set(thread, WATCHED).is_none_or(|flags| flags & ENDED != 0) {
+        if set(thread, HAS_WAITERS).is_none_or(|flags| flags & ENDED != 0) {
             return Poll::Ready(true);
-        } else if HAS_GIVEN_UP.load(Acquire) {
+        } else if RUNTIME_HAS_STOPPED.load(Acquire) {
             return Poll::Ready(false);
         } else if !std::mem::replace(&mut is_listed, true) {
             waiters.push((thread, cx.waker().clone()));
@@ -108,8 +108,8 @@ pub(crate) fn wait(thread: RawThread) -> bool {
 }
 
 /// The runtime has stopped, so the threads that have not ended never will.
-pub(crate) fn give_up_on_all() {
-    HAS_GIVEN_UP.store(true, Release);
+pub(crate) fn fail_all_waiters() {
+    RUNTIME_HAS_STOPPED.store(true, Release);
     for shard in WAITERS.iter() {
         let waiters = std::mem::take(&mut *lock(shard));
         waiters.into_iter().for_each(|(_, waker)| waker.wake());

@@ -45,7 +45,7 @@ pub extern "C" fn arachne_thread_self() -> arachne_thread_id {
     or_else(arachne_thread_id { context: std::ptr::null_mut(), generation: 0 }, || {
         let thread = RawThread::current();
         if worker_number().is_none() {
-            exit::set(thread, exit::FOREIGN);
+            exit::set(thread, exit::PTHREAD);
         }
         Ok(thread.into())
     })
@@ -84,7 +84,7 @@ pub unsafe extern "C" fn arachne_thread_getname(
     buffer: *mut std::ffi::c_char,
     size: usize,
 ) -> c_int {
-    crate::boundary::number(|| {
+    crate::boundary::error_number(|| {
         let thread = arachne::current();
         let name = [thread.name().unwrap_or_default().as_bytes(), &[0]].concat();
         let buffer = NonNull::new(buffer).ok_or(INVALID)?;

@@ -6,9 +6,9 @@ use std::mem::MaybeUninit;
 use arachne::JoinHandle;
 use arachne::internal::RawThread;
 
-use super::exit::{self, CLAIMED, ENDED, FOREIGN, JOINABLE};
+use super::exit::{self, CLAIMED, ENDED, JOINABLE, PTHREAD};
 use super::id::{arachne_thread_id, thread_of};
-use crate::boundary::{Errno, INVALID, Opaque, Result, number, or_else};
+use crate::boundary::{Errno, INVALID, Opaque, Result, error_number, or_else};
 use crate::lifecycle;
 
 const STOPPED_FIRST: Errno = Errno(libc::ESHUTDOWN);
@@ -22,10 +22,10 @@ const STOPPED_FIRST: Errno = Errno(libc::ESHUTDOWN);
 pub unsafe extern "C" fn arachne_thread_join(id: *mut arachne_thread_id) {
     or_else((), || {
         // SAFETY: F1.
-        let thread = another(unsafe { id.as_ref() })?;
+        let thread = other_thread(unsafe { id.as_ref() })?;
         match claim(thread) {
             Ok(handle) => handle.join().map(drop).map_err(|_| STOPPED_FIRST),
-            Err(_) if exit::flags(thread).is_some_and(|flags| flags & FOREIGN != 0) => Err(INVALID),
+            Err(_) if exit::flags(thread).is_some_and(|flags| flags & PTHREAD != 0) => Err(INVALID),
             Err(_) => exit::wait(thread).then_some(()).ok_or(STOPPED_FIRST),
         }
     });
@@ -40,8 +40,8 @@ pub extern "C" fn arachne_thread_join_result(
     id: Option<&arachne_thread_id>,
     result: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> c_int {
-    number(|| {
-        let value = claim(another(id)?)?.join().map_err(|_| STOPPED_FIRST)?;
+    error_number(|| {
+        let value = claim(other_thread(id)?)?.join().map_err(|_| STOPPED_FIRST)?;
         result.map(|result| result.write(value.get()));
         Ok(())
     })
@@ -50,10 +50,10 @@ pub extern "C" fn arachne_thread_join_result(
 /// As pthread_detach. Errors are ESRCH and EINVAL, as for arachne_thread_join_result().
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_thread_detach(id: Option<&arachne_thread_id>) -> c_int {
-    number(|| claim(thread_of(id)?).map(drop))
+    error_number(|| claim(thread_of(id)?).map(drop))
 }
 
-fn another(id: Option<&arachne_thread_id>) -> Result<RawThread> {
+fn other_thread(id: Option<&arachne_thread_id>) -> Result<RawThread> {
     if lifecycle::is_forked_child() {
         return Err(STOPPED_FIRST);
     }

@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::Mutex;
 
-use crate::boundary::{Errno, INVALID, Opaque, lock, number, or_else};
+use crate::boundary::{Errno, INVALID, Opaque, error_number, lock, or_else};
 
 /// Names a value of which each thread has its own.
 pub type arachne_key_t = u32;
@@ -73,7 +73,7 @@ pub extern "C" fn arachne_key_create(
     key: Option<&mut MaybeUninit<arachne_key_t>>,
     destructor: Option<unsafe extern "C" fn(*mut c_void)>,
 ) -> c_int {
-    number(|| {
+    error_number(|| {
         let (key, mut keys) = (key.ok_or(INVALID)?, lock(&KEYS));
         keys.last = keys.last.checked_add(1).ok_or(Errno(libc::EAGAIN))?;
         let key = *key.write(keys.last);
@@ -85,7 +85,7 @@ pub extern "C" fn arachne_key_create(
 /// As pthread_key_delete.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_key_delete(key: arachne_key_t) -> c_int {
-    number(|| lock(&KEYS).live.remove(&key).map(drop).ok_or(INVALID))
+    error_number(|| lock(&KEYS).live.remove(&key).map(drop).ok_or(INVALID))
 }
 
 /// As pthread_getspecific.
@@ -101,7 +101,7 @@ pub extern "C" fn arachne_getspecific(key: arachne_key_t) -> *mut c_void {
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_setspecific(key: arachne_key_t, value: *const c_void) -> c_int {
     let (value, is_live) = (Opaque(value.cast_mut()), || lock(&KEYS).live.contains_key(&key));
-    number(|| {
+    error_number(|| {
         VALUES.with(|values| {
             let mut values = values.0.borrow_mut();
             match values.iter_mut().find(|(it, _)| *it == key) {

@@ -8,4 +8,4 @@ mod join;
 mod keys;
 mod waits;
 
-pub(crate) use create::{hooks, main_of};
+pub(crate) use create::{spawn_hooks, thread_body};

@@ -6,33 +6,33 @@ use std::time::Duration;
 use super::exit::{self, ENDED};
 use super::id::{arachne_thread_id, thread_of};
 use crate::boundary::{
-    Errno, INVALID, Opaque, arachne_routine, arachne_set_errno, or_else, prompt_status, quietly,
+    Errno, INVALID, Opaque, arachne_routine, arachne_set_errno, fast_status, no_result, or_else,
 };
 
 /// Lets the other threads that can run on this core go first.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_thread_yield() {
-    quietly(arachne::yield_now);
+    no_result(arachne::yield_now);
 }
 
 /// Blocks until this thread is signalled, unless it has been since it last blocked. It may return
 /// for no reason, so call it in a loop that checks a condition.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_thread_block() {
-    quietly(arachne::block);
+    no_result(arachne::block);
 }
 
 /// As arachne_thread_block(), for at most this long.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_thread_block_for(nanoseconds: u64) {
-    quietly(|| arachne::block_timeout(Duration::from_nanos(nanoseconds)));
+    no_result(|| arachne::block_timeout(Duration::from_nanos(nanoseconds)));
 }
 
 /// Ends a thread's arachne_thread_block(), or else its next. Signals that it has not yet consumed
 /// count as one, and it sees what the caller wrote before. Errors: ESRCH if the thread has ended.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_thread_signal(id: Option<&arachne_thread_id>) -> c_int {
-    prompt_status(|| {
+    fast_status(|| {
         let thread = thread_of(id)?;
         exit::flags(thread).filter(|flags| flags & ENDED == 0).ok_or(Errno(libc::ESRCH))?;
         thread.signal();
@@ -43,7 +43,7 @@ pub extern "C" fn arachne_thread_signal(id: Option<&arachne_thread_id>) -> c_int
 /// Blocks this thread for at least this long. Nothing ends it early.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_sleep(nanoseconds: u64) {
-    quietly(|| arachne::sleep(Duration::from_nanos(nanoseconds)));
+    no_result(|| arachne::sleep(Duration::from_nanos(nanoseconds)));
 }
 
 /// Calls `routine(argument)` on a pool of pthreads, where it may block in the kernel, and blocks

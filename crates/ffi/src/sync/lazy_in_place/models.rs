@@ -12,10 +12,10 @@ use super::*;
 fn two_first_users_share_one_value() {
     loom::model(|| {
         let value = UnsafeCell::new(MaybeUninit::uninit());
-        let lodger = Rc::new(Lodger { state: AtomicU64::new(VACANT), value });
+        let lazy = Rc::new(LazyInPlace { state: AtomicU64::new(UNINITIALIZED), value });
         let users = [1, 2].map(|user| {
-            let lodger = Rc::clone(&lodger);
-            thread::spawn(move || lodger.get(|| Cell::new(user)).unwrap().get())
+            let lazy = Rc::clone(&lazy);
+            thread::spawn(move || lazy.get(|| Cell::new(user)).unwrap().get())
         });
         let [first, second] = users.map(|user| user.join().unwrap());
         assert_eq!(first, second);

@@ -17,7 +17,7 @@ pub(super) const SHARDS: usize = 2;
 
 loom::lazy_static! {
     pub(super) static ref WAITERS: [Mutex<Vec<(RawThread, Waker)>>; SHARDS] = Default::default();
-    pub(super) static ref HAS_GIVEN_UP: AtomicBool = AtomicBool::new(false);
+    pub(super) static ref RUNTIME_HAS_STOPPED: AtomicBool = AtomicBool::new(false);
     static ref WORD: AtomicU64 = AtomicU64::new(0);
 }
 
@@ -34,7 +34,7 @@ fn check(model: fn(RawThread)) {
     builder.preemption_bound = Some(3);
     builder.check(move || {
         // A static that one thread makes and another uses would order the two.
-        let _ = (&*WAITERS, &*HAS_GIVEN_UP, &*WORD);
+        let _ = (&*WAITERS, &*RUNTIME_HAS_STOPPED, &*WORD);
         model(RawThread::current());
         assert!(WAITERS.iter().all(|shard| lock(shard).is_empty()));
     });
@@ -49,7 +49,7 @@ fn each_waiter_sees_the_end_and_what_came_before_it() {
             thread::spawn(move || assert!(wait(ending) && is_done.get()))
         });
         is_done.set(true);
-        announce();
+        mark_ended();
         waiters.into_iter().for_each(|waiter| waiter.join().unwrap());
     });
 }
@@ -61,7 +61,7 @@ fn a_late_waiter_leaves_the_next_generations_flags_alone() {
         // SAFETY: the context came from `into_parts`.
         let next = unsafe { RawThread::from_parts(context, generation + 1) };
         let waiter = thread::spawn(move || assert!(wait(ending)));
-        announce();
+        mark_ended();
         assert_eq!(set(next, JOINABLE), Some(0));
         waiter.join().unwrap();
         assert_eq!((flags(ending), flags(next)), (None, Some(JOINABLE)));
@@ -72,7 +72,7 @@ fn a_late_waiter_leaves_the_next_generations_flags_alone() {
 fn a_waiter_gives_up_when_the_runtime_stops() {
     check(|never_ending| {
         let waiter = thread::spawn(move || assert!(!wait(never_ending)));
-        give_up_on_all();
+        fail_all_waiters();
         waiter.join().unwrap();
     });
 }
