@@ -1,43 +1,19 @@
 //! Letting connections in, and keeping any one user from using up the daemon.
 
 use std::os::fd::AsFd;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use nix::errno::Errno;
 use nix::sys::epoll::EpollFlags;
 use nix::sys::socket::{SockFlag, accept4, getsockopt, sockopt};
 
 use super::connection::{Connection, Phase};
+use super::rate_limit::WINDOW;
 use super::{ClientId, Server, Source};
 
 const ACCEPTS_PER_ITERATION: usize = 8;
 /// A user's oldest connection that is not a client makes way for a new one beyond this many.
 const MAX_NON_CLIENTS: usize = 64;
-/// A client that causes more events than this in a window is not heard for the next.
-const EVENTS_PER_WINDOW: usize = 2000;
-const WINDOW: Duration = Duration::from_millis(10);
-
-/// How noisy a connection has been.
-pub(super) struct RateLimiter {
-    window_ends: Instant,
-    events: usize,
-}
-
-impl RateLimiter {
-    pub(super) fn new(now: Instant) -> RateLimiter {
-        RateLimiter { window_ends: now + WINDOW, events: 0 }
-    }
-
-    /// Returns when the connection may be heard again, if this has put it over its budget.
-    fn charge(&mut self, events: usize, now: Instant) -> Option<Instant> {
-        if now >= self.window_ends {
-            *self = RateLimiter::new(now);
-        }
-        self.events += events;
-        (self.events > EVENTS_PER_WINDOW)
-            .then(|| now + WINDOW * (self.events / EVENTS_PER_WINDOW) as u32)
-    }
-}
 
 impl Server {
     pub(super) fn accept(&mut self, now: Instant) {

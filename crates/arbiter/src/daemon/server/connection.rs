@@ -10,7 +10,7 @@ use nix::sys::epoll::EpollFlags;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::socket::{self, AddressFamily, MsgFlags, Shutdown, SockFlag, SockType};
 
-use super::admission::RateLimiter;
+use super::rate_limit::RateLimiter;
 use super::{ClientId, Server, Source};
 use crate::daemon::ledger::ClientState;
 use crate::daemon::process;

@@ -3,6 +3,7 @@
 mod actions;
 mod admission;
 mod connection;
+mod rate_limit;
 mod report;
 
 use std::collections::{BTreeMap, VecDeque};

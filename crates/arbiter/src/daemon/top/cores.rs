@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::frame::Size;
+use super::terminal::Size;
 use crate::daemon::status::{ClientStatus, CpuState, CpuStatus, Status};
 
 const HEADING: &str = "CPU  NODE STATE     PID     NAME";

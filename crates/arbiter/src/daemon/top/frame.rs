@@ -1,14 +1,9 @@
 //! One frame, as lines of printable ASCII that fit the screen.
 
 use super::cores;
+use super::terminal::Size;
 use crate::daemon::Failure;
 use crate::daemon::status::{ClientStatus, CpuState, Status};
-
-#[derive(Clone, Copy)]
-pub(super) struct Size {
-    pub(super) columns: usize,
-    pub(super) rows: usize,
-}
 
 /// The summary, and a blank line on each side of the cores.
 const FIXED_ROWS: usize = 4;

@@ -1,6 +1,7 @@
 //! Frames of machines larger than the one that runs the tests.
 
-use super::frame::{Size, lines};
+use super::frame::lines;
+use super::terminal::Size;
 use crate::daemon::Failure;
 use crate::daemon::status::{ClientStatus, CpuState, CpuStatus, Status};
 
