@@ -11,7 +11,7 @@ use arachne::delegate::Delegate;
 use arachne::sync::channel::{self, Receiver, Sender};
 
 use crate::boundary::{INVALID, Opaque, Result, no_result, or_else, status};
-use crate::lifecycle;
+use crate::runtime;
 
 /// Values that one core each owns, and that other threads use by sending it operations.
 ///
@@ -47,7 +47,7 @@ fn create(
     or_else(ptr::null_mut(), || {
         let (open, closed) = channel::unbounded();
         let wrap = |pointer| Value { pointer: Opaque(pointer), _open: open.clone() };
-        let values = lifecycle::handle()?.enter(|| start(&wrap))??;
+        let values = runtime::handle()?.enter(|| start(&wrap))??;
         Ok(Arc::into_raw(Arc::new(arachne_delegate { values, closed })).cast_mut())
     })
 }

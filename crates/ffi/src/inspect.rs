@@ -8,7 +8,7 @@ use arachne::inspect::{Trace, dump};
 use libc::FILE;
 
 use crate::boundary::{INVALID, Result, no_result, or_else, status};
-use crate::lifecycle;
+use crate::runtime;
 
 /// A recording of which thread ran when, and on which core.
 pub struct arachne_trace(Trace);
@@ -28,7 +28,7 @@ pub unsafe extern "C" fn arachne_dump(stream: *mut FILE) -> c_int {
 pub unsafe extern "C" fn arachne_write_prometheus(stream: *mut FILE) -> c_int {
     status(|| {
         // SAFETY: F1.
-        unsafe { Stream::new(stream) }?.finish_with(lifecycle::handle()?.metrics().prometheus())
+        unsafe { Stream::new(stream) }?.finish_with(runtime::handle()?.metrics().prometheus())
     })
 }
 
@@ -36,7 +36,7 @@ pub unsafe extern "C" fn arachne_write_prometheus(stream: *mut FILE) -> c_int {
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_trace_start() -> *mut arachne_trace {
     or_else(ptr::null_mut(), || {
-        Ok(Box::into_raw(Box::new(arachne_trace(lifecycle::handle()?.trace()))))
+        Ok(Box::into_raw(Box::new(arachne_trace(runtime::handle()?.trace()))))
     })
 }
 

@@ -13,10 +13,12 @@
 // The names are C's, and F1 is every function's contract.
 #![allow(non_camel_case_types, clippy::missing_safety_doc, unreachable_pub)]
 
-// From the bottom up. Each module imports only from those before it.
+// From the bottom up: each module imports only from those before it, except that `lifecycle` also
+// uses `thread`. The header declares its functions in this order, so `lifecycle` comes early.
 mod boundary;
 mod clock;
 mod log;
+mod runtime;
 
 mod options;
 mod policy;

@@ -1,28 +1,19 @@
 //! The process's one runtime: starting it, and ending it.
 
 use std::ffi::{CStr, c_char, c_int};
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Mutex, OnceLock, mpsc};
+use std::sync::{Mutex, mpsc};
 use std::{io, ptr, slice};
 
-use arachne::{Error, Handle, Runtime};
+use arachne::{Error, Runtime};
 
 use crate::boundary::{Errno, INVALID, Result, lock, or_else, status};
 use crate::options::{Options, option_for};
+use crate::runtime::{
+    FORKED, HANDLE, PHASE, RUNNING, STOPPED, STOPPING, UNSTARTED, await_phase, wake_phase_waiters,
+};
 use crate::thread::exit;
 use crate::{log, policy, stalls};
-
-const UNSTARTED: u32 = 0;
-const RUNNING: u32 = 1;
-const STOPPING: u32 = 2;
-const STOPPED: u32 = 3;
-/// This process is the child of a fork, and no thread will ever end in it.
-const FORKED: u32 = 4;
-
-/// A futex, because a signal handler may change it.
-static PHASE: AtomicU32 = AtomicU32::new(UNSTARTED);
-static HANDLE: OnceLock<Handle> = OnceLock::new();
 
 /// Starts the runtime. Call it once, and after any fork by which the program becomes a daemon. Its
 /// threads inherit the caller's signal mask.
@@ -104,34 +95,12 @@ extern "C" fn after_fork_in_child() {
     PHASE.store(FORKED, Release);
 }
 
-pub(crate) fn is_forked_child() -> bool {
-    PHASE.load(Acquire) == FORKED
-}
-
 fn stop_when_asked(runtime: Runtime) {
     await_phase(STOPPING);
     drop(runtime);
     exit::fail_all_waiters();
     PHASE.store(STOPPED, Release);
     wake_phase_waiters();
-}
-
-fn await_phase(wanted: u32) {
-    loop {
-        let (phase, no_limit) = (PHASE.load(Acquire), ptr::null::<libc::timespec>());
-        if phase >= wanted {
-            return;
-        }
-        let operation = libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG;
-        // SAFETY: F2.
-        unsafe { libc::syscall(libc::SYS_futex, PHASE.as_ptr(), operation, phase, no_limit) };
-    }
-}
-
-fn wake_phase_waiters() {
-    let operation = libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG;
-    // SAFETY: F2.
-    unsafe { libc::syscall(libc::SYS_futex, PHASE.as_ptr(), operation, c_int::MAX) };
 }
 
 /// Asks the runtime to stop, and returns. Any thread may call it, any number of times, and so may a
@@ -162,13 +131,4 @@ pub extern "C" fn arachne_wait_termination() {
             Ok(())
         }
     });
-}
-
-#[inline(always)]
-pub(crate) fn handle() -> Result<&'static Handle> {
-    match PHASE.load(Acquire) {
-        RUNNING => HANDLE.get().ok_or(Errno(libc::ENXIO)),
-        UNSTARTED => Err(Errno(libc::ENXIO)),
-        _ => Err(Errno(libc::ESHUTDOWN)),
-    }
 }

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::time::Duration;
 
 use crate::boundary::{INVALID, Result, status};
-use crate::lifecycle;
+use crate::runtime;
 
 /// The runtime's state and running totals. Later versions may add fields at the end.
 #[repr(C)]
@@ -52,7 +52,7 @@ pub struct arachne_worker_metrics {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_get_metrics(metrics: *mut arachne_metrics, size: usize) -> c_int {
     status(|| {
-        let all = lifecycle::handle()?.metrics();
+        let all = runtime::handle()?.metrics();
         let figures = arachne_metrics {
             cores: all.cores() as u64,
             workers: all.workers().len() as u64,
@@ -78,8 +78,7 @@ pub unsafe extern "C" fn arachne_get_worker_metrics(
     size: usize,
 ) -> c_int {
     status(|| {
-        let (all, nanos) =
-            (lifecycle::handle()?.metrics(), |time: Duration| time.as_nanos() as u64);
+        let (all, nanos) = (runtime::handle()?.metrics(), |time: Duration| time.as_nanos() as u64);
         let one = all.workers().get(worker as usize).ok_or(INVALID)?;
         let figures = arachne_worker_metrics {
             core: one.core.map_or(-1, |core| core.number() as i64),

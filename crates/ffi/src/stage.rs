@@ -7,7 +7,7 @@ use arachne::stage::Stage;
 use arachne::{Builder, Class};
 
 use crate::boundary::{Errno, INVALID, Opaque, arachne_routine, class_of, or_else, status};
-use crate::{lifecycle, thread};
+use crate::{runtime, thread};
 
 /// Moves the calling thread, which must be movable, to a stage, and returns the stage or class that
 /// it was in, which is 0 for a normal thread. It returns there after each wake-up. To leave, pass
@@ -39,7 +39,7 @@ pub unsafe extern "C" fn arachne_stage_run(
         let class =
             Some(class).filter(|class| Class::OWN.contains(&class.number())).ok_or(INVALID)?;
         let thread = arachne::internal::spawn(
-            lifecycle::handle()?,
+            runtime::handle()?,
             Builder::new().class(class),
             main,
             thread::spawn_hooks(routine, drop),

@@ -13,7 +13,7 @@ use super::keys;
 use crate::boundary::{
     Errno, INVALID, Opaque, Result, arachne_routine, class_of, error_number, fast_status, status,
 };
-use crate::lifecycle;
+use crate::runtime;
 
 /// Starts a thread that runs `routine(argument)`, and discards its result. Any thread may call it.
 /// It writes `*id` before the thread starts, and allocates nothing. The thread need never be
@@ -65,7 +65,7 @@ pub unsafe extern "C" fn arachne_thread_spawn(
             unsafe { id.write(thread.into()) };
         };
         let handle =
-            internal::spawn(lifecycle::handle()?, builder, main, spawn_hooks(routine, announce))?;
+            internal::spawn(runtime::handle()?, builder, main, spawn_hooks(routine, announce))?;
         if is_joinable {
             std::mem::forget(handle);
         }
@@ -86,7 +86,7 @@ unsafe fn create(
     // SAFETY: F1.
     let announce = move |thread: RawThread| unsafe { id.write(thread.into()) };
     let spawned =
-        internal::try_spawn(lifecycle::handle()?, class, main, spawn_hooks(routine, announce));
+        internal::try_spawn(runtime::handle()?, class, main, spawn_hooks(routine, announce));
     spawned.map(drop).map_err(|error| error.map_or(Errno(libc::EAGAIN), Errno::from))
 }
 

@@ -9,7 +9,7 @@ use arachne::internal::RawThread;
 use super::exit::{self, CLAIMED, ENDED, JOINABLE, PTHREAD};
 use super::id::{arachne_thread_id, thread_of};
 use crate::boundary::{Errno, INVALID, Opaque, Result, error_number, or_else};
-use crate::lifecycle;
+use crate::runtime;
 
 const STOPPED_FIRST: Errno = Errno(libc::ESHUTDOWN);
 
@@ -54,7 +54,7 @@ pub extern "C" fn arachne_thread_detach(id: Option<&arachne_thread_id>) -> c_int
 }
 
 fn other_thread(id: Option<&arachne_thread_id>) -> Result<RawThread> {
-    if lifecycle::is_forked_child() {
+    if runtime::is_forked_child() {
         return Err(STOPPED_FIRST);
     }
     Some(thread_of(id)?)
