@@ -127,7 +127,7 @@ impl CpuList {
         self.0.iter()
     }
 
-    /// This set, unless it is empty.
+    /// Returns this set, or `fallback` if it is empty.
     #[cfg(feature = "daemon")]
     pub(crate) fn or_else(self, fallback: CpuList) -> CpuList {
         if self.is_empty() { fallback } else { self }
@@ -146,7 +146,8 @@ impl CpuList {
     }
 }
 
-/// `CPU`, `FIRST-LAST`, or `FIRST-LAST:USED/GROUP` for the first few of each group.
+/// Parses `CPU`, `FIRST-LAST` or `FIRST-LAST:USED/GROUP`. The last form takes the first `USED` of
+/// every `GROUP` CPUs in the range.
 fn parse_item(item: &str, last_cpu: Option<usize>) -> Result<CpuList, &'static str> {
     const SYNTAX: &str = "expected a CPU or a range, as in 0-3,8";
     let number = |text: &str| match (text, last_cpu) {

@@ -21,20 +21,20 @@ pub enum Error {
         /// That user's id.
         uid: u32,
     },
-    /// The daemon declined.
+    /// The daemon refused the connection or the thread.
     #[non_exhaustive]
     Refused {
         /// Why, in words for a person.
         reason: String,
     },
-    /// The daemon has gone, or has stopped making sense.
+    /// The connection has closed, or the daemon sent something invalid.
     Disconnected,
     /// The kernel refused something that the client needs.
     Os(io::Error),
 }
 
 impl Error {
-    /// Whether nothing listens on the socket, as opposed to a failure that may pass by itself.
+    /// Whether no daemon is listening on the socket, as opposed to one that refused or was slow.
     pub(crate) fn is_no_daemon(&self) -> bool {
         use io::ErrorKind::{ConnectionRefused, NotFound};
         matches!(self, Error::Unreachable { source, .. } if matches!(source.kind(), NotFound | ConnectionRefused))

@@ -44,14 +44,15 @@ pub use cpus::{CpuList, ParseCpuListError};
 pub use error::Error;
 pub use priority::Priority;
 
-/// What the runtime builds on. It may change in any release, and the runtime pins the version.
+/// What the runtime builds on. It may change in any release, so the runtime depends on an exact
+/// version.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::client::{Grant, Rendezvous, Session, Watch};
     pub use crate::protocol::Slot;
     pub use crate::topology::{Place, Topology};
 
-    /// The daemon's own decision, as a pure function, for tests and simulations.
+    /// The daemon's allocator, a pure function, for tests and simulations.
     pub mod allocate {
         pub use crate::allocate::{Allocator, Demand};
     }

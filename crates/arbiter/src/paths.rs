@@ -1,4 +1,4 @@
-//! Where the daemon's socket is when nobody says.
+//! The default paths of the daemon's socket.
 
 use std::env;
 use std::path::PathBuf;

@@ -28,7 +28,7 @@ impl Priority {
         self.0
     }
 
-    /// Its place in an array that has an entry for each priority.
+    /// The index of this priority in an array that has an entry for each.
     pub(crate) const fn index(self) -> usize {
         self.0 as usize
     }

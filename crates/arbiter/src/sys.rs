@@ -19,12 +19,12 @@ use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, s
 use crate::CpuList;
 use crate::cpus::Bits;
 
-/// Words that another process may change at any time.
+/// A shared mapping, seen as atomic words that another process may change at any time.
 pub(crate) struct SharedWords(NonNull<[AtomicU64]>);
 
-// SAFETY: A2; it is a slice of atomics.
+// SAFETY: A2; the mapping is a slice of atomics.
 unsafe impl Send for SharedWords {}
-// SAFETY: A2; it is a slice of atomics.
+// SAFETY: A2; the mapping is a slice of atomics.
 unsafe impl Sync for SharedWords {}
 
 impl SharedWords {
@@ -49,7 +49,7 @@ impl SharedWords {
 
     #[inline]
     pub(crate) fn words(&self) -> &[AtomicU64] {
-        // SAFETY: A2; it stays mapped until this is dropped.
+        // SAFETY: A2; the memory stays mapped until `self` is dropped.
         unsafe { self.0.as_ref() }
     }
 }
@@ -61,7 +61,7 @@ impl Drop for SharedWords {
     }
 }
 
-/// Never blocks, and never raises `SIGPIPE`.
+/// Sends one message with `files` attached. It never blocks, and never raises `SIGPIPE`.
 pub(crate) fn send(socket: impl AsFd, message: &[u8], files: &[RawFd]) -> io::Result<()> {
     let rights = [ControlMessage::ScmRights(files)];
     let control = if files.is_empty() { &[][..] } else { &rights };
@@ -92,7 +92,7 @@ pub(crate) fn receive_with_files(
     Ok((message.bytes, files))
 }
 
-/// Thread 0 is the caller.
+/// A thread's affinity mask. Thread 0 is the caller.
 pub(crate) fn affinity(thread: i32) -> io::Result<CpuList> {
     let mut words = [0u64; 16];
     // SAFETY: A1.
@@ -162,8 +162,8 @@ mod for_daemon {
         (size.ws_col > 0 && size.ws_row > 0).then_some((size.ws_col.into(), size.ws_row.into()))
     }
 
-    /// Has the kernel refuse descriptors that a peer sends, from Linux 6.16. Earlier kernels close
-    /// them as the message is read.
+    /// Makes Linux 6.16 and later refuse descriptors that a peer sends. Earlier kernels close them
+    /// as the message is read.
     pub(crate) fn refuse_files(socket: BorrowedFd<'_>) {
         let (off, size) = (0 as libc::c_int, size_of::<libc::c_int>() as libc::socklen_t);
         // SAFETY: A1.

@@ -5,7 +5,8 @@ use std::path::Path;
 
 use crate::CpuList;
 
-/// Where one CPU is. Only equality of the numbers matters.
+/// One CPU's position in the machine. The node, socket and core numbers are only labels: CPUs with
+/// equal numbers share that part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub struct Place {
@@ -22,12 +23,13 @@ pub struct Place {
 /// Some CPUs, and how they are related.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Topology {
-    /// Sorted, so that relatives are neighbours.
+    /// Sorted, so that the CPUs of one node, socket or physical core are adjacent.
     places: Vec<Place>,
 }
 
 impl Topology {
-    /// A machine of `nodes` sockets, each its own node, with CPUs numbered twin by twin.
+    /// An imaginary machine of `nodes` sockets, each its own NUMA node, in which hypertwins have
+    /// consecutive numbers.
     pub fn uniform(nodes: usize, physical_cores_each: usize, twins_each: usize) -> Topology {
         let place = |cpu| {
             let node = cpu / twins_each / physical_cores_each;
@@ -37,7 +39,8 @@ impl Topology {
         Topology { places: (0..count).map(place).collect() }
     }
 
-    /// What sysfs says of `cpus`. A CPU that it does not describe stands alone on node 0.
+    /// Reads the topology of `cpus` from sysfs. A CPU that is not described there is put on node 0,
+    /// with no hypertwins.
     pub fn of_this_machine(cpus: CpuList) -> Topology {
         Topology::read(Path::new("/sys/devices/system"), cpus)
     }
@@ -72,7 +75,7 @@ impl Topology {
         }
     }
 
-    /// Every CPU, with relatives next to each other.
+    /// Every CPU. Those of one node, socket or physical core are adjacent.
     pub fn places(&self) -> &[Place] {
         &self.places
     }

@@ -13,7 +13,7 @@ fn counts(topology: &Topology, demands: &[Demand]) -> Vec<usize> {
     Allocator::new(topology).allocate(demands).iter().map(CpuList::len).collect()
 }
 
-/// Allocates, and makes the result everyone's present cores.
+/// Allocates, stores each grant as its demand's `current`, and returns the grants as text.
 fn settle(topology: &Topology, demands: &mut [Demand]) -> Vec<String> {
     let grants = Allocator::new(topology).allocate(demands);
     demands.iter_mut().zip(&grants).for_each(|(demand, &grant)| demand.current = grant);

@@ -1,4 +1,5 @@
-//! The command line: each mistake gets one line, a failing exit, and no change.
+//! Tests the command line. Each mistake must print one line, exit with a failure, and change
+//! nothing.
 
 use std::os::unix::net::UnixListener;
 use std::os::unix::process::CommandExt;
@@ -77,7 +78,7 @@ fn isolation_without_root() {
     let directory = tempfile::tempdir().unwrap();
     let mut command = Command::new(BINARY);
     if geteuid().is_root() {
-        // The build directory may be closed to other users.
+        // The test drops root, and the build directory may be unreadable to other users.
         let copy = directory.path().join("arachne-arbiter");
         assert!(Command::new("install").arg(BINARY).arg(&copy).status().unwrap().success());
         fs::set_permissions(&directory, std::os::unix::fs::PermissionsExt::from_mode(0o755))

@@ -1,4 +1,4 @@
-//! An allocation in the making. Every step keeps it valid.
+//! An allocation under construction. After every step it satisfies every program's constraints.
 
 use super::Demand;
 use super::machine::Machine;
@@ -6,22 +6,25 @@ use super::round_robin::{Outcome, RoundRobin};
 use crate::cpus::Bits;
 use crate::{CpuList, Priority};
 
-/// The demands, in the form that the board consults.
+/// The [`Demand`]s, converted once to the bit sets and totals that an [`Allocation`] reads. A
+/// program is identified by its index among them.
 pub(super) struct PreparedDemands<const WORDS: usize> {
     programs: Vec<PreparedDemand<WORDS>>,
+    /// By user: the most cores that its programs may have together.
     user_limits: Vec<usize>,
-    /// The CPUs of programs that cannot use every CPU. Others leave these for last.
+    /// The CPUs allowed to programs that cannot use the whole machine. Other programs take these
+    /// last.
     contested: Bits<WORDS>,
-    /// The union of the claims' levels.
+    /// A bit for each priority at which any program wants cores.
     levels: u8,
 }
 
 struct PreparedDemand<const WORDS: usize> {
-    /// Users are numbered in order of their first demand.
+    /// An index into `user_limits`. Users are numbered in order of their first demand.
     user: usize,
-    /// The cores wanted at each priority and all above it.
+    /// By priority: the number of cores wanted at that priority and all higher ones together.
     wanted: [u16; Priority::COUNT],
-    /// A bit for each priority at which it wants any.
+    /// A bit for each priority at which this program wants cores.
     levels: u8,
     no_shared_hypertwins: bool,
     one_numa_node: bool,
@@ -82,34 +85,40 @@ impl<const WORDS: usize> PreparedDemand<WORDS> {
     }
 }
 
+/// Which CPUs each program has been given so far, and which are left.
 pub(super) struct Allocation<'a, const WORDS: usize> {
     machine: &'a Machine<WORDS>,
     prepared: &'a PreparedDemands<WORDS>,
+    /// By program.
     shares: Vec<Share<WORDS>>,
-    /// By user: how many more cores it may have.
+    /// By user: how many more cores its programs may be given.
     budgets: Vec<usize>,
     /// CPUs that anyone without a constraint may take.
     free: Bits<WORDS>,
-    /// Those of them whose hypertwins are free too.
+    /// The free CPUs whose hypertwins are all free too.
     free_with_twins: Bits<WORDS>,
-    /// By node: how many cores the programs confined to it want.
+    /// By NUMA node: how many cores are wanted by the programs confined to it.
     node_demand: Vec<usize>,
-    /// Where programs that could run anywhere should not.
+    /// CPUs that constrained programs depend on, so [`distribute`](Self::distribute) gives them out
+    /// only when a program has no other option.
     avoided: Bits<WORDS>,
 }
 
+/// One program's part of an [`Allocation`].
 #[derive(Clone, Copy)]
 struct Share<const WORDS: usize> {
     held: Bits<WORDS>,
     count: usize,
-    /// Its CPUs and their hypertwins. Under `no_shared_hypertwins`, all are kept for it.
+    /// `held` and its hypertwins. Under `no_shared_hypertwins`, no other program gets any of them.
     with_twins: Bits<WORDS>,
-    /// The CPUs that it may use, which are on one node once one is chosen.
+    /// The CPUs that the program may use. Choosing a NUMA node narrows them to that node.
     range: Bits<WORDS>,
+    /// The program asked for `one_numa_node`, and no node has been chosen yet.
     needs_node: bool,
 }
 
-/// The first of `candidates` that is in as many of the `preferences` as can be, taken in order.
+/// Narrows `candidates` to each of the `preferences` in order, skipping any that would leave none,
+/// and returns the lowest CPU that remains.
 #[inline(always)]
 fn best<const WORDS: usize, const N: usize>(
     mut candidates: Bits<WORDS>,
@@ -165,7 +174,7 @@ impl<'a, const WORDS: usize> Allocation<'a, WORDS> {
         self.give_all(program, only, 1, self.machine.twins[cpu]);
     }
 
-    /// `twins` are `cpus` and their hypertwins.
+    /// Gives a program `cpus`, of which there are `count`. `twins` is `cpus` and their hypertwins.
     #[inline(always)]
     fn give_all(&mut self, program: usize, cpus: Bits<WORDS>, count: usize, twins: Bits<WORDS>) {
         let (demand, share) = (&self.prepared.programs[program], &mut self.shares[program]);
@@ -176,7 +185,8 @@ impl<'a, const WORDS: usize> Allocation<'a, WORDS> {
         self.free = self.free - if demand.no_shared_hypertwins { twins } else { cpus };
     }
 
-    /// Confines a program to a node: its present one if that has room, and else the roomiest.
+    /// Confines a program to the NUMA node that can meet the most of its demand. A tie goes to a
+    /// node on which it has cores now, and then to the one with the most room.
     fn choose_node(&mut self, program: usize) {
         let (demand, options, nodes) =
             (&self.prepared.programs[program], self.options(program), &self.machine.nodes);
@@ -199,8 +209,9 @@ impl<'a, const WORDS: usize> Allocation<'a, WORDS> {
             (demand.allowed & cpus, false);
     }
 
-    /// Hands out cores in fair order until no request fits. It packs hypertwins tightly, which
-    /// leaves the most room for programs that will not share them.
+    /// Gives out cores one at a time, by priority and then round robin, until no request fits. It
+    /// fills partly used physical cores first, which leaves the most whole ones for programs that
+    /// will not share hypertwins.
     pub(super) fn distribute(&mut self) {
         let demands = &self.prepared.programs;
         let mut round_robin = RoundRobin::default();
@@ -236,7 +247,7 @@ impl<'a, const WORDS: usize> Allocation<'a, WORDS> {
         cpu.inspect(|&cpu| self.give(program, cpu)).is_some()
     }
 
-    /// A board with no cores given out, on which programs have the nodes that they have on this one.
+    /// An empty allocation that keeps this one's choice of NUMA node for each program.
     fn cleared(&self) -> Self {
         let mut allocation = Allocation::new(self.machine, self.prepared);
         for (share, fair) in allocation.shares.iter_mut().zip(&self.shares) {
@@ -246,7 +257,7 @@ impl<'a, const WORDS: usize> Allocation<'a, WORDS> {
         allocation
     }
 
-    /// Gives a program those of `cpus` that it may have, until it has `limit`.
+    /// Gives a program as many of `cpus` as its constraints allow, until it has `limit` in all.
     #[inline(always)]
     fn keep(&mut self, program: usize, cpus: Bits<WORDS>, limit: usize) {
         let (count, user) = (cpus.len(), self.prepared.programs[program].user);
@@ -269,7 +280,9 @@ impl<'a, const WORDS: usize> Allocation<'a, WORDS> {
         }
     }
 
-    /// The present allocation, if it is valid and everyone has at least what this deal gives them.
+    /// Returns an allocation in which every program keeps its current cores, as far as it wants
+    /// them and its constraints allow. `None` if a program would have fewer than in `self`, the
+    /// fair allocation.
     pub(super) fn keep_everything(&self) -> Option<Self> {
         let demands = &self.prepared.programs;
         if demands.iter().zip(&self.shares).any(|(demand, fair)| demand.current.len() < fair.count)
@@ -283,13 +296,15 @@ impl<'a, const WORDS: usize> Allocation<'a, WORDS> {
         allocation.covers(self).then_some(allocation)
     }
 
-    /// This deal's numbers, on cores as near to the present ones as can be.
+    /// Returns an allocation with the same counts as `self`, the fair allocation, that moves as few
+    /// of the current cores as it can. `None` if the constraints prevent that.
     pub(super) fn rearrange(&self) -> Option<Self> {
         let demands = &self.prepared.programs;
         let kept: Vec<_> = (0..demands.len()).map(|program| self.worth_keeping(program)).collect();
         let unclaimed = kept.iter().fold(self.machine.all, |rest, &kept| rest - kept);
         let mut allocation = self.cleared();
-        // Those with constraints go first, and displace others only if they must.
+        // Constrained programs have fewer options, so they choose first. They take a core that
+        // another program could keep only if nothing else fits.
         for is_constrained in [true, false] {
             let group = || {
                 (0..demands.len())
@@ -305,7 +320,8 @@ impl<'a, const WORDS: usize> Allocation<'a, WORDS> {
         allocation.covers(self).then_some(allocation)
     }
 
-    /// A program's present cores, less any surplus. Those without their twins go first.
+    /// A program's current cores, cut down to its count in this allocation. Cores whose hypertwins
+    /// it lacks are dropped first, so that it keeps whole physical cores.
     #[inline(always)]
     fn worth_keeping(&self, program: usize) -> Bits<WORDS> {
         let mut kept = self.prepared.programs[program].current & self.shares[program].range;
@@ -316,6 +332,8 @@ impl<'a, const WORDS: usize> Allocation<'a, WORDS> {
         kept
     }
 
+    /// Adds cores until a program has `count`. In order, it prefers `unclaimed` CPUs, which no
+    /// program is keeping, hypertwins of the program's own, its socket, and whole physical cores.
     #[inline(always)]
     fn top_up(&mut self, program: usize, count: usize, unclaimed: Bits<WORDS>) {
         if self.shares[program].count >= count {
@@ -340,6 +358,7 @@ impl<'a, const WORDS: usize> Allocation<'a, WORDS> {
         }
     }
 
+    /// The CPUs of the NUMA node with the most `unclaimed` CPUs that the program could take.
     fn roomiest(&self, program: usize, unclaimed: Bits<WORDS>) -> Bits<WORDS> {
         let room = self.options(program) & unclaimed;
         self.machine
@@ -351,6 +370,7 @@ impl<'a, const WORDS: usize> Allocation<'a, WORDS> {
             .unwrap_or(room)
     }
 
+    /// Whether every program has at least as many cores here as in `fair`.
     fn covers(&self, fair: &Self) -> bool {
         self.shares.iter().zip(&fair.shares).all(|(share, fair)| share.count >= fair.count)
     }

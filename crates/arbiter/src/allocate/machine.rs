@@ -1,4 +1,4 @@
-//! A topology, as sets that can be intersected.
+//! The machine's topology as bit sets, so that the allocator can intersect them cheaply.
 
 use crate::CpuList;
 use crate::cpus::Bits;
@@ -6,9 +6,9 @@ use crate::topology::{Place, Topology};
 
 pub(super) struct Machine<const WORDS: usize> {
     pub(super) all: Bits<WORDS>,
-    /// By CPU: it and its hypertwins.
+    /// By CPU: that CPU and its hypertwins.
     pub(super) twins: Vec<Bits<WORDS>>,
-    /// By CPU: those on both its socket and its node.
+    /// By CPU: the CPUs that share both its socket and its NUMA node.
     pub(super) neighbours: Vec<Bits<WORDS>>,
     pub(super) nodes: Vec<Bits<WORDS>>,
 }
@@ -31,6 +31,7 @@ impl<const WORDS: usize> Machine<WORDS> {
         }
     }
 
+    /// Converts a full-width list to this machine's width, dropping CPUs that the machine lacks.
     pub(super) fn narrow(&self, cpus: &CpuList) -> Bits<WORDS> {
         Bits(std::array::from_fn(|word| cpus.0.0[word])) & self.all
     }

@@ -1,9 +1,9 @@
-//! Who gets which core, as a pure function.
+//! Decides which program gets which core, as a pure function.
 //!
-//! First the cores are *dealt* on an empty machine, one at a time: by priority, within a priority
-//! to each user in turn, and within a user to each program in turn. That fixes everyone's fair
-//! number. Then each program keeps as many of its present cores as it can, and the rest are placed
-//! near them.
+//! There are two passes. The first fixes how many cores each program should have. It gives out the
+//! cores of an empty machine one at a time: by priority, round robin among the users at a priority,
+//! and round robin among a user's programs. The second chooses which cores: each program keeps as
+//! many of its current ones as it can, and the rest are placed near them.
 //!
 //! ```
 //! use arachne_arbiter::internal::allocate::{Allocator, Demand};
@@ -32,7 +32,8 @@ use crate::{CpuList, Priority};
 pub struct Demand {
     /// Programs of one user divide a single share.
     pub user: u32,
-    /// The most cores that the user's programs may have together. The lowest figure counts.
+    /// The most cores that the user's programs may have together. If their demands disagree, the
+    /// lowest limit applies.
     pub user_limit: usize,
     /// The number of cores wanted at each priority, highest first.
     pub cores: [usize; Priority::COUNT],
@@ -40,9 +41,9 @@ pub struct Demand {
     pub no_shared_hypertwins: bool,
     /// All its cores must be on one NUMA node.
     pub one_numa_node: bool,
-    /// The CPUs that it can use.
+    /// The CPUs that the program can use.
     pub allowed: CpuList,
-    /// The CPUs that it has.
+    /// The CPUs allocated to the program now.
     pub current: CpuList,
 }
 
@@ -64,7 +65,7 @@ impl Demand {
 /// Allocates the CPUs of one topology.
 pub struct Allocator(Width);
 
-/// Sets of CPUs are as wide as the machine needs, and no wider.
+/// The machine, with the narrowest bit sets that hold its highest CPU number, for speed.
 enum Width {
     Small(Box<Machine<1>>),
     Medium(Box<Machine<4>>),
@@ -81,7 +82,7 @@ impl Allocator {
         })
     }
 
-    /// The CPUs for each demand. Where a share cannot be even, earlier demands get more.
+    /// Returns the CPUs for each demand. Where shares cannot be even, earlier demands get more.
     ///
     /// No CPU is granted twice, every constraint holds, and no CPU stays free that some request
     /// could use. Given its own result as `current`, it moves nothing.
@@ -104,7 +105,8 @@ fn allocate<const WORDS: usize>(machine: &Machine<WORDS>, demands: &[Demand]) ->
     let prepared = PreparedDemands::new(machine, demands);
     let mut fair = Allocation::new(machine, &prepared);
     fair.distribute();
-    // Constraints can make the present cores a dead end. The deal itself is then the answer.
+    // Constraints may leave no way to reach the fair counts from the current cores. The fair
+    // allocation is then used as it is. The last step gives out any cores that are still free.
     let mut allocation = fair.keep_everything().or_else(|| fair.rearrange()).unwrap_or(fair);
     allocation.distribute();
     allocation.into_grants()

@@ -1,20 +1,24 @@
-//! The order of turns within one priority: users in rotation, and each user's programs in rotation.
+//! The order in which programs at one priority are offered cores: round robin among users, and
+//! round robin among each user's programs.
 
-/// How a program's turn went.
+/// What came of offering a program one core.
 pub(super) enum Outcome {
+    /// It took a core, and stays in the rotation.
     WantsMore,
+    /// It took its last core, and leaves the rotation.
     Satisfied,
-    /// It leaves, and the turn passes to its user's next program.
+    /// It could take no core, and leaves the rotation. The offer passes to its user's next program.
     NothingFits,
 }
 
 #[derive(Default)]
 pub(super) struct RoundRobin {
-    /// A user and a program, sorted.
+    /// Pairs of user and program, sorted.
     entries: Vec<(usize, usize)>,
-    /// Links each user's entries in a ring.
+    /// By entry: the index of the same user's next entry. Each user's entries form a ring.
     next: Vec<usize>,
-    /// For each user: the entry before the one whose turn it is.
+    /// For each user still in the rotation: the entry before the next to be offered a core.
+    /// Unlinking an entry needs the one before it.
     users: Vec<usize>,
 }
 
@@ -31,7 +35,7 @@ impl RoundRobin {
         }
     }
 
-    /// Gives turns until every program has left.
+    /// Calls `offer_core` with one program after another, until all have left the rotation.
     #[inline(always)]
     pub(super) fn run(&mut self, mut offer_core: impl FnMut(usize) -> Outcome) {
         let RoundRobin { entries, next, users } = self;

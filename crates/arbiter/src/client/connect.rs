@@ -12,7 +12,7 @@ use nix::unistd::geteuid;
 use crate::protocol::{ClientMessage, DaemonMessage, MAX_MESSAGE};
 use crate::{Error, paths, sys};
 
-/// A daemon that is stopped or swamped holds a client up for no longer than this.
+/// The longest that a client waits for a daemon that is stopped or overloaded.
 pub(super) const DAEMON_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Where to connect, and which cores are acceptable.
@@ -36,7 +36,7 @@ impl Options {
         Options { socket: Some(path.into()), ..self }
     }
 
-    /// Accepts no core whose hypertwin another client has, or which is not managed.
+    /// Accepts no core whose hypertwin belongs to another client, or is not managed by the daemon.
     pub fn no_shared_hypertwins(self, no_shared_hypertwins: bool) -> Options {
         Options { no_shared_hypertwins, ..self }
     }
@@ -51,7 +51,7 @@ impl Options {
     }
 }
 
-/// A connection to a daemon that this user can trust.
+/// A socket connected to a daemon that is run by root or by this user.
 pub(crate) struct DaemonSocket {
     pub(super) socket: OwnedFd,
     path: PathBuf,
@@ -62,7 +62,8 @@ impl DaemonSocket {
         DaemonSocket::open_first(&options.sockets())
     }
 
-    /// Reports that there is no daemon only if that is so of every socket.
+    /// Connects to the first of `sockets` that works. If none does, any other failure is reported
+    /// in preference to "no daemon", since a caller retries the two differently.
     pub(super) fn open_first(sockets: &[PathBuf]) -> Result<DaemonSocket, Error> {
         let mut failure: Option<Error> = None;
         for path in sockets {
@@ -105,7 +106,8 @@ impl DaemonSocket {
         &self,
         message: &ClientMessage,
     ) -> Result<(DaemonMessage, Vec<OwnedFd>), Error> {
-        // A daemon that has closed the connection may have left its reason.
+        // Even if the send fails, a daemon that closed the connection may have sent a refusal
+        // first, which makes a better error.
         let _ = self.send(message);
         self.receive()
     }
@@ -114,7 +116,8 @@ impl DaemonSocket {
         let mut buffer = vec![0; MAX_MESSAGE];
         let mut receive =
             || uninterrupted(|| sys::receive_with_files(self.socket.as_fd(), &mut buffer));
-        // A reset is reported once, ahead of messages that are still queued.
+        // The kernel reports a reset once, ahead of messages that are still queued, so a second
+        // read can find the daemon's refusal.
         let received = receive().or_else(|error| {
             if error.kind() == io::ErrorKind::ConnectionReset { receive() } else { Err(error) }
         });
@@ -123,7 +126,8 @@ impl DaemonSocket {
             Ok((Some(answer), files)) => Ok((answer, files)),
             Ok((None, _)) => Err(Error::Disconnected),
             Err(error) => {
-                // An answer that came late would be taken for the next one.
+                // Close the socket, or a late answer would be mistaken for that to the next
+                // request.
                 self.close();
                 let source = if error.kind() == io::ErrorKind::WouldBlock {
                     io::ErrorKind::TimedOut.into()

@@ -1,4 +1,5 @@
-//! The client's side: a connection, and on top of it, an interface for plain OS threads.
+//! The client side of the protocol. [`Session`] is the raw connection, which the runtime uses.
+//! [`Client`] builds an interface for plain OS threads on it.
 
 mod connect;
 mod rendezvous;

@@ -1,4 +1,4 @@
-//! Sleeping until a daemon goes, and until one comes back.
+//! Waiting for the daemon to disconnect, and for one to start again.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -12,17 +12,18 @@ use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use super::{Options, Session};
 use crate::CpuList;
 
-/// The pause doubles after each failure that no change to the socket's file would mark the end of.
+/// The delay before connecting again, which doubles after each failure. It is used when inotify
+/// cannot tell when to retry: the daemon refused or timed out, or the watch could not be set.
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 
-/// Waits that another thread can cancel.
+/// Waits for a daemon to go or to come, in a way that another thread can cancel.
 pub struct Rendezvous {
     cancelled: EventFd,
 }
 
 impl Rendezvous {
-    /// One that has not been cancelled.
+    /// Creates a `Rendezvous` that has not been cancelled.
     pub fn new() -> io::Result<Rendezvous> {
         Ok(Rendezvous { cancelled: EventFd::from_flags(EfdFlags::EFD_CLOEXEC)? })
     }
@@ -34,7 +35,8 @@ impl Rendezvous {
 
     /// Sleeps until the connection ends. Returns false if cancelled.
     pub fn await_loss(&self, session: &Session) -> bool {
-        // A hang-up is reported whatever is asked for, and an answer must not be taken for one.
+        // Poll for no events. A hang-up is still reported, and an answer that is waiting on the
+        // socket must not be mistaken for one.
         self.wait(Some((session.socket(), PollFlags::empty())), None)
     }
 
@@ -44,7 +46,8 @@ impl Rendezvous {
         loop {
             changes = changes
                 .or_else(|| Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).ok());
-            // The watch comes before the attempt, so that a daemon cannot slip in between.
+            // Set the watch before connecting, or a daemon that started between the two would be
+            // missed.
             let watching = changes
                 .as_ref()
                 .filter(|changes| sockets.iter().all(|socket| watch_for(socket, changes)));
@@ -66,6 +69,7 @@ impl Rendezvous {
         }
     }
 
+    /// Sleeps until `other` is ready or `deadline` passes. Returns false if cancelled.
     fn wait(&self, other: Option<(BorrowedFd<'_>, PollFlags)>, deadline: Option<Instant>) -> bool {
         let files = [(self.cancelled.as_fd(), PollFlags::POLLIN)].into_iter().chain(other);
         let mut files: Vec<_> = files.map(|(file, events)| PollFd::new(file, events)).collect();
@@ -75,8 +79,10 @@ impl Rendezvous {
     }
 }
 
-/// Watches the nearest directory above `socket` that exists. The daemon sets the socket's mode
-/// once it is listening, so that is the last event.
+/// Watches the nearest existing directory above `socket`, and returns false if it cannot.
+///
+/// `IN_ATTRIB` is needed because the file is created before the daemon listens. The daemon sets its
+/// mode afterwards, so that event means a connection can succeed.
 fn watch_for(socket: &Path, changes: &Inotify) -> bool {
     let events = AddWatchFlags::IN_CREATE
         | AddWatchFlags::IN_ATTRIB
@@ -90,7 +96,7 @@ fn watch_for(socket: &Path, changes: &Inotify) -> bool {
     else {
         return false;
     };
-    // A directory below may have been made just before the watch began.
+    // A deeper directory may have been created just before that watch began, with no event.
     directories[..nearest]
         .iter()
         .rev()
@@ -98,7 +104,8 @@ fn watch_for(socket: &Path, changes: &Inotify) -> bool {
     true
 }
 
-/// Reads the pending events, and says whether any is about a part of a socket's path.
+/// Consumes the pending events, and returns whether any may concern a socket's path: it names a
+/// component of one, or has no name.
 fn is_path_affected(sockets: &[std::path::PathBuf], changes: &Inotify) -> bool {
     let is_part = |name: &std::ffi::OsStr| {
         sockets.iter().any(|socket| socket.iter().any(|part| part == name))

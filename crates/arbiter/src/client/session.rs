@@ -1,6 +1,7 @@
 //! One connection, at the level of the protocol.
 //!
-//! Changes are written to the page, and the daemon reads them at the next [`Session::ring`].
+//! Requests, ranks and replies are written to the shared [`Page`]. The daemon reads them only after
+//! [`Session::ring`] has signalled the doorbell, an eventfd.
 
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -14,13 +15,15 @@ use crate::{CpuList, Error, Priority};
 pub struct Session {
     daemon: DaemonSocket,
     page: Arc<Page>,
+    /// The eventfd that tells the daemon to read the page.
     doorbell: OwnedFd,
     grantable: CpuList,
     allowed: CpuList,
-    /// The slots in use. The lock also keeps questions and their answers in step.
+    /// The slots in use. The lock is held over each exchange on the socket, so that one thread
+    /// cannot receive another's answer.
     slots: Mutex<BTreeSet<Slot>>,
-    /// Held from checking that a grant is current until its reply is written, so that a late reply
-    /// cannot overwrite the reply to a newer grant of the same CPU.
+    /// Held from the check that a grant is current until its reply is written. Otherwise a late
+    /// reply could overwrite the reply to a newer grant of the same CPU.
     pub(super) replying: Mutex<()>,
 }
 
@@ -31,13 +34,13 @@ pub struct Grant {
     pub cpu: usize,
     /// The thread that is pinned there.
     pub holder: Option<Slot>,
-    /// Whether the daemon wants it back.
+    /// Whether the daemon wants the core back.
     pub must_release: bool,
     serial: u32,
 }
 
 impl Grant {
-    /// Whether the two are one grant, read at different times.
+    /// Whether both values describe the same grant, perhaps read at different times.
     pub fn is_same(&self, other: &Grant) -> bool {
         (self.cpu, self.serial) == (other.cpu, other.serial)
     }
@@ -80,7 +83,8 @@ impl Session {
         self.allowed
     }
 
-    /// Lets the daemon pin a thread. Returns its slot, and the socket on which it is woken.
+    /// Lets the daemon set a thread's affinity. Returns the thread's slot, and the socket on which
+    /// the daemon wakes it.
     pub fn enroll(&self, thread: i32) -> Result<(Slot, OwnedFd), Error> {
         let mut slots = self.slots.lock().unwrap_or_else(PoisonError::into_inner);
         let slot = (0..).map_while(Slot::new).find(|slot| !slots.contains(slot));
@@ -94,31 +98,34 @@ impl Session {
         Ok((slot, wake_ups))
     }
 
-    /// Returns whether the daemon has been told. It answers by closing the wake-up socket.
+    /// Ends a thread's enrolment, and returns whether the message was sent. The daemon confirms by
+    /// closing the thread's wake-up socket.
     pub(super) fn leave(&self, slot: Slot) -> bool {
         let mut slots = self.slots.lock().unwrap_or_else(PoisonError::into_inner);
         self.set_rank(slot, 0);
         self.daemon.send(&ClientMessage::Leave { slot }).is_ok() && slots.remove(&slot)
     }
 
-    /// Returns whether that is a change.
+    /// Sets the number of cores wanted at each priority. Returns whether that is a change.
     pub fn set_requests(&self, cores: [usize; Priority::COUNT]) -> bool {
         self.page.set_requests(cores)
     }
 
-    /// The free thread with the highest rank gets the next core. One with rank zero gets none.
+    /// Sets a thread's rank. The next core goes to the highest-ranked thread that has none. A
+    /// thread of rank zero gets no core.
     pub fn set_rank(&self, slot: Slot, rank: u32) {
         self.page.set_rank(slot, rank);
     }
 
-    /// The cores held, and those that the daemon wants back.
+    /// The cores held, including those that the daemon wants back.
     pub fn grants(&self) -> impl Iterator<Item = Grant> {
         self.grantable.iter().filter_map(|cpu| self.grant_of(cpu))
     }
 
     #[inline]
     pub(super) fn grant_of(&self, cpu: usize) -> Option<Grant> {
-        // Read second, the reply could be to a newer grant, and hide the release of this one.
+        // Read the reply before the order. Read after it, the reply could belong to a newer grant
+        // of this CPU, and an order that was already released would look held.
         let reply = self.page.reply(cpu);
         let order = self.page.order(cpu)?;
         let is_released =
@@ -138,7 +145,8 @@ impl Session {
             .is_none_or(|order| order.serial != grant.serial || order.must_release)
     }
 
-    /// Asks for another thread, or none, on a core. Returns whether that is a change.
+    /// Asks the daemon to pin another thread, or none, to a granted core. Returns whether that is a
+    /// change.
     pub fn hand_over(&self, grant: &Grant, slot: Option<Slot>) -> bool {
         let earlier = self.page.reply(grant.cpu).filter(|reply| reply.serial == grant.serial);
         self.reply(grant.cpu, Reply { serial: grant.serial, slot, is_released: false });
@@ -157,30 +165,32 @@ impl Session {
         }
     }
 
-    /// Has the daemon read the page.
+    /// Signals the doorbell, so that the daemon reads the page.
     pub fn ring(&self) {
         self.page.count_ring();
-        // The counter cannot fill, and if the daemon has gone, the socket says so.
+        // Errors are ignored: the eventfd's counter cannot fill, and the socket reports a daemon
+        // that has gone.
         let _ = nix::unistd::write(&self.doorbell, &1u64.to_ne_bytes());
     }
 
-    /// The count of rings so far, which wraps around.
+    /// The number of calls to [`ring`](Self::ring) so far. It wraps around.
     pub(super) fn rings(&self) -> u32 {
         self.page.rings()
     }
 
-    /// Whether the daemon has acted on that many rings, and written the orders that follow.
+    /// Whether the daemon has handled the first `rings` rings, and written the resulting orders.
     pub(super) fn has_acknowledged(&self, rings: u32) -> bool {
         self.page.acknowledged().0.wrapping_sub(rings).cast_signed() >= 0
     }
 
-    /// How many cores the daemon means this client to have, once it has acted on the last ring.
+    /// How many cores the daemon intends this client to have. `None` until it has handled the
+    /// latest ring.
     pub fn allotment(&self) -> Option<usize> {
         let (acknowledged, allotted) = self.page.acknowledged();
         (acknowledged == self.page.rings()).then_some(allotted)
     }
 
-    /// A way to check cheaply for orders that concern one thread.
+    /// Returns a [`Watch`] for the thread in `slot`.
     pub fn watch(&self, slot: Slot) -> Watch {
         Watch { page: Arc::clone(&self.page), slot, seen: 0 }
     }
@@ -195,7 +205,7 @@ impl Session {
     }
 }
 
-/// One thread's view of whether the daemon has something for it.
+/// Lets a thread check cheaply whether the daemon has changed a grant that it should look at.
 #[derive(Clone)]
 pub struct Watch {
     page: Arc<Page>,
@@ -204,13 +214,14 @@ pub struct Watch {
 }
 
 impl Watch {
-    /// One load from the page.
+    /// Whether there has been a change since [`take_news`](Self::take_news). It costs one load.
     #[inline]
     pub fn has_news(&self) -> bool {
         self.page.news(self.slot) != self.seen
     }
 
-    /// As [`has_news`](Self::has_news), and marks it as seen. Read the grants afterwards.
+    /// As [`has_news`](Self::has_news), and marks the change as seen. Read the grants after this
+    /// call, so that no change is missed.
     pub fn take_news(&mut self) -> bool {
         let news_version = self.page.news(self.slot);
         std::mem::replace(&mut self.seen, news_version) != news_version

@@ -15,11 +15,12 @@ use super::{Grant, Options, Session};
 use crate::protocol::Slot;
 use crate::{CpuList, Error, Priority, sys};
 
-/// Between looks for the daemon's answer to a ring.
+/// The delay between checks that the daemon has handled a ring. It doubles each time.
 const FIRST_PAUSE: Duration = Duration::from_micros(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(5);
 
-/// A connection to the daemon. Clones share it, and it closes when they and their threads are gone.
+/// A connection to the daemon. Clones share it, and it closes when every clone and every
+/// [`CoreThread`] has been dropped.
 #[derive(Clone)]
 pub struct Client(Arc<Session>);
 
@@ -35,7 +36,8 @@ impl Client {
     /// Connects. The client is granted only CPUs that the calling thread may use now.
     ///
     /// # Errors
-    /// If no daemon answers, it is run by another ordinary user, or it refuses.
+    /// If no daemon answers, the daemon is run by a user who is neither root nor the caller, or it
+    /// refuses the connection.
     pub fn connect_with(options: &Options) -> Result<Client, Error> {
         Ok(Client(Arc::new(Session::connect(options, sys::affinity(0)?)?)))
     }
@@ -46,7 +48,8 @@ impl Client {
     }
 
     /// Asks for this many cores in all, in place of any earlier request. Cores go only to threads
-    /// that are waiting for one. If the number falls, some must be released.
+    /// that are waiting for one. If the number falls below the number held, the daemon asks for the
+    /// surplus back: see [`Core::must_release`].
     pub fn request(&self, cores: usize, priority: Priority) {
         self.request_by_priority(std::array::from_fn(|level| {
             if level == priority.index() { cores } else { 0 }
@@ -55,8 +58,8 @@ impl Client {
 
     /// As [`request`](Self::request), with a number for each priority, highest first.
     ///
-    /// If six of the numbers are above zero, each counts for at most 511. With seven the limit is
-    /// 255, and with eight it is 127.
+    /// The request is packed into one word, which limits each number when many priorities are used:
+    /// to 511 if six are above zero, 255 if seven are, and 127 if all eight are.
     pub fn request_by_priority(&self, cores: [usize; Priority::COUNT]) {
         if self.0.set_requests(cores) {
             self.0.ring();
@@ -75,7 +78,8 @@ impl Client {
 
 /// An OS thread that can be granted a core.
 ///
-/// Dropping it waits until the daemon has let go of the thread's affinity, for at most two seconds.
+/// Dropping it waits, for at most two seconds, until the daemon has stopped setting the thread's
+/// affinity.
 pub struct CoreThread {
     session: Arc<Session>,
     slot: Slot,
@@ -94,8 +98,9 @@ impl CoreThread {
 
     /// As [`wait_for_core`](Self::wait_for_core), but gives up after `timeout`.
     ///
-    /// It then waits for the daemon to take note, and returns any core that was granted meanwhile.
-    /// A daemon that is stopped can stretch that to two seconds.
+    /// After the timeout it waits for the daemon to acknowledge that the thread is no longer
+    /// waiting, and returns any core granted meanwhile. If the daemon is stopped, that takes two
+    /// seconds.
     ///
     /// # Errors
     /// If the daemon has gone.
@@ -110,7 +115,7 @@ impl CoreThread {
         while grant.is_none() && self.sleep(deadline)? {
             grant = self.grant();
         }
-        // Until it is rung, the daemon goes by the old rank.
+        // The daemon would keep using the old rank until the next ring, so ring now.
         self.session.set_rank(self.slot, 0);
         self.session.ring();
         if grant.is_none() {
@@ -123,11 +128,12 @@ impl CoreThread {
         self.session.grants().find(|grant| grant.holder == Some(self.slot))
     }
 
-    /// A grant that the daemon makes before it hears that this thread has stopped waiting.
+    /// Waits until the daemon knows that this thread has stopped waiting, and returns any core that
+    /// it granted before then.
     fn late_grant(&self) -> Result<Option<Grant>, Error> {
         let (rings, limit) = (self.session.rings(), Instant::now() + DAEMON_TIMEOUT);
         let mut pause = FIRST_PAUSE;
-        // An answer with no grant wakes nobody, so this has to look for it.
+        // The daemon sends no wake-up for an acknowledgement without a grant, so poll for it.
         while !self.session.has_acknowledged(rings) && Instant::now() < limit {
             self.sleep(Some(limit.min(Instant::now() + pause)))?;
             pause = LONGEST_PAUSE.min(2 * pause);
@@ -135,7 +141,8 @@ impl CoreThread {
         Ok(self.grant())
     }
 
-    /// Returns false at the deadline.
+    /// Sleeps until the daemon wakes this thread. Returns false at the deadline. If the daemon has
+    /// gone, it unpins the thread and fails.
     fn sleep(&self, deadline: Option<Instant>) -> Result<bool, Error> {
         match self.next_wake_up(deadline) {
             WakeUp::Woken => Ok(true),
@@ -176,7 +183,8 @@ enum WakeUp {
 impl Drop for CoreThread {
     fn drop(&mut self) {
         if self.session.leave(self.slot) {
-            // The daemon sets the affinity a last time, which must not undo the program's own.
+            // The daemon resets the thread's affinity before it closes the socket. Wait for that,
+            // or it could overwrite an affinity that the program sets next.
             let limit = Instant::now() + DAEMON_TIMEOUT;
             while matches!(self.next_wake_up(Some(limit)), WakeUp::Woken) && Instant::now() < limit
             {
@@ -213,8 +221,8 @@ impl Drop for Core<'_> {
             self.thread.session.ring();
         };
         release(self.grant);
-        // If the core was taken before the daemon heard that the wait was over, it may have granted
-        // another, which nothing else would release.
+        // The daemon may have taken this core and granted the thread another before it learnt that
+        // the wait was over. No `Core` exists for that grant, so release it here.
         self.thread.grant().into_iter().for_each(release);
     }
 }

@@ -8,7 +8,7 @@ use crate::Priority;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Limits {
-    /// Requests above this priority are made at it instead.
+    /// The highest priority allowed. A request at a higher one is lowered to this.
     pub(super) priority: Priority,
     pub(super) cores: usize,
 }
@@ -17,7 +17,7 @@ impl Limits {
     pub(super) const NONE: Limits = Limits { priority: Priority::HIGHEST, cores: usize::MAX };
 }
 
-/// `USER:priority=P,cores=N`, with either limit left out at will.
+/// One `--cap` flag: `USER:priority=P,cores=N`. Either limit may be left out.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Cap {
     /// `None` for `*`.
@@ -70,7 +70,8 @@ impl Caps {
         Caps(caps)
     }
 
-    /// Where several caps name a user, the tightest of each limit counts.
+    /// Returns a user's limits. The `*` caps apply only to users who have none of their own, and
+    /// never to root. Where several caps apply, the tightest of each limit counts.
     pub(super) fn limits_of(&self, uid: u32) -> Limits {
         let is_named = uid == 0 || self.0.iter().any(|cap| cap.user == Some(uid));
         let caps = self.0.iter().filter(|cap| cap.user == is_named.then_some(uid));

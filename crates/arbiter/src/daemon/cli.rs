@@ -1,4 +1,5 @@
-//! The command line, and starting up in an order that changes nothing before all is checked.
+//! The command line, and the daemon's start-up. `serve` checks its settings before it creates the
+//! socket or isolates anything.
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -178,7 +179,8 @@ fn serve(settings: Serve) -> Result<(), Failure> {
     let stop_signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
     stop_signals.thread_block().map_err(|error| format!("cannot block signals: {error}"))?;
     let _log = log::start(settings.verbose);
-    // What a killed daemon left may be confining this one, so it goes before the CPUs are read.
+    // Isolation left by a killed daemon may be restricting this process's CPUs, so undo it before
+    // reading them.
     match &root {
         Some(root) => _ = root.restore()?,
         None => _ = settings.cgroups.root().and_then(|root| root.restore()),
@@ -192,7 +194,7 @@ fn serve(settings: Serve) -> Result<(), Failure> {
         machine.places().iter().skip(settings.unmanaged).map(|place| place.cpu).collect();
     let socket = settings.socket.options().sockets().pop().expect("there is a default");
     let listener = Listener::bind(&socket)?;
-    // From a core that it has granted, the daemon would have to preempt the client.
+    // Keep the daemon off the managed CPUs, where it would have to preempt a client to run.
     let _ = sys::set_affinity(0, &(own - managed).or_else(own));
     let isolator = root.map(|root| Isolator::start(root, managed)).transpose()?;
 

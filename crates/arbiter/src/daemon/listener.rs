@@ -1,4 +1,4 @@
-//! The daemon's socket file, which only one daemon has at a time.
+//! The daemon's listening socket, and the lock file that keeps two daemons from sharing it.
 
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -13,14 +13,15 @@ use nix::unistd::geteuid;
 
 use super::{Failure, failed};
 
-/// A file that one process at a time may hold. It is removed on drop, and released by a kill.
+/// An exclusive `flock` on a file, which is removed on drop. If the process is killed, the file
+/// stays but the kernel releases the lock.
 pub(super) struct LockFile {
     path: PathBuf,
     _lock: Flock<File>,
 }
 
 impl LockFile {
-    /// Locks `guarded` by way of a file beside it. Returns `None` if another process has.
+    /// Locks a file named as `guarded` with `.lock` added. `None` if another process holds it.
     pub(super) fn beside(guarded: &Path) -> Result<Option<LockFile>, Failure> {
         let mut path = guarded.to_owned();
         path.as_mut_os_string().push(".lock");
@@ -38,7 +39,8 @@ impl LockFile {
             ) else {
                 return Ok(None);
             };
-            // The last holder may have removed the file between the open and the lock.
+            // The last holder may have removed the file between the open and the lock. A lock on a
+            // removed file excludes nobody, so try again.
             if lock.metadata().map_err(failed("examine", &path))?.nlink() > 0 {
                 return Ok(Some(LockFile { path, _lock: lock }));
             }
@@ -59,7 +61,8 @@ pub(super) struct Listener {
 }
 
 impl Listener {
-    /// A daemon run by root serves everyone. Any other can move only its own user's threads.
+    /// Listens on `path`, replacing a stale socket. Root's socket is open to every user. Any other
+    /// daemon can move only its own user's threads, so its socket is private.
     pub(super) fn bind(path: &Path) -> Result<Listener, Failure> {
         let is_root = geteuid().is_root();
         let address = UnixAddr::new(path).map_err(failed("listen on", path))?;
@@ -96,7 +99,7 @@ impl Listener {
         socket::bind(socket.as_raw_fd(), &address).map_err(failed("listen on", path))?;
         let listener = Listener { socket, path: path.to_owned(), _lock: lock };
         socket::listen(&listener.socket, Backlog::MAXCONN).map_err(failed("listen on", path))?;
-        // Clients that wait for a daemon watch for this change, so it comes last.
+        // Clients that are waiting for a daemon connect when the mode changes, so set it last.
         fs::set_permissions(path, Permissions::from_mode(if is_root { 0o666 } else { 0o600 }))
             .map_err(failed("set the mode of", path))?;
         Ok(listener)

@@ -1,5 +1,7 @@
-//! Structured logs on standard error. A client can cause log lines, and a full pipe must not stop
-//! the daemon, so a thread writes them and they are dropped if it falls behind.
+//! Structured logs on standard error.
+//!
+//! A client can cause log lines, and a full pipe must not block the event loop. So a separate
+//! thread writes the lines, and they are dropped if it falls behind.
 
 use std::io::{self, Write};
 use std::sync::mpsc;
@@ -14,7 +16,7 @@ enum Entry {
     Flush(mpsc::Sender<()>),
 }
 
-/// Waits briefly, on drop, for the lines so far to be written.
+/// Dropping this waits up to a second for the queued lines to be written.
 pub(super) struct Log(mpsc::SyncSender<Entry>);
 
 struct Writer(mpsc::SyncSender<Entry>);

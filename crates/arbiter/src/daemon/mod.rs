@@ -1,8 +1,8 @@
 //! The daemon. It trusts no client, and nothing that a client does can block it.
 //!
-//! The ledger decides, with no I/O. The server feeds it from one event loop and carries out its
-//! actions. Work that can take milliseconds, which is logging and isolation, has threads of its
-//! own.
+//! The ledger decides who gets each core, with no I/O. The server feeds it events from one epoll
+//! loop and carries out its actions. Logging and isolation can take milliseconds, so each has a
+//! thread of its own.
 
 mod caps;
 mod cli;
@@ -19,7 +19,7 @@ mod top;
 
 pub use cli::main;
 
-/// One line for the operator.
+/// An error message of one line, for the operator.
 type Failure = String;
 
 /// Turns an error into a [`Failure`] that says what was being done, and to which path.

@@ -31,7 +31,8 @@ pub(super) struct CpuStatus {
 pub(super) enum CpuState {
     Unmanaged,
     Shared,
-    /// Between two holders, or kept idle beside a client that will not share hypertwins.
+    /// Not shared, but held by nobody: it is between two holders, or is kept idle as the hypertwin
+    /// of a client that will not share them.
     Reserved,
     Granted,
     Recalled,
@@ -61,7 +62,7 @@ impl CpuState {
 }
 
 impl ClientStatus {
-    /// The priorities at which it wants cores, as in `2,4-5`.
+    /// The priorities at which the client wants cores, as in `2,4-5`.
     pub(super) fn priority_list(&self) -> String {
         list_or_dash((0..Priority::COUNT).filter(|&level| self.demand_by_priority[level] > 0))
     }

@@ -1,7 +1,7 @@
 //! The messages on the socket. Numbers are little-endian. A reader ignores what follows the fields
 //! that it knows, so a later version may add more.
 
-// Each side uses half of this, and the tests use both.
+// Without the daemon, the half of this module that only it uses is dead code.
 #![cfg_attr(not(feature = "daemon"), allow(dead_code))]
 
 use std::ops::RangeInclusive;
@@ -14,13 +14,14 @@ pub(crate) const VERSION: u16 = 1;
 pub(crate) const MAX_MESSAGE: usize = 16 << 10;
 const MAGIC: &[u8] = b"arachne";
 
-/// From a client. The first is `Hello` or `Status`, and starts with the same twelve bytes in every
-/// version: the kind, the magic, and the oldest and newest versions that the client speaks.
+/// A message from a client. The first on a connection is `Hello` or `Status`. In every protocol
+/// version, that starts with the same twelve bytes: the kind, the magic, and the oldest and newest
+/// versions that the client speaks.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum ClientMessage {
     Hello(Hello),
     Status,
-    /// A first message from a client that speaks only these versions.
+    /// A `Hello` or `Status` from a client that speaks these versions, and not [`VERSION`].
     Incompatible(RangeInclusive<u16>),
     Enroll {
         slot: Slot,
@@ -38,16 +39,16 @@ pub(crate) struct Hello {
     pub(crate) allowed: CpuList,
 }
 
-/// From the daemon.
+/// A message from the daemon.
 #[expect(clippy::large_enum_variant, reason = "one at a time is made, and none is kept")]
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum DaemonMessage {
-    /// Its kind and layout are the same in every version.
+    /// Why the daemon refused. It is encoded alike in every version, so any client can read it.
     Refusal(String),
     Welcome {
         /// The CPUs that the client could be granted.
         grantable: CpuList,
-        /// Where its threads may run once the daemon has gone.
+        /// Where the client's threads may run once the daemon has gone.
         allowed: CpuList,
     },
     Enrolled,

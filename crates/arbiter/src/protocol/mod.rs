@@ -12,10 +12,12 @@
 //!    | <- wake-up: "read the orders" ------------------------- |   one socket for each thread
 //!
 //!    | -- Leave (slot) --------------------------------------> |
-//!    | <- the end of the wake-up socket ---------------------- |   the thread's affinity is its own
+//!    | <- the end of the wake-up socket ---------------------- |   its affinity is its own again
 //! ```
 //!
-//! Only the daemon sets the affinity of an enrolled thread, so the two sides never race over one.
+//! The *page* is memory that both sides map: [`page`] describes its requests, ranks, replies and
+//! orders. A thread is *enrolled* from `Enroll` until `Leave`. Only the daemon sets the affinity of
+//! an enrolled thread, so the two sides never race over it.
 
 mod message;
 mod page;
@@ -28,7 +30,7 @@ pub(crate) use message::{ClientMessage, DaemonMessage, Hello, MAX_MESSAGE};
 pub(crate) use page::Order;
 pub(crate) use page::{Page, Reply};
 
-/// The client's own number for one of its threads.
+/// The number by which a client names one of its enrolled threads, in messages and in the page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Slot(pub(crate) u16);
 

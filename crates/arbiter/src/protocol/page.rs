@@ -1,17 +1,23 @@
-//! The shared mapping. Each word is written by one side, and each fact fits in one word.
+//! The memory that a client shares with the daemon. Each word has one writing side, and each value
+//! fits in one word, so the two sides need no lock.
 //!
 //! ```text
-//!  the client writes                           the daemon writes
-//!  asked          counts doorbell rings        answered      the last ring acted on, and the
-//!  requests       cores wanted, by priority                  number of cores then allotted
-//!  ranks[slot]    who should get a core        news[slot]    changes when that thread should look
-//!  replies[cpu]   keep, hand over, release     orders[cpu]   granted, or to be released
+//!  the client writes
+//!    rings          how many times it has signalled the doorbell
+//!    requests       the number of cores that it wants at each priority
+//!    ranks[slot]    which of its threads should get the next core
+//!    replies[cpu]   that it releases a granted CPU, or which thread should have it
+//!
+//!  the daemon writes
+//!    acknowledged   the last ring that it handled, and the number of cores then allocated
+//!    news[slot]     a number that changes when that thread should read the orders
+//!    orders[cpu]    that a CPU is granted, to which thread, and whether it must be released
 //! ```
 //!
-//! The client can overwrite any of it. So the daemon reads only the client's half, checks what it
-//! reads, and keeps its own truth elsewhere.
+//! A client can overwrite any word, the daemon's included. So the daemon reads only the client's
+//! half, checks what it reads, and keeps its own state in private memory.
 
-// Each side uses half of this.
+// Without the daemon, the half of this module that only it uses is dead code.
 #![cfg_attr(not(feature = "daemon"), allow(dead_code))]
 
 use std::io;
@@ -26,6 +32,7 @@ use super::{Slot, request};
 use crate::sys::SharedWords;
 use crate::{CpuList, Priority};
 
+// Offsets into the page, in words.
 const RINGS: usize = 0;
 const REQUESTS: usize = 8;
 const RANKS: usize = 64;
@@ -35,17 +42,18 @@ const NEWS: usize = ACKNOWLEDGED + 64;
 const ORDERS: usize = NEWS + Slot::LIMIT;
 const WORDS: usize = ORDERS + CpuList::LIMIT;
 
-/// A grant of one CPU.
+/// What the daemon writes about a CPU that it has granted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Order {
-    /// Never zero. It differs from grant to grant, so that an old reply cannot end a new one.
+    /// Differs from grant to grant, so that a reply to an old grant cannot end a new one. It is
+    /// never zero, which in the page means no grant.
     pub(crate) serial: u32,
     /// The thread that is pinned there.
     pub(crate) slot: Option<Slot>,
     pub(crate) must_release: bool,
 }
 
-/// What the client wants done with a grant.
+/// What the client writes about a granted CPU: that it releases it, or which thread should have it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Reply {
     pub(crate) serial: u32,
@@ -67,7 +75,8 @@ fn unpack(word: u64) -> Option<(u32, Option<Slot>, bool)> {
 pub(crate) struct Page(SharedWords);
 
 impl Page {
-    /// The seals keep the client from shrinking the file, which would fault the daemon.
+    /// Creates a page, and the file to send to the client. The file is sealed, because if the
+    /// client could shrink it, the daemon's next access would fault.
     pub(crate) fn create() -> io::Result<(Page, OwnedFd)> {
         let file =
             memfd_create(c"arachne-arbiter", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?;
@@ -102,13 +111,13 @@ impl Page {
         request::unpack(self.word(REQUESTS).load(Acquire))
     }
 
-    /// Returns whether that is a change.
+    /// Sets the number of cores wanted at each priority. Returns whether that is a change.
     pub(crate) fn set_requests(&self, cores: [usize; Priority::COUNT]) -> bool {
         let word = request::pack(cores);
         self.word(REQUESTS).swap(word, AcqRel) != word
     }
 
-    /// The free thread with the highest rank gets the next core. One with rank zero gets none.
+    /// The next core goes to the highest-ranked thread that has none. Rank zero gets no core.
     pub(crate) fn rank(&self, slot: Slot) -> u32 {
         self.word(RANKS + usize::from(slot.0)).load(Acquire) as u32
     }
@@ -126,8 +135,8 @@ impl Page {
         self.word(REPLIES + cpu).store(pack(reply.serial, reply.slot, reply.is_released), Release);
     }
 
-    /// The value of [`rings`](Self::rings) that the daemon last acted on, and how many cores it
-    /// means the client to have.
+    /// The value of [`rings`](Self::rings) that the daemon last handled, and how many cores it
+    /// intends the client to have.
     pub(crate) fn acknowledged(&self) -> (u32, usize) {
         let word = self.word(ACKNOWLEDGED).load(Acquire);
         ((word >> 32) as u32, word as u32 as usize)

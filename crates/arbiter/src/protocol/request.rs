@@ -1,7 +1,7 @@
-//! A request at all eight priorities, in one word, so that nobody can read half of a change.
+//! Packs the cores wanted at all eight priorities into one word, so that a change is atomic.
 //!
-//! The low byte has a bit for each priority at which cores are wanted. Their numbers divide the
-//! other 56 bits evenly, highest priority first.
+//! The low byte has a bit for each priority at which cores are wanted. The other 56 bits are
+//! divided evenly among those priorities, highest first, and hold the numbers.
 
 use crate::{CpuList, Priority};
 
@@ -16,8 +16,8 @@ fn fields(levels: u8) -> impl Iterator<Item = (usize, u32, u64)> {
         .map(move |(level, nth)| (level, Priority::COUNT as u32 + nth * width, (1 << width) - 1))
 }
 
-/// A number too large for its field becomes the largest that fits. With up to five priorities,
-/// that is more than any machine has.
+/// A number too large for its field saturates. With up to five priorities, a field holds more CPUs
+/// than the arbiter supports.
 pub(super) fn pack(cores: [usize; Priority::COUNT]) -> u64 {
     let levels = cores.iter().rev().fold(0, |levels, &wanted| levels << 1 | u8::from(wanted > 0));
     fields(levels).fold(levels.into(), |word, (level, shift, mask)| {

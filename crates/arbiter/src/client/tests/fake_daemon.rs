@@ -13,7 +13,7 @@ use nix::sys::socket::{self, AddressFamily, Backlog, MsgFlags, SockFlag, SockTyp
 use crate::protocol::{ClientMessage, DaemonMessage, Order, Page, Slot};
 use crate::{CpuList, Options, sys};
 
-/// The only CPU that it grants. It pins nothing.
+/// The only CPU that the fake daemon grants. It pins no thread.
 pub(super) const CPU: usize = 0;
 const LIMIT_MS: u16 = 60_000;
 
@@ -55,7 +55,7 @@ impl FakeListener {
         Options::new().socket(self.path())
     }
 
-    /// Takes the next connection, and its greeting.
+    /// Accepts the next connection, and reads its `Hello`.
     pub(super) fn accept(&self) -> OwnedFd {
         await_input(&self.socket);
         let socket = socket::accept4(self.socket.as_fd(), SockFlag::SOCK_CLOEXEC).unwrap();
@@ -86,7 +86,7 @@ pub(super) struct FakeDaemon {
 }
 
 impl FakeDaemon {
-    /// Takes in the first thread, and returns the daemon's end of its wake-up socket.
+    /// Enrolls the first thread, and returns the daemon's end of its wake-up socket.
     pub(super) fn enroll(&self) -> UnixStream {
         assert!(matches!(next_message(&self.socket), ClientMessage::Enroll { slot: Slot(0), .. }));
         let (ours, theirs) = UnixStream::pair().unwrap();

@@ -1,4 +1,5 @@
-//! The client against a scripted daemon, in orders of events that a real one seldom produces.
+//! Tests the client against a fake daemon, with sequences of events that a real one seldom
+//! produces.
 
 mod fake_daemon;
 
@@ -12,7 +13,8 @@ use crate::protocol::{ClientMessage, DaemonMessage, Reply, Slot};
 use crate::{CpuList, sys};
 use fake_daemon::{CPU, FakeDaemon, FakeListener, next_message, wait_until};
 
-/// A connected and enrolled thread, and the daemon's side of it.
+/// Returns an enrolled thread, the fake daemon, and the daemon's end of the thread's wake-up
+/// socket.
 fn enrolled() -> (CoreThread, FakeDaemon, std::os::unix::net::UnixStream) {
     let listener = FakeListener::open();
     let options = listener.options();

@@ -1,4 +1,4 @@
-//! The ledger, fed from pages on which clients write anything.
+//! Fuzzes the ledger with shared pages to which clients have written arbitrary words.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -20,10 +20,11 @@ const CAP: Limits = Limits { priority: Priority::DEFAULT, cores: 2 };
 const THREADS: u16 = 4;
 const CPUS_PER_NODE: usize = 4;
 
-/// Reads `bytes` as steps of eleven bytes, in each of which a client overwrites a word and rings.
+/// Reads `bytes` as steps of eleven bytes. In each, a client overwrites one word of its page and
+/// the ledger reads the page.
 ///
-/// The first byte has two bits each for the client, the area of the page, and the milliseconds that
-/// pass, from the lowest up. Then come the word's index in two bytes, and the word.
+/// From its lowest bit up, the first byte has two bits each for the client, the area of the page,
+/// and the milliseconds that pass. Two bytes of index follow, and then the word.
 pub fn page(bytes: &[u8]) {
     let mut world = World::new();
     for &[choices, low, high, ref word @ ..] in bytes.as_chunks::<11>().0 {
@@ -36,7 +37,8 @@ pub fn page(bytes: &[u8]) {
         world.update_client(client);
         world.advance(Duration::from_millis((choices >> 4 & 3).into()));
     }
-    // Whatever was written, the ledger comes to rest, and every core can be had back.
+    // Whatever was written, the ledger must run out of deadlines, and must get every core back once
+    // the requests are withdrawn.
     for _ in 0..100 {
         let Some(deadline) = world.ledger.next_deadline() else { break };
         world.advance(deadline.saturating_duration_since(world.now));
@@ -99,7 +101,7 @@ impl World {
         self.check_constraints();
     }
 
-    /// The accounts, the holdings and the pins all tell the same story.
+    /// Checks that the clients' states, the holdings and the pins agree with each other.
     fn check_consistency(&self) {
         let holdings =
             || self.machine.cpus().iter().filter_map(|cpu| Some((cpu, self.ledger.holding(cpu)?)));

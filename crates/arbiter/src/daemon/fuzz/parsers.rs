@@ -1,4 +1,4 @@
-//! Messages, and what an operator types.
+//! Fuzzes the parsers of protocol messages, CPU lists and `--cap` values.
 
 use crate::daemon::caps::{Cap, Caps, Limits};
 use crate::protocol::{ClientMessage, DaemonMessage, Slot, VERSION};

@@ -1,4 +1,4 @@
-//! One cpuset cgroup, of either version.
+//! One cgroup with the cpuset controller, in cgroup v1 or v2.
 
 use std::fs;
 use std::io::Write;
@@ -14,7 +14,7 @@ pub(super) struct Group {
 }
 
 impl Group {
-    /// `None` if `path` is no cgroup with the cpuset controller.
+    /// `None` if `path` is not a cgroup with the cpuset controller.
     pub(super) fn at(path: &Path) -> Option<Group> {
         let controllers = fs::read_to_string(path.join("cgroup.controllers"));
         let group = Group { path: path.canonicalize().ok()?, is_v2: controllers.is_ok() };
@@ -57,7 +57,8 @@ impl Group {
             .map_err(|error| format!("cannot read {}: {error}", self.path.join(file).display()))
     }
 
-    /// On version 2, an empty list means the parent's.
+    /// The group's configured CPUs. On cgroup v2, an empty list means that it inherits its
+    /// parent's.
     pub(super) fn cpus(&self) -> Result<CpuList, Failure> {
         self.read_cpus("cpuset.cpus")
     }
@@ -66,14 +67,14 @@ impl Group {
         self.read_cpus(if self.is_v2 { "cpuset.cpus.effective" } else { "cpuset.effective_cpus" })
     }
 
-    /// Does nothing if the group has these already, or has been removed.
+    /// Sets the group's CPUs. Does nothing if it has these already, or has been removed.
     pub(super) fn set_cpus(&self, cpus: CpuList) -> Result<(), Failure> {
         let written =
             if self.cpus() == Ok(cpus) { Ok(()) } else { self.write("cpuset.cpus", cpus) };
         written.or_else(|failure| if self.exists() { Err(failure) } else { Ok(()) })
     }
 
-    /// Makes a child that may use all that this group may.
+    /// Creates a child group that may use all the CPUs and memory nodes of this one.
     pub(super) fn create(&self, name: &str) -> Result<(), Failure> {
         let child = self.child(name);
         fs::create_dir(&child.path).map_err(failed("create", &child.path))?;
@@ -84,7 +85,7 @@ impl Group {
         Ok(())
     }
 
-    /// Its own processes, without those of its children.
+    /// The processes in this group itself, without those in its children.
     pub(super) fn processes(&self) -> Vec<i32> {
         let list = self.read("cgroup.procs").unwrap_or_default();
         list.lines().filter_map(|pid| pid.parse().ok()).filter(|&pid| pid != 0).collect()
@@ -98,7 +99,8 @@ impl Group {
         self.write("cgroup.procs", pid)
     }
 
-    /// Takes in the processes of `other`, and those that they fork meanwhile. Kernel threads stay.
+    /// Moves the processes of `other`, except kernel threads, into this group. It makes several
+    /// passes, to catch children that are forked meanwhile.
     pub(super) fn attach_all_from(&self, other: &Group) {
         let is_kernel_thread = |pid: &i32| {
             fs::read_to_string(format!("/proc/{pid}/statm"))

@@ -1,4 +1,5 @@
-//! Making isolation's changes, each after its entry in the journal.
+//! Applies isolation to cgroups and threads. Each change is written to the journal before it is
+//! made.
 
 use std::collections::BTreeMap;
 
@@ -17,13 +18,14 @@ pub(super) struct Enforcer {
     journal: Journal,
     managed: CpuList,
     enrolled: Enrolled,
-    /// A process may have several connections.
+    /// Each connection's process. A process may have several connections.
     pids: BTreeMap<ClientId, i32>,
+    /// By process id.
     clients: BTreeMap<i32, OtherThreads>,
 }
 
 impl Enforcer {
-    /// Makes the two groups. If that fails, it leaves things as they were.
+    /// Creates the [`CLIENTS`] and [`SHARED`] groups. If that fails, it undoes what it has done.
     pub(super) fn begin(
         root: IsolationRoot,
         managed: CpuList,
@@ -70,7 +72,8 @@ impl Enforcer {
         })
     }
 
-    /// Returns the CPUs that the client may use. It claims those that its affinity allowed.
+    /// Lets a process become a client, moving it into the clients' group if necessary. `claimed` is
+    /// the affinity mask that it reported. Returns the CPUs that it may use.
     pub(super) fn admit(
         &mut self,
         id: ClientId,
@@ -81,14 +84,16 @@ impl Enforcer {
             let (root, clients) = (&self.root.group, self.root.group.child(CLIENTS));
             let moved =
                 root.processes().contains(&pid) || root.child(SHARED).processes().contains(&pid);
-            // Moving it out of its own group would take it out of that group's limits.
+            // Refuse a process in any other group: moving it would free it from that group's
+            // limits.
             if !moved && !clients.contains(pid) && root.contains(pid) {
                 return Err(format!(
                     "under isolation, a client must start in {}",
                     clients.path.display()
                 ));
             }
-            // Its mask may lack managed CPUs only because isolation had narrowed it or its parent.
+            // Add the managed CPUs, which may be missing from the mask only because isolation has
+            // narrowed this process or its parent.
             let allowed = claimed | self.managed;
             let start_time = process::start_time(pid).ok_or("the client has gone")?;
             self.journal
@@ -107,6 +112,7 @@ impl Enforcer {
         Ok(self.clients[&pid].allowed)
     }
 
+    /// Forgets a connection. If it was its process's last, undoes what `admit` did.
     pub(super) fn dismiss(&mut self, id: ClientId) {
         let Some(pid) =
             self.pids.remove(&id).filter(|pid| !self.pids.values().any(|other| other == pid))
@@ -128,7 +134,8 @@ impl Enforcer {
         let _ = self.save();
     }
 
-    /// Narrows, or widens, everything but the clients' enrolled threads to the CPUs outside `pool`.
+    /// Keeps everything except the clients' enrolled threads off the `unshared` CPUs, and gives
+    /// back the CPUs that are shared again.
     pub(super) fn keep_clear(&mut self, unshared: CpuList) -> Result<(), Failure> {
         self.clients.values_mut().for_each(|threads| threads.keep_off(unshared, &self.enrolled));
         let (root, shared) = (self.root.group.clone(), self.root.cpus()? - unshared);
@@ -137,6 +144,8 @@ impl Enforcer {
         groups.map(|group| self.narrow(&group, shared, unshared)).fold(Ok(()), Result::and)
     }
 
+    /// Restricts `group` to those of its original CPUs that are in `parents`, the CPUs that its
+    /// parent will have. If there are none, it gets all of `parents`.
     fn narrow(
         &mut self,
         group: &Group,
@@ -146,7 +155,8 @@ impl Enforcer {
         let Ok(present) = group.cpus() else { return Ok(()) };
         let recorded = self.journal.narrowed.get(&group.path).and_then(|cpus| cpus.parse().ok());
         if recorded.is_none() {
-            // On version 1, an empty list means that the group is not in use yet.
+            // An empty list means on cgroup v1 that the group is not in use yet, and on v2 that it
+            // inherits every CPU.
             let is_clear = if present.is_empty() {
                 !group.is_v2 || unshared.is_empty()
             } else {
@@ -161,7 +171,8 @@ impl Enforcer {
         }
         let due = (recorded.unwrap_or(present) & parents).or_else(parents);
         if !group.is_v2 {
-            // Version 1 wants each group's CPUs within its parent's at every step.
+            // cgroup v1 requires a group's CPUs to be within its parent's at every step. So widen
+            // this group, change its children, and only then narrow it.
             group.set_cpus(due | present)?;
             group
                 .children()

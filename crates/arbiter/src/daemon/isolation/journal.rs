@@ -15,13 +15,15 @@ const VERSION: u32 = 1;
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Journal {
     version: u32,
-    /// A journal from an earlier boot describes nothing that exists.
+    /// The kernel's boot id. The cgroups and processes of an earlier boot no longer exist, so its
+    /// journal has nothing to undo.
     boot: String,
-    /// The cpuset controller was turned on for the root's children.
+    /// Whether the daemon turned the cpuset controller on for the root's children.
     pub(super) enabled_controller: bool,
     /// The names of the groups made under the root.
     pub(super) created: Vec<String>,
-    /// The CPU list that each narrowed group had. Parents sort before their children.
+    /// The original CPU list of each narrowed group. Parents sort before their children, which is
+    /// the order in which to widen them.
     pub(super) narrowed: BTreeMap<PathBuf, String>,
     /// Clients whose threads were confined, by process id.
     pub(super) confined: BTreeMap<i32, Confined>,
@@ -31,7 +33,7 @@ pub(super) struct Journal {
 pub(super) struct Confined {
     pub(super) start_time: u64,
     pub(super) cpus: String,
-    /// The daemon moved it into the clients' group.
+    /// Whether the daemon moved the process into the clients' group.
     pub(super) moved: bool,
 }
 
@@ -76,7 +78,8 @@ impl Journal {
         }
     }
 
-    /// A kill leaves the old journal or the new. It need not survive a power cut, as cgroups do not.
+    /// Replaces the file atomically, so a killed daemon leaves either the old journal or the new.
+    /// There is no `fsync`, because cgroups do not survive a power cut either.
     pub(super) fn save(&self, path: &Path) -> Result<(), Failure> {
         let (draft, text) = (
             path.with_extension("draft"),

@@ -1,4 +1,4 @@
-//! Keeping everything else off the granted cores.
+//! Keeps other processes and threads off the granted cores.
 //!
 //! ```text
 //!  root ─┬─ arachne.slice     clients; its cpuset stays whole
@@ -6,8 +6,9 @@
 //!        └─ every other group                                              ┘ shared CPUs
 //! ```
 //!
-//! A client's threads that are not enrolled are kept off by affinity. Each change is written to the
-//! journal before it is made. Cgroup writes can take milliseconds, so a thread of its own makes them.
+//! A client's threads that are not enrolled are kept off by their affinity masks. Each change is
+//! written to the journal before it is made. Cgroup writes can take milliseconds, so a separate
+//! thread makes them, and the event loop sends it commands.
 
 mod cgroup;
 mod enforcer;
@@ -31,21 +32,28 @@ use enforcer::Enforcer;
 use threads::Enrolled;
 
 enum Command {
-    Admit { id: ClientId, pid: i32, claimed: CpuList },
+    Admit {
+        id: ClientId,
+        pid: i32,
+        claimed: CpuList,
+    },
     Dismiss(ClientId),
     SetUnshared(CpuList),
+    /// Changes nothing, but wakes the thread, which applies isolation again after every command.
     Recheck,
     Stop,
 }
 
-/// The CPUs that a client may use, or why it cannot be one.
+/// The answer to [`Command::Admit`]: the CPUs that the client may use, or why it is refused.
 type Admission = (ClientId, Result<CpuList, String>);
 
-/// The event loop's end of the isolating thread. Nothing here waits for it, except `stop`.
+/// The event loop's handle to the isolation thread. Only stopping or dropping it waits for that
+/// thread.
 pub(super) struct Isolator {
     commands: mpsc::Sender<Command>,
     admissions: mpsc::Receiver<Admission>,
-    /// One is rung for commands, and the other for admissions.
+    /// The first wakes the isolation thread for a command. The second wakes the event loop for an
+    /// admission.
     eventfds: Arc<[EventFd; 2]>,
     enrolled: Enrolled,
     thread: Option<thread::JoinHandle<Result<(), Failure>>>,
@@ -90,14 +98,15 @@ impl Isolator {
         self.send(Command::SetUnshared(unshared));
     }
 
-    /// Says whether the event loop is in charge of a thread's affinity.
+    /// Records whether a thread is enrolled. The event loop sets an enrolled thread's affinity, so
+    /// isolation must leave it alone.
     pub(super) fn set_enrolled(&self, thread: i32, is_enrolled: bool) {
         self.enrolled.set(thread, is_enrolled);
-        // A client that enrolls threads has often just started others.
+        // A client that enrolls a thread has often just started others, which need confining.
         self.send(Command::Recheck);
     }
 
-    /// Undoes everything.
+    /// Undoes all isolation, and waits for the thread to end.
     pub(super) fn stop(mut self) -> Result<(), Failure> {
         self.finish()
     }
@@ -137,7 +146,8 @@ fn serve(
             let _ = for_commands.read();
         }
         let _ = new_groups.read_events();
-        // Only the latest pool matters, however many changes came while the last was applied.
+        // Drain the queue before applying anything, since only the latest set of unshared CPUs
+        // matters.
         for command in commands.try_iter() {
             match command {
                 Command::Admit { id, pid, claimed } => {

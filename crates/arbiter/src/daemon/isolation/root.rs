@@ -1,4 +1,4 @@
-//! Where isolation happens and is journalled, and undoing it from the journal alone.
+//! Finds the cgroup under which the daemon isolates, and undoes isolation using only the journal.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -11,9 +11,12 @@ use crate::CpuList;
 use crate::daemon::listener::LockFile;
 use crate::daemon::{Failure, failed, process};
 
+/// The group in which clients run. Its cpuset is never narrowed.
 pub(super) const CLIENTS: &str = "arachne.slice";
+/// The group to which processes in the root itself are moved, so that they can be narrowed.
 pub(super) const SHARED: &str = "arachne.shared";
 
+/// The top of the cgroup subtree that the daemon may change, and the path of its journal.
 pub(crate) struct IsolationRoot {
     pub(super) group: Group,
     pub(super) journal: PathBuf,
@@ -32,7 +35,8 @@ impl IsolationRoot {
             None => mounted_hierarchy()
                 .ok_or("no cgroup hierarchy with the cpuset controller is mounted")?,
         };
-        // Each root has its own journal. FNV-1a, because the name must be the same in every release.
+        // Each root has its own journal, named by a hash of its path. The hash is FNV-1a, because
+        // the name must be the same in every release.
         let bytes = group.path.as_os_str().as_encoded_bytes().iter();
         let hash = bytes.fold(0xcbf2_9ce4_8422_2325_u64, |hash, &byte| {
             (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
@@ -63,7 +67,7 @@ impl IsolationRoot {
             .ok_or(format!("a running daemon is isolating {}", self.path().display()))
     }
 
-    /// Undoes what a killed daemon left. Returns whether there was anything.
+    /// Undoes the isolation that a killed daemon left. Returns whether there was any.
     pub(crate) fn restore(&self) -> Result<bool, Failure> {
         if !self.journal.exists() {
             return Ok(false);
@@ -78,7 +82,11 @@ impl IsolationRoot {
         Ok(true)
     }
 
-    /// Every step can be repeated. If one fails the rest are still tried, and the journal is kept.
+    /// Undoes what `journal` records, and removes its file. `free_threads` restores the affinity of
+    /// one client's threads.
+    ///
+    /// Every step is idempotent. If one fails, the rest are still tried, and the file is kept for
+    /// another attempt.
     pub(super) fn undo(
         &self,
         journal: &Journal,
@@ -92,7 +100,8 @@ impl IsolationRoot {
                     .iter()
                     .map(|(path, cpus)| self.widen(&self.group.child(path), cpus)),
             );
-            // Below the top, a version 2 group can have processes only while no controller is on.
+            // Except at the top of the hierarchy, a cgroup v2 group can hold processes only while
+            // it enables no controller for its children. So do this before moving any back.
             if journal.enabled_controller {
                 steps.push(self.group.write("cgroup.subtree_control", "-cpuset"));
             }
@@ -117,14 +126,16 @@ impl IsolationRoot {
     fn widen(&self, group: &Group, original: &str) -> Result<(), Failure> {
         let original: CpuList =
             original.parse().map_err(|error| format!("the journal has a bad CPU list: {error}"))?;
-        // A version 2 group that has processes cannot go back to an empty list.
+        // A cgroup v2 group that has processes cannot go back to an empty list, so if the write
+        // fails, fall back on CPUs that the root has.
         group
             .set_cpus(original)
             .or_else(|_| group.set_cpus(original.or_else(self.cpus()?) & self.cpus()?))
     }
 
     fn remove_group(&self, group: &Group) -> Result<(), Failure> {
-        // Groups that others have made inside it are theirs, and it must stay for them.
+        // Leave a group in which others have created groups, since those are not the daemon's to
+        // remove.
         if !group.exists() || !group.children().is_empty() {
             return Ok(());
         }

@@ -1,4 +1,5 @@
-//! Keeping a client's other threads off the granted cores, by affinity.
+//! Keeps the threads that a client has not enrolled off the granted cores. They share a cgroup with
+//! its enrolled threads, so this is done with affinity masks.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -6,7 +7,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use crate::daemon::process;
 use crate::{CpuList, sys};
 
-/// The threads whose affinity the event loop sets. The lock is held for one thread at a time.
+/// The enrolled threads, whose affinity only the event loop sets. The isolation thread locks this
+/// while it changes one thread's mask, so that it cannot race with an enrolment, and the event loop
+/// never waits for a whole scan.
 #[derive(Clone, Default)]
 pub(super) struct Enrolled(Arc<Mutex<BTreeSet<i32>>>);
 
@@ -17,12 +20,14 @@ impl Enrolled {
     }
 }
 
+/// The threads of one client process that are not enrolled.
 pub(super) struct OtherThreads {
     pid: i32,
     pub(super) allowed: CpuList,
-    /// For each thread: the mask that it chose, and the one that it was left with.
+    /// By thread id: the mask that the thread chose, and the one that isolation left it with. If
+    /// its actual mask differs from the second, it has chosen again.
     masks: BTreeMap<i32, (CpuList, CpuList)>,
-    /// What a thread that has chosen nothing was last given.
+    /// The mask last given to threads that have not chosen one.
     default_mask: CpuList,
 }
 
@@ -31,7 +36,8 @@ impl OtherThreads {
         OtherThreads { pid, allowed, masks: BTreeMap::new(), default_mask: inherited }
     }
 
-    /// An empty pool gives each thread back the mask that it chose.
+    /// Removes the `unshared` CPUs from each thread's mask. With an empty set, each thread gets
+    /// back the mask that it chose.
     pub(super) fn keep_off(&mut self, unshared: CpuList, enrolled: &Enrolled) {
         let (earlier, fallback) =
             (std::mem::take(&mut self.masks), (self.allowed - unshared).or_else(self.allowed));
@@ -43,7 +49,7 @@ impl OtherThreads {
             };
             let chosen = match earlier.get(&thread) {
                 Some(&(chosen, given)) if given == actual => chosen,
-                // A new thread has its parent's mask, which says nothing of what it wants.
+                // A new thread inherits its parent's narrowed mask, which is not a choice.
                 None if actual == self.default_mask => self.allowed,
                 _ => actual,
             };

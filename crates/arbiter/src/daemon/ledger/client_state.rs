@@ -7,12 +7,13 @@ use crate::daemon::caps::Limits;
 use crate::protocol::{Hello, Page, Reply, Slot};
 use crate::{CpuList, Priority};
 
-/// A copy of the client's half of its page.
+/// A copy of the words that the client writes in its shared page.
 #[derive(Default)]
 pub(crate) struct PageSnapshot {
     pub(crate) requests: [usize; Priority::COUNT],
-    /// For each enrolled thread.
+    /// The rank of each enrolled thread.
     pub(crate) ranks: BTreeMap<Slot, u32>,
+    /// Pairs of a CPU and the client's reply to its grant.
     pub(crate) replies: Vec<(usize, Reply)>,
 }
 
@@ -23,7 +24,8 @@ impl PageSnapshot {
         held: CpuList,
         threads: impl Iterator<Item = Slot>,
     ) -> PageSnapshot {
-        // A client lowers its request before it releases, so replies are read first.
+        // A client lowers its request before it releases a core, so read the replies first.
+        // Otherwise a release could be seen with the old request, and the core be granted again.
         let replies = held.iter().filter_map(|cpu| Some((cpu, page.reply(cpu)?))).collect();
         let ranks = threads.map(|slot| (slot, page.rank(slot))).collect();
         PageSnapshot { requests: page.requests(), ranks, replies }
@@ -31,13 +33,16 @@ impl PageSnapshot {
 }
 
 pub(crate) struct ClientState {
-    /// What it asks for, as far as its limits and its threads allow. `current` is its allocation.
+    /// The allocator's input: `requests`, cut down to the user's limits and to the threads that
+    /// could take a core. `demand.current` is the set of CPUs that the client should have.
     pub(crate) demand: Demand,
     pub(crate) requests: [usize; Priority::COUNT],
     pub(crate) held: CpuList,
+    /// The CPU of each thread that has one.
     pub(crate) pinned: BTreeMap<Slot, usize>,
     pub(crate) forced_releases: u64,
     pub(super) ranks: BTreeMap<Slot, u32>,
+    /// The highest priority that the user's cap allows.
     best_priority: Priority,
 }
 
@@ -62,20 +67,23 @@ impl ClientState {
         }
     }
 
+    /// The threads that want a core and have none, with their ranks.
     fn free_threads(&self) -> impl DoubleEndedIterator<Item = (&Slot, &u32)> {
         self.ranks.iter().filter(|&(slot, &rank)| rank > 0 && !self.pinned.contains_key(slot))
     }
 
+    /// The thread to pin to the next core: the free one of highest rank, and then of lowest slot.
     pub(super) fn next_thread(&self) -> Option<Slot> {
         self.free_threads().rev().max_by_key(|&(_, rank)| rank).map(|(&slot, _)| slot)
     }
 
-    /// The thread to tell about a core: its holder, or if it has none, any.
+    /// The thread to wake when a core's order changes: its holder, or else any enrolled thread.
     pub(super) fn thread_to_wake(&self, holder: Option<Slot>) -> Option<Slot> {
         holder.or_else(|| self.ranks.keys().next().copied())
     }
 
-    /// A core that no thread could take is not asked for. Returns whether the demand changed.
+    /// Recomputes `demand.cores` from `requests`, leaving out cores that no thread could take.
+    /// Returns whether it changed.
     pub(super) fn update_demand(&mut self) -> bool {
         let held = self.held.len();
         let lacking = self.requests.iter().sum::<usize>().saturating_sub(held);

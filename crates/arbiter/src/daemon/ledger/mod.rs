@@ -1,8 +1,9 @@
-//! Who holds each core and who should, as a state machine: events in, actions out, and time as an
-//! argument.
+//! The ledger records which client holds each core, and which should. It is a state machine with no
+//! I/O: events go in, [`Action`]s come out, and time is an argument. Each core goes through these
+//! states:
 //!
 //! ```text
-//!            wanted            another's now           released, or timed out
+//!            wanted              reallocated           released, or timed out
 //!   shared ---------> granted ---------------> recalled ----------------------> vacant
 //!     ^                  ^---------------------- wanted ------------------------'  |
 //!     '------------------------------ unwanted for a while ------------------------'
@@ -25,8 +26,9 @@ use crate::topology::Topology;
 pub(super) type ClientId = u64;
 
 pub(super) struct Timing {
+    /// How long a client has to release a recalled core before it is taken by force.
     pub(super) release_timeout: Duration,
-    /// How long an unwanted core stays out of the shared pool, in case it is wanted again.
+    /// How long the daemon waits before it shares an unwanted core, in case it is wanted again.
     pub(super) linger: Duration,
 }
 
@@ -38,7 +40,8 @@ impl Default for Timing {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Action {
-    /// Pin the order's thread to the CPU if `pins`, write the order, and wake a thread to read it.
+    /// Pin the order's thread to `cpu` if `pins` is set, write `order` to the client's page, and
+    /// then wake the thread in `wakes`. An `order` of `None` ends the grant.
     Order { client: ClientId, cpu: usize, order: Option<Order>, pins: bool, wakes: Option<Slot> },
     /// Move a thread to the shared CPUs.
     Unpin { client: ClientId, slot: Slot },
@@ -46,7 +49,7 @@ pub(super) enum Action {
 
 #[cfg(any(test, fuzzing))]
 impl Action {
-    /// Keeps `pins` as the kernel would have them: the CPU of each thread that is pinned.
+    /// Applies this action to `pins`, a model of the CPU to which each thread is pinned.
     pub(super) fn record_in(self, pins: &mut BTreeMap<(ClientId, Slot), usize>) {
         match self {
             Action::Order {
@@ -62,11 +65,12 @@ impl Action {
     }
 }
 
+/// A grant in force: which client has a CPU, and the order last written for it.
 #[derive(Clone, Copy)]
 pub(super) struct Holding {
     pub(super) client: ClientId,
     pub(super) order: Order,
-    /// When a recalled core is taken by force.
+    /// When the core will be taken by force, if it has been recalled.
     deadline: Option<Instant>,
 }
 
@@ -75,16 +79,22 @@ pub(super) struct Ledger {
     allocator: Allocator,
     timing: Timing,
     clients: BTreeMap<ClientId, ClientState>,
-    /// Whoever last asked for more comes last, so an uneven share does not displace an incumbent.
+    /// The order in which clients are passed to the allocator, which favours earlier ones when
+    /// shares cannot be even. A client that asks for more moves to the end, so that it does not
+    /// take a core from an equal.
     seniority: Vec<ClientId>,
+    /// By CPU.
     holdings: BTreeMap<usize, Holding>,
-    /// The CPUs that are not shared.
+    /// The CPUs that other work is kept off: those held or allocated, their hypertwins where a
+    /// client will not share them, and those in `unwanted_until`.
     unshared: CpuList,
+    /// By CPU: when an unshared CPU that nobody wants becomes shared again.
     unwanted_until: BTreeMap<usize, Instant>,
     needs_allocation: bool,
     last_serial: u32,
     actions: Vec<Action>,
-    /// Threads that have lost a core. They are unpinned last, unless they get another.
+    /// Threads that have lost a core. [`advance`](Self::advance) unpins them last, so that one
+    /// which gets another core is moved only once.
     displaced: Vec<(ClientId, Slot)>,
 }
 
@@ -118,7 +128,7 @@ impl Ledger {
         self.holdings.retain(|_, holding| holding.client != client);
     }
 
-    /// Takes in what a client has written, none of which need make sense.
+    /// Applies what a client has written to its page. None of it is trusted to make sense.
     pub(super) fn update_client(&mut self, client: ClientId, snapshot: PageSnapshot) {
         let Some(state) = self.clients.get_mut(&client) else { return };
         if snapshot.requests.iter().sum::<usize>() > state.requests.iter().sum() {
@@ -142,7 +152,7 @@ impl Ledger {
         self.hand_over(client, &handovers);
     }
 
-    /// A thread has left, or has turned out not to exist.
+    /// Forgets a thread that has left or turned out not to exist, and frees its core.
     pub(super) fn forget_thread(&mut self, client: ClientId, slot: Slot) {
         let Some(state) = self.clients.get_mut(&client) else { return };
         state.ranks.remove(&slot);
@@ -151,7 +161,7 @@ impl Ledger {
         }
     }
 
-    /// The kernel will not let this client run on `cpu`.
+    /// Takes `cpu` from a client for good, because the kernel refused to pin its thread there.
     pub(super) fn forbid(&mut self, client: ClientId, cpu: usize) {
         if let Some(state) = self.clients.get_mut(&client).filter(|state| state.held.contains(cpu))
         {
@@ -160,7 +170,8 @@ impl Ledger {
         }
     }
 
-    /// Moves towards the allocation, and returns what has to be done, in order.
+    /// Recalls and grants cores to bring the holdings closer to the allocation. Returns the actions
+    /// that the server must carry out, in order.
     pub(super) fn advance(&mut self, now: Instant) -> Vec<Action> {
         self.evict_overdue(now);
         self.allocate();
@@ -176,9 +187,9 @@ impl Ledger {
     }
 }
 
-/// Questions.
+/// Queries.
 impl Ledger {
-    /// When [`advance`](Self::advance) next has something to do of its own accord.
+    /// The next time at which [`advance`](Self::advance) has work even if no event arrives.
     pub(super) fn next_deadline(&self) -> Option<Instant> {
         self.holdings
             .values()
@@ -204,19 +215,21 @@ impl Ledger {
     }
 }
 
-/// Steps.
+/// Internal steps.
 impl Ledger {
     fn client_mut(&mut self, client: ClientId) -> &mut ClientState {
         self.clients.get_mut(&client).expect("holdings and seniority name known clients")
     }
 
+    /// Ends the grant of `cpu`. `tells_client` wakes one of the holder's threads to notice.
     fn vacate(&mut self, cpu: usize, tells_client: bool) {
         let Some(Holding { client, order, .. }) = self.holdings.remove(&cpu) else { return };
         let state = self.client_mut(client);
         state.held.0.remove(cpu);
         state.pinned.retain(|_, pinned_to| *pinned_to != cpu);
         let wakes = state.thread_to_wake(order.slot).filter(|_| tells_client);
-        // If the client has chosen which core to lose, the allocator must not pick another.
+        // The client may have released a core that is still allocated to it. Drop that one from its
+        // allocation, or the allocator could recall a different one as the surplus.
         if state.demand.current.contains(cpu) {
             state.demand.current.0.remove(cpu);
             self.needs_allocation = true;
@@ -226,7 +239,8 @@ impl Ledger {
         tracing::debug!(client, cpu, "released");
     }
 
-    /// All the old threads leave first, so that two may swap.
+    /// Changes which of a client's threads is pinned to each CPU. All the old pins are removed
+    /// first, so that two threads can swap cores.
     fn hand_over(&mut self, client: ClientId, handovers: &[(usize, Option<Slot>)]) {
         let state = self.clients.get_mut(&client).expect("the caller found it");
         state.pinned.retain(|_, cpu| handovers.iter().all(|(changing, _)| changing != cpu));
@@ -276,6 +290,7 @@ impl Ledger {
         }
     }
 
+    /// Asks clients to release the cores that they hold but are no longer allocated.
     fn recall(&mut self, now: Instant) {
         for (&client, state) in &self.clients {
             for cpu in (state.held - state.demand.current).iter() {
@@ -296,6 +311,7 @@ impl Ledger {
         }
     }
 
+    /// Grants each allocated core that is now clear, if its client has a thread to take it.
     fn grant(&mut self) {
         let owed = self.clients.iter().flat_map(|(&client, state)| {
             (state.demand.current - state.held).iter().map(move |cpu| (client, cpu))
@@ -323,7 +339,8 @@ impl Ledger {
         }
     }
 
-    /// Whether a grant would keep every constraint while recalled cores are still held.
+    /// Whether `cpu` can be granted now. The allocation is valid, but recalled cores that are still
+    /// held may occupy this CPU, share its physical core, or be on another NUMA node.
     fn is_clear_for(&self, client: ClientId, cpu: usize) -> bool {
         let state = &self.clients[&client];
         let is_alone = |other: &ClientState| {

@@ -20,7 +20,7 @@ fn ledger(machine: &Topology, clients: u64) -> Ledger {
     ledger
 }
 
-/// From a client with four threads.
+/// A request for `cores` at priority `level`, from a client with four free threads.
 fn asks(cores: usize, level: usize) -> PageSnapshot {
     let mut snapshot = PageSnapshot {
         ranks: (0..4).map(|slot| (Slot(slot), 1)).collect(),

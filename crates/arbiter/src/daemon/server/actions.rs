@@ -9,8 +9,10 @@ use crate::daemon::process;
 use crate::protocol::{Order, Slot};
 use crate::{CpuList, sys};
 
-/// When the pool changes, every coreless thread needs a new mask. Requests are served in between.
+/// When the unshared CPUs change, every enrolled thread without a core needs a new mask. The event
+/// loop sets only this many per iteration, so that it can serve requests in between.
 const MOVES_PER_ITERATION: usize = 4;
+/// How long the event loop polls for a release after it recalls a core.
 const RELEASE_POLL_TIME: Duration = Duration::from_micros(30);
 
 impl Server {
@@ -24,8 +26,9 @@ impl Server {
         self.charge(id, cost, now);
     }
 
+    /// Advances the ledger and carries out its actions.
     pub(super) fn act(&mut self, now: Instant) {
-        // A pin that fails is another event for the ledger.
+        // A failed pin changes the ledger, which must then be advanced again.
         let mut has_failed = true;
         while std::mem::take(&mut has_failed) {
             for action in self.ledger.advance(now) {
@@ -47,6 +50,7 @@ impl Server {
         self.apply_unshared();
     }
 
+    /// Pins the order's thread, if it has one. On failure, tells the ledger and returns false.
     fn pin(&mut self, id: ClientId, cpu: usize, order: Option<Order>) -> bool {
         let (Some(slot), Some(connection)) =
             (order.and_then(|order| order.slot), self.connections.get_mut(&id))
@@ -78,7 +82,7 @@ impl Server {
         {
             active.news_version += 1;
             active.page.set_news(slot, active.news_version);
-            // If the socket is full, the thread has wake-ups enough.
+            // A full socket already holds wake-ups for the thread, so a failed send loses nothing.
             let _ = sys::send(&thread.wake_ups, &[0], &[]);
         }
     }
@@ -102,6 +106,7 @@ impl Server {
         }
     }
 
+    /// Tells each client which ring was handled last, and how many cores it is allocated.
     fn acknowledge(&mut self) {
         for (&id, connection) in &mut self.connections {
             let (Some(active), Some(state)) = (connection.active(), self.ledger.client(id)) else {
@@ -114,6 +119,7 @@ impl Server {
         }
     }
 
+    /// Passes on any change in the unshared CPUs, and moves the next few threads in `to_move`.
     fn apply_unshared(&mut self) {
         let unshared = self.ledger.unshared();
         if std::mem::replace(&mut self.applied_unshared, unshared) != unshared {

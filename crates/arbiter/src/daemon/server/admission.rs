@@ -1,4 +1,5 @@
-//! Letting connections in, and keeping any one user from using up the daemon.
+//! Accepts and closes connections, and keeps any one user from exhausting the daemon's descriptors
+//! or time.
 
 use std::os::fd::AsFd;
 use std::time::Instant;
@@ -12,7 +13,8 @@ use super::rate_limit::WINDOW;
 use super::{ClientId, Server, Source};
 
 const ACCEPTS_PER_ITERATION: usize = 8;
-/// A user's oldest connection that is not a client makes way for a new one beyond this many.
+/// The most connections that one user may have that are awaiting `Hello` or reading a status
+/// report. Beyond this, the oldest is closed.
 const MAX_NON_CLIENTS: usize = 64;
 
 impl Server {
@@ -41,6 +43,7 @@ impl Server {
         }
     }
 
+    /// Closes the user's oldest connection that is not a client, if there are too many of those.
     fn make_room(&mut self, uid: u32, now: Instant) {
         let is_non_client = |server: &Server, id: &ClientId| {
             server
@@ -52,7 +55,7 @@ impl Server {
         let (oldest, most) =
             (non_clients.next().copied(), MAX_NON_CLIENTS.min(self.files_per_user / 2));
         if let Some(oldest) = oldest.filter(|_| non_clients.count() >= most) {
-            // Its greeting may have come, and not yet been read.
+            // Its `Hello` may have arrived and not been read yet, so give it that chance first.
             self.serve(oldest, now);
             if is_non_client(self, &oldest) {
                 self.disconnect(oldest);
@@ -76,7 +79,8 @@ impl Server {
         }
         connection.free_threads();
         if let Phase::Active(active) = &connection.phase {
-            // The client has this file too, so closing it would leave it in the epoll set.
+            // The client shares this eventfd, so closing the daemon's copy would not remove it from
+            // the epoll set.
             let _ = self.epoll.delete(&active.doorbell);
             self.ledger.remove_client(id);
             tracing::info!(client = id, pid = connection.pid, "left");
@@ -88,6 +92,7 @@ impl Server {
         }
     }
 
+    /// Counts `events` against a connection, and stops polling it for a while if it is over budget.
     pub(super) fn charge(&mut self, id: ClientId, events: usize, now: Instant) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
         if let Some(until) = connection.limiter.charge(events, now) {
@@ -109,7 +114,8 @@ impl Server {
         }
     }
 
-    /// Listening again reports whatever came meanwhile. A hang-up is reported either way.
+    /// Stops or resumes polling a client's socket and doorbell. On resuming, epoll reports whatever
+    /// arrived meanwhile. It reports a hang-up either way.
     fn set_polled(&self, id: ClientId, is_polled: bool) {
         let Some(connection) = self.connections.get(&id) else { return };
         let Phase::Active(active) = &connection.phase else { return };

@@ -1,4 +1,4 @@
-//! One connection's life on the socket: the handshake, and threads enrolling and leaving.
+//! Handles a connection's messages: the handshake, and threads enrolling and leaving.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -17,7 +17,8 @@ use crate::daemon::process;
 use crate::protocol::{ClientMessage, DaemonMessage, Hello, Page, Slot, VERSION};
 use crate::{CpuList, sys};
 
-/// A message costs about as much as this many rings of the doorbell, and so does a read of `/proc`.
+/// What the rate limiter charges for a message, or for a read of `/proc`. Each takes about as long
+/// as this many rings of the doorbell.
 const MESSAGE_COST: usize = 8;
 
 pub(super) struct Connection {
@@ -30,25 +31,29 @@ pub(super) struct Connection {
 
 pub(super) enum Phase {
     AwaitingHello,
-    /// The messages of a status report that are still to be sent.
+    /// It asked for the status. These messages of the report are still to be sent.
     Reporting(VecDeque<Vec<u8>>),
-    /// The isolator is moving it to the clients' cgroup.
+    /// It sent `Hello`, and the isolation thread has yet to admit it to the clients' cgroup.
     Admitting(Box<Hello>),
     Active(Box<ActiveClient>),
 }
 
 pub(super) struct ActiveClient {
     pub(super) page: Page,
-    /// The client can make a read of this block, so it is only ever watched for edges.
+    /// The eventfd with which the client asks for its page to be read. The client could make a read
+    /// of it block, so the daemon never reads it, and watches it edge-triggered.
     pub(super) doorbell: EventFd,
-    /// A forked child keeps the socket open, so the process is watched too.
+    /// A pidfd for the client. A forked child can keep the socket open after the client has exited,
+    /// so the socket alone would not show the exit.
     _exit: Option<OwnedFd>,
     pub(super) name: String,
     pub(super) allowed: CpuList,
     pub(super) threads: BTreeMap<Slot, Thread>,
+    /// Incremented for each wake-up, and written to the woken thread's `news` word.
     pub(super) news_version: u64,
-    /// The count of rings that was last read, and the answer that was last written.
+    /// The client's count of rings when its page was last read.
     pub(super) rings_read: u32,
+    /// The count of rings and the number of allocated cores that were last written to the page.
     pub(super) acknowledged: (u32, usize),
 }
 
@@ -71,7 +76,8 @@ impl Connection {
         active.threads.values().map(|thread| thread.id).collect()
     }
 
-    /// The descriptors that it ties up, unless it is a stranger, of which there are few.
+    /// The descriptors that count against the user's limit: the socket, doorbell and pidfd, and a
+    /// socket for each thread. Connections that are not clients have a separate limit.
     pub(super) fn files(&self) -> usize {
         match &self.phase {
             Phase::AwaitingHello | Phase::Reporting(_) => 0,
@@ -80,7 +86,8 @@ impl Connection {
         }
     }
 
-    /// Takes back its cores and unpins its threads, in case the process lives on.
+    /// Clears the client's grants and unpins its threads, in case the process outlives the
+    /// connection.
     pub(super) fn free_threads(&self) {
         let Phase::Active(active) = &self.phase else { return };
         active.allowed.iter().for_each(|cpu| active.page.set_order(cpu, None));
@@ -91,7 +98,8 @@ impl Connection {
 }
 
 impl Server {
-    /// Reads one message. The socket is level-triggered, so others get a turn before the next.
+    /// Handles one message. The socket is level-triggered, so epoll reports any more after other
+    /// connections have been served.
     pub(super) fn serve(&mut self, id: ClientId, now: Instant) {
         let Some(connection) = self.connections.get(&id) else { return };
         let (mut buffer, mut cost) = ([0; 512], 1);
@@ -176,6 +184,7 @@ impl Server {
         }
     }
 
+    /// Completes the handshake: sends the page and the doorbell, and adds the client to the ledger.
     fn welcome(&mut self, id: ClientId, hello: Hello) -> io::Result<()> {
         let connection = self.connections.get_mut(&id).expect("the caller found it");
         let (Connection { pid, uid, .. }, allowed) = (&*connection, hello.allowed);
@@ -220,8 +229,8 @@ impl Server {
         Ok(())
     }
 
-    /// A thread that cannot be enrolled is refused alone. Only a client that does not read is
-    /// dropped.
+    /// Answers `Enroll`. A refused thread leaves the connection open. This fails, and so ends the
+    /// connection, only if the answer cannot be sent, as when the client is not reading.
     fn enroll(
         &mut self,
         id: ClientId,
@@ -269,7 +278,7 @@ impl Server {
         let pair =
             socket::socketpair(AddressFamily::Unix, SockType::Stream, None, SockFlag::SOCK_CLOEXEC);
         let (wake_ups, their_end) = pair.map_err(|error| error.to_string())?;
-        // Nothing can be sent back this way, descriptors included.
+        // Make the socket one-way, so that the client cannot send data or descriptors on it.
         socket::shutdown(wake_ups.as_raw_fd(), Shutdown::Read)
             .map_err(|error| error.to_string())?;
         active.threads.insert(slot, Thread { id: thread, wake_ups });
@@ -286,7 +295,8 @@ impl Server {
         if let Some(thread) = active.threads.remove(&slot) {
             let _ = process::move_thread(pid, thread.id, &active.allowed);
             self.isolator.iter().for_each(|isolator| isolator.set_enrolled(thread.id, false));
-            // This tells the thread that its affinity is its own again, so it comes last.
+            // Closing the socket tells the thread that the daemon has stopped setting its affinity,
+            // so it must come last.
             drop(thread.wake_ups);
         }
     }

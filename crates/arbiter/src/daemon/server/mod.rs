@@ -26,7 +26,8 @@ use crate::protocol::Slot;
 use crate::topology::Topology;
 use connection::Connection;
 
-/// What an epoll event is about. A token is one of these, and above it a connection's id.
+/// What an epoll event is about. An event's token has this in its low three bits, and a
+/// connection's id above them.
 #[derive(Clone, Copy)]
 enum Source {
     Listener,
@@ -57,9 +58,10 @@ pub(super) struct Server {
     listener: Listener,
     _signals: SignalFd,
     ledger: Ledger,
-    /// The listed CPUs, unmanaged ones included.
+    /// The CPUs of `--cpus`, unmanaged ones included.
     machine: Topology,
-    /// Managed CPUs with a hypertwin that is not managed, on which anything may run.
+    /// Managed CPUs whose hypertwin is unmanaged. Anything may run on that twin, so a client with
+    /// `no_shared_hypertwins` cannot have these.
     with_unmanaged_twin: CpuList,
     caps: Caps,
     isolator: Option<Isolator>,
@@ -69,13 +71,15 @@ pub(super) struct Server {
     users: BTreeMap<u32, Vec<ClientId>>,
     /// The most descriptors that one user may tie up.
     files_per_user: usize,
-    /// When to listen again to a connection that was too noisy, or to the listener if none is
-    /// named.
+    /// When to resume polling each connection that went over its budget. `None` stands for the
+    /// listener, which is paused after `accept` fails.
     throttled: Vec<(Instant, Option<ClientId>)>,
-    /// The pool that coreless threads have been, or are being, moved off.
+    /// The unshared CPUs that enrolled threads without a core have been, or are being, moved off.
     applied_unshared: CpuList,
+    /// The threads whose masks have yet to be updated for `applied_unshared`.
     to_move: VecDeque<(ClientId, Slot)>,
-    /// A client that is awake releases sooner than the daemon could sleep and wake, so it polls.
+    /// After a recall, the loop polls until this time instead of sleeping. A running client
+    /// releases its core sooner than the daemon could sleep and wake.
     expects_release_until: Option<Instant>,
 }
 
@@ -143,7 +147,8 @@ impl Server {
         }
     }
 
-    /// With nothing pending there is none, so an idle daemon never wakes.
+    /// How long `epoll_wait` may sleep. With nothing pending there is no limit, so an idle daemon
+    /// never wakes.
     fn timeout(&self, now: Instant) -> EpollTimeout {
         let is_busy =
             !self.to_move.is_empty() || self.expects_release_until.is_some_and(|until| now < until);
@@ -160,7 +165,8 @@ impl Server {
         rounded_up.try_into().unwrap_or(EpollTimeout::MAX)
     }
 
-    /// Clients are let go last, so that nothing here changes an affinity after they have set it.
+    /// Undoes isolation and unpins every thread. The connections close only afterwards, because
+    /// clients then set their own affinities, which the daemon must not overwrite.
     fn stop(mut self) -> Result<(), Failure> {
         tracing::info!("stopping");
         let undone = self.isolator.take().map_or(Ok(()), Isolator::stop);

@@ -2,11 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-/// A client that causes more events than this in a window is not heard for the next.
+/// A client that causes more events than this in one window is ignored for a window, or longer if
+/// it went far over.
 const EVENTS_PER_WINDOW: usize = 2000;
 pub(super) const WINDOW: Duration = Duration::from_millis(10);
 
-/// How noisy a connection has been.
+/// Counts the events that a connection has caused in the current window.
 pub(super) struct RateLimiter {
     window_ends: Instant,
     events: usize,
@@ -17,7 +18,7 @@ impl RateLimiter {
         RateLimiter { window_ends: now + WINDOW, events: 0 }
     }
 
-    /// Returns when the connection may be heard again, if this has put it over its budget.
+    /// Adds `events`. If the connection is now over budget, returns when to serve it again.
     pub(super) fn charge(&mut self, events: usize, now: Instant) -> Option<Instant> {
         if now >= self.window_ends {
             *self = RateLimiter::new(now);

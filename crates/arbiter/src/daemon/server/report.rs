@@ -1,4 +1,5 @@
-//! Answering `status`, at the pace at which the asker reads.
+//! Answers a status request. The report is sent only as fast as the peer reads, so a slow one
+//! cannot block the event loop.
 
 use std::io;
 

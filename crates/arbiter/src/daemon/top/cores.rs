@@ -1,4 +1,4 @@
-//! The cores' part of a frame: a list if there is room, or else a map with a character for each.
+//! Draws the cores: as a list if there is room, or else as a map with one character for each.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use super::terminal::Size;
 use crate::daemon::status::{ClientStatus, CpuState, CpuStatus, Status};
 
 const HEADING: &str = "CPU  NODE STATE     PID     NAME";
-/// A row of the list with the longest name that Linux allows.
+/// The width of a row of the list, with the longest process name that Linux allows.
 const LIST_WIDTH: usize = 43;
 const GAP: usize = 2;
 
@@ -14,7 +14,7 @@ const LEGEND: &str = "A granted   a recalled   + reserved   . shared   - unmanag
 const LABEL_WIDTH: usize = 4;
 const GROUP: usize = 8;
 
-/// What stands on the map for a core in `state`, whose holder, if any, is the `nth` client.
+/// The map's character for a core in `state`, whose holder, if any, is the `nth` client.
 pub(super) fn key(nth: usize, state: CpuState) -> char {
     match state {
         CpuState::Unmanaged => '-',
@@ -25,7 +25,7 @@ pub(super) fn key(nth: usize, state: CpuState) -> char {
     }
 }
 
-/// Each CPU by its number, with its holder's place in `clients`.
+/// By CPU number: its status, and its holder's index in `clients`.
 fn by_number<'a>(
     status: &'a Status,
     clients: &[&ClientStatus],
@@ -44,7 +44,7 @@ pub(super) fn list(status: &Status, clients: &[&ClientStatus]) -> Vec<String> {
     [HEADING.to_owned()].into_iter().chain(rows).collect()
 }
 
-/// The list in as few columns as it takes, unless there is no room for that many.
+/// Lays `list` out in the fewest columns that fit the height. `None` if they exceed the width.
 pub(super) fn in_columns(list: &[String], room: Size) -> Option<Vec<String>> {
     let (heading, cpus) = list.split_first()?;
     let most_rows = room.rows.checked_sub(1).filter(|&rows| rows > 0)?;
@@ -59,7 +59,7 @@ pub(super) fn in_columns(list: &[String], room: Size) -> Option<Vec<String>> {
 /// A legend, and rows that each begin with the number of their first CPU.
 pub(super) fn map(status: &Status, clients: &[&ClientStatus], columns: usize) -> Vec<String> {
     let cpus = by_number(status, clients);
-    // A power of two keeps the labels round.
+    // A power of two of groups in each row makes the row labels round numbers.
     let groups = 1 << (columns.saturating_sub(LABEL_WIDTH) / (1 + GROUP)).max(1).ilog2();
     let mut firsts: Vec<_> = cpus.keys().map(|cpu| cpu - cpu % (groups * GROUP)).collect();
     firsts.dedup();

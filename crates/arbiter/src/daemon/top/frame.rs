@@ -5,25 +5,27 @@ use super::terminal::Size;
 use crate::daemon::Failure;
 use crate::daemon::status::{ClientStatus, CpuState, Status};
 
-/// The summary, and a blank line on each side of the cores.
+/// The rows taken by the summary, and by the blank lines above and below the cores.
 const FIXED_ROWS: usize = 4;
 const CLIENT_HEADING: &str = "KEY PID     UID    NAME            PRIORITY WANTED HELD FORCED CPUS";
 
-/// With no `size`, nothing is left out.
+/// Renders a frame that fits `size`. With no `size`, nothing is left out.
 pub(super) fn lines(status: &Result<Status, Failure>, size: Option<Size>) -> Vec<String> {
     let Size { columns, rows } = size.unwrap_or(Size { columns: usize::MAX, rows: usize::MAX });
     let lines = match status {
         Ok(status) => describe(status, size),
         Err(failure) => vec!["Waiting for the arbiter.".to_owned(), failure.clone()],
     };
-    // Any process can choose its name. Beyond ASCII, a character's width is not known either.
+    // A process chooses its own name, which could hold escape codes, or characters of unknown
+    // width. So show only printable ASCII.
     let printable = |c: char| if c == ' ' || c.is_ascii_graphic() { c } else { '?' };
     let fit = |line: &String| line.trim_end().chars().map(printable).take(columns).collect();
     lines.iter().take(rows).map(fit).collect()
 }
 
 fn describe(status: &Status, size: Option<Size>) -> Vec<String> {
-    // Holders come first, so that they get the keys and are the last to be left out.
+    // Clients that hold cores come first, so that they get the letters on the map and are the last
+    // to be cut off.
     let mut clients: Vec<_> = status.clients.iter().collect();
     clients.sort_by_key(|client| (client.cpus.is_empty(), client.id));
 

@@ -1,4 +1,4 @@
-//! `top`: the daemon's status, over and over.
+//! The `top` command, which shows the daemon's status at intervals.
 
 mod cores;
 mod frame;
@@ -31,7 +31,8 @@ impl Top {
         }
     }
 
-    /// Signals keep their default actions here, as there is nothing to put back.
+    /// Prints frames one after another. It changes no terminal settings, so it needs no signal
+    /// handling to restore them.
     fn print(&self) -> io::Result<()> {
         for shown in 1.. {
             print_lines(&frame::lines(&Status::fetch(&self.options), None))?;

@@ -1,4 +1,4 @@
-//! Borrowing the terminal, and giving it back as it was.
+//! Takes over the terminal for `top`, and restores it afterwards.
 
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
@@ -14,7 +14,7 @@ use nix::sys::termios::{
 
 use crate::sys;
 
-/// To the alternate screen with no cursor, and back.
+/// Escape codes that switch to the alternate screen and hide the cursor, and that undo both.
 const ENTER: &str = "\x1b[?1049h\x1b[?25l";
 const LEAVE: &str = "\x1b[?25h\x1b[?1049l";
 const ERASE_REST_OF_ROW: &str = "\x1b[K";
@@ -34,7 +34,7 @@ pub(super) fn size() -> Size {
     Size { columns, rows }
 }
 
-/// Writes over the last frame, because to clear the screen first would flicker.
+/// Overwrites the previous frame row by row, because clearing the screen first would flicker.
 pub(super) fn draw(lines: &[String]) -> io::Result<()> {
     let Size { columns, rows } = size();
     let row = |row: usize| {
@@ -77,7 +77,8 @@ impl Terminal {
     fn enter(&self) -> io::Result<()> {
         if let Some(mut settings) = self.keyboard.clone() {
             settings.local_flags -= LocalFlags::ICANON | LocalFlags::ECHO;
-            // Ctrl-S would block a write, during which no signal is heard.
+            // Turn off flow control: Ctrl-S would block a write, and signals are not read
+            // meanwhile.
             settings.input_flags -= InputFlags::IXON;
             settings.control_chars[SpecialCharacterIndices::VMIN as usize] = 1;
             tcsetattr(io::stdin(), SetArg::TCSANOW, &settings)?;

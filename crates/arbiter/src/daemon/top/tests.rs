@@ -5,7 +5,8 @@ use super::terminal::Size;
 use crate::daemon::Failure;
 use crate::daemon::status::{ClientStatus, CpuState, CpuStatus, Status};
 
-/// CPU 0 is unmanaged. Each client holds two of the next, of which the second is being recalled.
+/// A status in which CPU 0 is unmanaged, and each client holds the next two CPUs, the second of
+/// them recalled.
 fn machine(cpus: usize, clients: usize, name: &str) -> Result<Status, Failure> {
     let cpu = |cpu: usize| {
         let state = match cpu {
