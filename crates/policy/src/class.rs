@@ -16,9 +16,9 @@ impl Class {
     /// As [`EXCLUSIVE`](Self::EXCLUSIVE), and the program keeps the core's hypertwins idle.
     pub const SOLITARY: Class = Class(3);
 
-    /// The numbers of a policy's own classes.
+    /// The class numbers that a policy may define for itself.
     pub const OWN: std::ops::Range<u8> = 8..Class::LIMIT;
-    /// Classes numbered from here up are unknown to every policy. No release will change it.
+    /// One more than the highest class number that a policy can know. No release will change it.
     pub const LIMIT: u8 = 64;
 
     /// The class with this number. A policy's own classes start at 8; lower numbers are reserved.

@@ -12,7 +12,7 @@ impl CoreId {
         CoreId(number)
     }
 
-    /// The core's number, which is the kernel's CPU number where workers are pinned.
+    /// The core's number. If workers are pinned, it is the kernel's CPU number.
     pub const fn number(self) -> usize {
         self.0
     }
@@ -39,12 +39,12 @@ impl Tenant {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CoreUse {
-    /// It takes spawns of the classes that are placed on it. Every core arrives open.
+    /// The core takes spawns of the classes that are placed on it. A newly granted core is open.
     Open,
-    /// It takes no new work, but the threads that started on it still run there.
+    /// The core takes no new work, but the threads that started on it still run there.
     Closed,
-    /// Nothing runs on it.
+    /// Nothing runs on the core.
     Idle,
-    /// One thread has it.
+    /// This tenant has the core to itself.
     Seated(Tenant),
 }

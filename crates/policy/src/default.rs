@@ -16,11 +16,13 @@ pub struct DefaultPolicy {
     /// Cores wanted for work other than tenants.
     shared: usize,
     stays_on_node: bool,
-    /// The program can have only one core, which it asks for as work arrives.
+    /// Set if the program's maximum is one core. It then requests that core as work arrives, and
+    /// samples hardly matter.
     has_nothing_to_estimate: bool,
 }
 
-/// Each sample takes some microseconds from a CPU that may be a worker's.
+/// The shortest interval for a program with one core. Each sample takes some microseconds from a
+/// CPU that may be the worker's, so such a program samples less often.
 const SINGLE_CORE_INTERVAL: Duration = Duration::from_millis(20);
 
 impl DefaultPolicy {
@@ -41,15 +43,15 @@ impl DefaultPolicy {
         DefaultPolicy { stays_on_node, ..self }
     }
 
-    /// Uses other thresholds from the next sample on.
+    /// Uses the thresholds of `estimator` from the next sample on.
     ///
     /// # Errors
-    /// If one is out of range. The old ones then stay.
+    /// If a threshold is out of range. The old ones then stay.
     pub fn set_estimator(&mut self, estimator: Estimator) -> Result<(), InvalidSetting> {
         estimator.validate().map(|()| self.estimator = estimator)
     }
 
-    /// Continues from the plan of a policy that has failed.
+    /// Creates the replacement for a policy that has panicked, starting from that policy's plan.
     pub(crate) fn take_over(plan: &mut Plan) -> Box<dyn Policy> {
         let policy = DefaultPolicy { shared: plan.open_cores().len(), ..Self::default() };
         declare_classes(plan);

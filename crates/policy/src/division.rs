@@ -1,7 +1,7 @@
-//! Dividing cores among claimants, with the fewest changes.
+//! Divides cores among classes or stages, moving as few as possible.
 
-/// Shares of `total` in proportion to `weights`. Each claimant with any weight gets at least one,
-/// in order, while they last.
+/// Divides `total` in proportion to `weights`. Every weight above zero gets one before any gets
+/// two, and if there are too few for that, earlier weights come first.
 pub(crate) fn apportion(weights: &[f64], total: usize) -> Vec<usize> {
     let mut counts = vec![0; weights.len()];
     let sum: f64 = weights.iter().sum();
@@ -17,7 +17,8 @@ pub(crate) fn apportion(weights: &[f64], total: usize) -> Vec<usize> {
     counts
 }
 
-/// Gives each holder its count of `units`, none twice. Each keeps as many of its own as it can.
+/// Updates `holdings` so that each has its entry in `counts` of the `units`, and no unit is held
+/// twice. Each keeps as many of its current units as it can.
 pub(crate) fn reassign<U: Copy + Eq>(holdings: &mut [Vec<U>], counts: &[usize], units: &[U]) {
     let mut free = units.to_vec();
     for (held, &count) in holdings.iter_mut().zip(counts) {

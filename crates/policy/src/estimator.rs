@@ -7,28 +7,31 @@ use crate::{InvalidSetting, Load};
 
 pub(crate) const DEFAULT_INTERVAL: Duration = Duration::from_millis(5);
 
-/// A burst can raise the load factor while utilization is near zero. A mark recorded then could
-/// never be undercut, so the level at which a core goes back is at least this.
+/// A floor on the utilization below which a set shrinks. A burst can raise the load factor while
+/// utilization is near zero, and utilization could never fall far enough below the mark recorded
+/// then.
 const LOWEST_RELEASE_LEVEL: f64 = 0.1;
 
-/// The simulation in the examples chose these three. A sample within `NOISE` times the square root
-/// of the level, as random arrivals would give, moves the level by `SMOOTHING` of the difference.
-/// Any other is a step.
+/// A sample counts as noise if it is within `NOISE` times the square root of the smoothed
+/// utilization, as random arrivals would leave it. Any other is a real step, and is followed at
+/// once. This value, `SMOOTHING` and `BUSY` were chosen with the `simulate` example.
 const NOISE: f64 = 0.5;
+/// The weight in the smoothed utilization of a sample that counts as noise.
 const SMOOTHING: f64 = 0.1;
-/// A backlog on cores that have been at least this busy is put down to their load, and not to a
-/// burst.
+/// If the cores' mean utilization is at least this, a backlog is blamed on their steady load and
+/// not on a passing burst.
 const BUSY: f64 = 0.55;
 
-/// How many are waiting on a core when the runtime reports a backlog.
+/// How many threads and tasks are waiting on a core when the runtime reports a backlog.
 const BACKLOG: f64 = 4.0;
 
 /// Decides when a set of cores should grow or shrink.
 ///
-/// It grows when the *load factor*, the mean number of runnable threads on a core, reaches a
-/// threshold. The load factor says little about life with one core fewer, so the estimator marks
-/// the utilization at which it grew, and shrinks when utilization is back below that mark by the
-/// *hysteresis*. Both use a smoothed level, so that the noise of a steady load moves no core.
+/// The set grows when the *load factor*, the mean number of runnable threads on a core, reaches a
+/// threshold. The load factor cannot predict whether one core fewer would do, so shrinking goes by
+/// utilization. The estimator records the utilization at which the set had to grow, its *mark*, and
+/// shrinks the set when utilization falls below that mark by the *hysteresis*. Utilization is
+/// smoothed for both, so that the noise of a steady load moves no core.
 ///
 /// ```
 /// use arachne_policy::{Estimator, Load};
@@ -46,11 +49,12 @@ pub struct Estimator {
     hysteresis: f64,
     /// At index `n`, the total utilization at which `n` cores last proved too few.
     marks: Vec<Option<f64>>,
-    /// The current interval includes time from before a burst, so it understates the load.
+    /// Set if [`burst`](Self::burst) added a core during this interval. The interval's average
+    /// includes time before the burst and so understates the load, and must not shrink the set.
     burst_in_interval: bool,
     /// Utilization, smoothed.
     level: Option<f64>,
-    /// About how long the last in a backlog would wait.
+    /// An estimate of how long the last thread or task in a backlog would wait.
     backlog_wait: Duration,
 }
 
@@ -94,8 +98,8 @@ impl Estimator {
     }
 
     /// Grows when the mean wait of runnable work on the worst core passes `target`, instead of by
-    /// load factor. A backlog then adds a core only if turns are long enough for it to miss the
-    /// target.
+    /// load factor. A backlog then adds a core only if its turns are long enough that the last in
+    /// it would wait for `target` or more.
     #[must_use]
     pub fn queue_delay(self, target: Duration) -> Estimator {
         Estimator { threshold: Threshold::Delay(target), ..self }
@@ -107,7 +111,8 @@ impl Estimator {
         Estimator { interval, ..self }
     }
 
-    /// Sets how far, in cores, utilization must fall below the level at which the set grew.
+    /// Sets how far utilization, measured in cores, must fall below the level at which the set grew
+    /// before it shrinks again.
     #[must_use]
     pub fn hysteresis(self, hysteresis: f64) -> Estimator {
         Estimator { hysteresis, ..self }
@@ -121,7 +126,7 @@ impl Estimator {
     /// Checks the settings.
     ///
     /// # Errors
-    /// Names the first that is out of range.
+    /// If a setting is out of range. The error names the first such.
     pub fn validate(&self) -> Result<(), InvalidSetting> {
         match self.threshold {
             Threshold::LoadFactor(value) if !(value.is_finite() && value > 0.0) => {
@@ -150,7 +155,8 @@ impl Estimator {
     pub fn estimate(&mut self, cores: usize, load: Load) -> usize {
         let after_burst = mem::take(&mut self.burst_in_interval);
         let level = self.smooth(load.utilization);
-        // By Little's law, a turn is to a wait as the number running is to the number waiting.
+        // Estimate the mean length of a turn. By Little's law, turn / wait equals the number
+        // running / the number waiting.
         let turn =
             load.queue_delay.as_secs_f64() * load.utilization / (load.runnable - load.utilization);
         self.backlog_wait =
@@ -167,31 +173,35 @@ impl Estimator {
         (0..cores).rev().take_while(|&fewer| self.fits(fewer, load)).last().unwrap_or(cores)
     }
 
-    /// The fast trigger: each of `cores` has a backlog, so the set should grow at once.
+    /// The number of cores that a set should have when each of its `cores` has a backlog now.
+    /// Unlike [`estimate`](Self::estimate), this does not wait for an interval to end.
     pub fn burst(&mut self, cores: usize) -> usize {
         if cores > 0
             && matches!(self.threshold, Threshold::Delay(target) if self.backlog_wait < target)
         {
             return cores;
         }
-        // A new burst is not in any average yet, so there is no utilization to mark. But one that
-        // comes while the set has been busy shows that it is too small for that level.
+        // A new burst is not in any average yet, so there is no utilization to mark. But if the set
+        // was already busy, the backlog shows that it is too small for that level, so mark that.
         let level = self.level.filter(|&level| level >= BUSY * cores as f64);
         self.mark(cores, level);
         self.burst_in_interval = true;
         cores + 1
     }
 
-    /// Returns the level of utilization: an average that ignores noise, and follows a step at once.
+    /// Updates and returns the smoothed utilization, which averages out noise but follows a step at
+    /// once.
     fn smooth(&mut self, utilization: f64) -> f64 {
         let is_near = |level: &f64| (utilization - level).abs() <= NOISE * level.sqrt();
         let average =
             self.level.filter(is_near).map(|level| level + SMOOTHING * (utilization - level));
-        // An average never reaches zero, and only at zero does the last core go.
+        // The last core is given back only at zero, which a moving average never reaches. So drop
+        // to zero once a sample is zero and the average is low.
         let average = average.filter(|&it| utilization > 0.0 || it >= LOWEST_RELEASE_LEVEL);
         *self.level.insert(average.unwrap_or(utilization))
     }
 
+    /// Whether `load` is too much for `cores`.
     fn overloads(&self, cores: usize, load: Load) -> bool {
         let cores = cores as f64;
         load.utilization > 0.0
@@ -208,6 +218,7 @@ impl Estimator {
             }
     }
 
+    /// Whether `cores` could carry `load`, with the hysteresis to spare.
     fn fits(&self, cores: usize, load: Load) -> bool {
         if cores == 0 {
             return load.utilization <= 0.0;

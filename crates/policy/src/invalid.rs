@@ -14,7 +14,7 @@ struct Details {
 }
 
 impl InvalidSetting {
-    /// Reads as "invalid `setting` = `value`: `reason`".
+    /// Creates an error that displays as "invalid `setting` = `value`: `reason`".
     pub fn new(setting: &str, value: impl fmt::Display, reason: impl fmt::Display) -> Self {
         let (value, reason) = (value.to_string(), reason.to_string());
         Self(Box::new(Details { setting: setting.to_owned(), value, reason }))

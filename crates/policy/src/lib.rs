@@ -1,6 +1,6 @@
 //! Core policies: which work runs on which cores, and how many cores a program asks for.
 //!
-//! A [`Policy`] hears of events and answers by editing a [`Plan`]. The runtime carries the plan
+//! A [`Policy`] is told of events and responds by editing a [`Plan`]. The runtime carries the plan
 //! out and publishes a snapshot of it for spawns to read, so no spawn waits for a policy.
 //!
 //! Nothing here does I/O or reads a clock. A [`Planner`] drives a policy exactly as the runtime

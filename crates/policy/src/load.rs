@@ -14,7 +14,8 @@ pub struct Load {
     pub utilization: f64,
     /// The mean number of threads and tasks that were running or waiting to run.
     pub runnable: f64,
-    /// The mean sampled wait of runnable work. A total holds the worst core's.
+    /// The mean sampled wait of runnable work. In a total of several cores, it is the longest of
+    /// their means.
     pub queue_delay: Duration,
 }
 
@@ -54,7 +55,8 @@ pub struct Sample {
     /// The load of threads that had to stay on workers with no core. It is unmet demand.
     pub coreless: Load,
     /// For each class that ran: the mean number of its threads and tasks that were running or
-    /// waiting to. Where classes share a core, its queue is divided among them by their time on it.
+    /// waiting to run. Where classes share a core, the core's count is divided among them in
+    /// proportion to their time on it.
     pub classes: Vec<(Class, f64)>,
 }
 

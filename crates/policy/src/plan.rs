@@ -1,4 +1,4 @@
-//! What a policy wants, as data.
+//! The plan: a policy's decisions, as data that the runtime carries out.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -24,7 +24,7 @@ pub struct Plan {
     min_cores: usize,
     max_cores: usize,
     requested: usize,
-    /// In order of arrival.
+    /// The cores held, oldest first.
     cores: Vec<CoreId>,
     uses: BTreeMap<CoreId, CoreUse>,
     tenants: BTreeMap<Tenant, Class>,
@@ -32,7 +32,7 @@ pub struct Plan {
     release_first: Option<CoreId>,
     preferred: Vec<CoreId>,
     kept_on_node: BTreeSet<Class>,
-    /// Every core that the program might be granted.
+    /// The location of every core that the program might be granted.
     locations: BTreeMap<CoreId, CpuLocation>,
 }
 
@@ -48,13 +48,14 @@ impl Plan {
         self.release_first = Some(core);
     }
 
-    /// Names the cores to take first when more are due. Only the embedded source takes such wishes.
+    /// Names the cores to take first when the program gains more. It has no effect under the
+    /// arbiter, which chooses the cores itself.
     pub fn prefer(&mut self, cores: impl IntoIterator<Item = CoreId>) {
         self.preferred = cores.into_iter().collect();
     }
 
     /// Sets whether new work of a class starts on its spawner's NUMA node, while the class has a
-    /// core there. Work that is left waiting may still be taken by another node.
+    /// core there. Work that is left waiting may still be stolen by another node.
     pub fn keep_on_node(&mut self, class: Class, keeps: bool) {
         _ = if keeps { self.kept_on_node.insert(class) } else { self.kept_on_node.remove(&class) };
     }
@@ -64,7 +65,8 @@ impl Plan {
         self.place(class, Placement::Anywhere);
     }
 
-    /// Keeps a class on these cores. While none is open, it runs where normal work does.
+    /// Keeps a class on these cores. While none of them is open, the class runs where normal work
+    /// does.
     pub fn share_on(&mut self, class: Class, cores: impl IntoIterator<Item = CoreId>) {
         self.place(class, Placement::On(cores.into_iter().collect()));
     }
@@ -76,14 +78,15 @@ impl Plan {
         }
     }
 
-    /// Sets the priority of a class that has been placed.
+    /// Sets the priority of a class. Does nothing if the class has not been shared or dedicated.
     pub fn set_priority(&mut self, class: Class, priority: Priority) {
         if let Some((_, current)) = self.classes.get_mut(&class) {
             *current = priority;
         }
     }
 
-    /// Stops new work from reaching a core. Whatever can move leaves it.
+    /// Stops new work from reaching a core. Work that can move leaves it, and the rest still runs
+    /// there.
     pub fn close(&mut self, core: CoreId) {
         self.set_use(core, CoreUse::Closed);
     }
@@ -126,7 +129,7 @@ impl Plan {
     }
 }
 
-/// Questions.
+/// Queries.
 impl Plan {
     /// The fewest cores that the program asks for.
     pub fn min_cores(&self) -> usize {
@@ -158,12 +161,12 @@ impl Plan {
         &self.preferred
     }
 
-    /// What [`keep_on_node`](Self::keep_on_node) set.
+    /// Whether [`keep_on_node`](Self::keep_on_node) is set for a class.
     pub fn stays_on_node(&self, class: Class) -> bool {
         self.kept_on_node.contains(&class)
     }
 
-    /// Every core whose site is known, held or not, in order.
+    /// Every core whose location is known, held or not, in order of number.
     pub fn machine(&self) -> Vec<CoreId> {
         self.locations.keys().copied().collect()
     }
@@ -198,7 +201,7 @@ impl Plan {
         self.tenants.get(&tenant).copied()
     }
 
-    /// The core that a tenant has.
+    /// The core on which a tenant is seated, if any.
     pub fn seat_of(&self, tenant: Tenant) -> Option<CoreId> {
         let seated = CoreUse::Seated(tenant);
         self.uses.iter().find(|&(_, &using)| using == seated).map(|(&core, _)| core)
@@ -225,7 +228,8 @@ impl Plan {
         }
     }
 
-    /// The core to give up next: the policy's choice, or the newest that has no tenant, or the
+    /// The core to give up next. Among those with no tenant, it is the one named by
+    /// [`release_first`](Self::release_first), or else the newest. If all have tenants, it is the
     /// newest.
     pub fn next_to_release(&self) -> Option<CoreId> {
         let spare = |&core: &CoreId| {
@@ -236,7 +240,7 @@ impl Plan {
     }
 }
 
-/// Facts, which only the planner records.
+/// Records of what has happened, which only the [`Planner`](crate::Planner) makes.
 impl Plan {
     pub(crate) fn new(
         min_cores: usize,
@@ -278,7 +282,8 @@ impl Plan {
         self.tenants.remove(&tenant);
     }
 
-    /// Undoes what a failed policy did, except that its classes stay known and its tenants seated.
+    /// Cleans up after a policy that has panicked: reopens its cores, and lets its shared classes
+    /// run anywhere. Its classes stay known, and its tenants keep their cores.
     pub(crate) fn reset(&mut self) {
         for using in self.uses.values_mut() {
             if !matches!(using, CoreUse::Seated(_)) {

@@ -1,4 +1,4 @@
-//! Keeps a plan's facts current and passes each event to the policy.
+//! Records each event in the plan, and then passes it to the policy.
 
 use std::fmt;
 use std::mem;
@@ -10,7 +10,8 @@ use crate::{
     Class, CoreId, CpuLocation, DefaultPolicy, InvalidSetting, Plan, Policy, Sample, Tenant,
 };
 
-/// A policy together with its plan: the side that a runtime, a test or a simulation talks to.
+/// A policy together with its plan. A runtime, test or simulation reports events to it, and reads
+/// the plan back.
 pub struct Planner {
     policy: Box<dyn Policy>,
     plan: Plan,
@@ -32,7 +33,7 @@ impl Planner {
         Planner::start_on([], policy, min_cores, max_cores)
     }
 
-    /// As [`start`](Self::start), on a machine whose cores have these sites.
+    /// As [`start`](Self::start), on a machine whose cores have these locations.
     ///
     /// # Errors
     /// As `start`.
@@ -98,7 +99,7 @@ impl Planner {
         self.dispatch(|policy, plan| policy.idle(plan));
     }
 
-    /// Reports a spawn in a dedicated class, and names its tenant.
+    /// Reports a spawn in a dedicated class, and returns the new thread's [`Tenant`].
     pub fn tenant_arrived(&mut self, class: Class) -> Tenant {
         let tenant = Tenant(self.next_tenant);
         self.next_tenant += 1;
@@ -139,7 +140,8 @@ impl fmt::Debug for Planner {
     }
 }
 
-/// The panic hook has reported any panic. Its payload is leaked, as dropping it could panic too.
+/// Returns `None` if `call` panics. The panic hook has printed the message, and the payload is
+/// leaked, as dropping it could panic too.
 fn catch_panic<T>(call: impl FnOnce() -> T) -> Option<T> {
     panic::catch_unwind(AssertUnwindSafe(call)).map_err(mem::forget).ok()
 }

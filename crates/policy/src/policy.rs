@@ -7,9 +7,9 @@ use crate::{CoreId, InvalidSetting, Plan, Sample, Tenant};
 
 /// Decides how many cores a program asks for, and what runs on each.
 ///
-/// The plan that each method receives already shows the event. Calls come one at a time, from
-/// whichever thread noticed the event, so they should be brief and must not call the runtime.
-/// A policy that panics is replaced by [`DefaultPolicy`](crate::DefaultPolicy).
+/// The plan that each method receives already reflects the event. Calls come one at a time, from
+/// whichever thread noticed the event, so they should be brief and must not call the runtime. A
+/// policy that panics is replaced by [`DefaultPolicy`](crate::DefaultPolicy).
 #[allow(unused_variables)]
 pub trait Policy: Send + 'static {
     /// Called once, before any core is held: declare classes and make the first request.
@@ -29,7 +29,7 @@ pub trait Policy: Send + 'static {
     /// A core has gone, because it was surplus or because it was taken away.
     fn core_removed(&mut self, core: CoreId, plan: &mut Plan) {}
 
-    /// An interval has ended.
+    /// An interval has ended, and `sample` has the load during it.
     fn sample(&mut self, sample: &Sample, plan: &mut Plan) {}
 
     /// Work is waiting on every open core right now, or has arrived when no core is open.
@@ -38,8 +38,8 @@ pub trait Policy: Send + 'static {
     /// The program has run out of work. No sample comes until it has some again.
     fn idle(&mut self, plan: &mut Plan) {}
 
-    /// A thread of a dedicated class is being spawned. The spawn fails unless the tenant is
-    /// seated, now or when the cores requested in this call arrive.
+    /// A thread of a dedicated class is being spawned. The spawn fails unless the policy gives it a
+    /// core with [`Plan::seat`], now or when the cores requested in this call arrive.
     fn tenant_arrived(&mut self, tenant: Tenant, plan: &mut Plan) {}
 
     /// A tenant has ended or was refused. If it had a core, that core is now idle.

@@ -1,4 +1,4 @@
-//! The policy that keeps classes apart, and estimates for each.
+//! The policy that runs classes on separate sets of cores, and sizes each set by its own load.
 
 use std::time::Duration;
 
@@ -8,9 +8,9 @@ use crate::{Class, CoreId, Estimator, InvalidSetting, Load, Plan, Policy, Sample
 
 /// Gives each of several classes a set of cores to itself, sized by an [`Estimator`] of its own.
 ///
-/// Cores pass between the sets first, and the program asks for more or fewer only as their sum
-/// changes. If that cannot be had, they share in proportion, and a class that gets no core runs
-/// with normal work.
+/// A core that one set no longer needs goes to another that does, so the program's request changes
+/// only when the total does. If it is granted fewer, the sets share them in proportion to their
+/// needs, and a class that gets no core runs with normal work.
 ///
 /// ```
 /// use arachne_policy::{Class, Estimator, SetsPolicy};
@@ -22,8 +22,9 @@ use crate::{Class, CoreId, Estimator, InvalidSetting, Load, Plan, Policy, Sample
 /// ```
 #[derive(Clone, Debug)]
 pub struct SetsPolicy {
-    /// Normal work's is first.
+    /// The first set is that of normal work.
     sets: Vec<Set>,
+    /// The cores of each set.
     cores: Vec<Vec<CoreId>>,
 }
 
@@ -41,7 +42,7 @@ impl SetsPolicy {
         SetsPolicy { sets: Vec::new(), cores: Vec::new() }.with(Class::NORMAL, normal)
     }
 
-    /// Adds a set for `class`, which must be numbered from 8 and have no other.
+    /// Adds a set for `class`, which must be in [`Class::OWN`] and have no other set.
     #[must_use]
     pub fn with(mut self, class: Class, estimator: Estimator) -> SetsPolicy {
         self.sets.push(Set { class, estimator, wanted: 0, runnable: 0.0 });
@@ -49,10 +50,10 @@ impl SetsPolicy {
         self
     }
 
-    /// Uses other thresholds for every set, from the next sample on.
+    /// Uses the thresholds of `estimator` for every set, from the next sample on.
     ///
     /// # Errors
-    /// If one is out of range. The old ones then stay.
+    /// If a threshold is out of range. The old ones then stay.
     pub fn set_estimator(&mut self, estimator: Estimator) -> Result<(), InvalidSetting> {
         estimator.validate()?;
         self.sets.iter_mut().for_each(|set| set.estimator = estimator.clone());
@@ -103,10 +104,11 @@ impl Policy for SetsPolicy {
             set.runnable = sample.runnable_in(set.class);
             let mut load: Load = cores.iter().map(|&core| sample.load_on(core)).sum();
             if cores.is_empty() {
-                // It has been running elsewhere.
+                // The class ran on other sets' cores, so estimate its load from its runnable count.
                 load = Load::new(set.runnable.min(1.0), set.runnable);
             }
-            // Work beyond what its cores showed ran on workers with none.
+            // The class's own count also includes its work on coreless workers, which the load of
+            // its cores misses.
             load.runnable = load.runnable.max(set.runnable);
             set.wanted = set.estimator.estimate(cores.len(), load);
         }

@@ -11,24 +11,26 @@ use crate::{
 const SMOOTHING: f64 = 0.25;
 /// A stage with less than this share of the load gets no core of its own.
 const MIN_SHARE: f64 = 0.01;
-/// A division stands until another gives the worst-off stage this much more of a core, so that an
-/// odd core does not swing.
+/// Cores are divided anew only if that would cut the worst shortfall of any stage by more than this
+/// many physical cores. Otherwise a spare core would swing between stages of similar load.
 const MIN_REDIVISION_GAIN: f64 = 0.5;
-/// Stages that share are moved only to take this share of the load off the fullest core.
+/// A stage that shares a physical core moves only if the other stages load its core more than the
+/// lightest by this share of the total load.
 const MIN_MOVE_GAIN: f64 = 0.1;
 
 /// Holds as many cores as a [`DefaultPolicy`] would, and divides them among stages in proportion to
 /// each one's smoothed count of runnable work. Hypertwins go together, since they share their
 /// caches.
 ///
-/// With more stages than physical cores, each stage has one, and they are packed evenly. Work that
-/// is in no stage runs anywhere.
+/// With more stages than physical cores, each stage runs on one physical core, which it may share,
+/// and the stages are packed to even out the load. Work that is in no stage runs anywhere.
 #[derive(Clone, Debug, Default)]
 pub struct StagePolicy {
     sizing: DefaultPolicy,
     names: Vec<String>,
+    /// For each stage: its smoothed count of runnable work.
     loads: Vec<f64>,
-    /// For each stage: its physical cores, each named by its lowest hypertwin.
+    /// For each stage: its *units*. A unit is a physical core, named by its lowest hypertwin.
     units: Vec<Vec<CoreId>>,
 }
 
@@ -88,7 +90,8 @@ impl StagePolicy {
         }
     }
 
-    /// They add up to about 1. Before there is any load, they are equal.
+    /// Each stage's share of the total load, or zero if it is below [`MIN_SHARE`]. With no load at
+    /// all, the shares are equal.
     fn shares(&self) -> Vec<f64> {
         let total: f64 = self.loads.iter().sum();
         let share =
@@ -100,7 +103,8 @@ impl StagePolicy {
             .collect()
     }
 
-    /// Gives each stage that has load some units of its own.
+    /// Gives each stage that has load some physical cores of its own, in proportion to its share.
+    /// The current division stays if it is valid and nearly as good.
     fn spread(&mut self, shares: &[f64], units: &[CoreId]) {
         let loaded = || self.units.iter().zip(shares).filter(|&(_, &share)| share > 0.0);
         let is_owned = |unit| loaded().filter(|(held, _)| held.contains(unit)).count() == 1;
@@ -124,7 +128,8 @@ impl StagePolicy {
         empty.for_each(|(held, _)| held.truncate(1));
     }
 
-    /// Puts each stage that has no unit on the lightest, and evens out the units that are shared.
+    /// Puts each stage that has no physical core on the least loaded one, and moves stages between
+    /// shared cores to even out the load.
     fn pack(&mut self, shares: &[f64], units: &[CoreId]) {
         if shares.iter().filter(|&&share| share > 0.0).count() > units.len() {
             self.units.iter_mut().for_each(|held| held.truncate(1));

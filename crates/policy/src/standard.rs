@@ -9,7 +9,7 @@ pub(crate) fn declare_classes(plan: &mut Plan) {
     plan.set_priority(Class::BACKGROUND, Priority::Low);
 }
 
-/// One for each tenant, and those that solitary ones keep idle.
+/// The cores that tenants need: one each, plus the hypertwins that solitary ones keep idle.
 pub(crate) fn cores_for_tenants(plan: &Plan) -> usize {
     plan.tenants().len() + idle_twins(plan).len()
 }
@@ -40,6 +40,7 @@ fn is_solitary(plan: &Plan, tenant: Tenant) -> bool {
     plan.class_of(tenant) == Some(Class::SOLITARY)
 }
 
+/// The hypertwins of the cores on which solitary tenants are seated.
 fn idle_twins(plan: &Plan) -> Vec<CoreId> {
     let solitary = plan.tenants().into_iter().filter(|&tenant| is_solitary(plan, tenant));
     solitary
@@ -48,6 +49,8 @@ fn idle_twins(plan: &Plan) -> Vec<CoreId> {
         .collect()
 }
 
+/// The newest open core. For a solitary tenant, no hypertwin may have a tenant, and a core whose
+/// hypertwins are all held already is preferred.
 fn best_seat(plan: &Plan, tenant: Tenant) -> Option<CoreId> {
     let mut open = plan.open_cores();
     if !is_solitary(plan, tenant) {

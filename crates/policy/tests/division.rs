@@ -8,7 +8,7 @@ use arachne_policy::{
     SetsPolicy, StagePolicy,
 };
 
-/// CPU `n`'s hypertwin is `n + cpus / 2`, as Linux numbers them.
+/// Starts `policy` on a machine where CPU `n`'s hypertwin is `n + cpus / 2`, as Linux numbers them.
 fn start(policy: impl Policy, cpus: usize, min: usize) -> Planner {
     let locations = (0..cpus).map(|cpu| (CoreId::new(cpu), CpuLocation::new(0, cpu % (cpus / 2))));
     let mut planner = Planner::start_on(locations, Box::new(policy), min, cpus).unwrap();
@@ -16,6 +16,7 @@ fn start(policy: impl Policy, cpus: usize, min: usize) -> Planner {
     planner
 }
 
+/// Adds or removes cores until the plan has what it requests, up to `supply`.
 fn grant(planner: &mut Planner, supply: usize) {
     loop {
         let plan = planner.plan();
@@ -29,7 +30,7 @@ fn grant(planner: &mut Planner, supply: usize) {
     }
 }
 
-/// Offers each class its demand, spread over its cores, for many intervals.
+/// Feeds the planner many samples in which each class's demand is spread over its cores.
 fn offer(planner: &mut Planner, demands: &[(Class, f64)], supply: usize) {
     for _ in 0..300 {
         let mut sample = Sample::new(Duration::ZERO, Vec::new(), Load::default());

@@ -13,7 +13,7 @@ fn start(policy: impl Policy, min: usize, max: usize) -> Planner {
     planner
 }
 
-/// Plays a source that has `supply` cores.
+/// Adds or removes cores until the plan has what it requests, up to `supply`.
 fn grant(planner: &mut Planner, supply: usize) {
     loop {
         let plan = planner.plan();
