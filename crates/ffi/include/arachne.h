@@ -1,23 +1,25 @@
 /*
  * Arachne: threads that start in a fraction of a microsecond, on a set of cores that follows load.
  *
- * Errors. A function that is described "as" a POSIX one reports errors as that one does: the pthread
- * look-alikes return an error number, and the others return -1 and set errno. Every other function
- * returns -1, or NULL, and sets errno. Results are written only on success. These apply throughout:
+ * Errors. A function that is described "as" a POSIX one reports errors as that one does: those that
+ * mirror pthread functions return an error number, and the others return -1 and set errno. Every
+ * other function returns -1, or NULL, and sets errno. Results are written only on success. Any
+ * function may give these errors:
  *
  *   EINVAL           A pointer is NULL where that is not allowed, or a value is out of range.
  *   ENXIO            The call needs the runtime, and arachne_init has not succeeded.
- *   ESHUTDOWN        The call needs the runtime, and arachne_shutdown has been called, or this process
- *                    was forked after arachne_init.
+ *   ESHUTDOWN        The call needs the runtime, and arachne_shutdown has been called, or this
+ *                    process was forked after arachne_init.
  *   ENOTRECOVERABLE  The call would block where that is forbidden, or the library found a fault in
- *                    itself. It has printed which.
+ *                    itself. A message has been printed that says which.
  *
  * Locks, keys, sleeps, signals and I/O need no runtime, and work on plain pthreads too.
  *
  * errno belongs to the calling thread across every call here, blocking or not, and changes only as
  * documented. A movable thread must use arachne_errno() instead.
  *
- * A function that the library calls must return: no longjmp, exception or pthread_exit may leave it.
+ * A function that the library calls must return: no longjmp, exception or pthread_exit may leave
+ * it.
  */
 
 #ifndef ARACHNE_H
@@ -48,37 +50,37 @@ struct timespec;
 #define ARACHNE_CORE_OPEN 0
 
 /**
- * It takes no new threads, but those that started on it still run there.
+ * The core takes no new threads, but those that started on it still run there.
  */
 #define ARACHNE_CORE_CLOSED 1
 
 /**
- * Nothing runs on it. Threads that cannot move carry on without a core.
+ * Nothing runs on the core. Its threads that cannot move carry on without a core.
  */
 #define ARACHNE_CORE_IDLE 2
 
 /**
- * A tenant has it.
+ * A tenant, a thread of a dedicated class, has the core to itself.
  */
 #define ARACHNE_CORE_SEATED 3
 
 /**
- * Shares cores with other normal threads.
+ * The thread shares cores with other normal threads.
  */
 #define ARACHNE_CLASS_NORMAL 0
 
 /**
- * Has a core to itself, and so may block in the kernel, as an event loop does.
+ * The thread has a core to itself, and so may block in the kernel, as an event loop does.
  */
 #define ARACHNE_CLASS_EXCLUSIVE 1
 
 /**
- * Runs only while its core has no normal work.
+ * The thread runs only while its core has no normal work.
  */
 #define ARACHNE_CLASS_BACKGROUND 2
 
 /**
- * As exclusive, and the program keeps the core's hypertwins idle.
+ * As ARACHNE_CLASS_EXCLUSIVE, and the program keeps the core's hypertwins idle.
  */
 #define ARACHNE_CLASS_SOLITARY 3
 
@@ -104,12 +106,13 @@ typedef struct arachne_arbiter arachne_arbiter;
 typedef struct arachne_arbiter_thread arachne_arbiter_thread;
 
 /**
- * Values that one core each owns, and that other threads use by sending it operations.
+ * One or more values, called shards. One core, the shard's server, owns each, and other threads
+ * use it by sending operations to that core.
  *
  * A shard's operations run one at a time, exactly once each, in the order in which they were
- * handed over. An operation must not block: any call of this library that may block fails in it
- * with ENOTRECOVERABLE. It may use arachne_delegate_send(). After shutdown the callers run the
- * operations themselves.
+ * submitted. An operation must not block: inside one, any call of this library that may block
+ * fails with ENOTRECOVERABLE. It may use arachne_delegate_send(). After shutdown, callers run
+ * their operations themselves.
  */
 typedef struct arachne_delegate arachne_delegate;
 
@@ -139,8 +142,8 @@ typedef struct arachne_trace arachne_trace;
  */
 typedef struct arachne_load {
   /**
-   * The core, or -1 for the threads that had to stay on workers with no core, which is unmet
-   * demand.
+   * The core's number, or -1 for the load of threads that had to stay on workers with no core.
+   * That load is unmet demand.
    */
   int64_t core;
   /**
@@ -166,9 +169,9 @@ typedef struct arachne_load {
  * a plan. Fill it with zeros first: any function may be NULL, and later versions may add fields at
  * the end.
  *
- * Each function is given `context`, and a plan that already shows the event and lasts for that
- * call. Calls come one at a time, from any thread. They should be brief, and must call nothing of
- * this library but the arachne_plan_ functions.
+ * Each function is given `context` and the plan, which already reflects the event and is valid
+ * only during that call. Calls come one at a time, from any thread. They should be brief, and may
+ * call only the arachne_plan_ functions of this library.
  */
 typedef struct arachne_policy {
   void *context;
@@ -184,27 +187,28 @@ typedef struct arachne_policy {
   void (*core_added)(void *context, struct arachne_plan *plan, int core);
   void (*core_removed)(void *context, struct arachne_plan *plan, int core);
   /**
-   * An interval has ended.
+   * Called after each interval, with the load on each core.
    */
   void (*sample)(void *context,
                  struct arachne_plan *plan,
                  const struct arachne_load *loads,
                  size_t count);
   /**
-   * Threads are waiting on every open core right now, or have arrived when no core is open.
+   * Called when threads are waiting on every open core, or arrive while no core is open.
    */
   void (*backlog)(void *context, struct arachne_plan *plan);
   /**
-   * The program has run out of work. No sample comes until it has some again.
+   * Called when the program runs out of work. No sample comes until it has some again.
    */
   void (*idle)(void *context, struct arachne_plan *plan);
   /**
-   * A thread of a dedicated class, a tenant, is being created. That fails unless it is seated,
-   * now or when the cores requested in this call arrive.
+   * Called when a tenant, a thread of a dedicated class, is being created. Creation fails unless
+   * the policy gives it a core with arachne_plan_seat(), now or when the cores requested in this
+   * call arrive.
    */
   void (*tenant_arrived)(void *context, struct arachne_plan *plan, uint64_t tenant);
   /**
-   * A tenant has ended or was refused. If it had a core, that core is now idle.
+   * Called when a tenant has ended or was refused. If it had a core, that core is now idle.
    */
   void (*tenant_left)(void *context, struct arachne_plan *plan, uint64_t tenant);
 } arachne_policy;
@@ -223,8 +227,8 @@ typedef struct arachne_attr_t {
 } arachne_attr_t;
 
 /**
- * Names a thread. It may be copied freely, is never freed, and stays harmless after the thread's
- * end. One that is all zeros names no thread.
+ * Identifies a thread. It may be copied freely, needs no freeing, and stays safe to use after the
+ * thread has ended. An id of all zeros identifies no thread.
  */
 typedef struct arachne_thread_id {
   struct arachne_thread_context *context;
@@ -237,7 +241,7 @@ typedef struct arachne_thread_id {
 typedef void *(*arachne_routine)(void*);
 
 /**
- * Names a value of which each thread has its own.
+ * The key of a thread-specific value, as pthread_key_t is.
  */
 typedef uint32_t arachne_key_t;
 
@@ -258,9 +262,9 @@ typedef struct arachne_cond_t {
 } arachne_cond_t;
 
 /**
- * A lock for many readers or one writer, granted in order of asking. So a writer does not starve,
- * and a thread that reads twice over can deadlock. Initialise it with ARACHNE_RWLOCK_INITIALIZER,
- * arachne_rwlock_init() or zeros.
+ * A lock for many readers or one writer, granted in the order requested. So a writer cannot
+ * starve, but a thread that takes the read lock twice can deadlock. Initialise it with
+ * ARACHNE_RWLOCK_INITIALIZER, arachne_rwlock_init() or zeros.
  */
 typedef struct arachne_rwlock_t {
   uint64_t opaque[8];
@@ -276,7 +280,7 @@ typedef struct arachne_sem_t {
 } arachne_sem_t;
 
 /**
- * What is done to a shard's value.
+ * A function that a shard's server runs on the shard's value.
  */
 typedef void *(*arachne_operation)(void *value, void *argument);
 
@@ -301,11 +305,11 @@ typedef struct arachne_metrics {
   uint64_t threads_created;
   uint64_t threads_finished;
   /**
-   * Pthreads that arachne_run_blocking() has now.
+   * Pthreads now in the pool of arachne_run_blocking().
    */
   uint64_t blocking_threads;
   /**
-   * See arachne_set_stall_report().
+   * Stalls reported. See arachne_set_stall_report().
    */
   uint64_t stalls;
 } arachne_metrics;
@@ -352,8 +356,9 @@ extern "C" {
 #endif // __cplusplus
 
 /**
- * Returns the calling thread's errno. Compilers keep errno's address across calls, and that is
- * wrong once a movable thread has moved, so such a thread must use this.
+ * Returns the calling thread's errno. A movable thread must use this instead of errno itself:
+ * compilers cache errno's address across calls, and that address is stale once the thread has
+ * moved to another kernel thread.
  */
 int arachne_errno(void);
 
@@ -369,8 +374,9 @@ void arachne_set_errno(int value);
 void arachne_set_errorstream(FILE *stream);
 
 /**
- * Replaces the default policy, and any stages or sets, or with NULL restores it. `size` is the
- * sizeof of `*policy`, which is copied. Errors: EALREADY after arachne_init() has succeeded.
+ * Installs a policy written in C, in place of the default one and of any stages or core sets. NULL
+ * restores the default. `*policy` is copied, and `size` is its sizeof. Errors: EALREADY after
+ * arachne_init() has succeeded.
  */
 int arachne_set_policy(const struct arachne_policy *policy, size_t size);
 
@@ -382,9 +388,10 @@ int arachne_set_policy(const struct arachne_policy *policy, size_t size);
 int arachne_add_core_set(int thread_class);
 
 /**
- * Adds a stage, a part of the program that has cores of its own, and returns it. It is also the
- * class with which to create a thread in it. Errors: EALREADY after arachne_init() has succeeded,
- * and EINVAL if the name is taken, there are 56 already, or there are sets or a policy in C.
+ * Adds a stage, a part of the program that has cores of its own, and returns its number. Use that
+ * as the class of a thread to create it in the stage. Errors: EALREADY after arachne_init() has
+ * succeeded, and EINVAL if the name is taken, there are 56 stages already, or there are core sets
+ * or a policy in C.
  */
 int arachne_stage_create(const char *name);
 
@@ -415,12 +422,12 @@ int arachne_plan_requested(struct arachne_plan *plan);
 int arachne_plan_core_count(struct arachne_plan *plan);
 
 /**
- * Returns one of the cores held, counted from 0, oldest first.
+ * Returns the held core at `index`, counted from 0, oldest first.
  */
 int arachne_plan_core(struct arachne_plan *plan, int index);
 
 /**
- * Returns an ARACHNE_CORE_ value.
+ * Returns what a core is used for, as an ARACHNE_CORE_ value.
  */
 int arachne_plan_core_use(struct arachne_plan *plan, int core);
 
@@ -430,7 +437,7 @@ int arachne_plan_core_use(struct arachne_plan *plan, int core);
 int arachne_plan_tenant_count(struct arachne_plan *plan);
 
 /**
- * Writes one of the tenants, counted from 0, oldest first.
+ * Stores in `*tenant` the tenant at `index`, counted from 0, oldest first.
  */
 int arachne_plan_tenant(struct arachne_plan *plan, int index, uint64_t *tenant);
 
@@ -460,7 +467,8 @@ int arachne_plan_release_first(struct arachne_plan *plan, int core);
 int arachne_plan_share(struct arachne_plan *plan, int thread_class);
 
 /**
- * Keeps a class on these cores. While none is open, it runs where normal threads do.
+ * Keeps a class on these cores. While none of them is open, the class runs where normal threads
+ * do.
  */
 int arachne_plan_share_on(struct arachne_plan *plan,
                           int thread_class,
@@ -468,17 +476,18 @@ int arachne_plan_share_on(struct arachne_plan *plan,
                           size_t count);
 
 /**
- * Makes each later thread of a class, other than 0, a tenant.
+ * Makes each later thread of a class a tenant, which needs a core to itself. The class cannot be
+ * 0.
  */
 int arachne_plan_dedicate(struct arachne_plan *plan, int thread_class);
 
 /**
- * Has a class that is shared run only while its core has nothing else, or with 0, as usual.
+ * Sets whether a shared class runs only while its core has no other work.
  */
 int arachne_plan_set_low_priority(struct arachne_plan *plan, int thread_class, int is_low);
 
 /**
- * Makes a core open, closed or idle.
+ * Sets a core's use to ARACHNE_CORE_OPEN, ARACHNE_CORE_CLOSED or ARACHNE_CORE_IDLE.
  */
 int arachne_plan_set_core_use(struct arachne_plan *plan, int core, int new_use);
 
@@ -498,36 +507,41 @@ int arachne_plan_keep_on_node(struct arachne_plan *plan, int thread_class, int k
 int arachne_plan_node_of(struct arachne_plan *plan, int core);
 
 /**
- * Returns one of a core's other hypertwins, held or not, counted from 0. Errors: ENOENT past the
- * last.
+ * Returns the hypertwin of `core` at `index`, counted from 0, whether or not it is held. A core is
+ * not its own twin. Errors: ENOENT if `index` is past the last.
  */
 int arachne_plan_twin_of(struct arachne_plan *plan, int core, int index);
 
 /**
- * Asks for another core when the mean utilization of those held reaches `utilization`, above 0 and
- * up to 1, instead of by load factor. It may be called before or after arachne_init(). A bad value
- * is reported and ignored, and sets errno to EINVAL.
+ * Makes the built-in policies ask for another core when the mean utilization of those held reaches
+ * `utilization`, instead of by load factor. The value is above 0 and at most 1. This may be called
+ * before or after arachne_init(). A bad value is reported to the error stream and ignored, and
+ * sets errno to EINVAL.
  */
 void arachne_set_maxutil(double utilization);
 
 /**
- * Asks for another core when the mean number of runnable threads on a core reaches `load_factor`,
- * which is above 0. The default is 1.5. Otherwise it is as arachne_set_maxutil().
+ * Makes the built-in policies ask for another core when the mean number of runnable threads on a
+ * core reaches `load_factor`, which is above 0. The default is 1.5. For when to call it and for
+ * bad values, see arachne_set_maxutil().
  */
 void arachne_set_loadfactor(double load_factor);
 
 /**
- * Holds as many cores as keep the mean wait of a runnable thread under `nanoseconds`, which is
- * above 0, instead of using thresholds. Otherwise it is as arachne_set_maxutil().
+ * Makes the built-in policies hold as many cores as keep the mean wait of a runnable thread under
+ * `nanoseconds`, which is above 0, instead of using thresholds. For when to call it and for bad
+ * values, see arachne_set_maxutil().
  */
 void arachne_set_delay_target(uint64_t nanoseconds);
 
 /**
- * A thread that runs for `nanoseconds` without blocking or yielding is reported to the error
- * stream, unless it is exclusive. The default is a second, and 0 reports none.
+ * Sets when a stall is reported. A thread that runs for `nanoseconds` without blocking or yielding
+ * is reported to the error stream, unless it is exclusive. The default is a second, and 0 turns
+ * reports off.
  *
- * Unless `with_backtrace` is 0, the report has the thread's stack. Its kernel thread is then sent
- * SIGURG, so a call that the kernel does not restart, such as a sleep, fails with EINTR.
+ * Unless `with_backtrace` is 0, the report includes the thread's stack. To take it, the library
+ * sends SIGURG to the thread's kernel thread, so a call that the kernel does not restart, such as
+ * a sleep, fails with EINTR.
  *
  * Errors: EALREADY after arachne_init().
  */
@@ -537,20 +551,23 @@ int arachne_set_stall_report(uint64_t nanoseconds, int with_backtrace);
  * Starts the runtime. Call it once, and after any fork by which the program becomes a daemon. Its
  * threads inherit the caller's signal mask.
  *
- * It removes these from `argv`, up to any "--", and leaves the rest in order. If either argument
- * is NULL there are no options. A value may also follow an equals sign.
+ * It removes the options below from `argv`, up to any "--", and leaves the other arguments in
+ * order. If `argc` or `argv` is NULL there are no options. A value may also follow an equals sign.
  *
- *   --minNumCores N               Cores held even when idle. ARACHNE_MIN_CORES, or 0.
- *   --maxNumCores N               ARACHNE_MAX_CORES, or all that the process may use.
- *   --stackSize BYTES             1 MiB.
- *   --enableArbiter 0|1           Never, or without fail. By default it is used if it answers.
- *   --coreArbiterSocketPath PATH  ARACHNE_SOCKET, or the usual places.
+ *   --minNumCores N               Cores held even when idle. Default: ARACHNE_MIN_CORES, or 0.
+ *   --maxNumCores N               The most cores held. Default: ARACHNE_MAX_CORES, or all that the
+ *                                 process may use.
+ *   --stackSize BYTES             The size of a thread's stack. Default: 1 MiB.
+ *   --enableArbiter 0|1           0 never uses the arbiter, and 1 requires it. By default it is
+ *                                 used if it answers.
+ *   --coreArbiterSocketPath PATH  The arbiter's socket. Default: ARACHNE_SOCKET, or else the
+ *                                 system's and then the user's own.
  *   --disableLoadEstimation       Hold the minimum, or one core, whatever the load.
- *   --pinWorkers 0|1              Pin each worker to a CPU, even without the arbiter. 0.
+ *   --pinWorkers 0|1              Pin each worker to a CPU, even without the arbiter. Default: 0.
  *
- * Errors: EINVAL for a bad value, ECONNREFUSED if a required arbiter does not answer, or the
- * kernel's. The reason goes to the error stream, `argv` is unchanged, and it may be called again.
- * Once it has succeeded, EALREADY, even after shutdown.
+ * Errors: EINVAL for a bad value, ECONNREFUSED if a required arbiter does not answer, or an error
+ * from the kernel. The reason goes to the error stream, `argv` is unchanged, and the call may be
+ * repeated. Once it has succeeded, further calls fail with EALREADY, even after shutdown.
  */
 int arachne_init(int *argc, const char **argv);
 
@@ -558,8 +575,9 @@ int arachne_init(int *argc, const char **argv);
  * Asks the runtime to stop, and returns. Any thread may call it, any number of times, and so may a
  * signal handler.
  *
- * Threads that have not started never will. Started ones get up to a second while they can run.
- * One that is unfinished then, or is blocked, never runs again, so join those that matter first.
+ * Threads that have not started never will. Started ones go on for up to a second, as long as they
+ * are runnable. A thread that is blocked, or unfinished after that, never runs again, so first
+ * join those that matter.
  */
 void arachne_shutdown(void);
 
@@ -581,7 +599,7 @@ int arachne_attr_init(struct arachne_attr_t *attr);
 int arachne_attr_destroy(struct arachne_attr_t *attr);
 
 /**
- * As pthread_setname_np, with up to 31 bytes. Dumps and reports give the name.
+ * As pthread_setname_np, with up to 31 bytes. The name appears in dumps and stall reports.
  */
 int arachne_attr_setname(struct arachne_attr_t *attr, const char *name);
 
@@ -597,8 +615,8 @@ int arachne_attr_setstacksize(struct arachne_attr_t *attr, size_t bytes);
 int arachne_attr_setclass(struct arachne_attr_t *attr, int thread_class);
 
 /**
- * Keeps the thread on one of the cores held, counted from 0 in the order in which they were
- * gained, or with -1, on none in particular. Errors are as pthread_attr_init's.
+ * Keeps the thread on the held core at `index`, counted from 0 in the order in which the cores
+ * were gained. -1 means any core. Errors are as pthread_attr_init's.
  */
 int arachne_attr_setcore(struct arachne_attr_t *attr, int index);
 
@@ -607,9 +625,10 @@ int arachne_attr_setcore(struct arachne_attr_t *attr, int index);
  * the cores as they come and go. Otherwise a thread stays where it started. Errors are as
  * pthread_attr_init's.
  *
- * Across such a call, a movable thread must hold no pthread lock and no pointer to thread-local
- * storage. A function that can block must not use a thread-local on both sides of that. Use
- * arachne_errno() for errno, and arachne_getspecific() for the rest.
+ * Across a call that blocks or yields, a movable thread must hold no pthread lock and no pointer
+ * to thread-local storage. Compilers cache such pointers, so one function must not use a
+ * thread-local both before and after the call. Use arachne_errno() for errno, and
+ * arachne_getspecific() for other thread-locals.
  */
 int arachne_attr_setmovable(struct arachne_attr_t *attr, int is_movable);
 
@@ -623,8 +642,8 @@ int arachne_attr_setdetachstate(struct arachne_attr_t *attr, int state);
  * It writes `*id` before the thread starts, and allocates nothing. The thread need never be
  * joined.
  *
- * Errors: EAGAIN if about 256 threads are waiting to run on the chosen core, or no stack can be
- * mapped. Blocked threads do not count. The caller may then do the work itself.
+ * Errors: EAGAIN if about 256 threads are waiting to run on the chosen core, not counting blocked
+ * ones, or if no stack can be mapped. The caller may then do the work itself.
  */
 int arachne_thread_create(struct arachne_thread_id *id, arachne_routine routine, void *argument);
 
@@ -638,8 +657,8 @@ int arachne_thread_create_with_class(struct arachne_thread_id *id,
                                      int thread_class);
 
 /**
- * As pthread_create. `attr` may be NULL. Unless that says detached, the thread must be joined or
- * detached. A busy core does not make it fail.
+ * As pthread_create. `attr` may be NULL. Unless `attr` makes it detached, the thread must later be
+ * joined or detached. Unlike arachne_thread_create(), it does not fail when the core is busy.
  */
 int arachne_thread_spawn(struct arachne_thread_id *id,
                          const struct arachne_attr_t *attr,
@@ -661,15 +680,16 @@ int arachne_thread_equal(struct arachne_thread_id first, struct arachne_thread_i
  * Returns the index of the kernel thread that the caller is running on, or -1 on a plain pthread.
  * Threads with one index never run at the same time.
  *
- * Indexes count from 0, and are below the most cores that the program may hold, plus the most
- * exclusive threads that it has had at once. So they are always below twice --maxNumCores, and
- * below twice the number of CPUs.
+ * Indexes count from 0. They are below the sum of the most cores that the program may hold and the
+ * most exclusive threads that it has had at once. So they are always below twice --maxNumCores,
+ * and below twice the number of CPUs.
  */
 int arachne_thread_getid(void);
 
 /**
- * Returns the number of the core that the caller is running on, which is the CPU's where workers
- * are pinned. It is -1 on a plain pthread, and while the caller's kernel thread has no core.
+ * Returns the number of the core that the caller is running on. If workers are pinned, that is the
+ * kernel's CPU number. It is -1 on a plain pthread, and while the caller's kernel thread has no
+ * core.
  */
 int arachne_current_core(void);
 
@@ -679,8 +699,9 @@ int arachne_current_core(void);
 int arachne_thread_getname(char *buffer, size_t size);
 
 /**
- * Waits until the thread has ended, and returns at once if it has, however long ago. Any number of
- * threads may do so. For a joinable thread it counts as the join, and discards the result.
+ * Waits until the thread has ended. If it already has, however long ago, this returns at once. Any
+ * number of threads may wait for the same one. For a joinable thread this counts as the join, and
+ * discards the result.
  *
  * If it cannot wait, it returns and sets errno: ESRCH for an id of zeros, EDEADLK for the caller's
  * own, EINVAL for a pthread's, and ESHUTDOWN if the runtime stopped before the thread had ended.
@@ -702,8 +723,8 @@ int arachne_thread_detach(const struct arachne_thread_id *id);
 
 /**
  * As pthread_key_create. The destructor, which may be NULL, runs before the thread's joiners
- * return, and may block. Threads on one core share their __thread variables and pthread keys, but
- * not these.
+ * return, and may block. Each Arachne thread has its own value for a key, whereas threads on one
+ * core share their __thread variables and pthread keys.
  */
 int arachne_key_create(arachne_key_t *key, void (*destructor)(void*));
 
@@ -728,8 +749,8 @@ int arachne_setspecific(arachne_key_t key, const void *value);
 void arachne_thread_yield(void);
 
 /**
- * Blocks until this thread is signalled, unless it has been since it last blocked. It may return
- * for no reason, so call it in a loop that checks a condition.
+ * Blocks until this thread is signalled. If it has been signalled since it last blocked, this
+ * returns at once. It may also return spuriously, so call it in a loop that checks a condition.
  */
 void arachne_thread_block(void);
 
@@ -739,8 +760,9 @@ void arachne_thread_block(void);
 void arachne_thread_block_for(uint64_t nanoseconds);
 
 /**
- * Ends a thread's arachne_thread_block(), or else its next. Signals that it has not yet consumed
- * count as one, and it sees what the caller wrote before. Errors: ESRCH if the thread has ended.
+ * Wakes a thread from arachne_thread_block(), or if it is not blocked there, makes its next such
+ * call return at once. Signals do not accumulate. The thread sees what the caller wrote before the
+ * signal. Errors: ESRCH if the thread has ended.
  */
 int arachne_thread_signal(const struct arachne_thread_id *id);
 
@@ -759,10 +781,10 @@ void *arachne_run_blocking(arachne_routine routine, void *argument);
 /**
  * As recv, blocking only this thread.
  *
- * On an Arachne thread, the calls from here to arachne_close() wait whether or not the descriptor
- * has O_NONBLOCK, up to any SO_RCVTIMEO or SO_SNDTIMEO, and never fail with EINTR. MSG_DONTWAIT
- * asks them not to wait. A descriptor that they have used must be closed with arachne_close(). On
- * a plain pthread they are the plain calls.
+ * On an Arachne thread, the calls from here to arachne_close() wait even if the descriptor has
+ * O_NONBLOCK. They honour SO_RCVTIMEO and SO_SNDTIMEO, do not wait under MSG_DONTWAIT, and never
+ * fail with EINTR. A descriptor that they have used must be closed with arachne_close(). On a
+ * plain pthread they make the ordinary system call.
  */
 ssize_t arachne_recv(int fd, void *buffer, size_t size, int flags);
 
@@ -778,8 +800,8 @@ ssize_t arachne_send(int fd, const void *buffer, size_t size, int flags);
 ssize_t arachne_read(int fd, void *buffer, size_t size);
 
 /**
- * As write, blocking only this thread until all is written. It is as arachne_send() for a socket,
- * and as arachne_read() for anything else.
+ * As write, blocking only this thread until all is written. A socket is treated as in
+ * arachne_send(), and any other descriptor as in arachne_read().
  */
 ssize_t arachne_write(int fd, const void *buffer, size_t size);
 
@@ -790,22 +812,23 @@ ssize_t arachne_write(int fd, const void *buffer, size_t size);
 int arachne_accept(int fd, struct sockaddr *address, socklen_t *size);
 
 /**
- * As connect, blocking only this thread. After SO_SNDTIMEO it fails with EINPROGRESS, or for a
- * Unix socket, it goes on waiting.
+ * As connect, blocking only this thread. When SO_SNDTIMEO expires it fails with EINPROGRESS,
+ * except on a Unix socket, where it goes on waiting.
  */
 int arachne_connect(int fd, const struct sockaddr *address, socklen_t size);
 
 /**
- * As close. Threads that are waiting for the descriptor in these calls fail with EBADF, except in
- * a call that is running on the pool, and the last of them to leave closes it. If there are none
- * and SO_LINGER makes it wait, that blocks only this thread.
+ * As close. Threads that are waiting for the descriptor in these calls fail with EBADF, and the
+ * last of them to return closes it. A read or write that is running on the pool of
+ * arachne_run_blocking() is not interrupted. If no thread is using the descriptor and SO_LINGER
+ * makes the close wait, only this thread blocks.
  */
 int arachne_close(int fd);
 
 /**
  * As poll, blocking only this thread. It fails with EBADF if one of the descriptors is given to
- * arachne_close() meanwhile. Without POLLIN, such events as POLLPRI and POLLRDHUP are noticed
- * within 10 ms.
+ * arachne_close() meanwhile. Events such as POLLPRI and POLLRDHUP can be up to 10 ms late, unless
+ * POLLIN is requested with them.
  */
 int arachne_poll(struct pollfd *fds, nfds_t count, int milliseconds);
 
@@ -831,8 +854,8 @@ int arachne_mutex_lock(struct arachne_mutex_t *mutex);
 int arachne_mutex_trylock(struct arachne_mutex_t *mutex);
 
 /**
- * As pthread_mutex_timedlock. Deadlines here are on CLOCK_REALTIME, but a later step of that clock
- * does not move them.
+ * As pthread_mutex_timedlock. Like every deadline in this library, `deadline` is on
+ * CLOCK_REALTIME, but setting that clock during the wait does not change the wait's length.
  */
 int arachne_mutex_timedlock(struct arachne_mutex_t *mutex, const struct timespec *deadline);
 
@@ -954,20 +977,21 @@ int arachne_sem_post(struct arachne_sem_t *sem);
 int arachne_sem_getvalue(struct arachne_sem_t *sem, int *value);
 
 /**
- * Connects to the daemon at `socket_path`, or if that is NULL, at ARACHNE_SOCKET or the usual
- * places. `flags` are ARACHNE_ARBITER_ values. Errors: ECONNREFUSED, with the reason on the error
- * stream.
+ * Connects to the daemon at `socket_path`. If that is NULL, it uses ARACHNE_SOCKET, or else tries
+ * the system's daemon and then the user's own. `flags` are ARACHNE_ARBITER_ values. Errors:
+ * ECONNREFUSED, with the reason on the error stream.
  */
 struct arachne_arbiter *arachne_arbiter_connect(const char *socket_path, unsigned int flags);
 
 /**
- * Frees the connection, which closes once its threads have left too. NULL is allowed.
+ * Frees `arbiter`. The connection closes once every enrolled thread has called
+ * arachne_arbiter_leave(). NULL is allowed.
  */
 void arachne_arbiter_disconnect(struct arachne_arbiter *arbiter);
 
 /**
- * Asks for this many cores in all, in place of any earlier request, at a priority from 0, the
- * highest, to 7. The usual one is 4. Cores go only to threads that are waiting for one.
+ * Asks for this many cores in all, in place of any earlier request. `priority` is from 0, the
+ * highest, to 7, and is usually 4. Cores go only to threads that are in arachne_arbiter_wait().
  */
 int arachne_arbiter_request(const struct arachne_arbiter *arbiter, size_t cores, int priority);
 
@@ -979,8 +1003,8 @@ struct arachne_arbiter_thread *arachne_arbiter_enroll(const struct arachne_arbit
 
 /**
  * Releases any core that the thread has, sleeps until it has been pinned to one, and returns that
- * CPU's number. A negative `milliseconds` is no limit. Errors: ETIMEDOUT, and ECONNRESET if the
- * daemon has gone. A daemon that is stopped can make it 2 s late.
+ * CPU's number. A negative `milliseconds` means no limit. Errors: ETIMEDOUT, and ECONNRESET if the
+ * daemon has gone. If the daemon is stopped, a timeout can be up to 2 s late.
  */
 int arachne_arbiter_wait(struct arachne_arbiter_thread *thread, int milliseconds);
 
@@ -1002,19 +1026,21 @@ int arachne_arbiter_release(struct arachne_arbiter_thread *thread);
 void arachne_arbiter_leave(struct arachne_arbiter_thread *thread);
 
 /**
- * Gives `value` a core of its own. Errors: EAGAIN if none can be had.
+ * Creates a delegate that serves `value` from a core of its own. Errors: EAGAIN if no core can be
+ * had.
  */
 struct arachne_delegate *arachne_delegate_dedicated(void *value);
 
 /**
- * Serves `value` from one of the open cores, counted from 0 and round, which runs other threads
- * too. Calls from that core cost about as much as a lock.
+ * Creates a delegate that serves `value` from a core which runs other threads too. `core` is an
+ * index among the open cores, from 0, and wraps around if there are fewer. Calls from that core
+ * cost about as much as a lock.
  */
 struct arachne_delegate *arachne_delegate_designated(size_t core, void *value);
 
 /**
- * Makes a shard for each core that the program may hold. `make` gives each one's value before this
- * returns.
+ * Creates a delegate with a shard for each core that the program may hold. Before it returns, it
+ * calls `make` for each shard's value.
  */
 struct arachne_delegate *arachne_delegate_flat(void *(*make)(size_t shard, void *argument),
                                                void *argument);
@@ -1033,8 +1059,8 @@ struct arachne_delegate *arachne_delegate_elastic(size_t shards,
 size_t arachne_delegate_shards(const struct arachne_delegate *delegate);
 
 /**
- * Waits until all that was handed over has run, with all that that hands over in turn, and frees
- * the delegate. The values are then the caller's again, and any core of its own has gone back.
+ * Waits until every submitted operation has run, including any that those submit, and frees the
+ * delegate. The values then belong to the caller again, and a dedicated core has been given back.
  * NULL is allowed.
  *
  * Every arachne_delegate_call() on it must have returned.
@@ -1042,8 +1068,8 @@ size_t arachne_delegate_shards(const struct arachne_delegate *delegate);
 void arachne_delegate_destroy(struct arachne_delegate *delegate);
 
 /**
- * Runs `operation(value, argument)` on the shard at `key` modulo their number, and blocks this
- * thread until it has. `result` may be NULL.
+ * Runs `operation(value, argument)` on shard number `key` modulo the number of shards, and blocks
+ * this thread until it has finished. Its return value is stored in `*result`, unless that is NULL.
  */
 int arachne_delegate_call(const struct arachne_delegate *delegate,
                           size_t key,
@@ -1078,7 +1104,8 @@ int arachne_delegate_finish(struct arachne_pending *pending, void **result);
  * Writes a line for each thread: its name, state and core, its routine, and what it waits for. Any
  * thread may call it, though not a signal handler, and it works when every core is stuck.
  *
- * Like the other calls that write to a stream, it flushes that, and fails with its error.
+ * Like the other calls that write to a stream, it flushes the stream, and sets errno to the
+ * stream's error if that fails.
  */
 int arachne_dump(FILE *stream);
 
@@ -1088,7 +1115,8 @@ int arachne_dump(FILE *stream);
 int arachne_write_prometheus(FILE *stream);
 
 /**
- * Starts to record. The latest 131,072 turns of each worker are kept.
+ * Starts recording a trace. Each worker keeps its latest 131,072 turns, a turn being one run of a
+ * thread until it blocks, yields or ends.
  */
 struct arachne_trace *arachne_trace_start(void);
 
@@ -1103,20 +1131,20 @@ int arachne_trace_write(const struct arachne_trace *trace, FILE *stream);
 void arachne_trace_stop(struct arachne_trace *trace);
 
 /**
- * Fills `metrics`, whose sizeof is `size`.
+ * Fills `*metrics`. Pass its sizeof as `size`.
  */
 int arachne_get_metrics(struct arachne_metrics *metrics, size_t size);
 
 /**
- * Fills `metrics`, whose sizeof is `size`, for the worker whose arachne_thread_getid() is
- * `worker`.
+ * Fills `*metrics` for the worker on which arachne_thread_getid() returns `worker`. Pass the
+ * sizeof of `*metrics` as `size`.
  */
 int arachne_get_worker_metrics(int worker, struct arachne_worker_metrics *metrics, size_t size);
 
 /**
- * Moves the calling thread, which must be movable, to a stage, and returns the stage or class that
- * it was in, which is 0 for a normal thread. It returns there after each wake-up. To leave, pass
- * what this returned. Errors: EPERM if the thread is not movable.
+ * Moves the calling thread, which must be movable, to a stage, where it also resumes after each
+ * wake-up. Returns the stage or class that it was in before, which is 0 for a normal thread. To
+ * leave the stage, call this again with that value. Errors: EPERM if the thread is not movable.
  */
 int arachne_stage_enter(int stage);
 

@@ -20,28 +20,29 @@ pub struct arachne_arbiter(Client);
 
 /// A pthread that can be granted a core. Only that pthread may use it.
 pub struct arachne_arbiter_thread {
-    /// It borrows `thread`, and so is dropped first.
+    /// The granted core, if any. It really borrows `thread`, so it must be dropped first.
     core: Option<Core<'static>>,
-    /// A leaked box.
+    /// A leaked box, which `drop` frees.
     thread: NonNull<CoreThread>,
 }
 
 impl Drop for arachne_arbiter_thread {
     fn drop(&mut self) {
         self.core = None;
-        // SAFETY: F4; nothing borrows it now.
+        // SAFETY: F4; `core`, the only borrower of `thread`, has been dropped.
         drop(unsafe { Box::from_raw(self.thread.as_ptr()) });
     }
 }
 
+/// Writes `error` to the error stream, and converts it to an error number.
 fn log_error(error: Error) -> Errno {
     log::report(&error);
     Errno(if matches!(error, Error::Disconnected) { libc::ECONNRESET } else { libc::ECONNREFUSED })
 }
 
-/// Connects to the daemon at `socket_path`, or if that is NULL, at ARACHNE_SOCKET or the usual
-/// places. `flags` are ARACHNE_ARBITER_ values. Errors: ECONNREFUSED, with the reason on the error
-/// stream.
+/// Connects to the daemon at `socket_path`. If that is NULL, it uses ARACHNE_SOCKET, or else tries
+/// the system's daemon and then the user's own. `flags` are ARACHNE_ARBITER_ values. Errors:
+/// ECONNREFUSED, with the reason on the error stream.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_arbiter_connect(
     socket_path: *const c_char,
@@ -65,14 +66,15 @@ pub unsafe extern "C" fn arachne_arbiter_connect(
     })
 }
 
-/// Frees the connection, which closes once its threads have left too. NULL is allowed.
+/// Frees `arbiter`. The connection closes once every enrolled thread has called
+/// arachne_arbiter_leave(). NULL is allowed.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_arbiter_disconnect(arbiter: Option<Box<arachne_arbiter>>) {
     no_result(|| drop(arbiter));
 }
 
-/// Asks for this many cores in all, in place of any earlier request, at a priority from 0, the
-/// highest, to 7. The usual one is 4. Cores go only to threads that are waiting for one.
+/// Asks for this many cores in all, in place of any earlier request. `priority` is from 0, the
+/// highest, to 7, and is usually 4. Cores go only to threads that are in arachne_arbiter_wait().
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_arbiter_request(
     arbiter: Option<&arachne_arbiter>,
@@ -105,8 +107,8 @@ pub extern "C" fn arachne_arbiter_enroll(
 }
 
 /// Releases any core that the thread has, sleeps until it has been pinned to one, and returns that
-/// CPU's number. A negative `milliseconds` is no limit. Errors: ETIMEDOUT, and ECONNRESET if the
-/// daemon has gone. A daemon that is stopped can make it 2 s late.
+/// CPU's number. A negative `milliseconds` means no limit. Errors: ETIMEDOUT, and ECONNRESET if the
+/// daemon has gone. If the daemon is stopped, a timeout can be up to 2 s late.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_arbiter_wait(
     thread: Option<&mut arachne_arbiter_thread>,
@@ -115,7 +117,8 @@ pub extern "C" fn arachne_arbiter_wait(
     or_else(-1, || {
         let thread = thread.ok_or(INVALID)?;
         thread.core = None;
-        // SAFETY: F4; nothing borrows it now, and it outlives the new borrow.
+        // SAFETY: F4; `core` was the only borrower of the `CoreThread`, which outlives the new
+        // borrow.
         let granted = unsafe { thread.thread.as_mut() }
             .wait_for_core_timeout(clock::milliseconds(milliseconds));
         let core = granted.map_err(log_error)?.ok_or(Errno(libc::ETIMEDOUT))?;

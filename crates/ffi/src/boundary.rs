@@ -1,4 +1,8 @@
-//! What every exported function passes through: it stops panics, keeps `errno`, and reports errors.
+//! Wrappers for the bodies of exported functions. Each catches panics, which must not unwind into
+//! C, and reports errors in one of C's conventions.
+//!
+//! Threads on one worker share its `errno`, so the wrappers also save it before the body and
+//! restore it afterwards, in case the body blocks and another thread runs.
 
 use std::ffi::{c_int, c_void};
 use std::hint::black_box;
@@ -41,12 +45,13 @@ impl From<arachne::Error> for Errno {
     }
 }
 
-/// Returns the calling thread's errno. Compilers keep errno's address across calls, and that is
-/// wrong once a movable thread has moved, so such a thread must use this.
+/// Returns the calling thread's errno. A movable thread must use this instead of errno itself:
+/// compilers cache errno's address across calls, and that address is stale once the thread has
+/// moved to another kernel thread.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn arachne_errno() -> c_int {
-    // SAFETY: F2; it is this kernel thread's, and always valid.
+    // SAFETY: F2; the address is that of this kernel thread's `errno`, and is always valid.
     unsafe { errno_location().read_volatile() }
 }
 
@@ -58,16 +63,17 @@ pub extern "C" fn arachne_set_errno(value: c_int) {
     unsafe { errno_location().write_volatile(value) }
 }
 
-/// The call is hidden from the optimiser, which under LTO might learn that its result is constant.
+/// The address of this kernel thread's `errno`. `black_box` hides the callee, because under LTO the
+/// optimiser might treat the result as constant and reuse it after the thread has moved.
 #[inline(always)]
 fn errno_location() -> *mut c_int {
-    // SAFETY: F2 asks nothing.
+    // SAFETY: F2; the function takes no arguments.
     unsafe { black_box(libc::__errno_location as unsafe extern "C" fn() -> *mut c_int)() }
 }
 
 #[inline(always)]
 fn without_panic<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
-    // The panic hook has printed it. The payload's destructor could panic again.
+    // The panic hook has printed the message. Leak the payload, whose destructor could panic too.
     panic::catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|payload| {
         std::mem::forget(payload);
         Err(Errno(libc::ENOTRECOVERABLE))
@@ -84,19 +90,20 @@ pub(crate) fn or_else<T>(failure: T, body: impl FnOnce() -> Result<T>) -> T {
     value
 }
 
-/// 0, or -1 and `errno`.
+/// Returns 0 if `body` succeeds, or sets `errno` and returns -1.
 #[inline(always)]
 pub(crate) fn status(body: impl FnOnce() -> Result<()>) -> c_int {
     or_else(-1, || body().map(|()| 0))
 }
 
-/// As [`status`], for a `body` that does not block or disturb `errno`, and is in a hurry.
+/// As [`status`], for hot paths. It does not save `errno`, so `body` must neither block nor change
+/// it.
 #[inline(always)]
 pub(crate) fn fast_status(body: impl FnOnce() -> Result<()>) -> c_int {
     without_panic(body).map_err(|errno| arachne_set_errno(errno.0)).map_or(-1, |()| 0)
 }
 
-/// 0, or an error number, as pthreads do.
+/// Returns 0 or an error number, as the pthread functions do, and leaves `errno` unchanged.
 #[inline(always)]
 pub(crate) fn error_number(body: impl FnOnce() -> Result<()>) -> c_int {
     let before = Errno::last();
@@ -105,7 +112,7 @@ pub(crate) fn error_number(body: impl FnOnce() -> Result<()>) -> c_int {
     result.err().map_or(0, |errno| errno.0)
 }
 
-/// For a function that has no error to report.
+/// Runs `body` for a function that returns nothing and has no error to report.
 #[inline(always)]
 pub(crate) fn no_result(body: impl FnOnce()) {
     or_else(
@@ -129,19 +136,20 @@ pub type arachne_routine = Option<unsafe extern "C" fn(*mut c_void) -> *mut c_vo
 #[derive(Clone, Copy)]
 pub(crate) struct Opaque(pub(crate) *mut c_void);
 
-// SAFETY: F1; it is only ever handed back.
+// SAFETY: F1; the library never dereferences the pointer, and only passes it back to C.
 unsafe impl Send for Opaque {}
 // SAFETY: F1, as above.
 unsafe impl Sync for Opaque {}
 
 impl Opaque {
-    /// A method, so that a closure captures the whole and not the field.
+    /// Returns the pointer. A closure that used the field would capture only the raw pointer, which
+    /// is not `Send`.
     pub(crate) fn get(self) -> *mut c_void {
         self.0
     }
 }
 
-/// No code that can panic runs under these locks.
+/// Locks `mutex`, ignoring poison: no code that can panic runs under this library's locks.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,4 +1,4 @@
-//! C's ways to say when.
+//! Converts C's deadlines and timeouts to durations.
 
 use std::ffi::c_int;
 use std::time::{Duration, SystemTime};
@@ -7,14 +7,14 @@ use libc::timespec;
 
 use crate::boundary::{INVALID, Result};
 
-/// The time from now until a moment on `CLOCK_REALTIME`, which is zero if that has passed.
+/// The time from now until `deadline` on `CLOCK_REALTIME`, or zero if it has passed.
 pub(crate) fn until(deadline: Option<&timespec>) -> Result<Duration> {
     let deadline = deadline.filter(|it| (0..1_000_000_000).contains(&it.tv_nsec)).ok_or(INVALID)?;
     let since_epoch = Duration::new(deadline.tv_sec.max(0) as u64, deadline.tv_nsec as u32);
     Ok(since_epoch.saturating_sub(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()))
 }
 
-/// A negative number is no limit.
+/// Converts a timeout in which, as for `poll`, a negative number means no limit.
 pub(crate) fn milliseconds(count: c_int) -> Duration {
     u64::try_from(count).map_or(Duration::MAX, Duration::from_millis)
 }

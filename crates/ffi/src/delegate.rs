@@ -1,4 +1,4 @@
-//! Values that one core owns.
+//! Delegation: values that one core owns, and that other threads use by sending it operations.
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
@@ -13,16 +13,19 @@ use arachne::sync::channel::{self, Receiver, Sender};
 use crate::boundary::{INVALID, Opaque, Result, no_result, or_else, status};
 use crate::runtime;
 
-/// Values that one core each owns, and that other threads use by sending it operations.
+/// One or more values, called shards. One core, the shard's server, owns each, and other threads
+/// use it by sending operations to that core.
 ///
 /// A shard's operations run one at a time, exactly once each, in the order in which they were
-/// handed over. An operation must not block: any call of this library that may block fails in it
-/// with ENOTRECOVERABLE. It may use arachne_delegate_send(). After shutdown the callers run the
-/// operations themselves.
+/// submitted. An operation must not block: inside one, any call of this library that may block
+/// fails with ENOTRECOVERABLE. It may use arachne_delegate_send(). After shutdown, callers run
+/// their operations themselves.
 pub struct arachne_delegate {
-    /// C has one reference, and so has each operation that nobody waits for.
+    /// This struct lives in an `Arc`. C holds one reference, and each operation whose submitter did
+    /// not block holds another, so the shards stay open until those have run.
     values: Delegate<Value>,
-    /// Nothing is sent on it. It disconnects when the servers have dropped every value.
+    /// Never receives a message. Each value holds a sender, so this disconnects when the servers
+    /// have dropped them all.
     closed: Receiver<()>,
 }
 
@@ -34,13 +37,14 @@ struct Value {
 /// An operation whose result has yet to be collected.
 pub struct arachne_pending(Pin<Box<dyn Future<Output = Opaque> + Send>>);
 
-/// What is done to a shard's value.
+/// A function that a shard's server runs on the shard's value.
 pub type arachne_operation =
     Option<unsafe extern "C" fn(value: *mut c_void, argument: *mut c_void) -> *mut c_void>;
 
 type Started = std::result::Result<Delegate<Value>, Error>;
 
-/// `start` is given the function that wraps each value.
+/// Creates a delegate by calling `start` inside the runtime. Its argument turns each of C's
+/// pointers into a [`Value`].
 fn create(
     start: impl FnOnce(&dyn Fn(*mut c_void) -> Value) -> Result<Started>,
 ) -> *mut arachne_delegate {
@@ -52,12 +56,13 @@ fn create(
     })
 }
 
-/// An operation may bring about the delegate's destruction before its sender has returned.
+/// Takes a new reference to `delegate`. A sender needs one of its own, because its operation may
+/// run, and lead to the delegate's destruction, before the send has returned.
 ///
 /// # Safety
 /// F4.
 unsafe fn share(delegate: *const arachne_delegate) -> Result<Arc<arachne_delegate>> {
-    // SAFETY: F4; it came from `create`, and C's reference or an operation's is alive.
+    // SAFETY: F4; `delegate` came from `create`, and C or a running operation holds a reference.
     let shared = || unsafe {
         Arc::increment_strong_count(delegate);
         Arc::from_raw(delegate)
@@ -65,14 +70,16 @@ unsafe fn share(delegate: *const arachne_delegate) -> Result<Arc<arachne_delegat
     (!delegate.is_null()).then(shared).ok_or(INVALID)
 }
 
-/// Gives `value` a core of its own. Errors: EAGAIN if none can be had.
+/// Creates a delegate that serves `value` from a core of its own. Errors: EAGAIN if no core can be
+/// had.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_delegate_dedicated(value: *mut c_void) -> *mut arachne_delegate {
     create(|wrap| Ok(Delegate::dedicated(wrap(value))))
 }
 
-/// Serves `value` from one of the open cores, counted from 0 and round, which runs other threads
-/// too. Calls from that core cost about as much as a lock.
+/// Creates a delegate that serves `value` from a core which runs other threads too. `core` is an
+/// index among the open cores, from 0, and wraps around if there are fewer. Calls from that core
+/// cost about as much as a lock.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_delegate_designated(
     core: usize,
@@ -81,8 +88,8 @@ pub extern "C" fn arachne_delegate_designated(
     create(|wrap| Ok(Delegate::designated(core, wrap(value))))
 }
 
-/// Makes a shard for each core that the program may hold. `make` gives each one's value before this
-/// returns.
+/// Creates a delegate with a shard for each core that the program may hold. Before it returns, it
+/// calls `make` for each shard's value.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_delegate_flat(
     make: Option<unsafe extern "C" fn(shard: usize, argument: *mut c_void) -> *mut c_void>,
@@ -116,8 +123,8 @@ pub extern "C" fn arachne_delegate_shards(delegate: Option<&arachne_delegate>) -
     delegate.map_or(0, |delegate| delegate.values.shards().len())
 }
 
-/// Waits until all that was handed over has run, with all that that hands over in turn, and frees
-/// the delegate. The values are then the caller's again, and any core of its own has gone back.
+/// Waits until every submitted operation has run, including any that those submit, and frees the
+/// delegate. The values then belong to the caller again, and a dedicated core has been given back.
 /// NULL is allowed.
 ///
 /// Every arachne_delegate_call() on it must have returned.
@@ -126,10 +133,11 @@ pub unsafe extern "C" fn arachne_delegate_destroy(delegate: *mut arachne_delegat
     no_result(|| {
         // SAFETY: F1.
         let Some(closing) = (unsafe { delegate.as_ref() }) else { return };
-        // The operations of blocked callers hold no reference, and may yet hand over others.
+        // Flush every shard first. An operation from `arachne_delegate_call` holds no reference,
+        // and may still submit others.
         closing.values.shards().for_each(|shard| shard.call(|_| ()));
         let closed = closing.closed.clone();
-        // SAFETY: F4; it came from `create`, and C gives up its reference.
+        // SAFETY: F4; `delegate` came from `create`, and this call consumes C's reference.
         drop(unsafe { Arc::from_raw(delegate) });
         let _ = closed.recv();
     });
@@ -144,7 +152,8 @@ fn to_closure(
     Ok(move |value: &mut Value| Opaque(unsafe { operation(value.pointer.get(), argument.get()) }))
 }
 
-/// The operation may hand over others, even while the delegate is being destroyed.
+/// Makes `operation` hold a reference to the delegate, so that it can submit further operations
+/// even while the delegate is being destroyed.
 fn keeping_open<F: FnOnce(&mut Value) -> Opaque + Send>(
     delegate: &Arc<arachne_delegate>,
     operation: F,
@@ -153,8 +162,8 @@ fn keeping_open<F: FnOnce(&mut Value) -> Opaque + Send>(
     move |value| (operation(value), drop(delegate)).0
 }
 
-/// Runs `operation(value, argument)` on the shard at `key` modulo their number, and blocks this
-/// thread until it has. `result` may be NULL.
+/// Runs `operation(value, argument)` on shard number `key` modulo the number of shards, and blocks
+/// this thread until it has finished. Its return value is stored in `*result`, unless that is NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_delegate_call(
     delegate: Option<&arachne_delegate>,

@@ -16,7 +16,8 @@ pub struct arachne_trace(Trace);
 /// Writes a line for each thread: its name, state and core, its routine, and what it waits for. Any
 /// thread may call it, though not a signal handler, and it works when every core is stuck.
 ///
-/// Like the other calls that write to a stream, it flushes that, and fails with its error.
+/// Like the other calls that write to a stream, it flushes the stream, and sets errno to the
+/// stream's error if that fails.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_dump(stream: *mut FILE) -> c_int {
     // SAFETY: F1.
@@ -32,7 +33,8 @@ pub unsafe extern "C" fn arachne_write_prometheus(stream: *mut FILE) -> c_int {
     })
 }
 
-/// Starts to record. The latest 131,072 turns of each worker are kept.
+/// Starts recording a trace. Each worker keeps its latest 131,072 turns, a turn being one run of a
+/// thread until it blocks, yields or ends.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_trace_start() -> *mut arachne_trace {
     or_else(ptr::null_mut(), || {
@@ -65,7 +67,8 @@ impl Stream {
         NonNull::new(stream).map(Stream).ok_or(INVALID)
     }
 
-    /// In one piece, so that no other thread's output comes in between.
+    /// Writes `text` and flushes. It makes one `fwrite`, so no other thread's output is
+    /// interleaved.
     fn finish_with(mut self, text: impl ToString) -> Result<()> {
         Ok(self.write_all(text.to_string().as_bytes()).and_then(|()| self.flush())?)
     }

@@ -1,16 +1,17 @@
-//! The C library. Its doc comments become those of `include/arachne.h`, and `cbindgen.toml` has
-//! that file's opening.
+//! The C library. cbindgen generates `include/arachne.h` from these sources: the doc comments of
+//! exported items become its comments, and its preamble is in `cbindgen.toml`.
 //!
 //! # Rules
-//! - **F1.** A pointer from C is null, or is valid for what the header says is done with it, for as long
-//!   as the header says. A function pointer from C may be called as the header says, on any thread.
-//! - **F2.** A call to the C library gets only pointers of the kind that its manual page asks for.
-//! - **F3.** An object that lives in C's memory is reached only through atomics, or under its own lock.
-//!   It does not move, and is not destroyed, while it is in use.
-//! - **F4.** A handle that the library allocates is freed once, by the call that the header names, and C
-//!   does not use it afterwards.
+//! - **F1.** A pointer from C is null, or is valid for what the header says is done with it, for as
+//!   long as the header says. A function pointer from C may be called as the header says, on any
+//!   thread.
+//! - **F2.** A call to libc gets only pointers of the kind that its manual page asks for.
+//! - **F3.** An object that lives in C's memory is reached only through atomics, or under its own
+//!   lock. It does not move, and is not destroyed, while it is in use.
+//! - **F4.** A handle that the library allocates is freed once, by the call that the header names,
+//!   and C does not use it afterwards.
 
-// The names are C's, and F1 is every function's contract.
+// Types have C's names, and rule F1 is the safety contract of every exported function.
 #![allow(non_camel_case_types, clippy::missing_safety_doc, unreachable_pub)]
 
 // From the bottom up: each module imports only from those before it, except that `lifecycle` also

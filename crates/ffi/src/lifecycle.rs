@@ -1,4 +1,4 @@
-//! The process's one runtime: starting it, and ending it.
+//! Starts and stops the process's one runtime.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -18,20 +18,23 @@ use crate::{log, policy, stalls};
 /// Starts the runtime. Call it once, and after any fork by which the program becomes a daemon. Its
 /// threads inherit the caller's signal mask.
 ///
-/// It removes these from `argv`, up to any "--", and leaves the rest in order. If either argument
-/// is NULL there are no options. A value may also follow an equals sign.
+/// It removes the options below from `argv`, up to any "--", and leaves the other arguments in
+/// order. If `argc` or `argv` is NULL there are no options. A value may also follow an equals sign.
 ///
-///   --minNumCores N               Cores held even when idle. ARACHNE_MIN_CORES, or 0.
-///   --maxNumCores N               ARACHNE_MAX_CORES, or all that the process may use.
-///   --stackSize BYTES             1 MiB.
-///   --enableArbiter 0|1           Never, or without fail. By default it is used if it answers.
-///   --coreArbiterSocketPath PATH  ARACHNE_SOCKET, or the usual places.
+///   --minNumCores N               Cores held even when idle. Default: ARACHNE_MIN_CORES, or 0.
+///   --maxNumCores N               The most cores held. Default: ARACHNE_MAX_CORES, or all that the
+///                                 process may use.
+///   --stackSize BYTES             The size of a thread's stack. Default: 1 MiB.
+///   --enableArbiter 0|1           0 never uses the arbiter, and 1 requires it. By default it is
+///                                 used if it answers.
+///   --coreArbiterSocketPath PATH  The arbiter's socket. Default: ARACHNE_SOCKET, or else the
+///                                 system's and then the user's own.
 ///   --disableLoadEstimation       Hold the minimum, or one core, whatever the load.
-///   --pinWorkers 0|1              Pin each worker to a CPU, even without the arbiter. 0.
+///   --pinWorkers 0|1              Pin each worker to a CPU, even without the arbiter. Default: 0.
 ///
-/// Errors: EINVAL for a bad value, ECONNREFUSED if a required arbiter does not answer, or the
-/// kernel's. The reason goes to the error stream, `argv` is unchanged, and it may be called again.
-/// Once it has succeeded, EALREADY, even after shutdown.
+/// Errors: EINVAL for a bad value, ECONNREFUSED if a required arbiter does not answer, or an error
+/// from the kernel. The reason goes to the error stream, `argv` is unchanged, and the call may be
+/// repeated. Once it has succeeded, further calls fail with EALREADY, even after shutdown.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_init(argc: *mut c_int, argv: *mut *const c_char) -> c_int {
     status(|| {
@@ -67,10 +70,12 @@ fn start(options: Options) -> Result<()> {
     let runtime = policy::choose(stalls::apply(options.into_builder()), ignores_load)
         .build()
         .map_err(log_error)?;
+    // A thread of its own keeps the runtime and drops it at shutdown, because `arachne_shutdown`
+    // may be called from a worker or a signal handler, and cannot wait.
     let (hand_over, handed) = mpsc::channel();
     let builder = std::thread::Builder::new().name("arachne-keeper".to_owned());
     arachne::spawn_os_thread(builder, move || handed.recv().map(stop_when_asked))?;
-    // SAFETY: F2; the handler only stores.
+    // SAFETY: F2; the handler only stores to an atomic, which is safe in a forked child.
     unsafe { libc::pthread_atfork(None, None, Some(after_fork_in_child)) };
     HANDLE.get_or_init(|| runtime.handle());
     policy::close_choice();
@@ -79,6 +84,8 @@ fn start(options: Options) -> Result<()> {
     hand_over.send(runtime).map_err(|_| io::Error::other("the keeper has gone").into())
 }
 
+/// Writes `error` to the error stream, with the option that caused it, and converts it to an error
+/// number.
 fn log_error(error: Error) -> Errno {
     if let Error::InvalidSetting(invalid) = &error
         && let Some(option) = option_for(invalid.setting())
@@ -90,7 +97,7 @@ fn log_error(error: Error) -> Errno {
     error.into()
 }
 
-/// The workers did not come along.
+/// A fork copies only the calling thread, so the child has no workers and cannot use the runtime.
 extern "C" fn after_fork_in_child() {
     PHASE.store(FORKED, Release);
 }
@@ -106,8 +113,9 @@ fn stop_when_asked(runtime: Runtime) {
 /// Asks the runtime to stop, and returns. Any thread may call it, any number of times, and so may a
 /// signal handler.
 ///
-/// Threads that have not started never will. Started ones get up to a second while they can run.
-/// One that is unfinished then, or is blocked, never runs again, so join those that matter first.
+/// Threads that have not started never will. Started ones go on for up to a second, as long as they
+/// are runnable. A thread that is blocked, or unfinished after that, never runs again, so first
+/// join those that matter.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_shutdown() {
     or_else((), || match PHASE.compare_exchange(RUNNING, STOPPING, Release, Acquire) {

@@ -10,7 +10,7 @@ use tracing::{Event, Level, Metadata, Subscriber};
 
 use crate::boundary::{Opaque, lock};
 
-/// `None` is the standard error.
+/// The `FILE` for warnings. `None` means standard error, and a null pointer discards them.
 static STREAM: Mutex<Option<Opaque>> = Mutex::new(None);
 
 /// Sends warnings, and the reasons for failures of arachne_init, to `stream`, which must stay open
@@ -25,7 +25,7 @@ pub(crate) fn report(message: impl Display) {
     match *lock(&STREAM) {
         None => _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes()),
         Some(Opaque(stream)) if stream.is_null() => {}
-        // SAFETY: F1 and F2; the lock keeps it from being replaced meanwhile.
+        // SAFETY: F1 and F2; the lock keeps the stream from being replaced during the write.
         Some(Opaque(stream)) => unsafe {
             libc::fwrite(line.as_ptr().cast(), 1, line.len(), stream.cast());
             libc::fflush(stream.cast());
@@ -34,7 +34,7 @@ pub(crate) fn report(message: impl Display) {
 }
 
 pub(crate) fn start() {
-    // It fails only if it has been done already.
+    // This fails only if a subscriber is set already, as after a failed `arachne_init`.
     let _ = tracing::subscriber::set_global_default(Warnings);
 }
 

@@ -20,9 +20,9 @@ pub struct arachne_metrics {
     pub cores_released: u64,
     pub threads_created: u64,
     pub threads_finished: u64,
-    /// Pthreads that arachne_run_blocking() has now.
+    /// Pthreads now in the pool of arachne_run_blocking().
     pub blocking_threads: u64,
-    /// See arachne_set_stall_report().
+    /// Stalls reported. See arachne_set_stall_report().
     pub stalls: u64,
 }
 
@@ -48,7 +48,7 @@ pub struct arachne_worker_metrics {
     pub sleeps: u64,
 }
 
-/// Fills `metrics`, whose sizeof is `size`.
+/// Fills `*metrics`. Pass its sizeof as `size`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_get_metrics(metrics: *mut arachne_metrics, size: usize) -> c_int {
     status(|| {
@@ -69,8 +69,8 @@ pub unsafe extern "C" fn arachne_get_metrics(metrics: *mut arachne_metrics, size
     })
 }
 
-/// Fills `metrics`, whose sizeof is `size`, for the worker whose arachne_thread_getid() is
-/// `worker`.
+/// Fills `*metrics` for the worker on which arachne_thread_getid() returns `worker`. Pass the
+/// sizeof of `*metrics` as `size`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_get_worker_metrics(
     worker: c_int,
@@ -97,8 +97,8 @@ pub unsafe extern "C" fn arachne_get_worker_metrics(
     })
 }
 
-/// A caller with an older header gets the fields that it knows, and one with a newer gets zeros for
-/// the rest.
+/// Copies `figures` to a struct of `size` bytes. A caller with an older header gets the fields that
+/// it knows, and one with a newer header gets zeros in the rest.
 ///
 /// # Safety
 /// F1.

@@ -21,7 +21,7 @@ pub(crate) struct Options {
 }
 
 impl Options {
-    /// Also returns the positions of the arguments that are the program's own.
+    /// Returns the options, and the indexes of the other arguments, which belong to the program.
     pub(crate) fn parse(arguments: &[&[u8]]) -> Result<(Options, Vec<usize>), InvalidSetting> {
         let (mut options, mut kept) = (Options::default(), Vec::new());
         let end = arguments.iter().position(|&it| it == b"--").unwrap_or(arguments.len());
@@ -70,7 +70,7 @@ impl Options {
     }
 }
 
-/// The option that sets what the runtime calls `setting`.
+/// The command-line option for the `RuntimeBuilder` setting of this name.
 pub(crate) fn option_for(setting: &str) -> Option<&'static str> {
     match setting {
         "min_cores" => Some("--minNumCores"),
@@ -98,7 +98,8 @@ fn switch(name: &str, value: &[u8]) -> Result<bool, InvalidSetting> {
     }
 }
 
-/// What must hold for any command line, whose arguments are parted by zeros.
+/// Asserts what must hold of parsing any command line, for the tests and the fuzzer. Zero bytes
+/// separate the arguments in `line`.
 #[cfg(any(test, fuzzing))]
 pub(crate) fn check(line: &[u8]) {
     let arguments: Vec<_> = line.split(|&byte| byte == 0).collect();

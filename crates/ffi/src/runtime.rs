@@ -1,5 +1,5 @@
-//! The process's one runtime: its handle, and how far it is through its life. Only `lifecycle`
-//! changes them.
+//! The handle of the process's one runtime, and its phase, from unstarted to stopped. Only
+//! `lifecycle` changes them.
 
 use std::ffi::c_int;
 use std::ptr;
@@ -15,10 +15,11 @@ pub(crate) const UNSTARTED: u32 = 0;
 pub(crate) const RUNNING: u32 = 1;
 pub(crate) const STOPPING: u32 = 2;
 pub(crate) const STOPPED: u32 = 3;
-/// This process is the child of a fork, and no thread will ever end in it.
+/// This process was forked from one with a runtime. It has no workers, so no thread will ever end.
 pub(crate) const FORKED: u32 = 4;
 
-/// A futex, because a signal handler may change it.
+/// One of the constants above. Waiters use it as a futex, because `arachne_shutdown` may change it
+/// in a signal handler, which cannot take a lock.
 pub(crate) static PHASE: AtomicU32 = AtomicU32::new(UNSTARTED);
 pub(crate) static HANDLE: OnceLock<Handle> = OnceLock::new();
 
@@ -35,6 +36,7 @@ pub(crate) fn is_forked_child() -> bool {
     PHASE.load(Acquire) == FORKED
 }
 
+/// Blocks the kernel thread until the phase is `wanted` or later.
 pub(crate) fn await_phase(wanted: u32) {
     loop {
         let (phase, no_limit) = (PHASE.load(Acquire), ptr::null::<libc::timespec>());

@@ -9,9 +9,9 @@ use arachne::{Builder, Class};
 use crate::boundary::{Errno, INVALID, Opaque, arachne_routine, class_of, or_else, status};
 use crate::{runtime, thread};
 
-/// Moves the calling thread, which must be movable, to a stage, and returns the stage or class that
-/// it was in, which is 0 for a normal thread. It returns there after each wake-up. To leave, pass
-/// what this returned. Errors: EPERM if the thread is not movable.
+/// Moves the calling thread, which must be movable, to a stage, where it also resumes after each
+/// wake-up. Returns the stage or class that it was in before, which is 0 for a normal thread. To
+/// leave the stage, call this again with that value. Errors: EPERM if the thread is not movable.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_stage_enter(stage: c_int) -> c_int {
     or_else(-1, || {

@@ -10,17 +10,23 @@ use crate::boundary::{Errno, lock, status};
 
 enum Choice {
     Default,
-    Made { after: Duration, takes_backtraces: bool },
+    Made {
+        after: Duration,
+        takes_backtraces: bool,
+    },
+    /// The runtime has started, so the settings can no longer change.
     Closed,
 }
 
 static CHOICE: Mutex<Choice> = Mutex::new(Choice::Default);
 
-/// A thread that runs for `nanoseconds` without blocking or yielding is reported to the error
-/// stream, unless it is exclusive. The default is a second, and 0 reports none.
+/// Sets when a stall is reported. A thread that runs for `nanoseconds` without blocking or yielding
+/// is reported to the error stream, unless it is exclusive. The default is a second, and 0 turns
+/// reports off.
 ///
-/// Unless `with_backtrace` is 0, the report has the thread's stack. Its kernel thread is then sent
-/// SIGURG, so a call that the kernel does not restart, such as a sleep, fails with EINTR.
+/// Unless `with_backtrace` is 0, the report includes the thread's stack. To take it, the library
+/// sends SIGURG to the thread's kernel thread, so a call that the kernel does not restart, such as
+/// a sleep, fails with EINTR.
 ///
 /// Errors: EALREADY after arachne_init().
 #[unsafe(no_mangle)]

@@ -1,4 +1,5 @@
-//! The committed header is what cbindgen makes of the sources. `UPDATE_HEADER=1` rewrites it.
+//! Checks that the committed header matches what cbindgen generates from the sources. With
+//! `UPDATE_HEADER=1`, it rewrites the header instead.
 
 use std::path::Path;
 use std::{env, fs};

@@ -15,15 +15,16 @@ use super::waiting::{
 };
 use crate::boundary::{Errno, Opaque, Result, or_else, status};
 
-/// The kernel reports no edge when a Unix listener's full queue has room again.
+/// How often to retry a connection to a Unix listener whose queue is full. epoll reports no event
+/// when it has room again.
 const CONNECT_RETRY_INTERVAL: Duration = Duration::from_millis(1);
 
 /// As recv, blocking only this thread.
 ///
-/// On an Arachne thread, the calls from here to arachne_close() wait whether or not the descriptor
-/// has O_NONBLOCK, up to any SO_RCVTIMEO or SO_SNDTIMEO, and never fail with EINTR. MSG_DONTWAIT
-/// asks them not to wait. A descriptor that they have used must be closed with arachne_close(). On
-/// a plain pthread they are the plain calls.
+/// On an Arachne thread, the calls from here to arachne_close() wait even if the descriptor has
+/// O_NONBLOCK. They honour SO_RCVTIMEO and SO_SNDTIMEO, do not wait under MSG_DONTWAIT, and never
+/// fail with EINTR. A descriptor that they have used must be closed with arachne_close(). On a
+/// plain pthread they make the ordinary system call.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_recv(
     fd: c_int,
@@ -63,8 +64,8 @@ pub unsafe extern "C" fn arachne_read(fd: c_int, buffer: *mut c_void, size: usiz
     })
 }
 
-/// As write, blocking only this thread until all is written. It is as arachne_send() for a socket,
-/// and as arachne_read() for anything else.
+/// As write, blocking only this thread until all is written. A socket is treated as in
+/// arachne_send(), and any other descriptor as in arachne_read().
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_write(fd: c_int, buffer: *const c_void, size: usize) -> ssize_t {
     let start = Opaque(buffer.cast_mut());
@@ -109,8 +110,8 @@ pub unsafe extern "C" fn arachne_accept(
     })
 }
 
-/// As connect, blocking only this thread. After SO_SNDTIMEO it fails with EINPROGRESS, or for a
-/// Unix socket, it goes on waiting.
+/// As connect, blocking only this thread. When SO_SNDTIMEO expires it fails with EINPROGRESS,
+/// except on a Unix socket, where it goes on waiting.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_connect(
     fd: c_int,
@@ -151,9 +152,10 @@ pub unsafe extern "C" fn arachne_connect(
     })
 }
 
-/// As close. Threads that are waiting for the descriptor in these calls fail with EBADF, except in
-/// a call that is running on the pool, and the last of them to leave closes it. If there are none
-/// and SO_LINGER makes it wait, that blocks only this thread.
+/// As close. Threads that are waiting for the descriptor in these calls fail with EBADF, and the
+/// last of them to return closes it. A read or write that is running on the pool of
+/// arachne_run_blocking() is not interrupted. If no thread is using the descriptor and SO_LINGER
+/// makes the close wait, only this thread blocks.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_close(fd: c_int) -> c_int {
     // SAFETY: F1.
@@ -169,6 +171,7 @@ pub unsafe extern "C" fn arachne_close(fd: c_int) -> c_int {
     })
 }
 
+/// Returns the number of bytes from `body`, or sets `errno` and returns -1.
 fn count(body: impl FnOnce() -> Result<usize>) -> ssize_t {
     or_else(-1, || body().map(|count| count as ssize_t))
 }
@@ -208,8 +211,8 @@ unsafe fn send(fd: c_int, buffer: *const c_void, size: usize, flags: c_int) -> R
     })
 }
 
-/// Goes on from what is done until all is, or a step does nothing. An error after some progress
-/// shows only as a short count.
+/// Calls `step` with the number of bytes done so far, until all `size` are done or a step transfers
+/// none. An error after some progress is dropped, and shows only as a short count.
 fn transfer_all(size: usize, mut step: impl FnMut(usize) -> Result<usize>) -> Result<usize> {
     let mut done = step(0)?;
     while (1..size).contains(&done)
@@ -220,7 +223,9 @@ fn transfer_all(size: usize, mut step: impl FnMut(usize) -> Result<usize>) -> Re
     Ok(done)
 }
 
-/// `O_NONBLOCK` is shared with other processes, as a terminal's is, so it is used but never set.
+/// Runs `call` on a descriptor that is not a socket: with epoll if it has `O_NONBLOCK`, and
+/// otherwise on the blocking pool. It never sets that flag, which other processes may share, as
+/// they do a terminal's.
 fn on_file(
     entry: &Entry,
     direction: Direction,

@@ -21,8 +21,8 @@ const READING: c_short = libc::POLLIN | libc::POLLRDNORM;
 const WRITING: c_short = libc::POLLOUT | libc::POLLWRNORM | libc::POLLWRBAND;
 
 /// As poll, blocking only this thread. It fails with EBADF if one of the descriptors is given to
-/// arachne_close() meanwhile. Without POLLIN, such events as POLLPRI and POLLRDHUP are noticed
-/// within 10 ms.
+/// arachne_close() meanwhile. Events such as POLLPRI and POLLRDHUP can be up to 10 ms late, unless
+/// POLLIN is requested with them.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_poll(
     fds: *mut pollfd,
@@ -45,7 +45,7 @@ pub unsafe extern "C" fn arachne_poll(
                 Err(Errno(libc::EINTR)) => continue,
                 ready => return ready,
             }
-            // SAFETY: F1; the kernel has just accepted them.
+            // SAFETY: F1; `poll` has just accepted `fds` as an array of `count` entries.
             let wanted: Vec<_> =
                 (0..count as usize).map(|at| unsafe { fds.add(at).read() }).collect();
             is_over = !await_any(&wanted, &mut limit)?;
@@ -53,12 +53,12 @@ pub unsafe extern "C" fn arachne_poll(
     })
 }
 
-/// Returns false if `limit` came first.
+/// Blocks until one of the `wanted` events occurs. Returns false if `limit` expires first.
 fn await_any(wanted: &[pollfd], limit: &mut arachne::time::Sleep) -> Result<bool> {
     let mut waits = Vec::new();
     for &pollfd { fd, events, .. } in wanted.iter().filter(|it| it.fd >= 0) {
         let entry = table::entry(fd)?;
-        // Either side hears of errors and hang-ups.
+        // Errors and hang-ups wake both directions, so an entry with no events waits as a reader.
         let sides = [(Direction::Write, events & WRITING), (Direction::Read, events & !WRITING)];
         let is_wanted =
             |&(side, part): &(_, c_short)| part != 0 || (events == 0 && side == Direction::Read);
@@ -78,8 +78,8 @@ async fn await_events(entry: Entry, direction: Direction, events: c_short) -> io
     if direction == Direction::Write || events & READING != 0 {
         return attempt(&entry, direction, || probe(fd, events)).await;
     }
-    // To wait for an edge would tell the descriptor's readers that it has no data, which was not
-    // looked for.
+    // Waiting through epoll would mark the descriptor as not readable, though `probe` has not
+    // checked for data, and its readers could then hang. So probe on a timer instead.
     while entry.get_ref().check_open().map(|()| probe(fd, events).is_err())? {
         arachne::time::sleep(PROBE_INTERVAL).await;
     }

@@ -1,4 +1,4 @@
-//! What the library knows of each descriptor that an Arachne thread has used.
+//! The table of descriptors that Arachne threads have used, with each one's epoll registration.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -20,8 +20,9 @@ static ENTRIES: [Mutex<BTreeMap<RawFd, Entry>>; SHARDS] =
 
 pub(super) struct Descriptor {
     fd: RawFd,
-    /// The program has closed it. The kernel is told when its last waiter has left, so that none of
-    /// them can reach a new file by the same number.
+    /// Set when the program closes the descriptor while threads are waiting for it. The real
+    /// `close` is put off until the last has left, so that none can reach a new file with the same
+    /// number.
     is_closing: AtomicBool,
 }
 
@@ -37,7 +38,7 @@ impl Descriptor {
 
 impl AsFd for Descriptor {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: F2; it is not negative. If it is not open, the kernel says so.
+        // SAFETY: F2; `fd` is not negative. If it is not open, system calls on it merely fail.
         unsafe { BorrowedFd::borrow_raw(self.fd) }
     }
 }
@@ -45,7 +46,7 @@ impl AsFd for Descriptor {
 impl Drop for Descriptor {
     fn drop(&mut self) {
         if *self.is_closing.get_mut() {
-            // SAFETY: F1; the program asked for it.
+            // SAFETY: F1; the program called `arachne_close` on this descriptor.
             unsafe { libc::close(self.fd) };
         }
     }
@@ -62,7 +63,8 @@ pub(super) fn entry(fd: RawFd) -> Result<Entry> {
         .ok_or(Errno(libc::EBADF))
 }
 
-/// The number may belong to a new file, and its entry be left from a plain `close`.
+/// Removes the entry for `fd`, unless it is in use. Called when `fd` may be a new file, since a
+/// plain `close` of the old one would have left a stale entry.
 pub(super) fn forget(fd: RawFd) {
     let mut entries = lock(shard(fd));
     if entries.get(&fd).is_some_and(|entry| Arc::strong_count(entry) == 1) {
@@ -70,8 +72,8 @@ pub(super) fn forget(fd: RawFd) {
     }
 }
 
-/// Returns whether the caller is to close the descriptor. If not, it has waiters, and the last of
-/// them will.
+/// Removes the entry for `fd`, and returns whether the caller should close it. If it has waiters,
+/// this wakes them and returns false, and the last to leave closes it.
 pub(super) fn begin_closing(fd: RawFd) -> bool {
     let entry = lock(shard(fd)).remove(&fd);
     let Some(Err(in_use)) = entry.map(Arc::try_unwrap) else { return true };

@@ -1,4 +1,4 @@
-//! Repeating a call until it does not block.
+//! Retries a non-blocking system call each time that its descriptor becomes ready.
 
 use std::ffi::c_int;
 use std::future::poll_fn;
@@ -19,16 +19,19 @@ pub(super) enum Direction {
     Write,
 }
 
-/// A pthread has no neighbours to hold up, so it makes the plain call.
+/// Whether the caller runs on a worker. If not, blocking in the kernel holds up no other thread, so
+/// it can make the ordinary system call.
 pub(super) fn is_arachne_thread() -> bool {
     worker_number().is_some()
 }
 
-/// The result of a call that sets `errno`.
+/// Converts the return value of a system call, reading `errno` if it is negative.
 pub(super) fn checked(result: isize) -> io::Result<usize> {
     usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(Errno::last().0))
 }
 
+/// Retries `call` until it does not return `WouldBlock`. Fails with `EBADF` once the program has
+/// closed the descriptor.
 pub(super) async fn attempt<R>(
     entry: &Entry,
     direction: Direction,
@@ -41,8 +44,10 @@ pub(super) async fn attempt<R>(
     }
 }
 
-/// It gives up with `EAGAIN` after the socket's own timeout. A call of several steps keeps one
-/// `entry` for all of them, or a close between two could hand its number to another file.
+/// Blocks this thread in [`attempt`], and fails with `EAGAIN` when the socket's timeout expires.
+///
+/// An operation of several steps must use one `entry` for all of them. Otherwise a close between
+/// two steps could give the descriptor's number to another file.
 pub(super) fn until_done<R>(
     entry: &Entry,
     direction: Direction,
@@ -68,7 +73,7 @@ fn timeout(fd: c_int, direction: Direction) -> Option<Duration> {
         .filter(|time| !time.is_zero())
 }
 
-/// Reads a socket option, whose type is that of `value` and has no invalid bytes.
+/// Reads a socket option into `value`. `T` must be the option's type, and valid for any bytes.
 pub(super) fn option<T>(fd: c_int, name: c_int, mut value: T) -> io::Result<T> {
     let mut size = size_of::<T>() as libc::socklen_t;
     // SAFETY: F2.

@@ -12,8 +12,8 @@ use super::plan::arachne_plan;
 /// The load on one core over an interval.
 #[repr(C)]
 pub struct arachne_load {
-    /// The core, or -1 for the threads that had to stay on workers with no core, which is unmet
-    /// demand.
+    /// The core's number, or -1 for the load of threads that had to stay on workers with no core.
+    /// That load is unmet demand.
     pub core: i64,
     /// Time spent running threads: 1.0 is a core that was never idle.
     pub utilization: f64,
@@ -29,9 +29,9 @@ pub struct arachne_load {
 /// a plan. Fill it with zeros first: any function may be NULL, and later versions may add fields at
 /// the end.
 ///
-/// Each function is given `context`, and a plan that already shows the event and lasts for that
-/// call. Calls come one at a time, from any thread. They should be brief, and must call nothing of
-/// this library but the arachne_plan_ functions.
+/// Each function is given `context` and the plan, which already reflects the event and is valid
+/// only during that call. Calls come one at a time, from any thread. They should be brief, and may
+/// call only the arachne_plan_ functions of this library.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct arachne_policy {
@@ -45,7 +45,7 @@ pub struct arachne_policy {
         Option<unsafe extern "C" fn(context: *mut c_void, plan: *mut arachne_plan, core: c_int)>,
     pub core_removed:
         Option<unsafe extern "C" fn(context: *mut c_void, plan: *mut arachne_plan, core: c_int)>,
-    /// An interval has ended.
+    /// Called after each interval, with the load on each core.
     pub sample: Option<
         unsafe extern "C" fn(
             context: *mut c_void,
@@ -54,15 +54,16 @@ pub struct arachne_policy {
             count: usize,
         ),
     >,
-    /// Threads are waiting on every open core right now, or have arrived when no core is open.
+    /// Called when threads are waiting on every open core, or arrive while no core is open.
     pub backlog: Option<unsafe extern "C" fn(context: *mut c_void, plan: *mut arachne_plan)>,
-    /// The program has run out of work. No sample comes until it has some again.
+    /// Called when the program runs out of work. No sample comes until it has some again.
     pub idle: Option<unsafe extern "C" fn(context: *mut c_void, plan: *mut arachne_plan)>,
-    /// A thread of a dedicated class, a tenant, is being created. That fails unless it is seated,
-    /// now or when the cores requested in this call arrive.
+    /// Called when a tenant, a thread of a dedicated class, is being created. Creation fails unless
+    /// the policy gives it a core with arachne_plan_seat(), now or when the cores requested in this
+    /// call arrive.
     pub tenant_arrived:
         Option<unsafe extern "C" fn(context: *mut c_void, plan: *mut arachne_plan, tenant: u64)>,
-    /// A tenant has ended or was refused. If it had a core, that core is now idle.
+    /// Called when a tenant has ended or was refused. If it had a core, that core is now idle.
     pub tenant_left:
         Option<unsafe extern "C" fn(context: *mut c_void, plan: *mut arachne_plan, tenant: u64)>,
 }
@@ -74,7 +75,8 @@ pub(super) struct Custom(arachne_policy);
 unsafe impl Send for Custom {}
 
 impl Custom {
-    /// Fails if `size` cuts a field in two, or a field that this version does not know is set.
+    /// Copies a policy of `size` bytes, which may come from an older or newer header. `None` if
+    /// `size` is zero or ends inside a field, or a field that this version does not know is set.
     ///
     /// # Safety
     /// F1.
@@ -83,7 +85,7 @@ impl Custom {
         // SAFETY: F1.
         let is_set = |at| unsafe { policy.cast::<u8>().add(at).read() } != 0;
         let has_unknown = (size_of_val(&copy)..size).any(is_set);
-        // SAFETY: F1; zeros are valid for the fields that are left.
+        // SAFETY: F1; zeros are valid for any fields beyond `size`.
         (size > 0 && size.is_multiple_of(8) && !has_unknown).then(|| unsafe {
             copy.as_mut_ptr()
                 .cast::<u8>()

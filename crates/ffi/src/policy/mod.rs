@@ -1,5 +1,4 @@
-//! Which policy the runtime has: a built-in one, with thresholds that may change, or one written in
-//! C.
+//! Chooses the runtime's policy before it starts: a built-in one, or one written in C.
 
 mod custom;
 mod plan;
@@ -24,10 +23,11 @@ enum Kind {
     Custom(Custom),
 }
 
-/// `None` once the runtime has started.
+/// The policy that `arachne_init` will use. `None` once the runtime has started.
 static CHOICE: Mutex<Option<(Kind, BuiltinOptions)>> =
     Mutex::new(Some((Kind::Default, BuiltinOptions { ignores_load: false, stays_on_node: false })));
 
+/// Lets `choose` change the choice of policy, or fails with `EALREADY` if the runtime has started.
 fn edit_choice(choose: impl FnOnce(&mut Kind, &mut BuiltinOptions) -> Result<c_int>) -> c_int {
     or_else(-1, || match &mut *lock(&CHOICE) {
         Some((kind, options)) => choose(kind, options),
@@ -42,8 +42,9 @@ fn conflicting_policy() -> Errno {
     INVALID
 }
 
-/// Replaces the default policy, and any stages or sets, or with NULL restores it. `size` is the
-/// sizeof of `*policy`, which is copied. Errors: EALREADY after arachne_init() has succeeded.
+/// Installs a policy written in C, in place of the default one and of any stages or core sets. NULL
+/// restores the default. `*policy` is copied, and `size` is its sizeof. Errors: EALREADY after
+/// arachne_init() has succeeded.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_set_policy(policy: *const arachne_policy, size: usize) -> c_int {
     edit_choice(|kind, _| {
@@ -76,9 +77,10 @@ pub extern "C" fn arachne_add_core_set(thread_class: c_int) -> c_int {
     })
 }
 
-/// Adds a stage, a part of the program that has cores of its own, and returns it. It is also the
-/// class with which to create a thread in it. Errors: EALREADY after arachne_init() has succeeded,
-/// and EINVAL if the name is taken, there are 56 already, or there are sets or a policy in C.
+/// Adds a stage, a part of the program that has cores of its own, and returns its number. Use that
+/// as the class of a thread to create it in the stage. Errors: EALREADY after arachne_init() has
+/// succeeded, and EINVAL if the name is taken, there are 56 stages already, or there are core sets
+/// or a policy in C.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_stage_create(name: *const c_char) -> c_int {
     edit_choice(|kind, _| {

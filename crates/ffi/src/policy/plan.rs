@@ -1,4 +1,4 @@
-//! What a policy in C can ask of its plan, and do to it.
+//! The functions with which a policy in C reads and edits its plan.
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
@@ -10,11 +10,11 @@ use crate::boundary::{Errno, INVALID, Result, class_of, or_else, status};
 
 /// The core takes new threads. Every core arrives open.
 pub const ARACHNE_CORE_OPEN: c_int = 0;
-/// It takes no new threads, but those that started on it still run there.
+/// The core takes no new threads, but those that started on it still run there.
 pub const ARACHNE_CORE_CLOSED: c_int = 1;
-/// Nothing runs on it. Threads that cannot move carry on without a core.
+/// Nothing runs on the core. Its threads that cannot move carry on without a core.
 pub const ARACHNE_CORE_IDLE: c_int = 2;
-/// A tenant has it.
+/// A tenant, a thread of a dedicated class, has the core to itself.
 pub const ARACHNE_CORE_SEATED: c_int = 3;
 
 /// The cores that the program holds and wants, and the use of each. Naming a core that is not held,
@@ -36,7 +36,7 @@ unsafe fn query(
     question: impl FnOnce(&mut Plan) -> Result<usize>,
 ) -> c_int {
     or_else(-1, || {
-        // SAFETY: F1; it came from `lend`.
+        // SAFETY: F1; `plan` came from `from_plan`.
         question(unsafe { plan.cast::<Plan>().as_mut() }.ok_or(INVALID)?).map(|it| it as c_int)
     })
 }
@@ -44,14 +44,16 @@ unsafe fn query(
 /// # Safety
 /// F1.
 unsafe fn edit(plan: *mut arachne_plan, edit: impl FnOnce(&mut Plan) -> Result<()>) -> c_int {
-    // SAFETY: F1; it came from `lend`.
+    // SAFETY: F1; `plan` came from `from_plan`.
     status(|| edit(unsafe { plan.cast::<Plan>().as_mut() }.ok_or(INVALID)?))
 }
 
+/// Checks that the program holds `core`.
 fn held(plan: &Plan, core: c_int) -> Result<CoreId> {
     Some(CoreId::new(core as usize)).filter(|&core| plan.use_of(core).is_some()).ok_or(INVALID)
 }
 
+/// Finds the tenant with this number, unless it has left.
 fn live(plan: &Plan, tenant: u64) -> Result<Tenant> {
     plan.tenants().into_iter().find(|it| it.number() == tenant).ok_or(INVALID)
 }
@@ -84,7 +86,7 @@ pub unsafe extern "C" fn arachne_plan_core_count(plan: *mut arachne_plan) -> c_i
     unsafe { query(plan, |plan| Ok(plan.cores().len())) }
 }
 
-/// Returns one of the cores held, counted from 0, oldest first.
+/// Returns the held core at `index`, counted from 0, oldest first.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_plan_core(plan: *mut arachne_plan, index: c_int) -> c_int {
     // SAFETY: F1.
@@ -95,7 +97,7 @@ pub unsafe extern "C" fn arachne_plan_core(plan: *mut arachne_plan, index: c_int
     }
 }
 
-/// Returns an ARACHNE_CORE_ value.
+/// Returns what a core is used for, as an ARACHNE_CORE_ value.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_plan_core_use(plan: *mut arachne_plan, core: c_int) -> c_int {
     // SAFETY: F1.
@@ -118,7 +120,7 @@ pub unsafe extern "C" fn arachne_plan_tenant_count(plan: *mut arachne_plan) -> c
     unsafe { query(plan, |plan| Ok(plan.tenants().len())) }
 }
 
-/// Writes one of the tenants, counted from 0, oldest first.
+/// Stores in `*tenant` the tenant at `index`, counted from 0, oldest first.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_plan_tenant(
     plan: *mut arachne_plan,
@@ -181,7 +183,8 @@ pub unsafe extern "C" fn arachne_plan_share(plan: *mut arachne_plan, thread_clas
     unsafe { edit(plan, |plan| class_of(thread_class).map(|class| plan.share(class))) }
 }
 
-/// Keeps a class on these cores. While none is open, it runs where normal threads do.
+/// Keeps a class on these cores. While none of them is open, the class runs where normal threads
+/// do.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_plan_share_on(
     plan: *mut arachne_plan,
@@ -203,7 +206,8 @@ pub unsafe extern "C" fn arachne_plan_share_on(
     }
 }
 
-/// Makes each later thread of a class, other than 0, a tenant.
+/// Makes each later thread of a class a tenant, which needs a core to itself. The class cannot be
+/// 0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_plan_dedicate(
     plan: *mut arachne_plan,
@@ -221,7 +225,7 @@ pub unsafe extern "C" fn arachne_plan_dedicate(
     }
 }
 
-/// Has a class that is shared run only while its core has nothing else, or with 0, as usual.
+/// Sets whether a shared class runs only while its core has no other work.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_plan_set_low_priority(
     plan: *mut arachne_plan,
@@ -237,7 +241,7 @@ pub unsafe extern "C" fn arachne_plan_set_low_priority(
     }
 }
 
-/// Makes a core open, closed or idle.
+/// Sets a core's use to ARACHNE_CORE_OPEN, ARACHNE_CORE_CLOSED or ARACHNE_CORE_IDLE.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_plan_set_core_use(
     plan: *mut arachne_plan,
@@ -294,8 +298,8 @@ pub unsafe extern "C" fn arachne_plan_node_of(plan: *mut arachne_plan, core: c_i
     unsafe { query(plan, |plan| Ok(plan.node_of(held(plan, core)?))) }
 }
 
-/// Returns one of a core's other hypertwins, held or not, counted from 0. Errors: ENOENT past the
-/// last.
+/// Returns the hypertwin of `core` at `index`, counted from 0, whether or not it is held. A core is
+/// not its own twin. Errors: ENOENT if `index` is past the last.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_plan_twin_of(
     plan: *mut arachne_plan,

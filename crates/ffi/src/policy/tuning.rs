@@ -8,26 +8,29 @@ use arachne::policy::{Class, CoreId, Estimator, InvalidSetting, Plan, Policy, Sa
 use crate::boundary::{INVALID, lock, or_else};
 use crate::log;
 
-/// Thresholds that the policy has yet to take up.
+/// New thresholds from C, which the policy adopts at its next sample.
 static PENDING_ESTIMATOR: Mutex<Option<Estimator>> = Mutex::new(None);
 
-/// Asks for another core when the mean utilization of those held reaches `utilization`, above 0 and
-/// up to 1, instead of by load factor. It may be called before or after arachne_init(). A bad value
-/// is reported and ignored, and sets errno to EINVAL.
+/// Makes the built-in policies ask for another core when the mean utilization of those held reaches
+/// `utilization`, instead of by load factor. The value is above 0 and at most 1. This may be called
+/// before or after arachne_init(). A bad value is reported to the error stream and ignored, and
+/// sets errno to EINVAL.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_set_maxutil(utilization: f64) {
     set_pending_estimator(Estimator::new().max_utilization(utilization));
 }
 
-/// Asks for another core when the mean number of runnable threads on a core reaches `load_factor`,
-/// which is above 0. The default is 1.5. Otherwise it is as arachne_set_maxutil().
+/// Makes the built-in policies ask for another core when the mean number of runnable threads on a
+/// core reaches `load_factor`, which is above 0. The default is 1.5. For when to call it and for
+/// bad values, see arachne_set_maxutil().
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_set_loadfactor(load_factor: f64) {
     set_pending_estimator(Estimator::new().load_factor(load_factor));
 }
 
-/// Holds as many cores as keep the mean wait of a runnable thread under `nanoseconds`, which is
-/// above 0, instead of using thresholds. Otherwise it is as arachne_set_maxutil().
+/// Makes the built-in policies hold as many cores as keep the mean wait of a runnable thread under
+/// `nanoseconds`, which is above 0, instead of using thresholds. For when to call it and for bad
+/// values, see arachne_set_maxutil().
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_set_delay_target(nanoseconds: u64) {
     set_pending_estimator(Estimator::new().queue_delay(Duration::from_nanos(nanoseconds)));
@@ -41,6 +44,7 @@ fn set_pending_estimator(estimator: Estimator) {
     });
 }
 
+/// Settings that apply to every built-in policy.
 #[derive(Clone, Copy)]
 pub(super) struct BuiltinOptions {
     pub(super) ignores_load: bool,
@@ -49,6 +53,7 @@ pub(super) struct BuiltinOptions {
 
 type Setter<P> = fn(&mut P, Estimator) -> Result<(), InvalidSetting>;
 
+/// Wraps a built-in policy, to apply [`BuiltinOptions`] and pending thresholds to it.
 pub(super) struct Tuned<P> {
     policy: P,
     set_estimator: Setter<P>,
@@ -60,6 +65,8 @@ impl<P> Tuned<P> {
         Tuned { policy, set_estimator, options }
     }
 
+    /// Under `--disableLoadEstimation`, replaces the policy's request with a fixed one: the minimum
+    /// or one core, plus the tenants' cores and the hypertwins kept idle for them.
     fn override_request(&self, plan: &mut Plan) {
         if self.options.ignores_load {
             plan.request(plan.min_cores().max(1) + plan.tenants().len() + plan.preferred().len());

@@ -1,5 +1,5 @@
-//! A Rust value in C's memory, which a static initialiser can only fill with zeros. It is made on
-//! first use.
+//! A Rust value that lives inside a C struct, such as `arachne_mutex_t`. C's static initialisers
+//! can only fill the struct with zeros, so the value is constructed on first use.
 
 #[cfg(all(test, loom))]
 mod models;
@@ -16,24 +16,26 @@ use loom::{sync::atomic::AtomicU64, thread::yield_now};
 
 use crate::boundary::{INVALID, Result};
 
-/// The words of each C struct, with room to grow.
+/// The `opaque` field of each C struct. It is larger than today's values need, so that they can
+/// grow without changing the ABI.
 type Storage = [u64; 8];
 
 const UNINITIALIZED: u64 = 0;
 const INITIALIZING: u64 = 1;
-/// Unlikely enough that a struct which was never initialised is noticed.
+/// An improbable number, so that a struct full of garbage gives `EINVAL` instead of passing for an
+/// initialised one.
 const INITIALIZED: u64 = 0xA4AC_44E5_0F7E_AD01;
 
 #[repr(C)]
 pub(super) struct LazyInPlace<T> {
-    /// First, so that a dump gives a mutex's address as C knows it.
+    /// The first field, so that a dump shows a mutex at the address by which C knows it.
     value: UnsafeCell<MaybeUninit<T>>,
     state: AtomicU64,
 }
 
 impl<T> LazyInPlace<T> {
     /// # Safety
-    /// F1 and F3; the room only ever holds a `T`.
+    /// F1 and F3; `storage` is only ever used for this one type `T`.
     #[inline(always)]
     pub(super) unsafe fn at(storage: *mut Storage) -> Result<&'static LazyInPlace<T>> {
         const {
@@ -42,7 +44,7 @@ impl<T> LazyInPlace<T> {
                     && align_of::<Self>() <= align_of::<Storage>()
             )
         };
-        // SAFETY: F3; it fits, and any bytes are a `Lodger`.
+        // SAFETY: F3; `Self` fits in the storage, and any bytes are a valid `LazyInPlace`.
         unsafe { storage.cast::<Self>().as_ref() }.ok_or(INVALID)
     }
 
@@ -51,7 +53,7 @@ impl<T> LazyInPlace<T> {
         if self.state.load(Acquire) != INITIALIZED {
             self.initialize(make)?;
         }
-        // SAFETY: F3; it is present.
+        // SAFETY: F3; the state is `INITIALIZED`, so the value has been written.
         Ok(unsafe { (*self.value.get()).assume_init_ref() })
     }
 
@@ -72,7 +74,7 @@ impl<T> LazyInPlace<T> {
     }
 
     /// # Safety
-    /// F3: nobody is using the value.
+    /// F3: no other thread is using the value.
     pub(super) unsafe fn destroy(&self) {
         if self.state.swap(UNINITIALIZED, Acquire) == INITIALIZED {
             // SAFETY: F3.
@@ -81,7 +83,7 @@ impl<T> LazyInPlace<T> {
     }
 }
 
-/// What an `_init` function does.
+/// Fills a C struct with zeros, which is all that an `_init` function has to do.
 ///
 /// # Safety
 /// F1.

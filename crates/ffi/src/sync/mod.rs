@@ -1,8 +1,9 @@
 //! Locks, shaped like those of pthreads.
 //!
-//! POSIX lets a program destroy an object while the call that released it, or a waiter that a
-//! broadcast has woken, is still on its way out. So such calls hold an `Arc`. The mutex needs none:
-//! after its release it touches only its queue, whose drop waits for that.
+//! POSIX lets a program destroy an object while the call that released it has yet to return, or a
+//! waiter woken by a broadcast has. So the object lives in an `Arc`, which such calls clone. The
+//! mutex needs no `Arc`: after releasing the lock, an unlock touches only the waiter queue, and
+//! dropping the queue waits for that.
 
 mod lazy_in_place;
 mod mutex;

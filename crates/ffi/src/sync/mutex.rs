@@ -31,7 +31,7 @@ type Guard = MutexGuard<'static, ()>;
 #[repr(C)]
 struct Lock {
     mutex: Mutex<()>,
-    /// Only the holder touches it (F3).
+    /// The guard, kept here between C's lock and unlock calls. Only the holder touches it (F3).
     guard: Cell<Option<Guard>>,
 }
 
@@ -44,6 +44,7 @@ impl Lock {
         unsafe { LazyInPlace::at(mutex.cast()) }?.get(Lock::default)
     }
 
+    /// Keeps `guard` until the unlock, or fails with `otherwise` if the lock was not acquired.
     #[inline(always)]
     fn store_guard(&self, guard: Option<Guard>, otherwise: c_int) -> Result<()> {
         self.guard.set(Some(guard.ok_or(Errno(otherwise))?));
@@ -106,8 +107,8 @@ pub unsafe extern "C" fn arachne_mutex_trylock(mutex: *mut arachne_mutex_t) -> c
     unsafe { with(mutex, |lock| lock.store_guard(lock.mutex.try_lock(), libc::EBUSY)) }
 }
 
-/// As pthread_mutex_timedlock. Deadlines here are on CLOCK_REALTIME, but a later step of that clock
-/// does not move them.
+/// As pthread_mutex_timedlock. Like every deadline in this library, `deadline` is on
+/// CLOCK_REALTIME, but setting that clock during the wait does not change the wait's length.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_mutex_timedlock(
     mutex: *mut arachne_mutex_t,

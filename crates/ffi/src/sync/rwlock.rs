@@ -1,4 +1,4 @@
-//! The read-write lock. A reader takes one permit, and a writer all of them.
+//! The read-write lock, built on a semaphore. A reader takes one permit, and a writer all of them.
 
 use std::ffi::c_int;
 use std::sync::Arc;
@@ -13,9 +13,9 @@ use crate::boundary::{Errno, Result, error_number};
 
 const ALL: usize = 1 << 32;
 
-/// A lock for many readers or one writer, granted in order of asking. So a writer does not starve,
-/// and a thread that reads twice over can deadlock. Initialise it with ARACHNE_RWLOCK_INITIALIZER,
-/// arachne_rwlock_init() or zeros.
+/// A lock for many readers or one writer, granted in the order requested. So a writer cannot
+/// starve, but a thread that takes the read lock twice can deadlock. Initialise it with
+/// ARACHNE_RWLOCK_INITIALIZER, arachne_rwlock_init() or zeros.
 #[repr(C)]
 pub struct arachne_rwlock_t {
     opaque: [u64; 8],
@@ -60,7 +60,8 @@ pub unsafe extern "C" fn arachne_rwlock_init(rwlock: *mut arachne_rwlock_t) -> c
 pub unsafe extern "C" fn arachne_rwlock_destroy(rwlock: *mut arachne_rwlock_t) -> c_int {
     // SAFETY: F1 and F3.
     error_number(|| unsafe {
-        // Taking it, unlike reading its count, orders the last unlock before the free.
+        // Acquire the permits instead of counting them, so that the last unlock happens before the
+        // lock is freed.
         drop(lock_at(rwlock)?.permits.try_acquire_many(ALL).ok_or(Errno(libc::EBUSY))?);
         LazyInPlace::<Arc<Lock>>::at(rwlock.cast()).map(|lazy| lazy.destroy())
     })

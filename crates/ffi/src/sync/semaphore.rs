@@ -21,13 +21,15 @@ pub struct arachne_sem_t {
     opaque: [u64; 8],
 }
 
+/// How long a caller will wait for permits.
 pub(super) enum Wait<'a> {
     Never,
     Until(Option<&'a timespec>),
     Forever,
 }
 
-/// `busy` is the error for a caller with no patience.
+/// Acquires `permits`, which the caller must later add back. `busy` is the error if they are not
+/// free and `wait` is [`Wait::Never`].
 pub(super) fn take(
     semaphore: &Semaphore,
     permits: usize,

@@ -7,13 +7,13 @@ use arachne::{Builder, Class};
 
 use crate::boundary::{Errno, INVALID, Result, class_of, error_number};
 
-/// Shares cores with other normal threads.
+/// The thread shares cores with other normal threads.
 pub const ARACHNE_CLASS_NORMAL: c_int = 0;
-/// Has a core to itself, and so may block in the kernel, as an event loop does.
+/// The thread has a core to itself, and so may block in the kernel, as an event loop does.
 pub const ARACHNE_CLASS_EXCLUSIVE: c_int = 1;
-/// Runs only while its core has no normal work.
+/// The thread runs only while its core has no normal work.
 pub const ARACHNE_CLASS_BACKGROUND: c_int = 2;
-/// As exclusive, and the program keeps the core's hypertwins idle.
+/// As ARACHNE_CLASS_EXCLUSIVE, and the program keeps the core's hypertwins idle.
 pub const ARACHNE_CLASS_SOLITARY: c_int = 3;
 
 const _: () = assert!(
@@ -50,7 +50,8 @@ impl arachne_attr_t {
         if let Some(core) = self.core_plus_one.checked_sub(1) {
             builder = builder.on_core(core as usize);
         }
-        // SAFETY: F1; the header passes the contract on, and the library's own calls keep to it.
+        // SAFETY: F1; the header states `movable`'s contract at `arachne_attr_setmovable`, and the
+        // library's own calls keep to it.
         if self.is_movable != 0 { unsafe { builder.movable() } } else { builder }
     }
 
@@ -79,7 +80,7 @@ pub extern "C" fn arachne_attr_destroy(attr: Option<&mut arachne_attr_t>) -> c_i
     edit(attr, |_| Ok(()))
 }
 
-/// As pthread_setname_np, with up to 31 bytes. Dumps and reports give the name.
+/// As pthread_setname_np, with up to 31 bytes. The name appears in dumps and stall reports.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_attr_setname(
     attr: Option<&mut arachne_attr_t>,
@@ -115,8 +116,8 @@ pub extern "C" fn arachne_attr_setclass(
     edit(attr, |attr| class_of(thread_class).map(|class| attr.class_number = class.number()))
 }
 
-/// Keeps the thread on one of the cores held, counted from 0 in the order in which they were
-/// gained, or with -1, on none in particular. Errors are as pthread_attr_init's.
+/// Keeps the thread on the held core at `index`, counted from 0 in the order in which the cores
+/// were gained. -1 means any core. Errors are as pthread_attr_init's.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_attr_setcore(attr: Option<&mut arachne_attr_t>, index: c_int) -> c_int {
     edit(attr, |attr| {
@@ -128,9 +129,10 @@ pub extern "C" fn arachne_attr_setcore(attr: Option<&mut arachne_attr_t>, index:
 /// the cores as they come and go. Otherwise a thread stays where it started. Errors are as
 /// pthread_attr_init's.
 ///
-/// Across such a call, a movable thread must hold no pthread lock and no pointer to thread-local
-/// storage. A function that can block must not use a thread-local on both sides of that. Use
-/// arachne_errno() for errno, and arachne_getspecific() for the rest.
+/// Across a call that blocks or yields, a movable thread must hold no pthread lock and no pointer
+/// to thread-local storage. Compilers cache such pointers, so one function must not use a
+/// thread-local both before and after the call. Use arachne_errno() for errno, and
+/// arachne_getspecific() for other thread-locals.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_attr_setmovable(
     attr: Option<&mut arachne_attr_t>,

@@ -19,8 +19,8 @@ use crate::runtime;
 /// It writes `*id` before the thread starts, and allocates nothing. The thread need never be
 /// joined.
 ///
-/// Errors: EAGAIN if about 256 threads are waiting to run on the chosen core, or no stack can be
-/// mapped. Blocked threads do not count. The caller may then do the work itself.
+/// Errors: EAGAIN if about 256 threads are waiting to run on the chosen core, not counting blocked
+/// ones, or if no stack can be mapped. The caller may then do the work itself.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_thread_create(
     id: *mut arachne_thread_id,
@@ -44,8 +44,8 @@ pub unsafe extern "C" fn arachne_thread_create_with_class(
     status(|| unsafe { create(id, class_of(thread_class)?, routine, argument) })
 }
 
-/// As pthread_create. `attr` may be NULL. Unless that says detached, the thread must be joined or
-/// detached. A busy core does not make it fail.
+/// As pthread_create. `attr` may be NULL. Unless `attr` makes it detached, the thread must later be
+/// joined or detached. Unlike arachne_thread_create(), it does not fail when the core is busy.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_thread_spawn(
     id: *mut arachne_thread_id,
@@ -90,6 +90,8 @@ unsafe fn create(
     spawned.map(drop).map_err(|error| error.map_or(Errno(libc::EAGAIN), Errno::from))
 }
 
+/// The hooks for a C thread: `announce` receives its id before it starts, and its exit wakes
+/// whoever waits for it.
 #[inline(always)]
 pub(crate) fn spawn_hooks<A>(
     routine: arachne_routine,
@@ -99,6 +101,7 @@ pub(crate) fn spawn_hooks<A>(
     SpawnHooks { routine, announce, at_end: exit::mark_ended }
 }
 
+/// The closure that a C thread runs: its routine, and then the destructors of its keys.
 #[inline(always)]
 pub(crate) fn thread_body(
     routine: arachne_routine,

@@ -1,9 +1,10 @@
-//! Waiting for a thread's end with nothing but its id, so that one which is never joined leaks
-//! nothing.
+//! Waits for a thread to exit, given only its id. Nothing is allocated for the thread, so one that
+//! is never joined leaks nothing.
 //!
-//! Each context has a word for this: a generation, and flags that hold for that generation alone. A
-//! waiter sets `WATCHED` under its shard's lock and an ending thread sets `ENDED`, in the same
-//! word, so one of them sees the other's flag.
+//! Each context has one word for this. It holds a generation, and flags that apply only to the
+//! thread of that generation. A waiter locks its shard of `WAITERS`, sets `HAS_WAITERS` and adds
+//! itself. An exiting thread sets `ENDED`. Both update the same word atomically, so either the
+//! waiter sees `ENDED`, or the thread sees `HAS_WAITERS` and wakes it.
 
 #[cfg(all(test, loom))]
 mod models;
@@ -20,14 +21,15 @@ use real::{RUNTIME_HAS_STOPPED, SHARDS, WAITERS, block_on, lock, word_of};
 
 pub(crate) const ENDED: u64 = 1;
 const HAS_WAITERS: u64 = 2;
-/// Its `JoinHandle` has been forgotten, and is there to be claimed.
+/// The thread's `JoinHandle` was forgotten at the spawn, so one join or detach may rebuild it.
 pub(crate) const JOINABLE: u64 = 4;
+/// A join or detach has taken the `JoinHandle`.
 pub(crate) const CLAIMED: u64 = 8;
-/// It is a pthread, and will not report its end.
+/// The id belongs to a plain pthread, which will never set `ENDED`.
 pub(crate) const PTHREAD: u64 = 16;
 const FLAG_BITS: u32 = 8;
 
-/// What a model replaces with loom's.
+/// The statics and primitives that the loom models replace with their own.
 #[cfg(not(all(test, loom)))]
 mod real {
     use std::sync::Mutex;
@@ -51,7 +53,8 @@ mod real {
     }
 }
 
-/// The flags that `word` holds for `thread`, or `None` if a later thread has taken it over.
+/// The flags that `word` holds for `thread`. A word from an earlier generation has none yet. `None`
+/// if a later thread has reused the context, which means that `thread` has ended.
 #[inline(always)]
 fn flags_in(word: u64, thread: RawThread) -> Option<u64> {
     let (_, generation) = thread.into_parts();
@@ -67,7 +70,8 @@ pub(crate) fn flags(thread: RawThread) -> Option<u64> {
     flags_in(word_of(thread).load(Acquire), thread)
 }
 
-/// Returns the flags before.
+/// Sets `flag` for `thread`, and returns the previous flags. `None`, with nothing set, if a later
+/// thread has reused the context.
 #[inline(always)]
 pub(crate) fn set(thread: RawThread, flag: u64) -> Option<u64> {
     let stamp = u64::from(thread.into_parts().1) << FLAG_BITS;
@@ -75,7 +79,8 @@ pub(crate) fn set(thread: RawThread, flag: u64) -> Option<u64> {
     flags_in(word_of(thread).fetch_update(AcqRel, Acquire, change).ok()?, thread)
 }
 
-/// The calling thread has done all that a joiner may wait for.
+/// Marks the calling thread as ended, and wakes its waiters. It is the last thing that the thread
+/// does.
 #[inline(always)]
 pub(crate) fn mark_ended() {
     let thread = RawThread::current();
@@ -90,7 +95,7 @@ fn wake_waiters(thread: RawThread) {
     waiters.extract_if(.., |(awaited, _)| *awaited == thread).for_each(|(_, waker)| waker.wake());
 }
 
-/// Returns false if the runtime stopped before the thread had ended.
+/// Blocks until `thread` has ended. Returns false if the runtime stopped first.
 pub(crate) fn wait(thread: RawThread) -> bool {
     let mut is_listed = false;
     block_on(poll_fn(|cx| {
@@ -107,7 +112,8 @@ pub(crate) fn wait(thread: RawThread) -> bool {
     }))
 }
 
-/// The runtime has stopped, so the threads that have not ended never will.
+/// Makes every current and future wait for an unfinished thread return false. Called once the
+/// runtime has stopped, when such threads will never end.
 pub(crate) fn fail_all_waiters() {
     RUNTIME_HAS_STOPPED.store(true, Release);
     for shard in WAITERS.iter() {

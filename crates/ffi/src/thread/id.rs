@@ -1,4 +1,4 @@
-//! Naming a thread.
+//! Thread ids, and queries about the calling thread.
 
 use std::ffi::c_int;
 use std::ptr::NonNull;
@@ -13,8 +13,8 @@ pub struct arachne_thread_context {
     _opaque: (),
 }
 
-/// Names a thread. It may be copied freely, is never freed, and stays harmless after the thread's
-/// end. One that is all zeros names no thread.
+/// Identifies a thread. It may be copied freely, needs no freeing, and stays safe to use after the
+/// thread has ended. An id of all zeros identifies no thread.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct arachne_thread_id {
@@ -63,16 +63,17 @@ pub extern "C" fn arachne_thread_equal(
 /// Returns the index of the kernel thread that the caller is running on, or -1 on a plain pthread.
 /// Threads with one index never run at the same time.
 ///
-/// Indexes count from 0, and are below the most cores that the program may hold, plus the most
-/// exclusive threads that it has had at once. So they are always below twice --maxNumCores, and
-/// below twice the number of CPUs.
+/// Indexes count from 0. They are below the sum of the most cores that the program may hold and the
+/// most exclusive threads that it has had at once. So they are always below twice --maxNumCores,
+/// and below twice the number of CPUs.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_thread_getid() -> c_int {
     worker_number().map_or(-1, |number| number as c_int)
 }
 
-/// Returns the number of the core that the caller is running on, which is the CPU's where workers
-/// are pinned. It is -1 on a plain pthread, and while the caller's kernel thread has no core.
+/// Returns the number of the core that the caller is running on. If workers are pinned, that is the
+/// kernel's CPU number. It is -1 on a plain pthread, and while the caller's kernel thread has no
+/// core.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_current_core() -> c_int {
     or_else(-1, || Ok(arachne::current_core().map_or(-1, |core| core.number() as c_int)))

@@ -1,4 +1,4 @@
-//! Waiting for a thread's end.
+//! Joining and detaching threads.
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
@@ -13,8 +13,9 @@ use crate::runtime;
 
 const STOPPED_FIRST: Errno = Errno(libc::ESHUTDOWN);
 
-/// Waits until the thread has ended, and returns at once if it has, however long ago. Any number of
-/// threads may do so. For a joinable thread it counts as the join, and discards the result.
+/// Waits until the thread has ended. If it already has, however long ago, this returns at once. Any
+/// number of threads may wait for the same one. For a joinable thread this counts as the join, and
+/// discards the result.
 ///
 /// If it cannot wait, it returns and sets errno: ESRCH for an id of zeros, EDEADLK for the caller's
 /// own, EINVAL for a pthread's, and ESHUTDOWN if the runtime stopped before the thread had ended.
@@ -53,6 +54,8 @@ pub extern "C" fn arachne_thread_detach(id: Option<&arachne_thread_id>) -> c_int
     error_number(|| claim(thread_of(id)?).map(drop))
 }
 
+/// Resolves the id of a thread to wait for. Fails where the wait could never end: for the caller's
+/// own id, and in a forked child.
 fn other_thread(id: Option<&arachne_thread_id>) -> Result<RawThread> {
     if runtime::is_forked_child() {
         return Err(STOPPED_FIRST);
@@ -62,12 +65,14 @@ fn other_thread(id: Option<&arachne_thread_id>) -> Result<RawThread> {
         .ok_or(Errno(libc::EDEADLK))
 }
 
+/// Takes a joinable thread's `JoinHandle`, which only the first caller gets. Others get `EINVAL`
+/// while the thread runs, and `ESRCH` once it has ended.
 fn claim(thread: RawThread) -> Result<JoinHandle<Opaque>> {
     let seen = exit::flags(thread);
     let is_joinable = seen.is_some_and(|flags| flags & JOINABLE != 0);
     match if is_joinable { exit::set(thread, CLAIMED) } else { seen.map(|flags| flags | CLAIMED) } {
-        // SAFETY: F4; `create` forgets the handle of a joinable thread, and this call set
-        // `CLAIMED`.
+        // SAFETY: F4; `arachne_thread_spawn` forgets the handle of a joinable thread, and this call
+        // was the one to set `CLAIMED`.
         Some(flags) if flags & CLAIMED == 0 => Ok(unsafe { thread.into_join_handle() }),
         Some(flags) if flags & ENDED == 0 => Err(INVALID),
         _ => Err(Errno(libc::ESRCH)),

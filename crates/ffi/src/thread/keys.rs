@@ -1,4 +1,4 @@
-//! Values of which each thread has its own.
+//! Thread-specific values, like those of `pthread_key_create`.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -9,7 +9,7 @@ use std::sync::Mutex;
 
 use crate::boundary::{Errno, INVALID, Opaque, error_number, lock, or_else};
 
-/// Names a value of which each thread has its own.
+/// The key of a thread-specific value, as pthread_key_t is.
 pub type arachne_key_t = u32;
 
 type Destructor = Option<unsafe extern "C" fn(*mut c_void)>;
@@ -17,7 +17,8 @@ type Destructor = Option<unsafe extern "C" fn(*mut c_void)>;
 /// As `PTHREAD_DESTRUCTOR_ITERATIONS`.
 const DESTRUCTOR_ROUNDS: usize = 4;
 
-/// No key is used twice, so a deleted one's values are never seen again.
+/// The keys in use. No number is reused, so values left under a deleted key never show up under a
+/// new one.
 struct Keys {
     last: arachne_key_t,
     live: BTreeMap<arachne_key_t, Destructor>,
@@ -50,14 +51,15 @@ impl Values {
     }
 }
 
-/// This is how a pthread's values end.
+/// A plain pthread never calls [`run_destructors`], so its destructors run here, as it exits.
 impl Drop for Values {
     fn drop(&mut self) {
         self.destroy();
     }
 }
 
-/// An Arachne thread calls this as it ends, while its destructors can still see its other values.
+/// Runs the calling thread's key destructors. An Arachne thread calls this before its locals are
+/// dropped, so that a destructor can still read the thread's other keys.
 #[inline(always)]
 pub(super) fn run_destructors() {
     if arachne::internal::may_have_locals() {
@@ -66,8 +68,8 @@ pub(super) fn run_destructors() {
 }
 
 /// As pthread_key_create. The destructor, which may be NULL, runs before the thread's joiners
-/// return, and may block. Threads on one core share their __thread variables and pthread keys, but
-/// not these.
+/// return, and may block. Each Arachne thread has its own value for a key, whereas threads on one
+/// core share their __thread variables and pthread keys.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_key_create(
     key: Option<&mut MaybeUninit<arachne_key_t>>,

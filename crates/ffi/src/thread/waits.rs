@@ -1,4 +1,4 @@
-//! The calls by which a thread gives up its core.
+//! Yielding, blocking, signalling and sleeping.
 
 use std::ffi::{c_int, c_void};
 use std::time::Duration;
@@ -15,8 +15,8 @@ pub extern "C" fn arachne_thread_yield() {
     no_result(arachne::yield_now);
 }
 
-/// Blocks until this thread is signalled, unless it has been since it last blocked. It may return
-/// for no reason, so call it in a loop that checks a condition.
+/// Blocks until this thread is signalled. If it has been signalled since it last blocked, this
+/// returns at once. It may also return spuriously, so call it in a loop that checks a condition.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_thread_block() {
     no_result(arachne::block);
@@ -28,8 +28,9 @@ pub extern "C" fn arachne_thread_block_for(nanoseconds: u64) {
     no_result(|| arachne::block_timeout(Duration::from_nanos(nanoseconds)));
 }
 
-/// Ends a thread's arachne_thread_block(), or else its next. Signals that it has not yet consumed
-/// count as one, and it sees what the caller wrote before. Errors: ESRCH if the thread has ended.
+/// Wakes a thread from arachne_thread_block(), or if it is not blocked there, makes its next such
+/// call return at once. Signals do not accumulate. The thread sees what the caller wrote before the
+/// signal. Errors: ESRCH if the thread has ended.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_thread_signal(id: Option<&arachne_thread_id>) -> c_int {
     fast_status(|| {

@@ -1,5 +1,5 @@
-//! A loom model of first use. The value is one of loom's cells, which trips if it is read by a
-//! thread that may not have seen it made.
+//! A loom model of two threads that race to initialise a value. The value is a loom cell, so the
+//! model fails if a thread reads it without synchronising with the write.
 
 use std::rc::Rc;
 

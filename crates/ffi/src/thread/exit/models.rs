@@ -1,6 +1,7 @@
 //! loom models of waiting for a thread's end. A lost wake-up shows as a deadlock.
 //!
-//! All the threads of a model share one kernel thread, so there is one context, and one word.
+//! loom runs all of a model's threads on one kernel thread, so `RawThread::current()` is the same
+//! in each, and one word serves them all.
 
 use std::rc::Rc;
 use std::task::Waker;
@@ -33,7 +34,8 @@ fn check(model: fn(RawThread)) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(3);
     builder.check(move || {
-        // A static that one thread makes and another uses would order the two.
+        // Initialise the lazy statics now. Doing so in a model thread would synchronise it with the
+        // next to use them, and could hide a race.
         let _ = (&*WAITERS, &*RUNTIME_HAS_STOPPED, &*WORD);
         model(RawThread::current());
         assert!(WAITERS.iter().all(|shard| lock(shard).is_empty()));
