@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 
 use futures_io::{AsyncRead, AsyncWrite};
 
-use super::polled::{self, Count, Itself, write_streams};
+use super::polled::{self, Count, Itself, impl_for_streams, write_streams};
 use crate::driver::Direction;
 use crate::io::Waitable;
 use crate::net::{Stream, TcpStream, UnixStream, calls};
@@ -19,17 +19,12 @@ fn read(stream: &impl Stream, cx: &mut Context<'_>, buffer: &mut [u8]) -> Count 
     stream.socket().watched.poll(cx, Direction::Read, calls::read(buffer))
 }
 
-macro_rules! read_streams {
-    ($($type:ty),*) => {$(
-        impl AsyncRead for $type {
-            fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut [u8]) -> Count {
-                read(self.itself(), cx, buffer)
-            }
-        }
-    )*};
-}
+impl_for_streams!(AsyncRead, {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut [u8]) -> Count {
+        read(self.itself(), cx, buffer)
+    }
+});
 
-read_streams!(TcpStream, &TcpStream, UnixStream, &UnixStream);
 write_streams!(AsyncWrite, poll_close, {});
 
 impl<T: AsFd> AsyncRead for Waitable<T> {

@@ -43,17 +43,22 @@ pub(super) fn close(stream: &impl Stream) -> Poll<io::Result<()>> {
     })
 }
 
-/// Implements a trait for writing, whose method to close is `$close`, on each stream and on
-/// references.
-macro_rules! write_streams {
-    ($trait:path, $close:ident, $more:tt) => {
-        write_streams!($trait, $close, $more, TcpStream);
-        write_streams!($trait, $close, $more, &TcpStream);
-        write_streams!($trait, $close, $more, UnixStream);
-        write_streams!($trait, $close, $more, &UnixStream);
+/// Implements `$trait`, with the methods in `$body`, for each stream type and for a reference to it.
+macro_rules! impl_for_streams {
+    ($trait:path, $body:tt) => {
+        impl $trait for TcpStream $body
+        impl $trait for &TcpStream $body
+        impl $trait for UnixStream $body
+        impl $trait for &UnixStream $body
     };
-    ($trait:path, $close:ident, { $($more:item)* }, $type:ty) => {
-        impl $trait for $type {
+}
+pub(super) use impl_for_streams;
+
+/// Implements a library's trait for writing on the streams. The three traits differ only in the
+/// name of the method that closes, `$close`, and in the extra methods in `$more`.
+macro_rules! write_streams {
+    ($trait:path, $close:ident, { $($more:item)* }) => {
+        polled::impl_for_streams!($trait, {
             fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> polled::Count {
                 polled::write(self.itself(), cx, bytes)
             }
@@ -75,7 +80,7 @@ macro_rules! write_streams {
             }
 
             $($more)*
-        }
+        });
     };
 }
 pub(super) use write_streams;

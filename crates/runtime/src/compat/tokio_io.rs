@@ -7,23 +7,18 @@ use std::task::{Context, Poll};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::polled::{self, Count, Itself, write_streams};
+use super::polled::{self, Count, Itself, impl_for_streams, write_streams};
 use crate::io::Waitable;
 use crate::net::{TcpStream, UnixStream};
 
 type Done = Poll<io::Result<()>>;
 
-macro_rules! read_streams {
-    ($($type:ty),*) => {$(
-        impl AsyncRead for $type {
-            fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Done {
-                polled::read_into(self.itself(), cx, buffer)
-            }
-        }
-    )*};
-}
+impl_for_streams!(AsyncRead, {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Done {
+        polled::read_into(self.itself(), cx, buffer)
+    }
+});
 
-read_streams!(TcpStream, &TcpStream, UnixStream, &UnixStream);
 write_streams!(AsyncWrite, poll_shutdown, {
     fn is_write_vectored(&self) -> bool {
         true

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use hyper::rt::{self, ReadBufCursor};
 pub use serve::{serve, serve_each};
 
-use super::polled::{self, Itself, write_streams};
+use super::polled::{self, Itself, impl_for_streams, write_streams};
 use crate::net::{TcpStream, UnixStream};
 use crate::{Handle, time};
 
@@ -76,21 +76,16 @@ impl rt::Timer for Timer {
     }
 }
 
-macro_rules! read_streams {
-    ($($type:ty),*) => {$(
-        impl rt::Read for $type {
-            fn poll_read(
-                self: Pin<&mut Self>,
-                cx: &mut Context<'_>,
-                mut buffer: ReadBufCursor<'_>,
-            ) -> Poll<io::Result<()>> {
-                polled::read_into(self.itself(), cx, &mut buffer)
-            }
-        }
-    )*};
-}
+impl_for_streams!(rt::Read, {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        mut buffer: ReadBufCursor<'_>,
+    ) -> Poll<io::Result<()>> {
+        polled::read_into(self.itself(), cx, &mut buffer)
+    }
+});
 
-read_streams!(TcpStream, &TcpStream, UnixStream, &UnixStream);
 write_streams!(rt::Write, poll_shutdown, {
     fn is_write_vectored(&self) -> bool {
         true
