@@ -20,24 +20,50 @@ use std::process::{Child, Command, ExitStatus, Output};
 use crate::ops::wait::BlockingScope;
 use crate::thread::{offload, run_blocking_as};
 
-macro_rules! on_the_pool {
-    ($(fn $name:ident, $future:ident($argument:ident: $type:ident) -> $result:ty;)*) => {$(
-        #[doc = concat!("As [`", stringify!($type), "::", stringify!($name), "`].")]
-        #[track_caller]
-        pub fn $name($argument: &mut $type) -> io::Result<$result> {
-            run_blocking_as(enter!($name, $future), || $argument.$name())
-        }
-
-        #[doc = concat!("[`", stringify!($name), "`] as a future. To drop it does not stop the child.")]
-        pub async fn $future(mut $argument: $type) -> io::Result<$result> {
-            offload(move || $argument.$name()).await
-        }
-    )*};
+/// As [`Command::spawn`].
+#[track_caller]
+pub fn spawn(command: &mut Command) -> io::Result<Child> {
+    let blocking = BlockingScope::enter_budgeted("spawn", "`spawn_async(..).await`");
+    run_blocking_as(blocking, || command.spawn())
 }
 
-on_the_pool! {
-    fn spawn, spawn_async(command: Command) -> Child;
-    fn status, status_async(command: Command) -> ExitStatus;
-    fn output, output_async(command: Command) -> Output;
-    fn wait, wait_async(child: Child) -> ExitStatus;
+/// [`spawn`] as a future. Dropping the future does not stop the child.
+pub async fn spawn_async(mut command: Command) -> io::Result<Child> {
+    offload(move || command.spawn()).await
+}
+
+/// As [`Command::status`].
+#[track_caller]
+pub fn status(command: &mut Command) -> io::Result<ExitStatus> {
+    let blocking = BlockingScope::enter_budgeted("status", "`status_async(..).await`");
+    run_blocking_as(blocking, || command.status())
+}
+
+/// [`status`] as a future. Dropping the future does not stop the child.
+pub async fn status_async(mut command: Command) -> io::Result<ExitStatus> {
+    offload(move || command.status()).await
+}
+
+/// As [`Command::output`].
+#[track_caller]
+pub fn output(command: &mut Command) -> io::Result<Output> {
+    let blocking = BlockingScope::enter_budgeted("output", "`output_async(..).await`");
+    run_blocking_as(blocking, || command.output())
+}
+
+/// [`output`] as a future. Dropping the future does not stop the child.
+pub async fn output_async(mut command: Command) -> io::Result<Output> {
+    offload(move || command.output()).await
+}
+
+/// As [`Child::wait`].
+#[track_caller]
+pub fn wait(child: &mut Child) -> io::Result<ExitStatus> {
+    let blocking = BlockingScope::enter_budgeted("wait", "`wait_async(..).await`");
+    run_blocking_as(blocking, || child.wait())
+}
+
+/// [`wait`] as a future. Dropping the future does not stop the child.
+pub async fn wait_async(mut child: Child) -> io::Result<ExitStatus> {
+    offload(move || child.wait()).await
 }

@@ -77,7 +77,8 @@ impl Signals {
     /// If it listens for none, or the kernel refuses to watch its descriptor.
     #[track_caller]
     pub fn recv(&self) -> io::Result<Signal> {
-        enter!(recv, recv_async);
+        // Without this, the panic in a task would name `read`, which the caller did not call.
+        BlockingScope::enter_budgeted("recv", "`recv_async(..).await`");
         let mut number = [0];
         (&self.arrivals).read(&mut number).and_then(|_| self.identify(number))
     }

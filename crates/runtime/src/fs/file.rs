@@ -18,29 +18,14 @@ use crate::thread::{offload, run_blocking_as};
 #[derive(Debug)]
 pub struct File(Arc<std::fs::File>);
 
-macro_rules! opens {
-    ($($(#[$doc:meta])* fn $name:ident, $future:ident($($argument:ident: $type:ty)?) = $options:expr;)*) => {$(
-        $(#[$doc])*
-        #[track_caller]
-        pub fn $name(path: impl AsRef<Path> $(, $argument: $type)?) -> io::Result<File> {
-            let path = path.as_ref();
-            run_blocking_as(enter!($name, $future), || $options.open(path)).map(File::from)
-        }
-
-        #[doc = concat!("[`", stringify!($name), "`](Self::", stringify!($name), ") as a future.")]
-        pub async fn $future(path: impl AsRef<Path> $(, $argument: $type)?) -> io::Result<File> {
-            let (path, options) = (path.as_ref().to_owned(), $options.clone());
-            offload(move || options.open(path)).await.map(File::from)
-        }
-    )*};
-}
-
 macro_rules! as_in_std_file {
     ($(fn $name:ident, $future:ident($($argument:ident: $type:ty)?) -> $result:ty;)*) => {$(
         #[doc = concat!("As [`std::fs::File::", stringify!($name), "`].")]
         #[track_caller]
         pub fn $name(&self $(, $argument: $type)?) -> io::Result<$result> {
-            run_blocking_as(enter!($name, $future), || self.0.$name($($argument)?))
+            let instead = concat!("`", stringify!($future), "(..).await`");
+            let blocking = BlockingScope::enter_budgeted(stringify!($name), instead);
+            run_blocking_as(blocking, || self.0.$name($($argument)?))
         }
 
         #[doc = concat!("[`", stringify!($name), "`](Self::", stringify!($name), ") as a future.")]
@@ -52,13 +37,49 @@ macro_rules! as_in_std_file {
 }
 
 impl File {
-    opens! {
-        /// Opens a file to read.
-        fn open, open_async() = OpenOptions::new().read(true);
-        /// Makes or empties a file, and opens it to write.
-        fn create, create_async() = OpenOptions::new().write(true).create(true).truncate(true);
-        /// Opens a file as `options` say.
-        fn open_with, open_with_async(options: &OpenOptions) = options;
+    /// Opens a file for reading.
+    #[track_caller]
+    pub fn open(path: impl AsRef<Path>) -> io::Result<File> {
+        let path = path.as_ref();
+        let blocking = BlockingScope::enter_budgeted("open", "`open_async(..).await`");
+        run_blocking_as(blocking, || std::fs::File::open(path)).map(File::from)
+    }
+
+    /// [`open`](Self::open) as a future.
+    pub async fn open_async(path: impl AsRef<Path>) -> io::Result<File> {
+        let path = path.as_ref().to_owned();
+        offload(move || std::fs::File::open(path)).await.map(File::from)
+    }
+
+    /// Opens a file for writing. It is created if it does not exist, and emptied if it does.
+    #[track_caller]
+    pub fn create(path: impl AsRef<Path>) -> io::Result<File> {
+        let path = path.as_ref();
+        let blocking = BlockingScope::enter_budgeted("create", "`create_async(..).await`");
+        run_blocking_as(blocking, || std::fs::File::create(path)).map(File::from)
+    }
+
+    /// [`create`](Self::create) as a future.
+    pub async fn create_async(path: impl AsRef<Path>) -> io::Result<File> {
+        let path = path.as_ref().to_owned();
+        offload(move || std::fs::File::create(path)).await.map(File::from)
+    }
+
+    /// Opens a file with the given `options`.
+    #[track_caller]
+    pub fn open_with(path: impl AsRef<Path>, options: &OpenOptions) -> io::Result<File> {
+        let path = path.as_ref();
+        let blocking = BlockingScope::enter_budgeted("open_with", "`open_with_async(..).await`");
+        run_blocking_as(blocking, || options.open(path)).map(File::from)
+    }
+
+    /// [`open_with`](Self::open_with) as a future.
+    pub async fn open_with_async(
+        path: impl AsRef<Path>,
+        options: &OpenOptions,
+    ) -> io::Result<File> {
+        let (path, options) = (path.as_ref().to_owned(), options.clone());
+        offload(move || options.open(path)).await.map(File::from)
     }
 
     as_in_std_file! {
@@ -119,23 +140,26 @@ impl From<std::fs::File> for File {
 
 impl Read for &File {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        run_blocking_as(enter!(read, read_at_async), || (&*self.0).read(buffer))
+        let blocking = BlockingScope::enter_budgeted("read", "`read_at_async(..).await`");
+        run_blocking_as(blocking, || (&*self.0).read(buffer))
     }
 
     fn read_vectored(&mut self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-        run_blocking_as(enter!(read_vectored, read_at_async), || (&*self.0).read_vectored(buffers))
+        let blocking = BlockingScope::enter_budgeted("read_vectored", "`read_at_async(..).await`");
+        run_blocking_as(blocking, || (&*self.0).read_vectored(buffers))
     }
 }
 
 impl Write for &File {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        run_blocking_as(enter!(write, write_all_async), || (&*self.0).write(bytes))
+        let blocking = BlockingScope::enter_budgeted("write", "`write_all_async(..).await`");
+        run_blocking_as(blocking, || (&*self.0).write(bytes))
     }
 
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        run_blocking_as(enter!(write_vectored, write_all_async), || {
-            (&*self.0).write_vectored(slices)
-        })
+        let blocking =
+            BlockingScope::enter_budgeted("write_vectored", "`write_all_async(..).await`");
+        run_blocking_as(blocking, || (&*self.0).write_vectored(slices))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -147,11 +171,13 @@ io_by_reference!([] File);
 
 impl FileExt for File {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        run_blocking_as(enter!(read_at, read_at_async), || self.0.read_at(buffer, offset))
+        let blocking = BlockingScope::enter_budgeted("read_at", "`read_at_async(..).await`");
+        run_blocking_as(blocking, || self.0.read_at(buffer, offset))
     }
 
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<usize> {
-        run_blocking_as(enter!(write_at, write_all_at_async), || self.0.write_at(bytes, offset))
+        let blocking = BlockingScope::enter_budgeted("write_at", "`write_all_at_async(..).await`");
+        run_blocking_as(blocking, || self.0.write_at(bytes, offset))
     }
 }
 

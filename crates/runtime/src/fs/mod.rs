@@ -36,7 +36,9 @@ macro_rules! as_in_std_fs {
         #[track_caller]
         pub fn $name($($path: impl AsRef<Path>),+ $(, $other: $type)?) -> io::Result<$result> {
             $(let $path = $path.as_ref();)+
-            run_blocking_as(enter!($name, $future), move || std::fs::$name($($path),+ $(, $other)?))
+            let instead = concat!("`", stringify!($future), "(..).await`");
+            let blocking = BlockingScope::enter_budgeted(stringify!($name), instead);
+            run_blocking_as(blocking, move || std::fs::$name($($path),+ $(, $other)?))
         }
 
         #[doc = concat!("[`", stringify!($name), "()`] as a future.")]
@@ -70,7 +72,8 @@ as_in_std_fs! {
 #[track_caller]
 pub fn write(path: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> io::Result<()> {
     let (path, contents) = (path.as_ref(), contents.as_ref());
-    run_blocking_as(enter!(write, write_async), || std::fs::write(path, contents))
+    let blocking = BlockingScope::enter_budgeted("write", "`write_async(..).await`");
+    run_blocking_as(blocking, || std::fs::write(path, contents))
 }
 
 /// [`write()`] as a future.
@@ -83,7 +86,8 @@ pub async fn write_async(path: impl AsRef<Path>, contents: impl Into<Vec<u8>>) -
 #[track_caller]
 pub fn read_dir(path: impl AsRef<Path>) -> io::Result<Vec<DirEntry>> {
     let path = path.as_ref();
-    run_blocking_as(enter!(read_dir, read_dir_async), || std::fs::read_dir(path)?.collect())
+    let blocking = BlockingScope::enter_budgeted("read_dir", "`read_dir_async(..).await`");
+    run_blocking_as(blocking, || std::fs::read_dir(path)?.collect())
 }
 
 /// [`read_dir`] as a future.
