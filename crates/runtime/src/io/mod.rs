@@ -7,4 +7,4 @@ mod waitable;
 mod watched;
 
 pub use waitable::Waitable;
-pub(crate) use watched::{Call, Progress, Watched, retry_interrupted};
+pub(crate) use watched::{Call, Progress, Watched, plain, retry_interrupted};

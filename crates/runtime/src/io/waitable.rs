@@ -8,8 +8,7 @@ use std::time::Duration;
 
 use nix::sys::uio::{readv, writev};
 
-use super::watched::Call;
-use super::{Progress, Watched};
+use super::{Watched, plain};
 use crate::driver::Direction;
 use crate::ops::wait::BlockingScope;
 use crate::sys::clock::{self, NEVER};
@@ -82,85 +81,110 @@ impl<T: AsFd> Waitable<T> {
     }
 }
 
-fn plain<T, R>(mut call: impl FnMut(&T) -> io::Result<R>) -> impl Call<T, R> {
-    move |inner: &T| call(inner).map(Progress::from)
+/// Waiting to read. Each method that takes a `call` repeats it for as long as it fails with
+/// `WouldBlock` or `Interrupted`, and returns any other result.
+impl<T: AsFd> Waitable<T> {
+    /// Makes `call`, a nonblocking read. While that fails with `WouldBlock`, blocks until the
+    /// descriptor is readable and tries again.
+    #[track_caller]
+    pub fn read_with<R>(&self, call: impl FnMut(&T) -> io::Result<R>) -> io::Result<R> {
+        let blocking = BlockingScope::enter_budgeted("read_with", "`read_with_async(..).await`");
+        self.watched.block(blocking, Direction::Read, NEVER, plain(call))
+    }
+
+    /// As [`read_with`](Self::read_with), but fails with `WouldBlock` after `timeout`.
+    #[track_caller]
+    pub fn read_with_timeout<R>(
+        &self,
+        timeout: Duration,
+        call: impl FnMut(&T) -> io::Result<R>,
+    ) -> io::Result<R> {
+        let blocking =
+            BlockingScope::enter_budgeted("read_with_timeout", "`read_with_async(..).await`");
+        self.watched.block(blocking, Direction::Read, clock::deadline_after(timeout), plain(call))
+    }
+
+    /// [`read_with`](Self::read_with) as a future.
+    pub async fn read_with_async<R>(&self, call: impl FnMut(&T) -> io::Result<R>) -> io::Result<R> {
+        self.watched.future(Direction::Read, plain(call)).await
+    }
+
+    /// One poll of [`read_with_async`](Self::read_with_async). If several tasks call this, only the
+    /// latest is woken.
+    pub fn poll_read_with<R>(
+        &self,
+        cx: &mut Context<'_>,
+        call: impl FnMut(&T) -> io::Result<R>,
+    ) -> Poll<io::Result<R>> {
+        self.watched.poll(cx, Direction::Read, plain(call))
+    }
+
+    /// Blocks until the descriptor is readable.
+    #[track_caller]
+    pub fn readable(&self) -> io::Result<()> {
+        let blocking = BlockingScope::enter_budgeted("readable", "`readable_async(..).await`");
+        self.watched.block(blocking, Direction::Read, NEVER, Watched::probe(Direction::Read))
+    }
+
+    /// [`readable`](Self::readable) as a future.
+    pub async fn readable_async(&self) -> io::Result<()> {
+        self.watched.future(Direction::Read, Watched::probe(Direction::Read)).await
+    }
 }
 
-macro_rules! direction {
-    ($direction:ident, $verb:literal, $with:ident, $with_async:ident, $with_timeout:ident, $poll_with:ident,
-     $ready:ident, $ready_async:ident) => {
-        #[doc = concat!("Waiting to ", $verb, ". A `call` is made again for as long as it fails with")]
-        /// `WouldBlock` or `Interrupted`, and any other result is returned.
-        impl<T: AsFd> Waitable<T> {
-            #[doc = concat!("Blocks until `call` can ", $verb, ".")]
-            #[track_caller]
-            pub fn $with<R>(&self, call: impl FnMut(&T) -> io::Result<R>) -> io::Result<R> {
-                let blocking = enter!($with, $with_async);
-                self.watched.block(blocking, Direction::$direction, NEVER, plain(call))
-            }
+/// Waiting to write. Each method that takes a `call` repeats it for as long as it fails with
+/// `WouldBlock` or `Interrupted`, and returns any other result.
+impl<T: AsFd> Waitable<T> {
+    /// Makes `call`, a nonblocking write. While that fails with `WouldBlock`, blocks until the
+    /// descriptor is writable and tries again.
+    #[track_caller]
+    pub fn write_with<R>(&self, call: impl FnMut(&T) -> io::Result<R>) -> io::Result<R> {
+        let blocking = BlockingScope::enter_budgeted("write_with", "`write_with_async(..).await`");
+        self.watched.block(blocking, Direction::Write, NEVER, plain(call))
+    }
 
-            #[doc = concat!("As [`", stringify!($with), "`](Self::", stringify!($with), "), but")]
-            /// after `timeout` it fails with `WouldBlock`.
-            #[track_caller]
-            pub fn $with_timeout<R>(
-                &self,
-                timeout: Duration,
-                call: impl FnMut(&T) -> io::Result<R>,
-            ) -> io::Result<R> {
-                let (blocking, deadline) = (enter!($with_timeout, $with_async), clock::deadline_after(timeout));
-                self.watched.block(blocking, Direction::$direction, deadline, plain(call))
-            }
+    /// As [`write_with`](Self::write_with), but fails with `WouldBlock` after `timeout`.
+    #[track_caller]
+    pub fn write_with_timeout<R>(
+        &self,
+        timeout: Duration,
+        call: impl FnMut(&T) -> io::Result<R>,
+    ) -> io::Result<R> {
+        let blocking =
+            BlockingScope::enter_budgeted("write_with_timeout", "`write_with_async(..).await`");
+        self.watched.block(blocking, Direction::Write, clock::deadline_after(timeout), plain(call))
+    }
 
-            #[doc = concat!("[`", stringify!($with), "`](Self::", stringify!($with), ") as a future.")]
-            pub async fn $with_async<R>(&self, call: impl FnMut(&T) -> io::Result<R>) -> io::Result<R> {
-                self.watched.future(Direction::$direction, plain(call)).await
-            }
+    /// [`write_with`](Self::write_with) as a future.
+    pub async fn write_with_async<R>(
+        &self,
+        call: impl FnMut(&T) -> io::Result<R>,
+    ) -> io::Result<R> {
+        self.watched.future(Direction::Write, plain(call)).await
+    }
 
-            #[doc = concat!("One poll of [`", stringify!($with_async), "`](Self::", stringify!($with_async), ").")]
-            /// Only the latest caller is woken.
-            pub fn $poll_with<R>(
-                &self,
-                cx: &mut Context<'_>,
-                call: impl FnMut(&T) -> io::Result<R>,
-            ) -> Poll<io::Result<R>> {
-                self.watched.poll(cx, Direction::$direction, plain(call))
-            }
+    /// One poll of [`write_with_async`](Self::write_with_async). If several tasks call this, only the
+    /// latest is woken.
+    pub fn poll_write_with<R>(
+        &self,
+        cx: &mut Context<'_>,
+        call: impl FnMut(&T) -> io::Result<R>,
+    ) -> Poll<io::Result<R>> {
+        self.watched.poll(cx, Direction::Write, plain(call))
+    }
 
-            #[doc = concat!("Blocks until a ", $verb, " would not.")]
-            #[track_caller]
-            pub fn $ready(&self) -> io::Result<()> {
-                let (blocking, direction) = (enter!($ready, $ready_async), Direction::$direction);
-                self.watched.block(blocking, direction, NEVER, Watched::probe(direction))
-            }
+    /// Blocks until the descriptor is writable.
+    #[track_caller]
+    pub fn writable(&self) -> io::Result<()> {
+        let blocking = BlockingScope::enter_budgeted("writable", "`writable_async(..).await`");
+        self.watched.block(blocking, Direction::Write, NEVER, Watched::probe(Direction::Write))
+    }
 
-            #[doc = concat!("[`", stringify!($ready), "`](Self::", stringify!($ready), ") as a future.")]
-            pub async fn $ready_async(&self) -> io::Result<()> {
-                self.watched.future(Direction::$direction, Watched::probe(Direction::$direction)).await
-            }
-        }
-    };
+    /// [`writable`](Self::writable) as a future.
+    pub async fn writable_async(&self) -> io::Result<()> {
+        self.watched.future(Direction::Write, Watched::probe(Direction::Write)).await
+    }
 }
-
-direction!(
-    Read,
-    "read",
-    read_with,
-    read_with_async,
-    read_with_timeout,
-    poll_read_with,
-    readable,
-    readable_async
-);
-direction!(
-    Write,
-    "write",
-    write_with,
-    write_with_async,
-    write_with_timeout,
-    poll_write_with,
-    writable,
-    writable_async
-);
 
 impl<T: AsFd> Waitable<T> {
     /// [`Read::read`] as a future.

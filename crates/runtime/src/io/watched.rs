@@ -32,6 +32,12 @@ pub(crate) trait Call<T, R>: FnMut(&T) -> io::Result<Progress<R>> {}
 
 impl<T, R, F: FnMut(&T) -> io::Result<Progress<R>>> Call<T, R> for F {}
 
+/// Makes a [`Call`] from a closure whose result says nothing about whether the next read would
+/// block.
+pub(crate) fn plain<T, R>(mut call: impl FnMut(&T) -> io::Result<R>) -> impl Call<T, R> {
+    move |inner: &T| call(inner).map(Progress::from)
+}
+
 /// A descriptor and its readiness.
 pub(crate) struct Watched<T: AsFd> {
     /// There until [`into_inner`](Self::into_inner).
