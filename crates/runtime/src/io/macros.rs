@@ -1,15 +1,5 @@
 //! What the I/O types would otherwise each spell out.
 
-/// Begins the blocking call `$call`, whose future is `$future`.
-macro_rules! enter {
-    ($call:ident, $future:ident) => {
-        BlockingScope::enter_budgeted(
-            stringify!($call),
-            concat!("`", stringify!($future), "(..).await`"),
-        )
-    };
-}
-
 /// Gives a type the `Read` and `Write` that a reference to it has.
 macro_rules! io_by_reference {
     ([$($generics:tt)*] $type:ty) => {

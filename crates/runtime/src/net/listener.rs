@@ -1,83 +1,59 @@
-//! What TCP and Unix listeners share.
+//! Accepting a connection, for both TCP and Unix listeners.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-/// With no descriptor to spare, `accept` fails at once and the connection stays queued, so a loop
-/// that logs the error and carries on would spin. After one such failure, the next call pauses
-/// first.
+use super::socket::Socket;
+use crate::driver::Direction;
+use crate::io::Call;
+
+/// Delays the `accept` that follows one that failed for lack of descriptors or memory.
+///
+/// Such a failure comes at once and leaves the connection queued. Without the delay, a loop that
+/// logs the error and carries on would spin.
 #[derive(Default)]
-pub(super) struct Pace {
-    is_short: AtomicBool,
+pub(super) struct Backoff {
+    lacked_resources: AtomicBool,
 }
 
-impl Pace {
-    pub(super) fn pause(&self) -> Option<Duration> {
-        self.is_short.load(Relaxed).then_some(Duration::from_millis(10))
+impl Backoff {
+    fn delay(&self) -> Option<Duration> {
+        self.lacked_resources.load(Relaxed).then_some(Duration::from_millis(10))
     }
 
-    pub(super) fn record<T>(&self, accepted: io::Result<T>) -> io::Result<T> {
+    /// Notes whether the next `accept` must be delayed, and passes `accepted` through.
+    fn record<T>(&self, accepted: io::Result<T>) -> io::Result<T> {
         let code = accepted.as_ref().err().and_then(io::Error::raw_os_error);
-        let is_short =
+        let lacked_resources =
             matches!(code, Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM));
-        self.is_short.store(is_short, Relaxed);
+        self.lacked_resources.store(lacked_resources, Relaxed);
         accepted
     }
 }
 
-/// `$accept` makes the call, and gives a `$stream` and an `$address`.
-macro_rules! listener {
-    ($name:ident, $incoming:ident, $stream:ty, $address:ty, $accept:expr) => {
-        impl $name {
-            /// Blocks until a client connects.
-            ///
-            /// # Errors
-            /// As std's. If the process has run out of descriptors, the client stays queued, and
-            /// the next call waits 10 ms before it tries again.
-            #[track_caller]
-            pub fn accept(&self) -> io::Result<($stream, $address)> {
-                if let Some(pause) = self.1.pause().filter(|_| !self.0.is_nonblocking()) {
-                    crate::sleep(pause);
-                }
-                self.1.record(self.0.block(names!(accept), Direction::Read, $accept))
-            }
+/// Blocks until `try_accept` gives a connection. A nonblocking socket skips the backoff, since its
+/// caller may be a task.
+#[track_caller]
+pub(super) fn accept<T: AsFd, R>(
+    socket: &Socket<T>,
+    backoff: &Backoff,
+    try_accept: impl Call<T, R>,
+) -> io::Result<R> {
+    if let Some(delay) = backoff.delay().filter(|_| !socket.is_nonblocking()) {
+        crate::sleep(delay);
+    }
+    backoff.record(socket.block("accept", "`accept_async(..).await`", Direction::Read, try_accept))
+}
 
-            /// [`accept`](Self::accept) as a future.
-            pub async fn accept_async(&self) -> io::Result<($stream, $address)> {
-                if let Some(pause) = self.1.pause() {
-                    crate::time::sleep(pause).await;
-                }
-                self.1.record(self.0.watched.future(Direction::Read, $accept).await)
-            }
-
-            /// Makes a blocking [`accept`](Self::accept) fail with `WouldBlock` after `timeout`,
-            /// which must not be zero.
-            pub fn set_accept_timeout(
-                &self,
-                timeout: Option<std::time::Duration>,
-            ) -> io::Result<()> {
-                self.0.set_timeout(Direction::Read, timeout)
-            }
-
-            /// Blocks for each connection, without end.
-            pub fn incoming(&self) -> $incoming<'_> {
-                $incoming(self)
-            }
-        }
-
-        #[doc = concat!("The iterator of [`", stringify!($name), "::incoming`].")]
-        #[derive(Debug)]
-        #[must_use = "it accepts nothing unless it is iterated"]
-        pub struct $incoming<'a>(&'a $name);
-
-        impl Iterator for $incoming<'_> {
-            type Item = io::Result<$stream>;
-
-            #[track_caller]
-            fn next(&mut self) -> Option<Self::Item> {
-                Some(self.0.accept().map(|(stream, _)| stream))
-            }
-        }
-    };
+pub(super) async fn accept_async<T: AsFd, R>(
+    socket: &Socket<T>,
+    backoff: &Backoff,
+    try_accept: impl Call<T, R>,
+) -> io::Result<R> {
+    if let Some(delay) = backoff.delay() {
+        crate::time::sleep(delay).await;
+    }
+    backoff.record(socket.watched.future(Direction::Read, try_accept).await)
 }

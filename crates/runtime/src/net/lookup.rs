@@ -53,7 +53,8 @@ impl Target {
 /// The addresses of a host and port.
 #[track_caller]
 pub fn lookup_host(host: impl ToSocketAddrs) -> io::Result<vec::IntoIter<SocketAddr>> {
-    host.target().look_up(enter!(lookup_host, lookup_host_async)).map(Vec::into_iter)
+    let blocking = BlockingScope::enter_budgeted("lookup_host", "`lookup_host_async(..).await`");
+    host.target().look_up(blocking).map(Vec::into_iter)
 }
 
 /// [`lookup_host`] as a future.
@@ -110,20 +111,4 @@ impl<T: ToSocketAddrs + ?Sized> Sealed for &T {
     fn target(&self) -> Target {
         (**self).target()
     }
-}
-
-/// A constructor that takes an address, and its future.
-macro_rules! binds {
-    ($($(#[$doc:meta])* fn $name:ident, $future:ident = $bind:expr;)*) => {$(
-        $(#[$doc])*
-        #[track_caller]
-        pub fn $name(address: impl ToSocketAddrs) -> io::Result<Self> {
-            try_each(address.target().look_up(enter!($name, $future))?, $bind)
-        }
-
-        #[doc = concat!("[`", stringify!($name), "`](Self::", stringify!($name), ") as a future.")]
-        pub async fn $future(address: impl ToSocketAddrs) -> io::Result<Self> {
-            try_each(address.target().look_up_async().await?, $bind)
-        }
-    )*};
 }

@@ -29,17 +29,11 @@
 //!   `read_exact_async` and `write_all_async`, which may have done a part.
 //! - No call fails with `Interrupted`, and none raises `SIGPIPE`.
 
-#[macro_use]
-mod socket;
-#[macro_use]
-mod stream;
-#[macro_use]
 mod listener;
-
-#[macro_use]
 mod lookup;
-
 mod requests;
+mod socket;
+mod stream;
 mod tcp;
 mod udp;
 mod unix;

@@ -164,7 +164,7 @@ impl<S: Stream> BufRead for Connection<S> {
             self.input.reserve(BUFFER);
             self.read = 0;
             let call = calls::read_into(&mut self.input);
-            self.stream.socket().block(names!(read), Direction::Read, call)?;
+            self.stream.socket().block("read", "`read_async(..).await`", Direction::Read, call)?;
         }
         Ok(self.buffer())
     }

@@ -1,21 +1,23 @@
 //! What TCP and Unix streams share.
 
+use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::AsFd;
 
 use super::socket::Socket;
+use crate::driver::Direction;
 
 /// A [`TcpStream`](super::TcpStream) or a [`UnixStream`](super::UnixStream).
-pub trait Stream: Sealed + AsFd + std::io::Read + std::io::Write + Send + Sync + 'static {}
+pub trait Stream: Sealed + AsFd + io::Read + io::Write + Send + Sync + 'static {}
 
 pub trait Sealed {
     #[doc(hidden)]
-    type Std: Kind + Send + Sync;
+    type Std: StdStream + Send + Sync;
 
     #[doc(hidden)]
     fn socket(&self) -> &Socket<Self::Std>;
 }
 
-pub trait Kind: AsFd {
+pub trait StdStream: AsFd {
     /// A Unix stream also stops short where the sender or its attachments change.
     const SHORT_READ_DRAINS: bool;
 }
@@ -24,24 +26,26 @@ pub trait Kind: AsFd {
 pub(crate) mod calls {
     use std::io::{IoSlice, IoSliceMut};
 
-    use super::Kind;
+    use super::StdStream;
     use crate::io::{Call, Progress};
     use crate::sys::socket::{self, MOST_SLICES, Unfilled};
 
-    fn progress<T: Kind>(value: usize, room: usize) -> Progress<usize> {
+    fn progress<T: StdStream>(value: usize, room: usize) -> Progress<usize> {
         Progress { value, has_drained: T::SHORT_READ_DRAINS && (1..room).contains(&value) }
     }
 
-    pub(crate) fn read<T: Kind>(buffer: &mut [u8]) -> impl Call<T, usize> {
+    pub(crate) fn read<T: StdStream>(buffer: &mut [u8]) -> impl Call<T, usize> {
         |it: &T| Ok(progress::<T>(socket::recv(it.as_fd(), buffer)?, buffer.len()))
     }
 
-    pub(crate) fn read_into<T: Kind>(buffer: &mut impl Unfilled) -> impl Call<T, usize> {
+    pub(crate) fn read_into<T: StdStream>(buffer: &mut impl Unfilled) -> impl Call<T, usize> {
         let room = buffer.room();
         move |it: &T| Ok(progress::<T>(buffer.recv_from(it.as_fd())?, room))
     }
 
-    pub(crate) fn read_vectored<T: Kind>(buffers: &mut [IoSliceMut<'_>]) -> impl Call<T, usize> {
+    pub(crate) fn read_vectored<T: StdStream>(
+        buffers: &mut [IoSliceMut<'_>],
+    ) -> impl Call<T, usize> {
         let count = buffers.len().min(MOST_SLICES);
         let room = buffers[..count].iter().map(|buffer| buffer.len()).sum();
         move |it: &T| {
@@ -49,138 +53,103 @@ pub(crate) mod calls {
         }
     }
 
-    pub(crate) fn peek<T: Kind>(buffer: &mut [u8]) -> impl Call<T, usize> {
+    pub(crate) fn peek<T: StdStream>(buffer: &mut [u8]) -> impl Call<T, usize> {
         |it: &T| socket::peek(it.as_fd(), buffer).map(Progress::from)
     }
 
-    pub(crate) fn write<T: Kind>(bytes: &[u8]) -> impl Call<T, usize> {
+    pub(crate) fn write<T: StdStream>(bytes: &[u8]) -> impl Call<T, usize> {
         |it: &T| socket::send(it.as_fd(), bytes).map(Progress::from)
     }
 
-    pub(crate) fn write_vectored<T: Kind>(slices: &[IoSlice<'_>]) -> impl Call<T, usize> {
+    pub(crate) fn write_vectored<T: StdStream>(slices: &[IoSlice<'_>]) -> impl Call<T, usize> {
         |it: &T| socket::send_vectored(it.as_fd(), slices).map(Progress::from)
     }
 }
 
-macro_rules! stream {
-    ($name:ident($std:ty), short_read_drains: $drains:literal) => {
-        carries_data!($name);
-        io_by_reference!([] $name);
-
-        impl super::stream::Kind for $std {
-            const SHORT_READ_DRAINS: bool = $drains;
+/// The bodies of the reads and writes of `TcpStream` and `UnixStream`.
+///
+/// A read into an empty buffer returns at once, without waiting for the socket to be readable.
+impl<T: StdStream> Socket<T> {
+    #[inline]
+    #[track_caller]
+    pub(super) fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        if buffer.is_empty() {
+            return Ok(0);
         }
+        self.block("read", "`read_async(..).await`", Direction::Read, calls::read(buffer))
+    }
 
-        impl super::Stream for $name {}
-
-        impl super::stream::Sealed for $name {
-            type Std = $std;
-
-            fn socket(&self) -> &Socket<$std> {
-                &self.0
-            }
+    #[inline]
+    #[track_caller]
+    pub(super) fn read_vectored(&self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        if buffers.iter().all(|buffer| buffer.is_empty()) {
+            return Ok(0);
         }
+        let call = calls::read_vectored(buffers);
+        self.block("read_vectored", "`read_vectored_async(..).await`", Direction::Read, call)
+    }
 
-        impl $name {
-            waits! {
-                /// As a read, but the bytes stay to be read again.
-                Read fn peek, peek_async(buffer: &mut [u8]) -> usize = calls::peek(buffer);
-            }
+    #[inline]
+    #[track_caller]
+    pub(super) fn peek(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.block("peek", "`peek_async(..).await`", Direction::Read, calls::peek(buffer))
+    }
 
-            as_in_std! { $std:
-                fn shutdown(how: std::net::Shutdown) -> ();
-            }
+    #[inline]
+    #[track_caller]
+    pub(super) fn write(&self, bytes: &[u8]) -> io::Result<usize> {
+        self.block("write", "`write_async(..).await`", Direction::Write, calls::write(bytes))
+    }
 
-            /// [`Read::read`](io::Read::read) as a future.
-            pub async fn read_async(&self, buffer: &mut [u8]) -> io::Result<usize> {
-                if buffer.is_empty() {
-                    return Ok(0);
-                }
-                self.0.watched.future(Direction::Read, calls::read(buffer)).await
-            }
+    #[inline]
+    #[track_caller]
+    pub(super) fn write_vectored(&self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        let call = calls::write_vectored(slices);
+        self.block("write_vectored", "`write_vectored_async(..).await`", Direction::Write, call)
+    }
 
-            /// [`Read::read_vectored`](io::Read::read_vectored) as a future.
-            pub async fn read_vectored_async(&self, buffers: &mut [io::IoSliceMut<'_>]) -> io::Result<usize> {
-                if buffers.iter().all(|buffer| buffer.is_empty()) {
-                    return Ok(0);
-                }
-                self.0.watched.future(Direction::Read, calls::read_vectored(buffers)).await
-            }
+    pub(super) async fn read_async(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        if buffer.is_empty() {
+            return Ok(0);
+        }
+        self.watched.future(Direction::Read, calls::read(buffer)).await
+    }
 
-            /// [`Read::read_exact`](io::Read::read_exact) as a future.
-            pub async fn read_exact_async(&self, mut buffer: &mut [u8]) -> io::Result<()> {
-                while !buffer.is_empty() {
-                    match self.read_async(buffer).await? {
-                        0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-                        count => buffer = &mut buffer[count..],
-                    }
-                }
-                Ok(())
-            }
+    pub(super) async fn read_vectored_async(
+        &self,
+        buffers: &mut [IoSliceMut<'_>],
+    ) -> io::Result<usize> {
+        if buffers.iter().all(|buffer| buffer.is_empty()) {
+            return Ok(0);
+        }
+        self.watched.future(Direction::Read, calls::read_vectored(buffers)).await
+    }
 
-            /// [`Read::read_to_end`](io::Read::read_to_end) as a future. If it is dropped, what it
-            /// has read is in `bytes`.
-            pub async fn read_to_end_async(&self, bytes: &mut Vec<u8>) -> io::Result<usize> {
-                let before = bytes.len();
-                loop {
-                    bytes.reserve(1024);
-                    if self.0.watched.future(Direction::Read, calls::read_into(bytes)).await? == 0 {
-                        return Ok(bytes.len() - before);
-                    }
-                }
-            }
-
-            /// [`Write::write`](io::Write::write) as a future.
-            pub async fn write_async(&self, bytes: &[u8]) -> io::Result<usize> {
-                self.0.watched.future(Direction::Write, calls::write(bytes)).await
-            }
-
-            /// [`Write::write_vectored`](io::Write::write_vectored) as a future.
-            pub async fn write_vectored_async(&self, slices: &[io::IoSlice<'_>]) -> io::Result<usize> {
-                self.0.watched.future(Direction::Write, calls::write_vectored(slices)).await
-            }
-
-            /// [`Write::write_all`](io::Write::write_all) as a future.
-            pub async fn write_all_async(&self, mut bytes: &[u8]) -> io::Result<()> {
-                while !bytes.is_empty() {
-                    bytes = &bytes[self.write_async(bytes).await?..];
-                }
-                Ok(())
+    pub(super) async fn read_exact_async(&self, mut buffer: &mut [u8]) -> io::Result<()> {
+        while !buffer.is_empty() {
+            match self.read_async(buffer).await? {
+                0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+                count => buffer = &mut buffer[count..],
             }
         }
+        Ok(())
+    }
 
-        impl io::Read for &$name {
-            #[track_caller]
-            fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-                if buffer.is_empty() {
-                    return Ok(0);
-                }
-                self.0.block(names!(read), Direction::Read, calls::read(buffer))
-            }
-
-            #[track_caller]
-            fn read_vectored(&mut self, buffers: &mut [io::IoSliceMut<'_>]) -> io::Result<usize> {
-                if buffers.iter().all(|buffer| buffer.is_empty()) {
-                    return Ok(0);
-                }
-                self.0.block(names!(read_vectored), Direction::Read, calls::read_vectored(buffers))
+    pub(super) async fn read_to_end_async(&self, bytes: &mut Vec<u8>) -> io::Result<usize> {
+        let before = bytes.len();
+        loop {
+            bytes.reserve(1024);
+            if self.watched.future(Direction::Read, calls::read_into(bytes)).await? == 0 {
+                return Ok(bytes.len() - before);
             }
         }
+    }
 
-        impl io::Write for &$name {
-            #[track_caller]
-            fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-                self.0.block(names!(write), Direction::Write, calls::write(bytes))
-            }
-
-            #[track_caller]
-            fn write_vectored(&mut self, slices: &[io::IoSlice<'_>]) -> io::Result<usize> {
-                self.0.block(names!(write_vectored), Direction::Write, calls::write_vectored(slices))
-            }
-
-            fn flush(&mut self) -> io::Result<()> {
-                Ok(())
-            }
+    pub(super) async fn write_all_async(&self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            let sent = self.watched.future(Direction::Write, calls::write(bytes)).await?;
+            bytes = &bytes[sent..];
         }
-    };
+        Ok(())
+    }
 }
