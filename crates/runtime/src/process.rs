@@ -1,10 +1,12 @@
 //! Child processes that may use all of this process's CPUs.
 //!
-//! A child inherits the affinity of the thread that starts it, which on a pinned worker is one CPU.
-//! So these start it from the blocking pool, where the fork also holds up no worker. Under an
-//! isolating arbiter, the child gets the shared CPUs.
+//! A child inherits the CPU affinity of the thread that starts it, so one started on a pinned
+//! worker would be confined to one CPU. These functions start it from the blocking pool instead,
+//! which also keeps the fork from holding up a worker. Under an arbiter that isolates cores, the
+//! child gets the shared CPUs.
 //!
-//! [`Waitable`](crate::io::Waitable) makes a child's pipes block only the calling thread.
+//! Wrap a child's pipes in [`Waitable`](crate::io::Waitable) to make them block only the calling
+//! thread.
 //!
 //! ```
 //! use std::process::Command;

@@ -45,14 +45,16 @@ impl fmt::Display for Signal {
     }
 }
 
-/// Receives signals, from when it is made until it is dropped. Every `Signals` hears each of its
-/// own. Repeats of a signal that has not been received yet count as one.
+/// Receives a set of signals, from when it is made until it is dropped. If several `Signals` listen
+/// for the same signal, each receives it. A signal that arrives again before it has been received
+/// counts only once.
 ///
-/// A handler that the program had set still runs. If there was none, a signal that no `Signals` is
-/// listening for ends the process again, so dropping this lets a second Ctrl-C cut a shutdown
-/// short.
+/// A handler that the program had already installed still runs. If the signal had its default
+/// action, that applies again whenever no `Signals` is listening for it. So dropping this lets a
+/// second Ctrl-C end the process during a slow shutdown.
 pub struct Signals {
     hooks: Vec<(Signal, Hook)>,
+    /// The signal handlers write each signal's number, as one byte, to the other end of this.
     arrivals: UnixStream,
 }
 
@@ -74,7 +76,7 @@ impl Signals {
     /// Blocks until a signal has arrived.
     ///
     /// # Errors
-    /// If it listens for none, or the kernel refuses to watch its descriptor.
+    /// If this listens for no signals, or the kernel refuses to watch its descriptor.
     #[track_caller]
     pub fn recv(&self) -> io::Result<Signal> {
         // Without this, the panic in a task would name `read`, which the caller did not call.
@@ -89,6 +91,7 @@ impl Signals {
         self.arrivals.read_async(&mut number).await.and_then(|_| self.identify(number))
     }
 
+    /// Turns a byte from `arrivals` into its signal, and lets that signal be reported again.
     fn identify(&self, [number]: [u8; 1]) -> io::Result<Signal> {
         let hook = self.hooks.iter().find(|&&(signal, _)| signal as u8 == number);
         let signal = hook.inspect(|(_, hook)| hook.acknowledge()).map(|&(signal, _)| signal);

@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 
 use futures_io::{AsyncRead, AsyncWrite};
 
-use super::polled::{self, Count, Itself, impl_for_streams, write_streams};
+use super::polled::{self, AsStream, Count, impl_for_streams, write_streams};
 use crate::driver::Direction;
 use crate::io::Waitable;
 use crate::net::{Stream, TcpStream, UnixStream, calls};
@@ -21,7 +21,7 @@ fn read(stream: &impl Stream, cx: &mut Context<'_>, buffer: &mut [u8]) -> Count 
 
 impl_for_streams!(AsyncRead, {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut [u8]) -> Count {
-        read(self.itself(), cx, buffer)
+        read(self.as_stream(), cx, buffer)
     }
 });
 
@@ -33,7 +33,7 @@ impl<T: AsFd> AsyncRead for Waitable<T> {
     }
 }
 
-/// Only a drop closes the descriptor.
+/// Closing does nothing. The descriptor stays open until the `Waitable` is dropped.
 impl<T: AsFd> AsyncWrite for Waitable<T> {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Count {
         self.poll_write_with(cx, |inner| Ok(nix::unistd::write(inner, bytes)?))

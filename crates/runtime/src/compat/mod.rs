@@ -1,10 +1,10 @@
-//! Libraries that were written for other runtimes. Each part needs its feature, and none is on by
-//! default.
+//! Adapters for libraries that were written for other runtimes. Each needs its Cargo feature, and
+//! none is on by default.
 //!
 //! | Feature | Gives |
 //! |---|---|
 //! | `futures-io` | `AsyncRead` and `AsyncWrite` of the futures crates, on streams and `Waitable` |
-//! | `tokio-io` | The same, of tokio |
+//! | `tokio-io` | tokio's `AsyncRead` and `AsyncWrite`, on the same types |
 //! | `hyper` | hyper's `Read` and `Write` on streams, and the module `hyper` |
 //! | `tokio-bridge` | The module `tokio`, for futures that need tokio's reactor |
 

@@ -1,4 +1,4 @@
-//! What the three families of I/O traits have in common.
+//! The code that the streams' implementations of the futures, tokio and hyper I/O traits share.
 
 use std::io::{self, ErrorKind, IoSlice};
 use std::net::Shutdown;
@@ -9,6 +9,7 @@ use socket2::SockRef;
 use crate::driver::Direction;
 use crate::net::{Stream, calls};
 
+/// The result of polling a read or a write: a number of bytes.
 pub(super) type Count = Poll<io::Result<usize>>;
 
 #[cfg(any(feature = "hyper", feature = "tokio-io"))]
@@ -35,7 +36,8 @@ pub(super) fn write_vectored(
     stream.socket().watched.poll(cx, Direction::Write, calls::write_vectored(slices))
 }
 
-/// A peer that has gone already leaves nothing to close.
+/// Shuts down the writing half. `NotConnected` counts as success: the peer has gone, so nothing is
+/// left to close.
 pub(super) fn close(stream: &impl Stream) -> Poll<io::Result<()>> {
     Poll::Ready(match SockRef::from(stream).shutdown(Shutdown::Write) {
         Err(error) if error.kind() == ErrorKind::NotConnected => Ok(()),
@@ -43,7 +45,7 @@ pub(super) fn close(stream: &impl Stream) -> Poll<io::Result<()>> {
     })
 }
 
-/// Implements `$trait`, with the methods in `$body`, for each stream type and for a reference to it.
+/// Implements `$trait`, with the methods in `$body`, for each stream type and its reference.
 macro_rules! impl_for_streams {
     ($trait:path, $body:tt) => {
         impl $trait for TcpStream $body
@@ -59,8 +61,12 @@ pub(super) use impl_for_streams;
 macro_rules! write_streams {
     ($trait:path, $close:ident, { $($more:item)* }) => {
         polled::impl_for_streams!($trait, {
-            fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> polled::Count {
-                polled::write(self.itself(), cx, bytes)
+            fn poll_write(
+                self: Pin<&mut Self>,
+                cx: &mut Context<'_>,
+                bytes: &[u8],
+            ) -> polled::Count {
+                polled::write(self.as_stream(), cx, bytes)
             }
 
             fn poll_write_vectored(
@@ -68,7 +74,7 @@ macro_rules! write_streams {
                 cx: &mut Context<'_>,
                 slices: &[io::IoSlice<'_>],
             ) -> polled::Count {
-                polled::write_vectored(self.itself(), cx, slices)
+                polled::write_vectored(self.as_stream(), cx, slices)
             }
 
             fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -76,7 +82,7 @@ macro_rules! write_streams {
             }
 
             fn $close(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-                polled::close(self.itself())
+                polled::close(self.as_stream())
             }
 
             $($more)*
@@ -85,11 +91,12 @@ macro_rules! write_streams {
 }
 pub(super) use write_streams;
 
-/// Reaches a stream through any number of pins and references.
-pub(super) trait Itself: Stream {
-    fn itself(&self) -> &Self {
+/// Lets one method body serve both `Pin<&mut S>` and `Pin<&mut &S>`: in `self.as_stream()`,
+/// auto-deref finds the `&S` in either.
+pub(super) trait AsStream: Stream {
+    fn as_stream(&self) -> &Self {
         self
     }
 }
 
-impl<S: Stream> Itself for S {}
+impl<S: Stream> AsStream for S {}

@@ -1,14 +1,14 @@
 //! Awaiting libraries that need tokio's reactor, such as reqwest and most database drivers.
 //!
-//! A [`bridge`]d future is polled where it is awaited, with a tokio runtime in context. That
-//! runtime, on a thread of its own, watches the future's sockets and timers and runs whatever it
-//! spawns. Each wait therefore costs one more wake-up than under tokio alone.
+//! A [`bridge`]d future is still polled by whoever awaits it, but inside the context of a tokio
+//! runtime. That runtime, on a thread of its own, watches the future's sockets and timers and runs
+//! whatever it spawns. Each wait therefore costs one more wake-up than under tokio alone.
 //!
 //! ```
 //! use std::time::Duration;
 //! use arachne::compat::tokio::bridge;
 //!
-//! // Inside the block, because tokio looks for its runtime as soon as `sleep` is called.
+//! // Call `sleep` inside the async block, because it looks for tokio's runtime at once.
 //! let nap = bridge(async { tokio::time::sleep(Duration::from_millis(1)).await });
 //! arachne::run(|| arachne::wait(nap));
 //! ```
@@ -23,14 +23,15 @@ use tokio::runtime::{Builder, Handle};
 use crate::context::current;
 use crate::sys::atomics::lock;
 
-/// Lets `future` use a tokio runtime that the process shares, which starts on first use and sleeps
-/// while it has nothing to do.
+/// Lets `future` use a tokio runtime that the whole process shares. That runtime starts on first
+/// use, and sleeps while it has nothing to do.
 ///
-/// As in a task, the future must not make blocking calls: tokio's context cannot survive a switch.
+/// Blocking calls panic inside the future, as they do in a task. tokio keeps its context in a
+/// thread-local, which must not stay set while the worker runs another thread.
 ///
 /// # Panics
-/// If the kernel refuses that runtime its thread or descriptors. [`handle`] returns the error
-/// instead.
+/// If the shared runtime cannot start, because the kernel refuses it a thread or descriptors.
+/// [`handle`] returns that error instead.
 #[track_caller]
 pub fn bridge<F: IntoFuture>(future: F) -> Bridged<F::IntoFuture> {
     match handle() {
@@ -41,10 +42,11 @@ pub fn bridge<F: IntoFuture>(future: F) -> Bridged<F::IntoFuture> {
 
 /// As [`bridge`], with a tokio runtime of the caller's own.
 pub fn bridge_on<F: IntoFuture>(handle: Handle, future: F) -> Bridged<F::IntoFuture> {
-    Bridged { future: Some(within(&handle, || future.into_future())), handle }
+    Bridged { future: Some(in_tokio_context(&handle, || future.into_future())), handle }
 }
 
-/// The runtime behind [`bridge`].
+/// A handle to the tokio runtime that [`bridge`] uses. Starts that runtime if it is not running
+/// yet.
 pub fn handle() -> io::Result<Handle> {
     static SHARED: Mutex<Option<Handle>> = Mutex::new(None);
     let mut shared = lock(&SHARED);
@@ -58,7 +60,8 @@ pub fn handle() -> io::Result<Handle> {
     Ok(shared.insert(handle).clone())
 }
 
-fn within<R>(handle: &Handle, body: impl FnOnce() -> R) -> R {
+/// Runs `body` with `handle` as the current tokio runtime, and with blocking calls forbidden.
+fn in_tokio_context<R>(handle: &Handle, body: impl FnOnce() -> R) -> R {
     current::as_task(|| {
         let _entered = handle.enter();
         body()
@@ -66,7 +69,7 @@ fn within<R>(handle: &Handle, body: impl FnOnce() -> R) -> R {
 }
 
 pin_project_lite::pin_project! {
-    /// The future of [`bridge`] and [`bridge_on`].
+    /// The future that [`bridge`] and [`bridge_on`] return.
     #[derive(Debug)]
     #[must_use = "a future does nothing unless it is awaited"]
     pub struct Bridged<F> {
@@ -77,9 +80,10 @@ pin_project_lite::pin_project! {
 
     impl<F> PinnedDrop for Bridged<F> {
         fn drop(this: Pin<&mut Self>) {
-            // Destructors spawn, as a pool does to take a connection back.
+            // Drop the future in tokio's context too, since a destructor may spawn. A pooled
+            // connection does so to return to its pool.
             let mut this = this.project();
-            within(this.handle, || this.future.set(None));
+            in_tokio_context(this.handle, || this.future.set(None));
         }
     }
 }
@@ -90,6 +94,6 @@ impl<F: Future> Future for Bridged<F> {
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
         let this = self.project();
         let future = this.future.as_pin_mut().expect("it is there until the drop");
-        within(this.handle, || future.poll(cx))
+        in_tokio_context(this.handle, || future.poll(cx))
     }
 }

@@ -1,4 +1,4 @@
-//! tokio's I/O traits. They need nothing of tokio's runtime.
+//! tokio's I/O traits. Using them does not need a tokio runtime.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::polled::{self, Count, Itself, impl_for_streams, write_streams};
+use super::polled::{self, AsStream, Count, impl_for_streams, write_streams};
 use crate::io::Waitable;
 use crate::net::{TcpStream, UnixStream};
 
@@ -15,7 +15,7 @@ type Done = Poll<io::Result<()>>;
 
 impl_for_streams!(AsyncRead, {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Done {
-        polled::read_into(self.itself(), cx, buffer)
+        polled::read_into(self.as_stream(), cx, buffer)
     }
 });
 
@@ -32,7 +32,7 @@ impl<T: AsFd> AsyncRead for Waitable<T> {
     }
 }
 
-/// Only a drop closes the descriptor.
+/// Shutting down does nothing. The descriptor stays open until the `Waitable` is dropped.
 impl<T: AsFd> AsyncWrite for Waitable<T> {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Count {
         self.poll_write_with(cx, |inner| Ok(nix::unistd::write(inner, bytes)?))

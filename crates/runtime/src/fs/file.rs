@@ -13,11 +13,14 @@ use crate::thread::{offload, run_blocking_as};
 /// An open file, whose calls go to the blocking pool. Wrap it in a `BufReader` or `BufWriter` for
 /// small reads and writes.
 ///
-/// The futures own their buffers, because the call goes on if one is dropped. Those that read name
-/// an offset, so that none can move the cursor past bytes that nobody receives.
+/// The futures own their buffers, because the call continues on the pool if its future is dropped.
+/// Reading as a future takes an explicit offset, so that a dropped future cannot move the file's
+/// cursor past bytes that nobody received.
 #[derive(Debug)]
 pub struct File(Arc<std::fs::File>);
 
+/// Forwards each listed method of `std::fs::File` to the blocking pool, as a blocking method and as
+/// a future.
 macro_rules! as_in_std_file {
     ($(fn $name:ident, $future:ident($($argument:ident: $type:ty)?) -> $result:ty;)*) => {$(
         #[doc = concat!("As [`std::fs::File::", stringify!($name), "`].")]
@@ -94,7 +97,7 @@ impl File {
         let file = Arc::clone(&self.0);
         offload(move || {
             let mut bytes = Vec::new();
-            At(&file, offset).take(most as u64).read_to_end(&mut bytes).map(|_| bytes)
+            ReadAt(&file, offset).take(most as u64).read_to_end(&mut bytes).map(|_| bytes)
         })
         .await
     }
@@ -115,18 +118,19 @@ impl File {
         offload(move || (&*file).write_all(&bytes)).await
     }
 
-    /// The std file.
+    /// Converts this to a std file.
     ///
     /// # Errors
-    /// If the call of a dropped future is still using it, and it cannot be duplicated.
+    /// If a dropped future's call is still using the file, and the descriptor cannot be duplicated.
     pub fn into_std(self) -> io::Result<std::fs::File> {
         Arc::try_unwrap(self.0).or_else(|shared| shared.try_clone())
     }
 }
 
-struct At<'a>(&'a std::fs::File, u64);
+/// Reads a file from an offset onwards, without moving the file's cursor.
+struct ReadAt<'a>(&'a std::fs::File, u64);
 
-impl Read for At<'_> {
+impl Read for ReadAt<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.read_at(buffer, self.1).inspect(|&count| self.1 += count as u64)
     }
@@ -181,7 +185,8 @@ impl FileExt for File {
     }
 }
 
-/// A seek only sets a number in the kernel, so it is made in place.
+/// A seek only sets an offset in the kernel and does not wait for the disk, so it skips the
+/// blocking pool.
 impl Seek for &File {
     fn seek(&mut self, position: SeekFrom) -> io::Result<u64> {
         (&*self.0).seek(position)

@@ -1,11 +1,11 @@
 //! Files, by way of the blocking pool.
 //!
-//! The kernel cannot poll a file, so each call here is made on an OS thread while the caller's
-//! worker runs other work. That adds two wake-ups, some 15 µs. For several calls in a row, pass a
-//! closure that uses `std::fs` to [`run_blocking`](crate::run_blocking) or
-//! [`spawn_blocking`](crate::spawn_blocking).
+//! epoll cannot wait for a regular file, so each call here is made on an OS thread while the
+//! caller's worker runs other work. That adds two wake-ups, about 15 µs in all. To pay that only
+//! once for several calls in a row, pass a closure that uses `std::fs` to
+//! [`run_blocking`](crate::run_blocking) or [`spawn_blocking`](crate::spawn_blocking).
 //!
-//! A future that is dropped does not stop its call.
+//! Dropping a future does not stop a call that it has started.
 //!
 //! ```
 //! # let folder = tempfile::tempdir()?;
@@ -29,7 +29,9 @@ pub use file::File;
 use crate::ops::wait::BlockingScope;
 use crate::thread::{offload, run_blocking_as};
 
-/// Each `$path` may be borrowed, and each `$other` is owned.
+/// Forwards each listed function of `std::fs` to the blocking pool, as a blocking function and as a
+/// future. Each `$path` is an `impl AsRef<Path>`, which the future copies. `$other` is passed by
+/// value.
 macro_rules! as_in_std_fs {
     ($(fn $name:ident, $future:ident($($path:ident),+ $(; $other:ident: $type:ty)?) -> $result:ty;)*) => {$(
         #[doc = concat!("As [`std::fs::", stringify!($name), "`].")]
@@ -82,7 +84,7 @@ pub async fn write_async(path: impl AsRef<Path>, contents: impl Into<Vec<u8>>) -
     offload(|| std::fs::write(path, contents)).await
 }
 
-/// As [`std::fs::read_dir`], with all the entries at once.
+/// As [`std::fs::read_dir`], but returns all the entries at once.
 #[track_caller]
 pub fn read_dir(path: impl AsRef<Path>) -> io::Result<Vec<DirEntry>> {
     let path = path.as_ref();

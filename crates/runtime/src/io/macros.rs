@@ -1,6 +1,6 @@
-//! What the I/O types would otherwise each spell out.
+//! Macros that forward a list of methods to another type's methods of the same names.
 
-/// Gives a type the `Read` and `Write` that a reference to it has.
+/// Implements `Read` and `Write` for `$type` by forwarding to the implementations for `&$type`.
 macro_rules! io_by_reference {
     ([$($generics:tt)*] $type:ty) => {
         impl<$($generics)*> std::io::Read for $type {
@@ -33,7 +33,7 @@ macro_rules! io_by_reference {
     };
 }
 
-/// Methods that never block, and are those of the std type inside.
+/// Forwards each listed method to the std socket inside. Only for methods that never block.
 macro_rules! as_in_std {
     ($std:ty: $(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {$(
         #[doc = concat!("As [`", stringify!($std), "::", stringify!($name), "`].")]

@@ -15,10 +15,12 @@ use crate::sys::clock::{self, NEVER};
 use crate::sys::poller;
 use crate::sys::socket::{MOST_SLICES, set_nonblocking};
 
-/// Makes calls on a descriptor block only the calling thread, or be awaited.
+/// Wraps a descriptor so that a call on it blocks only the calling thread, not its worker, or can
+/// be awaited.
 ///
-/// Its `Read` and `Write` use the descriptor directly. As with any pipe, a write that has no reader
-/// raises `SIGPIPE`, which Rust programs ignore by default.
+/// Its `Read` and `Write` make system calls on the descriptor, and bypass any implementations that
+/// `T` has. Writing to a pipe that has no reader raises `SIGPIPE` as usual, which Rust programs
+/// ignore by default.
 ///
 /// ```
 /// use std::io::{Read, Write};
@@ -35,40 +37,43 @@ use crate::sys::socket::{MOST_SLICES, set_nonblocking};
 /// ```
 pub struct Waitable<T: AsFd> {
     pub(crate) watched: Watched<T>,
+    /// Whether `O_NONBLOCK` was already set, in which case `into_inner` leaves it alone.
     was_nonblocking: bool,
 }
 
 impl<T: AsFd> Waitable<T> {
-    /// Sets `O_NONBLOCK`, which duplicates of the descriptor share, until it is
-    /// [taken out](Self::into_inner) again. One descriptor must not be in two wrappers at once.
+    /// Wraps `inner`, and sets `O_NONBLOCK` on it until [`into_inner`](Self::into_inner). The flag
+    /// also affects any duplicates of the descriptor. One descriptor must not be in two wrappers at
+    /// once.
     ///
     /// # Errors
-    /// If the descriptor cannot be polled, as a regular file cannot.
+    /// If epoll cannot watch the descriptor, for example because it is a regular file.
     pub fn new(inner: T) -> io::Result<Waitable<T>> {
         poller::check_pollable(inner.as_fd())?;
         let was_nonblocking = set_nonblocking(inner.as_fd(), true)?;
         Ok(Waitable { watched: Watched::new(inner), was_nonblocking })
     }
 
-    /// As [`new`](Self::new), with no check and no change of flags, for a descriptor whose calls
-    /// avoid blocking in some other way, such as `MSG_DONTWAIT`.
+    /// As [`new`](Self::new), but neither checks the descriptor nor changes its flags. The caller's
+    /// calls must avoid blocking in some other way, such as `MSG_DONTWAIT`.
     #[doc(hidden)] // For the C library, like `internal`.
     pub fn unchanged(inner: T) -> Waitable<T> {
         Waitable { watched: Watched::new(inner), was_nonblocking: true }
     }
 
-    /// What it wraps.
+    /// The wrapped value.
     pub fn get_ref(&self) -> &T {
         self.watched.get()
     }
 
-    /// Has every waiter make its call again, for instance to notice a flag.
+    /// Wakes every waiter and makes it repeat its call, for example so that the call can notice a
+    /// flag that has just been set.
     #[doc(hidden)] // For the C library, like `internal`.
     pub fn wake_waiters(&self) {
         self.watched.wake_waiters();
     }
 
-    /// What it wraps, with the flags that that came with.
+    /// Returns the wrapped value, with `O_NONBLOCK` restored to what it was before.
     ///
     /// # Errors
     /// If the flags cannot be set.
@@ -163,8 +168,8 @@ impl<T: AsFd> Waitable<T> {
         self.watched.future(Direction::Write, plain(call)).await
     }
 
-    /// One poll of [`write_with_async`](Self::write_with_async). If several tasks call this, only the
-    /// latest is woken.
+    /// One poll of [`write_with_async`](Self::write_with_async). If several tasks call this, only
+    /// the latest is woken.
     pub fn poll_write_with<R>(
         &self,
         cx: &mut Context<'_>,

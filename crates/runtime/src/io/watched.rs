@@ -1,5 +1,5 @@
-//! The one loop behind all I/O: make a call that cannot block, and wait for an edge if it would
-//! have.
+//! The retry loop behind all I/O on pollable descriptors: make a nonblocking call and, if it fails
+//! with `WouldBlock`, wait for epoll to report the descriptor ready and try again.
 
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
@@ -17,7 +17,8 @@ use crate::sys::poller;
 /// The result of a call that succeeded.
 pub(crate) struct Progress<R> {
     pub(crate) value: R,
-    /// It showed that the next read would block, which saves making that.
+    /// Whether this read emptied the socket. If so, the next read waits for an event straight away,
+    /// which saves a system call that would only fail with `WouldBlock`.
     pub(crate) has_drained: bool,
 }
 
@@ -38,9 +39,9 @@ pub(crate) fn plain<T, R>(mut call: impl FnMut(&T) -> io::Result<R>) -> impl Cal
     move |inner: &T| call(inner).map(Progress::from)
 }
 
-/// A descriptor and its readiness.
+/// A descriptor, with the [`Source`] that tracks its readiness and its waiters.
 pub(crate) struct Watched<T: AsFd> {
-    /// There until [`into_inner`](Self::into_inner).
+    /// `None` only once [`into_inner`](Self::into_inner) or the destructor has taken it.
     inner: Option<T>,
     source: Arc<Source>,
 }
@@ -55,18 +56,20 @@ impl<T: AsFd> Watched<T> {
     }
 
     pub(crate) fn into_inner(mut self) -> T {
-        self.retire().expect("it is taken apart once")
+        self.deregister().expect("it is taken apart once")
     }
 
     pub(crate) fn wake_waiters(&self) {
         self.source.wake_waiters();
     }
 
-    fn retire(&mut self) -> Option<T> {
+    /// Takes the descriptor out of `self`, and out of every epoll set while it is still open.
+    fn deregister(&mut self) -> Option<T> {
         self.inner.take().inspect(|inner| self.source.retire(inner.as_fd()))
     }
 
-    /// Blocks until `call` does not. After `deadline` it is made once more, and its error stands.
+    /// Repeats `call`, blocking between attempts, until it gives anything but `WouldBlock`. Once
+    /// `deadline` has passed, it makes one last attempt and returns that result, even `WouldBlock`.
     #[inline]
     pub(crate) fn block<R>(
         &self,
@@ -75,28 +78,30 @@ impl<T: AsFd> Watched<T> {
         deadline: Nanos,
         mut call: impl Call<T, R>,
     ) -> io::Result<R> {
-        let mut wait = Wait { source: &self.source, direction, place: WaiterKey::Wanted };
+        let mut waiter = WaiterGuard { source: &self.source, direction, key: WaiterKey::Wanted };
         blocking
             .until_ready_by(deadline, |waker| {
-                self.attempt(direction, &mut wait.place, waker, &mut call)
+                self.attempt(direction, &mut waiter.key, waker, &mut call)
             })
             .unwrap_or_else(|| {
                 retry_interrupted(|| call(self.get())).map(|progress| progress.value)
             })
     }
 
-    /// It takes effect only in the poll that returns it, so to drop it loses nothing.
+    /// [`block`](Self::block) as a future, with no deadline. It is cancel-safe: `call` succeeds
+    /// only in the poll that returns its result, so dropping the future loses no data.
     pub(crate) async fn future<R>(
         &self,
         direction: Direction,
         mut call: impl Call<T, R>,
     ) -> io::Result<R> {
         budget::consume().await;
-        let mut wait = Wait { source: &self.source, direction, place: WaiterKey::Wanted };
-        poll_fn(|cx| self.attempt(direction, &mut wait.place, cx.waker(), &mut call)).await
+        let mut waiter = WaiterGuard { source: &self.source, direction, key: WaiterKey::Wanted };
+        poll_fn(|cx| self.attempt(direction, &mut waiter.key, cx.waker(), &mut call)).await
     }
 
-    /// For the `poll_` methods. Of those in one direction, only the latest caller is woken.
+    /// One poll of `call`, for the `poll_` methods. Those have nowhere to keep a waiter key, so all
+    /// callers in one direction share a key, and only the latest is woken.
     #[inline]
     pub(crate) fn poll<R>(
         &self,
@@ -107,24 +112,26 @@ impl<T: AsFd> Watched<T> {
         ready!(std::pin::pin!(budget::consume()).poll(cx));
         let polled = self.attempt(direction, &mut WaiterKey::Shared, cx.waker(), &mut call);
         if polled.is_pending() {
-            // Or a task that polls many idle streams would spend its budget, and so wake, in every
-            // turn.
+            // Refund the budget. Otherwise a task that polls many idle streams would exhaust it in
+            // every turn, wake itself to yield, and never go idle.
             current::uncount_call();
         }
         polled
     }
 
+    /// Makes `call` if the descriptor may be ready. If it is not, registers `waker` under `key` and
+    /// records the descriptor as what the caller awaits, for dumps.
     #[inline]
     fn attempt<R>(
         &self,
         direction: Direction,
-        place: &mut WaiterKey,
+        key: &mut WaiterKey,
         waker: &Waker,
         call: &mut impl Call<T, R>,
     ) -> Poll<io::Result<R>> {
         let (inner, source) = (self.get(), &self.source);
         loop {
-            let polled = source.poll_ready(inner.as_fd(), direction, place, waker, nearer_reactor);
+            let polled = source.poll_ready(inner.as_fd(), direction, key, waker, nearer_reactor);
             let Poll::Ready(edge) = polled? else {
                 let awaited = if direction == Direction::Read {
                     Awaited::Readable
@@ -149,7 +156,8 @@ impl<T: AsFd> Watched<T> {
         }
     }
 
-    /// The call that succeeds, and does nothing, when one in `direction` would not block.
+    /// A call that only tests readiness. It succeeds if the descriptor is ready in `direction`, and
+    /// otherwise fails with `WouldBlock`.
     pub(crate) fn probe(direction: Direction) -> impl Call<T, ()> {
         move |inner: &T| match poller::is_ready_now(inner.as_fd(), direction.interest())? {
             true => Ok(().into()),
@@ -160,25 +168,27 @@ impl<T: AsFd> Watched<T> {
 
 impl<T: AsFd> Drop for Watched<T> {
     fn drop(&mut self) {
-        self.retire();
+        self.deregister();
     }
 }
 
-struct Wait<'a> {
+/// Removes a waiter's waker from its [`Source`] when the wait ends, times out or is dropped.
+struct WaiterGuard<'a> {
     source: &'a Source,
     direction: Direction,
-    place: WaiterKey,
+    key: WaiterKey,
 }
 
-impl Drop for Wait<'_> {
+impl Drop for WaiterGuard<'_> {
     #[inline]
     fn drop(&mut self) {
-        if let WaiterKey::Taken(_) = self.place {
-            self.source.leave(self.direction, self.place);
+        if let WaiterKey::Taken(_) = self.key {
+            self.source.leave(self.direction, self.key);
         }
     }
 }
 
+/// Repeats `call` for as long as a signal interrupts it.
 #[inline]
 pub(crate) fn retry_interrupted<R>(mut call: impl FnMut() -> io::Result<R>) -> io::Result<R> {
     loop {

@@ -1,4 +1,4 @@
-//! Turning names into addresses.
+//! Resolving host names to socket addresses without blocking a worker.
 
 use std::io::{self, ErrorKind};
 use std::net::{self, IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6};
@@ -7,8 +7,10 @@ use std::vec;
 use crate::ops::wait::BlockingScope;
 use crate::thread::{offload, run_blocking_as};
 
-/// The same types as [`std::net::ToSocketAddrs`]. A name is looked up on the blocking pool, and a
-/// literal address is not.
+/// A value that can be resolved to socket addresses. It is implemented for the same types as
+/// [`std::net::ToSocketAddrs`].
+///
+/// A host name is looked up on the blocking pool. A literal address needs no lookup.
 pub trait ToSocketAddrs: Sealed {}
 
 pub trait Sealed {
@@ -16,14 +18,17 @@ pub trait Sealed {
     fn target(&self) -> Target;
 }
 
+/// An owned copy of a [`ToSocketAddrs`] value, which can be sent to the blocking pool.
 pub enum Target {
+    /// Literal addresses, which need no lookup.
     Known(Vec<SocketAddr>),
     NameAndPort(String, u16),
-    /// With its port after a colon.
+    /// A string of the form `host:port`.
     Name(String),
 }
 
 impl Target {
+    /// Calls the system's resolver, which blocks the kernel thread.
     fn resolve(self) -> io::Result<Vec<SocketAddr>> {
         use std::net::ToSocketAddrs;
         let (found, name) = match self {
@@ -50,7 +55,7 @@ impl Target {
     }
 }
 
-/// The addresses of a host and port.
+/// Resolves a host and port, such as `"localhost:80"`, to socket addresses.
 #[track_caller]
 pub fn lookup_host(host: impl ToSocketAddrs) -> io::Result<vec::IntoIter<SocketAddr>> {
     let blocking = BlockingScope::enter_budgeted("lookup_host", "`lookup_host_async(..).await`");
@@ -66,7 +71,7 @@ pub(super) fn no_address() -> io::Error {
     io::Error::new(ErrorKind::InvalidInput, "there is no address to use")
 }
 
-/// The first success, or else the last error.
+/// Calls `attempt` on each address in order. Returns the first success, or else the last error.
 pub(super) fn try_each<T>(
     addresses: Vec<SocketAddr>,
     mut attempt: impl FnMut(SocketAddr) -> io::Result<T>,
@@ -81,6 +86,7 @@ pub(super) fn try_each<T>(
     Err(failure.unwrap_or_else(no_address))
 }
 
+/// Implements [`ToSocketAddrs`] for each listed type, with the given conversion to a [`Target`].
 macro_rules! targets {
     ($($($type:ty),+ => |$it:ident| $target:expr;)*) => {$($(
         impl ToSocketAddrs for $type {}

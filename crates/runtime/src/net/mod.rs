@@ -23,10 +23,12 @@
 //! ```
 //!
 //! - Calls take `&self`, so a reader and a writer can share a socket, by reference or in an `Arc`.
-//! - Timeouts and `set_nonblocking` apply to the blocking calls, which then fail with `WouldBlock` as
-//!   std's do. A future takes [`time::timeout`](crate::time::timeout).
-//! - A future that is dropped has read, written or accepted nothing. The exceptions are
-//!   `read_exact_async` and `write_all_async`, which may have done a part.
+//! - Timeouts and `set_nonblocking` apply only to the blocking calls, which then fail with
+//!   `WouldBlock` as std's do. To limit a future, wrap it in
+//!   [`time::timeout`](crate::time::timeout).
+//! - The futures are cancel-safe: one that is dropped has read, written or accepted nothing. The
+//!   exceptions are `read_exact_async`, `read_to_end_async` and `write_all_async`, which may have
+//!   transferred some of the bytes.
 //! - No call fails with `Interrupted`, and none raises `SIGPIPE`.
 
 mod listener;

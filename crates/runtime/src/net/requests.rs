@@ -1,4 +1,5 @@
-//! A fresh thread for each request, and no stack between requests.
+//! Serving a connection with a new thread for each request. Between requests a task waits for
+//! input, so an idle connection holds no stack.
 
 use std::cell::Cell;
 use std::io::{self, BufRead, ErrorKind, IoSlice, Read, Write};
@@ -16,20 +17,21 @@ use crate::{Error, task, time};
 const BUFFER: usize = 8 << 10;
 
 thread_local! {
-    /// A request lands here, so that while it waits for its thread it takes only its own size.
-    static LANDING: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+    /// The start of a request is read into this buffer, and then copied to one of its own size.
+    /// That way a request that is waiting for its thread does not hold `BUFFER` bytes.
+    static SCRATCH: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
 }
 
 /// Serves a connection by calling `handler`, in a new thread, whenever a request has begun to
 /// arrive.
 ///
 /// The handler reads one request, blocking for the rest of it if need be, and writes the reply.
-/// Calls for one connection come one at a time, so what the closure captures is that connection's
-/// state. Between them, the connection has no stack and no buffer.
+/// Calls for one connection never overlap, so the closure can keep that connection's state in what
+/// it captures. Between calls, the connection holds no stack and no buffer.
 ///
-/// It ends when the peer closes, or the handler breaks, fails or panics. If the stream has a read
-/// timeout, it also ends, with `TimedOut`, after that long without a request. The handle gives the
-/// reason, and may be dropped.
+/// Serving ends when the peer closes the connection, or when the handler returns `Break`, fails or
+/// panics. If the stream has a read timeout, serving also ends, with `TimedOut`, after that long
+/// without a request. The returned handle gives the outcome. Dropping it does not stop the serving.
 ///
 /// ```
 /// use std::io::{BufRead, Write};
@@ -68,7 +70,7 @@ where
         while session.0.await_request().await? {
             let thread = spawn_on(None, Origin::at(caller), move || {
                 let (connection, handler) = &mut *session;
-                (connection.answer(handler), session)
+                (connection.run_handler(handler), session)
             });
             let flow;
             (flow, session) = match thread.await {
@@ -84,31 +86,35 @@ where
     })
 }
 
-/// A stream as the handler of [`thread_per_request`] sees it, buffered in both directions.
+/// The stream that the handler of [`thread_per_request`] is given. Reads and writes are buffered.
 ///
-/// What was written is sent when the handler returns, and before any read that needs the socket.
+/// Buffered output is sent when the handler returns, and before any read that has to go to the
+/// socket.
 pub struct Connection<S> {
     stream: S,
     input: Vec<u8>,
-    /// How much of the input has been consumed.
+    /// How many bytes of `input` have been consumed.
     read: usize,
+    /// Whether the current call of the handler has consumed any input.
     has_consumed: bool,
     output: Vec<u8>,
 }
 
 impl<S: Stream> Connection<S> {
-    /// The stream, for its addresses and options. To read or write it would bypass the buffers.
+    /// The underlying stream, for its addresses and options. Reading or writing it directly
+    /// bypasses the buffers.
     pub fn stream(&self) -> &S {
         &self.stream
     }
 
-    /// What has arrived and not been consumed. A handler may go on to the next request while there
-    /// is any, which sends the replies together.
+    /// The input that has arrived and not been consumed. While there is any, a handler may go on to
+    /// the next request without returning, so that the replies are sent together.
     pub fn buffer(&self) -> &[u8] {
         &self.input[self.read..]
     }
 
-    /// Returns false if the peer has closed.
+    /// Waits until there is input, and frees both buffers meanwhile. Returns false if the peer has
+    /// closed the connection.
     async fn await_request(&mut self) -> io::Result<bool> {
         if !self.buffer().is_empty() {
             return Ok(true);
@@ -127,24 +133,25 @@ impl<S: Stream> Connection<S> {
         let input = &mut self.input;
         let count =
             ready!(self.stream.socket().watched.poll(cx, Direction::Read, |socket: &_| {
-                let mut arrived = LANDING.try_with(Cell::take).unwrap_or_default();
+                let mut arrived = SCRATCH.try_with(Cell::take).unwrap_or_default();
                 arrived.clear();
                 arrived.reserve(BUFFER);
                 let progress = calls::read_into(&mut arrived)(socket);
                 input.extend_from_slice(&arrived);
-                _ = LANDING.try_with(|landing| landing.set(arrived));
+                _ = SCRATCH.try_with(|scratch| scratch.set(arrived));
                 progress
             }))?;
         Poll::Ready(Ok(count > 0))
     }
 
-    fn answer(
+    /// Calls `handler` for one request, and sends what it wrote.
+    fn run_handler(
         &mut self,
         handler: impl FnOnce(&mut Self) -> io::Result<ControlFlow<()>>,
     ) -> io::Result<ControlFlow<()>> {
         self.has_consumed = false;
         let flow = handler(self);
-        // A handler that fails may have written why.
+        // Flush even if the handler failed, since it may have written an error reply.
         let flushed = self.flush();
         let flow = flow?;
         flushed?;

@@ -1,5 +1,7 @@
-//! What every kind of socket has: a std socket that does not block, its readiness, and its
-//! timeouts.
+//! The generic socket inside every public socket type.
+//!
+//! The descriptor always has `O_NONBLOCK`. The blocking mode and the timeouts that the user sees
+//! are kept in [`Settings`], and applied by [`Socket::block`].
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
@@ -15,25 +17,29 @@ use crate::io::{Call, Watched, retry_interrupted};
 use crate::ops::wait::BlockingScope;
 use crate::sys::clock::{self, NEVER};
 
+/// A std socket of type `T`, with its readiness and its settings. It is `pub` only because the
+/// sealed `Stream` trait mentions it.
 pub struct Socket<T: AsFd> {
     pub(crate) watched: Watched<T>,
     settings: Arc<Settings>,
 }
 
-/// Clones share these, as they share the kernel's. They are kept here to save a system call.
+/// A socket's timeouts and blocking mode. Its clones share them, as clones of a std socket share
+/// the kernel's. Keeping them here saves asking the kernel on each call.
 #[derive(Default)]
 struct Settings {
-    /// In nanoseconds, for each direction. Zero is none.
+    /// In nanoseconds, indexed by `Direction`. Zero means no timeout.
     timeouts: [AtomicU64; 2],
     is_nonblocking: AtomicBool,
 }
 
 impl<T: AsFd> Socket<T> {
-    /// For a socket that was made with `O_NONBLOCK`, and has no timeouts.
+    /// Wraps a socket that already has `O_NONBLOCK` and has no timeouts.
     pub(super) fn new(inner: impl Into<T>) -> Socket<T> {
         Socket { watched: Watched::new(inner.into()), settings: Arc::default() }
     }
 
+    /// Wraps any std socket: copies its timeouts from the kernel, and sets `O_NONBLOCK`.
     pub(super) fn from_std(inner: T) -> io::Result<Socket<T>> {
         let socket = Socket::new(inner);
         let raw = SockRef::from(socket.get());
@@ -43,11 +49,13 @@ impl<T: AsFd> Socket<T> {
         Ok(socket)
     }
 
+    /// Unwraps the std socket, after handing the settings back to the kernel.
     pub(super) fn into_std(self) -> io::Result<T> {
         let raw = SockRef::from(self.get());
         raw.set_read_timeout(self.timeout(Direction::Read))?;
         raw.set_write_timeout(self.timeout(Direction::Write))?;
-        // A clone would block its worker if the flag were cleared.
+        // Clones share `O_NONBLOCK`. If it were cleared while one exists, that clone's calls would
+        // block its whole worker.
         if Arc::strong_count(&self.settings) == 1 {
             raw.set_nonblocking(self.settings.is_nonblocking.load(Relaxed))?;
         }
@@ -93,7 +101,12 @@ impl<T: AsFd> Socket<T> {
         self.settings.is_nonblocking.load(Relaxed)
     }
 
-    /// Makes a blocking call, as the settings say.
+    /// Blocks until `call` completes or the timeout for `direction` expires. In nonblocking mode,
+    /// makes `call` without waiting.
+    ///
+    /// # Panics
+    /// Inside a task, unless in nonblocking mode. The message gives the `name` of the public
+    /// method, and what to use `instead`.
     #[inline]
     #[track_caller]
     pub(super) fn block<R>(

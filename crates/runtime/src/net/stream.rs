@@ -1,4 +1,4 @@
-//! What TCP and Unix streams share.
+//! Reading and writing, for both TCP and Unix streams.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::AsFd;
@@ -9,6 +9,7 @@ use crate::driver::Direction;
 /// A [`TcpStream`](super::TcpStream) or a [`UnixStream`](super::UnixStream).
 pub trait Stream: Sealed + AsFd + io::Read + io::Write + Send + Sync + 'static {}
 
+/// Keeps other crates from implementing [`Stream`], and gives generic code the socket inside one.
 pub trait Sealed {
     #[doc(hidden)]
     type Std: StdStream + Send + Sync;
@@ -17,12 +18,16 @@ pub trait Sealed {
     fn socket(&self) -> &Socket<Self::Std>;
 }
 
+/// The std type inside a [`Stream`].
 pub trait StdStream: AsFd {
-    /// A Unix stream also stops short where the sender or its attachments change.
+    /// Whether a read that does not fill its buffer proves that the socket is now empty. That holds
+    /// for TCP. A Unix stream's read also stops early where the sender or the ancillary data
+    /// changes.
     const SHORT_READ_DRAINS: bool;
 }
 
-/// The calls behind every way to read and write a stream.
+/// The nonblocking system calls that a stream's blocking methods, futures and `poll_` methods
+/// share.
 pub(crate) mod calls {
     use std::io::{IoSlice, IoSliceMut};
 
@@ -30,6 +35,7 @@ pub(crate) mod calls {
     use crate::io::{Call, Progress};
     use crate::sys::socket::{self, MOST_SLICES, Unfilled};
 
+    /// The result of reading `value` bytes into a buffer with `room` for that many or more.
     fn progress<T: StdStream>(value: usize, room: usize) -> Progress<usize> {
         Progress { value, has_drained: T::SHORT_READ_DRAINS && (1..room).contains(&value) }
     }
@@ -38,6 +44,7 @@ pub(crate) mod calls {
         |it: &T| Ok(progress::<T>(socket::recv(it.as_fd(), buffer)?, buffer.len()))
     }
 
+    /// Appends to `buffer`, whose spare room need not be initialised.
     pub(crate) fn read_into<T: StdStream>(buffer: &mut impl Unfilled) -> impl Call<T, usize> {
         let room = buffer.room();
         move |it: &T| Ok(progress::<T>(buffer.recv_from(it.as_fd())?, room))

@@ -51,7 +51,8 @@ impl UdpSocket {
         Ok(UdpSocket(Socket::new(socket)))
     }
 
-    /// Sets the peer that [`send`](Self::send) sends to, and the only one received from.
+    /// Sets the peer. [`send`](Self::send) then sends to it, and datagrams from anyone else are
+    /// dropped.
     #[track_caller]
     pub fn connect(&self, address: impl ToSocketAddrs) -> io::Result<()> {
         let blocking = BlockingScope::enter_budgeted("connect", "`connect_async(..).await`");
@@ -67,7 +68,8 @@ impl UdpSocket {
     #[track_caller]
     pub fn send_to(&self, bytes: &[u8], address: impl ToSocketAddrs) -> io::Result<usize> {
         let addresses = match address.target() {
-            // A task may do this in nonblocking mode.
+            // A literal address needs no lookup, so skip the check that panics in a task. A task
+            // may call `send_to` on a nonblocking socket.
             Target::Known(addresses) => addresses,
             name => {
                 name.look_up(BlockingScope::enter_budgeted("send_to", "`send_to_async(..).await`"))?

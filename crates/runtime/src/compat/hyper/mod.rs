@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use hyper::rt::{self, ReadBufCursor};
 pub use serve::{serve, serve_each};
 
-use super::polled::{self, Itself, impl_for_streams, write_streams};
+use super::polled::{self, AsStream, impl_for_streams, write_streams};
 use crate::net::{TcpStream, UnixStream};
 use crate::{Handle, time};
 
@@ -23,7 +23,7 @@ use crate::{Handle, time};
 pub struct Executor(Handle);
 
 impl Executor {
-    /// For the runtime that the caller is running on.
+    /// An executor that spawns on the caller's runtime.
     ///
     /// # Panics
     /// Outside a runtime.
@@ -45,13 +45,13 @@ impl<F: Future<Output: Send> + Send + 'static> rt::Executor<F> for Executor {
     }
 }
 
-/// Gives hyper its timeouts. Without one, they are off.
+/// The timer for hyper's timeouts. A hyper builder that is given no timer has its timeouts off.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Timer;
 
 impl Timer {
-    /// The timer.
+    /// Makes a timer.
     pub fn new() -> Timer {
         Timer
     }
@@ -82,7 +82,7 @@ impl_for_streams!(rt::Read, {
         cx: &mut Context<'_>,
         mut buffer: ReadBufCursor<'_>,
     ) -> Poll<io::Result<()>> {
-        polled::read_into(self.itself(), cx, &mut buffer)
+        polled::read_into(self.as_stream(), cx, &mut buffer)
     }
 });
 

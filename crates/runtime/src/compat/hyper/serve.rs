@@ -23,15 +23,16 @@ use crate::{task, time};
 
 type AnyError = Box<dyn Error + Send + Sync>;
 
-/// After this long, a peer that has sent nothing is dropped and an HTTP/2 one is pinged. hyper's
-/// own limit covers only the head of an HTTP/1 request.
-const SILENCE: Duration = Duration::from_secs(30);
+/// How long a new connection may send nothing before it is closed, and the interval between HTTP/2
+/// keep-alive pings. hyper's own timeout covers only the head of an HTTP/1 request.
+const IDLE_LIMIT: Duration = Duration::from_secs(30);
 
 /// Serves an axum `Router`, or any tower service, over HTTP/1.1 and HTTP/2, with a task for each
 /// connection and `TCP_NODELAY` set.
 ///
-/// When `shutdown` completes, it stops listening, closes idle connections, and returns once the
-/// requests in progress have been answered. If it is dropped, its connections wind down likewise.
+/// When `shutdown` completes, the server stops listening, closes idle connections, and returns once
+/// the requests in progress have been answered. If this future is dropped, its connections shut
+/// down in the same graceful way.
 ///
 /// ```no_run
 /// use arachne::{compat::hyper::serve, net::TcpListener, signal::Signals};
@@ -44,7 +45,7 @@ const SILENCE: Duration = Duration::from_secs(30);
 /// ```
 ///
 /// # Errors
-/// If the listener itself is unusable. Trouble with one connection, or a lack of descriptors, is
+/// If the listener itself is unusable. An error on one connection, or a lack of descriptors, is
 /// only logged.
 ///
 /// # Panics
@@ -63,7 +64,8 @@ where
     serve_each(listener, move |_| service.clone(), shutdown).await
 }
 
-/// As [`serve`], with a service that `service_for` makes for each peer.
+/// As [`serve`], but calls `service_for` with the peer's address to make a service for each
+/// connection.
 pub async fn serve_each<S, B>(
     listener: TcpListener,
     mut service_for: impl FnMut(SocketAddr) -> S,
@@ -75,14 +77,16 @@ where
     S::Error: Into<AnyError>,
     B: Body<Data: Send, Error: Into<AnyError>> + Send + 'static,
 {
+    // Nothing is ever sent. Each connection holds a sender, so the channel disconnects when the
+    // last one ends.
     let (alive, all_ended) = channel::unbounded::<Infallible>();
-    let notice = ShutdownSignal::default();
+    let closing = ShutdownSignal::default();
     let mut shutdown = pin!(shutdown);
     let outcome = loop {
         match unless(shutdown.as_mut(), listener.accept_async()).await {
             None => break Ok(()),
             Some(Ok((stream, peer))) => {
-                let connection = converse(stream, service_for(peer), notice.listen());
+                let connection = serve_connection(stream, service_for(peer), closing.listen());
                 let alive = alive.clone();
                 task::spawn(async move {
                     let _alive = alive;
@@ -95,12 +99,13 @@ where
             Some(Err(error)) => tracing::warn!(%error, "could not accept a connection"),
         }
     };
-    drop((listener, notice, alive));
+    drop((listener, closing, alive));
     let _ = all_ended.recv_async().await;
     outcome
 }
 
-async fn converse<S, B>(
+/// Serves one connection until it ends. Once `closing` completes, shuts it down gracefully.
+async fn serve_connection<S, B>(
     stream: TcpStream,
     service: S,
     closing: impl Future<Output = ()>,
@@ -113,7 +118,7 @@ where
 {
     stream.set_nodelay(true)?;
     let mut closing = pin!(closing);
-    match unless(closing.as_mut(), time::timeout(SILENCE, stream.readable_async())).await {
+    match unless(closing.as_mut(), time::timeout(IDLE_LIMIT, stream.readable_async())).await {
         Some(readable) => readable??,
         None => return Ok(()),
     }
@@ -124,7 +129,7 @@ where
         .http2()
         .timer(Timer)
         .enable_connect_protocol()
-        .keep_alive_interval(SILENCE);
+        .keep_alive_interval(IDLE_LIMIT);
     let service = TowerToHyperService::new(service);
     let mut connection = pin!(builder.serve_connection_with_upgrades(stream, service));
     if let Some(ended) = unless(closing, connection.as_mut()).await {

@@ -10,49 +10,57 @@ use slab::Slab;
 
 use crate::sys::atomics::lock;
 
-/// Is given when it is dropped.
+/// The server's end of the signal. Dropping it fires the signal, which completes every
+/// [`ShutdownListener`]. So the connections are also told if the server's future is dropped.
 #[derive(Default)]
 pub(super) struct ShutdownSignal(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
-    is_given: AtomicBool,
-    listeners: Mutex<Slab<Waker>>,
+    /// Relaxed ordering is enough. A listener registers under the `wakers` lock before it reads
+    /// this, and the signal sets this before it takes that lock. So a listener either sees the flag
+    /// or is woken.
+    has_fired: AtomicBool,
+    wakers: Mutex<Slab<Waker>>,
 }
 
 impl ShutdownSignal {
-    pub(super) fn listen(&self) -> Listener {
-        Listener { board: Arc::clone(&self.0), key: None }
+    pub(super) fn listen(&self) -> ShutdownListener {
+        ShutdownListener { shared: Arc::clone(&self.0), key: None }
     }
 }
 
 impl Drop for ShutdownSignal {
     fn drop(&mut self) {
-        self.0.is_given.store(true, Relaxed);
-        let wakers: Vec<_> = lock(&self.0.listeners).iter().map(|(_, it)| it.clone()).collect();
+        self.0.has_fired.store(true, Relaxed);
+        let wakers: Vec<_> = lock(&self.0.wakers).iter().map(|(_, it)| it.clone()).collect();
         wakers.into_iter().for_each(Waker::wake);
     }
 }
 
-/// A future for a task, whose waker never changes. Every poll of a connection polls this too, so
-/// only the first takes the lock that all share.
-pub(super) struct Listener {
-    board: Arc<Shared>,
+/// A future that completes when the [`ShutdownSignal`] is dropped.
+///
+/// It is polled whenever its connection is, so it takes the shared lock only on its first poll, and
+/// never updates the waker that it stored then. It must therefore stay in one task, whose waker
+/// does not change.
+pub(super) struct ShutdownListener {
+    shared: Arc<Shared>,
+    /// This listener's entry in `Shared::wakers`, once it has been polled.
     key: Option<usize>,
 }
 
-impl Future for Listener {
+impl Future for ShutdownListener {
     type Output = ();
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        let Listener { board, key } = self.get_mut();
-        key.get_or_insert_with(|| lock(&board.listeners).insert(cx.waker().clone()));
-        if board.is_given.load(Relaxed) { Poll::Ready(()) } else { Poll::Pending }
+        let ShutdownListener { shared, key } = self.get_mut();
+        key.get_or_insert_with(|| lock(&shared.wakers).insert(cx.waker().clone()));
+        if shared.has_fired.load(Relaxed) { Poll::Ready(()) } else { Poll::Pending }
     }
 }
 
-impl Drop for Listener {
+impl Drop for ShutdownListener {
     fn drop(&mut self) {
-        self.key.map(|key| lock(&self.board.listeners).remove(key));
+        self.key.map(|key| lock(&self.shared.wakers).remove(key));
     }
 }

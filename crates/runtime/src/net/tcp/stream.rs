@@ -19,7 +19,7 @@ use crate::time;
 pub struct TcpStream(pub(super) Socket<net::TcpStream>);
 
 impl TcpStream {
-    /// Connects to the first of the addresses that answers.
+    /// Tries each of the addresses in order, and returns the first connection that succeeds.
     #[track_caller]
     pub fn connect(address: impl ToSocketAddrs) -> io::Result<TcpStream> {
         let blocking = BlockingScope::enter_budgeted("connect", "`connect_async(..).await`");
@@ -31,7 +31,7 @@ impl TcpStream {
         Self::connect_to_any(address.target().look_up_async().await?).await
     }
 
-    /// As [`connect`](Self::connect), but after `timeout` it fails with `TimedOut`.
+    /// As [`connect`](Self::connect), for one address, but fails with `TimedOut` after `timeout`.
     #[track_caller]
     pub fn connect_timeout(address: &SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
         let blocking =
@@ -60,6 +60,7 @@ impl TcpStream {
             _ => {}
         }
         let stream = TcpStream(Socket::new(socket));
+        // A connecting socket becomes writable when the attempt ends, whether or not it succeeded.
         stream.writable_async().await?;
         stream.take_error()?.map_or(Ok(stream), Err)
     }

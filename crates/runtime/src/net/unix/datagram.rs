@@ -20,22 +20,22 @@ use crate::time;
 pub struct UnixDatagram(Socket<net::UnixDatagram>);
 
 impl UnixDatagram {
-    /// A socket at `path`, which must not exist.
+    /// Makes a socket that is bound to `path`, which must not exist yet.
     pub fn bind(path: impl AsRef<Path>) -> io::Result<UnixDatagram> {
         Self::from_std(net::UnixDatagram::bind(path)?)
     }
 
-    /// As [`bind`](Self::bind), for an address that may be abstract.
+    /// As [`bind`](Self::bind), but takes a socket address, which may be in the abstract namespace.
     pub fn bind_addr(address: &SocketAddr) -> io::Result<UnixDatagram> {
         Self::from_std(net::UnixDatagram::bind_addr(address)?)
     }
 
-    /// A socket with no address.
+    /// Makes a socket that is not bound to an address.
     pub fn unbound() -> io::Result<UnixDatagram> {
         Self::from_std(net::UnixDatagram::unbound()?)
     }
 
-    /// Two sockets that are connected to each other.
+    /// Makes two sockets that are connected to each other.
     pub fn pair() -> io::Result<(UnixDatagram, UnixDatagram)> {
         let (first, second) = net::UnixDatagram::pair()?;
         Ok((Self::from_std(first)?, Self::from_std(second)?))
@@ -74,10 +74,8 @@ impl UnixDatagram {
 
     /// [`send`](Self::send) as a future.
     pub async fn send_async(&self, bytes: &[u8]) -> io::Result<usize> {
-        self.0
-            .watched
-            .future(Direction::Write, plain(|it: &net::UnixDatagram| it.send(bytes)))
-            .await
+        let call = plain(|it: &net::UnixDatagram| it.send(bytes));
+        self.0.watched.future(Direction::Write, call).await
     }
 
     /// Receives a datagram. Any part of it that does not fit in `buffer` is discarded.

@@ -20,12 +20,12 @@ impl UnixListener {
         UnixListener(socket, Backoff::default())
     }
 
-    /// Listens at `path`, which must not exist. It does not wait, so a task may call it too.
+    /// Listens at `path`, which must not exist yet. This never waits, so a task may call it too.
     pub fn bind(path: impl AsRef<Path>) -> io::Result<UnixListener> {
         Self::from_std(net::UnixListener::bind(path)?)
     }
 
-    /// As [`bind`](Self::bind), for an address that may be abstract.
+    /// As [`bind`](Self::bind), but takes a socket address, which may be in the abstract namespace.
     pub fn bind_addr(address: &SocketAddr) -> io::Result<UnixListener> {
         Self::from_std(net::UnixListener::bind_addr(address)?)
     }

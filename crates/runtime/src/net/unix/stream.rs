@@ -25,7 +25,7 @@ use crate::time;
 pub struct UnixStream(pub(super) Socket<net::UnixStream>);
 
 impl UnixStream {
-    /// Connects to the listener at `path`. It waits while that listener's queue is full.
+    /// Connects to the listener at `path`. If that listener's backlog is full, waits for room.
     #[track_caller]
     pub fn connect(path: impl AsRef<Path>) -> io::Result<UnixStream> {
         let blocking = BlockingScope::enter_budgeted("connect", "`connect_async(..).await`");
@@ -37,7 +37,8 @@ impl UnixStream {
         Self::connect_addr_async(&SocketAddr::from_pathname(path)?).await
     }
 
-    /// As [`connect`](Self::connect), for an address that may be abstract.
+    /// As [`connect`](Self::connect), but takes a socket address, which may be in the abstract
+    /// namespace.
     #[track_caller]
     pub fn connect_addr(address: &SocketAddr) -> io::Result<UnixStream> {
         let blocking =
@@ -63,7 +64,7 @@ impl UnixStream {
         }
     }
 
-    /// Two sockets that are connected to each other.
+    /// Makes two sockets that are connected to each other.
     pub fn pair() -> io::Result<(UnixStream, UnixStream)> {
         let (first, second) =
             socket2::Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
