@@ -4,10 +4,11 @@ use std::time::{Duration, Instant};
 
 use super::sleep::later_by;
 use super::sleep_until;
+use crate::sys::clock;
 
 /// Ticks now, and then every `period`. With a period of zero, every tick is ready at once.
 pub fn interval(period: Duration) -> Interval {
-    interval_at(Instant::now(), period)
+    interval_at(clock::instant(), period)
 }
 
 /// Ticks at `start`, and then every `period`.
@@ -40,7 +41,7 @@ impl Interval {
     /// Waits for the next tick, and returns when it was due. If it is dropped, no tick is lost.
     pub async fn tick(&mut self) -> Instant {
         sleep_until(self.next).await;
-        let (due, now) = (self.next, Instant::now());
+        let (due, now) = (self.next, clock::instant());
         let late = now - due;
         let from = match self.on_miss {
             _ if late < self.period || self.period.is_zero() => due,
@@ -56,7 +57,7 @@ impl Interval {
 
     /// Puts the next tick one period from now.
     pub fn reset(&mut self) {
-        self.next = later_by(Instant::now(), self.period);
+        self.next = later_by(clock::instant(), self.period);
     }
 
     /// The time between ticks.

@@ -17,7 +17,7 @@ const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 #[inline]
 pub fn sleep(duration: Duration) -> Sleep {
     Sleep {
-        deadline: later_by(Instant::now(), duration),
+        deadline: later_by(clock::instant(), duration),
         timer: None,
         payment: budget::consume(),
         is_distant: duration >= Duration::from_millis(100),
@@ -57,7 +57,7 @@ impl Sleep {
 
     #[inline]
     pub(super) fn poll_deadline(&mut self, cx: &Context<'_>) -> Poll<()> {
-        if !std::mem::take(&mut self.is_distant) && Instant::now() >= self.deadline {
+        if !std::mem::take(&mut self.is_distant) && clock::instant() >= self.deadline {
             self.timer = None;
             return Poll::Ready(());
         }
