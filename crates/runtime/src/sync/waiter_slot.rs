@@ -48,13 +48,9 @@ impl WaiterSlot {
     /// Returns the state before the change.
     #[inline(always)]
     pub(super) fn change(&self, change: impl Fn(State) -> State) -> State {
-        let mut seen = self.load();
-        loop {
-            match self.0.compare_exchange_weak(seen.0, change(seen).0, AcqRel, Acquire) {
-                Ok(_) => return seen,
-                Err(actual) => seen = State(actual),
-            }
-        }
+        let (Ok(before) | Err(before)) =
+            self.0.fetch_update(AcqRel, Acquire, |word| Some(change(State(word)).0));
+        State(before)
     }
 }
 
