@@ -4,7 +4,7 @@ use std::fmt;
 use std::future::poll_fn;
 use std::task::{Poll, Waker};
 
-use super::wait_queue::{Ticket, WaitQueue};
+use super::wait_queue::{WaitQueue, WaiterKey};
 use crate::context::Awaited;
 use crate::ops::budget;
 use crate::ops::wait::BlockingScope;
@@ -52,20 +52,20 @@ impl Barrier {
     }
 }
 
-struct Arrival<'a>(&'a Barrier, Option<Ticket>);
+struct Arrival<'a>(&'a Barrier, Option<WaiterKey>);
 
 impl Arrival<'_> {
     fn poll(&mut self, waker: &Waker) -> Poll<BarrierWaitResult> {
-        let Arrival(barrier, ticket) = self;
+        let Arrival(barrier, key) = self;
         let mut waiters = barrier.waiters.lock();
-        if ticket.is_some() {
-            return waiters.poll(ticket, waker).map_or_else(
+        if key.is_some() {
+            return waiters.poll(key, waker).map_or_else(
                 || Awaited::Barrier.pending(*barrier),
                 |()| Poll::Ready(BarrierWaitResult(false)),
             );
         }
         if *waiters.state() + 1 < barrier.parties {
-            *ticket = Some(waiters.push_back(waker, ()));
+            *key = Some(waiters.push_back(waker, ()));
             *waiters.state() += 1;
             return Awaited::Barrier.pending(*barrier);
         }
@@ -77,9 +77,9 @@ impl Arrival<'_> {
 
 impl Drop for Arrival<'_> {
     fn drop(&mut self) {
-        if let Some(ticket) = self.1.take() {
+        if let Some(key) = self.1.take() {
             let mut waiters = self.0.waiters.lock();
-            let ((), has_passed) = waiters.leave(ticket);
+            let ((), has_passed) = waiters.leave(key);
             *waiters.state() -= usize::from(!has_passed);
         }
     }

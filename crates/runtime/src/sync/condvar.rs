@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use super::wait_queue::{LazyQueue, Ticket, Waiters};
+use super::wait_queue::{LazyQueue, QueueGuard, WaiterKey};
 use super::waiter_slot::{QUEUED, State, WaiterSlot};
 use super::{Mutex, MutexGuard};
 use crate::context::Awaited;
@@ -17,7 +17,7 @@ use crate::sys::clock;
 /// woken in order. The value may have changed again by then, so wait in a loop.
 pub struct Condvar {
     /// A notification empties it.
-    seat: WaiterSlot,
+    slot: WaiterSlot,
     /// Each says whether it was chosen alone.
     waiters: LazyQueue<bool>,
 }
@@ -37,7 +37,7 @@ impl Condvar {
     const_unless_modelled! {
         /// One with no waiters.
         pub fn new() -> Condvar {
-            Condvar { seat: WaiterSlot::new(), waiters: LazyQueue::new() }
+            Condvar { slot: WaiterSlot::new(), waiters: LazyQueue::new() }
         }
     }
 
@@ -46,15 +46,15 @@ impl Condvar {
     #[track_caller]
     pub fn wait<'a, T: ?Sized>(&self, guard: MutexGuard<'a, T>) -> MutexGuard<'a, T> {
         let blocking = BlockingScope::enter("wait", "`wait_async(..).await`");
-        let seated = Some(blocking.thread_waker()).filter(|&thread| self.sit(thread));
-        let mut wait = if seated.is_some() { None } else { Some(self.enqueue(&blocking.waker())) };
+        let in_slot = Some(blocking.thread_waker()).filter(|&thread| self.try_occupy_slot(thread));
+        let mut wait = if in_slot.is_some() { None } else { Some(self.enqueue(&blocking.waker())) };
         let mutex = MutexGuard::unlock(guard);
         // It looks first, as the unlock may have run a waker that blocked and so took the token.
         blocking.until_ready(
             #[inline(always)]
             |waker| match &mut wait {
                 Some(wait) => wait.poll(mutex, waker).map(|()| wait.must_pass_on = false),
-                None if self.seated() == seated => Awaited::Condvar.pending(mutex),
+                None if self.slot_occupant() == in_slot => Awaited::Condvar.pending(mutex),
                 None => Poll::Ready(()),
             },
         );
@@ -108,8 +108,8 @@ impl Condvar {
     /// Wakes the waiter that has waited longest, if there is one.
     #[inline]
     pub fn notify_one(&self) {
-        let before = self.notify_seated();
-        if before.seated().is_none() && before.has(QUEUED) {
+        let before = self.notify_slot();
+        if before.occupant().is_none() && before.has(QUEUED) {
             self.notify_queued(|waiters| {
                 waiters.choose_front().into_iter().for_each(|it| *it = true)
             });
@@ -118,51 +118,52 @@ impl Condvar {
 
     /// Wakes every waiter.
     pub fn notify_all(&self) {
-        if self.notify_seated().has(QUEUED) {
+        if self.notify_slot().has(QUEUED) {
             self.notify_queued(|waiters| waiters.choose_all());
         }
     }
 
     /// Returns the state before.
     #[inline(always)]
-    fn notify_seated(&self) -> State {
-        let seen = self.seat.load();
-        let before = if seen.seated().is_some() { self.seat.change(State::vacated) } else { seen };
-        before.seated().into_iter().for_each(ThreadWaker::wake);
+    fn notify_slot(&self) -> State {
+        let seen = self.slot.load();
+        let before =
+            if seen.occupant().is_some() { self.slot.change(State::vacated) } else { seen };
+        before.occupant().into_iter().for_each(ThreadWaker::wake);
         before
     }
 
     #[inline(never)]
-    fn notify_queued(&self, choose: impl FnOnce(&mut Waiters<'_, bool, ()>)) {
+    fn notify_queued(&self, choose: impl FnOnce(&mut QueueGuard<'_, bool, ()>)) {
         let mut waiters = self.waiters.lock();
         choose(&mut waiters);
         if waiters.is_empty() {
-            self.seat.change(|state| state.without(QUEUED));
+            self.slot.change(|state| state.without(QUEUED));
         }
     }
 
     /// For a wait that cannot be given up.
     #[inline(always)]
-    pub(super) fn sit(&self, thread: ThreadWaker) -> bool {
-        self.seat.sit(thread)
+    pub(super) fn try_occupy_slot(&self, thread: ThreadWaker) -> bool {
+        self.slot.try_occupy(thread)
     }
 
     #[inline(always)]
-    pub(super) fn seated(&self) -> Option<ThreadWaker> {
-        self.seat.load().seated()
+    pub(super) fn slot_occupant(&self) -> Option<ThreadWaker> {
+        self.slot.load().occupant()
     }
 
     #[inline(never)]
     fn enqueue(&self, waker: &Waker) -> Wait<'_> {
         let mut waiters = self.waiters.lock();
-        self.seat.change(|state| state.with(QUEUED));
-        Wait { condvar: self, ticket: Some(waiters.push_back(waker, false)), must_pass_on: false }
+        self.slot.change(|state| state.with(QUEUED));
+        Wait { condvar: self, key: Some(waiters.push_back(waker, false)), must_pass_on: false }
     }
 }
 
 struct Wait<'a> {
     condvar: &'a Condvar,
-    ticket: Option<Ticket>,
+    key: Option<WaiterKey>,
     /// It has had a `notify_one` that its caller has not yet been told of.
     must_pass_on: bool,
 }
@@ -170,10 +171,10 @@ struct Wait<'a> {
 impl Wait<'_> {
     #[inline]
     fn poll<T: ?Sized>(&mut self, mutex: &Mutex<T>, waker: &Waker) -> Poll<()> {
-        let Some(is_alone) = self.condvar.waiters.lock().poll(&mut self.ticket, waker) else {
+        let Some(by_notify_one) = self.condvar.waiters.lock().poll(&mut self.key, waker) else {
             return Awaited::Condvar.pending(mutex);
         };
-        self.must_pass_on = is_alone;
+        self.must_pass_on = by_notify_one;
         Poll::Ready(())
     }
 }
@@ -182,7 +183,7 @@ impl Drop for Wait<'_> {
     #[inline]
     fn drop(&mut self) {
         let was_notified =
-            self.ticket.take().is_some_and(|ticket| self.condvar.waiters.lock().leave(ticket).0);
+            self.key.take().is_some_and(|key| self.condvar.waiters.lock().leave(key).0);
         if was_notified || self.must_pass_on {
             self.condvar.notify_one();
         }

@@ -49,7 +49,7 @@ fn spawn<T: 'static>(shared: &Arc<T>, body: impl FnOnce(&T) + 'static) -> thread
 }
 
 #[test]
-fn a_waiter_that_leaves_as_it_is_chosen_can_pass_its_turn_on() {
+fn a_waiter_that_leaves_as_it_is_chosen_can_pass_its_wake_up_on() {
     loom::model(|| {
         let queue = Arc::new(WaitQueue::<(), ()>::new(()));
         let [first, second] = [(); 2].map(|()| queue.lock().push_back(Waker::noop(), ()));
@@ -134,11 +134,11 @@ fn a_cancelled_request_neither_keeps_permits_nor_blocks_the_queue() {
 }
 
 #[test]
-fn a_seated_waiter_and_a_queued_one_are_each_notified() {
+fn a_waiter_in_the_slot_and_a_queued_one_are_each_notified() {
     bounded(2, || {
         let pair = Arc::new((Mutex::new(0), Condvar::new()));
-        let (_, sleeper) = Parker::for_this_thread();
-        assert!(pair.1.sit(sleeper));
+        let (_, thread_waker) = Parker::for_this_thread();
+        assert!(pair.1.try_occupy_slot(thread_waker));
         let queued = spawn(&pair, |(count, changed)| {
             let mut count = block_on(count.lock_async());
             while *count < 2 {
@@ -151,52 +151,52 @@ fn a_seated_waiter_and_a_queued_one_are_each_notified() {
                 changed.notify_one();
             }
         });
-        Parker::until(|| pair.1.seated() != Some(sleeper));
+        Parker::until(|| pair.1.slot_occupant() != Some(thread_waker));
         [queued, notifier].into_iter().for_each(|thread| thread.join().unwrap());
     });
 }
 
-type Stock = (ChannelWaiters, AtomicUsize);
+type Items = (ChannelWaiters, AtomicUsize);
 
-fn attempt(stock: &Stock) -> Option<usize> {
-    stock.1.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1)).ok()
+fn attempt(items: &Items) -> Option<usize> {
+    items.1.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1)).ok()
 }
 
-fn take_as_future(stock: &Stock) {
-    let mut turn = stock.0.turn(None);
-    block_on(poll_fn(|cx| turn.poll(cx.waker(), || attempt(stock))));
+fn take_as_future(items: &Items) {
+    let mut waiter = items.0.waiter(None);
+    block_on(poll_fn(|cx| waiter.poll(cx.waker(), || attempt(items))));
 }
 
-fn take_as_thread(stock: &Stock) {
-    let (waker, sleeper) = Parker::for_this_thread();
-    let mut turn = stock.0.turn(Some(sleeper));
-    Parker::until(|| turn.poll(waker, || attempt(stock)).is_ready());
+fn take_as_thread(items: &Items) {
+    let (waker, thread_waker) = Parker::for_this_thread();
+    let mut waiter = items.0.waiter(Some(thread_waker));
+    Parker::until(|| waiter.poll(waker, || attempt(items)).is_ready());
 }
 
-fn sit_and_give_up(stock: &Stock) {
-    let (waker, sleeper) = Parker::for_this_thread();
-    assert!(stock.0.turn(Some(sleeper)).poll(waker, || None::<()>).is_pending());
+fn occupy_slot_and_give_up(items: &Items) {
+    let (waker, thread_waker) = Parker::for_this_thread();
+    assert!(items.0.waiter(Some(thread_waker)).poll(waker, || None::<()>).is_pending());
 }
 
 #[test]
-fn a_gate_lets_each_waiter_have_what_is_added() {
-    type Taker = fn(&Stock);
+fn each_channel_waiter_gets_an_item_that_is_added() {
+    type Taker = fn(&Items);
     let cases: [([Taker; 2], usize); 4] = [
         ([take_as_future, take_as_future], 2),
         ([take_as_thread, take_as_future], 2),
         ([take_as_thread, take_as_thread], 2),
-        ([sit_and_give_up, take_as_future], 1),
+        ([occupy_slot_and_give_up, take_as_future], 1),
     ];
-    for (takers, items) in cases {
+    for (takers, count) in cases {
         bounded(2, move || {
-            let stock = Arc::new((ChannelWaiters::new(), AtomicUsize::new(0)));
-            let takers = takers.map(|taker| spawn(&stock, taker));
-            for _ in 0..items {
-                stock.1.fetch_add(1, Relaxed);
-                stock.0.notify();
+            let items = Arc::new((ChannelWaiters::new(), AtomicUsize::new(0)));
+            let takers = takers.map(|taker| spawn(&items, taker));
+            for _ in 0..count {
+                items.1.fetch_add(1, Relaxed);
+                items.0.notify();
             }
             takers.into_iter().for_each(|thread| thread.join().unwrap());
-            assert!(stock.0.is_clear());
+            assert!(items.0.is_empty());
         });
     }
 }

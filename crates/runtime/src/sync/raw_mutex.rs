@@ -5,7 +5,7 @@
 
 use std::task::{Poll, Waker};
 
-use super::wait_queue::{LazyQueue, Ticket, Waiters};
+use super::wait_queue::{LazyQueue, QueueGuard, WaiterKey};
 use crate::context::Awaited;
 use crate::sys::atomics::MODELLED;
 use crate::sys::atomics::atomic::AtomicU8;
@@ -54,13 +54,13 @@ impl RawMutex {
     #[inline(never)]
     fn unlock_and_wake(&self) {
         let mut waiters = self.waiters.lock();
-        let is_handed_over = waiters.choose_front().is_some_and(|is_owed| *is_owed);
+        let is_handed_over = waiters.choose_front().is_some_and(|gets_handoff| *gets_handoff);
         let queued = if waiters.is_empty() { 0 } else { QUEUED };
         self.state.swap(queued | if is_handed_over { LOCKED } else { 0 }, Release);
     }
 
     pub(super) fn acquire(&self) -> Acquisition<'_> {
-        Acquisition { mutex: self, ticket: None, losses: 0 }
+        Acquisition { mutex: self, key: None, losses: 0 }
     }
 
     fn spin(&self) -> bool {
@@ -70,7 +70,7 @@ impl RawMutex {
         })
     }
 
-    fn note_if_empty(&self, waiters: &Waiters<'_, bool, ()>) {
+    fn clear_queued_if_empty(&self, waiters: &QueueGuard<'_, bool, ()>) {
         if waiters.is_empty() {
             self.state.fetch_and(!QUEUED, Relaxed);
         }
@@ -80,15 +80,15 @@ impl RawMutex {
 /// One attempt to take the lock.
 pub(super) struct Acquisition<'a> {
     mutex: &'a RawMutex,
-    ticket: Option<Ticket>,
+    key: Option<WaiterKey>,
     losses: u8,
 }
 
 impl Acquisition<'_> {
     pub(super) fn poll(&mut self, waker: &Waker) -> Poll<()> {
         let mutex = self.mutex;
-        if self.ticket.is_some() {
-            match mutex.waiters.lock().poll(&mut self.ticket, waker) {
+        if self.key.is_some() {
+            match mutex.waiters.lock().poll(&mut self.key, waker) {
                 None => return Awaited::Mutex.pending(mutex),
                 Some(true) => return Poll::Ready(()),
                 Some(false) => self.losses += 1,
@@ -99,10 +99,10 @@ impl Acquisition<'_> {
         }
         let mut waiters = mutex.waiters.lock();
         if mutex.state.fetch_or(LOCKED | QUEUED, Acquire) & LOCKED == 0 {
-            mutex.note_if_empty(&waiters);
+            mutex.clear_queued_if_empty(&waiters);
             return Poll::Ready(());
         }
-        self.ticket = Some(match self.losses {
+        self.key = Some(match self.losses {
             0 => waiters.push_back(waker, false),
             losses => waiters.push_front(waker, losses >= LOSSES_BEFORE_HANDOFF),
         });
@@ -112,13 +112,13 @@ impl Acquisition<'_> {
 
 impl Drop for Acquisition<'_> {
     fn drop(&mut self) {
-        let Some(ticket) = self.ticket.take() else { return };
+        let Some(key) = self.key.take() else { return };
         let mut waiters = self.mutex.waiters.lock();
-        let (is_owed, was_chosen) = waiters.leave(ticket);
-        self.mutex.note_if_empty(&waiters);
+        let (gets_handoff, was_chosen) = waiters.leave(key);
+        self.mutex.clear_queued_if_empty(&waiters);
         drop(waiters);
         // Its turn passes on by way of an unlock. If the lock is taken, its holder will make one.
-        if was_chosen && (is_owed || self.mutex.try_lock()) {
+        if was_chosen && (gets_handoff || self.mutex.try_lock()) {
             self.mutex.unlock();
         }
     }

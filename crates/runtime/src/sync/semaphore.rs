@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use super::wait_queue::{LazyQueue, Ticket, Waiters};
+use super::wait_queue::{LazyQueue, QueueGuard, WaiterKey};
 use crate::context::Awaited;
 use crate::ops::budget;
 use crate::ops::wait::BlockingScope;
@@ -129,11 +129,11 @@ impl Semaphore {
     #[inline]
     fn release(&self, permits: usize) {
         if self.state.fetch_add(permits * PERMIT, AcqRel) & QUEUED != 0 {
-            self.serve(&mut self.waiters.lock());
+            self.assign_permits(&mut self.waiters.lock());
         }
     }
 
-    fn serve(&self, waiters: &mut Waiters<'_, usize, ()>) {
+    fn assign_permits(&self, waiters: &mut QueueGuard<'_, usize, ()>) {
         while let Some(&mut needed) = waiters.front() {
             if self
                 .state
@@ -151,29 +151,29 @@ impl Semaphore {
 struct Request<'a> {
     semaphore: &'a Semaphore,
     permits: usize,
-    ticket: Option<Ticket>,
+    key: Option<WaiterKey>,
 }
 
 impl<'a> Request<'a> {
     fn new(semaphore: &'a Semaphore, permits: usize) -> Request<'a> {
         assert!(permits <= Semaphore::MAX_PERMITS, "more permits than Semaphore::MAX_PERMITS");
-        Request { semaphore, permits, ticket: None }
+        Request { semaphore, permits, key: None }
     }
 
     fn poll(&mut self, waker: &Waker) -> Poll<SemaphorePermit<'a>> {
         let Request { semaphore, permits, .. } = *self;
         if let Some(permit) =
-            self.ticket.is_none().then(|| semaphore.try_acquire_many(permits)).flatten()
+            self.key.is_none().then(|| semaphore.try_acquire_many(permits)).flatten()
         {
             return Poll::Ready(permit);
         }
         let mut waiters = semaphore.waiters.lock();
-        if self.ticket.is_none() {
-            self.ticket = Some(waiters.push_back(Waker::noop(), permits));
+        if self.key.is_none() {
+            self.key = Some(waiters.push_back(Waker::noop(), permits));
             semaphore.state.fetch_or(QUEUED, AcqRel);
-            semaphore.serve(&mut waiters);
+            semaphore.assign_permits(&mut waiters);
         }
-        waiters.poll(&mut self.ticket, waker).map_or_else(
+        waiters.poll(&mut self.key, waker).map_or_else(
             || Awaited::Permits.pending(semaphore),
             |_| Poll::Ready(SemaphorePermit { semaphore, permits }),
         )
@@ -182,12 +182,12 @@ impl<'a> Request<'a> {
 
 impl Drop for Request<'_> {
     fn drop(&mut self) {
-        let Some(ticket) = self.ticket.take() else { return };
+        let Some(key) = self.key.take() else { return };
         let mut waiters = self.semaphore.waiters.lock();
-        if let (permits, true) = waiters.leave(ticket) {
+        if let (permits, true) = waiters.leave(key) {
             self.semaphore.state.fetch_add(permits * PERMIT, AcqRel);
         }
-        self.semaphore.serve(&mut waiters);
+        self.semaphore.assign_permits(&mut waiters);
     }
 }
 

@@ -19,7 +19,7 @@ const NONE: u32 = u32::MAX;
 pub(super) struct WaitQueue<T, S = ()>(ModelledMutex<List<T, S>>);
 
 /// One waiter's claim on its node.
-pub(super) struct Ticket(u32);
+pub(super) struct WaiterKey(u32);
 
 struct List<T, S> {
     front: u32,
@@ -53,10 +53,10 @@ impl<T, S> WaitQueue<T, S> {
     }
 
     #[inline(always)]
-    pub(super) fn lock(&self) -> Waiters<'_, T, S> {
-        Waiters {
+    pub(super) fn lock(&self) -> QueueGuard<'_, T, S> {
+        QueueGuard {
             list: self.0.lock().unwrap_or_else(PoisonError::into_inner),
-            later: Later::default(),
+            deferred: DeferredWakes::default(),
         }
     }
 }
@@ -78,7 +78,7 @@ impl<T> LazyQueue<T> {
     }
 
     #[inline]
-    pub(super) fn lock(&self) -> Waiters<'_, T, ()> {
+    pub(super) fn lock(&self) -> QueueGuard<'_, T, ()> {
         self.0.get_or_init(|| Box::new(WaitQueue::new(()))).lock()
     }
 }
@@ -92,14 +92,14 @@ impl<T> Drop for LazyQueue<T> {
 }
 
 /// The locked queue.
-pub(super) struct Waiters<'a, T, S> {
+pub(super) struct QueueGuard<'a, T, S> {
     list: ModelledMutexGuard<'a, List<T, S>>,
     /// Dropped second, so that wakers, which are user code, run without the lock.
-    later: Later,
+    deferred: DeferredWakes,
 }
 
 #[derive(Default)]
-struct Later {
+struct DeferredWakes {
     wake: Option<Waker>,
     /// Usually absent, and then there is nothing to drop.
     wake_more: Option<Vec<Waker>>,
@@ -111,7 +111,7 @@ fn wake_all(wakers: Vec<Waker>) {
     wakers.into_iter().for_each(|waker| contain(|| waker.wake()));
 }
 
-impl Drop for Later {
+impl Drop for DeferredWakes {
     #[inline(always)]
     fn drop(&mut self) {
         if let Some(first) = self.wake.take() {
@@ -121,7 +121,7 @@ impl Drop for Later {
     }
 }
 
-impl<T, S> Waiters<'_, T, S> {
+impl<T, S> QueueGuard<'_, T, S> {
     #[inline(always)]
     fn node(&mut self, index: u32) -> &mut Node<T> {
         match index {
@@ -138,8 +138,8 @@ impl<T, S> Waiters<'_, T, S> {
         self.list.front == NONE
     }
 
-    pub(super) fn is_front(&self, ticket: &Ticket) -> bool {
-        self.list.front == ticket.0
+    pub(super) fn is_front(&self, key: &WaiterKey) -> bool {
+        self.list.front == key.0
     }
 
     #[inline(always)]
@@ -153,16 +153,16 @@ impl<T, S> Waiters<'_, T, S> {
     }
 
     #[inline(always)]
-    pub(super) fn push_back(&mut self, waker: &Waker, item: T) -> Ticket {
+    pub(super) fn push_back(&mut self, waker: &Waker, item: T) -> WaiterKey {
         self.insert(self.list.back, NONE, waker, item)
     }
 
-    pub(super) fn push_front(&mut self, waker: &Waker, item: T) -> Ticket {
+    pub(super) fn push_front(&mut self, waker: &Waker, item: T) -> WaiterKey {
         self.insert(NONE, self.list.front, waker, item)
     }
 
     #[inline(always)]
-    fn insert(&mut self, previous: u32, next: u32, waker: &Waker, item: T) -> Ticket {
+    fn insert(&mut self, previous: u32, next: u32, waker: &Waker, item: T) -> WaiterKey {
         let node =
             Node { waker: Some(waker.clone()), previous, next, is_chosen: false, item: Some(item) };
         if self.list.free == NONE {
@@ -171,13 +171,13 @@ impl<T, S> Waiters<'_, T, S> {
         }
         let index = self.list.free;
         self.list.free = std::mem::replace(self.node(index), node).next;
-        self.join(previous, index);
-        self.join(index, next);
-        Ticket(index)
+        self.link(previous, index);
+        self.link(index, next);
+        WaiterKey(index)
     }
 
     #[inline(always)]
-    fn join(&mut self, previous: u32, next: u32) {
+    fn link(&mut self, previous: u32, next: u32) {
         *(if previous == NONE { &mut self.list.front } else { &mut self.node(previous).next }) =
             next;
         *(if next == NONE { &mut self.list.back } else { &mut self.node(next).previous }) =
@@ -188,9 +188,9 @@ impl<T, S> Waiters<'_, T, S> {
     #[inline(always)]
     pub(super) fn wake_front(&mut self) {
         if !self.is_empty() {
-            match (self.node(self.list.front).waker.take(), &self.later.wake) {
-                (waker, None) => self.later.wake = waker,
-                (waker, Some(_)) => self.later.wake_more.get_or_insert_default().extend(waker),
+            match (self.node(self.list.front).waker.take(), &self.deferred.wake) {
+                (waker, None) => self.deferred.wake = waker,
+                (waker, Some(_)) => self.deferred.wake_more.get_or_insert_default().extend(waker),
             }
         }
     }
@@ -201,7 +201,7 @@ impl<T, S> Waiters<'_, T, S> {
         let front = self.front_index()?;
         self.wake_front();
         let next = self.node(front).next;
-        self.join(NONE, next);
+        self.link(NONE, next);
         self.node(front).is_chosen = true;
         self.node(front).item.as_mut()
     }
@@ -212,37 +212,37 @@ impl<T, S> Waiters<'_, T, S> {
 
     /// If the waiter has been chosen, ends its wait and returns its item. If not, leaves `waker`.
     #[inline(always)]
-    pub(super) fn poll(&mut self, ticket: &mut Option<Ticket>, waker: &Waker) -> Option<T> {
-        let node = self.node(ticket.as_ref().expect("it is waiting").0);
+    pub(super) fn poll(&mut self, key: &mut Option<WaiterKey>, waker: &Waker) -> Option<T> {
+        let node = self.node(key.as_ref().expect("it is waiting").0);
         if node.is_chosen {
-            return ticket.take().map(|ticket| self.leave(ticket).0);
+            return key.take().map(|key| self.leave(key).0);
         }
         if !node.waker.as_ref().is_some_and(|old| old.will_wake(waker)) {
-            self.later.discard = node.waker.replace(waker.clone());
+            self.deferred.discard = node.waker.replace(waker.clone());
         }
         None
     }
 
     /// Ends a wait. Returns the item, and whether the waiter had been chosen.
     #[inline(always)]
-    pub(super) fn leave(&mut self, Ticket(index): Ticket) -> (T, bool) {
+    pub(super) fn leave(&mut self, WaiterKey(index): WaiterKey) -> (T, bool) {
         let vacancy = Node { next: std::mem::replace(&mut self.list.free, index), ..Node::FREE };
         let Node { waker, previous, next, is_chosen, item } =
             std::mem::replace(self.node(index), vacancy);
         if !is_chosen {
-            self.join(previous, next);
+            self.link(previous, next);
         }
-        self.later.discard = waker;
+        self.deferred.discard = waker;
         (item.expect("a ticket's node is in use"), is_chosen)
     }
 }
 
-impl<S> Waiters<'_, (), S> {
+impl<S> QueueGuard<'_, (), S> {
     /// For a waiter that is woken but never chosen: joins the queue, or renews its waker there.
-    pub(super) fn stand(&mut self, ticket: &mut Option<Ticket>, waker: &Waker) {
-        match ticket {
-            Some(_) => _ = self.poll(ticket, waker),
-            None => *ticket = Some(self.push_back(waker, ())),
+    pub(super) fn register(&mut self, key: &mut Option<WaiterKey>, waker: &Waker) {
+        match key {
+            Some(_) => _ = self.poll(key, waker),
+            None => *key = Some(self.push_back(waker, ())),
         }
     }
 }

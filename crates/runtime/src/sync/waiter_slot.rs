@@ -40,9 +40,9 @@ impl WaiterSlot {
 
     /// Succeeds if nobody is waiting. The thread then counts as asleep.
     #[inline(always)]
-    pub(super) fn sit(&self, sleeper: ThreadWaker) -> bool {
-        let seated = State(sleeper.into_raw().as_ptr()).with(ASLEEP);
-        self.0.compare_exchange(ptr::null_mut(), seated.0, AcqRel, Acquire).is_ok()
+    pub(super) fn try_occupy(&self, thread_waker: ThreadWaker) -> bool {
+        let occupied = State(thread_waker.into_raw().as_ptr()).with(ASLEEP);
+        self.0.compare_exchange(ptr::null_mut(), occupied.0, AcqRel, Acquire).is_ok()
     }
 
     /// Returns the state before the change.
@@ -82,8 +82,8 @@ impl State {
     }
 
     #[inline(always)]
-    pub(super) fn seated(self) -> Option<ThreadWaker> {
-        // SAFETY: C1; apart from its flags, the word is zero or what `sit` was given.
+    pub(super) fn occupant(self) -> Option<ThreadWaker> {
+        // SAFETY: C1; apart from its flags, the word is zero or what `try_occupy` was given.
         NonNull::new(self.without(FLAGS).0).map(|raw| unsafe { ThreadWaker::from_raw(raw) })
     }
 }

@@ -124,10 +124,10 @@ impl<T> Receiver<T> {
                 {
                     return received;
                 }
-                let mut turn = self.0.receiving.turn(Some(blocking.thread_waker()));
+                let mut waiter = self.0.receiving.waiter(Some(blocking.thread_waker()));
                 blocking.until_ready(
                     #[inline(always)]
-                    |waker| self.0.poll_receive(&mut turn, waker),
+                    |waker| self.0.poll_receive(&mut waiter, waker),
                 )
             },
         )
@@ -142,8 +142,8 @@ impl<T> Receiver<T> {
         if let Some(received) = self.0.receive_now() {
             return received;
         }
-        let mut turn = self.0.receiving.turn(None);
-        poll_fn(|cx| self.0.poll_receive(&mut turn, cx.waker())).await
+        let mut waiter = self.0.receiving.waiter(None);
+        poll_fn(|cx| self.0.poll_receive(&mut waiter, cx.waker())).await
     }
 
     /// As [`recv`](Self::recv), for at most `timeout`.
@@ -154,9 +154,9 @@ impl<T> Receiver<T> {
     pub fn recv_timeout(&self, timeout: Duration) -> Result<T, RecvTimeoutError> {
         let blocking =
             BlockingScope::enter_budgeted("recv_timeout", "`time::timeout(.., recv_async())`");
-        let mut turn = self.0.receiving.turn(Some(blocking.thread_waker()));
+        let mut waiter = self.0.receiving.waiter(Some(blocking.thread_waker()));
         let received = blocking.until_ready_by(clock::deadline_after(timeout), |waker| {
-            self.0.poll_receive(&mut turn, waker)
+            self.0.poll_receive(&mut waiter, waker)
         });
         received
             .ok_or(RecvTimeoutError::Timeout)?

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::{RecvError, RecvTimeoutError, SendError, TryRecvError};
 use crate::context::Awaited;
 use crate::ops::wait::BlockingScope;
-use crate::sync::wait_queue::{Ticket, WaitQueue};
+use crate::sync::wait_queue::{WaitQueue, WaiterKey};
 use crate::sys::clock;
 
 struct Slot<T> {
@@ -21,7 +21,7 @@ struct Slot<T> {
 /// A channel for one message, such as a reply.
 pub fn oneshot<T>() -> (OneshotSender<T>, OneshotReceiver<T>) {
     let shared = Arc::new(WaitQueue::new(Slot { message: None, is_closed: false }));
-    (OneshotSender(Arc::clone(&shared)), OneshotReceiver { shared, ticket: None })
+    (OneshotSender(Arc::clone(&shared)), OneshotReceiver { shared, key: None })
 }
 
 /// The sending end of a [`oneshot`].
@@ -58,7 +58,7 @@ impl<T> Drop for OneshotSender<T> {
 /// was dropped without sending, or if the message has been received already.
 pub struct OneshotReceiver<T> {
     shared: Arc<WaitQueue<(), Slot<T>>>,
-    ticket: Option<Ticket>,
+    key: Option<WaiterKey>,
 }
 
 impl<T> OneshotReceiver<T> {
@@ -102,7 +102,7 @@ impl<T> OneshotReceiver<T> {
         if waiters.state().is_closed {
             return Poll::Ready(waiters.state().message.take().ok_or(RecvError));
         }
-        waiters.stand(&mut self.ticket, waker);
+        waiters.register(&mut self.key, waker);
         Awaited::Message.pending(Arc::as_ptr(&self.shared))
     }
 }
@@ -119,7 +119,7 @@ impl<T> Drop for OneshotReceiver<T> {
     fn drop(&mut self) {
         let mut waiters = self.shared.lock();
         waiters.state().is_closed = true;
-        self.ticket.take().map(|ticket| waiters.leave(ticket));
+        self.key.take().map(|key| waiters.leave(key));
     }
 }
 

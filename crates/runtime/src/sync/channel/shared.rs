@@ -5,11 +5,11 @@ use std::task::{Poll, Waker};
 use crossbeam_utils::CachePadded;
 
 use super::buffer::Buffer;
-use super::waiters::{ChannelWaiters, Turn};
+use super::waiters::{ChannelWaiters, Waiter};
 use super::{RecvError, SendError, TrySendError};
 use crate::context::Awaited;
 use crate::ops::wake::ThreadWaker;
-use crate::sync::wait_queue::{Ticket, WaitQueue};
+use crate::sync::wait_queue::{WaitQueue, WaiterKey};
 use crate::sys::atomics::atomic::AtomicUsize;
 use crate::sys::atomics::atomic::Ordering::{AcqRel, Acquire};
 
@@ -46,7 +46,7 @@ impl<T> Channel<T> {
     #[inline(always)]
     pub(super) fn send_now(&self, message: T) -> Result<(), TrySendError<T>> {
         match self.capacity {
-            Some(capacity) if capacity == 0 || !self.sending.is_clear() => {
+            Some(capacity) if capacity == 0 || !self.sending.is_empty() => {
                 Err(TrySendError::Full(message))
             }
             _ => self.push(message),
@@ -61,12 +61,12 @@ impl<T> Channel<T> {
         }
         // If the receiver that this is for gives up, the next one finds the message.
         let offers = self.offers.lock();
-        if !offers.is_empty() || self.receiving.waiting() <= self.buffer.len() {
+        if !offers.is_empty() || self.receiving.len() <= self.buffer.len() {
             return Err(TrySendError::Full(message));
         }
         self.buffer.push(message).map_err(TrySendError::Full)?;
         drop(offers);
-        self.announce_message();
+        self.notify_receivers();
         Ok(())
     }
 
@@ -76,12 +76,12 @@ impl<T> Channel<T> {
             return Err(TrySendError::Disconnected(message));
         }
         self.buffer.push(message).map_err(TrySendError::Full)?;
-        self.announce_message();
+        self.notify_receivers();
         Ok(())
     }
 
     #[inline(always)]
-    fn announce_message(&self) {
+    fn notify_receivers(&self) {
         // This fences, as `drop_receiver` does, so one of the two finds the message.
         self.receiving.notify();
         if self.receivers.load(Acquire) == 0 {
@@ -117,17 +117,17 @@ impl<T> Channel<T> {
     /// Receives at once, if that overtakes nobody.
     #[inline(always)]
     pub(super) fn receive_now(&self) -> Option<Result<T, RecvError>> {
-        if self.receiving.is_clear() { self.pop() } else { None }
+        if self.receiving.is_empty() { self.pop() } else { None }
     }
 
-    /// Receives if it is this receiver's `turn`.
+    /// Receives if it is this receiver's `waiter`.
     #[inline(always)]
     pub(super) fn poll_receive(
         &self,
-        turn: &mut Turn<'_>,
+        waiter: &mut Waiter<'_>,
         waker: &Waker,
     ) -> Poll<Result<T, RecvError>> {
-        let polled = turn.poll(
+        let polled = waiter.poll(
             waker,
             #[inline(always)]
             || self.pop(),
@@ -154,14 +154,14 @@ pub(super) struct Sending<'a, T> {
     channel: &'a Channel<T>,
     message: Option<T>,
     has_tried: bool,
-    turn: Turn<'a>,
-    offer: Option<Ticket>,
+    waiter: Waiter<'a>,
+    offer: Option<WaiterKey>,
 }
 
 impl<'a, T> Sending<'a, T> {
     pub(super) fn new(channel: &'a Channel<T>, message: T, thread: Option<ThreadWaker>) -> Self {
-        let turn = channel.sending.turn(thread);
-        Sending { channel, message: Some(message), has_tried: false, turn, offer: None }
+        let waiter = channel.sending.waiter(thread);
+        Sending { channel, message: Some(message), has_tried: false, waiter, offer: None }
     }
 
     pub(super) fn poll(&mut self, waker: &Waker) -> Poll<Result<(), SendError<T>>> {
@@ -184,12 +184,12 @@ impl<'a, T> Sending<'a, T> {
             }
         };
         if !std::mem::replace(&mut self.has_tried, true)
-            && self.channel.sending.is_clear()
+            && self.channel.sending.is_empty()
             && let Some(sent) = attempt()
         {
             return Poll::Ready(sent);
         }
-        self.turn.poll(waker, attempt)
+        self.waiter.poll(waker, attempt)
     }
 
     fn poll_offer(&mut self, waker: &Waker) -> Poll<Result<(), SendError<T>>> {

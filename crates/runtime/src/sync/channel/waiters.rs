@@ -7,72 +7,72 @@
 use std::task::{Poll, Waker};
 
 use crate::ops::wake::ThreadWaker;
-use crate::sync::wait_queue::{Ticket, WaitQueue};
+use crate::sync::wait_queue::{WaitQueue, WaiterKey};
 use crate::sync::waiter_slot::{ASLEEP, QUEUED, State, WaiterSlot};
 use crate::sys::atomics::atomic::Ordering::SeqCst;
 use crate::sys::atomics::atomic::fence;
 use crate::sys::atomics::fence_after_update;
 
 pub(crate) struct ChannelWaiters {
-    seat: WaiterSlot,
+    slot: WaiterSlot,
     /// With their number.
-    waiters: WaitQueue<(), usize>,
+    queue: WaitQueue<(), usize>,
 }
 
 impl ChannelWaiters {
     pub(crate) fn new() -> ChannelWaiters {
-        ChannelWaiters { seat: WaiterSlot::new(), waiters: WaitQueue::new(0) }
+        ChannelWaiters { slot: WaiterSlot::new(), queue: WaitQueue::new(0) }
     }
 
     /// Whether a newcomer may try without queueing.
     #[inline(always)]
-    pub(crate) fn is_clear(&self) -> bool {
-        self.seat.load().has_no_waiters()
+    pub(crate) fn is_empty(&self) -> bool {
+        self.slot.load().has_no_waiters()
     }
 
-    pub(crate) fn waiting(&self) -> usize {
-        *self.waiters.lock().state() + usize::from(self.seat.load().seated().is_some())
+    pub(crate) fn len(&self) -> usize {
+        *self.queue.lock().state() + usize::from(self.slot.load().occupant().is_some())
     }
 
     /// Call it after any change that may let the first waiter succeed.
     #[inline(always)]
     pub(crate) fn notify(&self) {
         fence(SeqCst);
-        if self.seat.load().has(ASLEEP) {
+        if self.slot.load().has(ASLEEP) {
             self.wake_first();
         }
     }
 
     #[inline(never)]
     fn wake_first(&self) {
-        match self.seat.change(|state| state.without(ASLEEP)).seated() {
-            Some(sleeper) => sleeper.wake(),
+        match self.slot.change(|state| state.without(ASLEEP)).occupant() {
+            Some(thread_waker) => thread_waker.wake(),
             None => self.wake_queue(),
         }
     }
 
     #[inline(never)]
     fn wake_queue(&self) {
-        self.waiters.lock().wake_front();
+        self.queue.lock().wake_front();
     }
 
     /// A place for a future, or for a thread that is about to block.
     #[inline(always)]
-    pub(crate) fn turn(&self, thread: Option<ThreadWaker>) -> Turn<'_> {
-        Turn { gate: self, thread, is_seated: false, ticket: None, is_first: false }
+    pub(crate) fn waiter(&self, thread: Option<ThreadWaker>) -> Waiter<'_> {
+        Waiter { side: self, thread, is_in_slot: false, key: None, is_first: false }
     }
 }
 
 /// One waiter's place.
-pub(crate) struct Turn<'a> {
-    gate: &'a ChannelWaiters,
+pub(crate) struct Waiter<'a> {
+    side: &'a ChannelWaiters,
     thread: Option<ThreadWaker>,
-    is_seated: bool,
-    ticket: Option<Ticket>,
+    is_in_slot: bool,
+    key: Option<WaiterKey>,
     is_first: bool,
 }
 
-impl Turn<'_> {
+impl Waiter<'_> {
     /// Makes the `attempt` if it is this waiter's turn. No lock is held meanwhile.
     #[inline(always)]
     pub(crate) fn poll<T>(
@@ -81,7 +81,7 @@ impl Turn<'_> {
         mut attempt: impl FnMut() -> Option<T>,
     ) -> Poll<T> {
         let mut outcome = if self.is_first { attempt() } else { None };
-        if outcome.is_none() && self.go_to_sleep(waker) {
+        if outcome.is_none() && self.register(waker) {
             outcome = attempt();
         }
         outcome.map_or(Poll::Pending, Poll::Ready)
@@ -89,54 +89,54 @@ impl Turn<'_> {
 
     /// Returns whether it is first.
     #[inline(always)]
-    fn go_to_sleep(&mut self, waker: &Waker) -> bool {
-        let seat = &self.gate.seat;
-        if self.is_seated {
-            seat.change(|state| state.with(ASLEEP));
+    fn register(&mut self, waker: &Waker) -> bool {
+        let slot = &self.side.slot;
+        if self.is_in_slot {
+            slot.change(|state| state.with(ASLEEP));
         } else {
-            self.is_seated = self.thread.take().is_some_and(|thread| seat.sit(thread));
+            self.is_in_slot = self.thread.take().is_some_and(|thread| slot.try_occupy(thread));
         }
-        self.is_first = self.is_seated || self.sleep_in_queue(waker);
+        self.is_first = self.is_in_slot || self.register_in_queue(waker);
         fence_after_update();
         self.is_first
     }
 
     /// Returns whether it is first.
     #[inline(never)]
-    fn sleep_in_queue(&mut self, waker: &Waker) -> bool {
-        let mut waiters = self.gate.waiters.lock();
-        *waiters.state() += usize::from(self.ticket.is_none());
-        waiters.stand(&mut self.ticket, waker);
-        let join = |state: State| {
-            state.with(if state.seated().is_some() { QUEUED } else { QUEUED | ASLEEP })
+    fn register_in_queue(&mut self, waker: &Waker) -> bool {
+        let mut queue = self.side.queue.lock();
+        *queue.state() += usize::from(self.key.is_none());
+        queue.register(&mut self.key, waker);
+        let mark_queued = |state: State| {
+            state.with(if state.occupant().is_some() { QUEUED } else { QUEUED | ASLEEP })
         };
-        self.ticket.as_ref().is_some_and(|ticket| waiters.is_front(ticket))
-            && self.gate.seat.change(join).seated().is_none()
+        self.key.as_ref().is_some_and(|key| queue.is_front(key))
+            && self.side.slot.change(mark_queued).occupant().is_none()
     }
 
     #[inline(never)]
-    fn leave_queue(&self, ticket: Ticket) {
-        let mut waiters = self.gate.waiters.lock();
-        let was_front = waiters.is_front(&ticket);
-        waiters.leave(ticket);
-        *waiters.state() -= 1;
+    fn leave_queue(&self, key: WaiterKey) {
+        let mut queue = self.side.queue.lock();
+        let was_front = queue.is_front(&key);
+        queue.leave(key);
+        *queue.state() -= 1;
         if was_front {
-            let emptied = if waiters.is_empty() { QUEUED } else { 0 };
-            self.gate.seat.change(|state| {
-                state.without(if state.seated().is_some() { emptied } else { emptied | ASLEEP })
+            let emptied = if queue.is_empty() { QUEUED } else { 0 };
+            self.side.slot.change(|state| {
+                state.without(if state.occupant().is_some() { emptied } else { emptied | ASLEEP })
             });
-            waiters.wake_front();
+            queue.wake_front();
         }
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for Waiter<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Some(ticket) = self.ticket.take() {
-            self.leave_queue(ticket);
-        } else if self.is_seated && self.gate.seat.change(State::vacated).has(QUEUED) {
-            self.gate.wake_queue();
+        if let Some(key) = self.key.take() {
+            self.leave_queue(key);
+        } else if self.is_in_slot && self.side.slot.change(State::vacated).has(QUEUED) {
+            self.side.wake_queue();
         }
     }
 }
