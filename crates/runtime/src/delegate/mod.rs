@@ -20,7 +20,7 @@
 //! A closure runs under the rules of a task: a blocking call in it panics, and that includes
 //! [`Shard::call`].
 
-mod governor;
+mod autoscaler;
 #[cfg(all(test, loom))]
 mod models;
 mod request;
@@ -33,8 +33,8 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use arachne_policy::InvalidSetting;
+use autoscaler::Governor;
 use crossbeam_utils::CachePadded;
-use governor::Governor;
 use server::{Post, Server};
 pub use shard::Shard;
 

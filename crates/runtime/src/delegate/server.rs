@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use super::governor::Governor;
+use super::autoscaler::Governor;
 use super::shard::{Shard, serve_batch};
 use crate::context::Origin;
 use crate::ops::spawn::{FailOn, Lease, Refusal, SpawnOptions};
