@@ -11,9 +11,9 @@ use crate::sys::clock::{self, MILLISECOND, Nanos};
 
 const WINDOW: Nanos = 5 * MILLISECOND;
 /// A server shares its core with clients, so it is full well before it is always busy.
-const FULL: f64 = 0.4;
+const MAX_UTILIZATION: f64 = 0.4;
 
-pub(super) struct Governor {
+pub(super) struct Autoscaler {
     servers: AtomicUsize,
     window_began: AtomicU64,
     /// For each shard: its time in closures during this window.
@@ -21,13 +21,13 @@ pub(super) struct Governor {
     estimator: Mutex<Estimator>,
 }
 
-impl Governor {
-    pub(super) fn new(shards: usize) -> Governor {
-        Governor {
+impl Autoscaler {
+    pub(super) fn new(shards: usize) -> Autoscaler {
+        Autoscaler {
             servers: AtomicUsize::new(1),
             window_began: clock::now().into(),
             busy: (0..shards).map(|_| CachePadded::default()).collect(),
-            estimator: Mutex::new(Estimator::new().max_utilization(FULL)),
+            estimator: Mutex::new(Estimator::new().max_utilization(MAX_UTILIZATION)),
         }
     }
 
@@ -38,7 +38,7 @@ impl Governor {
 
     /// Runs `serve` for a shard, on its account. Whoever finds that a window has ended closes it.
     #[inline]
-    pub(super) fn time<R>(&self, shard: usize, serve: impl FnOnce() -> R) -> R {
+    pub(super) fn measure<R>(&self, shard: usize, serve: impl FnOnce() -> R) -> R {
         let (began, result, now) = (clock::now(), serve(), clock::now());
         self.busy[shard].fetch_add(now - began, Relaxed);
         if now >= self.window_began.load(Relaxed) + WINDOW {

@@ -33,9 +33,9 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use arachne_policy::InvalidSetting;
-use autoscaler::Governor;
+use autoscaler::Autoscaler;
 use crossbeam_utils::CachePadded;
-use server::{Post, Server};
+use server::{Placement, Server};
 pub use shard::Shard;
 
 use crate::Error;
@@ -52,7 +52,7 @@ pub struct Delegate<T>(Arc<Shards<T>>);
 #[repr(align(128))]
 struct Shards<T> {
     all: Vec<CachePadded<Arc<Shard<T>>>>,
-    governor: Option<Arc<Governor>>,
+    autoscaler: Option<Arc<Autoscaler>>,
 }
 
 /// Each form starts on the current runtime, and fails outside one or after its shutdown.
@@ -63,21 +63,21 @@ impl<T: Send + 'static> Delegate<T> {
     /// # Errors
     /// Also if no core can be had.
     pub fn dedicated(value: T) -> Result<Delegate<T>, Error> {
-        Delegate::start([(value, Post::OwnCore)], None)
+        Delegate::start([(value, Placement::Dedicated)], None)
     }
 
     /// Serves the value from an open core, which runs other work too. `core` counts from 0, and
     /// wraps round while fewer are held. Calls from that core take a short cut, and cost about as
     /// much as a lock.
     pub fn designated(core: usize, value: T) -> Result<Delegate<T>, Error> {
-        Delegate::start([(value, Post::Core(core))], None)
+        Delegate::start([(value, Placement::Designated(core))], None)
     }
 
     /// Makes a shard for each core that the runtime may hold, and designates a core for each.
     /// `make` is given each shard's index.
     pub fn flat(mut make: impl FnMut(usize) -> T) -> Result<Delegate<T>, Error> {
         let cores = ambient::scheduler().ok_or(Error::NoRuntime)?.layout().max_cores;
-        Delegate::start((0..cores).map(|index| (make(index), Post::Core(index))), None)
+        Delegate::start((0..cores).map(|index| (make(index), Placement::Designated(index))), None)
     }
 
     /// Makes this many shards, and serves them from as many of the open cores as their load needs.
@@ -88,20 +88,20 @@ impl<T: Send + 'static> Delegate<T> {
         if shards == 0 {
             return Err(InvalidSetting::new("shards", 0, "it must be at least 1").into());
         }
-        let governor = Arc::new(Governor::new(shards));
-        let posts =
-            (0..shards).map(|index| (make(index), Post::Governed(index, Arc::clone(&governor))));
-        Delegate::start(posts, Some(Arc::clone(&governor)))
+        let autoscaler = Arc::new(Autoscaler::new(shards));
+        let placed = (0..shards)
+            .map(|index| (make(index), Placement::Elastic(index, Arc::clone(&autoscaler))));
+        Delegate::start(placed, Some(Arc::clone(&autoscaler)))
     }
 
     fn start(
-        posts: impl IntoIterator<Item = (T, Post)>,
-        governor: Option<Arc<Governor>>,
+        placed: impl IntoIterator<Item = (T, Placement)>,
+        autoscaler: Option<Arc<Autoscaler>>,
     ) -> Result<Delegate<T>, Error> {
-        let mut shards = Shards { all: Vec::new(), governor };
-        for (value, post) in posts {
+        let mut shards = Shards { all: Vec::new(), autoscaler };
+        for (value, placement) in placed {
             let shard = Arc::new(Shard::new(value));
-            Server::start(Arc::clone(&shard), post)?;
+            Server::start(Arc::clone(&shard), placement)?;
             shards.all.push(shard.into());
         }
         Ok(Delegate(Arc::new(shards)))
@@ -123,7 +123,7 @@ impl<T> Delegate<T> {
     /// How many cores it means to serve from. For the elastic form this follows the load, as of the
     /// last call.
     pub fn servers(&self) -> usize {
-        self.0.governor.as_ref().map_or(self.0.all.len(), |governor| governor.servers())
+        self.0.autoscaler.as_ref().map_or(self.0.all.len(), |autoscaler| autoscaler.servers())
     }
 }
 
@@ -144,7 +144,7 @@ impl<T> Clone for Delegate<T> {
 
 impl<T> Drop for Shards<T> {
     fn drop(&mut self) {
-        self.all.iter().for_each(|shard| shard.dismiss_server());
+        self.all.iter().for_each(|shard| shard.stop_server());
     }
 }
 

@@ -22,13 +22,13 @@ use crate::sys::atomics::{MODELLED, UnsafeCell};
 /// A few microseconds. A server that takes longer was asleep, or is behind other work.
 const POLLS_BEFORE_BLOCKING: usize = if MODELLED { 1 } else { 4096 };
 
-type Room = [MaybeUninit<usize>; 6];
+type ClosureStorage = [MaybeUninit<usize>; 6];
 
 /// With its stamp, it fills a line. It has no destructor: one that is not run is leaked.
 pub(super) struct Request<T> {
     /// Returns the caller, if that is to be woken.
-    run: unsafe fn(&Room, &mut T) -> Option<ThreadWaker>,
-    closure: Room,
+    run: unsafe fn(&ClosureStorage, &mut T) -> Option<ThreadWaker>,
+    closure: ClosureStorage,
 }
 
 impl<T> Request<T> {
@@ -49,24 +49,26 @@ impl<T> Request<T> {
     #[inline(always)]
     unsafe fn borrowing<F: FnOnce(&mut T) -> Option<ThreadWaker>>(closure: F) -> Request<T> {
         unsafe fn run<T, F: FnOnce(&mut T) -> Option<ThreadWaker>>(
-            room: &Room,
+            storage: &ClosureStorage,
             value: &mut T,
         ) -> Option<ThreadWaker> {
             // SAFETY: D1.
-            unsafe { room.as_ptr().cast::<F>().read()(value) }
+            unsafe { storage.as_ptr().cast::<F>().read()(value) }
         }
-        let mut room = [MaybeUninit::uninit(); 6];
+        let mut storage = [MaybeUninit::uninit(); 6];
         // SAFETY: D1; whichever is written fits.
         let run = unsafe {
-            if size_of::<F>() <= size_of::<Room>() && align_of::<F>() <= align_of::<Room>() {
-                room.as_mut_ptr().cast::<F>().write(closure);
+            if size_of::<F>() <= size_of::<ClosureStorage>()
+                && align_of::<F>() <= align_of::<ClosureStorage>()
+            {
+                storage.as_mut_ptr().cast::<F>().write(closure);
                 run::<T, F>
             } else {
-                room.as_mut_ptr().cast::<Box<F>>().write(Box::new(closure));
+                storage.as_mut_ptr().cast::<Box<F>>().write(Box::new(closure));
                 run::<T, Box<F>>
             }
         };
-        Request { run, closure: room }
+        Request { run, closure: storage }
     }
 
     #[inline(always)]

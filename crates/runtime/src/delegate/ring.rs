@@ -65,24 +65,24 @@ struct Clients {
     limit: AtomicU64,
 }
 
-struct Holder<R, V> {
-    is_claimed: AtomicBool,
+struct Consumer<R, V> {
+    is_locked: AtomicBool,
     /// The list or the spill may have requests. It changes only under the list's lock.
     has_overflowed: AtomicBool,
     /// A copy of the flag, on a line that clients do not write.
     is_orphaned: AtomicBool,
     head: AtomicU64,
     /// What was taken from the list, and has yet to run.
-    spill: UnsafeCell<VecDeque<R>>,
+    overflow_batch: UnsafeCell<VecDeque<R>>,
     value: UnsafeCell<V>,
 }
 
 /// Requests of type `R` for a value of type `V`. Any that are in it when it is dropped are leaked.
 pub(crate) struct Ring<R, V> {
     clients: CachePadded<Clients>,
-    holder: CachePadded<Holder<R, V>>,
+    consumer: CachePadded<Consumer<R, V>>,
     slots: Box<[Slot<R>; SLOTS as usize]>,
-    list: ModelledMutex<VecDeque<R>>,
+    overflow_list: ModelledMutex<VecDeque<R>>,
 }
 
 // SAFETY: D3 gives each cell one user at a time.
@@ -92,19 +92,19 @@ impl<R, V> Ring<R, V> {
     pub(crate) fn new(value: V) -> Ring<R, V> {
         let slot =
             |_| Slot { stamp: AtomicU64::new(0), request: UnsafeCell::new(MaybeUninit::uninit()) };
-        let holder = Holder {
-            is_claimed: AtomicBool::new(false),
+        let consumer = Consumer {
+            is_locked: AtomicBool::new(false),
             has_overflowed: AtomicBool::new(false),
             is_orphaned: AtomicBool::new(false),
             head: AtomicU64::new(0),
-            spill: UnsafeCell::new(VecDeque::new()),
+            overflow_batch: UnsafeCell::new(VecDeque::new()),
             value: UnsafeCell::new(value),
         };
         Ring {
             clients: Clients { tail: AtomicU64::new(0), limit: AtomicU64::new(SLOTS) }.into(),
-            holder: holder.into(),
+            consumer: consumer.into(),
             slots: Box::new(array::from_fn(slot)),
-            list: ModelledMutex::new(VecDeque::new()),
+            overflow_list: ModelledMutex::new(VecDeque::new()),
         }
     }
 
@@ -117,8 +117,8 @@ impl<R, V> Ring<R, V> {
         &self.slots[(position % SLOTS) as usize]
     }
 
-    fn list(&self) -> ModelledMutexGuard<'_, VecDeque<R>> {
-        self.list.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock_overflow_list(&self) -> ModelledMutexGuard<'_, VecDeque<R>> {
+        self.overflow_list.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     #[inline(always)]
@@ -130,7 +130,7 @@ impl<R, V> Ring<R, V> {
             if seen & OVERFLOWING != 0
                 || (position >= limit.load(Acquire) && position >= self.renew_limit())
             {
-                return self.overflow(request);
+                return self.push_overflow(request);
             }
             match tail.compare_exchange_weak(
                 seen,
@@ -147,43 +147,44 @@ impl<R, V> Ring<R, V> {
         slot.request.with_mut(|place| unsafe { place.write(MaybeUninit::new(request)) });
         slot.stamp.store(position + 1, Release);
         prefetch_for_write(self.slot(position + PREFETCH_DISTANCE));
-        duty_after(seen)
+        after_push(seen)
     }
 
     #[inline(never)]
     fn renew_limit(&self) -> u64 {
-        let limit = self.holder.head.load(Acquire) + SLOTS;
+        let limit = self.consumer.head.load(Acquire) + SLOTS;
         self.clients.limit.store(limit, Release);
         limit
     }
 
     #[cold]
-    fn overflow(&self, request: R) -> AfterPush {
-        let mut list = self.list();
+    fn push_overflow(&self, request: R) -> AfterPush {
+        let mut list = self.lock_overflow_list();
         list.push_back(request);
-        self.holder.has_overflowed.store(true, Relaxed);
+        self.consumer.has_overflowed.store(true, Relaxed);
         let freeze = |tail| Some((tail | OVERFLOWING) & !ASLEEP);
         let (Ok(before) | Err(before)) = self.clients.tail.fetch_update(AcqRel, Acquire, freeze);
-        duty_after(before)
+        after_push(before)
     }
 
-    /// Whether a [`Claim`] may find a request. This is what a server spins on.
+    /// Whether a [`ConsumerGuard`] may find a request. This is what a server spins on.
     #[inline(always)]
-    pub(crate) fn has_arrival(&self) -> bool {
-        let head = self.holder.head.load(Relaxed);
-        self.slot(head).stamp.load(Relaxed) == head + 1 || self.holder.has_overflowed.load(Relaxed)
+    pub(crate) fn has_request(&self) -> bool {
+        let head = self.consumer.head.load(Relaxed);
+        self.slot(head).stamp.load(Relaxed) == head + 1
+            || self.consumer.has_overflowed.load(Relaxed)
     }
 
     /// Takes the value, and the right to take requests, if nobody has them. If the ring may be
     /// orphaned, follow the claim's drop with [`serve_if_orphaned`](Self::serve_if_orphaned).
     #[inline(always)]
-    pub(crate) fn claim(&self) -> Option<Claim<'_, R, V>> {
-        (!self.holder.is_claimed.swap(true, Acquire)).then(|| Claim(self))
+    pub(crate) fn try_lock(&self) -> Option<ConsumerGuard<'_, R, V>> {
+        (!self.consumer.is_locked.swap(true, Acquire)).then(|| ConsumerGuard(self))
     }
 
     /// From now on the clients serve. Follow it with [`serve_orphaned`](Self::serve_orphaned).
     pub(crate) fn orphan(&self) {
-        self.holder.is_orphaned.store(true, Relaxed);
+        self.consumer.is_orphaned.store(true, Relaxed);
         let end = self.clients.tail.fetch_or(ORPHANED, AcqRel) >> FLAG_BITS;
         // Clients that came just before will not serve, and are a few instructions from their
         // stamps.
@@ -195,8 +196,8 @@ impl<R, V> Ring<R, V> {
     }
 
     #[inline(always)]
-    pub(crate) fn serve_if_orphaned(&self, serve: impl FnMut(&mut Claim<'_, R, V>)) {
-        if self.holder.is_orphaned.load(Relaxed) {
+    pub(crate) fn serve_if_orphaned(&self, serve: impl FnMut(&mut ConsumerGuard<'_, R, V>)) {
+        if self.consumer.is_orphaned.load(Relaxed) {
             self.serve_orphaned(serve);
         }
     }
@@ -204,16 +205,16 @@ impl<R, V> Ring<R, V> {
     /// Serves all that has arrived, or leaves it to whoever has the claim. Each side writes, fences
     /// and then reads what the other writes, so one of them sees the request.
     #[cold]
-    pub(crate) fn serve_orphaned(&self, mut serve: impl FnMut(&mut Claim<'_, R, V>)) {
+    pub(crate) fn serve_orphaned(&self, mut serve: impl FnMut(&mut ConsumerGuard<'_, R, V>)) {
         fence(SeqCst);
-        while self.has_arrival()
-            && let Some(mut claim) = self.claim()
+        while self.has_request()
+            && let Some(mut guard) = self.try_lock()
         {
-            serve(&mut claim);
-            if !claim.has_passed_every_slot() {
-                drop(claim);
+            serve(&mut guard);
+            if !guard.has_passed_every_slot() {
+                drop(guard);
                 // A client that is still filling the next slot will come here when it has.
-                let head = self.holder.head.load(Relaxed);
+                let head = self.consumer.head.load(Relaxed);
                 if self.slot(head).stamp.load(Relaxed) != head + 1 {
                     return;
                 }
@@ -223,7 +224,7 @@ impl<R, V> Ring<R, V> {
 }
 
 #[inline(always)]
-fn duty_after(tail: u64) -> AfterPush {
+fn after_push(tail: u64) -> AfterPush {
     match tail & (ASLEEP | ORPHANED) {
         0 => AfterPush::Nothing,
         ASLEEP => AfterPush::WakeServer,
@@ -232,61 +233,64 @@ fn duty_after(tail: u64) -> AfterPush {
 }
 
 /// The sole use of a ring's value and of its head (D3).
-pub(crate) struct Claim<'a, R, V>(&'a Ring<R, V>);
+pub(crate) struct ConsumerGuard<'a, R, V>(&'a Ring<R, V>);
 
-impl<R, V> Claim<'_, R, V> {
+impl<R, V> ConsumerGuard<'_, R, V> {
     #[inline(always)]
     pub(crate) fn with_value<T>(&mut self, access: impl FnOnce(&mut V) -> T) -> T {
         // SAFETY: D3.
-        self.0.holder.value.with_mut(|value| access(unsafe { &mut *value }))
+        self.0.consumer.value.with_mut(|value| access(unsafe { &mut *value }))
     }
 
     #[inline(always)]
     pub(crate) fn pop(&mut self) -> Option<R> {
-        let has_overflowed = self.0.holder.has_overflowed.load(Relaxed);
-        if has_overflowed && let Some(spilled) = self.with_spill(VecDeque::pop_front) {
-            return Some(spilled);
+        let has_overflowed = self.0.consumer.has_overflowed.load(Relaxed);
+        if has_overflowed && let Some(request) = self.with_overflow_batch(VecDeque::pop_front) {
+            return Some(request);
         }
-        let head = self.0.holder.head.load(Relaxed);
+        let head = self.0.consumer.head.load(Relaxed);
         let slot = self.0.slot(head);
         if slot.stamp.load(Acquire) != head + 1 {
-            return if has_overflowed { self.take_list(head) } else { None };
+            return if has_overflowed { self.take_overflow_list(head) } else { None };
         }
         // SAFETY: D3; the stamp says that it is filled, and the head moves past it.
         let request = slot.request.with(|request| unsafe { (*request).assume_init_read() });
-        self.0.holder.head.store(head + 1, Release);
+        self.0.consumer.head.store(head + 1, Release);
         Some(request)
     }
 
     /// For the middle of a batch, when more requests are likely to be there.
     #[inline(always)]
-    pub(crate) fn look_ahead(&self) {
-        prefetch_for_read(self.0.slot(self.0.holder.head.load(Relaxed) + PREFETCH_DISTANCE));
+    pub(crate) fn prefetch_ahead(&self) {
+        prefetch_for_read(self.0.slot(self.0.consumer.head.load(Relaxed) + PREFETCH_DISTANCE));
     }
 
     #[cold]
-    fn take_list(&mut self, head: u64) -> Option<R> {
-        let (Ring { clients, holder, .. }, mut list) = (self.0, self.0.list());
+    fn take_overflow_list(&mut self, head: u64) -> Option<R> {
+        let (Ring { clients, consumer, .. }, mut list) = (self.0, self.0.lock_overflow_list());
         if list.is_empty() {
-            holder.has_overflowed.store(false, Relaxed);
+            consumer.has_overflowed.store(false, Relaxed);
         } else if clients.tail.load(Relaxed) >> FLAG_BITS == head {
-            self.with_spill(|spill| mem::swap(spill, &mut list));
+            self.with_overflow_batch(|overflow_batch| mem::swap(overflow_batch, &mut list));
             clients.tail.fetch_and(!OVERFLOWING, AcqRel);
         }
-        self.with_spill(VecDeque::pop_front)
+        self.with_overflow_batch(VecDeque::pop_front)
     }
 
-    fn with_spill<T>(&mut self, access: impl FnOnce(&mut VecDeque<R>) -> T) -> T {
+    fn with_overflow_batch<T>(&mut self, access: impl FnOnce(&mut VecDeque<R>) -> T) -> T {
         // SAFETY: D3.
-        self.0.holder.spill.with_mut(|spill| access(unsafe { &mut *spill }))
+        self.0
+            .consumer
+            .overflow_batch
+            .with_mut(|overflow_batch| access(unsafe { &mut *overflow_batch }))
     }
 
     /// The tail word, if every request that has been pushed has been taken.
     #[inline(always)]
     fn drained_tail(&self) -> Option<u64> {
-        let (tail, holder) = (self.0.clients.tail.load(Relaxed), &self.0.holder);
-        let is_empty = tail & OVERFLOWING == 0 && tail >> FLAG_BITS == holder.head.load(Relaxed);
-        (is_empty && !holder.has_overflowed.load(Relaxed)).then_some(tail)
+        let (tail, consumer) = (self.0.clients.tail.load(Relaxed), &self.0.consumer);
+        let is_empty = tail & OVERFLOWING == 0 && tail >> FLAG_BITS == consumer.head.load(Relaxed);
+        (is_empty && !consumer.has_overflowed.load(Relaxed)).then_some(tail)
     }
 
     #[inline(always)]
@@ -295,7 +299,7 @@ impl<R, V> Claim<'_, R, V> {
     }
 
     fn has_passed_every_slot(&self) -> bool {
-        self.0.clients.tail.load(Relaxed) >> FLAG_BITS == self.0.holder.head.load(Relaxed)
+        self.0.clients.tail.load(Relaxed) >> FLAG_BITS == self.0.consumer.head.load(Relaxed)
     }
 
     /// Has the next client wake the server. Fails unless the ring is drained.
@@ -307,10 +311,10 @@ impl<R, V> Claim<'_, R, V> {
     }
 }
 
-impl<R, V> Drop for Claim<'_, R, V> {
+impl<R, V> Drop for ConsumerGuard<'_, R, V> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0.holder.is_claimed.swap(false, Release);
+        self.0.consumer.is_locked.swap(false, Release);
         fence_after_update();
     }
 }

@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use super::autoscaler::Governor;
+use super::autoscaler::Autoscaler;
 use super::shard::{Shard, serve_batch};
 use crate::context::Origin;
 use crate::ops::spawn::{FailOn, Lease, Refusal, SpawnOptions};
@@ -22,12 +22,12 @@ const PAUSES_FOR_A_BATCH: usize = 32;
 const EMPTY_TURNS: usize = 40;
 
 /// Where a server belongs.
-pub(super) enum Post {
-    OwnCore,
+pub(super) enum Placement {
+    Dedicated,
     /// Counted among the open cores.
-    Core(usize),
+    Designated(usize),
     /// With the shard's index.
-    Governed(usize, Arc<Governor>),
+    Elastic(usize, Arc<Autoscaler>),
 }
 
 /// It is written at every turn, and is allocated beside what the clients read at every call.
@@ -36,9 +36,9 @@ pub(super) struct Server<T> {
     /// Dropped first, so that the core has gone back by the time that the value is dropped.
     lease: Option<Lease>,
     shard: Arc<Shard<T>>,
-    post: Post,
-    is_pinned: bool,
-    is_known: bool,
+    placement: Placement,
+    is_bound: bool,
+    has_registered_waker: bool,
     empty_turns: usize,
 }
 
@@ -46,10 +46,20 @@ pub(super) struct Server<T> {
 struct Task<T>(Option<Server<T>>);
 
 impl<T: Send + 'static> Server<T> {
-    pub(super) fn start(shard: Arc<Shard<T>>, post: Post) -> Result<(), Error> {
-        let class = if matches!(post, Post::OwnCore) { Class::EXCLUSIVE } else { Class::NORMAL };
-        let server =
-            Server { shard, post, lease: None, is_pinned: false, is_known: false, empty_turns: 0 };
+    pub(super) fn start(shard: Arc<Shard<T>>, placement: Placement) -> Result<(), Error> {
+        let class = if matches!(placement, Placement::Dedicated) {
+            Class::EXCLUSIVE
+        } else {
+            Class::NORMAL
+        };
+        let server = Server {
+            shard,
+            placement,
+            lease: None,
+            is_bound: false,
+            has_registered_waker: false,
+            empty_turns: 0,
+        };
         server.spawn(class, None).map_err(|(refusal, _)| match refusal {
             Refusal::Error(error) => error,
             Refusal::Full => unreachable!("a server does not ask for back-pressure"),
@@ -60,7 +70,8 @@ impl<T: Send + 'static> Server<T> {
     fn spawn(self, class: Class, core: Option<usize>) -> Result<(), (Refusal, Server<T>)> {
         let options = SpawnOptions { class, core, fail_on: FailOn::Unavailable };
         let spawned = spawn::spawn(None, options, Origin::caller(), self, |mut server, slot| {
-            (server.lease, server.is_pinned, server.is_known) = (slot.lease, core.is_some(), false);
+            (server.lease, server.is_bound, server.has_registered_waker) =
+                (slot.lease, core.is_some(), false);
             slot.vacant.task(slot.flags, Task(Some(server)))
         });
         spawned.map(wake::detach)
@@ -70,15 +81,15 @@ impl<T: Send + 'static> Server<T> {
     fn take_turn(&self, polls: usize) -> usize {
         let (ring, mut served) = (&self.shard.ring, 0);
         for _ in 0..BATCHES_PER_TURN {
-            let has_arrival = (0..polls).any(|_| ring.has_arrival());
-            let Some(mut claim) = has_arrival.then(|| ring.claim()).flatten() else { break };
-            let batch = match &self.post {
-                Post::Governed(index, governor) => {
-                    governor.time(*index, || serve_batch(&mut claim))
+            let has_request = (0..polls).any(|_| ring.has_request());
+            let Some(mut guard) = has_request.then(|| ring.try_lock()).flatten() else { break };
+            let batch = match &self.placement {
+                Placement::Elastic(index, autoscaler) => {
+                    autoscaler.measure(*index, || serve_batch(&mut guard))
                 }
-                _ => serve_batch(&mut claim),
+                _ => serve_batch(&mut guard),
             };
-            drop(claim);
+            drop(guard);
             served += batch.requests;
             if !wait::can_spare_core() {
                 break;
@@ -91,13 +102,13 @@ impl<T: Send + 'static> Server<T> {
 
     /// The core to move to, if it is not there.
     fn destination(&self) -> Option<usize> {
-        let wanted = match &self.post {
-            Post::OwnCore => return None,
-            Post::Core(index) => *index,
-            Post::Governed(index, governor) => index % governor.servers(),
+        let wanted = match &self.placement {
+            Placement::Dedicated => return None,
+            Placement::Designated(index) => *index,
+            Placement::Elastic(index, autoscaler) => index % autoscaler.servers(),
         };
         ambient::open_core(wanted)
-            .filter(|&(_, is_here)| !is_here || !self.is_pinned)
+            .filter(|&(_, is_here)| !is_here || !self.is_bound)
             .map(|(core, _)| core)
     }
 }
@@ -107,18 +118,18 @@ impl<T: Send + 'static> Future for Task<T> {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         let server = self.0.as_mut().expect("it is not polled after its end");
-        if !std::mem::replace(&mut server.is_known, true) {
+        if !std::mem::replace(&mut server.has_registered_waker, true) {
             server.shard.set_server(cx.waker());
         }
         // The governor must see all of an elastic delegate's work.
-        if matches!(server.post, Post::Core(_)) {
+        if matches!(server.placement, Placement::Designated(_)) {
             server.shard.allow_short_cut_here();
         }
         let served = server.take_turn(if wait::can_spare_core() { POLLS_PER_TURN } else { 1 });
         server.empty_turns = if served > 0 { 0 } else { server.empty_turns + 1 };
 
-        let is_dismissed = server.shard.is_dismissed();
-        if is_dismissed && server.shard.ring.claim().is_some_and(|claim| claim.is_drained()) {
+        let is_stopping = server.shard.is_stopping();
+        if is_stopping && server.shard.ring.try_lock().is_some_and(|guard| guard.is_drained()) {
             return Poll::Ready(());
         }
         if let Some(core) = server.destination() {
@@ -128,8 +139,9 @@ impl<T: Send + 'static> Future for Task<T> {
             }
         }
         let server = self.0.as_ref().expect("it has not moved");
-        let lingers = is_dismissed || (server.empty_turns < EMPTY_TURNS && wait::can_spare_core());
-        if lingers || !server.shard.ring.claim().is_some_and(|claim| claim.try_sleep()) {
+        let stays_awake =
+            is_stopping || (server.empty_turns < EMPTY_TURNS && wait::can_spare_core());
+        if stays_awake || !server.shard.ring.try_lock().is_some_and(|guard| guard.try_sleep()) {
             cx.waker().wake_by_ref();
         }
         Poll::Pending
@@ -139,6 +151,6 @@ impl<T: Send + 'static> Future for Task<T> {
 /// It was dismissed, or its runtime is shutting down.
 impl<T> Drop for Server<T> {
     fn drop(&mut self) {
-        self.shard.lose_server();
+        self.shard.orphan();
     }
 }

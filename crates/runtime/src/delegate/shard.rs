@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::Waker;
 
 use super::request::{self, Request};
-use super::ring::{AfterPush, Claim, Ring};
+use super::ring::{AfterPush, ConsumerGuard, Ring};
 use crate::context::current;
 use crate::ops::wait::BlockingScope;
 use crate::sync::channel;
@@ -18,9 +18,9 @@ use crate::unwind::contain;
 
 /// A server runs this many requests before it wakes their callers.
 const BATCH: usize = 16;
-const NOWHERE: usize = 0;
+const NO_THREAD: usize = 0;
 
-type Serving<'a, T> = Claim<'a, Request<T>, T>;
+type ShardGuard<'a, T> = ConsumerGuard<'a, Request<T>, T>;
 
 /// A value of a [`Delegate`](super::Delegate). Its closures run one at a time, exactly once each,
 /// and in the order in which they were handed over.
@@ -29,9 +29,9 @@ type Serving<'a, T> = Claim<'a, Request<T>, T>;
 pub struct Shard<T> {
     pub(super) ring: Ring<Request<T>, T>,
     /// The kernel thread whose calls take the short cut.
-    home: AtomicUsize,
+    short_cut_thread: AtomicUsize,
     server: Mutex<Option<Waker>>,
-    is_dismissed: AtomicBool,
+    is_stopping: AtomicBool,
 }
 
 impl<T> Shard<T> {
@@ -89,12 +89,12 @@ impl<T> Shard<T> {
     /// There is none while a closure is running, so none can re-enter its own value.
     #[inline(always)]
     fn short_cut(&self) -> Option<ShortCut<'_, T>> {
-        if self.home.load(Relaxed) != kernel_thread_key() {
+        if self.short_cut_thread.load(Relaxed) != kernel_thread_key() {
             return None;
         }
-        let mut short_cut = ShortCut { shard: self, claim: Some(self.ring.claim()?) };
-        let claim = short_cut.claim.as_mut()?;
-        (claim.is_drained() || (serve_batch(claim).is_partial() && claim.is_drained()))
+        let mut short_cut = ShortCut { shard: self, guard: Some(self.ring.try_lock()?) };
+        let guard = short_cut.guard.as_mut()?;
+        (guard.is_drained() || (serve_batch(guard).is_partial() && guard.is_drained()))
             .then_some(short_cut)
     }
 
@@ -103,7 +103,7 @@ impl<T> Shard<T> {
         match self.ring.push(request) {
             AfterPush::Nothing => {}
             AfterPush::WakeServer => self.wake_server(),
-            AfterPush::Serve => self.ring.serve_orphaned(|claim| _ = serve_batch(claim)),
+            AfterPush::Serve => self.ring.serve_orphaned(|guard| _ = serve_batch(guard)),
         }
     }
 
@@ -117,9 +117,9 @@ impl<T> Shard<T> {
     pub(super) fn new(value: T) -> Shard<T> {
         Shard {
             ring: Ring::new(value),
-            home: NOWHERE.into(),
+            short_cut_thread: NO_THREAD.into(),
             server: Mutex::new(None),
-            is_dismissed: false.into(),
+            is_stopping: false.into(),
         }
     }
 
@@ -129,24 +129,24 @@ impl<T> Shard<T> {
 
     #[inline]
     pub(super) fn allow_short_cut_here(&self) {
-        if self.home.load(Relaxed) != kernel_thread_key() {
-            self.home.store(kernel_thread_key(), Relaxed);
+        if self.short_cut_thread.load(Relaxed) != kernel_thread_key() {
+            self.short_cut_thread.store(kernel_thread_key(), Relaxed);
         }
     }
 
-    pub(super) fn dismiss_server(&self) {
-        self.is_dismissed.store(true, Release);
+    pub(super) fn stop_server(&self) {
+        self.is_stopping.store(true, Release);
         self.wake_server();
     }
 
-    pub(super) fn is_dismissed(&self) -> bool {
-        self.is_dismissed.load(Acquire)
+    pub(super) fn is_stopping(&self) -> bool {
+        self.is_stopping.load(Acquire)
     }
 
-    pub(super) fn lose_server(&self) {
-        self.home.store(NOWHERE, Relaxed);
+    pub(super) fn orphan(&self) {
+        self.short_cut_thread.store(NO_THREAD, Relaxed);
         self.ring.orphan();
-        self.ring.serve_orphaned(|claim| _ = serve_batch(claim));
+        self.ring.serve_orphaned(|guard| _ = serve_batch(guard));
     }
 }
 
@@ -162,16 +162,16 @@ impl Batch {
 }
 
 #[inline(never)]
-pub(super) fn serve_batch<T>(claim: &mut Serving<'_, T>) -> Batch {
+pub(super) fn serve_batch<T>(guard: &mut ShardGuard<'_, T>) -> Batch {
     let (mut callers, mut count) = ([None; BATCH], 0);
     current::as_task(|| {
         while count < BATCH
-            && let Some(request) = claim.pop()
+            && let Some(request) = guard.pop()
         {
             if count > 0 {
-                claim.look_ahead();
+                guard.prefetch_ahead();
             }
-            callers[count] = claim.with_value(|value| request.run(value));
+            callers[count] = guard.with_value(|value| request.run(value));
             count += 1;
         }
     });
@@ -182,21 +182,21 @@ pub(super) fn serve_batch<T>(claim: &mut Serving<'_, T>) -> Batch {
 struct ShortCut<'a, T> {
     shard: &'a Shard<T>,
     /// There until the drop.
-    claim: Option<Serving<'a, T>>,
+    guard: Option<ShardGuard<'a, T>>,
 }
 
 impl<T> ShortCut<'_, T> {
     #[inline(always)]
     fn run<R>(mut self, f: impl FnOnce(&mut T) -> R) -> R {
-        current::as_task(|| self.claim.as_mut().expect("it has not been dropped").with_value(f))
+        current::as_task(|| self.guard.as_mut().expect("it has not been dropped").with_value(f))
     }
 }
 
 impl<T> Drop for ShortCut<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.claim = None;
-        self.shard.ring.serve_if_orphaned(|claim| _ = serve_batch(claim));
+        self.guard = None;
+        self.shard.ring.serve_if_orphaned(|guard| _ = serve_batch(guard));
     }
 }
 

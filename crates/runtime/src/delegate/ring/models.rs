@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use loom::thread;
 
-use super::{AfterPush, Claim, Ring};
+use super::{AfterPush, ConsumerGuard, Ring};
 use crate::context::models::bounded;
 
 /// Each request is appended to the value. The ring has one slot here.
 type Log = Ring<u8, Vec<u8>>;
 
-fn serve(claim: &mut Claim<'_, u8, Vec<u8>>) {
-    if let Some(request) = claim.pop() {
-        claim.with_value(|log| log.push(request));
+fn serve(guard: &mut ConsumerGuard<'_, u8, Vec<u8>>) {
+    if let Some(request) = guard.pop() {
+        guard.with_value(|log| log.push(request));
     }
 }
 
@@ -20,18 +20,18 @@ fn serve(claim: &mut Claim<'_, u8, Vec<u8>>) {
 fn client(ring: &Arc<Log>, requests: &'static [u8]) -> thread::JoinHandle<usize> {
     let ring = Arc::clone(ring);
     thread::spawn(move || {
-        let duties = requests.iter().map(|&request| ring.push(request));
-        let duties = duties.inspect(|&duty| {
-            if duty == AfterPush::Serve {
+        let next_steps = requests.iter().map(|&request| ring.push(request));
+        let next_steps = next_steps.inspect(|&next_step| {
+            if next_step == AfterPush::Serve {
                 ring.serve_orphaned(serve)
             }
         });
-        duties.filter(|&duty| duty == AfterPush::WakeServer).count()
+        next_steps.filter(|&next_step| next_step == AfterPush::WakeServer).count()
     })
 }
 
 fn assert_served_once_and_in_order(ring: &Log, expected: &[u8]) {
-    let mut log = ring.claim().unwrap().with_value(std::mem::take);
+    let mut log = ring.try_lock().unwrap().with_value(std::mem::take);
     assert!(log.iter().filter(|&&request| request < 10).is_sorted(), "{log:?}");
     log.sort_unstable();
     assert_eq!(log, expected);
@@ -42,15 +42,15 @@ fn a_ring_overflows_in_order_and_its_server_never_sleeps_on_a_request() {
     bounded(2, || {
         let ring = Arc::new(Log::new(Vec::new()));
         let clients = [client(&ring, &[1, 2, 3]), client(&ring, &[10])];
-        let mut claim = ring.claim().unwrap();
-        (0..3).for_each(|_| serve(&mut claim));
-        let sleeps = claim.try_sleep();
+        let mut guard = ring.try_lock().unwrap();
+        (0..3).for_each(|_| serve(&mut guard));
+        let sleeps = guard.try_sleep();
         let wake_ups: usize = clients.into_iter().map(|client| client.join().unwrap()).sum();
-        assert_eq!(wake_ups, usize::from(sleeps && !claim.is_drained()));
-        while !claim.is_drained() {
-            serve(&mut claim);
+        assert_eq!(wake_ups, usize::from(sleeps && !guard.is_drained()));
+        while !guard.is_drained() {
+            serve(&mut guard);
         }
-        drop(claim);
+        drop(guard);
         assert_served_once_and_in_order(&ring, &[1, 2, 3, 10]);
     });
 }
@@ -61,7 +61,7 @@ fn a_ring_that_loses_its_server_loses_no_request() {
         let ring = Arc::new(Log::new(Vec::new()));
         let (client, local) = (client(&ring, &[1, 2]), Arc::clone(&ring));
         let short_cut = thread::spawn(move || {
-            drop(local.claim());
+            drop(local.try_lock());
             local.serve_if_orphaned(serve);
         });
         ring.orphan();
