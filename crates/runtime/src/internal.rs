@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicU64;
 use crate::context::{Awaited, ContextId, Joiner, Origin, Runnable, ThreadOptions, current};
 use crate::ops::spawn::{FailOn, Refusal, SpawnOptions, SpawnSlot};
 use crate::ops::{ambient, spawn, wake};
-use crate::thread::{RawJoinHandle, holding};
+use crate::thread::{RawJoinHandle, with_lease};
 use crate::{Builder, Class, Error, Handle, JoinHandle};
 
 /// A thread's identity as plain data. It stays harmless after the thread's end.
@@ -89,7 +89,7 @@ impl<A: FnOnce(RawThread), E: FnOnce() + Send + 'static> SpawnHooks<A, E> {
         match lease {
             None => vacant.thread(flags, options, followed_by(f, self.at_end)),
             Some(lease) => {
-                vacant.thread(flags, options, followed_by(holding(lease, f), self.at_end))
+                vacant.thread(flags, options, followed_by(with_lease(lease, f), self.at_end))
             }
         }
     }

@@ -83,7 +83,7 @@ impl Stage {
     #[track_caller]
     pub fn enter(self) -> Result<StageGuard, Error> {
         BlockingScope::enter("enter", "`enter_async().await`");
-        let guard = self.adopt()?;
+        let guard = self.switch_class()?;
         current::yield_fiber();
         Ok(guard)
     }
@@ -94,13 +94,14 @@ impl Stage {
     /// # Panics
     /// Where `enter` fails.
     pub async fn enter_async(self) -> StageGuard {
-        let guard = self.adopt().unwrap_or_else(|error| panic!("could not enter a stage: {error}"));
+        let guard =
+            self.switch_class().unwrap_or_else(|error| panic!("could not enter a stage: {error}"));
         task::yield_now().await;
         guard
     }
 
     #[inline]
-    fn adopt(self) -> Result<StageGuard, Error> {
+    fn switch_class(self) -> Result<StageGuard, Error> {
         let current = current::get();
         if !current.may_move() {
             return Err(Error::NotMovable);

@@ -71,11 +71,11 @@ pub(crate) struct StallWatch {
     settings: StallSettings,
     scheduler: Arc<Scheduler>,
     /// For each worker, oldest first.
-    suspicions: Vec<Suspicion>,
+    long_turns: Vec<LongTurn>,
 }
 
 #[derive(Default)]
-struct Suspicion {
+struct LongTurn {
     /// When the long turn began.
     since: Nanos,
     is_reported: bool,
@@ -85,12 +85,12 @@ struct Suspicion {
 
 impl StallWatch {
     pub(crate) fn new(settings: StallSettings, scheduler: Arc<Scheduler>) -> StallWatch {
-        StallWatch { settings, scheduler, suspicions: Vec::new() }
+        StallWatch { settings, scheduler, long_turns: Vec::new() }
     }
 
     pub(crate) fn check(&mut self, layout: &Layout, now: Nanos) {
-        self.suspicions.resize_with(layout.assignments.len(), Suspicion::default);
-        for (worker, suspicion) in layout.workers().zip(&mut self.suspicions) {
+        self.long_turns.resize_with(layout.assignments.len(), LongTurn::default);
+        for (worker, long_turn) in layout.workers().zip(&mut self.long_turns) {
             let (since, debug_info) = (worker.status.since(), worker.debug_info);
             if !worker.status.is_stuck(now, StuckFor(clock::span(self.settings.after)))
                 || layout.dedicated.contains(debug_info.class())
@@ -99,11 +99,11 @@ impl StallWatch {
             }
             // One sight may be of many turns, or of a process that was stopped. After this, the end
             // of the present turn shows.
-            if since != suspicion.since {
-                (suspicion.since, suspicion.is_reported) = (since, false);
+            if since != long_turn.since {
+                (long_turn.since, long_turn.is_reported) = (since, false);
                 worker.request_upkeep();
-            } else if !suspicion.is_reported
-                && suspicion.reporter.as_ref().is_none_or(thread::JoinHandle::is_finished)
+            } else if !long_turn.is_reported
+                && long_turn.reporter.as_ref().is_none_or(thread::JoinHandle::is_finished)
                 && let Some(culprit) =
                     debug_info.snapshot().filter(|_| worker.status.since() == since)
             {
@@ -113,8 +113,8 @@ impl StallWatch {
                 let builder = thread::Builder::new().name("arachne-stall".to_owned());
                 let main = move || settings.deliver(stall, &worker, since);
                 self.scheduler.stalls.fetch_add(1, Relaxed);
-                suspicion.is_reported = true;
-                suspicion.reporter = self.scheduler.settings.cpus.spawn(builder, main).ok();
+                long_turn.is_reported = true;
+                long_turn.reporter = self.scheduler.settings.cpus.spawn(builder, main).ok();
             }
         }
     }

@@ -152,12 +152,12 @@ fn fill_owned<T: Send + 'static>(
 ) -> (Runnable, Joiner<T>) {
     match lease {
         None => vacant.thread(flags, options, f),
-        Some(lease) => vacant.thread(flags, options, holding(lease, f)),
+        Some(lease) => vacant.thread(flags, options, with_lease(lease, f)),
     }
 }
 
 /// Gives the core back as `f` ends, which is before its joiner can ask for another.
-pub(crate) fn holding<T>(lease: Lease, f: impl FnOnce() -> T) -> impl FnOnce() -> T {
+pub(crate) fn with_lease<T>(lease: Lease, f: impl FnOnce() -> T) -> impl FnOnce() -> T {
     move || {
         let _lease = lease;
         f()

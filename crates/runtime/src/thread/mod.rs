@@ -10,7 +10,7 @@ mod spawn;
 mod waits;
 
 pub use builder::Builder;
-pub(crate) use builder::{checked_stack_size, holding};
+pub(crate) use builder::{checked_stack_size, with_lease};
 pub use handle::{Thread, ThreadId, current, current_core};
 pub use join::JoinHandle;
 pub(crate) use join::RawJoinHandle;

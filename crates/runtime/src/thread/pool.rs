@@ -74,7 +74,7 @@ pub(crate) fn run_blocking_as<T: Send>(blocking: BlockingScope, f: impl FnOnce()
     let (mut unused, origin) = (Some(f), Origin::caller());
     let mut call = || unused.take().expect("it is called once")();
     ambient::of_worker()
-        .and_then(|scheduler| scope::lend_to_pool(scheduler, blocking, origin, &mut call))
+        .and_then(|scheduler| scope::run_on_pool(scheduler, blocking, origin, &mut call))
         .unwrap_or_else(call)
 }
 

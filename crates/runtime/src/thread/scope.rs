@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::{fmt, thread};
 
-use super::builder::holding;
+use super::builder::with_lease;
 use super::join::into_result;
 use super::{Builder, RawJoinHandle, Thread};
 use crate::context::{
@@ -61,14 +61,14 @@ fn scope_on<'env, F, T>(scheduler: Arc<Scheduler>, blocking: BlockingScope, f: F
 where
     F: for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> T,
 {
-    let tally = Tally::new(blocking);
-    let scope = Scope { scheduler, tally, scope: PhantomData, env: PhantomData };
+    let state = ScopeState::new(blocking);
+    let scope = Scope { scheduler, state, scope: PhantomData, env: PhantomData };
     let result = panic::catch_unwind(AssertUnwindSafe(|| f(&scope)));
-    scope.tally.wait(blocking);
+    scope.state.wait(blocking);
     match result {
         Err(payload) => panic::resume_unwind(payload),
-        Ok(_) if scope.tally.panicked.load(Relaxed) => panic!("a scoped thread panicked"),
-        Ok(_) if scope.tally.cancelled.load(Relaxed) => panic!("{}", Error::ShutDown),
+        Ok(_) if scope.state.panicked.load(Relaxed) => panic!("a scoped thread panicked"),
+        Ok(_) if scope.state.cancelled.load(Relaxed) => panic!("{}", Error::ShutDown),
         Ok(value) => value,
     }
 }
@@ -84,7 +84,7 @@ pub(crate) fn run_on<T: Send>(scheduler: &Arc<Scheduler>, f: impl FnOnce() -> T 
 }
 
 /// Runs `f` on the blocking pool, and passes on its panic. Returns `None` if the pool refused it.
-pub(super) fn lend_to_pool<T: Send>(
+pub(super) fn run_on_pool<T: Send>(
     scheduler: Arc<Scheduler>,
     blocking: BlockingScope,
     origin: Origin,
@@ -96,7 +96,7 @@ pub(super) fn lend_to_pool<T: Send>(
         let (runnable, joiner) = scope.fill(context::take_vacant(), flags, options, job);
         scope.scheduler.blocking_pool.submit(runnable, origin);
         let result = ScopedJoinHandle::new(joiner).join();
-        (!scope.tally.cancelled.swap(false, Relaxed)).then_some(result)
+        (!scope.state.cancelled.swap(false, Relaxed)).then_some(result)
     });
     result.map(|result| result.unwrap_or_else(|payload| panic::resume_unwind(payload)))
 }
@@ -104,23 +104,23 @@ pub(super) fn lend_to_pool<T: Send>(
 /// Spawns the threads of a [`scope`].
 pub struct Scope<'scope, 'env: 'scope> {
     scheduler: Arc<Scheduler>,
-    tally: Tally,
+    state: ScopeState,
     /// Both are invariant, so that neither can be shortened to admit a briefer borrow.
     scope: PhantomData<&'scope mut &'scope ()>,
     env: PhantomData<&'env mut &'env ()>,
 }
 
-struct Tally {
+struct ScopeState {
     outstanding: AtomicUsize,
     panicked: AtomicBool,
     cancelled: AtomicBool,
     parent: ContextId,
 }
 
-impl Tally {
+impl ScopeState {
     #[inline(always)]
-    fn new(parent: BlockingScope) -> Tally {
-        Tally {
+    fn new(parent: BlockingScope) -> ScopeState {
+        ScopeState {
             outstanding: AtomicUsize::new(0),
             panicked: AtomicBool::new(false),
             cancelled: AtomicBool::new(false),
@@ -130,16 +130,16 @@ impl Tally {
 
     /// Gives `f` a ticket. The tally must stay where it is until [`wait`](Self::wait) has returned.
     #[inline(always)]
-    fn cover<F, T>(&self, f: F) -> impl FnOnce() -> Covered<thread::Result<T>> + use<F, T>
+    fn track<F, T>(&self, f: F) -> impl FnOnce() -> Tracked<thread::Result<T>> + use<F, T>
     where
         F: FnOnce() -> T,
     {
         self.outstanding.fetch_add(1, Relaxed);
-        let mut closure = Covered::new(Closure(f), Some(Ticket(NonNull::from(self))));
+        let mut closure = Tracked::new(Closure(f), Some(ScopeRef(NonNull::from(self))));
         move || {
             let Closure(f) = closure.take().expect("a thread runs once");
             let result = panic::catch_unwind(AssertUnwindSafe(f));
-            Covered::new(result, closure.ticket.take())
+            Tracked::new(result, closure.scope_ref.take())
         }
     }
 
@@ -154,22 +154,22 @@ impl Tally {
 
 /// Keeps the scope from returning (C8). It passes from a thread's closure to its result, and is
 /// dropped after them.
-struct Ticket(NonNull<Tally>);
+struct ScopeRef(NonNull<ScopeState>);
 
 // SAFETY: C8; it is a shared reference that lasts until its own drop.
-unsafe impl Send for Ticket {}
+unsafe impl Send for ScopeRef {}
 
-impl Ticket {
-    fn tally(&self) -> &Tally {
+impl ScopeRef {
+    fn state(&self) -> &ScopeState {
         // SAFETY: C8; the scope is waiting for this ticket.
         unsafe { self.0.as_ref() }
     }
 }
 
-impl Drop for Ticket {
+impl Drop for ScopeRef {
     fn drop(&mut self) {
-        let parent = self.tally().parent;
-        if self.tally().outstanding.fetch_sub(1, Release) == 1 {
+        let parent = self.state().parent;
+        if self.state().outstanding.fetch_sub(1, Release) == 1 {
             wake::schedule(parent.wake(WakeReasons::NOTIFY));
         }
     }
@@ -179,36 +179,36 @@ impl Drop for Ticket {
 ///
 /// The scope can end while frames that were passed this are still live. The value is kept as plain
 /// bytes, so that the compiler assumes nothing of its references for the length of those frames.
-struct Covered<V: Unclaimed> {
+struct Tracked<V: ReportUnused> {
     value: MaybeUninit<Option<V>>,
-    ticket: Option<Ticket>,
+    scope_ref: Option<ScopeRef>,
 }
 
 /// What the scope should know of a value that is dropped without having been taken.
-trait Unclaimed {
-    fn report(&self, tally: &Tally);
+trait ReportUnused {
+    fn report(&self, state: &ScopeState);
 }
 
 struct Closure<F>(F);
 
-impl<F> Unclaimed for Closure<F> {
-    fn report(&self, tally: &Tally) {
-        tally.cancelled.store(true, Relaxed);
+impl<F> ReportUnused for Closure<F> {
+    fn report(&self, state: &ScopeState) {
+        state.cancelled.store(true, Relaxed);
     }
 }
 
-impl<T> Unclaimed for thread::Result<T> {
-    fn report(&self, tally: &Tally) {
+impl<T> ReportUnused for thread::Result<T> {
+    fn report(&self, state: &ScopeState) {
         if self.is_err() {
-            tally.panicked.store(true, Relaxed);
+            state.panicked.store(true, Relaxed);
         }
     }
 }
 
-impl<V: Unclaimed> Covered<V> {
+impl<V: ReportUnused> Tracked<V> {
     #[inline(always)]
-    fn new(value: V, ticket: Option<Ticket>) -> Covered<V> {
-        Covered { value: MaybeUninit::new(Some(value)), ticket }
+    fn new(value: V, scope_ref: Option<ScopeRef>) -> Tracked<V> {
+        Tracked { value: MaybeUninit::new(Some(value)), scope_ref }
     }
 
     #[inline(always)]
@@ -218,11 +218,11 @@ impl<V: Unclaimed> Covered<V> {
     }
 }
 
-impl<V: Unclaimed> Drop for Covered<V> {
+impl<V: ReportUnused> Drop for Tracked<V> {
     #[inline]
     fn drop(&mut self) {
-        if let (Some(value), Some(ticket)) = (self.take(), &self.ticket) {
-            value.report(ticket.tally());
+        if let (Some(value), Some(scope_ref)) = (self.take(), &self.scope_ref) {
+            value.report(scope_ref.state());
             contain(|| drop(value));
         }
     }
@@ -270,12 +270,12 @@ impl<'scope> Scope<'scope, '_> {
         flags: SchedFlags,
         options: ThreadOptions,
         f: F,
-    ) -> (Runnable, Joiner<Covered<thread::Result<T>>>)
+    ) -> (Runnable, Joiner<Tracked<thread::Result<T>>>)
     where
         F: FnOnce() -> T + Send + 'scope,
         T: Send + 'scope,
     {
-        let main = self.tally.cover(f);
+        let main = self.state.track(f);
         // SAFETY: C8; the ticket is dropped after the closure and the result.
         unsafe { vacant.borrowing_thread(flags, options, main) }
     }
@@ -307,7 +307,7 @@ impl Builder {
     ) -> Result<ScopedJoinHandle<'scope, T>, Error> {
         let fill = |f, SpawnSlot { vacant, flags, lease }, options| match lease {
             None => scope.fill(vacant, flags, options, f),
-            Some(lease) => scope.fill(vacant, flags, options, holding(lease, f)),
+            Some(lease) => scope.fill(vacant, flags, options, with_lease(lease, f)),
         };
         self.launch(Some(&scope.scheduler), origin, f, fill).map(ScopedJoinHandle::new)
     }
@@ -316,20 +316,20 @@ impl Builder {
 impl fmt::Debug for Scope<'_, '_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Scope")
-            .field("outstanding", &self.tally.outstanding)
+            .field("outstanding", &self.state.outstanding)
             .finish_non_exhaustive()
     }
 }
 
 /// The right to a scoped thread's result.
 pub struct ScopedJoinHandle<'scope, T> {
-    claim: RawJoinHandle<Covered<thread::Result<T>>>,
+    raw: RawJoinHandle<Tracked<thread::Result<T>>>,
     scope: PhantomData<&'scope ()>,
 }
 
 impl<T> ScopedJoinHandle<'_, T> {
-    fn new(joiner: Joiner<Covered<thread::Result<T>>>) -> Self {
-        ScopedJoinHandle { claim: RawJoinHandle::new(joiner), scope: PhantomData }
+    fn new(joiner: Joiner<Tracked<thread::Result<T>>>) -> Self {
+        ScopedJoinHandle { raw: RawJoinHandle::new(joiner), scope: PhantomData }
     }
 
     /// As [`JoinHandle::join`](crate::JoinHandle::join). A panic that is returned here does not
@@ -341,17 +341,17 @@ impl<T> ScopedJoinHandle<'_, T> {
     #[track_caller]
     pub fn join(self) -> thread::Result<T> {
         let blocking = BlockingScope::enter("join", "an unscoped thread and `join_async`");
-        into_result(self.claim.wait(blocking))?.take().expect("a result is taken once")
+        into_result(self.raw.wait(blocking))?.take().expect("a result is taken once")
     }
 
     /// A handle by which to signal the thread.
     pub fn thread(&self) -> Thread {
-        self.claim.thread()
+        self.raw.thread()
     }
 
     /// Whether [`join`](Self::join) would return at once.
     pub fn is_finished(&self) -> bool {
-        self.claim.is_finished()
+        self.raw.is_finished()
     }
 }
 

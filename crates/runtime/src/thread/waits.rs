@@ -104,14 +104,16 @@ pub(crate) fn wait_as<F: IntoFuture>(blocking: BlockingScope, future: F) -> F::O
     let mut future = pin!(future.into_future());
     // A token that is here already is for an outer `wait`, or for none: this future is yet to be
     // polled.
-    let mut debt =
-        Debt { id: current.id(), is_owed: current.take(WakeReasons::WAKE) != WakeReasons::NONE };
+    let mut restore = RestoreWake {
+        id: current.id(),
+        is_needed: current.take(WakeReasons::WAKE) != WakeReasons::NONE,
+    };
     loop {
         current.forget_wait();
         if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
             return output;
         }
-        debt.is_owed = true;
+        restore.is_needed = true;
         // A future that has woken itself is yielding, or has spent its budget.
         if current.take(WakeReasons::WAKE) == WakeReasons::NONE {
             blocking.wait_for(WakeReasons::WAKE);
@@ -123,14 +125,14 @@ pub(crate) fn wait_as<F: IntoFuture>(blocking: BlockingScope, future: F) -> F::O
 
 /// A `wait` inside another's poll shares its token, and may consume a wake-up that was meant for
 /// the outer future. So each `wait` that took one puts it back as it ends.
-struct Debt {
+struct RestoreWake {
     id: ContextId,
-    is_owed: bool,
+    is_needed: bool,
 }
 
-impl Drop for Debt {
+impl Drop for RestoreWake {
     fn drop(&mut self) {
-        if self.is_owed {
+        if self.is_needed {
             wake::schedule(self.id.wake(WakeReasons::WAKE));
         }
     }

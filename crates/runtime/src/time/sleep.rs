@@ -19,14 +19,14 @@ pub fn sleep(duration: Duration) -> Sleep {
     Sleep {
         deadline: later_by(clock::instant(), duration),
         timer: None,
-        payment: budget::consume(),
+        budget: budget::consume(),
         is_distant: duration >= Duration::from_millis(100),
     }
 }
 
 /// Completes at `deadline`, or at once if that has passed.
 pub fn sleep_until(deadline: Instant) -> Sleep {
-    Sleep { deadline, timer: None, is_distant: false, payment: budget::consume() }
+    Sleep { deadline, timer: None, is_distant: false, budget: budget::consume() }
 }
 
 #[inline]
@@ -41,7 +41,7 @@ pub struct Sleep {
     timer: Option<Timer>,
     /// The first poll need not read the clock. If it is very late, the timer fires at once.
     is_distant: bool,
-    payment: budget::ConsumeBudget,
+    budget: budget::ConsumeBudget,
 }
 
 impl Sleep {
@@ -73,7 +73,7 @@ impl Future for Sleep {
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         std::task::ready!(self.poll_deadline(cx));
-        Pin::new(&mut self.payment).poll(cx)
+        Pin::new(&mut self.budget).poll(cx)
     }
 }
 

@@ -14,31 +14,31 @@ fn parent() -> BlockingScope {
 }
 
 /// Stands for a borrow of the parent's, which its destructor still uses.
-struct Loan(Rc<Cell<bool>>);
+struct Borrowed(Rc<Cell<bool>>);
 
-impl Drop for Loan {
+impl Drop for Borrowed {
     fn drop(&mut self) {
         self.0.set(true);
     }
 }
 
-fn lend() -> (Loan, Rc<Cell<bool>>) {
+fn lend() -> (Borrowed, Rc<Cell<bool>>) {
     let is_returned = Rc::new(Cell::new(false));
-    (Loan(Rc::clone(&is_returned)), is_returned)
+    (Borrowed(Rc::clone(&is_returned)), is_returned)
 }
 
 #[test]
 fn a_scope_outlasts_a_result_and_a_cancelled_closure() {
     bounded(3, || {
         let (parent, (first, in_result), (second, in_closure)) = (parent(), lend(), lend());
-        let tally = Tally::new(parent);
-        let finished = tally.cover(move || first);
+        let state = ScopeState::new(parent);
+        let finished = state.track(move || first);
         let finishing = spawn(move || drop(finished()));
-        let cancelled = tally.cover(move || second);
+        let cancelled = state.track(move || second);
         let cancelling = spawn(move || drop(cancelled));
-        tally.wait(parent);
+        state.wait(parent);
         assert!(in_result.get() && in_closure.get());
-        assert!(tally.cancelled.load(Relaxed) && !tally.panicked.load(Relaxed));
+        assert!(state.cancelled.load(Relaxed) && !state.panicked.load(Relaxed));
         [finishing, cancelling].into_iter().for_each(|thread| thread.join().unwrap());
     });
 }
@@ -46,15 +46,15 @@ fn a_scope_outlasts_a_result_and_a_cancelled_closure() {
 #[test]
 fn a_scope_waits_for_a_thread_that_its_thread_starts() {
     bounded(3, || {
-        let (parent, (loan, is_returned)) = (parent(), lend());
-        let tally = Rc::new(Tally::new(parent));
-        let shared = Rc::clone(&tally);
-        let child = tally.cover(move || {
-            let grandchild = shared.cover(move || drop(loan));
+        let (parent, (borrowed, is_returned)) = (parent(), lend());
+        let state = Rc::new(ScopeState::new(parent));
+        let shared = Rc::clone(&state);
+        let child = state.track(move || {
+            let grandchild = shared.track(move || drop(borrowed));
             spawn(move || drop(grandchild()));
         });
         spawn(move || drop(child()));
-        tally.wait(parent);
+        state.wait(parent);
         assert!(is_returned.get());
     });
 }
