@@ -4,29 +4,24 @@
 
 #[cfg(all(test, loom))]
 mod models;
+mod state;
 
 use std::marker::PhantomData;
-use std::mem::MaybeUninit;
 use std::panic::{self, AssertUnwindSafe};
-use std::ptr::NonNull;
 use std::sync::Arc;
-use std::task::Poll;
 use std::{fmt, thread};
+
+use state::{ScopeState, Tracked};
 
 use super::builder::with_lease;
 use super::join::into_result;
 use super::{Builder, RawJoinHandle, Thread};
-use crate::context::{
-    self, Awaited, ContextId, Joiner, Origin, Runnable, SchedFlags, ThreadOptions, Vacant,
-    WakeReasons,
-};
+use crate::context::{self, Joiner, Origin, Runnable, SchedFlags, ThreadOptions, Vacant};
 use crate::ops::spawn::SpawnSlot;
 use crate::ops::wait::BlockingScope;
-use crate::ops::{ambient, spawn, wake};
+use crate::ops::{ambient, spawn};
 use crate::sched::Scheduler;
-use crate::sys::atomics::atomic::Ordering::{Acquire, Relaxed, Release};
-use crate::sys::atomics::atomic::{AtomicBool, AtomicUsize};
-use crate::unwind::contain;
+use crate::sys::atomics::atomic::Ordering::Relaxed;
 use crate::{Class, Error};
 
 /// Runs `f`, whose threads may borrow from the caller, and returns when they have all ended.
@@ -108,124 +103,6 @@ pub struct Scope<'scope, 'env: 'scope> {
     /// Both are invariant, so that neither can be shortened to admit a briefer borrow.
     scope: PhantomData<&'scope mut &'scope ()>,
     env: PhantomData<&'env mut &'env ()>,
-}
-
-struct ScopeState {
-    outstanding: AtomicUsize,
-    panicked: AtomicBool,
-    cancelled: AtomicBool,
-    parent: ContextId,
-}
-
-impl ScopeState {
-    #[inline(always)]
-    fn new(parent: BlockingScope) -> ScopeState {
-        ScopeState {
-            outstanding: AtomicUsize::new(0),
-            panicked: AtomicBool::new(false),
-            cancelled: AtomicBool::new(false),
-            parent: parent.current().id(),
-        }
-    }
-
-    /// Gives `f` a ticket. The tally must stay where it is until [`wait`](Self::wait) has returned.
-    #[inline(always)]
-    fn track<F, T>(&self, f: F) -> impl FnOnce() -> Tracked<thread::Result<T>> + use<F, T>
-    where
-        F: FnOnce() -> T,
-    {
-        self.outstanding.fetch_add(1, Relaxed);
-        let mut closure = Tracked::new(Closure(f), Some(ScopeRef(NonNull::from(self))));
-        move || {
-            let Closure(f) = closure.take().expect("a thread runs once");
-            let result = panic::catch_unwind(AssertUnwindSafe(f));
-            Tracked::new(result, closure.scope_ref.take())
-        }
-    }
-
-    #[inline(always)]
-    fn wait(&self, parent: BlockingScope) {
-        let all_ended = || self.outstanding.load(Acquire) == 0;
-        parent.until_ready(|_| {
-            if all_ended() { Poll::Ready(()) } else { Awaited::Scope.pending(self) }
-        });
-    }
-}
-
-/// Keeps the scope from returning (C8). It passes from a thread's closure to its result, and is
-/// dropped after them.
-struct ScopeRef(NonNull<ScopeState>);
-
-// SAFETY: C8; it is a shared reference that lasts until its own drop.
-unsafe impl Send for ScopeRef {}
-
-impl ScopeRef {
-    fn state(&self) -> &ScopeState {
-        // SAFETY: C8; the scope is waiting for this ticket.
-        unsafe { self.0.as_ref() }
-    }
-}
-
-impl Drop for ScopeRef {
-    fn drop(&mut self) {
-        let parent = self.state().parent;
-        if self.state().outstanding.fetch_sub(1, Release) == 1 {
-            wake::schedule(parent.wake(WakeReasons::NOTIFY));
-        }
-    }
-}
-
-/// A closure or result that may borrow, and the ticket that covers it.
-///
-/// The scope can end while frames that were passed this are still live. The value is kept as plain
-/// bytes, so that the compiler assumes nothing of its references for the length of those frames.
-struct Tracked<V: ReportUnused> {
-    value: MaybeUninit<Option<V>>,
-    scope_ref: Option<ScopeRef>,
-}
-
-/// What the scope should know of a value that is dropped without having been taken.
-trait ReportUnused {
-    fn report(&self, state: &ScopeState);
-}
-
-struct Closure<F>(F);
-
-impl<F> ReportUnused for Closure<F> {
-    fn report(&self, state: &ScopeState) {
-        state.cancelled.store(true, Relaxed);
-    }
-}
-
-impl<T> ReportUnused for thread::Result<T> {
-    fn report(&self, state: &ScopeState) {
-        if self.is_err() {
-            state.panicked.store(true, Relaxed);
-        }
-    }
-}
-
-impl<V: ReportUnused> Tracked<V> {
-    #[inline(always)]
-    fn new(value: V, scope_ref: Option<ScopeRef>) -> Tracked<V> {
-        Tracked { value: MaybeUninit::new(Some(value)), scope_ref }
-    }
-
-    #[inline(always)]
-    fn take(&mut self) -> Option<V> {
-        // SAFETY: C8; `new` initialised it, and the ticket keeps its borrows alive.
-        unsafe { self.value.assume_init_mut() }.take()
-    }
-}
-
-impl<V: ReportUnused> Drop for Tracked<V> {
-    #[inline]
-    fn drop(&mut self) {
-        if let (Some(value), Some(scope_ref)) = (self.take(), &self.scope_ref) {
-            value.report(scope_ref.state());
-            contain(|| drop(value));
-        }
-    }
 }
 
 impl<'scope> Scope<'scope, '_> {
