@@ -6,7 +6,8 @@ use arachne_arbiter::internal::Session;
 use arachne_arbiter::{Options, Priority};
 use arachne_policy::InvalidSetting;
 
-use super::limits::Given;
+pub(super) use self::resolve_priority as settle_priority;
+use super::limits::ConfiguredValue;
 use crate::Error;
 use crate::sys::affinity::CpuMask;
 
@@ -23,11 +24,13 @@ pub enum UseArbiter {
     Never,
 }
 
-pub(super) fn settle_priority(in_code: Option<u8>) -> Result<Priority, InvalidSetting> {
-    let given = Given::from("priority", in_code.map(usize::from), "ARACHNE_PRIORITY")?;
-    given.map_or(Ok(Priority::DEFAULT), |given| {
-        let priority = u8::try_from(given.value).ok().and_then(Priority::new);
-        priority.ok_or_else(|| given.invalid("it must be from 0, the highest, to 7".to_owned()))
+pub(super) fn resolve_priority(in_code: Option<u8>) -> Result<Priority, InvalidSetting> {
+    let configured =
+        ConfiguredValue::from("priority", in_code.map(usize::from), "ARACHNE_PRIORITY")?;
+    configured.map_or(Ok(Priority::DEFAULT), |configured| {
+        let priority = u8::try_from(configured.value).ok().and_then(Priority::new);
+        priority
+            .ok_or_else(|| configured.invalid("it must be from 0, the highest, to 7".to_owned()))
     })
 }
 

@@ -4,31 +4,33 @@ use std::env;
 
 use arachne_policy::InvalidSetting;
 
+pub(super) use self::{ConfiguredValue as Given, resolve as settle};
+
 /// Each core may need two workers, and a process can have 8,192.
 const MOST_CORES: usize = 2048;
 
 /// A number, and the setting or variable that gave it.
 #[derive(Clone, Copy)]
-pub(super) struct Given {
+pub(super) struct ConfiguredValue {
     name: &'static str,
     pub(super) value: usize,
 }
 
-impl Given {
+impl ConfiguredValue {
     /// A value set in code wins, and the variable is then not read. An empty variable is unset.
     pub(super) fn from(
         setting: &'static str,
         in_code: Option<usize>,
         variable: &'static str,
-    ) -> Result<Option<Given>, InvalidSetting> {
+    ) -> Result<Option<ConfiguredValue>, InvalidSetting> {
         if let Some(value) = in_code {
-            return Ok(Some(Given { name: setting, value }));
+            return Ok(Some(ConfiguredValue { name: setting, value }));
         }
         let text = env::var_os(variable).unwrap_or_default();
         match text.to_string_lossy().trim() {
             "" => Ok(None),
             number => match number.parse() {
-                Ok(value) => Ok(Some(Given { name: variable, value })),
+                Ok(value) => Ok(Some(ConfiguredValue { name: variable, value })),
                 Err(_) => Err(InvalidSetting::new(
                     variable,
                     format!("{text:?}"),
@@ -45,9 +47,9 @@ impl Given {
 
 /// Returns the minimum and maximum. `grantable` is the most that the source grants now, and is
 /// unbounded where it may exceed `cpus`.
-pub(super) fn settle(
-    min: Option<Given>,
-    max: Option<Given>,
+pub(super) fn resolve(
+    min: Option<ConfiguredValue>,
+    max: Option<ConfiguredValue>,
     cpus: usize,
     grantable: usize,
 ) -> Result<(usize, usize), InvalidSetting> {
