@@ -1,4 +1,4 @@
-//! A meeting point.
+//! A reusable barrier for threads and tasks.
 
 use std::fmt;
 use std::future::poll_fn;
@@ -9,14 +9,15 @@ use crate::context::Awaited;
 use crate::ops::budget;
 use crate::ops::wait::BlockingScope;
 
-/// Holds threads and tasks until a set number have arrived. It can be used again and again.
+/// Makes threads and tasks wait until a set number of them have arrived. It then resets for the
+/// next group.
 pub struct Barrier {
     parties: usize,
-    /// With the number that are waiting.
+    /// The queue's state is the number of waiters in it.
     waiters: WaitQueue<(), usize>,
 }
 
-/// Tells one of each group that passes a [`Barrier`] from the rest.
+/// The result of a wait at a [`Barrier`], which marks one member of each group as its leader.
 #[derive(Clone, Copy, Debug)]
 pub struct BarrierWaitResult(bool);
 
@@ -29,7 +30,7 @@ impl BarrierWaitResult {
 
 impl Barrier {
     const_unless_modelled! {
-        /// A barrier for groups of `parties`. Zero acts as one.
+        /// Creates a barrier for groups of `parties`. Zero acts as one.
         pub fn new(parties: usize) -> Barrier {
             Barrier { parties, waiters: WaitQueue::new(0) }
         }
@@ -52,6 +53,7 @@ impl Barrier {
     }
 }
 
+/// One party's wait. Dropping it before the group is complete takes the party out of the count.
 struct Arrival<'a>(&'a Barrier, Option<WaiterKey>);
 
 impl Arrival<'_> {

@@ -1,4 +1,4 @@
-//! Waiting for a change to what a mutex protects.
+//! A condition variable for threads and tasks.
 
 use std::fmt;
 use std::future::poll_fn;
@@ -13,12 +13,14 @@ use crate::ops::wait::BlockingScope;
 use crate::ops::wake::ThreadWaker;
 use crate::sys::clock;
 
-/// Lets holders of a [`Mutex`] wait until another has changed its value. Waiters are
-/// woken in order. The value may have changed again by then, so wait in a loop.
+/// Lets a holder of a [`Mutex`] wait until another holder has changed the value. Waiters are woken
+/// in the order in which they began to wait. The value may have changed again by then, so wait in a
+/// loop.
 pub struct Condvar {
-    /// A notification empties it.
+    /// Holds a blocked thread that came before any queued waiter. A notifier removes the thread,
+    /// which is how the thread knows that it was notified.
     slot: WaiterSlot,
-    /// Each says whether it was chosen alone.
+    /// A waiter's item becomes true if `notify_one` chooses it, rather than `notify_all`.
     waiters: LazyQueue<bool>,
 }
 
@@ -35,13 +37,13 @@ impl WaitTimeoutResult {
 
 impl Condvar {
     const_unless_modelled! {
-        /// One with no waiters.
+        /// Creates a condition variable with no waiters.
         pub fn new() -> Condvar {
             Condvar { slot: WaiterSlot::new(), waiters: LazyQueue::new() }
         }
     }
 
-    /// Unlocks, blocks until notified, and locks again.
+    /// Unlocks the mutex, blocks until notified, and locks the mutex again.
     #[inline(always)]
     #[track_caller]
     pub fn wait<'a, T: ?Sized>(&self, guard: MutexGuard<'a, T>) -> MutexGuard<'a, T> {
@@ -49,7 +51,8 @@ impl Condvar {
         let in_slot = Some(blocking.thread_waker()).filter(|&thread| self.try_occupy_slot(thread));
         let mut wait = if in_slot.is_some() { None } else { Some(self.enqueue(&blocking.waker())) };
         let mutex = MutexGuard::unlock(guard);
-        // It looks first, as the unlock may have run a waker that blocked and so took the token.
+        // Check for a notification before blocking. The unlock may have run a waker that itself
+        // blocked, and so consumed this thread's `NOTIFY` wake reason.
         blocking.until_ready(
             #[inline(always)]
             |waker| match &mut wait {
@@ -83,7 +86,8 @@ impl Condvar {
         let mut wait = self.enqueue(Waker::noop());
         let mutex = MutexGuard::unlock(guard);
         let deadline = clock::deadline_after(timeout);
-        // A loop of waits that are too short to block must still let the notifier run.
+        // Consume budget, so that a loop whose timeouts are too short to block still yields to the
+        // notifier.
         blocking.consume_budget();
         let notified = blocking.until_ready_by(deadline, |waker| wait.poll(mutex, waker));
         wait.must_pass_on = false;
@@ -123,7 +127,8 @@ impl Condvar {
         }
     }
 
-    /// Returns the state before.
+    /// Removes and wakes the thread in the slot, if there is one. Returns the slot's previous
+    /// state.
     #[inline(always)]
     fn notify_slot(&self) -> State {
         let seen = self.slot.load();
@@ -142,7 +147,8 @@ impl Condvar {
         }
     }
 
-    /// For a wait that cannot be given up.
+    /// Only a wait that cannot be cancelled or time out may use the slot, because only a
+    /// notification empties it.
     #[inline(always)]
     pub(super) fn try_occupy_slot(&self, thread: ThreadWaker) -> bool {
         self.slot.try_occupy(thread)
@@ -161,10 +167,12 @@ impl Condvar {
     }
 }
 
+/// A wait in the queue. If it is dropped with a `notify_one` that was never reported to its caller,
+/// it passes that notification to the next waiter.
 struct Wait<'a> {
     condvar: &'a Condvar,
     key: Option<WaiterKey>,
-    /// It has had a `notify_one` that its caller has not yet been told of.
+    /// True from when `notify_one` ends this wait until the wait is about to return to its caller.
     must_pass_on: bool,
 }
 

@@ -1,12 +1,12 @@
 //! Locks and channels that work between any mix of threads, tasks, plain OS threads and runtimes.
 //!
-//! A wait that blocks has the plain name, and its future adds `_async`. The blocking form panics
-//! inside a task, whether or not it would wait. Nothing here poisons, no waiter starves, and
+//! A blocking method has the plain name, and its async form adds `_async`. The blocking form panics
+//! inside a task, whether or not it would wait. No lock is poisoned, no waiter starves, and
 //! dropping a waiting future loses no permit, message or notification.
 //!
-//! An unlock, a notify, a `try_` call, an unbounded send and a drop never switch threads. The calls
-//! that may wait also yield now and then when they need not, so that a loop whose lock or channel
-//! is always ready still lets its neighbours run.
+//! An unlock, a notify, a `try_` call, an unbounded send and a drop never switch threads. Calls
+//! that may wait also yield now and then even when they are ready, so that a loop whose lock or
+//! channel is always ready still lets other work on its worker run.
 //!
 //! ```
 //! use arachne::sync::Mutex;
@@ -22,10 +22,10 @@
 //! assert_eq!(*TOTAL.lock(), 3);
 //! ```
 
-// Rule L1. A lock's value is reached only through a guard, and a guard exists only while its holder
-// has the lock: alone, if the guard can write.
+// Rule L1. A lock's value is reached only through a guard, and a guard exists only while its owner
+// holds the lock. A guard that can write holds the lock exclusively.
 
-/// loom's types cannot be made in a constant.
+/// Declares a `const fn`, except under loom, whose types have no `const` constructors.
 macro_rules! const_unless_modelled {
     ($(#[$attribute:meta])* $visibility:vis fn $($rest:tt)*) => {
         #[cfg(not(all(test, loom)))]

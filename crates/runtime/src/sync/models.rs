@@ -1,4 +1,5 @@
-//! loom models of the waiter queue and of what stands on it. A lost wake-up shows as a deadlock.
+//! loom models of the waiter queue and the primitives built on it. A lost wake-up shows as a
+//! deadlock.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -21,7 +22,7 @@ fn poll_once<F: Future>(future: std::pin::Pin<&mut F>) -> Poll<F::Output> {
     future.poll(&mut Context::from_waker(Waker::noop()))
 }
 
-/// Stands in for a `BlockingScope`.
+/// Blocks and wakes a loom thread, in place of a `BlockingScope`.
 struct Parker(thread::Thread);
 
 impl Wake for Parker {
@@ -156,6 +157,7 @@ fn a_waiter_in_the_slot_and_a_queued_one_are_each_notified() {
     });
 }
 
+/// A minimal channel: its waiting receivers, and the number of items that they may take.
 type Items = (ChannelWaiters, AtomicUsize);
 
 fn attempt(items: &Items) -> Option<usize> {

@@ -1,4 +1,4 @@
-//! A lock around a value.
+//! A mutual-exclusion lock for threads and tasks.
 
 #![allow(unsafe_code)]
 
@@ -14,9 +14,9 @@ use crate::ops::budget;
 use crate::ops::wait::BlockingScope;
 use crate::sys::clock;
 
-/// Gives one thread or task at a time the use of a value. Its guard may be held across a block or
-/// an `.await`.
-#[repr(C)] // A dump gives the address of `raw` as the mutex's.
+/// A lock that gives one thread or task at a time access to a value. Its guard may be held across a
+/// blocking call or an `.await`.
+#[repr(C)] // Keeps `raw` first, so that the address that a dump shows is the mutex's own.
 pub struct Mutex<T: ?Sized> {
     raw: RawMutex,
     value: UnsafeCell<T>,
@@ -27,26 +27,27 @@ unsafe impl<T: ?Sized + Send> Sync for Mutex<T> {}
 
 impl<T> Mutex<T> {
     const_unless_modelled! {
-        /// An unlocked mutex.
+        /// Creates an unlocked mutex.
         pub fn new(value: T) -> Mutex<T> {
             Mutex { raw: RawMutex::new(), value: UnsafeCell::new(value) }
         }
     }
 
-    /// The value.
+    /// Consumes the mutex and returns its value.
     pub fn into_inner(self) -> T {
         self.value.into_inner()
     }
 }
 
 impl<T: ?Sized> Mutex<T> {
-    /// Blocks until the lock is the caller's.
+    /// Blocks until the caller holds the lock.
     #[inline(always)]
     #[track_caller]
     pub fn lock(&self) -> MutexGuard<'_, T> {
         self.lock_as(BlockingScope::enter_budgeted("lock", "`lock_async().await`"))
     }
 
+    /// As [`lock`](Self::lock), for a caller that has already entered a [`BlockingScope`].
     #[inline(always)]
     pub(super) fn lock_as(&self, blocking: BlockingScope) -> MutexGuard<'_, T> {
         #[inline(never)]
@@ -68,7 +69,7 @@ impl<T: ?Sized> Mutex<T> {
         self.guard()
     }
 
-    /// As [`lock`](Self::lock), for at most `timeout`.
+    /// As [`lock`](Self::lock), but returns `None` once `timeout` has passed.
     #[track_caller]
     pub fn lock_timeout(&self, timeout: Duration) -> Option<MutexGuard<'_, T>> {
         let blocking =
@@ -85,12 +86,12 @@ impl<T: ?Sized> Mutex<T> {
         self.raw.try_lock().then(|| self.guard())
     }
 
-    /// The value, with no need to lock.
+    /// Borrows the value without locking, since `&mut self` is already exclusive.
     pub fn get_mut(&mut self) -> &mut T {
         self.value.get_mut()
     }
 
-    /// The caller has just taken the lock.
+    /// Makes the guard. The caller must have just taken the lock (L1).
     #[inline(always)]
     fn guard(&self) -> MutexGuard<'_, T> {
         MutexGuard { mutex: self, value: PhantomData }
@@ -115,15 +116,16 @@ impl<T: ?Sized + fmt::Debug> fmt::Debug for Mutex<T> {
     }
 }
 
-/// The use of a [`Mutex`]'s value. Dropping it unlocks, on any thread.
+/// Access to a locked [`Mutex`]'s value. Dropping it unlocks the mutex, and any thread may drop it.
 #[must_use = "dropping it unlocks"]
 pub struct MutexGuard<'a, T: ?Sized> {
     mutex: &'a Mutex<T>,
-    /// Sharing the guard shares the value.
+    /// Makes the guard `Sync` only if `T` is, because a shared guard gives out `&T`.
     value: PhantomData<&'a mut T>,
 }
 
 impl<'a, T: ?Sized> MutexGuard<'a, T> {
+    /// Drops the guard, and returns the mutex so that it can be locked again.
     pub(super) fn unlock(guard: Self) -> &'a Mutex<T> {
         guard.mutex
     }

@@ -1,4 +1,4 @@
-//! A value that is made once, by code that may block or await.
+//! A value that is initialised once, by code that may block or await.
 
 use std::convert::Infallible;
 use std::sync::OnceLock;
@@ -7,16 +7,17 @@ use super::Mutex;
 use crate::ops::wait::BlockingScope;
 
 /// A cell that is filled once. While one initialiser runs, the others wait. If it fails, panics or
-/// is dropped, the next has a turn.
+/// is dropped, the next one runs.
 #[derive(Debug)]
 pub struct OnceCell<T> {
     value: OnceLock<T>,
+    /// Held by the initialiser that is running.
     turn: Mutex<()>,
 }
 
 impl<T> OnceCell<T> {
     const_unless_modelled! {
-        /// An empty cell.
+        /// Creates an empty cell.
         pub fn new() -> OnceCell<T> {
             OnceCell { value: OnceLock::new(), turn: Mutex::new(()) }
         }
@@ -27,7 +28,8 @@ impl<T> OnceCell<T> {
         self.value.get()
     }
 
-    /// Fills the cell without waiting. An initialiser that is running then has its value dropped.
+    /// Fills the cell without waiting. If an initialiser is running, the value that it makes will
+    /// be dropped.
     ///
     /// # Errors
     /// Returns `value` if the cell is full.
@@ -35,17 +37,17 @@ impl<T> OnceCell<T> {
         self.value.set(value)
     }
 
-    /// The value, which `init` makes if need be.
+    /// Returns the value, after running `init` to make it if the cell is empty.
     #[track_caller]
     pub fn get_or_init(&self, init: impl FnOnce() -> T) -> &T {
         let Ok(value) = self.get_or_try_init(|| Ok::<T, Infallible>(init()));
         value
     }
 
-    /// As [`get_or_init`](Self::get_or_init).
+    /// As [`get_or_init`](Self::get_or_init), for an initialiser that may fail.
     ///
     /// # Errors
-    /// That of `init`. The cell stays empty.
+    /// Returns the error of `init`, and leaves the cell empty.
     #[track_caller]
     pub fn get_or_try_init<E>(&self, init: impl FnOnce() -> Result<T, E>) -> Result<&T, E> {
         let blocking = BlockingScope::enter("get_or_init", "`get_or_init_async(..).await`");
@@ -63,7 +65,7 @@ impl<T> OnceCell<T> {
     /// [`get_or_try_init`](Self::get_or_try_init) as a future.
     ///
     /// # Errors
-    /// That of `init`. The cell stays empty.
+    /// Returns the error of `init`, and leaves the cell empty.
     pub async fn get_or_try_init_async<E, F>(&self, init: impl FnOnce() -> F) -> Result<&T, E>
     where
         F: Future<Output = Result<T, E>>,
@@ -75,7 +77,7 @@ impl<T> OnceCell<T> {
         }
     }
 
-    /// The value, if there is one.
+    /// Consumes the cell and returns its value, if it has one.
     pub fn into_inner(self) -> Option<T> {
         self.value.into_inner()
     }

@@ -1,7 +1,8 @@
-//! Mutual exclusion, apart from the value that it protects.
+//! The locking protocol of [`Mutex`](super::Mutex), without the protected value.
 //!
-//! An unlock normally frees the lock and wakes a waiter to try again, so the lock is not tied up
-//! while that waiter gets to a core. One that keeps losing that race is handed the lock instead.
+//! An unlock normally frees the lock and wakes a waiter to compete for it, so that others can use
+//! the lock while that waiter is being scheduled. To prevent starvation, a waiter that keeps losing
+//! the race is handed the lock directly.
 
 use std::task::{Poll, Waker};
 
@@ -12,16 +13,16 @@ use crate::sys::atomics::atomic::AtomicU8;
 use crate::sys::atomics::atomic::Ordering::{Acquire, Relaxed, Release};
 
 const LOCKED: u8 = 1;
-/// There are waiters. It changes only under the queue's lock.
+/// Set while the queue has waiters. It changes only under the queue's lock.
 const QUEUED: u8 = 2;
 
 const LOSSES_BEFORE_HANDOFF: u8 = if MODELLED { 1 } else { 3 };
-/// About as long as it takes to block and be woken from another core.
+/// Spins before queueing. They last about as long as blocking and being woken from another core.
 const SPINS: u32 = if MODELLED { 0 } else { 40 };
 
 pub(super) struct RawMutex {
     state: AtomicU8,
-    /// Each says whether it is to be handed the lock.
+    /// A waiter's item is true if an unlock must hand it the lock, instead of freeing the lock.
     waiters: LazyQueue<bool>,
 }
 
@@ -43,7 +44,7 @@ impl RawMutex {
         self.state.compare_exchange(0, LOCKED, Acquire, Relaxed).is_ok()
     }
 
-    /// Only the holder may call it.
+    /// Releases the lock. Only the lock's holder may call this.
     #[inline(always)]
     pub(super) fn unlock(&self) {
         if self.state.compare_exchange(LOCKED, 0, Release, Relaxed).is_err() {
@@ -63,6 +64,7 @@ impl RawMutex {
         Acquisition { mutex: self, key: None, losses: 0 }
     }
 
+    /// Spins briefly for the lock, and returns whether it was taken.
     fn spin(&self) -> bool {
         (0..SPINS).any(|_| {
             std::hint::spin_loop();
@@ -77,10 +79,11 @@ impl RawMutex {
     }
 }
 
-/// One attempt to take the lock.
+/// A pending acquisition of the lock. Dropping it cancels the wait.
 pub(super) struct Acquisition<'a> {
     mutex: &'a RawMutex,
     key: Option<WaiterKey>,
+    /// How many times this waiter has been woken to compete for the lock.
     losses: u8,
 }
 
@@ -117,7 +120,8 @@ impl Drop for Acquisition<'_> {
         let (gets_handoff, was_chosen) = waiters.leave(key);
         self.mutex.clear_queued_if_empty(&waiters);
         drop(waiters);
-        // Its turn passes on by way of an unlock. If the lock is taken, its holder will make one.
+        // A cancelled waiter that had been chosen must pass its wake-up on, which it does by
+        // unlocking. If someone else holds the lock, their unlock will wake the next waiter.
         if was_chosen && (gets_handoff || self.mutex.try_lock()) {
             self.mutex.unlock();
         }

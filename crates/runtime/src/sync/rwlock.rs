@@ -1,4 +1,5 @@
-//! A lock for many readers or one writer. A reader takes one permit, and a writer all of them.
+//! A reader-writer lock, built on a [`Semaphore`]. A reader takes one permit, and a writer takes
+//! all of them.
 
 #![allow(unsafe_code)]
 
@@ -13,9 +14,9 @@ use crate::sys::clock;
 
 const ALL: usize = Semaphore::MAX_PERMITS;
 
-/// Lets many read a value, or one write it. It is granted in order of asking, so a waiting writer
-/// holds up later readers, and a thread that reads twice over can deadlock.
-#[repr(C)] // A dump gives the address of `permits` as the lock's.
+/// A lock that admits many readers or one writer. Requests are served in order, so a waiting writer
+/// holds up later readers, and a thread that takes a second read lock can deadlock.
+#[repr(C)] // Keeps `permits` first, so that the address that a dump shows is the lock's own.
 pub struct RwLock<T: ?Sized> {
     permits: Semaphore,
     value: UnsafeCell<T>,
@@ -26,19 +27,20 @@ unsafe impl<T: ?Sized + Send + Sync> Sync for RwLock<T> {}
 
 impl<T> RwLock<T> {
     const_unless_modelled! {
-        /// An unlocked lock.
+        /// Creates an unlocked lock.
         pub fn new(value: T) -> RwLock<T> {
             RwLock { permits: Semaphore::new(ALL), value: UnsafeCell::new(value) }
         }
     }
 
-    /// The value.
+    /// Consumes the lock and returns its value.
     pub fn into_inner(self) -> T {
         self.value.into_inner()
     }
 }
 
-/// Makes the four ways to take the lock, and the guard that they return.
+/// Defines the blocking, async, timed and `try_` methods for reading or for writing, and the guard
+/// that they return.
 macro_rules! access {
     ($what:literal, $permits:expr, $guard:ident, $block:ident, $future:ident, $timeout:ident, $try:ident) => {
         impl<T: ?Sized> RwLock<T> {
@@ -105,7 +107,7 @@ impl<T: ?Sized> DerefMut for RwLockWriteGuard<'_, T> {
 }
 
 impl<T: ?Sized> RwLock<T> {
-    /// The value, with no need to lock.
+    /// Borrows the value without locking, since `&mut self` is already exclusive.
     pub fn get_mut(&mut self) -> &mut T {
         self.value.get_mut()
     }

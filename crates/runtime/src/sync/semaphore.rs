@@ -1,4 +1,4 @@
-//! A count of permits, handed out strictly in order of asking.
+//! A counting semaphore that serves requests strictly in order.
 
 use std::fmt;
 use std::future::poll_fn;
@@ -13,24 +13,26 @@ use crate::sys::atomics::atomic::AtomicUsize;
 use crate::sys::atomics::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use crate::sys::clock::{self, NEVER, Nanos};
 
-/// There are waiters, so newcomers must queue too. It changes only under the queue's lock.
+/// Set while there are waiters, so that new requests queue behind them. It changes only under the
+/// queue's lock.
 const QUEUED: usize = 1;
+/// One permit in the state word, whose bits above `QUEUED` count the available permits.
 const PERMIT: usize = 2;
 
-/// Limits how many may do something at once. A waiter for many permits holds up those behind it, so
-/// that it cannot starve.
+/// Limits how many threads and tasks may do something at once. Requests are served in order: a
+/// waiter for many permits holds up those behind it, so that it cannot starve.
 pub struct Semaphore {
     state: AtomicUsize,
-    /// Each says how many permits it needs.
+    /// A waiter's item is the number of permits that it needs.
     waiters: LazyQueue<usize>,
 }
 
 impl Semaphore {
-    /// The most permits that a semaphore can have. To make, add or ask for more is a panic.
+    /// The most permits that a semaphore can have. Creating, adding or requesting more panics.
     pub const MAX_PERMITS: usize = usize::MAX >> 3;
 
     const_unless_modelled! {
-        /// A semaphore with this many permits.
+        /// Creates a semaphore with this many permits.
         #[track_caller]
         pub fn new(permits: usize) -> Semaphore {
             assert!(permits <= Self::MAX_PERMITS, "more permits than Semaphore::MAX_PERMITS");
@@ -38,13 +40,13 @@ impl Semaphore {
         }
     }
 
-    /// Blocks until a permit is the caller's.
+    /// Blocks until the caller has a permit.
     #[track_caller]
     pub fn acquire(&self) -> SemaphorePermit<'_> {
         self.acquire_as(BlockingScope::enter_budgeted("acquire", "`acquire_async().await`"), 1)
     }
 
-    /// Blocks until `permits` are the caller's, all at once.
+    /// Blocks until the caller has this many permits, which it takes all at once.
     #[track_caller]
     pub fn acquire_many(&self, permits: usize) -> SemaphorePermit<'_> {
         self.acquire_as(
@@ -53,7 +55,7 @@ impl Semaphore {
         )
     }
 
-    /// As [`acquire`](Self::acquire), for at most `timeout`.
+    /// As [`acquire`](Self::acquire), but returns `None` once `timeout` has passed.
     #[track_caller]
     pub fn acquire_timeout(&self, timeout: Duration) -> Option<SemaphorePermit<'_>> {
         let blocking = BlockingScope::enter_budgeted(
@@ -121,7 +123,7 @@ impl Semaphore {
         self.release(permits);
     }
 
-    /// The permits that nobody has at this moment.
+    /// The number of permits that are free at this moment.
     pub fn available_permits(&self) -> usize {
         self.state.load(Relaxed) / PERMIT
     }
@@ -133,6 +135,8 @@ impl Semaphore {
         }
     }
 
+    /// Gives the available permits to waiters in order, and stops at the first that needs more.
+    /// Clears `QUEUED` if no waiter is left.
     fn assign_permits(&self, waiters: &mut QueueGuard<'_, usize, ()>) {
         while let Some(&mut needed) = waiters.front() {
             if self
@@ -148,6 +152,8 @@ impl Semaphore {
     }
 }
 
+/// A pending acquisition. Dropping it leaves the queue, and returns any permits that had been
+/// assigned to it.
 struct Request<'a> {
     semaphore: &'a Semaphore,
     permits: usize,
@@ -171,6 +177,7 @@ impl<'a> Request<'a> {
         if self.key.is_none() {
             self.key = Some(waiters.push_back(Waker::noop(), permits));
             semaphore.state.fetch_or(QUEUED, AcqRel);
+            // A release that came before `QUEUED` was set did not look at the queue.
             semaphore.assign_permits(&mut waiters);
         }
         waiters.poll(&mut self.key, waker).map_or_else(
@@ -191,7 +198,7 @@ impl Drop for Request<'_> {
     }
 }
 
-/// Permits of a [`Semaphore`], which go back on drop.
+/// Permits of a [`Semaphore`], which are returned to it on drop.
 #[derive(Debug)]
 #[must_use = "dropping it returns the permits"]
 pub struct SemaphorePermit<'a> {
@@ -200,7 +207,7 @@ pub struct SemaphorePermit<'a> {
 }
 
 impl SemaphorePermit<'_> {
-    /// Uses the permits up, so that they do not go back.
+    /// Consumes the permits without returning them to the semaphore.
     pub fn forget(self) {
         std::mem::forget(self);
     }

@@ -1,4 +1,4 @@
-//! A lock for sections of a few instructions.
+//! A lock for critical sections of a few instructions.
 
 #![allow(unsafe_code)]
 
@@ -14,7 +14,8 @@ use crossbeam_utils::Backoff;
 /// A lock that spins and never switches threads, so a task may use it too. It keeps no queue, and
 /// so is not fair.
 ///
-/// Do not block while holding it: a neighbour that then spins would keep the holder from running.
+/// Do not block while holding it. Other work on the same worker could then spin on the lock, and
+/// keep the holder from ever resuming.
 #[derive(Default)]
 pub struct SpinLock<T: ?Sized> {
     is_locked: AtomicBool,
@@ -25,19 +26,19 @@ pub struct SpinLock<T: ?Sized> {
 unsafe impl<T: ?Sized + Send> Sync for SpinLock<T> {}
 
 impl<T> SpinLock<T> {
-    /// An unlocked lock.
+    /// Creates an unlocked lock.
     pub const fn new(value: T) -> SpinLock<T> {
         SpinLock { is_locked: AtomicBool::new(false), value: UnsafeCell::new(value) }
     }
 
-    /// The value.
+    /// Consumes the lock and returns its value.
     pub fn into_inner(self) -> T {
         self.value.into_inner()
     }
 }
 
 impl<T: ?Sized> SpinLock<T> {
-    /// Spins until the lock is the caller's. If that takes long, it offers the CPU to the kernel,
+    /// Spins until the caller holds the lock. After a while it also yields the CPU to the kernel,
     /// which may have preempted the holder.
     #[inline]
     pub fn lock(&self) -> SpinLockGuard<'_, T> {
@@ -59,7 +60,7 @@ impl<T: ?Sized> SpinLock<T> {
             .then(|| SpinLockGuard { lock: self, not_send: PhantomData })
     }
 
-    /// The value, with no need to lock.
+    /// Borrows the value without locking, since `&mut self` is already exclusive.
     pub fn get_mut(&mut self) -> &mut T {
         self.value.get_mut()
     }
@@ -71,7 +72,8 @@ impl<T: ?Sized> fmt::Debug for SpinLock<T> {
     }
 }
 
-/// The use of a [`SpinLock`]'s value. It is not `Send`, so a task cannot hold it across an `.await`.
+/// Access to a locked [`SpinLock`]'s value. The guard is not `Send`, so a task cannot hold it
+/// across an `.await`.
 #[must_use = "dropping it unlocks"]
 pub struct SpinLockGuard<'a, T: ?Sized> {
     lock: &'a SpinLock<T>,

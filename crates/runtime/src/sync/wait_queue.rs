@@ -1,8 +1,9 @@
-//! The queue in which every primitive's waiters stand. It holds only `Waker`s, so it does not know
-//! a thread from a task.
+//! The FIFO queue of waiters that every primitive uses. It holds only `Waker`s, so threads and
+//! tasks wait in the same way.
 //!
-//! A waiter is *queued* until it is *chosen*, and keeps its node until it has seen that. One that
-//! gives up learns whether it had been chosen, and so can pass on what it was given.
+//! A waiter is *queued* until another party *chooses* it, which unlinks and wakes it. Its node
+//! stays allocated until the waiter polls or leaves. So a cancelled waiter can tell that it had
+//! been chosen, and pass the lock, permit or notification on to the next waiter.
 
 use std::sync::PoisonError;
 use std::task::Waker;
@@ -12,21 +13,25 @@ use once_cell::race::OnceBox;
 use crate::sys::atomics::{ModelledMutex, ModelledMutexGuard};
 use crate::unwind::contain;
 
+/// The null node index.
 const NONE: u32 = u32::MAX;
 
-/// Waiters that each carry a `T`, and the state `S` that their lock also guards. The lock is held
-/// for a few instructions, and never across a switch or a wake-up.
+/// A queue of waiters that each carry an item `T`, and the primitive's own state `S`, under one
+/// lock. The lock is held for a few instructions, and never across a thread switch or a wake-up.
 pub(super) struct WaitQueue<T, S = ()>(ModelledMutex<List<T, S>>);
 
-/// One waiter's claim on its node.
+/// The index of one waiter's node. The node stays allocated until the key is given up, in
+/// [`QueueGuard::poll`] or [`QueueGuard::leave`].
 pub(super) struct WaiterKey(u32);
 
+/// A doubly linked list whose links are node indices.
 struct List<T, S> {
     front: u32,
     back: u32,
+    /// The head of the list of free nodes, which are linked through `next`.
     free: u32,
     state: S,
-    /// Node 0. With a single waiter, the queue touches no other memory.
+    /// Node 0, stored inline so that a queue with a single waiter touches no other memory.
     first: Node<T>,
     more: Vec<Node<T>>,
 }
@@ -61,8 +66,8 @@ impl<T, S> WaitQueue<T, S> {
     }
 }
 
-/// A queue that is made when it is first needed, which keeps a lock small enough to share a cache
-/// line with what it protects.
+/// A [`WaitQueue`] that is allocated on first use. This keeps a lock small enough to share a cache
+/// line with the value that it protects.
 pub(super) struct LazyQueue<T>(OnceBox<WaitQueue<T>>);
 
 impl<T> LazyQueue<T> {
@@ -71,7 +76,7 @@ impl<T> LazyQueue<T> {
         LazyQueue(OnceBox::new())
     }
 
-    /// loom cannot see into a `OnceBox`.
+    /// Allocates the queue at once, because loom does not see the synchronisation in a `OnceBox`.
     #[cfg(all(test, loom))]
     pub(super) fn new() -> Self {
         LazyQueue(OnceBox::with_value(Box::new(WaitQueue::new(()))))
@@ -83,7 +88,8 @@ impl<T> LazyQueue<T> {
     }
 }
 
-/// C may destroy a mutex once it is free, while its last holder still has the queue locked.
+/// Waits until the queue is unlocked. C code may destroy a mutex as soon as it is free, while its
+/// last holder is still inside `unlock` with the queue locked.
 #[cfg(not(all(test, loom)))]
 impl<T> Drop for LazyQueue<T> {
     fn drop(&mut self) {
@@ -91,18 +97,21 @@ impl<T> Drop for LazyQueue<T> {
     }
 }
 
-/// The locked queue.
+/// A locked [`WaitQueue`]. The wake-ups requested through it happen after it is unlocked.
 pub(super) struct QueueGuard<'a, T, S> {
     list: ModelledMutexGuard<'a, List<T, S>>,
-    /// Dropped second, so that wakers, which are user code, run without the lock.
+    /// Declared after `list` so that it is dropped after the unlock. Wakers are user code, and must
+    /// not run under the lock.
     deferred: DeferredWakes,
 }
 
+/// Wakers to call or drop once the queue is unlocked.
 #[derive(Default)]
 struct DeferredWakes {
     wake: Option<Waker>,
-    /// Usually absent, and then there is nothing to drop.
+    /// Any wakers after the first. It is usually `None`, which leaves no `Vec` to drop.
     wake_more: Option<Vec<Waker>>,
+    /// A waker that is no longer needed, to be dropped without being woken.
     discard: Option<Waker>,
 }
 
@@ -176,6 +185,7 @@ impl<T, S> QueueGuard<'_, T, S> {
         WaiterKey(index)
     }
 
+    /// Makes two nodes adjacent. `NONE` stands for the corresponding end of the list.
     #[inline(always)]
     fn link(&mut self, previous: u32, next: u32) {
         *(if previous == NONE { &mut self.list.front } else { &mut self.node(previous).next }) =
@@ -184,7 +194,7 @@ impl<T, S> QueueGuard<'_, T, S> {
             previous;
     }
 
-    /// Wakes the first waiter, which stays first.
+    /// Wakes the first waiter, and leaves it at the front of the queue.
     #[inline(always)]
     pub(super) fn wake_front(&mut self) {
         if !self.is_empty() {
@@ -195,7 +205,8 @@ impl<T, S> QueueGuard<'_, T, S> {
         }
     }
 
-    /// Takes the first waiter out of the queue, and wakes it. Returns its item, for a last word.
+    /// Unlinks the first waiter, marks it as chosen and wakes it. Returns its item, which the
+    /// caller may read or change before the waiter sees it.
     #[inline(always)]
     pub(super) fn choose_front(&mut self) -> Option<&mut T> {
         let front = self.front_index()?;
@@ -210,7 +221,8 @@ impl<T, S> QueueGuard<'_, T, S> {
         while self.choose_front().is_some() {}
     }
 
-    /// If the waiter has been chosen, ends its wait and returns its item. If not, leaves `waker`.
+    /// If the waiter has been chosen, frees its node, clears `key` and returns its item. Otherwise
+    /// stores `waker` for the next wake-up.
     #[inline(always)]
     pub(super) fn poll(&mut self, key: &mut Option<WaiterKey>, waker: &Waker) -> Option<T> {
         let node = self.node(key.as_ref().expect("it is waiting").0);
@@ -223,7 +235,7 @@ impl<T, S> QueueGuard<'_, T, S> {
         None
     }
 
-    /// Ends a wait. Returns the item, and whether the waiter had been chosen.
+    /// Removes a waiter and frees its node. Returns its item, and whether it had been chosen.
     #[inline(always)]
     pub(super) fn leave(&mut self, WaiterKey(index): WaiterKey) -> (T, bool) {
         let vacancy = Node { next: std::mem::replace(&mut self.list.free, index), ..Node::FREE };
@@ -233,12 +245,13 @@ impl<T, S> QueueGuard<'_, T, S> {
             self.link(previous, next);
         }
         self.deferred.discard = waker;
-        (item.expect("a ticket's node is in use"), is_chosen)
+        (item.expect("a key's node is in use"), is_chosen)
     }
 }
 
 impl<S> QueueGuard<'_, (), S> {
-    /// For a waiter that is woken but never chosen: joins the queue, or renews its waker there.
+    /// Adds the waiter to the back of the queue, or updates its waker if it is already queued. This
+    /// is only for queues that use [`wake_front`](Self::wake_front) and never choose a waiter.
     pub(super) fn register(&mut self, key: &mut Option<WaiterKey>, waker: &Waker) {
         match key {
             Some(_) => _ = self.poll(key, waker),

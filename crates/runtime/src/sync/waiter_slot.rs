@@ -1,11 +1,12 @@
-//! A place ahead of a waiter queue for one blocked thread. Most waits have one waiter, and with
-//! this they need one atomic word and no lock.
+//! A lock-free slot for one blocked thread, which comes before the waiters in a primitive's queue.
+//! Most waits have a single waiter, and with the slot they need one atomic word and no lock.
 //!
 //! ```text
-//! | the seated thread, or zero | QUEUED | ASLEEP |
+//! | the occupant's waker, or zero | QUEUED | ASLEEP |
 //! ```
 //!
-//! A thread may sit only while the word is zero, so it overtakes nobody.
+//! A thread may occupy the slot only while the whole word is zero, so it never overtakes a queued
+//! waiter.
 
 #![allow(unsafe_code)]
 
@@ -15,14 +16,15 @@ use crate::ops::wake::ThreadWaker;
 use crate::sys::atomics::atomic::AtomicPtr;
 use crate::sys::atomics::atomic::Ordering::{AcqRel, Acquire};
 
-/// The first waiter, seated or not, needs a wake-up.
+/// Set when the first waiter, in the slot or else in the queue, needs a wake-up.
 pub(super) const ASLEEP: usize = 1;
-/// The queue may have waiters. It changes only under the queue's lock.
+/// Set when the queue may have waiters. It changes only under the queue's lock.
 pub(super) const QUEUED: usize = 2;
 const FLAGS: usize = ASLEEP | QUEUED;
 
 pub(super) struct WaiterSlot(AtomicPtr<()>);
 
+/// A value of the slot's word.
 #[derive(Clone, Copy)]
 pub(super) struct State(*mut ());
 
@@ -38,14 +40,14 @@ impl WaiterSlot {
         State(self.0.load(Acquire))
     }
 
-    /// Succeeds if nobody is waiting. The thread then counts as asleep.
+    /// Puts the thread in the slot and sets `ASLEEP`. Fails if there is any other waiter.
     #[inline(always)]
     pub(super) fn try_occupy(&self, thread_waker: ThreadWaker) -> bool {
         let occupied = State(thread_waker.into_raw().as_ptr()).with(ASLEEP);
         self.0.compare_exchange(ptr::null_mut(), occupied.0, AcqRel, Acquire).is_ok()
     }
 
-    /// Returns the state before the change.
+    /// Applies `change` atomically, and returns the previous state.
     #[inline(always)]
     pub(super) fn change(&self, change: impl Fn(State) -> State) -> State {
         let (Ok(before) | Err(before)) =
@@ -75,15 +77,17 @@ impl State {
         State(self.0.map_addr(|word| word & !(flags & FLAGS)))
     }
 
-    /// With the seat free, and nobody asleep.
+    /// This state with the slot empty and `ASLEEP` clear. `QUEUED` is kept.
     #[inline(always)]
     pub(super) fn vacated(self) -> State {
         State(ptr::without_provenance_mut(self.0.addr() & QUEUED))
     }
 
+    /// The waker of the thread that is in the slot, if any.
     #[inline(always)]
     pub(super) fn occupant(self) -> Option<ThreadWaker> {
-        // SAFETY: C1; apart from its flags, the word is zero or what `try_occupy` was given.
+        // SAFETY: C1; apart from its flags, the word is zero or the raw waker that `try_occupy`
+        // stored.
         NonNull::new(self.without(FLAGS).0).map(|raw| unsafe { ThreadWaker::from_raw(raw) })
     }
 }

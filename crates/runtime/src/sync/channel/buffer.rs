@@ -9,14 +9,19 @@ use crate::sys::atomics::MODELLED;
 use crate::sys::atomics::atomic::AtomicUsize;
 use crate::sys::atomics::atomic::Ordering::Relaxed;
 
-/// A larger capacity takes memory only as it fills.
+/// A ring is allocated in full. Above this capacity, a channel uses a linked queue instead, which
+/// takes memory only as it fills.
 const LARGEST_RING: usize = if MODELLED { 1 } else { 1 << 16 };
-/// Up to this capacity, the two ends are hardly ever at work at the same time.
+/// In a ring of up to this capacity, sender and receiver are hardly ever active at the same time.
 const SMALL_RING: usize = 8;
 
 pub(super) enum Buffer<T> {
     Ring(ArrayQueue<T>),
-    Counted { messages: SegQueue<T>, room: AtomicUsize },
+    /// A linked queue that is bounded by a count of its remaining capacity.
+    Counted {
+        messages: SegQueue<T>,
+        room: AtomicUsize,
+    },
     Unbounded(SegQueue<T>),
 }
 
@@ -24,7 +29,7 @@ impl<T> Buffer<T> {
     pub(super) fn new(capacity: Option<usize>) -> Buffer<T> {
         match capacity {
             Some(capacity @ 1..=LARGEST_RING) => Buffer::Ring(ArrayQueue::new(capacity)),
-            // A rendezvous decides for itself what may go in.
+            // For a rendezvous, `Channel::try_send` limits what is buffered.
             None | Some(0) => Buffer::Unbounded(SegQueue::new()),
             Some(capacity) => {
                 Buffer::Counted { messages: SegQueue::new(), room: AtomicUsize::new(capacity) }
@@ -51,7 +56,8 @@ impl<T> Buffer<T> {
     #[inline(always)]
     pub(super) fn pop(&self) -> Option<T> {
         match self {
-            // Finding it empty this way makes no fence. In a large ring it would slow the sender.
+            // `is_empty` avoids the fence that `pop` makes on an empty ring. But it reads the
+            // sender's cache line, which in a large ring would slow the sender.
             Buffer::Ring(ring) if ring.capacity() <= SMALL_RING && ring.is_empty() => None,
             Buffer::Ring(ring) => ring.pop(),
             Buffer::Counted { messages, room } => {

@@ -12,12 +12,14 @@ use crate::ops::budget;
 use crate::ops::wait::BlockingScope;
 use crate::sys::clock;
 
-/// A channel that holds up to `capacity` messages. With 0, a send waits for its receiver.
+/// Creates a channel that buffers up to `capacity` messages. With 0 it is a rendezvous: each send
+/// waits for a receiver.
 pub fn bounded<T>(capacity: usize) -> (Sender<T>, Receiver<T>) {
     open(Some(capacity))
 }
 
-/// A channel that is never full. Its `send` never waits or switches, so a task may call it too.
+/// Creates a channel that is never full. Its `send` never waits or switches threads, so a task may
+/// call it too.
 pub fn unbounded<T>() -> (Sender<T>, Receiver<T>) {
     open(None)
 }
@@ -89,8 +91,9 @@ impl<T> Sender<T> {
         }
     }
 
-    /// Sends if there is room and no sender is waiting; with no capacity, if a receiver is waiting.
-    /// Should that receiver leave without the message, the next one gets it.
+    /// Sends without waiting, if there is room and no other sender is waiting. With a capacity of
+    /// 0, it sends if a receiver is waiting. Should that receiver give up without the message, the
+    /// next receiver gets it.
     ///
     /// # Errors
     /// Returns the message if it would have to wait, or there is no receiver.
@@ -181,12 +184,13 @@ impl<T> Receiver<T> {
         self.0.buffer.len()
     }
 
-    /// Whether that is none.
+    /// Whether the channel holds no messages at this moment.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 }
 
+/// Implements `Clone` and `Drop`, which keep the channel's count of this kind of end, and `Debug`.
 macro_rules! counted_end {
     ($end:ident, $count:ident, $drop:ident) => {
         impl<T> Clone for $end<T> {

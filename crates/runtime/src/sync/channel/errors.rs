@@ -1,4 +1,4 @@
-//! Why a send or a receive failed. Those that std has are std's.
+//! The errors of sends and receives. Where `std::sync::mpsc` has a suitable type, it is reused.
 
 use std::fmt;
 pub use std::sync::mpsc::{RecvError, RecvTimeoutError, SendError, TryRecvError};

@@ -1,10 +1,10 @@
 //! Channels with any number of senders and receivers. Each message goes to one receiver.
 //!
-//! A channel is *disconnected* when all of one side has been dropped. Receivers then get what was
-//! already sent, and a failed send returns its value.
+//! A channel is *disconnected* when all its senders, or all its receivers, have been dropped.
+//! Receivers still get what was already sent, and a failed send returns its value.
 //!
-//! A thread waits on several channels with [`wait`](crate::wait) over any `select`. The futures
-//! that lose are dropped, which takes nothing from their channels:
+//! To wait on several channels, a thread passes any `select` to [`wait`](crate::wait). The futures
+//! that lose are dropped, which takes no message from their channels:
 //!
 //! ```
 //! use arachne::sync::channel;

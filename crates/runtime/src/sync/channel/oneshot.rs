@@ -12,13 +12,14 @@ use crate::ops::wait::BlockingScope;
 use crate::sync::wait_queue::{WaitQueue, WaiterKey};
 use crate::sys::clock;
 
+/// The state that the two ends share, under the lock of the queue in which the receiver waits.
 struct Slot<T> {
     message: Option<T>,
-    /// One end has gone.
+    /// Whether either end has been dropped. `send` consumes the sender, so a send also sets this.
     is_closed: bool,
 }
 
-/// A channel for one message, such as a reply.
+/// Creates a channel for one message, such as a reply.
 pub fn oneshot<T>() -> (OneshotSender<T>, OneshotReceiver<T>) {
     let shared = Arc::new(WaitQueue::new(Slot { message: None, is_closed: false }));
     (OneshotSender(Arc::clone(&shared)), OneshotReceiver { shared, key: None })
@@ -28,11 +29,12 @@ pub fn oneshot<T>() -> (OneshotSender<T>, OneshotReceiver<T>) {
 pub struct OneshotSender<T>(Arc<WaitQueue<(), Slot<T>>>);
 
 impl<T> OneshotSender<T> {
-    /// Never waits, so a task may call it too.
+    /// Sends the message. It never waits, so a task may call it too.
     ///
     /// # Errors
     /// Returns the message if the receiver has been dropped.
     pub fn send(self, message: T) -> Result<(), SendError<T>> {
+        // Dropping `self` on return wakes the receiver.
         match self.0.lock().state() {
             Slot { is_closed: true, .. } => return Err(SendError(message)),
             slot => slot.message = Some(message),

@@ -1,4 +1,4 @@
-//! What the two ends of a channel share, and one send in progress.
+//! The state that a channel's two ends share, and the state of one pending send.
 
 use std::task::{Poll, Waker};
 
@@ -15,12 +15,14 @@ use crate::sys::atomics::atomic::Ordering::{AcqRel, Acquire};
 
 pub(super) struct Channel<T> {
     pub(super) buffer: Buffer<T>,
+    /// `None` if the channel is unbounded, and 0 if it is a rendezvous.
     pub(super) capacity: Option<usize>,
     pub(super) senders: AtomicUsize,
     pub(super) receivers: AtomicUsize,
     pub(super) sending: CachePadded<ChannelWaiters>,
     pub(super) receiving: CachePadded<ChannelWaiters>,
-    /// With no capacity, a sender waits here with its message until a receiver takes that.
+    /// The waiting senders of a rendezvous channel. Each one's item is the message that it offers,
+    /// until a receiver takes that.
     offers: WaitQueue<Option<T>>,
 }
 
@@ -42,7 +44,8 @@ impl<T> Channel<T> {
         self.capacity == Some(0)
     }
 
-    /// Sends at once, if that overtakes nobody and needs no rendezvous.
+    /// Sends without waiting. Reports `Full` if other senders are waiting, so as not to overtake
+    /// them, and always for a rendezvous.
     #[inline(always)]
     pub(super) fn send_now(&self, message: T) -> Result<(), TrySendError<T>> {
         match self.capacity {
@@ -59,7 +62,8 @@ impl<T> Channel<T> {
         } else if !self.is_rendezvous() {
             return self.send_now(message);
         }
-        // If the receiver that this is for gives up, the next one finds the message.
+        // A rendezvous buffers the message if more receivers are waiting than messages are
+        // buffered. If the intended receiver gives up, the next one finds the message.
         let offers = self.offers.lock();
         if !offers.is_empty() || self.receiving.len() <= self.buffer.len() {
             return Err(TrySendError::Full(message));
@@ -82,29 +86,35 @@ impl<T> Channel<T> {
 
     #[inline(always)]
     fn notify_receivers(&self) {
-        // This fences, as `drop_receiver` does, so one of the two finds the message.
+        // A send may race with the last receiver's drop. `notify` fences, here and in
+        // `drop_receiver`, so at least one of the two sees the message and discards it.
         self.receiving.notify();
         if self.receivers.load(Acquire) == 0 {
             self.discard_messages();
         }
     }
 
-    /// A message may hold the other end of a channel on which its sender waits for a reply.
+    /// Drops the messages that nobody can receive. This cannot wait for the channel's own drop: a
+    /// message may hold the sending end of a reply channel, on which its sender is blocked.
     #[cold]
     fn discard_messages(&self) {
         while self.buffer.pop().is_some() {}
     }
 
-    /// Under the lock, so that an offer cannot overtake its sender's earlier `try_send`.
+    /// Receives from a rendezvous. The buffer is checked under the lock of `offers`, so that an
+    /// offer cannot overtake a message that its sender buffered earlier with `try_send`.
     #[inline(never)]
     fn take_offer(&self) -> Option<T> {
         let mut offers = self.offers.lock();
         self.buffer.pop().or_else(|| offers.choose_front().and_then(Option::take))
     }
 
-    /// `None` if the channel is empty but connected.
+    /// Takes the next message, regardless of waiting receivers. Returns `None` if the channel is
+    /// empty but still connected.
     #[inline(always)]
     pub(super) fn pop(&self) -> Option<Result<T, RecvError>> {
+        // Read this before the buffer, or a message sent just before the last sender's drop could
+        // be missed.
         let is_disconnected = self.senders.load(Acquire) == 0;
         let message = match self.capacity {
             Some(0) => self.take_offer(),
@@ -114,13 +124,13 @@ impl<T> Channel<T> {
         message.map(Ok).or(is_disconnected.then_some(Err(RecvError)))
     }
 
-    /// Receives at once, if that overtakes nobody.
+    /// Receives without waiting, unless that would overtake a waiting receiver.
     #[inline(always)]
     pub(super) fn receive_now(&self) -> Option<Result<T, RecvError>> {
         if self.receiving.is_empty() { self.pop() } else { None }
     }
 
-    /// Receives if it is this receiver's `waiter`.
+    /// Receives if `waiter` is the first of the waiting receivers.
     #[inline(always)]
     pub(super) fn poll_receive(
         &self,
@@ -150,11 +160,15 @@ impl<T> Channel<T> {
     }
 }
 
+/// A pending send. It waits for room in the buffer or, in a rendezvous, for a receiver to take the
+/// message.
 pub(super) struct Sending<'a, T> {
     channel: &'a Channel<T>,
     message: Option<T>,
+    /// Whether it has been polled. Only the first poll may push without registering as a waiter.
     has_tried: bool,
     waiter: Waiter<'a>,
+    /// In a rendezvous, this sender's node in `offers`, which then holds the message.
     offer: Option<WaiterKey>,
 }
 
@@ -194,6 +208,8 @@ impl<'a, T> Sending<'a, T> {
 
     fn poll_offer(&mut self, waker: &Waker) -> Poll<Result<(), SendError<T>>> {
         let mut offers = self.channel.offers.lock();
+        // `None` while the send is pending. After that it holds the message, if no receiver took
+        // it.
         let untaken = match self.message.take() {
             Some(message) if self.channel.receivers.load(Acquire) == 0 => Some(Some(message)),
             None => offers.poll(&mut self.offer, waker),
@@ -209,7 +225,7 @@ impl<'a, T> Sending<'a, T> {
         })
     }
 
-    /// Returns the message, unless a receiver has just taken it.
+    /// Cancels the send and returns the message, unless a receiver has just taken it.
     pub(super) fn withdraw(&mut self) -> Option<T> {
         self.message.take().or_else(|| self.channel.offers.lock().leave(self.offer.take()?).0)
     }

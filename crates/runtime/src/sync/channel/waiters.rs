@@ -1,8 +1,11 @@
-//! Waiting in turn for a lock-free structure to allow something.
+//! The senders, or the receivers, that are waiting on a channel's lock-free buffer.
 //!
-//! Only the first waiter tries, and it keeps its place until it succeeds, so nobody overtakes it
-//! and a waiter that is dropped has taken nothing. The waiter sets `ASLEEP`, fences and tries; the
-//! other side makes its change, fences and reads `ASLEEP`. One of them must see the other's write.
+//! Only the first waiter attempts its operation, and it stays first until it succeeds. So no other
+//! waiter overtakes it, and a waiter that is dropped has taken nothing from the buffer.
+//!
+//! To avoid a lost wake-up, the first waiter sets `ASLEEP`, fences, and then makes its attempt. The
+//! other side changes the buffer, fences, and then reads `ASLEEP`. At least one of the two must see
+//! the other's write.
 
 use std::task::{Poll, Waker};
 
@@ -13,9 +16,10 @@ use crate::sys::atomics::atomic::Ordering::SeqCst;
 use crate::sys::atomics::atomic::fence;
 use crate::sys::atomics::fence_after_update;
 
+/// One side's waiters, in order: the thread in the slot, if any, and then the queue.
 pub(crate) struct ChannelWaiters {
     slot: WaiterSlot,
-    /// With their number.
+    /// The queue's state is the number of waiters in it.
     queue: WaitQueue<(), usize>,
 }
 
@@ -24,7 +28,7 @@ impl ChannelWaiters {
         ChannelWaiters { slot: WaiterSlot::new(), queue: WaitQueue::new(0) }
     }
 
-    /// Whether a newcomer may try without queueing.
+    /// Whether there are no waiters, so that a new operation may go ahead without queueing.
     #[inline(always)]
     pub(crate) fn is_empty(&self) -> bool {
         self.slot.load().has_no_waiters()
@@ -34,7 +38,8 @@ impl ChannelWaiters {
         *self.queue.lock().state() + usize::from(self.slot.load().occupant().is_some())
     }
 
-    /// Call it after any change that may let the first waiter succeed.
+    /// Wakes the first waiter if it is asleep. Call this after any change to the channel that may
+    /// let that waiter succeed.
     #[inline(always)]
     pub(crate) fn notify(&self) {
         fence(SeqCst);
@@ -56,16 +61,18 @@ impl ChannelWaiters {
         self.queue.lock().wake_front();
     }
 
-    /// A place for a future, or for a thread that is about to block.
+    /// Creates a waiter, which registers when it is first polled. A blocking call passes its
+    /// `thread`, which lets it use the slot. A future passes `None`.
     #[inline(always)]
     pub(crate) fn waiter(&self, thread: Option<ThreadWaker>) -> Waiter<'_> {
         Waiter { side: self, thread, is_in_slot: false, key: None, is_first: false }
     }
 }
 
-/// One waiter's place.
+/// One waiting send or receive. Dropping the first waiter wakes the next.
 pub(crate) struct Waiter<'a> {
     side: &'a ChannelWaiters,
+    /// The blocking thread's waker, until its one attempt to occupy the slot.
     thread: Option<ThreadWaker>,
     is_in_slot: bool,
     key: Option<WaiterKey>,
@@ -73,7 +80,8 @@ pub(crate) struct Waiter<'a> {
 }
 
 impl Waiter<'_> {
-    /// Makes the `attempt` if it is this waiter's turn. No lock is held meanwhile.
+    /// Calls `attempt`, with no lock held, if this waiter is first. Unless that succeeds, the
+    /// waiter is left registered for a wake-up.
     #[inline(always)]
     pub(crate) fn poll<T>(
         &mut self,
@@ -87,7 +95,8 @@ impl Waiter<'_> {
         outcome.map_or(Poll::Pending, Poll::Ready)
     }
 
-    /// Returns whether it is first.
+    /// Registers for a wake-up, in the slot or else in the queue, and then fences. Returns whether
+    /// this waiter is first.
     #[inline(always)]
     fn register(&mut self, waker: &Waker) -> bool {
         let slot = &self.side.slot;
@@ -101,7 +110,8 @@ impl Waiter<'_> {
         self.is_first
     }
 
-    /// Returns whether it is first.
+    /// Joins the queue, or updates the waker there. Returns whether this waiter is first, which
+    /// means that it is at the front and the slot is empty.
     #[inline(never)]
     fn register_in_queue(&mut self, waker: &Waker) -> bool {
         let mut queue = self.side.queue.lock();

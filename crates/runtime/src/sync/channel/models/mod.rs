@@ -1,4 +1,4 @@
-//! loom models of a channel as one side of it goes. A lost wake-up shows as a deadlock.
+//! loom models of a channel, mostly while one side disconnects. A lost wake-up shows as a deadlock.
 
 pub(super) mod queues;
 
@@ -26,7 +26,7 @@ fn the_last_receiver_strands_no_message_and_no_sender() {
                 drop(block_on(sender.send_async(Arc::clone(&message))));
             }
             leaving.join().unwrap();
-            // The sender keeps the buffer alive, and anything that was left in it.
+            // The sender still keeps the buffer alive, so a message left in it would be counted.
             assert_eq!(Arc::strong_count(&message), 1);
         });
     }

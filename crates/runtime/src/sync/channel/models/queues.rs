@@ -1,5 +1,5 @@
-//! Stand-ins for crossbeam's queues, which loom cannot see into. They make no fence and may report
-//! a stale length, so a model passes only on the channel's own fences.
+//! Replacements for crossbeam's queues, whose atomics loom does not see. They make no fence and may
+//! report a stale length, so a model passes only if the channel's own fences are enough.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
@@ -12,7 +12,8 @@ use crate::sys::atomics::lock;
 pub(crate) struct ArrayQueue<T> {
     capacity: usize,
     len: AtomicUsize,
-    /// loom switches threads only before its own steps, so this changes together with `len`.
+    /// loom switches threads only before its own operations, and this mutex is std's. So the items
+    /// change atomically with `len`.
     items: Mutex<VecDeque<T>>,
 }
 
