@@ -1,4 +1,4 @@
-//! How many cores serve an elastic delegate.
+//! Decides from the measured load how many cores serve an elastic delegate.
 
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,14 +9,15 @@ use crossbeam_utils::CachePadded;
 
 use crate::sys::clock::{self, MILLISECOND, Nanos};
 
+/// The load is measured over windows of at least this length.
 const WINDOW: Nanos = 5 * MILLISECOND;
-/// A server shares its core with clients, so it is full well before it is always busy.
+/// A server shares its core with clients, so it is saturated well before it is busy all the time.
 const MAX_UTILIZATION: f64 = 0.4;
 
 pub(super) struct Autoscaler {
     servers: AtomicUsize,
     window_began: AtomicU64,
-    /// For each shard: its time in closures during this window.
+    /// The time that each shard has spent running closures during the current window.
     busy: Box<[CachePadded<AtomicU64>]>,
     estimator: Mutex<Estimator>,
 }
@@ -36,7 +37,8 @@ impl Autoscaler {
         self.servers.load(Relaxed)
     }
 
-    /// Runs `serve` for a shard, on its account. Whoever finds that a window has ended closes it.
+    /// Runs `serve`, and adds its duration to the shard's busy time. The server that finds the
+    /// window over also updates the number of servers.
     #[inline]
     pub(super) fn measure<R>(&self, shard: usize, serve: impl FnOnce() -> R) -> R {
         let (began, result, now) = (clock::now(), serve(), clock::now());

@@ -1,8 +1,9 @@
-//! Values that one core owns, and that others use by sending it closures.
+//! Delegation: a server on one core owns a value, and clients use the value by sending it closures.
 //!
-//! A lock moves the value, and its own line, to each core that takes it. Here the value stays in
-//! its server's cache, and a call moves one line each way. That pays when many cores contend for a
-//! value that spans many lines. With little contention a lock is several times faster.
+//! With a lock, the cache lines of the value and of the lock move to each core that takes it. With
+//! delegation the value stays in its server's cache, and a call moves one cache line each way. That
+//! is faster when many cores contend for a value that spans many cache lines. With little
+//! contention, a lock is several times faster.
 //!
 //! ```
 //! use arachne::delegate::Delegate;
@@ -16,9 +17,8 @@
 //! });
 //! ```
 //!
-//! A server is a task, so workers serve between the turns of other work, and nothing is preempted.
-//! A closure runs under the rules of a task: a blocking call in it panics, and that includes
-//! [`Shard::call`].
+//! A server is a task, so it runs between the turns of other work, and preempts nothing. A closure
+//! runs under the rules of a task: a blocking call in it panics, and that includes [`Shard::call`].
 
 mod autoscaler;
 #[cfg(all(test, loom))]
@@ -41,40 +41,42 @@ pub use shard::Shard;
 use crate::Error;
 use crate::ops::ambient;
 
-/// One value, or several shards of one, and their servers. Clones share them.
+/// A handle to a delegated value, which may be split into shards that each have a server. Clones
+/// refer to the same shards.
 ///
-/// It dereferences to its first shard. When the last clone is dropped, the servers finish what was
-/// sent and drop the values. If the runtime shuts down first, calls go on working, and the callers
-/// run them.
+/// It dereferences to its first shard. When the last clone is dropped, the servers run the closures
+/// that were already sent, and then drop the values. If the runtime shuts down first, calls still
+/// work: the callers run the closures themselves.
 pub struct Delegate<T>(Arc<Shards<T>>);
 
-/// Every call reads these, so they share their lines with nothing that is written.
+/// Every call reads this, so it is aligned to share no cache line with data that is written.
 #[repr(align(128))]
 struct Shards<T> {
     all: Vec<CachePadded<Arc<Shard<T>>>>,
     autoscaler: Option<Arc<Autoscaler>>,
 }
 
-/// Each form starts on the current runtime, and fails outside one or after its shutdown.
+/// Each constructor starts its servers on the current runtime. It fails outside a runtime, or after
+/// that runtime's shutdown.
 impl<T: Send + 'static> Delegate<T> {
-    /// Gives the value a core of its own, as [`Class::EXCLUSIVE`](crate::Class::EXCLUSIVE) does a
-    /// thread.
+    /// Serves the value from a core of its own, like that of a thread of
+    /// [`Class::EXCLUSIVE`](crate::Class::EXCLUSIVE).
     ///
     /// # Errors
-    /// Also if no core can be had.
+    /// If no core is available, or there is no running runtime.
     pub fn dedicated(value: T) -> Result<Delegate<T>, Error> {
         Delegate::start([(value, Placement::Dedicated)], None)
     }
 
-    /// Serves the value from an open core, which runs other work too. `core` counts from 0, and
-    /// wraps round while fewer are held. Calls from that core take a short cut, and cost about as
-    /// much as a lock.
+    /// Serves the value from an open core: one that runs other work too. `core` counts the open
+    /// cores from 0, and wraps round while the runtime holds fewer. A call from that core takes a
+    /// short cut: it runs the closure in place, and costs about as much as a lock.
     pub fn designated(core: usize, value: T) -> Result<Delegate<T>, Error> {
         Delegate::start([(value, Placement::Designated(core))], None)
     }
 
-    /// Makes a shard for each core that the runtime may hold, and designates a core for each.
-    /// `make` is given each shard's index.
+    /// Makes a shard for each core that the runtime may hold, and serves shard `n` as
+    /// [`designated`](Self::designated) does for core `n`. `make` is given each shard's index.
     pub fn flat(mut make: impl FnMut(usize) -> T) -> Result<Delegate<T>, Error> {
         let cores = ambient::scheduler().ok_or(Error::NoRuntime)?.layout().max_cores;
         Delegate::start((0..cores).map(|index| (make(index), Placement::Designated(index))), None)
@@ -83,7 +85,7 @@ impl<T: Send + 'static> Delegate<T> {
     /// Makes this many shards, and serves them from as many of the open cores as their load needs.
     ///
     /// # Errors
-    /// Also if `shards` is 0.
+    /// If `shards` is 0, or there is no running runtime.
     pub fn elastic(shards: usize, mut make: impl FnMut(usize) -> T) -> Result<Delegate<T>, Error> {
         if shards == 0 {
             return Err(InvalidSetting::new("shards", 0, "it must be at least 1").into());
@@ -109,7 +111,7 @@ impl<T: Send + 'static> Delegate<T> {
 }
 
 impl<T> Delegate<T> {
-    /// The shard for a key, such as a hash: the one at `key` modulo their number.
+    /// The shard for a key, such as a hash. Its index is `key` modulo the number of shards.
     #[inline]
     pub fn shard(&self, key: usize) -> &Shard<T> {
         &self.0.all[key % self.0.all.len()]
@@ -120,8 +122,8 @@ impl<T> Delegate<T> {
         self.0.all.iter().map(|shard| &***shard)
     }
 
-    /// How many cores it means to serve from. For the elastic form this follows the load, as of the
-    /// last call.
+    /// How many cores the delegate aims to serve from. For an [elastic](Self::elastic) delegate
+    /// this follows the load, and is updated only while calls are being served.
     pub fn servers(&self) -> usize {
         self.0.autoscaler.as_ref().map_or(self.0.all.len(), |autoscaler| autoscaler.servers())
     }

@@ -8,7 +8,7 @@ use super::request::{self, Request};
 use crate::context::models::{as_kernel_thread, bounded};
 use crate::ops::wait::BlockingScope;
 
-/// The wake-up that one call asked for may come only during the next.
+/// Makes two calls, because the wake-up that the first asked for may arrive during the second.
 #[test]
 fn each_call_gets_its_own_reply_whether_or_not_it_spins() {
     for spins in [[false, false], [false, true], [true, false], [true, true]] {

@@ -1,20 +1,22 @@
-//! Requests from any number of clients to whoever holds a value, in one total order.
+//! A multi-producer queue of requests in one total order, together with the value that they are
+//! for. Its consumer is whoever holds the [`ConsumerGuard`], which is usually the server.
 //!
 //! ```text
 //!  tail   | position | ORPHANED | OVERFLOWING | ASLEEP |        slot   | stamp | request |
 //! ```
 //!
-//! A client takes a position from `tail`, and fills that slot, the stamp last. The server spins on
-//! the stamp at `head`, so a request moves one line. The flags change in the same word as the
-//! position, so the client's one atomic step also tells it whether to wake the server.
+//! A client reserves a position by advancing `tail`, writes its request into that slot, and then
+//! sets the slot's stamp to the position plus one. The server spins on the stamp of the slot at
+//! `head`, so a request moves one cache line. The flags share a word with the position, so the
+//! client's one compare-and-swap also tells it whether to wake the server.
 //!
-//! A client that finds the ring full sets `OVERFLOWING`, which freezes the position, and appends to
-//! a list. The server takes that list only when it has emptied the ring, and runs it before the
-//! ring's next request.
+//! A client that finds the ring full sets `OVERFLOWING`, which stops the position from advancing,
+//! and appends to the overflow list. To keep the order, the consumer takes that list only when it
+//! has emptied the ring, and runs all of it before the ring's next request.
 //!
 //! # Rule
-//! **D3.** A slot is written by the client that took its position, and then read by the holder of
-//! the ring's one claim, who alone touches the value and the spill.
+//! **D3.** A slot is written by the client that reserved its position, and then read by the holder
+//! of the ring's one `ConsumerGuard`. Only that holder touches the value and the overflow batch.
 
 #![allow(unsafe_code)]
 
@@ -38,8 +40,11 @@ use crate::sys::atomics::{
 const SLOTS: u64 = if MODELLED { 1 } else { 128 };
 const PREFETCH_DISTANCE: u64 = 4;
 
+/// The server is asleep, and the next client must wake it.
 const ASLEEP: u64 = 1;
+/// The ring has filled up, so clients must push to the overflow list.
 const OVERFLOWING: u64 = 2;
+/// The server has gone, so clients must serve the ring themselves.
 const ORPHANED: u64 = 4;
 const FLAG_BITS: u32 = 3;
 
@@ -55,29 +60,33 @@ pub(crate) enum AfterPush {
 
 #[repr(C, align(64))]
 struct Slot<R> {
+    /// One more than the position of the last request that was written here.
     stamp: AtomicU64,
     request: UnsafeCell<MaybeUninit<R>>,
 }
 
 struct Clients {
     tail: AtomicU64,
-    /// Slots before this position are known to be free.
+    /// Positions below this are known to have free slots. It is a cached `head + SLOTS`, so that
+    /// clients rarely read the consumer's cache line.
     limit: AtomicU64,
 }
 
 struct Consumer<R, V> {
     is_locked: AtomicBool,
-    /// The list or the spill may have requests. It changes only under the list's lock.
+    /// Set while the overflow list or the overflow batch may have requests. It changes only under
+    /// the list's lock.
     has_overflowed: AtomicBool,
-    /// A copy of the flag, on a line that clients do not write.
+    /// A copy of `ORPHANED`, on a cache line that clients do not write.
     is_orphaned: AtomicBool,
     head: AtomicU64,
-    /// What was taken from the list, and has yet to run.
+    /// Requests that have been taken from the overflow list, and have yet to run.
     overflow_batch: UnsafeCell<VecDeque<R>>,
     value: UnsafeCell<V>,
 }
 
-/// Requests of type `R` for a value of type `V`. Any that are in it when it is dropped are leaked.
+/// A value of type `V`, and a queue of requests of type `R` for it. Requests that are still in the
+/// slots when it is dropped are leaked.
 pub(crate) struct Ring<R, V> {
     clients: CachePadded<Clients>,
     consumer: CachePadded<Consumer<R, V>>,
@@ -143,7 +152,8 @@ impl<R, V> Ring<R, V> {
             }
         };
         let slot = self.slot(position);
-        // SAFETY: D3; the position is this call's, and is before the limit.
+        // SAFETY: D3; this call reserved the position, which is below the limit, so the slot is
+        // free.
         slot.request.with_mut(|place| unsafe { place.write(MaybeUninit::new(request)) });
         slot.stamp.store(position + 1, Release);
         prefetch_for_write(self.slot(position + PREFETCH_DISTANCE));
@@ -167,7 +177,7 @@ impl<R, V> Ring<R, V> {
         after_push(before)
     }
 
-    /// Whether a [`ConsumerGuard`] may find a request. This is what a server spins on.
+    /// Whether [`ConsumerGuard::pop`] may find a request. This is what a server spins on.
     #[inline(always)]
     pub(crate) fn has_request(&self) -> bool {
         let head = self.consumer.head.load(Relaxed);
@@ -175,19 +185,22 @@ impl<R, V> Ring<R, V> {
             || self.consumer.has_overflowed.load(Relaxed)
     }
 
-    /// Takes the value, and the right to take requests, if nobody has them. If the ring may be
-    /// orphaned, follow the claim's drop with [`serve_if_orphaned`](Self::serve_if_orphaned).
+    /// Takes the right to pop requests and use the value, unless someone else has it. If the ring
+    /// may be orphaned, call [`serve_if_orphaned`](Self::serve_if_orphaned) after dropping the
+    /// guard, because a client that finds the ring locked leaves its request to the guard's holder.
     #[inline(always)]
     pub(crate) fn try_lock(&self) -> Option<ConsumerGuard<'_, R, V>> {
         (!self.consumer.is_locked.swap(true, Acquire)).then(|| ConsumerGuard(self))
     }
 
-    /// From now on the clients serve. Follow it with [`serve_orphaned`](Self::serve_orphaned).
+    /// Records that the server has gone, so that clients serve the ring from now on. Call
+    /// [`serve_orphaned`](Self::serve_orphaned) next, for the requests that came earlier.
     pub(crate) fn orphan(&self) {
         self.consumer.is_orphaned.store(true, Relaxed);
         let end = self.clients.tail.fetch_or(ORPHANED, AcqRel) >> FLAG_BITS;
-        // Clients that came just before will not serve, and are a few instructions from their
-        // stamps.
+        // Clients that reserved a position before `ORPHANED` was set will not serve their own
+        // requests. Wait for their stamps, which are a few instructions away, so that the caller
+        // finds those requests.
         for position in end.saturating_sub(SLOTS)..end {
             while self.slot(position).stamp.load(Acquire) <= position {
                 yield_cpu();
@@ -202,8 +215,9 @@ impl<R, V> Ring<R, V> {
         }
     }
 
-    /// Serves all that has arrived, or leaves it to whoever has the claim. Each side writes, fences
-    /// and then reads what the other writes, so one of them sees the request.
+    /// Serves every request that has arrived, or leaves them to whoever has the ring locked. A
+    /// client pushes, fences and tries the lock; the lock's holder unlocks, fences and checks for
+    /// requests. So at least one of the two serves each request.
     #[cold]
     pub(crate) fn serve_orphaned(&self, mut serve: impl FnMut(&mut ConsumerGuard<'_, R, V>)) {
         fence(SeqCst);
@@ -213,7 +227,8 @@ impl<R, V> Ring<R, V> {
             serve(&mut guard);
             if !guard.has_passed_every_slot() {
                 drop(guard);
-                // A client that is still filling the next slot will come here when it has.
+                // If a client is still filling the next slot, stop. That client will call this
+                // function when it has finished.
                 let head = self.consumer.head.load(Relaxed);
                 if self.slot(head).stamp.load(Relaxed) != head + 1 {
                     return;
@@ -223,6 +238,7 @@ impl<R, V> Ring<R, V> {
     }
 }
 
+/// What a client must do, given the `tail` word from before its push.
 #[inline(always)]
 fn after_push(tail: u64) -> AfterPush {
     match tail & (ASLEEP | ORPHANED) {
@@ -232,7 +248,7 @@ fn after_push(tail: u64) -> AfterPush {
     }
 }
 
-/// The sole use of a ring's value and of its head (D3).
+/// Exclusive access to a ring's value, and the right to pop its requests (D3).
 pub(crate) struct ConsumerGuard<'a, R, V>(&'a Ring<R, V>);
 
 impl<R, V> ConsumerGuard<'_, R, V> {
@@ -253,18 +269,22 @@ impl<R, V> ConsumerGuard<'_, R, V> {
         if slot.stamp.load(Acquire) != head + 1 {
             return if has_overflowed { self.take_overflow_list(head) } else { None };
         }
-        // SAFETY: D3; the stamp says that it is filled, and the head moves past it.
+        // SAFETY: D3; the stamp shows that the slot is filled. The head moves past it next, so the
+        // request is read only once.
         let request = slot.request.with(|request| unsafe { (*request).assume_init_read() });
         self.0.consumer.head.store(head + 1, Release);
         Some(request)
     }
 
-    /// For the middle of a batch, when more requests are likely to be there.
+    /// Prefetches a later slot. Call it in the middle of a batch, when more requests are likely to
+    /// have been written.
     #[inline(always)]
     pub(crate) fn prefetch_ahead(&self) {
         prefetch_for_read(self.0.slot(self.0.consumer.head.load(Relaxed) + PREFETCH_DISTANCE));
     }
 
+    /// If the slots are drained, makes the overflow list the next batch, lets clients use the slots
+    /// again, and returns the batch's first request.
     #[cold]
     fn take_overflow_list(&mut self, head: u64) -> Option<R> {
         let (Ring { clients, consumer, .. }, mut list) = (self.0, self.0.lock_overflow_list());
@@ -298,11 +318,12 @@ impl<R, V> ConsumerGuard<'_, R, V> {
         self.drained_tail().is_some()
     }
 
+    /// Whether every reserved position has been popped. Overflowed requests may remain.
     fn has_passed_every_slot(&self) -> bool {
         self.0.clients.tail.load(Relaxed) >> FLAG_BITS == self.0.consumer.head.load(Relaxed)
     }
 
-    /// Has the next client wake the server. Fails unless the ring is drained.
+    /// Sets `ASLEEP`, so that the next client wakes the server. Fails unless the ring is drained.
     pub(crate) fn try_sleep(&self) -> bool {
         let sleep = |tail| {
             self.0.clients.tail.compare_exchange(tail, tail | ASLEEP, AcqRel, Relaxed).is_ok()

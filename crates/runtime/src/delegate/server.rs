@@ -1,5 +1,7 @@
-//! The task that serves one shard. It is pinned, so that no thief takes it from the value's cache,
-//! and it moves by starting a successor.
+//! The task that serves one shard.
+//!
+//! The task is bound to its worker, so that stealing cannot take it away from the cache that holds
+//! the value. To change cores, it spawns a successor on the new core and ends.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -12,37 +14,45 @@ use crate::ops::spawn::{FailOn, Lease, Refusal, SpawnOptions};
 use crate::ops::{ambient, spawn, wait, wake};
 use crate::{Class, Error};
 
-/// A turn ends after about a microsecond without a request, or after this many batches.
+/// A turn ends after this many polls in a row find no request, which takes about a microsecond.
 const POLLS_PER_TURN: usize = 512;
+/// A turn also ends after this many batches.
 const BATCHES_PER_TURN: usize = 32;
-/// Callers that block have other work, and are sending more. Spinning on the next slot would take
-/// each line from them as they wrote it, so the server looks away for about a microsecond.
+/// How long the server pauses after a partial batch that woke blocked callers: about a microsecond.
+/// Those callers' workers have other work, and are sending more requests. Spinning on the next slot
+/// would take each cache line away from them as they wrote it.
 const PAUSES_FOR_A_BATCH: usize = 32;
 /// While its core has nothing else to do, a server stays awake for this many empty turns.
 const EMPTY_TURNS: usize = 40;
 
-/// Where a server belongs.
+/// Which core a server runs on.
 pub(super) enum Placement {
+    /// A core of its own.
     Dedicated,
-    /// Counted among the open cores.
+    /// The core with this index among the open cores, which are those that run other work too.
     Designated(usize),
-    /// With the shard's index.
+    /// The open core whose index is this shard index, modulo the autoscaler's number of servers.
     Elastic(usize, Arc<Autoscaler>),
 }
 
-/// It is written at every turn, and is allocated beside what the clients read at every call.
+/// A server's state. It is written at every turn, and is aligned so that it shares no cache line
+/// with the neighbouring allocations that clients read at every call.
 #[repr(align(128))]
 pub(super) struct Server<T> {
-    /// Dropped first, so that the core has gone back by the time that the value is dropped.
+    /// A dedicated server's core. It is declared before `shard`, so that the core is released
+    /// before the value is dropped.
     lease: Option<Lease>,
     shard: Arc<Shard<T>>,
     placement: Placement,
+    /// Whether this task was spawned on a named core, which binds it to that core's worker. A
+    /// shard's first server is not.
     is_bound: bool,
+    /// Whether the shard holds this task's waker, rather than a predecessor's.
     has_registered_waker: bool,
     empty_turns: usize,
 }
 
-/// The server is there until it has moved on.
+/// The server's future. It holds `None` once the server has been moved to a successor.
 struct Task<T>(Option<Server<T>>);
 
 impl<T: Send + 'static> Server<T> {
@@ -77,7 +87,8 @@ impl<T: Send + 'static> Server<T> {
         spawned.map(wake::detach)
     }
 
-    /// Returns how many requests it ran.
+    /// Serves batches for one turn, polling up to `polls` times for each. Returns how many requests
+    /// it ran.
     fn take_turn(&self, polls: usize) -> usize {
         let (ring, mut served) = (&self.shard.ring, 0);
         for _ in 0..BATCHES_PER_TURN {
@@ -100,7 +111,7 @@ impl<T: Send + 'static> Server<T> {
         served
     }
 
-    /// The core to move to, if it is not there.
+    /// The core on which to spawn a successor, unless the server is already bound to the right one.
     fn destination(&self) -> Option<usize> {
         let wanted = match &self.placement {
             Placement::Dedicated => return None,
@@ -121,7 +132,7 @@ impl<T: Send + 'static> Future for Task<T> {
         if !std::mem::replace(&mut server.has_registered_waker, true) {
             server.shard.set_server(cx.waker());
         }
-        // The governor must see all of an elastic delegate's work.
+        // Elastic shards have no short cut, because the autoscaler must measure all of their work.
         if matches!(server.placement, Placement::Designated(_)) {
             server.shard.allow_short_cut_here();
         }
@@ -148,7 +159,8 @@ impl<T: Send + 'static> Future for Task<T> {
     }
 }
 
-/// It was dismissed, or its runtime is shutting down.
+/// A server is dropped when it has been stopped, or when its runtime shuts down. Clients then serve
+/// the shard themselves.
 impl<T> Drop for Server<T> {
     fn drop(&mut self) {
         self.shard.orphan();

@@ -1,4 +1,4 @@
-//! One value, and the three ways to use it.
+//! One delegated value, and the three ways to run a closure on it: `call`, `call_async` and `send`.
 
 use std::fmt;
 use std::panic::{self, AssertUnwindSafe};
@@ -16,30 +16,32 @@ use crate::sys::atomics::lock;
 use crate::sys::thread_word::kernel_thread_key;
 use crate::unwind::contain;
 
-/// A server runs this many requests before it wakes their callers.
+/// A server runs up to this many requests before it wakes their callers.
 const BATCH: usize = 16;
 const NO_THREAD: usize = 0;
 
 type ShardGuard<'a, T> = ConsumerGuard<'a, Request<T>, T>;
 
-/// A value of a [`Delegate`](super::Delegate). Its closures run one at a time, exactly once each,
-/// and in the order in which they were handed over.
+/// One value of a [`Delegate`](super::Delegate). Closures run on it one at a time, exactly once
+/// each, and in the order in which they were submitted.
 ///
-/// A panic in one reaches its caller, and the value stays as the closure left it.
+/// A panic in a closure reaches its caller, and the value stays as the closure left it.
 pub struct Shard<T> {
     pub(super) ring: Ring<Request<T>, T>,
-    /// The kernel thread whose calls take the short cut.
+    /// The key of the kernel thread whose calls may take the [`ShortCut`], which is the worker of a
+    /// designated server. Otherwise `NO_THREAD`.
     short_cut_thread: AtomicUsize,
     server: Mutex<Option<Waker>>,
+    /// Set when the last `Delegate` is dropped. The server then drains the ring and ends.
     is_stopping: AtomicBool,
 }
 
 impl<T> Shard<T> {
-    /// Runs `f` on the value, and blocks this thread until it has. A closure of up to 32 bytes
+    /// Runs `f` on the value, and blocks this thread until `f` returns. A closure of up to 32 bytes
     /// needs no allocation.
     ///
     /// # Panics
-    /// If `f` does, or inside a task or a delegated closure.
+    /// If `f` panics, or if this is called inside a task or a delegated closure.
     #[inline(always)]
     #[track_caller]
     pub fn call<R: Send>(&self, f: impl FnOnce(&mut T) -> R + Send) -> R {
@@ -57,7 +59,8 @@ impl<T> Shard<T> {
         }
     }
 
-    /// Hands `f` over at once, and gives a future of its result. To drop that does not withdraw it.
+    /// Submits `f` at once, and returns a future of its result. Dropping the future does not cancel
+    /// `f`.
     pub fn call_async<R, F>(&self, f: F) -> impl Future<Output = R> + Send + use<T, R, F>
     where
         F: FnOnce(&mut T) -> R + Send + 'static,
@@ -74,9 +77,9 @@ impl<T> Shard<T> {
         }
     }
 
-    /// Hands `f` over, and does not wait. It never blocks or fails, so a sender that is always
-    /// faster than the server fills memory: make a [`call`](Self::call) now and then. A panic is
-    /// only reported.
+    /// Submits `f` without waiting for it. This never blocks or fails, so a sender that is always
+    /// faster than the server fills memory: make a [`call`](Self::call) now and then. A panic in
+    /// `f` is reported, but does not reach the caller.
     #[inline]
     pub fn send(&self, f: impl FnOnce(&mut T) + Send + 'static) {
         let f = |value: &mut T| contain(|| f(value));
@@ -86,7 +89,10 @@ impl<T> Shard<T> {
         }
     }
 
-    /// There is none while a closure is running, so none can re-enter its own value.
+    /// Locks the ring so that the caller can run its closure in place. This succeeds only on the
+    /// server's worker, and only if serving at most one batch leaves no earlier request. It fails
+    /// while a closure is running, because the ring is then locked, so no closure can re-enter its
+    /// own value.
     #[inline(always)]
     fn short_cut(&self) -> Option<ShortCut<'_, T>> {
         if self.short_cut_thread.load(Relaxed) != kernel_thread_key() {
@@ -109,7 +115,8 @@ impl<T> Shard<T> {
 
     #[inline(never)]
     fn wake_server(&self) {
-        // It is a task's waker, and to wake it may drop the task, which comes back here.
+        // Wake a clone, outside the lock. If the server's worker has stopped, the wake-up drops the
+        // task, which re-enters this shard.
         let server = lock(&self.server).clone();
         server.into_iter().for_each(Waker::wake);
     }
@@ -143,6 +150,7 @@ impl<T> Shard<T> {
         self.is_stopping.load(Acquire)
     }
 
+    /// Makes the clients serve the shard from now on, and runs the requests that the server left.
     pub(super) fn orphan(&self) {
         self.short_cut_thread.store(NO_THREAD, Relaxed);
         self.ring.orphan();
@@ -161,6 +169,7 @@ impl Batch {
     }
 }
 
+/// Runs up to `BATCH` requests under the rules of a task, and then wakes their blocked callers.
 #[inline(never)]
 pub(super) fn serve_batch<T>(guard: &mut ShardGuard<'_, T>) -> Batch {
     let (mut callers, mut count) = ([None; BATCH], 0);
@@ -179,9 +188,11 @@ pub(super) fn serve_batch<T>(guard: &mut ShardGuard<'_, T>) -> Batch {
     Batch { requests: count, woke_callers: woken > 0 }
 }
 
+/// The right to run a closure in place on the calling thread, instead of sending it to the server.
 struct ShortCut<'a, T> {
     shard: &'a Shard<T>,
-    /// There until the drop.
+    /// Always `Some` until `drop`, which must unlock the ring before it checks for orphaned
+    /// requests.
     guard: Option<ShardGuard<'a, T>>,
 }
 

@@ -7,7 +7,7 @@ use loom::thread;
 use super::{AfterPush, ConsumerGuard, Ring};
 use crate::context::models::bounded;
 
-/// Each request is appended to the value. The ring has one slot here.
+/// A ring whose value is a log of the requests served. Under loom, a ring has one slot.
 type Log = Ring<u8, Vec<u8>>;
 
 fn serve(guard: &mut ConsumerGuard<'_, u8, Vec<u8>>) {
@@ -16,7 +16,8 @@ fn serve(guard: &mut ConsumerGuard<'_, u8, Vec<u8>>) {
     }
 }
 
-/// Returns how many times it was told to wake the server.
+/// Spawns a client that pushes `requests`, and returns how many times it was told to wake the
+/// server.
 fn client(ring: &Arc<Log>, requests: &'static [u8]) -> thread::JoinHandle<usize> {
     let ring = Arc::clone(ring);
     thread::spawn(move || {
