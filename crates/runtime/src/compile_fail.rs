@@ -1,5 +1,5 @@
-//! Programs that must not compile. Each has a twin that must, and that differs in one line, so
-//! none can be failing for some other reason.
+//! Doctests of programs that must not compile. Each is paired with a program that must compile and
+//! differs in one line, which shows that the failure comes from that line.
 
 macro_rules! rejects {
     ($name:ident, good: $good:literal, bad: $bad:literal, then: $rest:literal) => {

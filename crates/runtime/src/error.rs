@@ -12,11 +12,11 @@ pub enum Error {
     InvalidSetting(InvalidSetting),
     /// The call was made outside any runtime.
     NoRuntime,
-    /// The runtime has shut down. The joiner of a cancelled thread finds this as its error.
+    /// The runtime has shut down. Joining a thread that shutdown cancelled also returns this error.
     ShutDown,
     /// The policy does not know this class.
     UnknownClass(Class),
-    /// `on_core` named a core beyond those held.
+    /// The index given to `on_core` is not that of any core that the runtime holds.
     #[non_exhaustive]
     NoSuchCore {
         /// The index asked for.
@@ -24,9 +24,10 @@ pub enum Error {
         /// The number of cores held at the time.
         held: usize,
     },
-    /// `on_core` named the core with this index, which is exclusive to a thread or closed.
+    /// The core with this index, which was given to `on_core`, is exclusive to a thread or closed
+    /// to new work.
     CoreNotOpen(usize),
-    /// A thread of this class needs a core to itself, and none can be had.
+    /// A thread of this class needs a core to itself, and none is available.
     NoCoreAvailable(Class),
     /// Only a task or a movable thread can enter a stage.
     NotMovable,

@@ -1,4 +1,5 @@
-//! What the C library builds on. It may change in any release, and that library pins the version.
+//! The private interface that the C library builds on. It may change in any release, so that
+//! library depends on an exact version of this crate.
 
 #![allow(unsafe_code)]
 
@@ -12,7 +13,7 @@ use crate::ops::{ambient, spawn, wake};
 use crate::thread::{RawJoinHandle, with_lease};
 use crate::{Builder, Class, Error, Handle, JoinHandle};
 
-/// A thread's identity as plain data. It stays harmless after the thread's end.
+/// A thread's identity as plain data. It is still safe to use after the thread has ended.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct RawThread(ContextId);
 
@@ -28,19 +29,21 @@ impl RawThread {
     }
 
     /// # Safety
-    /// `context` came from [`into_parts`](Self::into_parts).
+    /// `context` must have come from [`into_parts`](Self::into_parts).
     #[inline(always)]
     pub unsafe fn from_parts(context: NonNull<()>, generation: u32) -> RawThread {
-        // SAFETY: C1.
+        // SAFETY: C1; the pointer is to a context, and contexts are never freed.
         RawThread(ContextId { context: unsafe { context.cast().as_ref() }, generation })
     }
 
-    /// A number below `count`, which is the same for all generations of a context.
+    /// An index below `count`, for sharding a table by thread. It is the same for all threads that
+    /// reuse one context.
     pub fn shard(self, count: usize) -> usize {
         ptr::from_ref(self.0.context).addr() / 128 % count
     }
 
-    /// The caller's own. All generations of a context share it, and it starts as zero.
+    /// A word in the thread's context that is reserved for the C library. It starts as zero, and
+    /// keeps its value when another thread reuses the context.
     #[inline(always)]
     pub fn word(self) -> &'static AtomicU64 {
         self.0.embedders_word()
@@ -51,26 +54,29 @@ impl RawThread {
         wake::signal(self.0);
     }
 
-    /// Has a dump show that the caller's pending future waits for this thread.
+    /// Records, for dumps, that the caller's pending future is waiting for this thread to end.
     pub fn note_awaited(self) {
         Awaited::Join.note(ptr::from_ref(self.0.context).addr());
     }
 
     /// # Safety
-    /// It takes the place of this thread's `JoinHandle<T>`, which is forgotten, and is made once.
+    /// The thread's original `JoinHandle<T>` must have been forgotten, and only one handle may be
+    /// made to replace it.
     pub unsafe fn into_join_handle<T>(self) -> JoinHandle<T> {
-        // SAFETY: C4; the caller's promise.
+        // SAFETY: C4; the caller promises that this is the thread's only `Joiner`, and that `T` is
+        // its result type.
         JoinHandle(RawJoinHandle::new(unsafe { Joiner::new(self.0.context) }))
     }
 }
 
-/// What the C library does around each of its threads.
+/// The C library's callbacks for the start and end of one of its threads.
 pub struct SpawnHooks<A, E> {
-    /// The function by which a dump knows the thread.
+    /// The C start routine, which a dump shows in place of a spawn site.
     pub routine: *const c_void,
-    /// Runs before the thread can start, and must not call the runtime.
+    /// Is given the new thread's identity before the thread can start. It must not call the
+    /// runtime.
     pub announce: A,
-    /// Runs last on the thread, when any core of its own has gone back.
+    /// Runs on the thread after its closure, and after any dedicated core has been released.
     pub at_end: E,
 }
 
@@ -132,13 +138,13 @@ pub fn try_spawn<T: Send + 'static>(
     }
 }
 
-/// The place of the caller's worker in [`Metrics::workers`](crate::Metrics::workers).
+/// The index of the caller's worker in [`Metrics::workers`](crate::Metrics::workers).
 #[inline]
 pub fn worker_number() -> Option<usize> {
     ambient::worker_number()
 }
 
-/// False if the caller has used no [`local!`](crate::local).
+/// Whether the caller may have [`local!`](crate::local) values. False means that it has none.
 #[inline(always)]
 pub fn may_have_locals() -> bool {
     current::get().may_have_locals()

@@ -1,9 +1,9 @@
 //! Running each part of a program on cores of its own, so that each core's caches hold one part's
 //! code and data.
 //!
-//! A [`StagePolicy`] names the stages and divides the cores among them.
-//! Work moves to its stage, which costs a few cache misses. That pays when each stage nearly fills
-//! a core's own cache, and a request spends microseconds in each.
+//! A [`StagePolicy`] names the stages and divides the cores among them. Work moves to a core of its
+//! stage, which costs a few cache misses. That is worthwhile when each stage nearly fills a core's
+//! private cache, and a request spends microseconds in each stage.
 //!
 //! ```
 //! use arachne::policy::StagePolicy;
@@ -13,14 +13,14 @@
 //! let (parse, execute) = (Stage::add(&mut policy, "parse")?, Stage::add(&mut policy, "execute")?);
 //! let runtime = arachne::Runtime::builder().policy(policy).build()?;
 //!
-//! // A task moves.
+//! // A task moves between stages.
 //! let answer = runtime.spawn_task(async move {
 //!     let _parsing = parse.enter_async().await;
 //!     let number: u32 = "21".parse().unwrap();
 //!     let _executing = execute.enter_async().await;
 //!     number * 2
 //! });
-//! // A thread cannot, so it sends a closure.
+//! // An ordinary thread cannot move, so it sends a closure to the stage.
 //! let text = String::from("42");
 //! assert_eq!(runtime.run(|| parse.run(|| text.parse())), Ok(arachne::wait(answer).unwrap()));
 //! # Ok::<(), arachne::Error>(())
@@ -40,7 +40,7 @@ use crate::{Builder, Class, Error, task};
 pub struct Stage(Class);
 
 impl Stage {
-    /// Adds a stage to a policy, before a runtime is built with that.
+    /// Adds a stage to a policy. Do this before building a runtime with the policy.
     ///
     /// # Errors
     /// As [`StagePolicy::add`].
@@ -48,7 +48,8 @@ impl Stage {
         policy.add(name).map(Stage)
     }
 
-    /// The class of its work, with which [`Builder::class`] starts a thread in it.
+    /// The class of this stage's work. Pass it to [`Builder::class`] to start a thread in the
+    /// stage.
     pub fn class(self) -> Class {
         self.0
     }
@@ -61,7 +62,8 @@ impl Stage {
     /// Runs `f`, which may borrow and block, as a thread in this stage, and blocks until it ends.
     ///
     /// # Panics
-    /// If `f` does, inside a task, outside a runtime, or if its policy does not know the stage.
+    /// If `f` panics, if this is called inside a task or outside a runtime, or if the runtime's
+    /// policy does not know the stage.
     #[track_caller]
     pub fn run<T: Send>(self, f: impl FnOnce() -> T + Send) -> T {
         BlockingScope::enter("run", "`enter_async().await`");
@@ -74,8 +76,8 @@ impl Stage {
         }
     }
 
-    /// Moves the calling thread, which must be [`movable`](Builder::movable), to this stage. It
-    /// returns there after each wake-up, until the guard is dropped.
+    /// Moves the calling thread, which must be [`movable`](Builder::movable), to this stage. Until
+    /// the guard is dropped, the thread resumes on this stage's cores after each wake-up.
     ///
     /// # Errors
     /// If the thread is not movable, or the runtime's policy does not know the stage.
@@ -92,7 +94,7 @@ impl Stage {
     /// is the whole task that moves, with any other futures that it is polling.
     ///
     /// # Panics
-    /// Where `enter` fails.
+    /// In the cases where [`enter`](Self::enter) returns an error.
     pub async fn enter_async(self) -> StageGuard {
         let guard =
             self.switch_class().unwrap_or_else(|error| panic!("could not enter a stage: {error}"));
@@ -100,6 +102,7 @@ impl Stage {
         guard
     }
 
+    /// Gives the caller this stage's class. Its worker sends it to the stage when its turn ends.
     #[inline]
     fn switch_class(self) -> Result<StageGuard, Error> {
         let current = current::get();
@@ -113,15 +116,16 @@ impl Stage {
     }
 }
 
-/// Any class that a policy shares can be entered as a stage.
+/// Any class whose work the policy runs on shared cores can be entered as a stage.
 impl From<Class> for Stage {
     fn from(class: Class) -> Stage {
         Stage(class)
     }
 }
 
-/// Restores the previous stage when it is dropped. A drop never switches, so the work moves back
-/// when it next blocks or yields. Guards nest, and one that is dropped by other work does nothing.
+/// Restores the previous stage when it is dropped. A drop never switches threads, so the work moves
+/// back only when it next blocks or yields. Guards may be nested. Dropping a guard in another
+/// thread or task does nothing.
 #[must_use = "dropping it leaves the stage"]
 pub struct StageGuard {
     owner: ContextId,

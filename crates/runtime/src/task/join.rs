@@ -17,8 +17,8 @@ use crate::thread::RawJoinHandle;
 pub struct JoinHandle<T>(pub(super) RawJoinHandle<T>);
 
 impl<T> JoinHandle<T> {
-    /// Has the task's future dropped instead of polled again. A task that finishes first keeps
-    /// its result.
+    /// Cancels the task: its future is dropped instead of being polled again. A task that finishes
+    /// first keeps its result.
     pub fn abort(&self) {
         self.abort_handle().abort();
     }
@@ -52,7 +52,7 @@ impl<T> fmt::Debug for JoinHandle<T> {
     }
 }
 
-/// Aborts a task. It is harmless once the task has ended.
+/// A handle that aborts a task. Using it after the task has ended does nothing.
 #[derive(Clone, Debug)]
 pub struct AbortHandle(Option<ContextId>);
 

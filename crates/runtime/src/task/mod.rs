@@ -1,8 +1,8 @@
-//! Futures, run by the same workers and on the same contexts as threads.
+//! Tasks: futures that run on the same workers as threads.
 //!
-//! A task borrows no stack, so it is smaller than a thread, and it may move between workers
-//! whenever it is pending. It must not block: each blocking call panics inside one, and names its
-//! async form.
+//! A task has no stack of its own, so it is smaller than a thread, and it may move between workers
+//! whenever it is pending. It must not block: a blocking call panics inside a task, with a message
+//! that names the async form.
 //!
 //! ```
 //! let total = arachne::run(|| {
@@ -60,7 +60,7 @@ where
     }))
 }
 
-/// Lets the work that is runnable on this core go first.
+/// Yields, so that the other runnable work on this worker runs first.
 pub async fn yield_now() {
     let mut has_yielded = false;
     future::poll_fn(|cx| {

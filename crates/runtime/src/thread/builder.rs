@@ -34,7 +34,7 @@ pub struct Builder {
 }
 
 impl Builder {
-    /// The options of a plain [`spawn`](crate::spawn).
+    /// Creates a builder with the options that [`spawn`](crate::spawn) uses.
     #[inline]
     pub fn new() -> Builder {
         Builder::default()
@@ -52,22 +52,24 @@ impl Builder {
         Builder { stack_bytes: Some(bytes), ..self }
     }
 
-    /// Tells the policy what kind of work this is. Its children do not inherit the class.
+    /// Tells the policy what kind of work this is. Work that the thread spawns does not inherit the
+    /// class.
     #[inline]
     pub fn class(self, class: Class) -> Builder {
         Builder { class, ..self }
     }
 
-    /// Runs the thread on one of the cores held, counted from 0 in the order in which they were
-    /// gained. No other worker takes it, whether or not it is [`movable`](Self::movable).
+    /// Runs the thread on one of the runtime's cores, counted from 0 in the order in which they
+    /// were gained. The thread is bound to that core's worker, even if it is
+    /// [`movable`](Self::movable).
     #[inline]
     pub fn on_core(self, index: usize) -> Builder {
         Builder { core: Some(index), ..self }
     }
 
     /// Lets the thread move to another worker wherever it blocks or yields, as a task may. It can
-    /// then be stolen, and follows the cores as they come and go. One that pauses while a panic is
-    /// unwinding on its worker stays there from then on.
+    /// then be stolen, and is moved as the runtime gains and releases cores. If it blocks or yields
+    /// while a panic is unwinding on its worker, it is bound to that worker from then on.
     ///
     /// # Safety
     /// The thread may resume on another kernel thread after any call that can block or yield.
@@ -78,15 +80,15 @@ impl Builder {
     #[inline]
     #[allow(unsafe_code)]
     pub unsafe fn movable(self) -> Builder {
-        // SAFETY: S3; the caller has just made the promise.
+        // SAFETY: S3; this function's contract is the promise that `MayMove` requires.
         Builder { movable: Some(unsafe { MayMove::promise() }), ..self }
     }
 
     /// Starts the thread on the current runtime.
     ///
     /// # Errors
-    /// If an option is invalid, there is no runtime or it has shut down, no stack can be mapped,
-    /// or the class needs a core that cannot be had.
+    /// If an option is invalid, there is no runtime or it has shut down, no stack can be mapped, or
+    /// the class needs a core of its own and none is available.
     #[inline(always)]
     #[track_caller]
     pub fn spawn<F, T>(self, f: F) -> Result<JoinHandle<T>, Error>
@@ -116,6 +118,7 @@ impl Builder {
         Ok(JoinHandle(RawJoinHandle::new(joiner?)))
     }
 
+    /// Checks the options and spawns `f`. `fill` moves it into the spawn slot, and may wrap it.
     #[inline(always)]
     pub(crate) fn launch<F, T>(
         self,
@@ -156,7 +159,8 @@ fn fill_owned<T: Send + 'static>(
     }
 }
 
-/// Gives the core back as `f` ends, which is before its joiner can ask for another.
+/// Wraps `f` so that its dedicated core is released as soon as it ends. That is before a join
+/// returns, so the joiner can ask for the core again.
 pub(crate) fn with_lease<T>(lease: Lease, f: impl FnOnce() -> T) -> impl FnOnce() -> T {
     move || {
         let _lease = lease;

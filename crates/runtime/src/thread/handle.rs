@@ -1,4 +1,4 @@
-//! Naming a thread, and signalling it.
+//! Handles that identify a thread, and signal it.
 
 use std::ptr;
 use std::sync::Arc;
@@ -29,11 +29,12 @@ impl ThreadId {
 }
 
 impl Thread {
-    /// Ends the thread's current [`block`](crate::block), or else its next.
+    /// Wakes the thread from [`block`](crate::block). If it is not in `block`, its next call
+    /// returns at once.
     ///
-    /// A thread has one token, so signals that it has not yet consumed count as one. What the
-    /// caller wrote before the signal is visible to the thread once it has consumed it. Signalling
-    /// a thread that has ended does nothing.
+    /// Signals do not accumulate: those that the thread has not yet consumed count as one. What the
+    /// caller wrote before the signal is visible to the thread once it has consumed the signal.
+    /// Signalling a thread that has ended does nothing.
     #[inline]
     pub fn signal(&self) {
         wake::signal(self.id);
@@ -50,7 +51,7 @@ impl Thread {
     }
 }
 
-/// The calling thread. It works outside a runtime too.
+/// Returns a handle to the calling thread. It works outside a runtime too.
 ///
 /// In a task it identifies the task, which cannot block and so has no use for signals.
 pub fn current() -> Thread {
@@ -59,8 +60,8 @@ pub fn current() -> Thread {
     Thread { id: current.id(), name }
 }
 
-/// The core that the caller is running on: `None` outside a worker, and on a worker that has no
-/// core at the moment. Where workers are pinned, its number is the CPU's.
+/// The core that the caller is running on: `None` outside a worker, and on a worker that is
+/// coreless at the moment. If workers are pinned, the core's number is that of its CPU.
 pub fn current_core() -> Option<CoreId> {
     ambient::core()
 }

@@ -10,10 +10,12 @@ use crate::context::{Failure, Joiner, Outcome};
 use crate::ops::wait::BlockingScope;
 use crate::ops::wake;
 
-/// The claim on an outcome that every kind of join handle holds. Dropping it detaches the work.
+/// The core of every join handle, for threads, scoped threads and tasks. Dropping it detaches the
+/// work.
 pub(crate) struct RawJoinHandle<T> {
     joiner: Option<Joiner<T>>,
-    /// It has been polled, so the context may hold a waker that should not linger.
+    /// Whether the handle has been polled. If so, the context may hold its waker, so a drop
+    /// releases the context at once instead of in a later batch.
     polled: bool,
 }
 
@@ -74,7 +76,7 @@ pub(super) fn into_result<T>(outcome: Outcome<T>) -> thread::Result<T> {
     })
 }
 
-/// The right to a thread's result. Dropping it detaches the thread.
+/// A handle with which to wait for a thread's result. Dropping it detaches the thread.
 ///
 /// It is also a future, which is how a task waits for a thread.
 pub struct JoinHandle<T>(pub(crate) RawJoinHandle<T>);
@@ -83,7 +85,7 @@ impl<T> JoinHandle<T> {
     /// Blocks until the thread has ended, and returns its result.
     ///
     /// # Errors
-    /// The payload, if the thread panicked. If its runtime shut down first, the box holds
+    /// The panic's payload, if the thread panicked. If its runtime shut down first, the box holds
     /// [`Error::ShutDown`].
     ///
     /// # Panics
@@ -103,7 +105,7 @@ impl<T> JoinHandle<T> {
     /// A handle by which to signal the thread.
     ///
     /// # Panics
-    /// If this handle has been awaited to its end through a reference.
+    /// If the result has already been taken, by awaiting a `&mut` reference to this handle.
     pub fn thread(&self) -> Thread {
         self.0.thread()
     }

@@ -5,7 +5,7 @@ use std::{fmt, ptr};
 
 use crate::context::current;
 
-/// Declares values of which each thread or task has its own, as `thread_local!` does for kernel
+/// Declares storage that is separate for each thread or task, as `thread_local!` does for kernel
 /// threads. Threads on one worker share their `thread_local!` values, but not these.
 ///
 /// ```
@@ -31,23 +31,24 @@ macro_rules! local {
     };
 }
 
-/// The key to a value of which each thread or task has its own. [`local!`] declares one.
+/// The key to a value that is separate for each thread or task. [`local!`] declares one.
 ///
-/// A value is made on first use, and dropped as its thread or task ends, before a joiner returns.
+/// A value is made on first use, and dropped when its thread or task ends, before a join returns.
 /// It must be `Send`, because tasks move between workers.
 pub struct LocalKey<T> {
     init: fn() -> T,
-    /// The key's address is its identity. A static with a cell is never merged with its like.
+    /// A key is identified by its address. Interior mutability keeps the compiler and linker from
+    /// merging two statics that are otherwise identical.
     _unique: AtomicBool,
 }
 
 impl<T: Send + 'static> LocalKey<T> {
-    /// A key whose values `init` makes. Keep it in a `static`.
+    /// Creates a key whose values are made by `init`. Keep it in a `static`.
     pub const fn new(init: fn() -> T) -> LocalKey<T> {
         LocalKey { init, _unique: AtomicBool::new(false) }
     }
 
-    /// Lends the caller's own value to `f`, which may block.
+    /// Calls `f` with the calling thread's or task's value. `f` may block.
     pub fn with<R>(&'static self, f: impl FnOnce(&T) -> R) -> R {
         current::get().with_local(ptr::from_ref(self).addr(), self.init, f)
     }

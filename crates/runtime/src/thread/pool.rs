@@ -14,8 +14,8 @@ use crate::sched::{BlockingPool, Scheduler};
 
 /// Runs `f` on an OS thread outside the workers, where it may block in the kernel.
 ///
-/// The pool has at most [`max_blocking_threads`](crate::RuntimeBuilder::max_blocking_threads), and
-/// further jobs queue.
+/// The pool has at most [`max_blocking_threads`](crate::RuntimeBuilder::max_blocking_threads)
+/// threads. While they are all busy, further jobs wait in a queue.
 ///
 /// # Panics
 /// Outside a runtime.
@@ -50,17 +50,19 @@ fn submit<T: Send + 'static>(
     JoinHandle(RawJoinHandle::new(joiner))
 }
 
-/// As [`spawn_blocking`] and a join, for a closure that may borrow. A caller that is on no worker,
-/// or whose runtime is shutting down, runs it in place.
+/// As [`spawn_blocking`] followed by a join, so the closure may borrow. If the caller is not on a
+/// worker, or its runtime is shutting down, the closure runs on the calling thread.
 ///
 /// ```
 /// let mut text = String::new();
-/// arachne::run(|| arachne::run_blocking(|| text = std::fs::read_to_string("/proc/version").unwrap()));
+/// arachne::run(|| {
+///     arachne::run_blocking(|| text = std::fs::read_to_string("/proc/version").unwrap())
+/// });
 /// assert!(text.starts_with("Linux"));
 /// ```
 ///
 /// # Panics
-/// If `f` does, or inside a task.
+/// If `f` panics, or if this is called inside a task.
 #[track_caller]
 pub fn run_blocking<T: Send>(f: impl FnOnce() -> T + Send) -> T {
     run_blocking_as(
@@ -78,11 +80,11 @@ pub(crate) fn run_blocking_as<T: Send>(blocking: BlockingScope, f: impl FnOnce()
         .unwrap_or_else(call)
 }
 
-/// Makes an I/O call for a future.
+/// Runs a blocking I/O call on the blocking pool, and awaits its result.
 pub(crate) async fn offload<T: Send + 'static>(
     call: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
-    /// For futures that are polled outside any runtime.
+    /// The pool for futures that are polled outside any runtime.
     static SHARED: OnceLock<Arc<BlockingPool>> = OnceLock::new();
     let job = match ambient::scheduler() {
         Some(scheduler) => spawn_blocking_on(scheduler, call),

@@ -24,7 +24,8 @@ use crate::sched::Scheduler;
 use crate::sys::atomics::atomic::Ordering::Relaxed;
 use crate::{Class, Error};
 
-/// Runs `f`, whose threads may borrow from the caller, and returns when they have all ended.
+/// Runs `f` with a [`Scope`], whose threads may borrow from the caller. Returns when all those
+/// threads have ended.
 ///
 /// ```
 /// let mut numbers = vec![1, 2, 3, 4];
@@ -68,7 +69,7 @@ where
     }
 }
 
-/// Runs `f` as a thread of `scheduler`, and passes on its panic.
+/// Runs `f`, which may borrow, as a thread of `scheduler`. Waits for it, and propagates its panic.
 #[track_caller]
 pub(crate) fn run_on<T: Send>(scheduler: &Arc<Scheduler>, f: impl FnOnce() -> T + Send) -> T {
     let blocking = BlockingScope::enter("run", "`spawn(..).join_async().await`");
@@ -78,7 +79,8 @@ pub(crate) fn run_on<T: Send>(scheduler: &Arc<Scheduler>, f: impl FnOnce() -> T 
     result.unwrap_or_else(|payload| panic::resume_unwind(payload))
 }
 
-/// Runs `f` on the blocking pool, and passes on its panic. Returns `None` if the pool refused it.
+/// Runs `f`, which may borrow, on the blocking pool. Waits for it, and propagates its panic.
+/// Returns `None` if the pool cancelled the job without running it.
 pub(super) fn run_on_pool<T: Send>(
     scheduler: Arc<Scheduler>,
     blocking: BlockingScope,
@@ -100,7 +102,8 @@ pub(super) fn run_on_pool<T: Send>(
 pub struct Scope<'scope, 'env: 'scope> {
     scheduler: Arc<Scheduler>,
     state: ScopeState,
-    /// Both are invariant, so that neither can be shortened to admit a briefer borrow.
+    /// Both lifetimes are invariant, so that the compiler cannot shorten either to admit a borrow
+    /// that ends before the scope does.
     scope: PhantomData<&'scope mut &'scope ()>,
     env: PhantomData<&'env mut &'env ()>,
 }
@@ -153,7 +156,8 @@ impl<'scope> Scope<'scope, '_> {
         T: Send + 'scope,
     {
         let main = self.state.track(f);
-        // SAFETY: C8; the ticket is dropped after the closure and the result.
+        // SAFETY: C8; the scope waits for the thread's `ScopeRef`, which is dropped after the
+        // closure and the result.
         unsafe { vacant.borrowing_thread(flags, options, main) }
     }
 }
@@ -198,7 +202,7 @@ impl fmt::Debug for Scope<'_, '_> {
     }
 }
 
-/// The right to a scoped thread's result.
+/// A handle with which to wait for a scoped thread's result.
 pub struct ScopedJoinHandle<'scope, T> {
     raw: RawJoinHandle<Tracked<thread::Result<T>>>,
     scope: PhantomData<&'scope ()>,

@@ -64,9 +64,9 @@ where
 /// As [`spawn`], with back-pressure.
 ///
 /// # Errors
-/// Returns the closure if the chosen core is full, with about 256 runnable threads and tasks
-/// waiting. Blocked ones do not count. It also does so while no stack can be mapped, and after
-/// shutdown.
+/// Returns the closure if the chosen core is full, which means that about 256 runnable threads and
+/// tasks are waiting there. Blocked ones do not count. The closure is also returned while no stack
+/// can be mapped, and after shutdown.
 ///
 /// # Panics
 /// Outside a runtime.
@@ -131,8 +131,8 @@ impl<F> std::error::Error for Full<F> {}
 /// Starts a plain OS thread that may run on all of the process's CPUs, or under an isolating
 /// arbiter, on all the shared ones.
 ///
-/// One started with `std::thread::spawn` inherits its parent's affinity, which on a pinned worker
-/// is a single CPU.
+/// A thread started with `std::thread::spawn` inherits its parent's affinity instead, which on a
+/// pinned worker is a single CPU.
 ///
 /// # Errors
 /// If the kernel refuses the thread.

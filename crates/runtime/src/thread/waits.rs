@@ -1,4 +1,4 @@
-//! The calls by which a thread gives up its worker. All work on plain OS threads too.
+//! The calls with which a thread blocks or yields. All of them work on plain OS threads too.
 
 use std::pin::pin;
 use std::task::{Context, Poll};
@@ -9,8 +9,9 @@ use crate::ops::wait::BlockingScope;
 use crate::ops::wake;
 use crate::sys::clock;
 
-/// Blocks until this thread is [signalled](crate::Thread::signal), unless it has been since it
-/// last blocked. It may return spuriously, so call it in a loop that checks a condition.
+/// Blocks until this thread is [signalled](crate::Thread::signal), or returns at once if a signal
+/// is already pending. Like `std::thread::park`, it may return spuriously, so call it in a loop
+/// that checks a condition.
 ///
 /// ```
 /// use std::sync::atomic::{AtomicBool, Ordering};
@@ -52,7 +53,8 @@ pub fn block_timeout(timeout: Duration) {
     blocking.wait_until(WakeReasons::SIGNAL, deadline);
 }
 
-/// Blocks this thread for at least `duration`. A signal does not end the sleep, and is kept.
+/// Blocks this thread for at least `duration`. A signal does not end the sleep, and stays pending
+/// for the next [`block`].
 ///
 /// # Panics
 /// Inside a task.
@@ -64,7 +66,7 @@ pub fn sleep(duration: Duration) {
     blocking.wait_until(WakeReasons::NONE, deadline);
 }
 
-/// Lets the work that is runnable on this core go first.
+/// Yields, so that the other runnable work on this worker runs first.
 ///
 /// # Panics
 /// Inside a task.
@@ -82,7 +84,7 @@ pub fn yield_now() {
     }
 }
 
-/// Runs a future to its end, blocking only this thread while it is pending.
+/// Runs a future to completion, blocking only this thread while it is pending.
 ///
 /// The future need not be `Send` or `'static`, and may itself make blocking calls.
 ///
@@ -102,8 +104,8 @@ pub(crate) fn wait_as<F: IntoFuture>(blocking: BlockingScope, future: F) -> F::O
     let current = blocking.current();
     let waker = wake::future_waker(current.id());
     let mut future = pin!(future.into_future());
-    // A token that is here already is for an outer `wait`, or for none: this future is yet to be
-    // polled.
+    // This future has not been polled yet, so a `WAKE` that is already set is either stale or meant
+    // for an outer `wait`.
     let mut restore = RestoreWake {
         id: current.id(),
         is_needed: current.take(WakeReasons::WAKE) != WakeReasons::NONE,
@@ -114,7 +116,8 @@ pub(crate) fn wait_as<F: IntoFuture>(blocking: BlockingScope, future: F) -> F::O
             return output;
         }
         restore.is_needed = true;
-        // A future that has woken itself is yielding, or has spent its budget.
+        // If `WAKE` is already set, the future probably woke itself to yield, or because the budget
+        // is spent. So yield before polling it again.
         if current.take(WakeReasons::WAKE) == WakeReasons::NONE {
             blocking.wait_for(WakeReasons::WAKE);
         } else {
@@ -123,8 +126,8 @@ pub(crate) fn wait_as<F: IntoFuture>(blocking: BlockingScope, future: F) -> F::O
     }
 }
 
-/// A `wait` inside another's poll shares its token, and may consume a wake-up that was meant for
-/// the outer future. So each `wait` that took one puts it back as it ends.
+/// Sets the `WAKE` reason again when a `wait` ends. Nested `wait`s on a thread share that one
+/// reason, so an inner one may have consumed a wake-up that was meant for the outer future.
 struct RestoreWake {
     id: ContextId,
     is_needed: bool,

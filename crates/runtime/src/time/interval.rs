@@ -6,12 +6,13 @@ use super::sleep::later_by;
 use super::sleep_until;
 use crate::sys::clock;
 
-/// Ticks now, and then every `period`. With a period of zero, every tick is ready at once.
+/// Creates an interval that ticks now, and then every `period`. With a period of zero, every tick
+/// is ready at once.
 pub fn interval(period: Duration) -> Interval {
     interval_at(clock::instant(), period)
 }
 
-/// Ticks at `start`, and then every `period`.
+/// Creates an interval that ticks at `start`, and then every `period`.
 pub fn interval_at(start: Instant, period: Duration) -> Interval {
     Interval { next: start, period, on_miss: MissedTickBehavior::default() }
 }
@@ -24,11 +25,11 @@ pub struct Interval {
     on_miss: MissedTickBehavior,
 }
 
-/// What an [`Interval`] does when a whole period has gone by unawaited.
+/// What an [`Interval`] does when a tick is taken a whole period or more after it was due.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum MissedTickBehavior {
-    /// Ticks at once until it has caught up.
+    /// Delivers the missed ticks without waiting, until it has caught up.
     #[default]
     Burst,
     /// Starts the schedule again from now.
@@ -38,7 +39,8 @@ pub enum MissedTickBehavior {
 }
 
 impl Interval {
-    /// Waits for the next tick, and returns when it was due. If it is dropped, no tick is lost.
+    /// Waits for the next tick, and returns the time at which it was due. Dropping the future loses
+    /// no tick.
     pub async fn tick(&mut self) -> Instant {
         sleep_until(self.next).await;
         let (due, now) = (self.next, clock::instant());

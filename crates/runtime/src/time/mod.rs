@@ -1,8 +1,8 @@
-//! Timers for futures. A thread uses [`sleep`](crate::sleep) and the `_timeout` calls, or passes one
-//! of these to [`wait`](crate::wait).
+//! Timers for futures. A thread uses [`sleep`](crate::sleep) and the `_timeout` calls, or passes
+//! one of these futures to [`wait`](crate::wait).
 //!
-//! Timers resolve a microsecond and never fire early. Setting and cancelling one take constant time.
-//! They work outside a runtime too.
+//! Timers have a resolution of a microsecond and never fire early. Setting or cancelling one takes
+//! constant time. They work outside a runtime too.
 //!
 //! ```
 //! use std::time::Duration;

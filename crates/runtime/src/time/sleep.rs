@@ -1,4 +1,4 @@
-//! A future that waits for a moment.
+//! A future that waits until a deadline.
 
 use std::fmt;
 use std::pin::Pin;
@@ -10,7 +10,7 @@ use crate::driver::Timer;
 use crate::ops::{budget, wait};
 use crate::sys::clock;
 
-/// Longer spans are cut to this, so that a deadline can always be represented.
+/// Longer durations are capped at this, so that a deadline always fits in an `Instant`.
 const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 /// Completes when `duration` has passed.
@@ -39,22 +39,26 @@ pub(super) fn later_by(moment: Instant, duration: Duration) -> Instant {
 pub struct Sleep {
     deadline: Instant,
     timer: Option<Timer>,
-    /// The first poll need not read the clock. If it is very late, the timer fires at once.
+    /// Whether the deadline was so far off at creation that the first poll skips reading the clock.
+    /// If that poll comes after the deadline anyway, the timer that it sets fires at once.
     is_distant: bool,
+    /// Consumed on completion, so that a loop of expired sleeps still yields.
     budget: budget::ConsumeBudget,
 }
 
 impl Sleep {
-    /// When it completes.
+    /// The time at which the sleep completes.
     pub fn deadline(&self) -> Instant {
         self.deadline
     }
 
-    /// Moves the deadline, even after it has completed. It must be polled again.
+    /// Changes the deadline, even if the sleep has completed. The new deadline takes effect when
+    /// the sleep is next polled.
     pub fn reset(&mut self, deadline: Instant) {
         *self = sleep_until(deadline);
     }
 
+    /// Polls the deadline without consuming budget.
     #[inline]
     pub(super) fn poll_deadline(&mut self, cx: &Context<'_>) -> Poll<()> {
         if !std::mem::take(&mut self.is_distant) && clock::instant() >= self.deadline {

@@ -7,7 +7,8 @@ use std::{fmt, io};
 
 use super::{Sleep, sleep, sleep_until};
 
-/// Gives `future` at most `duration`. It is always polled first, so one that is ready wins.
+/// Fails with [`Elapsed`] unless `future` completes within `duration`. The future is polled before
+/// the deadline is checked, so a future that is ready always succeeds.
 pub fn timeout<F: IntoFuture>(duration: Duration, future: F) -> Timeout<F::IntoFuture> {
     Timeout { future: future.into_future(), limit: sleep(duration) }
 }
@@ -29,7 +30,7 @@ pin_project_lite::pin_project! {
 }
 
 impl<F> Timeout<F> {
-    /// The future, with no limit.
+    /// Returns the inner future, without its time limit.
     pub fn into_inner(self) -> F {
         self.future
     }
@@ -44,7 +45,8 @@ impl<F: Future> Future for Timeout<F> {
             return Poll::Ready(Ok(output));
         }
         std::task::ready!(this.limit.poll_deadline(cx));
-        // It may have been pending only because its budget was spent.
+        // Poll once more before failing: the future may have returned `Pending` only because the
+        // budget was spent.
         match this.future.poll(cx) {
             Poll::Ready(output) => Poll::Ready(Ok(output)),
             Poll::Pending => Poll::Ready(Err(Elapsed(()))),

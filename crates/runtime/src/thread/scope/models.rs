@@ -1,5 +1,5 @@
-//! loom models of a scope's tally. A lost wake-up shows as a deadlock, and a scope that ends too
-//! soon trips loom's cells.
+//! loom models of [`ScopeState`]. A lost wake-up shows as a deadlock, and a scope that returns too
+//! soon shows as a race on one of loom's cells.
 
 use std::rc::Rc;
 
@@ -13,7 +13,7 @@ fn parent() -> BlockingScope {
     as_kernel_thread(|| BlockingScope::enter("scope", ""))
 }
 
-/// Stands for a borrow of the parent's, which its destructor still uses.
+/// Stands for a value that borrows from the parent, and uses that borrow in its destructor.
 struct Borrowed(Rc<Cell<bool>>);
 
 impl Drop for Borrowed {

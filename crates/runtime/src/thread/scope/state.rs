@@ -13,9 +13,13 @@ use crate::sys::atomics::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::sys::atomics::atomic::{AtomicBool, AtomicUsize};
 use crate::unwind::contain;
 
+/// What a scope shares with its threads. It lives on the parent's stack.
 pub(super) struct ScopeState {
+    /// The number of live [`ScopeRef`]s.
     pub(super) outstanding: AtomicUsize,
+    /// Whether a thread panicked, and its result was dropped without a join.
     pub(super) panicked: AtomicBool,
+    /// Whether a thread's closure was dropped without having run.
     pub(super) cancelled: AtomicBool,
     parent: ContextId,
 }
@@ -31,7 +35,8 @@ impl ScopeState {
         }
     }
 
-    /// Gives `f` a ticket. The tally must stay where it is until [`wait`](Self::wait) has returned.
+    /// Wraps `f` so that the scope stays open until `f` and its result have been dropped or taken.
+    /// `self` must not move until [`wait`](Self::wait) has returned.
     #[inline(always)]
     pub(super) fn track<F, T>(
         &self,
@@ -49,6 +54,7 @@ impl ScopeState {
         }
     }
 
+    /// Blocks the parent until every [`ScopeRef`] has been dropped.
     #[inline(always)]
     pub(super) fn wait(&self, parent: BlockingScope) {
         let all_ended = || self.outstanding.load(Acquire) == 0;
@@ -58,22 +64,23 @@ impl ScopeState {
     }
 }
 
-/// Keeps the scope from returning (C8). It passes from a thread's closure to its result, and is
-/// dropped after them.
+/// A counted reference to a [`ScopeState`], which keeps the scope from returning (C8). It passes
+/// from a thread's closure to its result, and is dropped after them.
 struct ScopeRef(NonNull<ScopeState>);
 
-// SAFETY: C8; it is a shared reference that lasts until its own drop.
+// SAFETY: C8; a `ScopeRef` acts as a `&ScopeState`, and is valid until it is dropped.
 unsafe impl Send for ScopeRef {}
 
 impl ScopeRef {
     fn state(&self) -> &ScopeState {
-        // SAFETY: C8; the scope is waiting for this ticket.
+        // SAFETY: C8; the scope cannot return while this reference exists.
         unsafe { self.0.as_ref() }
     }
 }
 
 impl Drop for ScopeRef {
     fn drop(&mut self) {
+        // Read this first: after the decrement, the scope may return and free its state.
         let parent = self.state().parent;
         if self.state().outstanding.fetch_sub(1, Release) == 1 {
             wake::schedule(parent.wake(WakeReasons::NOTIFY));
@@ -81,16 +88,18 @@ impl Drop for ScopeRef {
     }
 }
 
-/// A closure or result that may borrow, and the ticket that covers it.
+/// A closure or result that may borrow, and the reference that keeps its scope open.
 ///
-/// The scope can end while frames that were passed this are still live. The value is kept as plain
-/// bytes, so that the compiler assumes nothing of its references for the length of those frames.
+/// The scope can return while functions that were passed this by value are still running. The
+/// compiler may assume that an argument's references stay valid for the whole call, so the value is
+/// kept in a `MaybeUninit`, which hides them.
 pub(super) struct Tracked<V: ReportUnused> {
     value: MaybeUninit<Option<V>>,
     scope_ref: Option<ScopeRef>,
 }
 
-/// What the scope should know of a value that is dropped without having been taken.
+/// Tells the scope about a value that is being dropped without having been taken: a closure that
+/// never ran, or a result that nobody joined.
 pub(super) trait ReportUnused {
     fn report(&self, state: &ScopeState);
 }
@@ -119,7 +128,7 @@ impl<V: ReportUnused> Tracked<V> {
 
     #[inline(always)]
     pub(super) fn take(&mut self) -> Option<V> {
-        // SAFETY: C8; `new` initialised it, and the ticket keeps its borrows alive.
+        // SAFETY: C8; `new` initialised the value, and `scope_ref` keeps its borrows alive.
         unsafe { self.value.assume_init_mut() }.take()
     }
 }
