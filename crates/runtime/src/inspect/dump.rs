@@ -10,8 +10,9 @@ use crate::context::{self, ContextSnapshot, Kind, Site, State};
 
 /// Lists the threads, tasks and blocking jobs of every runtime in the process.
 ///
-/// Any thread may call it, though not a signal handler. It needs no help from the workers and stops
-/// none of them, so it works when they are stuck, and its entries may be a moment apart.
+/// Any thread may call this, though not from a signal handler. It needs no help from the workers
+/// and stops none of them, so it works when they are stuck. The entries are read one at a time, and
+/// so may describe slightly different moments.
 ///
 /// ```
 /// let dump = arachne::run(arachne::inspect::dump);
@@ -31,8 +32,8 @@ pub fn dump() -> Dump {
 pub struct Dump(Vec<Entry>);
 
 impl Dump {
-    /// Those that are running, then the runnable, and then the rest, each by where they were
-    /// spawned.
+    /// The entries: first running work, then runnable work, and then the rest. Each group is sorted
+    /// by spawn site.
     pub fn entries(&self) -> &[Entry] {
         &self.0
     }
@@ -40,7 +41,8 @@ impl Dump {
 
 impl fmt::Display for Dump {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // In one piece, since the standard error makes a system call for each.
+        // Write one string, because standard error is unbuffered and makes a system call for each
+        // write.
         f.write_str(&self.0.iter().map(|entry| format!("{entry}\n")).collect::<String>())
     }
 }
@@ -70,13 +72,13 @@ impl Entry {
         self.0.state
     }
 
-    /// The place in [`Metrics::workers`](crate::Metrics::workers) of the worker that is running it,
-    /// or else of the one on which it last blocked.
+    /// The index in [`Metrics::workers`](crate::Metrics::workers) of the worker that is running it,
+    /// or else of the worker on which it last blocked.
     pub fn worker(&self) -> Option<usize> {
         self.0.place.map(|(worker, _)| worker)
     }
 
-    /// The core which that worker holds.
+    /// The core that its [`worker`](Self::worker) holds, if any.
     pub fn core(&self) -> Option<CoreId> {
         self.0.place?.1
     }

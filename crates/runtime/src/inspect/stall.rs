@@ -12,9 +12,9 @@ use crate::sys::clock::{self, Nanos};
 /// A thread or task that has kept its worker for longer than
 /// [`stall_after`](crate::RuntimeBuilder::stall_after), without blocking or yielding.
 ///
-/// The threads that have started on that worker are waiting for it. The usual causes are a long
-/// computation, a call that blocks in the kernel, and a `std::sync::Mutex` that a blocked thread
-/// holds. Each stall is reported once. Exclusive threads are never reported.
+/// Threads that have started on that worker cannot run until it does. The usual causes are a long
+/// computation, a call that blocks in the kernel, and waiting for a `std::sync::Mutex` that a
+/// blocked thread holds. Each stall is reported once. Exclusive threads are never reported.
 #[derive(Clone, Debug)]
 pub struct Stall {
     culprit: Entry,
@@ -23,7 +23,7 @@ pub struct Stall {
 }
 
 impl Stall {
-    /// The thread or task.
+    /// The thread or task that is keeping its worker.
     pub fn culprit(&self) -> &Entry {
         &self.culprit
     }
@@ -33,8 +33,8 @@ impl Stall {
         self.duration
     }
 
-    /// Its stack, one frame to a line, if the runtime was built with `stall_backtraces` and the
-    /// stall lasted until that had been taken.
+    /// Its stack, one frame to a line. This is `None` unless the runtime was built with
+    /// `stall_backtraces` and the stall lasted until the backtrace had been taken.
     pub fn backtrace(&self) -> Option<&str> {
         self.backtrace.as_deref()
     }
@@ -66,20 +66,23 @@ impl Default for StallSettings {
     }
 }
 
-/// The monitor's record of stalls.
+/// Detects and reports stalls. The monitor calls it periodically.
 pub(crate) struct StallWatch {
     settings: StallSettings,
     scheduler: Arc<Scheduler>,
-    /// For each worker, oldest first.
+    /// One for each worker, in the order in which the workers were created.
     long_turns: Vec<LongTurn>,
 }
 
+/// The latest turn on one worker that seemed long enough to be a stall.
 #[derive(Default)]
 struct LongTurn {
-    /// When the long turn began.
+    /// The time in the worker's status when the turn was noticed, which is taken as the turn's
+    /// start. The status changes once the turn is over.
     since: Nanos,
     is_reported: bool,
-    /// A report may need a lock that the culprit holds, so it is made off the monitor's thread.
+    /// The thread that is delivering the last report. The callback may need a lock that the stalled
+    /// work holds, so it must not run on the monitor's thread.
     reporter: Option<thread::JoinHandle<()>>,
 }
 
@@ -97,8 +100,9 @@ impl StallWatch {
             {
                 continue;
             }
-            // One sight may be of many turns, or of a process that was stopped. After this, the end
-            // of the present turn shows.
+            // An old status does not prove a stall: the time may span many turns, or the process
+            // may have been stopped. So first request an upkeep, which renews the status as soon as
+            // the current turn ends. Report only if a later check finds it unchanged.
             if since != long_turn.since {
                 (long_turn.since, long_turn.is_reported) = (since, false);
                 worker.request_upkeep();

@@ -17,8 +17,8 @@ use crate::sys::clock::{self, Nanos};
 /// [`Handle::trace`](crate::Handle::trace), and ends when the last `Trace` of the runtime is
 /// dropped.
 ///
-/// It keeps the latest 131,072 turns of each worker, so it can be left on and written when
-/// something has gone wrong.
+/// It keeps only the latest 131,072 turns of each worker, so it can be left on, and written out
+/// after something has gone wrong. A turn is one run of a thread, or one poll of a task.
 ///
 /// ```
 /// let runtime = arachne::Runtime::new()?;
@@ -30,7 +30,7 @@ use crate::sys::clock::{self, Nanos};
 #[must_use = "dropping it ends the recording"]
 pub struct Trace {
     scheduler: Arc<Scheduler>,
-    /// There until the drop.
+    /// Always `Some` until `drop` hands it back to the scheduler.
     recorder: Option<Arc<Recorder>>,
 }
 
@@ -42,7 +42,7 @@ impl Trace {
     /// Writes what has been recorded so far, as JSON that Perfetto and `chrome://tracing` open.
     ///
     /// # Errors
-    /// Those of `out`.
+    /// If writing to `out` fails.
     pub fn write_to(&self, out: impl Write) -> io::Result<()> {
         let recorder = self.recorder.as_ref().expect("it has not been dropped");
         let workers = lock(&recorder.turns).clone();
@@ -79,7 +79,8 @@ struct Timeline<W: Write> {
     end: Nanos,
 }
 
-/// Each worker has two rows. They count from 1, since Perfetto takes 0 for the kernel's idle task.
+/// A row of the timeline: a worker's turns, or the cores that it held. Rows are written as thread
+/// ids that count from 1, because Perfetto treats 0 as the kernel's idle task.
 #[derive(Clone, Copy)]
 enum Row {
     Turns(usize),
@@ -111,7 +112,7 @@ impl<W: Write> Timeline<W> {
             self.event(Row::Core(0), fields)?;
         }
         for worker in 0..layouts.back().map_or(0, |(_, cores)| cores.len()) {
-            // Perfetto puts a row's number after its name.
+            // The name ends in "row" because Perfetto appends the row's number to it.
             for (row, subject) in [(Row::Turns(worker), "turns"), (Row::Core(worker), "core")] {
                 let args = format!(r#""args":{{"name":"worker {worker} {subject}, row"}}"#);
                 self.event(row, format_args!(r#""ph":"M","name":"thread_name",{args}"#))?;
@@ -142,6 +143,7 @@ impl<W: Write> Timeline<W> {
     }
 }
 
+/// Formats a start and an end as the fields of a complete event.
 struct Span(Nanos, Nanos);
 
 impl fmt::Display for Span {
@@ -158,7 +160,7 @@ impl fmt::Display for Micros {
     }
 }
 
-/// A JSON string.
+/// Formats text as a JSON string.
 struct Quoted<'a>(&'a str);
 
 impl fmt::Display for Quoted<'_> {

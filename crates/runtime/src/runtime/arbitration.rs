@@ -15,10 +15,10 @@ use crate::sys::affinity::CpuMask;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum UseArbiter {
-    /// If one answers when the runtime is built.
+    /// Uses the daemon if it answers when the runtime is built.
     #[default]
     IfRunning,
-    /// The build fails unless one answers.
+    /// Building the runtime fails unless the daemon answers.
     Required,
     /// Cores come from the process's own CPUs.
     Never,
@@ -47,7 +47,8 @@ impl UseArbiter {
         self.tolerate(session.map(Arc::new))
     }
 
-    /// Trouble with the daemon is an error only if the daemon is required.
+    /// Passes on an error from the daemon only if the daemon is required. Otherwise logs it and
+    /// returns `None`, so that the runtime uses the process's own CPUs.
     pub(super) fn tolerate<T>(
         self,
         result: Result<T, arachne_arbiter::Error>,

@@ -1,4 +1,5 @@
-//! Metrics as Prometheus text, and through `serde`. One table gives both their names.
+//! Exports metrics as Prometheus text, and through `serde`. Both formats take their names from the
+//! same tables.
 
 use std::fmt::{self, Display};
 use std::time::Duration;
@@ -12,10 +13,11 @@ struct Series<T> {
     read: Figure<T>,
 }
 
+/// The type of a series, and the function that reads its value.
 enum Figure<T> {
     Gauge(fn(&T) -> u64),
     Counter(fn(&T) -> u64),
-    /// A total of time.
+    /// A counter of time, which is exported in seconds.
     Seconds(fn(&T) -> Duration),
 }
 
@@ -122,7 +124,7 @@ mod serialize {
 
     use super::*;
 
-    /// Starts a struct of the figures in `table`, and two more.
+    /// Starts a struct and serialises the figures in `table`. The caller must add two more fields.
     fn figures<T, S: Serializer>(
         serializer: S,
         name: &'static str,
@@ -157,7 +159,8 @@ mod serialize {
         }
     }
 
-    /// Each bucket is its upper bound in seconds, which the last lacks, and its own count.
+    /// Each bucket is a pair: its upper bound in seconds (`None` for the last), and its count,
+    /// which is not cumulative.
     impl Serialize for Histogram {
         fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
             let seconds = |bound: Duration| (bound != Duration::MAX).then_some(bound.as_secs_f64());

@@ -14,7 +14,8 @@ use crate::{Builder, Error, Full, JoinHandle, task, thread};
 
 /// A reference to a [`Runtime`] that any thread may clone and use.
 ///
-/// It does not keep the runtime running. After shutdown, what is spawned is cancelled at once.
+/// A handle does not keep the runtime running. Work that is spawned after shutdown is cancelled at
+/// once.
 #[derive(Clone)]
 pub struct Handle {
     pub(crate) scheduler: Arc<Scheduler>,
@@ -104,8 +105,9 @@ impl Handle {
         Metrics::of(&self.scheduler)
     }
 
-    /// Starts to record every turn and every change of cores, or joins the recording that is in
-    /// progress. A worker begins within microseconds, or when its present turn ends.
+    /// Starts to record every turn and every change of cores, or shares the recording that is
+    /// already in progress. Each worker starts recording within microseconds, or when its current
+    /// turn ends.
     pub fn trace(&self) -> Trace {
         Trace::start(&self.scheduler)
     }
@@ -132,7 +134,8 @@ impl fmt::Debug for Handle {
     }
 }
 
-// No panic of user code unwinds through the runtime's own state.
+// Panics in user code are caught before they can unwind through the runtime's own state, so that
+// state stays consistent.
 impl UnwindSafe for Handle {}
 impl RefUnwindSafe for Handle {}
 impl UnwindSafe for Runtime {}

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::sched::{Delays, WorkerShared};
 
-/// Samples of a duration. Each bucket reaches twice as far as the one before, from a microsecond
+/// A histogram of durations. Each bucket's upper bound is twice the one before, from a microsecond
 /// to over four seconds.
 #[derive(Clone, Debug, Default)]
 pub struct Histogram {
@@ -27,7 +27,7 @@ impl Histogram {
         self
     }
 
-    /// Each bucket's upper bound, and the samples in that bucket alone. The last bound is
+    /// Each bucket's upper bound and its count, which is not cumulative. The last bound is
     /// `Duration::MAX`.
     pub fn buckets(&self) -> impl Iterator<Item = (Duration, u64)> + use<> {
         let bounds = (0..Delays::BUCKETS - 1).map(|bucket| Duration::from_micros(1 << bucket));
@@ -39,13 +39,13 @@ impl Histogram {
         self.counts.iter().sum()
     }
 
-    /// Their total.
+    /// The sum of the samples.
     pub fn sum(&self) -> Duration {
         self.sum
     }
 
-    /// The bound of the bucket that brings the samples up to `share`, such as 0.99, of them all.
-    /// `None` if there are none.
+    /// The upper bound of the bucket that contains the quantile `share`, such as 0.99. `None` if
+    /// there are no samples.
     pub fn quantile(&self, share: f64) -> Option<Duration> {
         let mut wanted = ((share.min(1.0) * self.count() as f64).ceil() as u64).max(1);
         self.buckets().find_map(|(bound, count)| {

@@ -1,4 +1,5 @@
-//! Settles the least and most cores from code, the environment and the machine.
+//! Works out the minimum and maximum numbers of cores from the builder, the environment and the
+//! machine.
 
 use std::env;
 
@@ -6,10 +7,12 @@ use arachne_policy::InvalidSetting;
 
 pub(super) use self::{ConfiguredValue as Given, resolve as settle};
 
-/// Each core may need two workers, and a process can have 8,192.
+/// The cap on both limits. Each core may need two workers, and a process can have only 8,192
+/// workers.
 const MOST_CORES: usize = 2048;
 
-/// A number, and the setting or variable that gave it.
+/// A configured number, and the name of the setting or environment variable that it came from, for
+/// error messages.
 #[derive(Clone, Copy)]
 pub(super) struct ConfiguredValue {
     name: &'static str,
@@ -17,7 +20,8 @@ pub(super) struct ConfiguredValue {
 }
 
 impl ConfiguredValue {
-    /// A value set in code wins, and the variable is then not read. An empty variable is unset.
+    /// Takes the value set in code, or else reads the environment variable. An empty variable
+    /// counts as unset.
     pub(super) fn from(
         setting: &'static str,
         in_code: Option<usize>,
@@ -45,8 +49,9 @@ impl ConfiguredValue {
     }
 }
 
-/// Returns the minimum and maximum. `grantable` is the most that the source grants now, and is
-/// unbounded where it may exceed `cpus`.
+/// Checks the configured limits, and returns the minimum and maximum numbers of cores. `grantable`
+/// is the most cores that the source can grant now. It exceeds `cpus` only with oversubscription,
+/// when it is unbounded.
 pub(super) fn resolve(
     min: Option<ConfiguredValue>,
     max: Option<ConfiguredValue>,

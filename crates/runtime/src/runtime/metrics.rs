@@ -1,6 +1,6 @@
 //! A snapshot of a runtime's counters.
 //!
-//! Each worker writes only its own, so counting costs the hot path no shared write.
+//! Each worker writes only its own counters, so counting adds no contended write to the hot path.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -13,9 +13,10 @@ use crate::sys::clock::{self, Nanos};
 
 /// A runtime's state and running totals.
 ///
-/// Workers are read one at a time while they run, so the figures may be a moment apart. A thread
-/// counts as finished just after its joiner is free to go on. With the feature `serde`, it is
-/// `Serialize`, under the names that [`prometheus`](Self::prometheus) uses.
+/// Workers are read one at a time while they run, so the figures may describe slightly different
+/// moments. A thread is counted as finished slightly after a join of it can return. With the
+/// feature `serde`, this type is `Serialize`, under the names that [`prometheus`](Self::prometheus)
+/// uses.
 #[derive(Clone, Debug)]
 pub struct Metrics {
     cores: usize,
@@ -84,7 +85,7 @@ impl Metrics {
         self.finished
     }
 
-    /// The OS threads that [`spawn_blocking`](crate::spawn_blocking) has now.
+    /// The number of OS threads now in the pool behind [`spawn_blocking`](crate::spawn_blocking).
     pub fn blocking_threads(&self) -> usize {
         self.blocking_threads
     }
@@ -94,14 +95,14 @@ impl Metrics {
         self.stalls
     }
 
-    /// How long work waits for its turn on a worker that is busy. There is a sample for each 33 µs
-    /// of busy time: the wait of work that had become runnable at that moment. Work that finds its
-    /// worker idle does not queue, and is not sampled.
+    /// How long runnable work waits before it runs on a busy worker. There is a sample for each 33
+    /// µs of busy time, which is the wait that work would have had if it had become runnable at
+    /// that moment. Work that finds its worker idle does not queue, and is not sampled.
     pub fn scheduling_delay(&self) -> &Histogram {
         &self.scheduling_delay
     }
 
-    /// Each worker, with a core or not. A worker keeps its place in the list.
+    /// The figures of each worker, including coreless ones. A worker's index never changes.
     pub fn workers(&self) -> &[WorkerMetrics] {
         &self.workers
     }
@@ -121,7 +122,8 @@ pub struct WorkerMetrics {
     pub busy_time: Duration,
     /// Time spent with nothing to run, spinning or asleep.
     pub idle_time: Duration,
-    /// Busy time multiplied by the number runnable. Its rate of growth is the load factor.
+    /// Busy time, weighted by the number of runnable threads and tasks. Its rate of growth is the
+    /// load factor.
     pub runnable_time: Duration,
     /// Its part of [`Metrics::scheduling_delay`].
     pub scheduling_delay: Histogram,
@@ -131,7 +133,8 @@ pub struct WorkerMetrics {
     pub finished: u64,
     /// Times that it started or resumed a thread, or polled a task.
     pub turns: u64,
-    /// Hand-offs that it sent by the receiver's inbox, for want of room in a lane.
+    /// Times that it sent work or a wake-up through another worker's inbox, because its lane to
+    /// that worker was full.
     pub overflows: u64,
     /// Threads and tasks that it took from other workers.
     pub stolen: u64,
