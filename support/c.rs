@@ -13,7 +13,7 @@ pub fn libraries() -> PathBuf {
 
 /// A compiler that finds the header, and takes warnings as errors.
 pub fn compiler(name: &str) -> Command {
-    let mut command = Command::new(name);
+    let mut command = crate::tools::command(name);
     command
         .args(["-Wall", "-Wextra", "-Werror", "-I"])
         .arg(Path::new(ROOT).join("crates/ffi/include"));

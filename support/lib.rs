@@ -9,6 +9,7 @@ pub mod process;
 pub mod random_policy;
 pub mod server;
 pub mod subprocess;
+pub mod tools;
 
 use std::time::{Duration, Instant};
 

@@ -134,7 +134,7 @@ fn a_cap_limits_a_users_cores() {
 #[test]
 fn a_client_in_another_pid_namespace_gets_a_core() {
     let unshare = || {
-        let mut command = Command::new("unshare");
+        let mut command = support::tools::command("unshare");
         command.args(["--pid", "--fork", "--kill-child"]);
         command
     };
@@ -163,7 +163,9 @@ fn an_ordinary_user_can_run_a_daemon_that_others_do_not_trust() {
     let directory = tempfile::tempdir().unwrap();
     let (player, socket) =
         (directory.path().join("player"), directory.path().join("arachne/arbiter.sock"));
-    assert!(Command::new("install").arg(PLAYER).arg(&player).status().unwrap().success());
+    assert!(
+        support::tools::command("install").arg(PLAYER).arg(&player).status().unwrap().success()
+    );
     std::fs::set_permissions(&directory, PermissionsExt::from_mode(0o777)).unwrap();
     let as_nobody = |role: &[&str]| {
         let mut command = Command::new(&player);

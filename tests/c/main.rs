@@ -9,6 +9,7 @@ use std::process::Command;
 use support::c::{ROOT, compiler, libraries, run, static_link_flags};
 use support::daemon::Daemon;
 use support::server::Server;
+use support::tools;
 use tempfile::TempDir;
 
 fn in_repository(path: &str) -> PathBuf {
@@ -16,6 +17,8 @@ fn in_repository(path: &str) -> PathBuf {
 }
 
 fn install() -> TempDir {
+    tools::require("bash");
+    tools::require("install");
     let prefix = tempfile::tempdir().unwrap();
     let mut install = Command::new(in_repository("crates/ffi/install"));
     run(install.arg("--prefix").arg(prefix.path()).arg("--from").arg(libraries()));
@@ -73,6 +76,7 @@ fn the_cases_pass_with_the_shared_library() {
 
 #[test]
 fn the_cases_pass_under_address_sanitizer() {
+    tools::require("libasan");
     run_cases(&["-O1", "-g", "-fsanitize=address"], static_link_flags());
 }
 
@@ -89,8 +93,10 @@ fn the_header_is_clean_c99_and_cpp17() {
 #[test]
 fn the_shared_library_has_a_soname_and_exports_just_what_the_header_declares() {
     let library = libraries().join("libarachne_ffi.so");
-    assert!(run(Command::new("readelf").arg("-d").arg(&library)).contains("[libarachne_ffi.so.0]"));
-    let symbols = run(Command::new("nm")
+    assert!(
+        run(tools::command("readelf").arg("-d").arg(&library)).contains("[libarachne_ffi.so.0]")
+    );
+    let symbols = run(tools::command("nm")
         .args(["-D", "--defined-only", "--format=just-symbols"])
         .arg(library));
     let header = fs::read_to_string(in_repository("crates/ffi/include/arachne.h")).unwrap();
@@ -115,18 +121,22 @@ fn creating_a_thread_allocates_nothing() {
 
 #[test]
 fn the_examples_build_against_an_installed_prefix_and_serve_clients() {
+    // The Makefile uses these.
+    for name in ["cc", "pkg-config", "libevent"] {
+        tools::require(name);
+    }
     let (prefix, examples) = (install(), in_repository("examples/c"));
     let (made, built) = (prefix.path(), prefix.path().join("build"));
-    let mut make = Command::new("make");
+    let mut make = tools::command("make");
     make.arg("-f").arg(examples.join("Makefile")).arg("CFLAGS=-O2 -Wall -Wextra -Werror");
     run(make.current_dir(made).env("PKG_CONFIG_PATH", made.join("lib/pkgconfig")));
-    run(Command::new("cmake")
+    run(tools::command("cmake")
         .arg("-S")
         .arg(examples)
         .arg("-B")
         .arg(&built)
         .env("CMAKE_PREFIX_PATH", made));
-    run(Command::new("cmake").arg("--build").arg(&built));
+    run(tools::command("cmake").arg("--build").arg(&built));
     for program in [
         made.join("libevent_server"),
         made.join("thread_per_connection"),

@@ -50,6 +50,7 @@ fn router() -> Router {
 
 #[test]
 fn curl_talks_to_axum_over_both_versions_of_http() {
+    support::tools::require("curl");
     fixed(2).run(|| {
         let (serving, body) = (Serving::start(router()), "silk ".repeat(20_000));
         for (flag, version) in [("--http1.1", "HTTP/1.1"), ("--http2-prior-knowledge", "HTTP/2.0")]
@@ -59,7 +60,7 @@ fn curl_talks_to_axum_over_both_versions_of_http() {
                 curl.args(["-q", "-sSf", "--noproxy", "*", flag]).args(more);
                 let output =
                     arachne::process::output(curl.arg(format!("http://{}{path}", serving.address)));
-                let output = output.expect("this test needs curl");
+                let output = output.unwrap();
                 assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
                 String::from_utf8(output.stdout).unwrap()
             };

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use support::c::{ROOT, run};
-use support::{child, fixed, spin_for};
+use support::{child, fixed, spin_for, tools};
 
 const DEADLOCK: &str = env!("CARGO_BIN_EXE_deadlock");
 
@@ -28,6 +28,7 @@ fn gdb(target: &[&str], commands: &[&str]) -> String {
 
 #[test]
 fn gdb_shows_both_stacks_of_a_deadlock_live_and_from_a_core_file() {
+    tools::require("gdb");
     let mut program =
         Command::new(DEADLOCK).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     let lines = BufReader::new(program.stdout.take().unwrap()).lines().map(Result::unwrap);
@@ -81,13 +82,13 @@ fn perfs_call_graphs_have_the_threads_frames() {
     }
     let folder = tempfile::tempdir().unwrap();
     let perf = |command: &str| {
-        let mut perf = Command::new("perf");
+        let mut perf = tools::command("perf");
         perf.args(command.split(' ')).current_dir(&folder).env("HOME", folder.path());
         perf
     };
     let record = "record -N -o perf.data -e cpu-clock:u -F 200 --call-graph dwarf";
     if !perf(record).arg("true").output().is_ok_and(|output| output.status.success()) {
-        return eprintln!("skipped: perf is missing, or may not record here");
+        return eprintln!("skipped: perf may not record here");
     }
     let (program, thread) = (std::env::current_exe().unwrap(), std::thread::current());
     run(perf(record).arg(program).args([thread.name().unwrap(), "--exact"]).env(MARKER, "1"));

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use arachne::io::Waitable;
 use arachne::signal::{Signal, Signals};
@@ -37,7 +37,7 @@ fn every_listener_hears_a_signal_and_with_none_it_is_fatal_again() {
 #[test]
 fn a_child_does_not_inherit_a_workers_pin() {
     let count = || {
-        let mut command = Command::new("nproc");
+        let mut command = support::tools::command("nproc");
         command.env_remove("OMP_NUM_THREADS");
         command
     };
@@ -51,8 +51,8 @@ fn a_child_does_not_inherit_a_workers_pin() {
 
 #[test]
 fn a_childs_pipes_and_its_end_block_only_the_thread() {
-    fixed(1).run(|| {
-        let mut cat = Command::new("cat");
+    let mut cat = support::tools::command("cat");
+    fixed(1).run(move || {
         let mut cat = process::spawn(cat.stdin(Stdio::piped()).stdout(Stdio::piped())).unwrap();
         let mut input = Waitable::new(cat.stdin.take().unwrap()).unwrap();
         let output = Waitable::new(cat.stdout.take().unwrap()).unwrap();
