@@ -1,6 +1,8 @@
 //! Whole-machine isolation on eight CPUs: two NUMA nodes, each of two physical cores with two
 //! hypertwins. `tests/guest/run` boots that machine and runs these tests there, one at a time.
 
+mod journal;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 
