@@ -6,7 +6,6 @@ use arachne_arbiter::internal::Session;
 use arachne_arbiter::{Options, Priority};
 use arachne_policy::InvalidSetting;
 
-pub(super) use self::resolve_priority as settle_priority;
 use super::limits::ConfiguredValue;
 use crate::Error;
 use crate::sys::affinity::CpuMask;

@@ -7,10 +7,12 @@ use std::time::Duration;
 
 use arachne_arbiter::Options;
 use arachne_arbiter::internal::{Place, Topology};
-use arachne_policy::{CoreId, DefaultPolicy, Estimator, InvalidSetting, Planner, Policy, Site};
+use arachne_policy::{
+    CoreId, CpuLocation, DefaultPolicy, Estimator, InvalidSetting, Planner, Policy,
+};
 
-use super::arbitration::{UseArbiter, settle_priority};
-use super::limits::{self, Given};
+use super::arbitration::{UseArbiter, resolve_priority};
+use super::limits::{self, ConfiguredValue};
 use super::shutdown::RuntimeThreads;
 use super::{Handle, Runtime};
 use crate::Error;
@@ -173,15 +175,15 @@ impl RuntimeBuilder {
     /// If a setting or environment variable is invalid, the kernel refuses a thread or a
     /// descriptor, or a required arbiter does not answer.
     pub fn build(self) -> Result<Runtime, Error> {
-        let min = Given::from("min_cores", self.min_cores, "ARACHNE_MIN_CORES")?;
-        let max = Given::from("max_cores", self.max_cores, "ARACHNE_MAX_CORES")?;
+        let min = ConfiguredValue::from("min_cores", self.min_cores, "ARACHNE_MIN_CORES")?;
+        let max = ConfiguredValue::from("max_cores", self.max_cores, "ARACHNE_MAX_CORES")?;
         let stack_size = self.stack_bytes.map_or(Ok(StackSize::DEFAULT), checked_stack_size)?;
         if self.max_blocking_threads == Some(0) {
             return Err(
                 InvalidSetting::new("max_blocking_threads", 0, "it must be at least 1").into()
             );
         }
-        let priority = settle_priority(self.priority)?;
+        let priority = resolve_priority(self.priority)?;
         let arbiter = match self.arbiter {
             UseArbiter::IfRunning if self.oversubscribe => UseArbiter::Never,
             chosen => chosen,
@@ -196,12 +198,13 @@ impl RuntimeBuilder {
         }
         let source = Embedded::new(&cpus, self.pin, self.oversubscribe);
         let cpus = Arc::new(SharedCpus::new(cpus));
-        let (min, max) = limits::settle(min, max, source.cpu_count(), source.capacity())?;
+        let (min, max) = limits::resolve(min, max, source.cpu_count(), source.capacity())?;
         let policy = self.policy.unwrap_or_else(|| Box::new(DefaultPolicy::default()));
         let topology = Topology::of_this_machine(cpus.process.cpus().into_iter().collect());
-        let site =
-            |place: &Place| (CoreId::new(place.cpu), Site::new(place.node, place.physical_core));
-        let planner = Planner::start_on(topology.places().iter().map(site), policy, min, max)?;
+        let location = |place: &Place| {
+            (CoreId::new(place.cpu), CpuLocation::new(place.node, place.physical_core))
+        };
+        let planner = Planner::start_on(topology.places().iter().map(location), policy, min, max)?;
 
         let settings = Settings {
             stack_size,

@@ -5,8 +5,6 @@ use std::env;
 
 use arachne_policy::InvalidSetting;
 
-pub(super) use self::{ConfiguredValue as Given, resolve as settle};
-
 /// The cap on both limits. Each core may need two workers, and a process can have only 8,192
 /// workers.
 const MOST_CORES: usize = 2048;
