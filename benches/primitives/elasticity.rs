@@ -5,14 +5,13 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use arachne::Runtime;
+use support::bench::paired::Probe;
 use support::bench::{Figure, Table, is_selected, scaled};
 use support::{process, spin_for};
 
 pub fn report(table: &mut Table) {
     if is_selected("burst to a second core, calm to the minimum") {
-        let runtime = Runtime::builder().min_cores(1).build().unwrap();
-        let (up, down): (Vec<_>, Vec<_>) = (0..scaled(100)).map(|_| burst(&runtime)).unzip();
-        let (up, down) = (Figure::of(up), Figure::of(down));
+        let (up, down) = bursts(scaled(100));
         let target = ("p50 ≤ 200 µs".to_owned(), up.p50 <= 200e3);
         table.row(
             "burst to a second core",
@@ -29,19 +28,37 @@ pub fn report(table: &mut Table) {
         );
     }
     if is_selected("idle program") {
-        let runtime = Runtime::new().unwrap();
-        burst(&runtime);
-        sleep(Duration::from_millis(300));
-        let (window, sleeps) =
-            (Duration::from_millis(scaled(3000) as u64), process::arachne_sleeps());
-        let used = process::cpu_time();
-        sleep(window);
-        let percent = 100.0 * (process::cpu_time() - used).div_duration_f64(window);
-        let wakes = process::arachne_sleeps() - sleeps;
+        let (percent, wakes) = idle_cost(Duration::from_millis(scaled(3000) as u64));
         let target = ("< 0.5%, none".to_owned(), percent < 0.5 && wakes == 0);
         let cell = format!("{percent:.3}% CPU, {wakes} wake-ups");
         table.row("idle program", &[("Arachne", cell)], String::new(), Some(target));
     }
+}
+
+pub fn probes() -> Vec<Probe<'static>> {
+    vec![
+        Probe::new("burst to a second core", "µs", 90, || bursts(3).0.p50 / 1e3),
+        Probe::new("calm to the minimum", "ms", 60, || bursts(3).1.p50 / 1e6),
+        Probe::new("idle program", "wake-ups", 5, || idle_cost(Duration::from_secs(1)).1 as f64),
+    ]
+}
+
+/// The two times of [`burst`], over `count` bursts.
+fn bursts(count: usize) -> (Figure, Figure) {
+    let runtime = Runtime::builder().min_cores(1).build().unwrap();
+    let (up, down) = (0..count).map(|_| burst(&runtime)).unzip();
+    (Figure::of(up), Figure::of(down))
+}
+
+/// The percentage of a CPU that an idle runtime uses over `window`, and how often it wakes.
+fn idle_cost(window: Duration) -> (f64, u64) {
+    let runtime = Runtime::new().unwrap();
+    burst(&runtime);
+    sleep(Duration::from_millis(300));
+    let (sleeps, used) = (process::arachne_sleeps(), process::cpu_time());
+    sleep(window);
+    let percent = 100.0 * (process::cpu_time() - used).div_duration_f64(window);
+    (percent, process::arachne_sleeps() - sleeps)
 }
 
 /// Spawns 32 threads of 100 µs at once, on a runtime that holds at most one core. Returns the time

@@ -2,6 +2,7 @@
 //!
 //! `cargo bench --bench primitives -- WORD` measures only the rows whose names contain `WORD`, and
 //! `-- criterion` has criterion track the single-core figures from run to run instead.
+//! `benches/against-release` compares Arachne's figures with those of the first release.
 
 mod elasticity;
 mod local;
@@ -12,14 +13,21 @@ mod remote;
 use std::time::Duration;
 
 use support::bench::runtimes::pinned;
-use support::bench::{Comparison, Goal, Table, floor, is_quick, is_selected, two_cpus};
+use support::bench::{Comparison, Goal, Table, floor, is_quick, is_selected, paired, two_cpus};
 
 const ROUNDS: usize = 21;
+const ROUNDS_BESIDE_BASELINE: usize = 240;
 
 fn main() {
     two_cpus();
     if memory::serve_as_child() {
         return;
+    }
+    if std::env::args().any(|word| word == paired::SERVE) {
+        return serve_probes();
+    }
+    if let Some(baseline) = std::env::var_os("PRIMITIVES_BASELINE") {
+        return println!("{}", paired::compare(baseline.as_ref(), 1.03));
     }
     let one_core = pinned(1);
     let asks_for_criterion = std::env::args().any(|word| word == "criterion");
@@ -46,6 +54,20 @@ fn main() {
     drop(one_core);
     memory::report(&mut table);
     println!("{table}");
+}
+
+/// Measures Arachne's figure for any row, as the parent process asks.
+fn serve_probes() {
+    let (one_core, two_cores, peers) = (pinned(1), pinned(2), peers::Peers::start());
+    let crowd = is_selected("blocked on target").then(|| remote::Crowd::gather(pinned(2)));
+    let mut comparison = Comparison::default();
+    remote::enter(&mut comparison, &two_cores, crowd.as_ref(), &peers);
+    local::enter(&mut comparison, &one_core, &peers);
+    let mut probes = elasticity::probes();
+    probes.extend(comparison.into_probes(ROUNDS_BESIDE_BASELINE));
+    probes.push(remote::cpu_probe(&two_cores));
+    probes.extend(memory::probes());
+    paired::serve(probes);
 }
 
 fn track_with_criterion(one_core: &arachne::Runtime) {

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 use std::{env, fs, future};
 
+use support::bench::paired::Probe;
 use support::bench::{Table, is_selected, scaled, show_nanos};
 use support::{hold_until, process};
 
@@ -60,6 +61,21 @@ pub fn report(table: &mut Table) {
             );
         }
     }
+}
+
+pub fn probes() -> Vec<Probe<'static>> {
+    let mut probes = Vec::new();
+    for (kind, what) in [("threads", "blocked thread"), ("tasks", "idle task")] {
+        let figures = move |count| measure(kind, count).unwrap_or((f64::NAN, f64::NAN));
+        let [few, many] = [100_000, 1_000_000].map(scaled);
+        for (count, rounds) in [(few, 5), (many, 1)] {
+            let name = format!("memory for each {what} of {count}");
+            probes.push(Probe::new(name, "B", rounds, move || figures(count).0));
+        }
+        let name = format!("time to make each {what} of {few}");
+        probes.push(Probe::new(name, "ns", 30, move || figures(few).1));
+    }
+    probes
 }
 
 /// Bytes and nanoseconds for each.

@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use arachne::{Runtime, task};
 use support::bench::clock::{Laps, arrive, hand_offs};
+use support::bench::paired::Probe;
 use support::bench::runtimes::{
     FAST, STOP, await_signals, named_spawns, on_first_core, second_core, send_signals, signals,
 };
@@ -20,6 +21,7 @@ use crate::peers::{Peers, spawn_may};
 const SLOW: usize = 300;
 const NAMED: &str = "remote spawn, named core";
 const SIGNAL: &str = "remote signal";
+const CPU: &str = "receiver's CPU during remote spawns";
 
 static FINISHED: Line<AtomicUsize> = Line(AtomicUsize::new(0));
 
@@ -99,14 +101,8 @@ pub fn enter<'a>(
 
 /// What the low latencies cost: the CPU that the receiving side uses while spawns arrive.
 pub fn report_cpu(table: &mut Table, ours: &Runtime, peers: &Peers) {
-    const ROW: &str = "receiver's CPU during remote spawns";
-    let share = |spawns: &dyn Fn() -> Vec<f64>| {
-        let (start, used) = (Instant::now(), process::cpu_time());
-        (0..scaled(20)).for_each(|_| drop(spawns()));
-        let cpus = (process::cpu_time() - used).div_duration_f64(start.elapsed());
-        format!("{:.0}%", (cpus - 1.0).max(0.0) * 100.0)
-    };
-    if is_selected(ROW) {
+    let share = |spawns: &dyn Fn() -> Vec<f64>| format!("{:.0}%", receivers_cpu(spawns));
+    if is_selected(CPU) {
         let tokio =
             || from_first_cpu(|| hand_offs(SLOW, || peers.tokio_remote.spawn(async { arrive() })));
         let may = || from_first_cpu(|| hand_offs(SLOW, || spawn_may(arrive)));
@@ -115,8 +111,20 @@ pub fn report_cpu(table: &mut Table, ours: &Runtime, peers: &Peers) {
             ("tokio", share(&tokio)),
             ("may", share(&may)),
         ];
-        table.row(ROW, &cells, String::new(), None);
+        table.row(CPU, &cells, String::new(), None);
     }
+}
+
+pub fn cpu_probe(ours: &Runtime) -> Probe<'_> {
+    Probe::new(CPU, "%", 30, || receivers_cpu(&|| named_spawns(ours)))
+}
+
+/// As a percentage of one CPU. The sender never rests, so its whole CPU is subtracted.
+fn receivers_cpu(spawns: &dyn Fn() -> Vec<f64>) -> f64 {
+    let (start, used) = (Instant::now(), process::cpu_time());
+    (0..scaled(20)).for_each(|_| drop(spawns()));
+    let cpus = (process::cpu_time() - used).div_duration_f64(start.elapsed());
+    (cpus - 1.0).max(0.0) * 100.0
 }
 
 fn from_first_cpu(send: impl FnOnce() -> Vec<f64> + Send) -> Vec<f64> {

@@ -7,12 +7,9 @@
 use std::io::{self, IsTerminal};
 
 use super::figure::median;
+use super::paired::Probe;
 use super::{Figure, Table, floor, is_quick, is_selected};
 
-/// The floor has changed if it moves by more than this factor during a measurement.
-const STEADY: f64 = 1.15;
-/// Floors this many times the lowest seen are another state.
-const FAR: f64 = 1.8;
 const FEWEST_ROUNDS: usize = 5;
 
 /// What the first contender of a row is compared with, and the ratio that it should not exceed.
@@ -78,6 +75,19 @@ impl<'a> Comparison<'a> {
         row
     }
 
+    /// Arachne's entry in each row, for a [`paired`](super::paired) comparison with another build.
+    pub fn into_probes(self, rounds: usize) -> Vec<Probe<'a>> {
+        let probe = |row: Row<'a>| {
+            let mut entry = row.entries.into_iter().find(|entry| entry.column == "Arachne")?;
+            let measure = move || Figure::of((entry.measure)()).p50;
+            Some(Probe {
+                crosses_cpus: row.crosses_cpus,
+                ..Probe::new(row.name, "ns", rounds, measure)
+            })
+        };
+        self.rows.into_iter().filter_map(probe).collect()
+    }
+
     pub fn run(mut self, rounds: usize, table: &mut Table) {
         self.rows.retain(|row| is_selected(row.name));
         let rounds = if is_quick() { 1 } else { rounds };
@@ -91,7 +101,8 @@ impl<'a> Comparison<'a> {
         }
         let all = self.rows.iter().flat_map(|row| &row.entries).flat_map(|entry| &entry.rounds);
         let lowest = all.filter_map(|round| Some(round.floor?.p50)).fold(f64::MAX, f64::min);
-        let is_far = |round: &Round| round.floor.is_some_and(|floor| floor.p50 > FAR * lowest);
+        let is_far =
+            |round: &Round| round.floor.is_some_and(|floor| floor::is_far(floor.p50, lowest));
         for row in &self.rows {
             for far in [false, true] {
                 self.report(row, &|round| is_far(round) == far, far, table);
@@ -167,7 +178,7 @@ impl Entry<'_> {
         let floor = || crosses_cpus.then(|| Figure::of(floor::line()));
         let (before, figure, after) = (floor(), Figure::of((self.measure)()), floor());
         let floor = before.zip(after).map(|(before, after)| {
-            let is_steady = before.p50.max(after.p50) <= STEADY * before.p50.min(after.p50);
+            let is_steady = floor::is_steady(before.p50, after.p50);
             let mean =
                 Figure { p50: before.p50.midpoint(after.p50), p99: before.p99.midpoint(after.p99) };
             (mean, is_steady || is_quick())

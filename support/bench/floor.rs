@@ -54,3 +54,13 @@ pub fn wake() -> Vec<f64> {
         samples
     })
 }
+
+/// Whether two readings of the line floor are close enough to come from the same state.
+pub(super) fn is_steady(before: f64, after: f64) -> bool {
+    before.max(after) <= 1.15 * before.min(after)
+}
+
+/// Whether a reading of the line floor comes from the far state, given the lowest of its run.
+pub(super) fn is_far(floor: f64, lowest: f64) -> bool {
+    floor > 1.8 * lowest
+}

@@ -5,6 +5,7 @@ mod compare;
 mod figure;
 pub mod floor;
 mod notes;
+pub mod paired;
 pub mod runtimes;
 mod table;
 
