@@ -172,7 +172,7 @@ impl<'a> Unstarted<'a> {
         self.runnable.flags().has(SchedFlags::CUSTOM).then(read).flatten()
     }
 
-    /// Runs the thread on `fiber` until it suspends or ends. `entry_key` is for [`Fiber::memo`].
+    /// Runs the thread on `fiber` until it suspends or ends. `entry_key` is for [`Fiber::entry_key`].
     ///
     /// Unless the thread has a name or a stack size, the context is not read before the closure
     /// begins, so a start from a lane does not wait for the context's cache line.

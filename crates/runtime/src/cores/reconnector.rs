@@ -38,7 +38,7 @@ impl Reconnector {
             }
             session.close();
         };
-        let thread = cpus.spawn(thread::Builder::new().name("arachne-liaison".to_owned()), main)?;
+        let thread = cpus.spawn(thread::Builder::new().name("arachne-rejoin".to_owned()), main)?;
         Ok(Reconnector { rendezvous, thread })
     }
 

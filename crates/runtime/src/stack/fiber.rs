@@ -67,7 +67,7 @@ struct Parts {
     /// The key of the only kernel thread that may resume the job, or [`ANY_KERNEL_THREAD`]. A
     /// worker that leaves a bound job suspended never exits, so its key is never reused.
     bound_to: usize,
-    /// See [`Fiber::memo`].
+    /// See [`Fiber::entry_key`].
     entry_key: usize,
 }
 
@@ -179,14 +179,14 @@ impl Fiber {
     /// The `entry_key` that was passed to [`start`](Self::start) with the last job that suspended.
     /// When a thread ends, its worker learns from this which entry point it had.
     #[inline]
-    pub(crate) fn memo(&self) -> usize {
+    pub(crate) fn entry_key(&self) -> usize {
         self.0.parts().entry_key
     }
 
     /// Runs `job` until it suspends or ends. A panic that escapes the job aborts the process.
     ///
     /// If the job suspends, it is bound to the calling kernel thread, and the fiber records
-    /// `entry_key` for [`memo`](Self::memo).
+    /// `entry_key` for [`entry_key`](Self::entry_key).
     ///
     /// # Safety
     /// It must be sound to call the job's function with the job's arguments.

@@ -139,8 +139,8 @@ impl<'a> Runner<'a> {
         match thread.resume() {
             Ran::Paused(runnable, waits) => self.park(runnable, waits),
             Ran::Ended(ended, fiber) => {
-                if fiber.memo() != UNTRACKED {
-                    self.lifetimes.record_exit(fiber.memo());
+                if fiber.entry_key() != UNTRACKED {
+                    self.lifetimes.record_exit(fiber.entry_key());
                 }
                 self.finish_thread(ended, fiber);
                 None
