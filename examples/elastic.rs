@@ -1,6 +1,6 @@
 //! Offers microsecond requests at a rate that rises and falls, and shows the cores following it.
 //!
-//! `cargo run --release --example elastic [SECONDS]`
+//! `cargo run --release -p arachne-demo [SECONDS]`, or with `--example elastic`, which builds more.
 
 use std::f64::consts::TAU;
 use std::process::ExitCode;
