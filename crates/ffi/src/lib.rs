@@ -14,8 +14,8 @@
 // Types have C's names, and rule F1 is the safety contract of every exported function.
 #![allow(non_camel_case_types, clippy::missing_safety_doc, unreachable_pub)]
 
-// From the bottom up: each module imports only from those before it, except that `lifecycle` also
-// uses `thread`. The header declares its functions in this order, so `lifecycle` comes early.
+// From the bottom up. Each module imports only from those before it, and the header declares the
+// functions in this order.
 mod boundary;
 mod clock;
 mod log;
@@ -25,9 +25,9 @@ mod options;
 mod policy;
 mod stalls;
 
-mod lifecycle;
-
 mod thread;
+
+mod lifecycle;
 
 mod io;
 mod sync;
