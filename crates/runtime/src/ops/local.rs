@@ -78,7 +78,13 @@ pub(crate) struct LayoutCache {
     /// Some worker has a thread that is waiting for a stack.
     pub(crate) is_short_of_stacks: bool,
     pub(crate) has_core: bool,
-    /// The classes whose movable work this worker runs.
+    pub(crate) classes: Classes,
+}
+
+/// What one worker does with the work of each class.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Classes {
+    /// The classes whose movable work it runs.
     pub(crate) serves: ClassSet,
     low_priority: ClassSet,
 }
@@ -93,20 +99,24 @@ impl LayoutCache {
             accepts_spawns: scheduler.is_in(Phase::Running) && !is_short_of_stacks,
             is_short_of_stacks,
             has_core: own.is_some_and(|own| own.core.is_some()),
-            serves: own.map(|own| own.serves).unwrap_or_default(),
-            low_priority: layout.low_priority,
+            classes: Classes {
+                serves: own.map(|own| own.serves).unwrap_or_default(),
+                low_priority: layout.low_priority,
+            },
             layout,
         }
     }
+}
 
+impl Classes {
     /// Whether this worker may run such work, or must send it to one that serves its class.
     #[inline(always)]
-    pub(crate) fn belongs_here(&self, flags: SchedFlags) -> bool {
+    pub(crate) fn belongs_here(self, flags: SchedFlags) -> bool {
         flags.has(SchedFlags::BOUND | SchedFlags::SPREAD) || self.serves.contains(flags.class())
     }
 
     #[inline(always)]
-    pub(crate) fn is_low_priority(&self, flags: SchedFlags) -> bool {
+    pub(crate) fn is_low_priority(self, flags: SchedFlags) -> bool {
         self.low_priority.contains(flags.class())
     }
 }
@@ -157,7 +167,7 @@ impl WorkerLocal {
     /// Queues work that has reached this worker, or sends it on if its class runs elsewhere.
     #[inline(always)]
     pub(crate) fn admit(&mut self, runnable: Runnable) {
-        if self.layout.belongs_here(runnable.flags()) {
+        if self.layout.classes.belongs_here(runnable.flags()) {
             self.enqueue(runnable)
         } else {
             self.reroute(runnable)
@@ -188,7 +198,7 @@ impl WorkerLocal {
     #[inline(always)]
     fn enqueue(&mut self, runnable: Runnable) {
         let flags = runnable.flags();
-        if self.layout.is_low_priority(flags) {
+        if self.layout.classes.is_low_priority(flags) {
             return self.enqueue_low(runnable);
         }
         // The upkeep also looks for a backlog, but a thread that spawns in a loop may run for long

@@ -37,6 +37,8 @@ pub(crate) struct Outbox {
 
 struct Peer {
     worker: Arc<WorkerShared>,
+    /// Copied from `worker`, to save each send a dependent load.
+    mailbox: &'static Mailbox,
     /// Opened by the first send.
     lane: Option<LaneSender>,
     serves: ClassSet,
@@ -66,6 +68,7 @@ impl Outbox {
             }
             let peer = self.peers[index].get_or_insert_with(|| Peer {
                 worker: Arc::clone(&assignment.worker),
+                mailbox: assignment.worker.mailbox,
                 lane: None,
                 serves: assignment.serves,
                 reading: LoadReading::default(),
@@ -187,7 +190,7 @@ impl Outbox {
         peer.sends_since_reading += 1;
         let lane = peer.lane.get_or_insert_with(|| peer.worker.open_lane());
         lane.send(message)?;
-        let (next_slot, mailbox) = (lane.next_line(), peer.worker.mailbox);
+        let (next_slot, mailbox) = (lane.next_line(), peer.mailbox);
         self.likely_slot = next_slot;
         match mailbox.sleep.notify_unfenced() {
             AfterNotify::Nothing => {}
@@ -210,7 +213,7 @@ impl Outbox {
     pub(crate) fn wake_peers_with_unread_mail(&mut self) {
         for peer in self.peers.iter_mut().flatten() {
             if peer.lane.as_mut().is_some_and(|lane| lane.backlog() > 0) {
-                peer.worker.mailbox.wake();
+                peer.mailbox.wake();
             }
         }
     }
@@ -222,7 +225,7 @@ impl Outbox {
         // stopped, or it sees our message when it empties its lanes for the last time.
         fence(SeqCst);
         let mut messages = Vec::new();
-        for peer in self.peers.iter().flatten().filter(|it| it.worker.mailbox.sleep.has_stopped()) {
+        for peer in self.peers.iter().flatten().filter(|it| it.mailbox.sleep.has_stopped()) {
             peer.lane.iter().for_each(|sender| sender.lane().take_all(&mut messages));
             for message in messages.drain(..) {
                 if let Message::Ready(runnable) = message {

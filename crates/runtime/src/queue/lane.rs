@@ -72,6 +72,42 @@ impl Slot {
         let stamp = self.stamp.load(Acquire);
         ((stamp >> POSITION_SHIFT) as u32 == (position + 1) as u32).then_some(stamp)
     }
+
+    /// Reads the message whose stamp the caller read as `stamp`. The slot may be
+    /// reused meanwhile, so the result may mix two messages unless the caller's claim succeeds.
+    ///
+    /// # Safety
+    /// H1: the caller uses the message only if it claims the slot. The reader may claim first.
+    /// Anyone else must read first and claim afterwards, since a claimed slot may be released and
+    /// reused.
+    #[inline(always)]
+    unsafe fn message(&self, stamp: u64) -> Message {
+        let word = self.context.load(Relaxed);
+        if stamp & SIGNAL == 0 {
+            // SAFETY: H1; a slot that has a stamp never has a null context.
+            return Message::Ready(unsafe { Runnable::from_raw(word) });
+        }
+        // SAFETY: C1; even if the slot has been reused, the word points to some context.
+        let context = unsafe { Runnable::context_of(word) };
+        let id = ContextId { context, generation: stamp as u32 >> (KIND_BITS + WakeReasons::BITS) };
+        Message::Signal(id, WakeReasons::from_low_bits(stamp >> KIND_BITS))
+    }
+
+    /// # Safety
+    /// The lane's reader has just claimed this slot, and read its stamp as `stamp`. The borrow of
+    /// `self` comes from the reader, so that the slot cannot be released while the result lives.
+    #[inline(always)]
+    unsafe fn arrival(&self, stamp: u64) -> Arrival<'_> {
+        // SAFETY: H1 and H2, by the caller's promise.
+        unsafe {
+            if stamp & READY_WITH_JOB != 0 {
+                let runnable = Runnable::from_raw(self.context.load(Relaxed));
+                Arrival::Thread(Unstarted::new(runnable, &self.job))
+            } else {
+                Arrival::Other(self.message(stamp))
+            }
+        }
+    }
 }
 
 const _: () = assert!(MODELLED || size_of::<Slot>() == 64);
@@ -112,26 +148,6 @@ impl Lane {
         self.slot(position).stamp_for(position)
     }
 
-    /// Reads the message at `position`, whose stamp the caller read as `stamp`. The slot may be
-    /// reused meanwhile, so the result may mix two messages unless the caller's claim succeeds.
-    ///
-    /// # Safety
-    /// H1: the caller uses the message only if it claims the slot. The reader may claim first.
-    /// Anyone else must read first and claim afterwards, since a claimed slot may be released and
-    /// reused.
-    #[inline(always)]
-    unsafe fn message_at(&self, position: u64, stamp: u64) -> Message {
-        let word = self.slot(position).context.load(Relaxed);
-        if stamp & SIGNAL == 0 {
-            // SAFETY: H1; a slot that has a stamp never has a null context.
-            return Message::Ready(unsafe { Runnable::from_raw(word) });
-        }
-        // SAFETY: C1; even if the slot has been reused, the word points to some context.
-        let context = unsafe { Runnable::context_of(word) };
-        let id = ContextId { context, generation: stamp as u32 >> (KIND_BITS + WakeReasons::BITS) };
-        Message::Signal(id, WakeReasons::from_low_bits(stamp >> KIND_BITS))
-    }
-
     #[inline(always)]
     pub(crate) fn is_empty(&self) -> bool {
         self.stamp_at(self.head.load(Relaxed)).is_none()
@@ -148,7 +164,7 @@ impl Lane {
         while let Some(stamp) = self.stamp_at(end).filter(|_| end - head < SLOTS) {
             // SAFETY: H1; the message is removed from `taken` again unless the claim below
             // succeeds.
-            taken.push(unsafe { self.message_at(end, stamp) });
+            taken.push(unsafe { self.slot(end).message(stamp) });
             end += 1;
         }
         if end != head && self.head.compare_exchange(head, end, AcqRel, Relaxed).is_err() {
@@ -240,29 +256,11 @@ impl LaneReader {
     #[inline(always)]
     pub(crate) fn take_one(&self) -> Option<Arrival<'_>> {
         // If a thief has moved the head on, the claim fails.
-        let stamp = self.lane.stamp_at(self.released)?;
+        let slot = self.lane.slot(self.released);
+        let stamp = slot.stamp_for(self.released)?;
         self.lane.head.compare_exchange(self.released, self.released + 1, AcqRel, Relaxed).ok()?;
         // SAFETY: H1; the slot was just claimed.
-        Some(unsafe { self.arrival(stamp) })
-    }
-
-    /// # Safety
-    /// The caller has just claimed the first slot that is not released, and `stamp` is its stamp.
-    #[inline(always)]
-    unsafe fn arrival(&self, stamp: u64) -> Arrival<'_> {
-        let slot = self.lane.slot(self.released);
-        // SAFETY: H1 and H2; the slot cannot be released while the result borrows `self`, because
-        // releasing takes `&mut self`.
-        unsafe {
-            if stamp & READY_WITH_JOB != 0 {
-                Arrival::Thread(Unstarted::new(
-                    Runnable::from_raw(slot.context.load(Relaxed)),
-                    &slot.job,
-                ))
-            } else {
-                Arrival::Other(self.lane.message_at(self.released, stamp))
-            }
-        }
+        Some(unsafe { slot.arrival(stamp) })
     }
 
     /// Claims the next slot before its message has come, so that taking the message will need no
@@ -272,7 +270,7 @@ impl LaneReader {
         let claimed = self.released | CLAIMED_AHEAD;
         self.lane.head.compare_exchange(self.released, claimed, AcqRel, Relaxed).ok()?;
         Some(AdvanceClaim {
-            reader: self,
+            head: &self.lane.head,
             slot: self.lane.slot(self.released),
             position: self.released,
         })
@@ -298,7 +296,7 @@ impl LaneReader {
 
 /// The right to a lane's next message. Dropping it lets others take from the lane again.
 pub(crate) struct AdvanceClaim<'lane> {
-    reader: &'lane LaneReader,
+    head: &'lane AtomicU64,
     slot: &'lane Slot,
     position: u64,
 }
@@ -308,16 +306,16 @@ impl<'lane> AdvanceClaim<'lane> {
     #[inline(always)]
     pub(crate) fn take(self) -> Result<Arrival<'lane>, Self> {
         let Some(stamp) = self.slot.stamp_for(self.position) else { return Err(self) };
-        let AdvanceClaim { reader, position, .. } = *ManuallyDrop::new(self);
-        reader.lane.head.store(position + 1, Release);
+        let AdvanceClaim { head, slot, position } = *ManuallyDrop::new(self);
+        head.store(position + 1, Release);
         // SAFETY: H1; the slot was claimed ahead.
-        Ok(unsafe { reader.arrival(stamp) })
+        Ok(unsafe { slot.arrival(stamp) })
     }
 }
 
 impl Drop for AdvanceClaim<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.reader.lane.head.store(self.position, Release);
+        self.head.store(self.position, Release);
     }
 }

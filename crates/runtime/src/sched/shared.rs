@@ -35,7 +35,7 @@ pub(crate) struct WorkerShared {
     pub(crate) delays: CachePadded<Delays>,
     /// [`Counters::runnable`], split by class. The time between two upkeeps all goes to the class
     /// that ran last.
-    pub(crate) runnable_by_class: [Counter; Class::LIMIT as usize],
+    pub(crate) runnable_by_class: CachePadded<[Counter; Class::LIMIT as usize]>,
 }
 
 /// The lanes that lead to a worker.
@@ -66,7 +66,7 @@ impl WorkerShared {
             status: CachePadded::default(),
             counters: CachePadded::default(),
             delays: CachePadded::default(),
-            runnable_by_class: std::array::from_fn(|_| Counter::default()),
+            runnable_by_class: std::array::from_fn(|_| Counter::default()).into(),
         }
     }
 

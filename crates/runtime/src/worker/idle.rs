@@ -137,7 +137,7 @@ impl Idle<'_> {
         let victims = layout.assignments.iter().filter(|other| {
             other.worker.id() != self.refs.id
                 && !other.serves.is_empty()
-                && layout.serves.covers(other.serves)
+                && layout.classes.serves.covers(other.serves)
         });
         self.victims = victims.map(|victim| Arc::clone(&victim.worker)).collect();
     }

@@ -6,7 +6,7 @@ use std::hint;
 use super::WorkerRefs;
 use super::runner::Runner;
 use crate::context::Runnable;
-use crate::ops::local::deliver_signal;
+use crate::ops::local::{Classes, deliver_signal};
 use crate::queue::{AdvanceClaim, Arrival, LaneReader, Message};
 use crate::sys::clock::{self, MICROSECOND, Nanos};
 
@@ -92,20 +92,27 @@ impl<'a> Inbound<'a> {
         let pauses = self.refs.scheduler.settings.has_smt;
         let (lanes, mailbox) = (&self.lanes[..], self.refs.shared.mailbox);
         let checks_per_pass = lanes.len() as u64 + if pauses { CHECKS_PER_PAUSE } else { 1 };
+        // These are copied now, so that a hand-off need not wait for a chain of loads.
+        let (refs, classes) = (self.refs, self.refs.local.borrow().layout.classes);
+        let skips_queue = may_skip_queue.then_some(classes);
         let (mut checks, mut arrived_on) = (0, 0);
         // The likeliest lane has its next slot claimed now, which takes an atomic instruction out
         // of the hand-off.
         let mut claim = lanes.first().and_then(LaneReader::claim_ahead);
         let others = &lanes[usize::from(claim.is_some())..];
-        let arrival = loop {
+        // Each way to arrive has its own inlined copy of `run_or_queue`. With one copy after the
+        // loop, the arrival would be packed into an `Option` and unpacked again.
+        let ran = loop {
             match claim.take().map(AdvanceClaim::take) {
-                Some(Ok(arrival)) => break Some(arrival),
+                Some(Ok(arrival)) => break run_or_queue(arrival, refs, skips_queue, runner, now),
                 Some(Err(unused)) => claim = Some(unused),
                 None => {}
             }
             if let Some(at) = others.iter().position(LaneReader::has_arrival) {
                 arrived_on = at + lanes.len() - others.len();
-                break others[at].take_one();
+                claim = None;
+                let Some(arrival) = others[at].take_one() else { break None };
+                break run_or_queue(arrival, refs, skips_queue, runner, now);
             }
             checks += checks_per_pass;
             if !mailbox.is_empty() || checks >= CHECKS_PER_SPIN {
@@ -115,10 +122,6 @@ impl<'a> Inbound<'a> {
             }
         };
         drop(claim);
-        let ran = match arrival {
-            Some(arrival) => self.run_or_queue(arrival, runner, now, may_skip_queue),
-            None => None,
-        };
         if arrived_on != 0 {
             self.lanes.swap(0, arrived_on);
         }
@@ -132,38 +135,39 @@ impl<'a> Inbound<'a> {
         }
         Spun::Until(later)
     }
+}
 
-    /// Returns the result of the arrival's turn, or `None` if it was not given one.
-    #[inline(always)]
-    fn run_or_queue(
-        &self,
-        arrival: Arrival<'_>,
-        runner: &mut Runner<'_>,
-        now: Nanos,
-        may_skip_queue: bool,
-    ) -> Option<Option<Runnable>> {
-        let runs_now = |runnable: &Runnable| {
-            let (layout, flags) = (&self.refs.local.borrow().layout, runnable.flags());
-            may_skip_queue && layout.belongs_here(flags) && !layout.is_low_priority(flags)
-        };
-        let runnable = match arrival {
-            Arrival::Thread(thread) if runs_now(thread.runnable()) => {
-                self.refs.shared.status.publish_busy(now);
-                return Some(runner.give_first_turn(thread, now));
-            }
-            Arrival::Thread(thread) => thread.into_runnable(),
-            Arrival::Other(Message::Ready(runnable)) => {
-                runnable.prefetch();
-                runnable
-            }
-            // A signal comes by lane only if its thread is bound to this worker, so it runs here.
-            Arrival::Other(Message::Signal(id, reason)) => deliver_signal(id, reason)?.runnable,
-        };
-        if !runs_now(&runnable) {
-            self.refs.local().admit(runnable);
-            return None;
+/// Gives the arrival a turn at once, if `skips_queue` holds the worker's classes and they allow it.
+/// Returns the result of that turn, or `None` if there was none.
+#[inline(always)]
+fn run_or_queue(
+    arrival: Arrival<'_>,
+    refs: WorkerRefs<'_>,
+    skips_queue: Option<Classes>,
+    runner: &mut Runner<'_>,
+    now: Nanos,
+) -> Option<Option<Runnable>> {
+    let runs_now = |runnable: &Runnable| {
+        let flags = runnable.flags();
+        skips_queue.is_some_and(|it| it.belongs_here(flags) && !it.is_low_priority(flags))
+    };
+    let runnable = match arrival {
+        Arrival::Thread(thread) if runs_now(thread.runnable()) => {
+            refs.shared.status.publish_busy(now);
+            return Some(runner.give_first_turn(thread, now));
         }
-        self.refs.shared.status.publish_busy(now);
-        Some(runner.give_turn(runnable, now))
+        Arrival::Thread(thread) => thread.into_runnable(),
+        Arrival::Other(Message::Ready(runnable)) => {
+            runnable.prefetch();
+            runnable
+        }
+        // A signal comes by lane only if its thread is bound to this worker, so it runs here.
+        Arrival::Other(Message::Signal(id, reason)) => deliver_signal(id, reason)?.runnable,
+    };
+    if !runs_now(&runnable) {
+        refs.local().admit(runnable);
+        return None;
     }
+    refs.shared.status.publish_busy(now);
+    Some(runner.give_turn(runnable, now))
 }

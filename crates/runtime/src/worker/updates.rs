@@ -60,8 +60,8 @@ impl<'a> Updates<'a> {
         if self.arbiter.as_ref() != watch {
             self.arbiter = watch.cloned();
         }
-        let has_lost_a_class = !layout.serves.covers(self.served);
-        self.served = layout.serves;
+        let has_lost_a_class = !layout.classes.serves.covers(self.served);
+        self.served = layout.classes.serves;
         if has_lost_a_class {
             let pop = || local.normal.pop_movable().or_else(|| local.low.pop_movable());
             let movable: Vec<_> = iter::from_fn(pop).collect();
