@@ -37,7 +37,7 @@ pub fn report(table: &mut Table) {
 
 pub fn probes() -> Vec<Probe<'static>> {
     vec![
-        Probe::new("burst to a second core", "µs", 90, || bursts(3).0.p50 / 1e3),
+        Probe::new("burst to a second core", "µs", 120, || bursts(3).0.p50 / 1e3),
         Probe::new("calm to the minimum", "ms", 60, || bursts(3).1.p50 / 1e6),
         Probe::new("idle program", "wake-ups", 5, || idle_cost(Duration::from_secs(1)).1 as f64),
     ]

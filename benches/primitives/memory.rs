@@ -65,7 +65,9 @@ pub fn report(table: &mut Table) {
 
 pub fn probes() -> Vec<Probe<'static>> {
     let mut probes = Vec::new();
-    for (kind, what) in [("threads", "blocked thread"), ("tasks", "idle task")] {
+    for (kind, what, timed_rounds) in
+        [("threads", "blocked thread", 30), ("tasks", "idle task", 300)]
+    {
         let figures = move |count| measure(kind, count).unwrap_or((f64::NAN, f64::NAN));
         let [few, many] = [100_000, 1_000_000].map(scaled);
         for (count, rounds) in [(few, 5), (many, 1)] {
@@ -73,7 +75,7 @@ pub fn probes() -> Vec<Probe<'static>> {
             probes.push(Probe::new(name, "B", rounds, move || figures(count).0));
         }
         let name = format!("time to make each {what} of {few}");
-        probes.push(Probe::new(name, "ns", 30, move || figures(few).1));
+        probes.push(Probe::new(name, "ns", timed_rounds, move || figures(few).1));
     }
     probes
 }
