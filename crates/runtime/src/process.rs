@@ -25,7 +25,7 @@ use crate::thread::{offload, run_blocking_as};
 /// As [`Command::spawn`].
 #[track_caller]
 pub fn spawn(command: &mut Command) -> io::Result<Child> {
-    let blocking = BlockingScope::enter_budgeted("spawn", "`spawn_async(..).await`");
+    let blocking = BlockingScope::enter("spawn", "`spawn_async(..).await`");
     run_blocking_as(blocking, || command.spawn())
 }
 
@@ -37,7 +37,7 @@ pub async fn spawn_async(mut command: Command) -> io::Result<Child> {
 /// As [`Command::status`].
 #[track_caller]
 pub fn status(command: &mut Command) -> io::Result<ExitStatus> {
-    let blocking = BlockingScope::enter_budgeted("status", "`status_async(..).await`");
+    let blocking = BlockingScope::enter("status", "`status_async(..).await`");
     run_blocking_as(blocking, || command.status())
 }
 
@@ -49,7 +49,7 @@ pub async fn status_async(mut command: Command) -> io::Result<ExitStatus> {
 /// As [`Command::output`].
 #[track_caller]
 pub fn output(command: &mut Command) -> io::Result<Output> {
-    let blocking = BlockingScope::enter_budgeted("output", "`output_async(..).await`");
+    let blocking = BlockingScope::enter("output", "`output_async(..).await`");
     run_blocking_as(blocking, || command.output())
 }
 
@@ -61,7 +61,7 @@ pub async fn output_async(mut command: Command) -> io::Result<Output> {
 /// As [`Child::wait`].
 #[track_caller]
 pub fn wait(child: &mut Child) -> io::Result<ExitStatus> {
-    let blocking = BlockingScope::enter_budgeted("wait", "`wait_async(..).await`");
+    let blocking = BlockingScope::enter("wait", "`wait_async(..).await`");
     run_blocking_as(blocking, || child.wait())
 }
 

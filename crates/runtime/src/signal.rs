@@ -80,7 +80,7 @@ impl Signals {
     #[track_caller]
     pub fn recv(&self) -> io::Result<Signal> {
         // Without this, the panic in a task would name `read`, which the caller did not call.
-        BlockingScope::enter_budgeted("recv", "`recv_async(..).await`");
+        BlockingScope::enter("recv", "`recv_async(..).await`");
         let mut number = [0];
         (&self.arrivals).read(&mut number).and_then(|_| self.identify(number))
     }

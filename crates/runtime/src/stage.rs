@@ -84,7 +84,7 @@ impl Stage {
     #[inline(always)]
     #[track_caller]
     pub fn enter(self) -> Result<StageGuard, Error> {
-        BlockingScope::enter("enter", "`enter_async().await`");
+        BlockingScope::enter_without_budget("enter", "`enter_async().await`");
         let guard = self.switch_class()?;
         current::yield_fiber();
         Ok(guard)

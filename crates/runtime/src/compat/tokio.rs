@@ -21,6 +21,7 @@ use std::{future, io, thread};
 use tokio::runtime::{Builder, Handle};
 
 use crate::context::current;
+use crate::ops::budget;
 use crate::sys::atomics::lock;
 
 /// Lets `future` use a tokio runtime that the whole process shares. That runtime starts on first
@@ -42,7 +43,11 @@ pub fn bridge<F: IntoFuture>(future: F) -> Bridged<F::IntoFuture> {
 
 /// As [`bridge`], with a tokio runtime of the caller's own.
 pub fn bridge_on<F: IntoFuture>(handle: Handle, future: F) -> Bridged<F::IntoFuture> {
-    Bridged { future: Some(in_tokio_context(&handle, || future.into_future())), handle }
+    Bridged {
+        future: Some(in_tokio_context(&handle, || future.into_future())),
+        handle,
+        has_started: false,
+    }
 }
 
 /// A handle to the tokio runtime that [`bridge`] uses. Starts that runtime if it is not running
@@ -76,6 +81,7 @@ pin_project_lite::pin_project! {
         #[pin]
         future: Option<F>,
         handle: Handle,
+        has_started: bool,
     }
 
     impl<F> PinnedDrop for Bridged<F> {
@@ -93,6 +99,10 @@ impl<F: Future> Future for Bridged<F> {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
         let this = self.project();
+        // tokio's futures know nothing of this runtime's budget.
+        if !std::mem::replace(this.has_started, true) {
+            std::task::ready!(budget::poll_proceed(cx.waker()));
+        }
         let future = this.future.as_pin_mut().expect("it is there until the drop");
         in_tokio_context(this.handle, || future.poll(cx))
     }

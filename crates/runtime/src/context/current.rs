@@ -35,13 +35,6 @@ pub(super) fn set(running: Option<Tagged>) {
     ThreadWord::Context.set(running.map_or(ptr::null(), |tagged| tagged.0.as_ptr().cast_const()));
 }
 
-/// As [`set`], at the start of a turn: it also resets the budget.
-#[inline(always)]
-pub(super) fn begin_turn(running: Tagged) {
-    set(Some(running));
-    ThreadWord::Budget.set(ptr::null::<()>());
-}
-
 /// Runs `body` with `running` as the current context, marked as a task so that a blocking call
 /// panics.
 #[inline(always)]
@@ -69,22 +62,6 @@ pub(crate) fn as_task<R>(body: impl FnOnce() -> R) -> R {
 #[inline(always)]
 pub(crate) fn set_class(class: Class) {
     set(running().map(|running| running.with_class(class)));
-}
-
-/// Consumes one unit of this turn's budget. Returns true, and resets the count, when `limit` units
-/// have been consumed.
-#[inline(always)]
-pub(crate) fn count_call(limit: usize) -> bool {
-    let calls = (ThreadWord::Budget.get::<()>().addr() + 1) % limit;
-    ThreadWord::Budget.set(ptr::without_provenance::<()>(calls));
-    calls == 0
-}
-
-/// Gives back a unit that [`count_call`] consumed.
-#[inline(always)]
-pub(crate) fn uncount_call() {
-    ThreadWord::Budget
-        .set(ThreadWord::Budget.get::<()>().map_addr(|calls| calls.saturating_sub(1)));
 }
 
 /// The context of the calling thread, task or kernel thread. Use it only within the call that

@@ -187,7 +187,7 @@ impl<'a> Unstarted<'a> {
         let binding =
             if flags.has(SchedFlags::MOVABLE) { SchedFlags::STARTED } else { SchedFlags::BOUND };
         let runnable = runnable.with(SchedFlags::STARTED | binding);
-        current::begin_turn(runnable.0);
+        current::set(Some(runnable.0));
         // SAFETY: C3; `STARTED` keeps the context's own copy of the closure from being used.
         let step = unsafe { fiber.start(call, entry_key) };
         runnable.after_turn(step)
@@ -233,7 +233,7 @@ impl Runnable {
         assert!(self.flags().is_started_thread());
         // SAFETY: C3; a started thread that is not running has its fiber in the payload.
         let fiber: Suspended = self.context().with_payload(|at| unsafe { Payload::take(at) });
-        current::begin_turn(self.0);
+        current::set(Some(self.0));
         self.after_turn(fiber.resume())
     }
 
@@ -292,7 +292,7 @@ impl Runnable {
         let context = self.context();
         context.state.take(WakeReasons::WAKE);
         context.forget_wait();
-        current::begin_turn(self.0);
+        current::set(Some(self.0));
         // SAFETY: C3; the payload of a task that has not ended is its future.
         let polled = unsafe {
             let entry = context.job.with(|job| (*job).entry);

@@ -169,6 +169,7 @@ impl Monitor {
             self.controller.poll_arbiter();
         }
         self.rescuer.do_upkeep_for(victim, now);
+        victim.mailbox.spend_budget();
         if !victim.has_movable_work() {
             return;
         }

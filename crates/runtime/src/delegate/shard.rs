@@ -45,7 +45,7 @@ impl<T> Shard<T> {
     #[inline(always)]
     #[track_caller]
     pub fn call<R: Send>(&self, f: impl FnOnce(&mut T) -> R + Send) -> R {
-        let blocking = BlockingScope::enter_budgeted("call", "`call_async(..).await` or `send`");
+        let blocking = BlockingScope::enter("call", "`call_async(..).await` or `send`");
         match self.short_cut() {
             Some(short_cut) => short_cut.run(f),
             None => request::call(
@@ -71,7 +71,6 @@ impl<T> Shard<T> {
             drop(reply.send(panic::catch_unwind(AssertUnwindSafe(|| f(value)))))
         });
         async {
-            crate::ops::budget::consume().await;
             let result = replied.await.expect("every request is run");
             result.unwrap_or_else(|payload| panic::resume_unwind(payload))
         }

@@ -27,7 +27,7 @@ macro_rules! as_in_std_file {
         #[track_caller]
         pub fn $name(&self $(, $argument: $type)?) -> io::Result<$result> {
             let instead = concat!("`", stringify!($future), "(..).await`");
-            let blocking = BlockingScope::enter_budgeted(stringify!($name), instead);
+            let blocking = BlockingScope::enter(stringify!($name), instead);
             run_blocking_as(blocking, || self.0.$name($($argument)?))
         }
 
@@ -44,7 +44,7 @@ impl File {
     #[track_caller]
     pub fn open(path: impl AsRef<Path>) -> io::Result<File> {
         let path = path.as_ref();
-        let blocking = BlockingScope::enter_budgeted("open", "`open_async(..).await`");
+        let blocking = BlockingScope::enter("open", "`open_async(..).await`");
         run_blocking_as(blocking, || std::fs::File::open(path)).map(File::from)
     }
 
@@ -58,7 +58,7 @@ impl File {
     #[track_caller]
     pub fn create(path: impl AsRef<Path>) -> io::Result<File> {
         let path = path.as_ref();
-        let blocking = BlockingScope::enter_budgeted("create", "`create_async(..).await`");
+        let blocking = BlockingScope::enter("create", "`create_async(..).await`");
         run_blocking_as(blocking, || std::fs::File::create(path)).map(File::from)
     }
 
@@ -72,7 +72,7 @@ impl File {
     #[track_caller]
     pub fn open_with(path: impl AsRef<Path>, options: &OpenOptions) -> io::Result<File> {
         let path = path.as_ref();
-        let blocking = BlockingScope::enter_budgeted("open_with", "`open_with_async(..).await`");
+        let blocking = BlockingScope::enter("open_with", "`open_with_async(..).await`");
         run_blocking_as(blocking, || options.open(path)).map(File::from)
     }
 
@@ -144,25 +144,24 @@ impl From<std::fs::File> for File {
 
 impl Read for &File {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let blocking = BlockingScope::enter_budgeted("read", "`read_at_async(..).await`");
+        let blocking = BlockingScope::enter("read", "`read_at_async(..).await`");
         run_blocking_as(blocking, || (&*self.0).read(buffer))
     }
 
     fn read_vectored(&mut self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-        let blocking = BlockingScope::enter_budgeted("read_vectored", "`read_at_async(..).await`");
+        let blocking = BlockingScope::enter("read_vectored", "`read_at_async(..).await`");
         run_blocking_as(blocking, || (&*self.0).read_vectored(buffers))
     }
 }
 
 impl Write for &File {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let blocking = BlockingScope::enter_budgeted("write", "`write_all_async(..).await`");
+        let blocking = BlockingScope::enter("write", "`write_all_async(..).await`");
         run_blocking_as(blocking, || (&*self.0).write(bytes))
     }
 
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        let blocking =
-            BlockingScope::enter_budgeted("write_vectored", "`write_all_async(..).await`");
+        let blocking = BlockingScope::enter("write_vectored", "`write_all_async(..).await`");
         run_blocking_as(blocking, || (&*self.0).write_vectored(slices))
     }
 
@@ -175,12 +174,12 @@ io_by_reference!([] File);
 
 impl FileExt for File {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        let blocking = BlockingScope::enter_budgeted("read_at", "`read_at_async(..).await`");
+        let blocking = BlockingScope::enter("read_at", "`read_at_async(..).await`");
         run_blocking_as(blocking, || self.0.read_at(buffer, offset))
     }
 
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<usize> {
-        let blocking = BlockingScope::enter_budgeted("write_at", "`write_all_at_async(..).await`");
+        let blocking = BlockingScope::enter("write_at", "`write_all_at_async(..).await`");
         run_blocking_as(blocking, || self.0.write_at(bytes, offset))
     }
 }

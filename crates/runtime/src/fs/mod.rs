@@ -39,7 +39,7 @@ macro_rules! as_in_std_fs {
         pub fn $name($($path: impl AsRef<Path>),+ $(, $other: $type)?) -> io::Result<$result> {
             $(let $path = $path.as_ref();)+
             let instead = concat!("`", stringify!($future), "(..).await`");
-            let blocking = BlockingScope::enter_budgeted(stringify!($name), instead);
+            let blocking = BlockingScope::enter(stringify!($name), instead);
             run_blocking_as(blocking, move || std::fs::$name($($path),+ $(, $other)?))
         }
 
@@ -74,7 +74,7 @@ as_in_std_fs! {
 #[track_caller]
 pub fn write(path: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> io::Result<()> {
     let (path, contents) = (path.as_ref(), contents.as_ref());
-    let blocking = BlockingScope::enter_budgeted("write", "`write_async(..).await`");
+    let blocking = BlockingScope::enter("write", "`write_async(..).await`");
     run_blocking_as(blocking, || std::fs::write(path, contents))
 }
 
@@ -88,7 +88,7 @@ pub async fn write_async(path: impl AsRef<Path>, contents: impl Into<Vec<u8>>) -
 #[track_caller]
 pub fn read_dir(path: impl AsRef<Path>) -> io::Result<Vec<DirEntry>> {
     let path = path.as_ref();
-    let blocking = BlockingScope::enter_budgeted("read_dir", "`read_dir_async(..).await`");
+    let blocking = BlockingScope::enter("read_dir", "`read_dir_async(..).await`");
     run_blocking_as(blocking, || std::fs::read_dir(path)?.collect())
 }
 

@@ -93,7 +93,7 @@ impl<T: AsFd> Waitable<T> {
     /// descriptor is readable and tries again.
     #[track_caller]
     pub fn read_with<R>(&self, call: impl FnMut(&T) -> io::Result<R>) -> io::Result<R> {
-        let blocking = BlockingScope::enter_budgeted("read_with", "`read_with_async(..).await`");
+        let blocking = BlockingScope::enter("read_with", "`read_with_async(..).await`");
         self.watched.block(blocking, Direction::Read, NEVER, plain(call))
     }
 
@@ -104,8 +104,7 @@ impl<T: AsFd> Waitable<T> {
         timeout: Duration,
         call: impl FnMut(&T) -> io::Result<R>,
     ) -> io::Result<R> {
-        let blocking =
-            BlockingScope::enter_budgeted("read_with_timeout", "`read_with_async(..).await`");
+        let blocking = BlockingScope::enter("read_with_timeout", "`read_with_async(..).await`");
         self.watched.block(blocking, Direction::Read, clock::deadline_after(timeout), plain(call))
     }
 
@@ -127,7 +126,7 @@ impl<T: AsFd> Waitable<T> {
     /// Blocks until the descriptor is readable.
     #[track_caller]
     pub fn readable(&self) -> io::Result<()> {
-        let blocking = BlockingScope::enter_budgeted("readable", "`readable_async(..).await`");
+        let blocking = BlockingScope::enter("readable", "`readable_async(..).await`");
         self.watched.block(blocking, Direction::Read, NEVER, Watched::probe(Direction::Read))
     }
 
@@ -144,7 +143,7 @@ impl<T: AsFd> Waitable<T> {
     /// descriptor is writable and tries again.
     #[track_caller]
     pub fn write_with<R>(&self, call: impl FnMut(&T) -> io::Result<R>) -> io::Result<R> {
-        let blocking = BlockingScope::enter_budgeted("write_with", "`write_with_async(..).await`");
+        let blocking = BlockingScope::enter("write_with", "`write_with_async(..).await`");
         self.watched.block(blocking, Direction::Write, NEVER, plain(call))
     }
 
@@ -155,8 +154,7 @@ impl<T: AsFd> Waitable<T> {
         timeout: Duration,
         call: impl FnMut(&T) -> io::Result<R>,
     ) -> io::Result<R> {
-        let blocking =
-            BlockingScope::enter_budgeted("write_with_timeout", "`write_with_async(..).await`");
+        let blocking = BlockingScope::enter("write_with_timeout", "`write_with_async(..).await`");
         self.watched.block(blocking, Direction::Write, clock::deadline_after(timeout), plain(call))
     }
 
@@ -181,7 +179,7 @@ impl<T: AsFd> Waitable<T> {
     /// Blocks until the descriptor is writable.
     #[track_caller]
     pub fn writable(&self) -> io::Result<()> {
-        let blocking = BlockingScope::enter_budgeted("writable", "`writable_async(..).await`");
+        let blocking = BlockingScope::enter("writable", "`writable_async(..).await`");
         self.watched.block(blocking, Direction::Write, NEVER, Watched::probe(Direction::Write))
     }
 

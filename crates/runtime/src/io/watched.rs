@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
-use crate::context::{Awaited, current};
+use crate::context::Awaited;
 use crate::driver::{Direction, Source, WaiterKey};
 use crate::ops::budget;
 use crate::ops::wait::{BlockingScope, nearer_reactor};
@@ -109,12 +109,12 @@ impl<T: AsFd> Watched<T> {
         direction: Direction,
         mut call: impl Call<T, R>,
     ) -> Poll<io::Result<R>> {
-        ready!(std::pin::pin!(budget::consume()).poll(cx));
+        ready!(budget::poll_proceed(cx.waker()));
         let polled = self.attempt(direction, &mut WaiterKey::Shared, cx.waker(), &mut call);
         if polled.is_pending() {
             // Refund the budget. Otherwise a task that polls many idle streams would exhaust it in
             // every turn, wake itself to yield, and never go idle.
-            current::uncount_call();
+            budget::refund();
         }
         polled
     }

@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind};
 use std::net::{self, IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6};
 use std::vec;
 
+use crate::ops::budget;
 use crate::ops::wait::BlockingScope;
 use crate::thread::{offload, run_blocking_as};
 
@@ -48,6 +49,7 @@ impl Target {
     }
 
     pub(super) async fn look_up_async(self) -> io::Result<Vec<SocketAddr>> {
+        budget::consume().await;
         match self {
             Target::Known(addresses) => Ok(addresses),
             name => offload(|| name.resolve()).await,
@@ -58,7 +60,7 @@ impl Target {
 /// Resolves a host and port, such as `"localhost:80"`, to socket addresses.
 #[track_caller]
 pub fn lookup_host(host: impl ToSocketAddrs) -> io::Result<vec::IntoIter<SocketAddr>> {
-    let blocking = BlockingScope::enter_budgeted("lookup_host", "`lookup_host_async(..).await`");
+    let blocking = BlockingScope::enter("lookup_host", "`lookup_host_async(..).await`");
     host.target().look_up(blocking).map(Vec::into_iter)
 }
 

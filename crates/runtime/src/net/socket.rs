@@ -119,7 +119,7 @@ impl<T: AsFd> Socket<T> {
         if self.is_nonblocking() {
             return retry_interrupted(|| call(self.get())).map(|progress| progress.value);
         }
-        let blocking = BlockingScope::enter_budgeted(name, instead);
+        let blocking = BlockingScope::enter(name, instead);
         let deadline = self.timeout(direction).map_or(NEVER, clock::deadline_after);
         self.watched.block(blocking, direction, deadline, call)
     }

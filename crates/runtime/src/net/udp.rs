@@ -20,7 +20,7 @@ impl UdpSocket {
     /// Binds to the first of the addresses that can be bound.
     #[track_caller]
     pub fn bind(address: impl ToSocketAddrs) -> io::Result<Self> {
-        let blocking = BlockingScope::enter_budgeted("bind", "`bind_async(..).await`");
+        let blocking = BlockingScope::enter("bind", "`bind_async(..).await`");
         try_each(address.target().look_up(blocking)?, |address| Self::open(address, false))
     }
 
@@ -33,8 +33,7 @@ impl UdpSocket {
     /// sockets to the same address, and the kernel shares the datagrams among them.
     #[track_caller]
     pub fn bind_reuse_port(address: impl ToSocketAddrs) -> io::Result<Self> {
-        let blocking =
-            BlockingScope::enter_budgeted("bind_reuse_port", "`bind_reuse_port_async(..).await`");
+        let blocking = BlockingScope::enter("bind_reuse_port", "`bind_reuse_port_async(..).await`");
         try_each(address.target().look_up(blocking)?, |address| Self::open(address, true))
     }
 
@@ -55,7 +54,7 @@ impl UdpSocket {
     /// dropped.
     #[track_caller]
     pub fn connect(&self, address: impl ToSocketAddrs) -> io::Result<()> {
-        let blocking = BlockingScope::enter_budgeted("connect", "`connect_async(..).await`");
+        let blocking = BlockingScope::enter("connect", "`connect_async(..).await`");
         try_each(address.target().look_up(blocking)?, |address| self.0.get().connect(address))
     }
 
@@ -71,9 +70,7 @@ impl UdpSocket {
             // A literal address needs no lookup, so skip the check that panics in a task. A task
             // may call `send_to` on a nonblocking socket.
             Target::Known(addresses) => addresses,
-            name => {
-                name.look_up(BlockingScope::enter_budgeted("send_to", "`send_to_async(..).await`"))?
-            }
+            name => name.look_up(BlockingScope::enter("send_to", "`send_to_async(..).await`"))?,
         };
         let to = addresses.first().ok_or_else(no_address)?;
         let call = plain(|it: &net::UdpSocket| it.send_to(bytes, to));

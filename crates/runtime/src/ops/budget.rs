@@ -1,29 +1,141 @@
 //! The cooperative budget, as in tokio. Work whose locks, channels or sockets are always ready never
-//! has to wait, so after enough such calls it is made to yield to the other work on its worker.
+//! has to wait, so it is made to yield to the other work on its worker.
+//!
+//! A turn's budget is spent after [`CALLS_PER_TURN`] calls that could have waited. It is also spent
+//! when the monitor finds that the turn has run long, which bounds a turn in time without a clock
+//! reading in each call. It stays spent until the turn ends, because a `select!` that gets `Pending`
+//! from one branch just polls the next.
+//!
+//! An OS thread has no neighbours, but in `wait` its future may be racing a timeout. So each poll
+//! there has a budget too, which is measured by the clock.
 
+use std::cell::Cell;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, Waker};
 
-use crate::context::current;
+use super::local::calls_this_turn;
+use super::wake;
+use crate::sched::CALLS_PER_TURN;
 use crate::sys::atomics::MODELLED;
+use crate::sys::clock::{self, MICROSECOND, Nanos};
 
-/// How many calls that could have waited a turn may make before one of them yields.
-const CALLS_PER_TURN: usize = 128;
+const TIME_PER_POLL: Nanos = 100 * MICROSECOND;
 
-/// Counts a call. Returns true, and resets the count, if the caller should yield before making it.
+/// A caller that ignores this many `Pending`s gets a new budget, since it will never end its turn.
+/// The number is large enough for a `select` over any likely number of futures.
+const MAX_REFUSALS: usize = 1 << 16;
+/// The same, for a waker that is not the runtime's. It probably belongs to an executor that is
+/// nested inside the turn, and polls again at once.
+const MAX_FOREIGN_REFUSALS: usize = 64;
+
+#[derive(Clone, Copy)]
+struct PollBudget {
+    spent_at: Nanos,
+    refusals: usize,
+}
+
+thread_local! {
+    /// The budget of an OS thread that is polling a future in `wait`.
+    static POLL_BUDGET: Cell<Option<PollBudget>> = const { Cell::new(None) };
+}
+
+/// Counts a call, and returns whether the turn's budget is spent. Off a worker it never is.
 #[inline(always)]
-pub(crate) fn is_spent() -> bool {
-    !MODELLED && current::count_call(CALLS_PER_TURN)
+pub(crate) fn count_call() -> bool {
+    calls_this_turn().is_some_and(|calls| {
+        let count = calls.load(Relaxed) + 1;
+        calls.store(count, Relaxed);
+        count >= CALLS_PER_TURN
+    })
+}
+
+/// Gives back a call that found nothing to do.
+#[inline(always)]
+pub(crate) fn refund() {
+    calls_this_turn().inspect(|calls| calls.store(calls.load(Relaxed).saturating_sub(1), Relaxed));
+}
+
+/// Counts a call that a future makes. If the budget is spent, wakes `waker` and is pending.
+#[inline(always)]
+pub(crate) fn poll_proceed(waker: &Waker) -> Poll<()> {
+    if !MODELLED && (count_call() || calls_this_turn().is_none()) && must_refuse(waker) {
+        waker.wake_by_ref();
+        return Poll::Pending;
+    }
+    Poll::Ready(())
+}
+
+#[inline(never)]
+fn must_refuse(waker: &Waker) -> bool {
+    // A caller such as `now_or_never` will not poll again, so it must get the true answer.
+    if wake::is_noop(waker) {
+        return false;
+    }
+    let limit = if wake::is_future_waker(waker) { MAX_REFUSALS } else { MAX_FOREIGN_REFUSALS };
+    if let Some(calls) = calls_this_turn() {
+        let refuses = calls.load(Relaxed) < CALLS_PER_TURN + limit;
+        if !refuses {
+            calls.store(0, Relaxed);
+        }
+        return refuses;
+    }
+    let Some(spent) = POLL_BUDGET.get().filter(|it| clock::now() >= it.spent_at) else {
+        return false;
+    };
+    let refuses = spent.refusals < limit;
+    let counted = PollBudget { refusals: spent.refusals + 1, ..spent };
+    POLL_BUDGET.set(Some(if refuses { counted } else { PollBudget::new() }));
+    refuses
+}
+
+impl PollBudget {
+    fn new() -> PollBudget {
+        PollBudget { spent_at: clock::now() + TIME_PER_POLL, refusals: 0 }
+    }
+}
+
+/// Runs `poll` with a new budget for an OS thread, and then restores the one before.
+#[inline(never)]
+pub(crate) fn with_poll_budget<R>(poll: impl FnOnce() -> R) -> R {
+    struct Restore(Option<PollBudget>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            POLL_BUDGET.set(self.0);
+        }
+    }
+    let _outer = Restore(POLL_BUDGET.replace(Some(PollBudget::new())));
+    poll()
+}
+
+/// Runs `poll` with a whole budget, and then charges its calls to the caller's.
+pub(crate) fn with_extra_budget<R>(poll: impl FnOnce() -> R) -> R {
+    let Some(calls) = calls_this_turn() else { return with_poll_budget(poll) };
+    let before = calls.swap(0, Relaxed);
+    let polled = poll();
+    // It is looked up again, since a movable thread may have changed workers in `poll`.
+    calls_this_turn().inspect(|calls| _ = calls.fetch_add(before, Relaxed));
+    polled
 }
 
 /// Counts a call that a future makes, and is pending once if the budget is spent.
 #[inline(always)]
 pub(crate) fn consume() -> ConsumeBudget {
-    ConsumeBudget { is_counted: false }
+    ConsumeBudget { has_yielded: false }
 }
 
+/// It may be polled again after it completes, and then counts another call.
+#[derive(Debug)]
 pub(crate) struct ConsumeBudget {
-    is_counted: bool,
+    has_yielded: bool,
+}
+
+impl ConsumeBudget {
+    #[inline(always)]
+    pub(crate) fn poll_with(&mut self, waker: &Waker) -> Poll<()> {
+        self.has_yielded = !self.has_yielded && poll_proceed(waker).is_pending();
+        if self.has_yielded { Poll::Pending } else { Poll::Ready(()) }
+    }
 }
 
 impl Future for ConsumeBudget {
@@ -31,14 +143,6 @@ impl Future for ConsumeBudget {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        // A plain OS thread holds up no other work, and may be polling under another executor.
-        if std::mem::replace(&mut self.is_counted, true)
-            || !is_spent()
-            || current::get().is_kernel_thread()
-        {
-            return Poll::Ready(());
-        }
-        cx.waker().wake_by_ref();
-        Poll::Pending
+        self.poll_with(cx.waker())
     }
 }

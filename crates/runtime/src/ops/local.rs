@@ -1,14 +1,16 @@
 //! The state of a worker that the work running on it may use, and how that work finds it.
 //!
-//! # Rule
-//! **W1.** The worker's thread-local word points to its [`WorkerLocal`] only while that is alive.
-//! No user code runs while it is borrowed, so a borrow begins and ends on one kernel thread.
+//! # Rules
+//! - **W1.** The worker's thread-local word points to its [`WorkerLocal`] only while that is alive.
+//!   No user code runs while it is borrowed, so a borrow begins and ends on one kernel thread.
+//! - **W2.** The budget's thread-local word is null, or points into a mailbox, which is never freed.
 
 use std::cell::{RefCell, RefMut};
 use std::collections::VecDeque;
 use std::ops::Deref;
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use arachne_policy::Class;
 
@@ -26,12 +28,26 @@ pub(crate) fn install<R>(local: &RefCell<WorkerLocal>, body: impl FnOnce() -> R)
     struct Uninstall;
     impl Drop for Uninstall {
         fn drop(&mut self) {
-            ThreadWord::Worker.set(ptr::null::<()>());
+            uninstall();
         }
     }
     let _uninstall = Uninstall;
     ThreadWord::Worker.set(local);
+    ThreadWord::Budget.set::<AtomicUsize>(&*local.borrow().shared.mailbox.calls_this_turn);
     body()
+}
+
+fn uninstall() {
+    ThreadWord::Worker.set(ptr::null::<()>());
+    ThreadWord::Budget.set(ptr::null::<()>());
+}
+
+/// The count behind the running turn's budget. `None` on a thread that is not a worker.
+#[inline(always)]
+#[allow(unsafe_code)]
+pub(super) fn calls_this_turn() -> Option<&'static AtomicUsize> {
+    // SAFETY: W2.
+    unsafe { ThreadWord::Budget.get::<AtomicUsize>().as_ref() }
 }
 
 /// The worker that the caller is running on. `None` on any other thread, and while the worker's

@@ -21,27 +21,27 @@ pub(crate) struct BlockingScope(Current);
 
 impl BlockingScope {
     /// Every call that may block begins here, so that a misuse shows whether or not it would wait.
+    /// It yields if the caller's budget is spent.
     ///
     /// # Panics
     /// Inside a task, with a message that names `call` and what to use `instead`.
     #[inline(always)]
     #[track_caller]
     pub(crate) fn enter(call: &'static str, instead: &'static str) -> BlockingScope {
+        let blocking = BlockingScope::enter_without_budget(call, instead);
+        blocking.consume_budget();
+        blocking
+    }
+
+    /// As [`enter`](Self::enter), for a call that is not ready to yield yet, or yields anyway.
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn enter_without_budget(call: &'static str, instead: &'static str) -> BlockingScope {
         let current = current::get();
         if current.is_task() {
             blocked_in_task(call, instead);
         }
         BlockingScope(current)
-    }
-
-    /// As [`enter`](Self::enter), for a call that often need not wait. It yields if the caller's
-    /// budget is spent.
-    #[inline(always)]
-    #[track_caller]
-    pub(crate) fn enter_budgeted(call: &'static str, instead: &'static str) -> BlockingScope {
-        let blocking = BlockingScope::enter(call, instead);
-        blocking.consume_budget();
-        blocking
     }
 
     /// Counts a call, and yields if the budget is spent.
@@ -50,9 +50,13 @@ impl BlockingScope {
         #[cold]
         #[inline(never)]
         fn yield_turn() {
-            current::yield_fiber();
+            // The caller may be a panic hook. If another thread on this worker then panicked, std
+            // would take that for a panic inside the hook, and abort.
+            if !std::thread::panicking() {
+                current::yield_fiber();
+            }
         }
-        if budget::is_spent() {
+        if budget::count_call() {
             yield_turn();
         }
     }

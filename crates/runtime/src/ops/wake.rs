@@ -170,6 +170,15 @@ pub(crate) fn future_waker(id: ContextId) -> Waker {
     unsafe { Waker::new(id.to_word(), &WAKE) }
 }
 
+pub(crate) fn is_future_waker(waker: &Waker) -> bool {
+    std::ptr::eq(waker.vtable(), &WAKE)
+}
+
+/// Whether `waker` is one that does nothing. Those of std and of the futures crate have no data.
+pub(crate) fn is_noop(waker: &Waker) -> bool {
+    waker.data().is_null()
+}
+
 /// The waker for a thread that is blocked in one of the runtime's own calls.
 #[inline]
 pub(crate) fn notify_waker(id: ContextId) -> Waker {

@@ -5,8 +5,8 @@
 //! reuses them.
 
 use std::io;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Mutex, OnceLock};
 
 use crossbeam_utils::CachePadded;
@@ -15,6 +15,9 @@ use crate::context::{Runnable, SchedFlags, WorkerId};
 use crate::driver::DriverHandle;
 use crate::queue::{AfterNotify, Inbox, SleepState};
 use crate::sys::atomics::lock;
+
+/// How many calls that could have waited a turn may make before one of them yields.
+pub(crate) const CALLS_PER_TURN: usize = 128;
 
 static BY_WORKER: [OnceLock<&Mailbox>; WorkerId::LIMIT] =
     [const { OnceLock::new() }; WorkerId::LIMIT];
@@ -36,6 +39,9 @@ pub(crate) struct Mailbox {
     /// How much of this worker's work other threads have cancelled, because it had stopped or was
     /// stuck at shutdown.
     pub(crate) cancelled: AtomicU64,
+    /// How many budgeted calls the worker's current turn has made. The worker counts without atomic
+    /// instructions, so it can overwrite what another thread stores here.
+    pub(crate) calls_this_turn: CachePadded<AtomicUsize>,
     driver: Mutex<Option<DriverHandle>>,
 }
 
@@ -69,6 +75,7 @@ impl Mailbox {
             bound: Inbox::new(),
             movable: Inbox::new(),
             cancelled: AtomicU64::new(0),
+            calls_this_turn: CachePadded::default(),
             driver: Mutex::new(None),
         }
     }
@@ -102,6 +109,11 @@ impl Mailbox {
         if let Some(driver) = &*lock(&self.driver) {
             driver.unpark();
         }
+    }
+
+    /// Makes the worker's current turn yield at its next call that could wait.
+    pub(crate) fn spend_budget(&self) {
+        self.calls_this_turn.fetch_max(CALLS_PER_TURN, Relaxed);
     }
 
     #[inline(always)]

@@ -11,7 +11,7 @@ mod stats;
 
 pub(crate) use blocking::BlockingPool;
 pub(crate) use layout::{Assignment, ClassSet, Layout, Route};
-pub(crate) use mailbox::Mailbox;
+pub(crate) use mailbox::{CALLS_PER_TURN, Mailbox};
 pub(crate) use recorder::{Events, Recorder, Turns};
 pub(crate) use scheduler::{BACKLOG, CoreControl, Phase, Scheduler, Settings};
 pub(crate) use shared::WorkerShared;

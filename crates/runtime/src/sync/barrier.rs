@@ -40,7 +40,7 @@ impl Barrier {
     #[track_caller]
     pub fn wait(&self) -> BarrierWaitResult {
         let (blocking, mut arrival) =
-            (BlockingScope::enter_budgeted("wait", "`wait_async().await`"), Arrival(self, None));
+            (BlockingScope::enter("wait", "`wait_async().await`"), Arrival(self, None));
         blocking.until_ready(|waker| arrival.poll(waker))
     }
 

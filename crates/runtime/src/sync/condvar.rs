@@ -47,10 +47,11 @@ impl Condvar {
     #[inline(always)]
     #[track_caller]
     pub fn wait<'a, T: ?Sized>(&self, guard: MutexGuard<'a, T>) -> MutexGuard<'a, T> {
-        let blocking = BlockingScope::enter("wait", "`wait_async(..).await`");
+        let blocking = BlockingScope::enter_without_budget("wait", "`wait_async(..).await`");
         let in_slot = Some(blocking.thread_waker()).filter(|&thread| self.try_occupy_slot(thread));
         let mut wait = if in_slot.is_some() { None } else { Some(self.enqueue(&blocking.waker())) };
         let mutex = MutexGuard::unlock(guard);
+        blocking.consume_budget();
         // Check for a notification before blocking. The unlock may have run a waker that itself
         // blocked, and so consumed this thread's `NOTIFY` wake reason.
         blocking.until_ready(
@@ -82,7 +83,10 @@ impl Condvar {
         guard: MutexGuard<'a, T>,
         timeout: Duration,
     ) -> (MutexGuard<'a, T>, WaitTimeoutResult) {
-        let blocking = BlockingScope::enter("wait_timeout", "`time::timeout(.., wait_async(..))`");
+        let blocking = BlockingScope::enter_without_budget(
+            "wait_timeout",
+            "`time::timeout(.., wait_async(..))`",
+        );
         let mut wait = self.enqueue(Waker::noop());
         let mutex = MutexGuard::unlock(guard);
         let deadline = clock::deadline_after(timeout);

@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::sync::OnceLock;
 
 use super::Mutex;
+use crate::ops::budget;
 use crate::ops::wait::BlockingScope;
 
 /// A cell that is filled once. While one initialiser runs, the others wait. If it fails, panics or
@@ -70,6 +71,7 @@ impl<T> OnceCell<T> {
     where
         F: Future<Output = Result<T, E>>,
     {
+        budget::consume().await;
         let _turn = if self.get().is_none() { Some(self.turn.lock_async().await) } else { None };
         match self.get() {
             Some(value) => Ok(value),

@@ -48,7 +48,7 @@ macro_rules! access {
             #[inline]
             #[track_caller]
             pub fn $block(&self) -> $guard<'_, T> {
-                let blocking = BlockingScope::enter_budgeted($what, concat!("`", $what, "_async().await`"));
+                let blocking = BlockingScope::enter($what, concat!("`", $what, "_async().await`"));
                 $guard { lock: self, _permit: self.permits.acquire_as(blocking, $permits) }
             }
 
@@ -61,7 +61,7 @@ macro_rules! access {
             #[track_caller]
             pub fn $timeout(&self, timeout: Duration) -> Option<$guard<'_, T>> {
                 let instead = concat!("`time::timeout(.., ", $what, "_async())`");
-                let blocking = BlockingScope::enter_budgeted(stringify!($timeout), instead);
+                let blocking = BlockingScope::enter(stringify!($timeout), instead);
                 let permit = self.permits.acquire_by(blocking, $permits, clock::deadline_after(timeout))?;
                 Some($guard { lock: self, _permit: permit })
             }

@@ -43,14 +43,14 @@ impl Semaphore {
     /// Blocks until the caller has a permit.
     #[track_caller]
     pub fn acquire(&self) -> SemaphorePermit<'_> {
-        self.acquire_as(BlockingScope::enter_budgeted("acquire", "`acquire_async().await`"), 1)
+        self.acquire_as(BlockingScope::enter("acquire", "`acquire_async().await`"), 1)
     }
 
     /// Blocks until the caller has this many permits, which it takes all at once.
     #[track_caller]
     pub fn acquire_many(&self, permits: usize) -> SemaphorePermit<'_> {
         self.acquire_as(
-            BlockingScope::enter_budgeted("acquire_many", "`acquire_many_async(..).await`"),
+            BlockingScope::enter("acquire_many", "`acquire_many_async(..).await`"),
             permits,
         )
     }
@@ -58,10 +58,8 @@ impl Semaphore {
     /// As [`acquire`](Self::acquire), but returns `None` once `timeout` has passed.
     #[track_caller]
     pub fn acquire_timeout(&self, timeout: Duration) -> Option<SemaphorePermit<'_>> {
-        let blocking = BlockingScope::enter_budgeted(
-            "acquire_timeout",
-            "`time::timeout(.., acquire_async())`",
-        );
+        let blocking =
+            BlockingScope::enter("acquire_timeout", "`time::timeout(.., acquire_async())`");
         self.acquire_by(blocking, 1, clock::deadline_after(timeout))
     }
 

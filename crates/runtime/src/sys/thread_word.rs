@@ -16,9 +16,9 @@ pub(crate) enum ThreadWord {
     Fiber,
     /// The thread or task that is running, for `context::current`.
     Context,
-    /// The worker that this kernel thread is, for `ops::this_worker`.
+    /// The worker that this kernel thread is, for `ops::local`.
     Worker,
-    /// How much of its budget the current turn has consumed: a count, and not a pointer.
+    /// The count of calls in the current turn, for `ops::budget`.
     Budget,
 }
 

@@ -39,7 +39,7 @@ impl<T> Future for JoinHandle<T> {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        self.0.poll(cx.waker()).map_err(|failure| match failure {
+        self.0.poll_as_future(cx.waker()).map_err(|failure| match failure {
             Failure::Panicked(payload) => JoinError(Some(Mutex::new(payload))),
             Failure::Cancelled => JoinError(None),
         })

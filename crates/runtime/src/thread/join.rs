@@ -8,7 +8,7 @@ use super::Thread;
 use crate::Error;
 use crate::context::{Failure, Joiner, Outcome};
 use crate::ops::wait::BlockingScope;
-use crate::ops::wake;
+use crate::ops::{budget, wake};
 
 /// The core of every join handle, for threads, scoped threads and tasks. Dropping it detaches the
 /// work.
@@ -41,6 +41,17 @@ impl<T> RawJoinHandle<T> {
         let joiner = self.joiner.as_mut().expect("a join handle was polled after it was ready");
         std::task::ready!(joiner.poll_finished(waker));
         Poll::Ready(self.joiner.take().and_then(wake::release).expect("the work has ended"))
+    }
+
+    /// As [`poll`](Self::poll), for a future. Work that has ended before the first poll makes
+    /// nobody wait, so its join consumes budget.
+    #[inline]
+    #[track_caller]
+    pub(crate) fn poll_as_future(&mut self, waker: &Waker) -> Poll<Outcome<T>> {
+        if !std::mem::replace(&mut self.polled, true) && self.is_finished() {
+            std::task::ready!(budget::poll_proceed(waker));
+        }
+        self.poll(waker)
     }
 
     #[inline(always)]
@@ -121,7 +132,7 @@ impl<T> Future for JoinHandle<T> {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        self.0.poll(cx.waker()).map(into_result)
+        self.0.poll_as_future(cx.waker()).map(into_result)
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::context::{ContextId, WakeReasons, current};
 use crate::ops::wait::BlockingScope;
-use crate::ops::wake;
+use crate::ops::{budget, wake};
 use crate::sys::clock;
 
 /// Blocks until this thread is [signalled](crate::Thread::signal), or returns at once if a signal
@@ -46,7 +46,7 @@ pub fn block() {
 #[track_caller]
 pub fn block_timeout(timeout: Duration) {
     let deadline = clock::deadline_after(timeout);
-    let blocking = BlockingScope::enter_budgeted(
+    let blocking = BlockingScope::enter(
         "block_timeout",
         "an `_async` wait from `sync`, or the task's `Waker`,",
     );
@@ -61,8 +61,7 @@ pub fn block_timeout(timeout: Duration) {
 #[track_caller]
 pub fn sleep(duration: Duration) {
     let deadline = clock::deadline_after(duration);
-    let blocking =
-        BlockingScope::enter_budgeted("sleep", "the `_async` form, `time::sleep(..).await`,");
+    let blocking = BlockingScope::enter("sleep", "the `_async` form, `time::sleep(..).await`,");
     blocking.wait_until(WakeReasons::NONE, deadline);
 }
 
@@ -76,7 +75,10 @@ pub fn yield_now() {
     #[cold]
     #[track_caller]
     fn yield_kernel_thread() {
-        BlockingScope::enter("yield_now", "the `_async` form, `task::yield_now().await`,");
+        BlockingScope::enter_without_budget(
+            "yield_now",
+            "the `_async` form, `task::yield_now().await`,",
+        );
         std::thread::yield_now();
     }
     if !current::yield_fiber() {
@@ -112,7 +114,10 @@ pub(crate) fn wait_as<F: IntoFuture>(blocking: BlockingScope, future: F) -> F::O
     };
     loop {
         current.forget_wait();
-        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+        let mut poll = || future.as_mut().poll(&mut Context::from_waker(&waker));
+        let polled =
+            if current.is_kernel_thread() { budget::with_poll_budget(poll) } else { poll() };
+        if let Poll::Ready(output) = polled {
             return output;
         }
         restore.is_needed = true;

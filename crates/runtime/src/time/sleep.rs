@@ -43,7 +43,7 @@ pub struct Sleep {
     /// If that poll comes after the deadline anyway, the timer that it sets fires at once.
     is_distant: bool,
     /// Consumed on completion, so that a loop of expired sleeps still yields.
-    budget: budget::ConsumeBudget,
+    pub(super) budget: budget::ConsumeBudget,
 }
 
 impl Sleep {
@@ -77,7 +77,7 @@ impl Future for Sleep {
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         std::task::ready!(self.poll_deadline(cx));
-        Pin::new(&mut self.budget).poll(cx)
+        self.budget.poll_with(cx.waker())
     }
 }
 

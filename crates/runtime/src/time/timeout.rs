@@ -1,21 +1,22 @@
 //! A limit on how long a future may take.
 
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use super::{Sleep, sleep, sleep_until};
+use crate::ops::budget;
 
 /// Fails with [`Elapsed`] unless `future` completes within `duration`. The future is polled before
 /// the deadline is checked, so a future that is ready always succeeds.
 pub fn timeout<F: IntoFuture>(duration: Duration, future: F) -> Timeout<F::IntoFuture> {
-    Timeout { future: future.into_future(), limit: sleep(duration) }
+    Timeout { future: future.into_future(), limit: sleep(duration), has_started: false }
 }
 
 /// As [`timeout`], until `deadline`.
 pub fn timeout_at<F: IntoFuture>(deadline: Instant, future: F) -> Timeout<F::IntoFuture> {
-    Timeout { future: future.into_future(), limit: sleep_until(deadline) }
+    Timeout { future: future.into_future(), limit: sleep_until(deadline), has_started: false }
 }
 
 pin_project_lite::pin_project! {
@@ -26,6 +27,7 @@ pin_project_lite::pin_project! {
         #[pin]
         future: F,
         limit: Sleep,
+        has_started: bool,
     }
 }
 
@@ -41,13 +43,18 @@ impl<F: Future> Future for Timeout<F> {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
+        if !*this.has_started {
+            // The inner future may consume no budget, in a loop of timeouts that have all passed.
+            ready!(this.limit.budget.poll_with(cx.waker()));
+            *this.has_started = true;
+        }
         if let Poll::Ready(output) = this.future.as_mut().poll(cx) {
             return Poll::Ready(Ok(output));
         }
-        std::task::ready!(this.limit.poll_deadline(cx));
+        ready!(this.limit.poll_deadline(cx));
         // Poll once more before failing: the future may have returned `Pending` only because the
         // budget was spent.
-        match this.future.poll(cx) {
+        match budget::with_extra_budget(|| this.future.poll(cx)) {
             Poll::Ready(output) => Poll::Ready(Ok(output)),
             Poll::Pending => Poll::Ready(Err(Elapsed(()))),
         }

@@ -4,6 +4,8 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use arachne_policy::Class;
 
@@ -27,6 +29,7 @@ const STACK_RETRY_PERIOD: Nanos = 10 * MILLISECOND;
 pub(super) struct Runner<'a> {
     refs: WorkerRefs<'a>,
     turns: u64,
+    calls_this_turn: &'static AtomicUsize,
     fibers: FiberCache,
     default_stack_size: StackSize,
     lifetimes: LifetimeStats,
@@ -46,6 +49,7 @@ impl<'a> Runner<'a> {
         Runner {
             refs,
             turns: 0,
+            calls_this_turn: &refs.shared.mailbox.calls_this_turn,
             fibers: FiberCache::new(stacks, settings.carries_spans),
             default_stack_size: settings.stack_size,
             lifetimes: LifetimeStats::default(),
@@ -92,6 +96,7 @@ impl<'a> Runner<'a> {
     #[inline(always)]
     fn count_turn(&mut self, runnable: &Runnable) {
         self.turns += 1;
+        self.calls_this_turn.store(0, Relaxed);
         self.refs.debug_info.begin_turn(runnable);
     }
 

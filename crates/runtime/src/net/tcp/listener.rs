@@ -28,7 +28,7 @@ impl TcpListener {
     /// for the longest backlog that the kernel allows.
     #[track_caller]
     pub fn bind(address: impl ToSocketAddrs) -> io::Result<Self> {
-        let blocking = BlockingScope::enter_budgeted("bind", "`bind_async(..).await`");
+        let blocking = BlockingScope::enter("bind", "`bind_async(..).await`");
         try_each(address.target().look_up(blocking)?, |address| Self::listen(address, false))
     }
 
@@ -41,8 +41,7 @@ impl TcpListener {
     /// listeners to the same address, and the kernel shares the connections among them.
     #[track_caller]
     pub fn bind_reuse_port(address: impl ToSocketAddrs) -> io::Result<Self> {
-        let blocking =
-            BlockingScope::enter_budgeted("bind_reuse_port", "`bind_reuse_port_async(..).await`");
+        let blocking = BlockingScope::enter("bind_reuse_port", "`bind_reuse_port_async(..).await`");
         try_each(address.target().look_up(blocking)?, |address| Self::listen(address, true))
     }
 

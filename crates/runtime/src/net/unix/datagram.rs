@@ -11,6 +11,7 @@ use super::RETRY_INTERVAL;
 use crate::driver::Direction;
 use crate::io::{Call, plain};
 use crate::net::socket::Socket;
+use crate::ops::budget;
 use crate::ops::wait::BlockingScope;
 use crate::sys::poller;
 use crate::thread::wait_as;
@@ -48,13 +49,14 @@ impl UnixDatagram {
             return self.0.get().send_to(bytes, path);
         }
         let limit = self.0.timeout(Direction::Write).unwrap_or(Duration::MAX);
-        let blocking = BlockingScope::enter_budgeted("send_to", "`send_to_async(..).await`");
+        let blocking = BlockingScope::enter("send_to", "`send_to_async(..).await`");
         wait_as(blocking, time::timeout(limit, self.send_to_async(bytes, path)))
             .unwrap_or_else(|_| Err(ErrorKind::WouldBlock.into()))
     }
 
     /// [`send_to`](Self::send_to) as a future.
     pub async fn send_to_async(&self, bytes: &[u8], path: impl AsRef<Path>) -> io::Result<usize> {
+        budget::consume().await;
         loop {
             match self.0.get().send_to(bytes, &path) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {

@@ -17,6 +17,7 @@ use super::RETRY_INTERVAL;
 use crate::driver::Direction;
 use crate::net::socket::Socket;
 use crate::net::stream::{Sealed, StdStream, Stream, calls};
+use crate::ops::budget;
 use crate::ops::wait::BlockingScope;
 use crate::thread::wait_as;
 use crate::time;
@@ -28,7 +29,7 @@ impl UnixStream {
     /// Connects to the listener at `path`. If that listener's backlog is full, waits for room.
     #[track_caller]
     pub fn connect(path: impl AsRef<Path>) -> io::Result<UnixStream> {
-        let blocking = BlockingScope::enter_budgeted("connect", "`connect_async(..).await`");
+        let blocking = BlockingScope::enter("connect", "`connect_async(..).await`");
         wait_as(blocking, Self::connect_async(path))
     }
 
@@ -41,13 +42,13 @@ impl UnixStream {
     /// namespace.
     #[track_caller]
     pub fn connect_addr(address: &SocketAddr) -> io::Result<UnixStream> {
-        let blocking =
-            BlockingScope::enter_budgeted("connect_addr", "`connect_addr_async(..).await`");
+        let blocking = BlockingScope::enter("connect_addr", "`connect_addr_async(..).await`");
         wait_as(blocking, Self::connect_addr_async(address))
     }
 
     /// [`connect_addr`](Self::connect_addr) as a future.
     pub async fn connect_addr_async(address: &SocketAddr) -> io::Result<UnixStream> {
+        budget::consume().await;
         let address = match (address.as_pathname(), address.as_abstract_name()) {
             (Some(path), _) => SockAddr::unix(path)?,
             (_, Some(name)) => SockAddr::unix(OsStr::from_bytes(&[&[0], name].concat()))?,

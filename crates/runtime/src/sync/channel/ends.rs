@@ -42,7 +42,7 @@ impl<T> Sender<T> {
     pub fn send(&self, message: T) -> Result<(), SendError<T>> {
         let may_block = self.0.capacity.is_some();
         let blocking = if may_block {
-            Some(BlockingScope::enter_budgeted("send", "`send_async(..).await`"))
+            Some(BlockingScope::enter("send", "`send_async(..).await`"))
         } else {
             None
         };
@@ -80,8 +80,7 @@ impl<T> Sender<T> {
     /// Returns the message if time runs out or there is no receiver.
     #[track_caller]
     pub fn send_timeout(&self, message: T, timeout: Duration) -> Result<(), SendTimeoutError<T>> {
-        let blocking =
-            BlockingScope::enter_budgeted("send_timeout", "`time::timeout(.., send_async(..))`");
+        let blocking = BlockingScope::enter("send_timeout", "`time::timeout(.., send_async(..))`");
         let mut sending = Sending::new(&self.0, message, Some(blocking.thread_waker()));
         match blocking.until_ready_by(clock::deadline_after(timeout), |waker| sending.poll(waker)) {
             Some(sent) => {
@@ -118,7 +117,7 @@ impl<T> Receiver<T> {
     #[inline(always)]
     #[track_caller]
     pub fn recv(&self) -> Result<T, RecvError> {
-        let blocking = BlockingScope::enter_budgeted("recv", "`recv_async().await`");
+        let blocking = BlockingScope::enter("recv", "`recv_async().await`");
         self.0.receive_now().unwrap_or_else(
             #[inline(always)]
             || {
@@ -155,8 +154,7 @@ impl<T> Receiver<T> {
     /// If time runs out, or the channel is empty and there is no sender.
     #[track_caller]
     pub fn recv_timeout(&self, timeout: Duration) -> Result<T, RecvTimeoutError> {
-        let blocking =
-            BlockingScope::enter_budgeted("recv_timeout", "`time::timeout(.., recv_async())`");
+        let blocking = BlockingScope::enter("recv_timeout", "`time::timeout(.., recv_async())`");
         let mut waiter = self.0.receiving.waiter(Some(blocking.thread_waker()));
         let received = blocking.until_ready_by(clock::deadline_after(timeout), |waker| {
             self.0.poll_receive(&mut waiter, waker)

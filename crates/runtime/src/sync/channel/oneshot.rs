@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::{RecvError, RecvTimeoutError, SendError, TryRecvError};
 use crate::context::Awaited;
+use crate::ops::budget::{self, ConsumeBudget};
 use crate::ops::wait::BlockingScope;
 use crate::sync::wait_queue::{WaitQueue, WaiterKey};
 use crate::sys::clock;
@@ -22,7 +23,10 @@ struct Slot<T> {
 /// Creates a channel for one message, such as a reply.
 pub fn oneshot<T>() -> (OneshotSender<T>, OneshotReceiver<T>) {
     let shared = Arc::new(WaitQueue::new(Slot { message: None, is_closed: false }));
-    (OneshotSender(Arc::clone(&shared)), OneshotReceiver { shared, key: None })
+    (
+        OneshotSender(Arc::clone(&shared)),
+        OneshotReceiver { shared, key: None, budget: budget::consume() },
+    )
 }
 
 /// The sending end of a [`oneshot`].
@@ -61,6 +65,7 @@ impl<T> Drop for OneshotSender<T> {
 pub struct OneshotReceiver<T> {
     shared: Arc<WaitQueue<(), Slot<T>>>,
     key: Option<WaiterKey>,
+    budget: ConsumeBudget,
 }
 
 impl<T> OneshotReceiver<T> {
@@ -80,8 +85,7 @@ impl<T> OneshotReceiver<T> {
     #[track_caller]
     pub fn recv_timeout(&mut self, timeout: Duration) -> Result<T, RecvTimeoutError> {
         let deadline = clock::deadline_after(timeout);
-        let blocking =
-            BlockingScope::enter_budgeted("recv_timeout", "`time::timeout(.., recv_async())`");
+        let blocking = BlockingScope::enter("recv_timeout", "`time::timeout(.., recv_async())`");
         let received = blocking.until_ready_by(deadline, |waker| self.poll_with(waker));
         received
             .ok_or(RecvTimeoutError::Timeout)?
@@ -113,6 +117,9 @@ impl<T> Future for OneshotReceiver<T> {
     type Output = Result<T, RecvError>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        if self.key.is_none() {
+            std::task::ready!(self.budget.poll_with(cx.waker()));
+        }
         self.poll_with(cx.waker())
     }
 }
