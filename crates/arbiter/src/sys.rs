@@ -94,12 +94,17 @@ pub(crate) fn receive_with_files(
 
 /// A thread's affinity mask. Thread 0 is the caller.
 pub(crate) fn affinity(thread: i32) -> io::Result<CpuList> {
-    let mut words = [0u64; 16];
+    // The kernel refuses a buffer that is smaller than its own mask, which can have 8,192 bits.
+    let mut words = [0u64; 128];
     // SAFETY: A1.
     let result = unsafe {
         libc::syscall(libc::SYS_sched_getaffinity, thread, size_of_val(&words), &raw mut words)
     };
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(CpuList(Bits(words))) }
+    if result < 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(CpuList(Bits(std::array::from_fn(|at| words[at]))))
+    }
 }
 
 pub(crate) fn set_affinity(thread: i32, cpus: &CpuList) -> io::Result<()> {

@@ -88,6 +88,7 @@ impl Policy for DefaultPolicy {
     }
 
     fn sample(&mut self, sample: &Sample, plan: &mut Plan) {
+        self.has_nothing_to_estimate = plan.max_cores() == 1;
         let open: Vec<_> =
             plan.open_cores().into_iter().map(|core| (core, sample.load_on(core))).collect();
         let load = open.iter().map(|&(_, load)| load).sum::<Load>() + sample.coreless;

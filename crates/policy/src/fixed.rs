@@ -21,7 +21,7 @@ impl FixedPolicy {
 impl Policy for FixedPolicy {
     fn start(&mut self, plan: &mut Plan) -> Result<(), InvalidSetting> {
         declare_classes(plan);
-        plan.request(plan.max_cores());
+        plan.request(usize::MAX);
         Ok(())
     }
 

@@ -40,7 +40,7 @@ pub struct Plan {
 impl Plan {
     /// Asks for this many cores in all, within the program's minimum and maximum.
     pub fn request(&mut self, cores: usize) {
-        self.requested = cores.clamp(self.min_cores, self.max_cores);
+        self.requested = cores;
     }
 
     /// Names the core to give up when the request next falls below the number held.
@@ -136,14 +136,14 @@ impl Plan {
         self.min_cores
     }
 
-    /// The most cores that the program asks for.
+    /// The most cores that the program asks for. It rises if the process is given more CPUs.
     pub fn max_cores(&self) -> usize {
         self.max_cores
     }
 
     /// The number of cores asked for. Fewer may be granted.
     pub fn requested(&self) -> usize {
-        self.requested
+        self.requested.clamp(self.min_cores, self.max_cores)
     }
 
     /// The cores held, oldest first.
@@ -260,6 +260,10 @@ impl Plan {
             kept_on_node: BTreeSet::new(),
             locations,
         }
+    }
+
+    pub(crate) fn raise_max_cores(&mut self, max_cores: usize) {
+        self.max_cores = self.max_cores.max(max_cores);
     }
 
     pub(crate) fn add_core(&mut self, core: CoreId) {

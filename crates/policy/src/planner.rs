@@ -68,6 +68,12 @@ impl Planner {
         self.failed
     }
 
+    /// Reports that the program may now have this many cores. A lower number is ignored: a runtime
+    /// that has lost CPUs grants fewer cores than the plan requests.
+    pub fn raise_max_cores(&mut self, max_cores: usize) {
+        self.plan.raise_max_cores(max_cores);
+    }
+
     /// Reports a granted core. One that is held already is ignored.
     pub fn core_added(&mut self, core: CoreId) {
         if self.plan.use_of(core).is_none() {

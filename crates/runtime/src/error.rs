@@ -31,8 +31,11 @@ pub enum Error {
     NoCoreAvailable(Class),
     /// Only a task or a movable thread can enter a stage.
     NotMovable,
-    /// Threads are waiting because no more stacks can be mapped.
+    /// No stack of the size that the thread needs can be mapped.
     StacksExhausted,
+    /// The call needs a runtime, or a thread of one, that belongs to the process from which this one
+    /// was forked.
+    Forked,
     /// The arbiter is required, and could not be used.
     Arbiter(Box<dyn std::error::Error + Send + Sync>),
     /// The kernel refused something that the runtime needs.
@@ -86,9 +89,27 @@ impl fmt::Display for Error {
                 "no more thread stacks can be mapped; the limit is vm.max_map_count, the address \
                  space (ulimit -v) or vm.overcommit_memory, and a lower stack_size may help",
             ),
+            Error::Forked => f.write_str(
+                "this Arachne runtime belongs to the parent process, since a fork copies none of \
+                 its threads; start a runtime after the fork",
+            ),
             Error::Arbiter(cause) => write!(f, "the arbiter is required, but {cause}"),
-            Error::Os { action, source } => write!(f, "could not {action}: {source}"),
+            Error::Os { action, source } => {
+                write!(f, "could not {action}: {source}")?;
+                limit_behind(source).map_or(Ok(()), |limit| write!(f, "; the limit is {limit}"))
+            }
         }
+    }
+}
+
+/// The limits that the kernel reports with this error, whose own text does not name them.
+fn limit_behind(error: &io::Error) -> Option<&'static str> {
+    match error.raw_os_error()? {
+        libc::EAGAIN => Some("ulimit -u, the cgroup's pids.max, kernel.threads-max or ulimit -v"),
+        libc::EMFILE => Some("ulimit -n"),
+        libc::ENFILE => Some("fs.file-max"),
+        libc::ENOMEM => Some("ulimit -v, vm.max_map_count or vm.overcommit_memory"),
+        _ => None,
     }
 }
 

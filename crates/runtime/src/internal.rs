@@ -10,6 +10,7 @@ use std::sync::atomic::AtomicU64;
 use crate::context::{Awaited, ContextId, Joiner, Origin, Runnable, ThreadOptions, current};
 use crate::ops::spawn::{FailOn, Refusal, SpawnOptions, SpawnSlot};
 use crate::ops::{ambient, spawn, wake};
+pub use crate::sys::fork::PerProcess;
 use crate::thread::{RawJoinHandle, with_lease};
 use crate::{Builder, Class, Error, Handle, JoinHandle};
 
@@ -93,10 +94,18 @@ impl<A: FnOnce(RawThread), E: FnOnce() + Send + 'static> SpawnHooks<A, E> {
         }
         (self.announce)(RawThread(vacant.next_id()));
         match lease {
-            None => vacant.thread(flags, options, followed_by(f, self.at_end)),
-            Some(lease) => {
-                vacant.thread(flags, options, followed_by(with_lease(lease, f), self.at_end))
-            }
+            None => vacant.routine_thread(
+                flags,
+                options,
+                self.routine.addr(),
+                followed_by(f, self.at_end),
+            ),
+            Some(lease) => vacant.routine_thread(
+                flags,
+                options,
+                self.routine.addr(),
+                followed_by(with_lease(lease, f), self.at_end),
+            ),
         }
     }
 }
@@ -125,7 +134,7 @@ pub fn try_spawn<T: Send + 'static>(
 ) -> Result<JoinHandle<T>, Option<Error>> {
     let spawned = spawn::spawn(
         Some(&handle.scheduler),
-        SpawnOptions { class, core: None, fail_on: FailOn::Backlog },
+        SpawnOptions { class, fail_on: FailOn::Backlog, ..SpawnOptions::default() },
         Origin::routine(hooks.routine),
         f,
         #[inline(always)]

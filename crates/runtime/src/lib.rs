@@ -36,6 +36,8 @@ mod error;
 mod sys;
 mod unwind;
 
+mod paged_slab;
+
 mod stack;
 
 mod context;

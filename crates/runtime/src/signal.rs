@@ -11,13 +11,14 @@
 
 use std::collections::HashSet;
 use std::fmt;
-use std::io::{self, Read};
-use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
 
-use crate::net::UnixStream;
+use crate::driver::Direction;
+use crate::io::{Watched, plain};
 use crate::ops::wait::BlockingScope;
-use crate::sys::signal::Hook;
+use crate::sys::clock::NEVER;
+use crate::sys::signal::{self, Listener};
 
 /// A signal that a program can wait for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -49,23 +50,21 @@ impl fmt::Display for Signal {
 /// for the same signal, each receives it. A signal that arrives again before it has been received
 /// counts only once.
 ///
-/// A handler that the program had already installed still runs. If the signal had its default
-/// action, that applies again whenever no `Signals` is listening for it. So dropping this lets a
-/// second Ctrl-C end the process during a slow shutdown.
+/// A handler that the program had already installed still runs. Once no `Signals` is listening for a
+/// signal, it gets back the action that it had. So dropping this lets a second Ctrl-C end the process
+/// during a slow shutdown.
 pub struct Signals {
-    hooks: Vec<(Signal, Hook)>,
-    /// The signal handlers write each signal's number, as one byte, to the other end of this.
-    arrivals: UnixStream,
+    listeners: Vec<(Signal, Listener)>,
+    announcements: Watched<OwnedFd>,
 }
 
 impl Signals {
     /// Listens for these signals.
     pub fn new(signals: impl IntoIterator<Item = Signal>) -> io::Result<Signals> {
+        let announcements = Watched::new(signal::announcements()?);
         let signals: HashSet<Signal> = signals.into_iter().collect();
-        let (arrivals, reports) = UnixStream::pair()?;
-        let reports = Arc::new(reports.as_fd().try_clone_to_owned()?);
-        let hook = |signal| Ok((signal, Hook::new(signal as i32, Arc::clone(&reports))?));
-        Ok(Signals { hooks: signals.into_iter().map(hook).collect::<io::Result<_>>()?, arrivals })
+        let listeners = signals.into_iter().map(|it| (it, Listener::new(it as i32))).collect();
+        Ok(Signals { listeners, announcements })
     }
 
     /// Listens for `SIGINT` and `SIGTERM`.
@@ -79,30 +78,34 @@ impl Signals {
     /// If this listens for no signals, or the kernel refuses to watch its descriptor.
     #[track_caller]
     pub fn recv(&self) -> io::Result<Signal> {
-        // Without this, the panic in a task would name `read`, which the caller did not call.
-        BlockingScope::enter("recv", "`recv_async(..).await`");
-        let mut number = [0];
-        (&self.arrivals).read(&mut number).and_then(|_| self.identify(number))
+        let blocking = BlockingScope::enter("recv", "`recv_async(..).await`");
+        self.announcements.block(blocking, Direction::Read, NEVER, plain(|_: &_| self.take()))
     }
 
     /// [`recv`](Self::recv) as a future.
     pub async fn recv_async(&self) -> io::Result<Signal> {
-        let mut number = [0];
-        self.arrivals.read_async(&mut number).await.and_then(|_| self.identify(number))
+        self.announcements.future(Direction::Read, plain(|_: &_| self.take())).await
     }
 
-    /// Turns a byte from `arrivals` into its signal, and lets that signal be reported again.
-    fn identify(&self, [number]: [u8; 1]) -> io::Result<Signal> {
-        let hook = self.hooks.iter().find(|&&(signal, _)| signal as u8 == number);
-        let signal = hook.inspect(|(_, hook)| hook.acknowledge()).map(|&(signal, _)| signal);
-        signal
-            .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidInput, "no signal is listened for"))
+    /// Takes the signal that has been pending longest, or fails with `WouldBlock`.
+    fn take(&self) -> io::Result<Signal> {
+        if self.listeners.is_empty() {
+            return Err(io::Error::new(ErrorKind::InvalidInput, "no signal is listened for"));
+        }
+        loop {
+            let pending = self.listeners.iter().filter_map(|it| Some((it.1.pending()?, it)));
+            let oldest = pending.min_by_key(|&(arrival, _)| arrival);
+            let (arrival, (signal, listener)) = oldest.ok_or(ErrorKind::WouldBlock)?;
+            if listener.take(arrival) {
+                return Ok(*signal);
+            }
+        }
     }
 }
 
 impl fmt::Debug for Signals {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Signals")?;
-        f.debug_list().entries(self.hooks.iter().map(|(signal, _)| signal)).finish()
+        f.debug_list().entries(self.listeners.iter().map(|(signal, _)| signal)).finish()
     }
 }

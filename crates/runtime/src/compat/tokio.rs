@@ -23,6 +23,7 @@ use tokio::runtime::{Builder, Handle};
 use crate::context::current;
 use crate::ops::budget;
 use crate::sys::atomics::lock;
+use crate::sys::fork::PerProcess;
 
 /// Lets `future` use a tokio runtime that the whole process shares. That runtime starts on first
 /// use, and sleeps while it has nothing to do.
@@ -53,8 +54,8 @@ pub fn bridge_on<F: IntoFuture>(handle: Handle, future: F) -> Bridged<F::IntoFut
 /// A handle to the tokio runtime that [`bridge`] uses. Starts that runtime if it is not running
 /// yet.
 pub fn handle() -> io::Result<Handle> {
-    static SHARED: Mutex<Option<Handle>> = Mutex::new(None);
-    let mut shared = lock(&SHARED);
+    static SHARED: PerProcess<Mutex<Option<Handle>>> = PerProcess::new();
+    let mut shared = lock(SHARED.get_or_init(Mutex::default));
     if let Some(handle) = &*shared {
         return Ok(handle.clone());
     }

@@ -58,6 +58,12 @@ pub(crate) fn as_task<R>(body: impl FnOnce() -> R) -> R {
     without_blocking(get().0.with_tag_bits(SchedFlags::BOUND.0), body)
 }
 
+/// Makes the running work wait in the kernel from now on, and never suspend.
+pub(crate) fn become_kernel_thread() {
+    set(running().map(|running| running.with_tag_bits(SchedFlags::KERNEL.0)));
+    stack::forbid_suspending();
+}
+
 /// Changes the class of the running work. Its worker picks up the change when the turn ends.
 #[inline(always)]
 pub(crate) fn set_class(class: Class) {
@@ -124,6 +130,12 @@ impl Current {
     #[inline(always)]
     pub(crate) fn is_task(self) -> bool {
         SchedFlags(self.0.tag()).is_task()
+    }
+
+    /// Whether the caller is inside [`as_task`], or is a task that cannot move.
+    #[inline(always)]
+    pub(crate) fn is_bound_task(self) -> bool {
+        self.is_task() && SchedFlags(self.0.tag()).has(SchedFlags::BOUND)
     }
 
     #[inline(always)]

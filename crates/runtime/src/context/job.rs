@@ -14,6 +14,7 @@ use crate::unwind::contain;
 pub(crate) type Outcome<T> = Result<T, Failure>;
 
 pub(crate) enum Failure {
+    /// The payload of its panic, or else the [`Error`](crate::Error) that kept it from running.
     Panicked(Box<dyn Any + Send>),
     Cancelled,
 }
@@ -35,18 +36,43 @@ pub(super) struct Entry {
     pub(super) run: unsafe fn(*const (), *const ()) -> u8,
     /// Polls a task.
     pub(super) poll: unsafe fn(&'static Context, &mut task::Context<'_>) -> Poll<Ending>,
-    /// Drops a task's future, or the closure of a thread that has not started.
-    pub(super) cancel: unsafe fn(&'static Context) -> Ending,
+    /// Drops a task's future, or the closure of a thread that has not started, and ends the work
+    /// with this failure.
+    pub(super) cancel: unsafe fn(&'static Context, Failure) -> Ending,
+    /// The payload holds a [`Routine`] inline.
+    is_routine: bool,
+}
+
+/// A closure that calls a C function. All such closures have one type, so the function's address is
+/// stored with each, to tell them apart.
+#[repr(C)]
+pub(super) struct Routine<F> {
+    pub(super) address: usize,
+    pub(super) closure: F,
 }
 
 const NO_ENTRY: Entry = Entry {
     run: |_, _| unreachable!("not a thread"),
     poll: |_, _| unreachable!("not a task"),
-    cancel: |_| unreachable!("no job"),
+    cancel: |_, _| unreachable!("no job"),
+    is_routine: false,
 };
 
 impl Job {
     pub(crate) const EMPTY: Job = Job { entry: &NO_ENTRY, payload: Payload::EMPTY };
+
+    /// The address of the code that a thread with this job runs.
+    ///
+    /// # Safety
+    /// The caller may read `job`, which is that of a thread that has not started.
+    #[inline(always)]
+    pub(super) unsafe fn entry_point(job: *const Job) -> usize {
+        // SAFETY: C3 or H2, by the caller's promise. A `Routine` begins with its address.
+        unsafe {
+            let entry = (*job).entry;
+            if entry.is_routine { (*job).payload.0[0].assume_init() } else { entry.run as usize }
+        }
+    }
 
     /// Copies a job one word at a time. The words were only just stored, and a wider load cannot be
     /// forwarded from several stores, so it would wait for them to reach the cache.
@@ -70,6 +96,19 @@ impl Entry {
     }
 
     #[inline(always)]
+    pub(super) fn of_routine<F: FnOnce() -> T, T>() -> &'static Entry {
+        &const {
+            let is_routine = Payload::fits::<Routine<F>>();
+            Entry {
+                run: run_routine::<F, T>,
+                cancel: cancel::<Routine<F>, T>,
+                is_routine,
+                ..NO_ENTRY
+            }
+        }
+    }
+
+    #[inline(always)]
     pub(super) fn of_task<F: Future>() -> &'static Entry {
         &const { Entry { poll: poll::<F>, cancel: cancel::<F, F::Output>, ..NO_ENTRY } }
     }
@@ -77,8 +116,19 @@ impl Entry {
 
 unsafe fn run<F: FnOnce() -> T, T>(context: *const (), payload: *const ()) -> u8 {
     // SAFETY: C3; the payload is an `F`, and no other copy of it will be used.
-    let outcome =
-        panic::catch_unwind(AssertUnwindSafe(|| unsafe { Payload::take::<F>(payload.cast())() }));
+    unsafe { run_to_end(context, || Payload::take::<F>(payload.cast())()) }
+}
+
+unsafe fn run_routine<F: FnOnce() -> T, T>(context: *const (), payload: *const ()) -> u8 {
+    // SAFETY: as in `run`, for a `Routine<F>`.
+    unsafe { run_to_end(context, || (Payload::take::<Routine<F>>(payload.cast()).closure)()) }
+}
+
+/// # Safety
+/// The caller has the rights of C3, and `body` empties the payload.
+#[inline(always)]
+unsafe fn run_to_end<T>(context: *const (), body: impl FnOnce() -> T) -> u8 {
+    let outcome = panic::catch_unwind(AssertUnwindSafe(body));
     // SAFETY: C3; the payload has been taken.
     unsafe { finish(&*context.cast(), outcome.map_err(Failure::Panicked)) as u8 }
 }
@@ -99,9 +149,9 @@ unsafe fn poll<F: Future>(context: &'static Context, cx: &mut task::Context<'_>)
     Poll::Ready(unsafe { replace_with_outcome::<F, _>(context, outcome) })
 }
 
-unsafe fn cancel<F, T>(context: &'static Context) -> Ending {
+unsafe fn cancel<F, T>(context: &'static Context, failure: Failure) -> Ending {
     // SAFETY: C3; the payload is an `F`.
-    unsafe { replace_with_outcome::<F, T>(context, Err(Failure::Cancelled)) }
+    unsafe { replace_with_outcome::<F, T>(context, Err(failure)) }
 }
 
 #[inline(always)]

@@ -145,6 +145,12 @@ impl<T> Joiner<T> {
         self.context.state.load().has(DONE)
     }
 
+    /// Whether the work belongs to the process that this one was forked from.
+    #[inline(always)]
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.context.is_inherited()
+    }
+
     /// Ready once the work has ended. Until then, stores `waker` in place of any earlier one.
     #[inline]
     pub(crate) fn poll_finished(&mut self, waker: &Waker) -> Poll<()> {

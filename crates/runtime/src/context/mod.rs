@@ -62,7 +62,7 @@ pub use debug::{Kind, State, Wait};
 pub(crate) use id::{ContextId, Woken};
 pub(crate) use job::{Failure, Job, Outcome};
 pub(crate) use join::{Detached, Ended, Joiner};
-pub(crate) use pool::{ContextCache, release, seize_parked, take_vacant};
+pub(crate) use pool::{ContextCache, release, seize_parked, take_vacant, trim_pool};
 pub(crate) use runnable::{Ran, Runnable, Unstarted};
 pub(crate) use state::{SchedFlags, WakeReasons, WorkerId};
 pub(crate) use vacant::{MayMove, ThreadOptions, Vacant};
@@ -70,6 +70,7 @@ pub(crate) use vacant::{MayMove, ThreadOptions, Vacant};
 use crate::stack::StackSize;
 use crate::sys::atomics::UnsafeCell;
 use crate::sys::atomics::atomic::{AtomicPtr, AtomicU64};
+use crate::sys::fork::{self, Process};
 use crate::sys::futex;
 
 #[repr(C, align(128))]
@@ -95,6 +96,8 @@ struct Cold {
     signal_route: AtomicU64,
     locals: UnsafeCell<Option<Box<locals::Locals>>>,
     stack_size: UnsafeCell<Option<StackSize>>,
+    /// A forked child must not wait for, or reuse, a context of its parent.
+    process: Process,
     /// The futex on which the context of a kernel thread sleeps. Each wake-up increments it.
     futex: futex::Word,
     /// A word for the C library to use. The runtime neither reads it nor clears it between
@@ -110,6 +113,11 @@ const _: () = assert!(std::mem::offset_of!(Context, cold) == 64 && size_of::<Con
 unsafe impl Sync for Context {}
 
 impl Context {
+    #[inline(always)]
+    fn is_inherited(&self) -> bool {
+        fork::has_forked() && self.cold.process.is_ancestor()
+    }
+
     fn new() -> Context {
         Context {
             state: state::AtomicState::vacant(),
@@ -123,6 +131,7 @@ impl Context {
                 locals: UnsafeCell::new(None),
                 stack_size: UnsafeCell::new(None),
                 futex: futex::Word::new(0),
+                process: Process::current(),
                 embedder: 0.into(),
             },
         }

@@ -6,7 +6,9 @@ use std::task::{self, Poll, Waker};
 use super::job::Payload;
 use super::join::{self, Ending};
 use super::state::ABORT;
-use super::{Context, ContextId, Ended, Job, SchedFlags, Tagged, WakeReasons, WorkerId, current};
+use super::{
+    Context, ContextId, Ended, Failure, Job, SchedFlags, Tagged, WakeReasons, WorkerId, current,
+};
 use crate::stack::{Call, Fiber, StackSize, Step, Suspended};
 use crate::sys::arch::prefetch_for_write;
 use crate::sys::atomics::atomic::AtomicPtr;
@@ -158,10 +160,11 @@ impl<'a> Unstarted<'a> {
     }
 
     /// The address of the thread's entry point. It is the same for all threads that are spawned
-    /// with one type of closure.
+    /// with one type of closure, or with one C function.
     #[inline(always)]
     pub(crate) fn entry_point(&self) -> usize {
-        self.call().function as usize
+        // SAFETY: C3, or the promise made to `new`.
+        self.job.with(|job| unsafe { Job::entry_point(job) })
     }
 
     #[inline(always)]
@@ -297,7 +300,7 @@ impl Runnable {
         let polled = unsafe {
             let entry = context.job.with(|job| (*job).entry);
             if context.state.load().has(ABORT) {
-                Poll::Ready((entry.cancel)(context))
+                Poll::Ready((entry.cancel)(context, Failure::Cancelled))
             } else {
                 (entry.poll)(context, &mut task::Context::from_waker(waker))
             }
@@ -314,6 +317,11 @@ impl Runnable {
     /// Ends the work without running any more of it. An unstarted closure, or a future, is dropped.
     /// A started thread is abandoned instead, because others may still borrow from its stack.
     pub(crate) fn cancel(self) -> Ended {
+        self.fail(Failure::Cancelled)
+    }
+
+    /// As [`cancel`](Self::cancel), but unless it is abandoned, its joiner gets `failure`.
+    pub(crate) fn fail(self, failure: Failure) -> Ended {
         let context = self.context();
         // Whoever the caller is, destructors run as they would in an aborted task: they see the
         // work's own locals, and cannot block.
@@ -322,7 +330,7 @@ impl Runnable {
             if self.flags().is_started_thread() {
                 join::abandon(context)
             } else {
-                (context.job.with(|job| (*job).entry).cancel)(context)
+                (context.job.with(|job| (*job).entry).cancel)(context, failure)
             }
         });
         // SAFETY: the ending is this context's (C7).

@@ -4,7 +4,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::job::{Entry, Payload};
+use super::job::{Entry, Payload, Routine};
 use super::state::{ABANDONED, EXTRAS, HANDLE};
 use super::{Context, ContextId, Joiner, Runnable, SchedFlags};
 use crate::stack::StackSize;
@@ -15,20 +15,20 @@ pub(crate) struct Vacant(&'static Context);
 
 impl Vacant {
     /// # Safety
-    /// The context is new, and this is its only `Vacant`.
+    /// The context is vacant, and this is its only `Vacant`.
     pub(super) unsafe fn new(context: &'static Context) -> Vacant {
         Vacant(context)
     }
 
     /// Ends a context's generation, and takes ownership of it. Returns `None` if it must never be
-    /// reused, because it was abandoned or has run out of generations.
+    /// reused, because it was abandoned, was inherited, or has run out of generations.
     ///
     /// # Safety
     /// C7.
     #[inline(always)]
     pub(super) unsafe fn reclaim(context: &'static Context) -> Option<Vacant> {
         let last = context.state.load();
-        if last.has(ABANDONED) {
+        if last.has(ABANDONED) || context.is_inherited() {
             return None;
         }
         if last.has(EXTRAS) {
@@ -45,6 +45,10 @@ impl Vacant {
     #[inline(always)]
     pub(crate) fn next_id(&self) -> ContextId {
         ContextId::of(self.0)
+    }
+
+    pub(super) fn address(&self) -> usize {
+        ptr::from_ref(self.0).addr()
     }
 
     #[inline(always)]
@@ -74,7 +78,7 @@ impl Vacant {
     #[inline(always)]
     pub(crate) unsafe fn borrowing_thread<F, T>(
         self,
-        mut flags: SchedFlags,
+        flags: SchedFlags,
         options: ThreadOptions,
         closure: F,
     ) -> (Runnable, Joiner<T>)
@@ -82,6 +86,35 @@ impl Vacant {
         F: FnOnce() -> T + Send,
         T: Send,
     {
+        let flags = self.apply(flags, options);
+        // SAFETY: C3; the entry takes an `F` and leaves a `T`.
+        unsafe { self.occupy(flags, Entry::of_thread::<F, T>(), closure) }
+    }
+
+    /// As [`thread`](Self::thread), for a closure that only calls the C function at `routine`. The
+    /// thread's [entry point](super::Unstarted::entry_point) is that function.
+    #[inline(always)]
+    pub(crate) fn routine_thread<F, T>(
+        self,
+        flags: SchedFlags,
+        options: ThreadOptions,
+        routine: usize,
+        closure: F,
+    ) -> (Runnable, Joiner<T>)
+    where
+        F: FnOnce() -> T + Send + 'static,
+        T: Send + 'static,
+    {
+        let flags = self.apply(flags, options);
+        // SAFETY: C3; the entry takes a `Routine<F>` and leaves a `T`.
+        unsafe {
+            self.occupy(flags, Entry::of_routine::<F, T>(), Routine { address: routine, closure })
+        }
+    }
+
+    /// Stores `options`, and returns `flags` with theirs added.
+    #[inline(always)]
+    fn apply(&self, mut flags: SchedFlags, options: ThreadOptions) -> SchedFlags {
         let ThreadOptions { name, stack_size, movable } = options;
         if movable.is_some() && !flags.has(SchedFlags::BOUND) {
             flags = flags | SchedFlags::MOVABLE;
@@ -93,8 +126,7 @@ impl Vacant {
             // SAFETY: C2.
             self.0.cold.stack_size.with_mut(|slot| unsafe { *slot = stack_size });
         }
-        // SAFETY: C3; the entry takes an `F` and leaves a `T`.
-        unsafe { self.occupy(flags, Entry::of_thread::<F, T>(), closure) }
+        flags
     }
 
     #[inline(always)]

@@ -4,19 +4,18 @@
 //! It ticks only while some worker is awake. Once all have been idle for a while, it tells the
 //! policy so, and sleeps until a worker wakes it.
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 use std::{io, thread};
 
 use arachne_policy::{Class, Load};
 
 use super::Controller;
-use crate::context::Runnable;
+use super::inherited_pins::InheritedPins;
+use super::reclaim::Reclaimer;
+use super::rescue::rescue;
 use crate::inspect::{StallSettings, StallWatch};
-use crate::ops::wake;
-use crate::sched::{
-    Activity, Assignment, CoreControl, Layout, Phase, Scheduler, StuckFor, WorkerShared,
-};
+use crate::sched::{Activity, Assignment, Layout, Phase, Scheduler, StuckFor, WorkerShared};
 use crate::sys::clock::{self, MICROSECOND, MILLISECOND, Nanos};
 use crate::worker::Rescuer;
 
@@ -29,8 +28,26 @@ const SLOW_TICK: Nanos = 5 * MILLISECOND;
 const SINGLE_WORKER_TICK: Nanos = 20 * MILLISECOND;
 const IDLE_AFTER: Nanos = 10 * MILLISECOND;
 const MIN_SAMPLE_INTERVAL: Nanos = 100 * MICROSECOND;
-/// The most work to move from one worker in one tick.
-const MAX_RESCUED: usize = 1024;
+
+/// What the monitor does last. It is given a function that makes one tick.
+type LastJob = Box<dyn FnOnce(&mut dyn FnMut()) + Send>;
+
+pub(crate) struct MonitorHandle {
+    thread: thread::JoinHandle<()>,
+    last_job: mpsc::Sender<LastJob>,
+}
+
+impl MonitorHandle {
+    /// Has the monitor run `job` and exit. The runtime must have left [`Phase::Running`].
+    pub(crate) fn end_with(
+        self,
+        job: impl FnOnce(&mut dyn FnMut()) + Send + 'static,
+    ) -> thread::JoinHandle<()> {
+        let _ = self.last_job.send(Box::new(job));
+        self.thread.thread().unpark();
+        self.thread
+    }
+}
 
 pub(crate) struct Monitor {
     scheduler: Arc<Scheduler>,
@@ -38,6 +55,9 @@ pub(crate) struct Monitor {
     samplers: Vec<Sampler>,
     stalls: StallWatch,
     rescuer: Rescuer,
+    reclaimer: Reclaimer,
+    /// `None` unless workers may be pinned.
+    inherited_pins: Option<InheritedPins>,
     /// The workers' totals of runnable time for each class, at the last sample.
     by_class: [u64; Class::LIMIT as usize],
     sampled_at: Nanos,
@@ -54,13 +74,15 @@ impl Monitor {
         scheduler: &Arc<Scheduler>,
         controller: &Arc<Controller>,
         stalls: StallSettings,
-    ) -> io::Result<thread::JoinHandle<()>> {
+    ) -> io::Result<MonitorHandle> {
         let mut monitor = Monitor {
             scheduler: Arc::clone(scheduler),
             controller: Arc::clone(controller),
             samplers: Vec::new(),
             stalls: StallWatch::new(stalls, Arc::clone(scheduler)),
             rescuer: Rescuer::default(),
+            reclaimer: Reclaimer::default(),
+            inherited_pins: scheduler.settings.may_pin.then(InheritedPins::default),
             by_class: [0; Class::LIMIT as usize],
             sampled_at: clock::now(),
             interval: clock::span(controller.sample_interval()),
@@ -69,41 +91,58 @@ impl Monitor {
             idle_reported: false,
         };
         let builder = thread::Builder::new().name("arachne-monitor".to_owned());
-        let cpus = Arc::clone(&scheduler.settings.cpus);
-        let handle = scheduler
-            .settings
-            .cpus
-            .spawn(builder, move || cpus.serve_as_model(|| monitor.run()))?;
-        scheduler.monitor.get_or_init(|| handle.thread().clone());
-        Ok(handle)
+        let (threads, (last_job, last_jobs)) =
+            (Arc::clone(&scheduler.settings.threads), mpsc::channel::<LastJob>());
+        let main = move || {
+            monitor.run();
+            last_jobs.recv().into_iter().for_each(|job| job(&mut || _ = monitor.tick()));
+        };
+        let thread =
+            scheduler.settings.threads.spawn(builder, move || threads.serve_as_reference(main))?;
+        scheduler.monitor.get_or_init(|| thread.thread().clone());
+        Ok(MonitorHandle { thread, last_job })
     }
 
     fn run(&mut self) {
-        let mut tick = FAST_TICK;
+        let mut pause = FAST_TICK;
         loop {
-            let next_sample = self.sampled_at.saturating_add(self.interval);
-            thread::park_timeout(Duration::from_nanos(
-                tick.min(next_sample.saturating_sub(clock::now())),
-            ));
-            if self.scheduler.is_in(Phase::Stopped) {
+            thread::park_timeout(Duration::from_nanos(pause));
+            if !self.scheduler.is_in(Phase::Running) {
                 return;
             }
-            let (layout, now) = (self.scheduler.layout(), clock::now());
-            wake_sleepers_with_mail(&layout);
-            for assignment in &layout.assignments {
-                if assignment.worker.status.is_stuck(now, StuckFor::RESCUE) {
-                    self.rescue(assignment, now);
-                }
-            }
-            self.stalls.check(&layout, now);
-            if now >= next_sample {
-                self.sample(&layout, now);
-            }
-            tick = tick_for(&layout);
-            if self.has_gone_idle(&layout, now) && self.sleep() {
-                tick = FAST_TICK;
+            pause = self.tick();
+            if self.has_gone_idle()
+                && self.reclaimer.is_done(&self.scheduler.stacks)
+                && self.sleep()
+            {
+                pause = FAST_TICK;
             }
         }
+    }
+
+    /// Returns the time until the next tick.
+    fn tick(&mut self) -> Nanos {
+        let (layout, now) = (self.scheduler.layout(), clock::now());
+        // A worker may be stuck inside the policy, with the controller locked.
+        let controller = Some(&*self.controller).filter(|controller| !controller.is_locked());
+        wake_sleepers_with_mail(&layout);
+        for assignment in &layout.assignments {
+            if assignment.worker.status.is_stuck(now, StuckFor::RESCUE) {
+                rescue(assignment, &self.scheduler, controller, &mut self.rescuer, now);
+            } else {
+                assignment.worker.status.set_displaced(0);
+            }
+        }
+        self.stalls.check(&layout, now);
+        if controller.is_some() && now >= self.sampled_at.saturating_add(self.interval) {
+            self.sample(&layout, now);
+        }
+        self.inherited_pins.iter_mut().for_each(|pins| pins.check(&layout, now, false));
+        if self.reclaimer.step(&self.scheduler.stacks, now) {
+            return 0;
+        }
+        let until_sample = self.sampled_at.saturating_add(self.interval).checked_sub(clock::now());
+        tick_for(&layout).min(until_sample.unwrap_or(MIN_SAMPLE_INTERVAL))
     }
 
     fn sample(&mut self, layout: &Layout, now: Nanos) {
@@ -129,13 +168,15 @@ impl Monitor {
     }
 
     /// Whether nothing has run for [`IDLE_AFTER`]. The first time that is so, it tells the policy.
-    fn has_gone_idle(&mut self, layout: &Layout, now: Nanos) -> bool {
+    fn has_gone_idle(&mut self) -> bool {
+        let (layout, now) = (self.scheduler.layout(), clock::now());
         let turns = layout.turns();
         if turns != self.turns || layout.workers().any(|w| w.status.activity() != Activity::Idle) {
             (self.turns, self.worked_at, self.idle_reported) = (turns, now, false);
         }
         let is_idle = now - self.worked_at >= IDLE_AFTER;
         if is_idle && !std::mem::replace(&mut self.idle_reported, true) {
+            self.inherited_pins.iter_mut().for_each(|pins| pins.check(&layout, now, true));
             self.controller.report_idle();
         }
         is_idle
@@ -150,7 +191,7 @@ impl Monitor {
             && !wake_sleepers_with_mail(&layout)
             && layout.turns() == self.turns
             && state.commit();
-        while sleeps && state.is_asleep() && !self.scheduler.is_in(Phase::Stopped) {
+        while sleeps && state.is_asleep() && self.scheduler.is_in(Phase::Running) {
             thread::park();
         }
         state.wake_up();
@@ -160,62 +201,6 @@ impl Monitor {
         }
         sleeps
     }
-
-    /// Does a stuck worker's upkeep, and moves its movable work to other workers. If none could run
-    /// that work, it asks for another core first.
-    fn rescue(&mut self, stuck: &Assignment, now: Nanos) {
-        let victim = &*stuck.worker;
-        if stuck.watch.is_some() {
-            self.controller.poll_arbiter();
-        }
-        self.rescuer.do_upkeep_for(victim, now);
-        victim.mailbox.spend_budget();
-        if !victim.has_movable_work() {
-            return;
-        }
-        let has_helper = |layout: &Layout| {
-            layout.assignments.iter().any(|assignment| {
-                let shares_work = assignment.serves.overlaps(stuck.serves)
-                    || (stuck.serves.is_empty() && assignment.serves.contains(Class::NORMAL));
-                shares_work
-                    && *assignment.worker != *victim
-                    && !assignment.worker.status.is_stuck(now, StuckFor::RESCUE)
-            })
-        };
-        if !has_helper(&self.scheduler.layout()) && victim.needs_help() {
-            self.controller.report_backlog(None);
-            if !self.scheduler.layout().has_open_core() {
-                self.controller.replace_fallback_worker(now);
-            }
-        }
-        let layout = self.scheduler.layout();
-        if !has_helper(&layout) {
-            return;
-        }
-        let mut rescued: Vec<Runnable> = Vec::new();
-        while rescued.len() < MAX_RESCUED && victim.has_movable_work() {
-            let before = rescued.len();
-            self.rescuer.take(victim, MAX_RESCUED, now, &mut rescued);
-            if rescued.len() == before {
-                // The victim's turn has ended, and it will see to the rest itself.
-                break;
-            }
-        }
-        for (index, runnable) in rescued.into_iter().enumerate() {
-            let helper =
-                helper_for(&layout, runnable.flags().class(), now, index).unwrap_or(victim);
-            wake::post(helper.mailbox, runnable);
-        }
-    }
-}
-
-/// A worker that runs `class` and is not stuck. Successive values of `start` spread work over all
-/// such workers.
-fn helper_for(layout: &Layout, class: Class, now: Nanos, start: usize) -> Option<&WorkerShared> {
-    let worker_ids = &layout.route_or_normal(class).workers;
-    let rotated = worker_ids.iter().cycle().skip(start % worker_ids.len()).take(worker_ids.len());
-    let mut workers = rotated.filter_map(|&worker_id| Some(&*layout.assignment(worker_id)?.worker));
-    workers.find(|worker| !worker.status.is_stuck(now, StuckFor::RESCUE))
 }
 
 fn tick_for(layout: &Layout) -> Nanos {
@@ -269,8 +254,8 @@ impl Sampler {
         *self = Sampler {
             credited,
             busy,
-            runnable: counters.runnable.get(),
-            delay: worker.delays.sum.get(),
+            runnable: counters.runnable.wrapped(),
+            delay: worker.delays.sum.wrapped(),
             delay_samples: worker.delays.count(),
         };
 

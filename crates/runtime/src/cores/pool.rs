@@ -1,5 +1,6 @@
 //! A runtime's workers, and which core each holds.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use arachne_policy::{CoreId, CoreUse, Plan, Tenant};
@@ -15,10 +16,13 @@ use crate::worker::{WorkerThread, start_worker};
 /// Without a margin, the core would move back and forth between two similar workers.
 const REBALANCE_MARGIN: f64 = 0.25;
 
-#[derive(Default)]
 pub(super) struct WorkerPool {
-    /// Oldest first. An entry's index is its worker's number.
+    /// The workers that have been started, oldest first.
     pub(super) entries: Vec<WorkerEntry>,
+    /// The numbers that are kept for general workers that have yet to be started. Metrics list
+    /// those workers from the start, so that a program can size a table by that list.
+    reserved_numbers: Range<usize>,
+    pub(super) next_number: usize,
 }
 
 pub(super) struct WorkerEntry {
@@ -34,7 +38,7 @@ pub(super) struct WorkerEntry {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum WorkerKind {
-    /// Runs shared work. There are `max_cores` of these.
+    /// Runs shared work. There are up to `max_cores` of these.
     General,
     /// Runs one tenant at a time and nothing else, so the next tenant finds no other thread on it.
     Dedicated(Option<Tenant>),
@@ -80,6 +84,14 @@ impl WorkerEntry {
 }
 
 impl WorkerPool {
+    pub(super) fn new(max_cores: usize) -> WorkerPool {
+        WorkerPool { entries: Vec::new(), reserved_numbers: 0..max_cores, next_number: max_cores }
+    }
+
+    pub(super) fn general_workers(&self) -> usize {
+        self.entries.iter().filter(|entry| entry.kind == WorkerKind::General).count()
+    }
+
     /// Starts a worker, and returns its index.
     pub(super) fn add(
         &mut self,
@@ -87,7 +99,11 @@ impl WorkerPool {
         kind: WorkerKind,
     ) -> Result<usize, Error> {
         let index = self.entries.len();
-        let thread = start_worker(scheduler, index).map_err(Error::os("start a worker"))?;
+        let is_reserved = kind == WorkerKind::General && !self.reserved_numbers.is_empty();
+        let number =
+            if is_reserved { &mut self.reserved_numbers.start } else { &mut self.next_number };
+        let thread = start_worker(scheduler, *number).map_err(Error::os("start a worker"))?;
+        *number += 1;
         let assignment = Assignment::empty(Arc::clone(&thread.worker));
         self.entries.push(WorkerEntry {
             thread,
@@ -164,7 +180,11 @@ impl WorkerPool {
 
     /// Pins each worker to the CPU that `pin_for` gives for its core, and lets the rest use the
     /// `shared` CPUs. The pool does this, and not each worker, because a worker may be stuck.
-    pub(super) fn pin(&mut self, pin_for: impl Fn(CoreId) -> Option<usize>, shared: &CpuMask) {
+    pub(super) fn pin(
+        &mut self,
+        pin_for: impl Fn(CoreId) -> Option<usize>,
+        shared: impl Fn() -> CpuMask,
+    ) {
         // Unpin first, so that two workers are never pinned to one CPU.
         for is_pinning in [false, true] {
             for entry in &mut self.entries {
@@ -173,8 +193,8 @@ impl WorkerPool {
                     continue;
                 }
                 entry.pinned_to = cpu;
-                let mask = cpu.map_or(Ok(*shared), |cpu| CpuMask::of([cpu]));
-                if let Err(error) = mask.and_then(|mask| mask.apply_to(entry.tid())) {
+                let mask = cpu.map_or_else(&shared, |cpu| CpuMask::of([cpu]));
+                if let Err(error) = mask.apply_to(entry.tid()) {
                     tracing::warn!(%error, cpu, "could not set a worker's CPU affinity");
                 }
             }

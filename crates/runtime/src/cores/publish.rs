@@ -19,6 +19,7 @@ pub(super) fn layout_of(
     let holder_of = |core| pool.holder_of(core).map(id_of);
     let coreless: Vec<WorkerId> =
         pool.entries.iter().filter(|entry| entry.is_coreless()).map(id_of).collect();
+    let unstarted = room.saturating_sub(coreless.len());
     // `None` if the class has no core.
     let route_of = |class| {
         let cores = plan.cores_for(class);
@@ -26,22 +27,34 @@ pub(super) fn layout_of(
         let may_grow = plan.placement(class) == Some(&Placement::Anywhere);
         let future_holders = coreless.iter().take(if may_grow { room } else { 0 });
         let spread_targets = workers.iter().chain(future_holders).copied().collect();
+        let unstarted_targets = if may_grow { unstarted } else { 0 };
         let mut by_node: Vec<Vec<WorkerId>> = Vec::new();
         for &core in cores.iter().filter(|_| plan.stays_on_node(class)) {
             by_node.resize(by_node.len().max(plan.node_of(core) + 1), Vec::new());
             by_node[plan.node_of(core)].extend(holder_of(core));
         }
-        (!workers.is_empty()).then_some(Route { workers, spread_targets, by_node })
+        (!workers.is_empty()).then_some(Route {
+            workers,
+            spread_targets,
+            unstarted_targets,
+            by_node,
+        })
     };
     let normal = route_of(Class::NORMAL).unwrap_or_else(|| {
         let others = coreless.iter().copied().filter(|&worker| worker != fallback_worker);
         let spread_targets =
             [fallback_worker].into_iter().chain(others).take(room.max(1)).collect();
-        Route { workers: vec![fallback_worker], spread_targets, by_node: Vec::new() }
+        Route {
+            workers: vec![fallback_worker],
+            spread_targets,
+            unstarted_targets: unstarted,
+            by_node: Vec::new(),
+        }
     });
 
     let mut layout = Layout {
         assignments: pool.entries.iter().map(|entry| entry.assignment.clone()).collect(),
+        worker_numbers: pool.next_number,
         ..Layout::default()
     };
     for class in (0..Class::LIMIT).map(Class::new) {

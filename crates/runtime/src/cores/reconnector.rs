@@ -8,7 +8,7 @@ use arachne_arbiter::internal::{Rendezvous, Session};
 use arachne_arbiter::{Options, Priority};
 
 use super::Controller;
-use crate::sys::affinity::SharedCpus;
+use crate::sys::threads::ThreadFactory;
 
 pub(crate) struct Reconnector {
     rendezvous: Arc<Rendezvous>,
@@ -21,7 +21,7 @@ impl Reconnector {
         mut session: Arc<Session>,
         options: Options,
         priority: Priority,
-        cpus: &SharedCpus,
+        threads: &ThreadFactory,
     ) -> io::Result<Reconnector> {
         let rendezvous = Arc::new(Rendezvous::new()?);
         let waits = Arc::clone(&rendezvous);
@@ -38,7 +38,8 @@ impl Reconnector {
             }
             session.close();
         };
-        let thread = cpus.spawn(thread::Builder::new().name("arachne-rejoin".to_owned()), main)?;
+        let thread =
+            threads.spawn(thread::Builder::new().name("arachne-rejoin".to_owned()), main)?;
         Ok(Reconnector { rendezvous, thread })
     }
 

@@ -23,6 +23,7 @@
 mod autoscaler;
 #[cfg(all(test, loom))]
 mod models;
+mod orphans;
 mod request;
 mod ring;
 mod server;
@@ -46,7 +47,8 @@ use crate::ops::ambient;
 ///
 /// It dereferences to its first shard. When the last clone is dropped, the servers run the closures
 /// that were already sent, and then drop the values. If the runtime shuts down first, calls still
-/// work: the callers run the closures themselves.
+/// work: the callers run the closures themselves. Closures that keep sending more are then cut off,
+/// after 100,000 sends that follow from one call.
 pub struct Delegate<T>(Arc<Shards<T>>);
 
 /// Every call reads this, so it is aligned to share no cache line with data that is written.
@@ -102,7 +104,7 @@ impl<T: Send + 'static> Delegate<T> {
     ) -> Result<Delegate<T>, Error> {
         let mut shards = Shards { all: Vec::new(), autoscaler };
         for (value, placement) in placed {
-            let shard = Arc::new(Shard::new(value));
+            let shard = Shard::new(value);
             Server::start(Arc::clone(&shard), placement)?;
             shards.all.push(shard.into());
         }

@@ -36,6 +36,7 @@ use crate::sys::atomics::atomic::{AtomicBool, AtomicU64, fence};
 use crate::sys::atomics::{
     MODELLED, ModelledMutex, ModelledMutexGuard, UnsafeCell, fence_after_update, yield_cpu,
 };
+use crate::sys::heap::Shrink;
 
 const SLOTS: u64 = if MODELLED { 1 } else { 128 };
 const PREFETCH_DISTANCE: u64 = 4;
@@ -186,8 +187,8 @@ impl<R, V> Ring<R, V> {
     }
 
     /// Takes the right to pop requests and use the value, unless someone else has it. If the ring
-    /// may be orphaned, call [`serve_if_orphaned`](Self::serve_if_orphaned) after dropping the
-    /// guard, because a client that finds the ring locked leaves its request to the guard's holder.
+    /// [`has_lost_its_server`](Self::has_lost_its_server) once the guard is dropped, the caller must
+    /// serve it, because a client that finds the ring locked leaves its request to the guard's holder.
     #[inline(always)]
     pub(crate) fn try_lock(&self) -> Option<ConsumerGuard<'_, R, V>> {
         (!self.consumer.is_locked.swap(true, Acquire)).then(|| ConsumerGuard(self))
@@ -208,11 +209,16 @@ impl<R, V> Ring<R, V> {
         }
     }
 
+    /// For a client, which is about to write this cache line anyway.
     #[inline(always)]
-    pub(crate) fn serve_if_orphaned(&self, serve: impl FnMut(&mut ConsumerGuard<'_, R, V>)) {
-        if self.consumer.is_orphaned.load(Relaxed) {
-            self.serve_orphaned(serve);
-        }
+    pub(crate) fn is_orphaned(&self) -> bool {
+        self.clients.tail.load(Relaxed) & ORPHANED != 0
+    }
+
+    /// The same, for whoever has just dropped a [`ConsumerGuard`].
+    #[inline(always)]
+    pub(crate) fn has_lost_its_server(&self) -> bool {
+        self.consumer.is_orphaned.load(Relaxed)
     }
 
     /// Serves every request that has arrived, or leaves them to whoever has the ring locked. A
@@ -290,6 +296,8 @@ impl<R, V> ConsumerGuard<'_, R, V> {
         let (Ring { clients, consumer, .. }, mut list) = (self.0, self.0.lock_overflow_list());
         if list.is_empty() {
             consumer.has_overflowed.store(false, Relaxed);
+            list.shrink();
+            self.with_overflow_batch(Shrink::shrink);
         } else if clients.tail.load(Relaxed) >> FLAG_BITS == head {
             self.with_overflow_batch(|overflow_batch| mem::swap(overflow_batch, &mut list));
             clients.tail.fetch_and(!OVERFLOWING, AcqRel);

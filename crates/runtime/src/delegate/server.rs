@@ -10,7 +10,7 @@ use std::task::{Context, Poll};
 use super::autoscaler::Autoscaler;
 use super::shard::{Shard, serve_batch};
 use crate::context::Origin;
-use crate::ops::spawn::{FailOn, Lease, Refusal, SpawnOptions};
+use crate::ops::spawn::{FailOn, Lease, Refusal, SpawnOptions, StackNeed};
 use crate::ops::{ambient, spawn, wait, wake};
 use crate::{Class, Error};
 
@@ -78,7 +78,8 @@ impl<T: Send + 'static> Server<T> {
 
     #[allow(clippy::result_large_err)]
     fn spawn(self, class: Class, core: Option<usize>) -> Result<(), (Refusal, Server<T>)> {
-        let options = SpawnOptions { class, core, fail_on: FailOn::Unavailable };
+        let options =
+            SpawnOptions { class, core, fail_on: FailOn::Unavailable, stack: StackNeed::Nothing };
         let spawned = spawn::spawn(None, options, Origin::caller(), self, |mut server, slot| {
             (server.lease, server.is_bound, server.has_registered_waker) =
                 (slot.lease, core.is_some(), false);

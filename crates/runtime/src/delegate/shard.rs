@@ -2,17 +2,20 @@
 
 use std::fmt;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::task::Waker;
+use std::sync::{Arc, Mutex, Weak};
+use std::task::{Wake, Waker};
 
+use super::orphans;
 use super::request::{self, Request};
 use super::ring::{AfterPush, ConsumerGuard, Ring};
+use crate::Error;
 use crate::context::current;
 use crate::ops::wait::BlockingScope;
 use crate::sync::channel;
 use crate::sys::atomics::lock;
+use crate::sys::fork::Process;
 use crate::sys::thread_word::kernel_thread_key;
 use crate::unwind::contain;
 
@@ -34,6 +37,17 @@ pub struct Shard<T> {
     server: Mutex<Option<Waker>>,
     /// Set when the last `Delegate` is dropped. The server then drains the ring and ends.
     is_stopping: AtomicBool,
+    /// Waking it serves the shard, once that has no server.
+    serve_orphaned: Waker,
+    process: Process,
+}
+
+struct ServeOrphaned<T>(Weak<Shard<T>>);
+
+impl<T: Send + 'static> Wake for ServeOrphaned<T> {
+    fn wake(self: Arc<Self>) {
+        self.0.upgrade().inspect(|shard| shard.ring.serve_orphaned(|guard| _ = serve_batch(guard)));
+    }
 }
 
 impl<T> Shard<T> {
@@ -49,7 +63,7 @@ impl<T> Shard<T> {
         match self.short_cut() {
             Some(short_cut) => short_cut.run(f),
             None => request::call(
-                blocking,
+                self.unless_inherited(blocking),
                 #[inline(always)]
                 |blocking| blocking.may_spin_for_reply(),
                 f,
@@ -71,7 +85,8 @@ impl<T> Shard<T> {
             drop(reply.send(panic::catch_unwind(AssertUnwindSafe(|| f(value)))))
         });
         async {
-            let result = replied.await.expect("every request is run");
+            let result =
+                replied.await.expect("it was dropped in an endless chain of sends after shutdown");
             result.unwrap_or_else(|payload| panic::resume_unwind(payload))
         }
     }
@@ -82,10 +97,21 @@ impl<T> Shard<T> {
     #[inline]
     pub fn send(&self, f: impl FnOnce(&mut T) + Send + 'static) {
         let f = |value: &mut T| contain(|| f(value));
-        match self.short_cut() {
+        // Inside another closure, a short cut would nest, and a chain of sends would overflow the
+        // stack.
+        match (!current::get().is_bound_task()).then(|| self.short_cut()).flatten() {
             Some(short_cut) => short_cut.run(f),
-            None => self.submit(Request::new(f)),
+            None if self.ring.is_orphaned() && !orphans::admit_send() => {}
+            None => self.submit(Request::new(self.unless_inherited(f))),
         }
+    }
+
+    /// Returns `value`, but panics in a forked child, where the server would never answer.
+    #[inline(always)]
+    #[track_caller]
+    fn unless_inherited<V>(&self, value: V) -> V {
+        assert!(!self.process.is_ancestor(), "{}", Error::Forked);
+        value
     }
 
     /// Locks the ring so that the caller can run its closure in place. This succeeds only on the
@@ -108,7 +134,7 @@ impl<T> Shard<T> {
         match self.ring.push(request) {
             AfterPush::Nothing => {}
             AfterPush::WakeServer => self.wake_server(),
-            AfterPush::Serve => self.ring.serve_orphaned(|guard| _ = serve_batch(guard)),
+            AfterPush::Serve => orphans::serve(&self.serve_orphaned),
         }
     }
 
@@ -120,13 +146,18 @@ impl<T> Shard<T> {
         server.into_iter().for_each(Waker::wake);
     }
 
-    pub(super) fn new(value: T) -> Shard<T> {
-        Shard {
+    pub(super) fn new(value: T) -> Arc<Shard<T>>
+    where
+        T: Send + 'static,
+    {
+        Arc::new_cyclic(|shard| Shard {
             ring: Ring::new(value),
             short_cut_thread: NO_THREAD.into(),
             server: Mutex::new(None),
             is_stopping: false.into(),
-        }
+            serve_orphaned: Arc::new(ServeOrphaned(shard.clone())).into(),
+            process: Process::current(),
+        })
     }
 
     pub(super) fn set_server(&self, waker: &Waker) {
@@ -141,8 +172,10 @@ impl<T> Shard<T> {
     }
 
     pub(super) fn stop_server(&self) {
-        self.is_stopping.store(true, Release);
-        self.wake_server();
+        if !self.process.is_ancestor() {
+            self.is_stopping.store(true, Release);
+            self.wake_server();
+        }
     }
 
     pub(super) fn is_stopping(&self) -> bool {
@@ -153,7 +186,7 @@ impl<T> Shard<T> {
     pub(super) fn orphan(&self) {
         self.short_cut_thread.store(NO_THREAD, Relaxed);
         self.ring.orphan();
-        self.ring.serve_orphaned(|guard| _ = serve_batch(guard));
+        orphans::serve(&self.serve_orphaned);
     }
 }
 
@@ -206,7 +239,9 @@ impl<T> Drop for ShortCut<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
         self.guard = None;
-        self.shard.ring.serve_if_orphaned(|guard| _ = serve_batch(guard));
+        if self.shard.ring.has_lost_its_server() {
+            orphans::serve(&self.shard.serve_orphaned);
+        }
     }
 }
 

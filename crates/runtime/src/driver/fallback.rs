@@ -5,15 +5,15 @@
 //! that has run out of descriptors.
 
 use std::sync::{Arc, Mutex, mpsc};
-use std::task::Waker;
 use std::{io, thread};
 
-use super::{Driver, DriverHandle, Parker, Reactor, Timer, Timers, Unparker};
+use super::{Driver, DriverHandle, Parker, Reactor, Timers, Unparker};
 use crate::sys::atomics::lock;
 use crate::sys::clock::{self, NEVER, Nanos};
+use crate::sys::fork::PerProcess;
 use crate::sys::poller;
 
-static FALLBACK: Mutex<Option<Fallback>> = Mutex::new(None);
+static FALLBACK: PerProcess<Mutex<Option<Fallback>>> = PerProcess::new();
 
 struct Fallback {
     handle: DriverHandle,
@@ -21,16 +21,17 @@ struct Fallback {
     upgrade: mpsc::Sender<Driver>,
 }
 
-pub(crate) fn set_timer(deadline: Nanos, waker: Waker) -> Timer {
-    let timer = with_fallback(|Fallback { handle, .. }| {
-        let timer = handle.set_timer(deadline, waker);
+/// Lends the driver to `set`, which sets a timer for `deadline`. Fails if the thread cannot be
+/// started. A later call tries again.
+pub(crate) fn set_timer<R>(deadline: Nanos, set: impl FnOnce(&DriverHandle) -> R) -> io::Result<R> {
+    with_fallback(|Fallback { handle, .. }| {
         // If an earlier timer is pending, the thread will wake for that one, and then see this.
+        let timer = set(handle);
         if handle.timers.next_deadline() >= deadline {
             handle.unpark();
         }
         Ok(timer)
-    });
-    timer.expect("could not start the thread for timers outside workers")
+    })
 }
 
 pub(crate) fn reactor() -> io::Result<Arc<Reactor>> {
@@ -45,7 +46,7 @@ pub(crate) fn reactor() -> io::Result<Arc<Reactor>> {
 }
 
 fn with_fallback<R>(access: impl FnOnce(&mut Fallback) -> io::Result<R>) -> io::Result<R> {
-    match &mut *lock(&FALLBACK) {
+    match &mut *lock(FALLBACK.get_or_init(Mutex::default)) {
         Some(fallback) => access(fallback),
         not_started => access(not_started.insert(start()?)),
     }
@@ -64,6 +65,7 @@ fn start() -> io::Result<Fallback> {
             }
             driver.park(NEVER);
             driver.dispatch_io(clock::now());
+            driver.shrink_buffers();
         }
     })?;
     let unparker = Unparker::Thread(thread.thread().clone());

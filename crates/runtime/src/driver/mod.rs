@@ -13,11 +13,12 @@ use std::task::Waker;
 use std::thread::{self, Thread};
 
 use io::IoDriver;
-pub(crate) use io::{Direction, EventBuffers, Reactor, Source, WaiterKey};
+pub(crate) use io::{Direction, Edge, EventBuffers, Reactor, Source, WaiterKey};
 pub(crate) use timer::Timer;
 use timer::Timers;
 
 use crate::sys::clock::{self, NEVER, Nanos};
+use crate::sys::heap::Shrink;
 use crate::sys::poller::Poller;
 
 pub(crate) struct Driver {
@@ -87,7 +88,8 @@ impl Driver {
         }
     }
 
-    /// Polls the descriptors, if an idle worker is due to. Returns whether it did.
+    /// Polls the descriptors, if an idle worker is due to. Returns whether it did. The caller must
+    /// then call [`dispatch_io`](Self::dispatch_io).
     #[inline(always)]
     pub(crate) fn poll_io_while_idle(&mut self, now: Nanos) -> bool {
         match &mut self.parker {
@@ -100,14 +102,26 @@ impl Driver {
     /// It wakes nobody, so that the caller can mark itself awake before it calls
     /// [`dispatch_io`](Self::dispatch_io).
     pub(crate) fn park(&mut self, deadline: Nanos) {
-        let timeout = clock::until(deadline.min(self.next_deadline()));
+        let deadline = deadline.min(self.next_deadline());
         match &mut self.parker {
-            Parker::Epoll(io) => io.wait(timeout),
-            Parker::Thread => timeout.map_or_else(thread::park, thread::park_timeout),
+            Parker::Epoll(io) => io.wait_until(deadline),
+            Parker::Thread => {
+                clock::until(deadline).map_or_else(thread::park, thread::park_timeout)
+            }
         }
     }
 
-    /// Wakes the waiters for the I/O events that ended the last [`park`](Self::park).
+    /// Whether the last sleep or idle poll found I/O events.
+    pub(crate) fn has_io_events(&self) -> bool {
+        matches!(&self.parker, Parker::Epoll(io) if io.has_events())
+    }
+
+    /// Frees what a burst of timers left.
+    pub(crate) fn shrink_buffers(&mut self) {
+        self.expired.shrink();
+    }
+
+    /// Wakes the waiters for the I/O events that the last sleep or idle poll found.
     pub(crate) fn dispatch_io(&mut self, now: Nanos) {
         if let Parker::Epoll(io) = &mut self.parker {
             io.dispatch(now);
@@ -121,6 +135,11 @@ impl DriverHandle {
     #[inline]
     pub(crate) fn set_timer(&self, deadline: Nanos, waker: Waker) -> Timer {
         Arc::clone(&self.timers).set(deadline, waker)
+    }
+
+    /// As [`set_timer`](Self::set_timer), for a timer that cannot be cancelled.
+    pub(crate) fn wake_at(&self, deadline: Nanos, waker: Waker) {
+        self.timers.set_detached(deadline, waker);
     }
 
     /// `None` if the driver has no epoll set.

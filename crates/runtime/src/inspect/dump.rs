@@ -110,17 +110,21 @@ impl fmt::Display for Entry {
         if let State::Blocked(wait) = self.0.state {
             write!(f, "; waits for {wait}")?;
         }
+        if self.0.kind == Kind::Callback {
+            return Ok(());
+        }
         let verb = if self.spawned_at().is_some() { "spawned at" } else { "runs" };
         write!(f, "; {verb} {}", self.0.site)
     }
 }
 
 impl Kind {
-    pub(super) fn word(self) -> &'static str {
+    pub(crate) fn word(self) -> &'static str {
         match self {
             Kind::Thread => "thread",
             Kind::Task => "task",
             Kind::BlockingJob => "blocking job",
+            Kind::Callback => "waker, destructor or policy",
         }
     }
 }

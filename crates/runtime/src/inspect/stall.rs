@@ -6,6 +6,7 @@ use std::time::Duration;
 use std::{fmt, thread};
 
 use super::Entry;
+use crate::context::ContextSnapshot;
 use crate::sched::{Layout, Scheduler, StuckFor, WorkerShared};
 use crate::sys::clock::{self, Nanos};
 
@@ -108,8 +109,12 @@ impl StallWatch {
                 worker.request_upkeep();
             } else if !long_turn.is_reported
                 && long_turn.reporter.as_ref().is_none_or(thread::JoinHandle::is_finished)
-                && let Some(culprit) =
-                    debug_info.snapshot().filter(|_| worker.status.since() == since)
+                && let Some(culprit) = Some(
+                    debug_info
+                        .snapshot()
+                        .unwrap_or_else(|| ContextSnapshot::of_callback(debug_info)),
+                )
+                .filter(|_| worker.status.since() == since)
             {
                 let duration = Duration::from_nanos(now.saturating_sub(since));
                 let stall = Stall { culprit: Entry(culprit), duration, backtrace: None };
@@ -118,7 +123,7 @@ impl StallWatch {
                 let main = move || settings.deliver(stall, &worker, since);
                 self.scheduler.stalls.fetch_add(1, Relaxed);
                 long_turn.is_reported = true;
-                long_turn.reporter = self.scheduler.settings.cpus.spawn(builder, main).ok();
+                long_turn.reporter = self.scheduler.settings.threads.spawn(builder, main).ok();
             }
         }
     }
@@ -130,7 +135,7 @@ impl StallSettings {
         use super::backtrace::{describe_stack, of_kernel_thread};
         let is_unchanged = || worker.status.since() == since;
         let backtrace = (self.takes_backtraces && is_unchanged())
-            .then(|| of_kernel_thread(worker.debug_info.tid()))
+            .then(|| of_kernel_thread(worker.debug_info.tid().0))
             .flatten()
             .filter(|_| is_unchanged())
             .map(|addresses| describe_stack(&addresses));

@@ -4,6 +4,7 @@
 #[macro_use]
 mod macros;
 mod waitable;
+mod waiters;
 mod watched;
 
 pub use waitable::Waitable;

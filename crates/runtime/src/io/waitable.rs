@@ -51,7 +51,7 @@ impl<T: AsFd> Waitable<T> {
     pub fn new(inner: T) -> io::Result<Waitable<T>> {
         poller::check_pollable(inner.as_fd())?;
         let was_nonblocking = set_nonblocking(inner.as_fd(), true)?;
-        Ok(Waitable { watched: Watched::new(inner), was_nonblocking })
+        Ok(Waitable { watched: Watched::of_socket(inner), was_nonblocking })
     }
 
     /// As [`new`](Self::new), but neither checks the descriptor nor changes its flags. The caller's
@@ -202,6 +202,7 @@ impl<T: AsFd> Waitable<T> {
 }
 
 impl<T: AsFd> Read for &Waitable<T> {
+    #[track_caller]
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.read_with(|inner| Ok(nix::unistd::read(inner, buffer)?))
     }
@@ -213,6 +214,7 @@ impl<T: AsFd> Read for &Waitable<T> {
 }
 
 impl<T: AsFd> Write for &Waitable<T> {
+    #[track_caller]
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.write_with(|inner| Ok(nix::unistd::write(inner, bytes)?))
     }

@@ -4,15 +4,16 @@
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
+use super::waiters::{Waiter, Waiters};
 use crate::context::Awaited;
-use crate::driver::{Direction, Source, WaiterKey};
-use crate::ops::budget;
-use crate::ops::wait::{BlockingScope, nearer_reactor};
+use crate::driver::Direction;
+use crate::ops::wait::BlockingScope;
+use crate::ops::{ambient, budget};
 use crate::sys::clock::Nanos;
-use crate::sys::poller;
+use crate::sys::fork::PerProcess;
+use crate::sys::{poller, socket};
 
 /// The result of a call that succeeded.
 pub(crate) struct Progress<R> {
@@ -39,16 +40,25 @@ pub(crate) fn plain<T, R>(mut call: impl FnMut(&T) -> io::Result<R>) -> impl Cal
     move |inner: &T| call(inner).map(Progress::from)
 }
 
-/// A descriptor, with the [`Source`] that tracks its readiness and its waiters.
+/// A descriptor, with what is known of its readiness, and its waiters.
 pub(crate) struct Watched<T: AsFd> {
     /// `None` only once [`into_inner`](Self::into_inner) or the destructor has taken it.
     inner: Option<T>,
-    source: Arc<Source>,
+    /// A forked child starts afresh, and so can use a descriptor that it has inherited.
+    waiters: PerProcess<Waiters>,
+    /// Whether dropping `inner` may close a socket that lingers.
+    may_linger: bool,
 }
 
 impl<T: AsFd> Watched<T> {
     pub(crate) fn new(inner: T) -> Watched<T> {
-        Watched { inner: Some(inner), source: Arc::default() }
+        Watched { inner: Some(inner), waiters: PerProcess::new(), may_linger: false }
+    }
+
+    /// As [`new`](Self::new), for what may be a socket. Dropping it on a worker does not linger.
+    pub(crate) fn of_socket(inner: T) -> Watched<T> {
+        let may_linger = std::mem::needs_drop::<T>();
+        Watched { inner: Some(inner), waiters: PerProcess::new(), may_linger }
     }
 
     pub(crate) fn get(&self) -> &T {
@@ -60,12 +70,19 @@ impl<T: AsFd> Watched<T> {
     }
 
     pub(crate) fn wake_waiters(&self) {
-        self.source.wake_waiters();
+        self.waiters().source.wake_waiters();
+    }
+
+    #[inline]
+    fn waiters(&self) -> &Waiters {
+        self.waiters.get_or_init(Waiters::default)
     }
 
     /// Takes the descriptor out of `self`, and out of every epoll set while it is still open.
     fn deregister(&mut self) -> Option<T> {
-        self.inner.take().inspect(|inner| self.source.retire(inner.as_fd()))
+        let inner = self.inner.take()?;
+        self.waiters.get().inspect(|waiters| waiters.source.retire(inner.as_fd()));
+        Some(inner)
     }
 
     /// Repeats `call`, blocking between attempts, until it gives anything but `WouldBlock`. Once
@@ -78,11 +95,9 @@ impl<T: AsFd> Watched<T> {
         deadline: Nanos,
         mut call: impl Call<T, R>,
     ) -> io::Result<R> {
-        let mut waiter = WaiterGuard { source: &self.source, direction, key: WaiterKey::Wanted };
+        let mut waiter = self.waiters().join(direction);
         blocking
-            .until_ready_by(deadline, |waker| {
-                self.attempt(direction, &mut waiter.key, waker, &mut call)
-            })
+            .until_ready_by(deadline, |waker| self.attempt(&mut waiter, waker, &mut call))
             .unwrap_or_else(|| {
                 retry_interrupted(|| call(self.get())).map(|progress| progress.value)
             })
@@ -96,8 +111,8 @@ impl<T: AsFd> Watched<T> {
         mut call: impl Call<T, R>,
     ) -> io::Result<R> {
         budget::consume().await;
-        let mut waiter = WaiterGuard { source: &self.source, direction, key: WaiterKey::Wanted };
-        poll_fn(|cx| self.attempt(direction, &mut waiter.key, cx.waker(), &mut call)).await
+        let mut waiter = self.waiters().join(direction);
+        poll_fn(|cx| self.attempt(&mut waiter, cx.waker(), &mut call)).await
     }
 
     /// One poll of `call`, for the `poll_` methods. Those have nowhere to keep a waiter key, so all
@@ -110,7 +125,7 @@ impl<T: AsFd> Watched<T> {
         mut call: impl Call<T, R>,
     ) -> Poll<io::Result<R>> {
         ready!(budget::poll_proceed(cx.waker()));
-        let polled = self.attempt(direction, &mut WaiterKey::Shared, cx.waker(), &mut call);
+        let polled = self.attempt(&mut self.waiters().shared(direction), cx.waker(), &mut call);
         if polled.is_pending() {
             // Refund the budget. Otherwise a task that polls many idle streams would exhaust it in
             // every turn, wake itself to yield, and never go idle.
@@ -119,20 +134,18 @@ impl<T: AsFd> Watched<T> {
         polled
     }
 
-    /// Makes `call` if the descriptor may be ready. If it is not, registers `waker` under `key` and
-    /// records the descriptor as what the caller awaits, for dumps.
+    /// Makes `call` if the descriptor may be ready and it is `waiter`'s turn. Otherwise has `waker`
+    /// woken when that changes, and records the descriptor as what the caller awaits, for dumps.
     #[inline]
     fn attempt<R>(
         &self,
-        direction: Direction,
-        key: &mut WaiterKey,
+        waiter: &mut Waiter<'_>,
         waker: &Waker,
         call: &mut impl Call<T, R>,
     ) -> Poll<io::Result<R>> {
-        let (inner, source) = (self.get(), &self.source);
+        let (inner, source, direction) = (self.get(), waiter.source(), waiter.direction());
         loop {
-            let polled = source.poll_ready(inner.as_fd(), direction, key, waker, nearer_reactor);
-            let Poll::Ready(edge) = polled? else {
+            let Poll::Ready(edge) = waiter.poll_ready(inner.as_fd(), waker)? else {
                 let awaited = if direction == Direction::Read {
                     Awaited::Readable
                 } else {
@@ -168,22 +181,11 @@ impl<T: AsFd> Watched<T> {
 
 impl<T: AsFd> Drop for Watched<T> {
     fn drop(&mut self) {
-        self.deregister();
-    }
-}
-
-/// Removes a waiter's waker from its [`Source`] when the wait ends, times out or is dropped.
-struct WaiterGuard<'a> {
-    source: &'a Source,
-    direction: Direction,
-    key: WaiterKey,
-}
-
-impl Drop for WaiterGuard<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        if let WaiterKey::Taken(_) = self.key {
-            self.source.leave(self.direction, self.key);
+        if let Some(inner) = self.deregister()
+            && self.may_linger
+            && ambient::worker_number().is_some()
+        {
+            socket::skip_linger(inner.as_fd());
         }
     }
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::socket::Socket;
 use crate::driver::Direction;
 use crate::io::Call;
+use crate::ops::wait::BlockingScope;
 
 /// Delays the `accept` that follows one that failed for lack of descriptors or memory.
 ///
@@ -42,6 +43,7 @@ pub(super) fn accept<T: AsFd, R>(
     try_accept: impl Call<T, R>,
 ) -> io::Result<R> {
     if let Some(delay) = backoff.delay().filter(|_| !socket.is_nonblocking()) {
+        BlockingScope::enter("accept", "`accept_async(..).await`");
         crate::sleep(delay);
     }
     backoff.record(socket.block("accept", "`accept_async(..).await`", Direction::Read, try_accept))

@@ -36,7 +36,7 @@ struct Settings {
 impl<T: AsFd> Socket<T> {
     /// Wraps a socket that already has `O_NONBLOCK` and has no timeouts.
     pub(super) fn new(inner: impl Into<T>) -> Socket<T> {
-        Socket { watched: Watched::new(inner.into()), settings: Arc::default() }
+        Socket { watched: Watched::of_socket(inner.into()), settings: Arc::default() }
     }
 
     /// Wraps any std socket: copies its timeouts from the kernel, and sets `O_NONBLOCK`.
@@ -66,7 +66,7 @@ impl<T: AsFd> Socket<T> {
     where
         T: From<OwnedFd>,
     {
-        let watched = Watched::new(self.get().as_fd().try_clone_to_owned()?.into());
+        let watched = Watched::of_socket(self.get().as_fd().try_clone_to_owned()?.into());
         Ok(Socket { watched, settings: Arc::clone(&self.settings) })
     }
 

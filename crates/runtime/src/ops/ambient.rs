@@ -13,7 +13,8 @@ use crossbeam_utils::CachePadded;
 use super::local::with_local;
 use crate::context::current;
 use crate::sched::Scheduler;
-use crate::sys::affinity::{CpuMask, SharedCpus};
+use crate::sys::affinity::{CpuMask, Tid};
+use crate::sys::threads::ThreadFactory;
 
 /// Only its address is used, as the key under which a context stores the runtime that it has
 /// entered. A thread-local would not do, since all the threads on a worker would share it.
@@ -76,12 +77,12 @@ pub(crate) fn of_worker() -> Option<Arc<Scheduler>> {
     with_local(|local| local.map(|local| Arc::clone(&local.scheduler)))
 }
 
-/// The CPUs for a kernel thread that the caller starts. On a pinned worker these are the runtime's
-/// CPUs, and not the worker's single one.
-pub(crate) fn shared_cpus() -> io::Result<Arc<SharedCpus>> {
+/// What starts a kernel thread for the caller. On a pinned worker it gives the runtime's CPUs, and
+/// not the worker's single one.
+pub(crate) fn thread_factory() -> io::Result<Arc<ThreadFactory>> {
     match of_worker() {
-        Some(scheduler) => Ok(Arc::clone(&scheduler.settings.cpus)),
-        None => Ok(Arc::new(SharedCpus::new(CpuMask::of_current_thread()?))),
+        Some(scheduler) => Ok(Arc::clone(&scheduler.settings.threads)),
+        None => Ok(Arc::new(ThreadFactory::new(CpuMask::of_thread(Tid::current())?))),
     }
 }
 

@@ -12,8 +12,6 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
-use arachne_policy::Class;
-
 use super::outbox::Outbox;
 use crate::context::{
     ContextCache, ContextId, Detached, Runnable, SchedFlags, WakeReasons, Woken, WorkerId,
@@ -37,7 +35,7 @@ pub(crate) fn install<R>(local: &RefCell<WorkerLocal>, body: impl FnOnce() -> R)
     body()
 }
 
-fn uninstall() {
+pub(super) fn uninstall() {
     ThreadWord::Worker.set(ptr::null::<()>());
     ThreadWord::Budget.set(ptr::null::<()>());
 }
@@ -82,6 +80,8 @@ pub(crate) struct WorkerLocal {
     pub(crate) contexts: ContextCache,
     /// Join handles that have been dropped. They are released in batches.
     pub(crate) detached: VecDeque<Detached>,
+    /// The worker's loop has ended, and it is only cancelling what is left.
+    pub(crate) has_stopped: bool,
 }
 
 /// The last layout that a worker loaded, and copies of what its hot paths need from that.
@@ -164,6 +164,7 @@ impl WorkerLocal {
             last_kept: None,
             contexts: ContextCache::new(),
             detached: VecDeque::new(),
+            has_stopped: false,
         }
     }
 
@@ -221,7 +222,7 @@ impl WorkerLocal {
         // before the next upkeep. So look here too, each time that the queue doubles.
         let movable = self.normal.push(runnable);
         if movable >= BACKLOG && movable.is_power_of_two() {
-            self.call_for_help(flags.class());
+            self.call_for_help();
         }
     }
 
@@ -231,9 +232,9 @@ impl WorkerLocal {
     }
 
     #[inline(never)]
-    fn call_for_help(&self, class: Class) {
+    pub(crate) fn call_for_help(&self) {
         if self.layout.assignments.len() > 1 {
-            self.scheduler.call_for_help(&self.layout, class, clock::now());
+            self.scheduler.call_for_help(&self.layout, self.layout.classes.serves, clock::now());
         }
     }
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod ambient;
 pub(crate) mod budget;
+pub(crate) mod fork;
 pub(crate) mod local;
 #[cfg(all(test, loom))]
 mod models;

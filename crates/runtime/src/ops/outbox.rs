@@ -18,12 +18,15 @@ const CHOICES_PER_READING: usize = 8;
 /// Between readings, a peer's load is estimated from what it has been sent. It runs most work as
 /// that arrives, so only one send in this many is assumed to be still waiting.
 const SENDS_PER_WAITING: usize = 4;
+/// A lane takes over 4 KiB. A worker that has more than this many closes those that go unused.
+const LANES_ALWAYS_KEPT: usize = 8;
 
 pub(crate) struct Outbox {
     owner: Arc<WorkerShared>,
     owner_id: WorkerId,
     /// The other workers of this runtime, indexed by id.
     peers: Vec<Option<Peer>>,
+    open_lanes: usize,
     /// A peer whose reading is due to be renewed.
     stale: Option<WorkerId>,
     /// Seeds the random choice of workers.
@@ -41,6 +44,8 @@ struct Peer {
     mailbox: &'static Mailbox,
     /// Opened by the first send.
     lane: Option<LaneSender>,
+    /// How many messages the lane had carried at the last trim.
+    sent_at_trim: u64,
     serves: ClassSet,
     reading: LoadReading,
     sends_since_reading: usize,
@@ -54,6 +59,7 @@ impl Outbox {
             tickets: u64::from(owner.id().0) << 32,
             owner,
             peers: Vec::new(),
+            open_lanes: 0,
             stale: None,
             likely_slot: 0,
             undeliverable: Vec::new(),
@@ -70,6 +76,7 @@ impl Outbox {
                 worker: Arc::clone(&assignment.worker),
                 mailbox: assignment.worker.mailbox,
                 lane: None,
+                sent_at_trim: 0,
                 serves: assignment.serves,
                 reading: LoadReading::default(),
                 sends_since_reading: 0,
@@ -186,9 +193,12 @@ impl Outbox {
     /// Fails if the lane is full, or if the receiver belongs to another runtime.
     #[inline(always)]
     fn send_by_lane(&mut self, to: WorkerId, message: Message) -> Result<(), Message> {
-        let Some(peer) = self.peer(to) else { return Err(message) };
+        let Some(Some(peer)) = self.peers.get_mut(to.index()) else { return Err(message) };
         peer.sends_since_reading += 1;
-        let lane = peer.lane.get_or_insert_with(|| peer.worker.open_lane());
+        let lane = peer.lane.get_or_insert_with(|| {
+            self.open_lanes += 1;
+            peer.worker.open_lane()
+        });
         lane.send(message)?;
         let (next_slot, mailbox) = (lane.next_line(), peer.mailbox);
         self.likely_slot = next_slot;
@@ -214,6 +224,26 @@ impl Outbox {
         for peer in self.peers.iter_mut().flatten() {
             if peer.lane.as_mut().is_some_and(|lane| lane.backlog() > 0) {
                 peer.mailbox.wake();
+            }
+        }
+    }
+
+    pub(crate) fn has_surplus_lanes(&self) -> bool {
+        self.open_lanes > LANES_ALWAYS_KEPT
+    }
+
+    /// Closes surplus lanes that are empty, and have carried nothing since the last call.
+    pub(crate) fn trim(&mut self) {
+        for peer in self.peers.iter_mut().flatten() {
+            let sent = peer.lane.as_ref().map_or(0, LaneSender::sent);
+            let is_unused = mem::replace(&mut peer.sent_at_trim, sent) == sent;
+            if is_unused
+                && self.open_lanes > LANES_ALWAYS_KEPT
+                && let Some(lane) = peer.lane.take_if(|lane| lane.backlog() == 0)
+            {
+                self.open_lanes -= 1;
+                peer.sent_at_trim = 0;
+                peer.worker.close_lane(lane);
             }
         }
     }

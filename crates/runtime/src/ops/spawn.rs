@@ -6,11 +6,12 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use arachne_policy::{Class, InvalidSetting, Tenant};
 
 use super::local::{WorkerLocal, borrow_local};
-use super::{ambient, wake};
+use super::{ambient, fork, wake};
 use crate::Error;
 use crate::context::{self, Joiner, Origin, Runnable, SchedFlags, Vacant, WorkerId};
 use crate::sched::placement::{FULL, LoadReading, two_choices};
-use crate::sched::{BACKLOG, Layout, Mailbox, Phase, Scheduler};
+use crate::sched::{Assignment, BACKLOG, Layout, Mailbox, Phase, Scheduler};
+use crate::stack::StackSize;
 use crate::sys::clock;
 
 /// Where new work should run, and which conditions should fail its spawn.
@@ -20,6 +21,17 @@ pub(crate) struct SpawnOptions {
     /// An index among the cores held. The work is bound to that core's worker.
     pub(crate) core: Option<usize>,
     pub(crate) fail_on: FailOn,
+    pub(crate) stack: StackNeed,
+}
+
+/// The stack that the work will need, for a spawn that may fail.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) enum StackNeed {
+    #[default]
+    Usual,
+    Sized(StackSize),
+    /// It is a task.
+    Nothing,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -107,7 +119,15 @@ pub(crate) fn spawn<W, T>(
         prepare_for_next_spawn(&mut local, target);
         return Ok(joiner);
     }
-    spawn_by_inbox(runtime, options.class, options.core, options.fail_on, origin, work, fill)
+    spawn_by_inbox(
+        runtime,
+        options.class,
+        options.core,
+        (options.fail_on, options.stack),
+        origin,
+        work,
+        fill,
+    )
 }
 
 /// Spawns work of the normal class, which cannot be refused.
@@ -122,15 +142,25 @@ pub(crate) fn spawn_plain<W, T>(
     work: W,
     fill: impl FnOnce(W, SpawnSlot) -> (Runnable, Joiner<T>),
 ) -> Joiner<T> {
-    let spawned = spawn(runtime, SpawnOptions::default(), origin, work, fill);
-    let Ok(joiner) = spawned else { no_runtime() };
-    joiner
+    match spawn(runtime, SpawnOptions::default(), origin, work, fill) {
+        Ok(joiner) => joiner,
+        Err((refusal, _)) => panic_with(refusal),
+    }
+}
+
+#[cold]
+#[track_caller]
+pub(crate) fn panic_with(refusal: Refusal) -> ! {
+    match refusal {
+        Refusal::Error(error) => panic!("{error}"),
+        Refusal::Full => unreachable!("the caller did not ask for back-pressure"),
+    }
 }
 
 #[cold]
 #[track_caller]
 pub(crate) fn no_runtime() -> ! {
-    panic!("{}", Error::NoRuntime)
+    panic!("{}", fork::no_runtime_error())
 }
 
 impl SpawnOptions {
@@ -146,8 +176,13 @@ impl SpawnOptions {
 fn choose_on_worker(local: &mut WorkerLocal, options: SpawnOptions) -> Option<WorkerId> {
     local.outbox.prefetch_next_slot();
     local.refresh_layout();
-    let WorkerLocal { layout, outbox, normal, .. } = local;
+    let WorkerLocal { layout, outbox, normal, scheduler, .. } = local;
     if !layout.accepts_spawns {
+        return None;
+    }
+    if let StackNeed::Sized(size) = options.stack
+        && !can_provide(scheduler, size)
+    {
         return None;
     }
     let route = layout.route(options.class)?;
@@ -160,7 +195,7 @@ fn choose_on_worker(local: &mut WorkerLocal, options: SpawnOptions) -> Option<Wo
 #[inline(always)]
 fn is_full(local: &mut WorkerLocal, target: WorkerId) -> bool {
     if target == local.id {
-        local.normal.len() >= FULL
+        local.normal.len() + local.shared.status.displaced() >= FULL
     } else {
         local.outbox.has_waiting(target, FULL)
     }
@@ -181,12 +216,12 @@ fn spawn_by_inbox<W, T>(
     runtime: Option<&Arc<Scheduler>>,
     class: Class,
     core: Option<usize>,
-    fail_on: FailOn,
+    (fail_on, stack): (FailOn, StackNeed),
     origin: Origin,
     work: W,
     fill: impl FnOnce(W, SpawnSlot) -> (Runnable, Joiner<T>),
 ) -> Result<Joiner<T>, (Refusal, W)> {
-    let (slot, target) = match reserve(runtime, SpawnOptions { class, core, fail_on }) {
+    let (slot, target) = match reserve(runtime, SpawnOptions { class, core, fail_on, stack }) {
         Ok(reserved) => reserved,
         Err(refusal) => return Err((refusal, work)),
     };
@@ -205,35 +240,67 @@ fn reserve(
     runtime: Option<&Arc<Scheduler>>,
     options: SpawnOptions,
 ) -> Result<(SpawnSlot, Option<WorkerId>), Refusal> {
-    let scheduler = runtime.cloned().or_else(ambient::scheduler).ok_or(Error::NoRuntime)?;
+    let scheduler =
+        runtime.cloned().or_else(ambient::scheduler).ok_or_else(fork::no_runtime_error)?;
+    if scheduler.process.is_ancestor() {
+        return Err(Error::Forked.into());
+    }
     let slot = |flags, lease| SpawnSlot { vacant: context::take_vacant(), flags, lease };
-    match (scheduler.is_in(Phase::Running), options.fail_on) {
-        (false, FailOn::Nothing) => return Ok((slot(options.flags(), None), None)),
-        (false, _) => return Err(Error::ShutDown.into()),
-        (true, FailOn::Nothing) => {}
-        (true, _) if scheduler.is_short_of_stacks() => return Err(Error::StacksExhausted.into()),
-        (true, _) => {}
+    let after_shutdown = || match options.fail_on {
+        FailOn::Nothing => Ok((slot(options.flags(), None), None)),
+        _ => Err(Error::ShutDown.into()),
+    };
+    if !scheduler.is_in(Phase::Running) {
+        return after_shutdown();
+    } else if options.fail_on != FailOn::Nothing && lacks_stack(&scheduler, options.stack) {
+        return Err(Error::StacksExhausted.into());
     }
     // An idle runtime may hold no core, but `on_core(0)` should still work, so get one first.
+    let mut awaits_first_core = false;
     if options.core.is_some()
         && !scheduler.read_layout().has_open_core()
         && let Some(control) = scheduler.control()
     {
         control.report_backlog(None);
-        control.await_arbiter();
+        awaits_first_core = !control.await_arbiter();
     }
-    let shared_worker = choose_from_anywhere(&scheduler, &scheduler.read_layout(), options)?;
-    let (target, slot) = match shared_worker {
-        Some(target) => (target, slot(options.flags(), None)),
+    let mut layout = scheduler.read_layout();
+    let shared_worker = if awaits_first_core && options.core == Some(0) && layout.cores.is_empty() {
+        // That worker is the likeliest to get the core, once the arbiter answers.
+        Some(layout.route_or_normal(options.class).workers[0])
+    } else {
+        choose_from_anywhere(&scheduler, &layout, options)?
+    };
+    let (target, flags, lease) = match shared_worker {
+        Some(target) => (target, options.flags(), None),
         None => {
+            drop(layout);
             let control = scheduler.control().ok_or(Error::ShutDown)?;
             let (tenant, target) = control.admit_tenant(options.class)?;
+            layout = scheduler.read_layout();
             let lease = Lease { scheduler: Arc::clone(&scheduler), tenant };
-            (target, slot(options.flags() | SchedFlags::BOUND, Some(lease)))
+            (target, options.flags() | SchedFlags::BOUND, Some(lease))
         }
     };
-    scheduler.spawned_outside.fetch_add(1, Release);
-    Ok((slot, Some(target)))
+    // The check and the count are both under the layout's lock: see `Scheduler::retire`.
+    let is_running = scheduler.is_in(Phase::Running);
+    scheduler.spawned_outside.fetch_add(is_running.into(), Release);
+    drop(layout);
+    if is_running { Ok((slot(flags, lease), Some(target))) } else { after_shutdown() }
+}
+
+fn lacks_stack(scheduler: &Scheduler, need: StackNeed) -> bool {
+    match need {
+        StackNeed::Usual => scheduler.is_short_of(scheduler.settings.stack_size),
+        StackNeed::Sized(size) => scheduler.is_short_of(size) || !can_provide(scheduler, size),
+        StackNeed::Nothing => false,
+    }
+}
+
+/// A thread whose stack is too large ever to be mapped would wait for ever, so its spawn must fail.
+#[inline(never)]
+fn can_provide(scheduler: &Scheduler, size: StackSize) -> bool {
+    size <= scheduler.settings.stack_size || scheduler.stacks.can_provide(size)
 }
 
 /// Chooses a worker from fresh readings of load, since only a worker keeps old ones. Returns `None`
@@ -241,7 +308,7 @@ fn reserve(
 fn choose_from_anywhere(
     scheduler: &Scheduler,
     layout: &Layout,
-    SpawnOptions { class, core, fail_on }: SpawnOptions,
+    SpawnOptions { class, core, fail_on, .. }: SpawnOptions,
 ) -> Result<Option<WorkerId>, Refusal> {
     let route = match (layout.route(class), layout.dedicated.contains(class), core) {
         (Some(route), ..) => route,
@@ -259,8 +326,9 @@ fn choose_from_anywhere(
     }
     let now = clock::now();
     let read = |id| {
-        let worker = &layout.assignment(id).expect("a route names workers").worker;
-        (LoadReading::of(worker, now), worker.mailbox.sleep.is_parking_or_asleep(), id)
+        let assignment @ Assignment { worker, .. } =
+            layout.assignment(id).expect("a route names workers");
+        (LoadReading::of(worker, now), worker.mailbox.sleep.is_parking_or_asleep(), assignment)
     };
     let (first, second) = two_choices(route.near(|| layout.current_node()), || {
         scheduler.spawned_outside.load(Relaxed)
@@ -274,7 +342,7 @@ fn choose_from_anywhere(
         return Err(Refusal::Full);
     }
     if reading.waiting + 1 >= BACKLOG && !layout.low_priority.contains(class) {
-        scheduler.call_for_help(layout, class, now);
+        scheduler.call_for_help(layout, target.serves, now);
     }
-    Ok(Some(target))
+    Ok(Some(target.worker.id()))
 }

@@ -10,9 +10,11 @@ use super::wake::ThreadWaker;
 use super::{budget, wake};
 use crate::context::current::Current;
 use crate::context::{Awaited, ContextId, WakeReasons, current};
-use crate::driver::{Reactor, Timer, fallback};
+use crate::driver::{DriverHandle, Reactor, Timer, fallback};
 use crate::sys::clock;
-use crate::sys::clock::{NEVER, Nanos};
+use crate::sys::clock::{MILLISECOND, NEVER, Nanos};
+
+const RETRY_PERIOD: Nanos = MILLISECOND;
 
 /// Proof that the caller is not a task, and so may block. It is valid only within the call that
 /// made it.
@@ -199,11 +201,15 @@ impl BlockingScope {
     }
 }
 
-/// Whether the caller may spin for a moment: its worker has nothing else to run, and there is
-/// another core to wait for.
+/// Whether the caller may spin for a moment: its worker has a core and nothing else to run, and there
+/// is another core to wait for.
 #[inline(always)]
 pub(crate) fn can_spare_core() -> bool {
-    with_local(|local| local.is_some_and(|it| it.normal.is_empty() && it.layout.cores.len() > 1))
+    with_local(|local| {
+        local.is_some_and(|it| {
+            it.normal.is_empty() && it.layout.has_core && it.layout.cores.len() > 1
+        })
+    })
 }
 
 /// Makes sure that `timer` is pending and will wake `waker`. If it is unset or has fired, a new one
@@ -215,11 +221,42 @@ pub(crate) fn keep_timer(timer: &mut Option<Timer>, deadline: Nanos, waker: &Wak
         return;
     }
     // Cloning a waker is user code, so it comes before the worker's state is borrowed.
-    let waker = waker.clone();
-    *timer = Some(match borrow_local() {
-        Some(local) => local.shared.driver.set_timer(deadline, waker),
-        None => fallback::set_timer(deadline, waker),
-    });
+    let clone = waker.clone();
+    *timer = with_driver(deadline, |driver| driver.set_timer(deadline, clone)).ok();
+    if timer.is_none() {
+        sleep_and_wake(deadline, waker);
+    }
+}
+
+/// Has `waker` woken at `deadline`, or earlier if the caller's worker stops. Fails if the caller is
+/// not on a worker, and the fallback driver's thread cannot be started.
+pub(crate) fn wake_at(deadline: Nanos, waker: Waker) -> io::Result<()> {
+    with_driver(deadline, |driver| driver.wake_at(deadline, waker))
+}
+
+/// Has `waker` woken soon, for a wait that lacks the resources to be told when it can go on.
+#[cold]
+pub(crate) fn retry_soon(waker: &Waker) {
+    if wake_at(clock::now() + RETRY_PERIOD, waker.clone()).is_err() {
+        sleep_and_wake(NEVER, waker);
+    }
+}
+
+/// The last resort when there is no driver. It holds up the caller's executor, but only briefly.
+#[cold]
+fn sleep_and_wake(deadline: Nanos, waker: &Waker) {
+    let until = deadline.min(clock::now() + RETRY_PERIOD);
+    std::thread::sleep(clock::until(until).unwrap_or_default());
+    waker.wake_by_ref();
+}
+
+/// Lends `set` the driver for a timer at `deadline`. A worker that has stopped fires no more timers.
+#[inline]
+fn with_driver<R>(deadline: Nanos, set: impl FnOnce(&DriverHandle) -> R) -> io::Result<R> {
+    match borrow_local().filter(|local| !local.has_stopped) {
+        Some(local) => Ok(set(&local.shared.driver)),
+        None => fallback::set_timer(deadline, set),
+    }
 }
 
 /// The reactor that should watch a descriptor for the caller: its worker's, or else the fallback

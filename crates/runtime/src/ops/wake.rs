@@ -58,6 +58,7 @@ pub(crate) fn post(mailbox: &Mailbox, runnable: Runnable) {
 
 /// Cancels work on behalf of a worker that has stopped, or is stuck.
 pub(crate) fn cancel_for(mailbox: &Mailbox, runnable: Runnable) {
+    mailbox.given_up.record(&runnable);
     conclude(runnable.cancel());
     mailbox.cancelled.fetch_add(1, Release);
 }
@@ -174,6 +175,13 @@ pub(crate) fn is_future_waker(waker: &Waker) -> bool {
     std::ptr::eq(waker.vtable(), &WAKE)
 }
 
+/// The worker of the thread that `waker` wakes, if it is the runtime's and that thread is bound.
+pub(crate) fn bound_worker(waker: &Waker) -> Option<WorkerId> {
+    let is_ours = is_future_waker(waker) || std::ptr::eq(waker.vtable(), &NOTIFY);
+    // SAFETY: C1; only `future_waker` and `notify_waker` pair a word with these vtables.
+    is_ours.then(|| unsafe { ContextId::route_of_word(waker.data()) })?.map(|(_, worker)| worker)
+}
+
 /// Whether `waker` is one that does nothing. Those of std and of the futures crate have no data.
 pub(crate) fn is_noop(waker: &Waker) -> bool {
     waker.data().is_null()
@@ -186,7 +194,7 @@ pub(crate) fn notify_waker(id: ContextId) -> Waker {
     unsafe { Waker::new(id.to_word(), &NOTIFY) }
 }
 
-/// A [`notify_waker`] without its vtable, so that it fits in an atomic. Its two lowest bits are
+/// A [`notify_waker`] without its vtable, so that it fits in an atomic. Its three lowest bits are
 /// clear, and may be used as flags.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct ThreadWaker(NonNull<()>);

@@ -234,6 +234,11 @@ impl LaneSender {
         (self.tail - released) as usize
     }
 
+    /// How many messages it has ever sent.
+    pub(crate) fn sent(&self) -> u64 {
+        self.tail
+    }
+
     pub(crate) fn lane(&self) -> &Arc<Lane> {
         &self.lane
     }
@@ -245,6 +250,11 @@ pub(crate) struct LaneReader {
 }
 
 impl LaneReader {
+    /// Whether nothing else refers to the lane, so that no message can come.
+    pub(crate) fn is_closed(&self) -> bool {
+        Arc::strong_count(&self.lane) == 1
+    }
+
     /// Whether [`take_one`](Self::take_one) may find a message. An idle worker spins on this.
     #[inline(always)]
     pub(crate) fn has_arrival(&self) -> bool {

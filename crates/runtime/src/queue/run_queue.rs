@@ -11,6 +11,7 @@ use std::sync::Arc;
 use super::{QueueOwner, StealQueue};
 use crate::context::{Runnable, SchedFlags};
 use crate::sys::atomics::out_of_line;
+use crate::sys::heap::Shrink;
 
 /// A bound entry's context is prefetched this many turns ahead, since another core may have written
 /// to it last.
@@ -93,6 +94,12 @@ impl RunQueue {
         out_of_line();
         self.push(bound);
         self.pop().expect("one was just added")
+    }
+
+    /// Frees what a burst has left unused.
+    pub(crate) fn shrink(&mut self) {
+        self.movable.shrink();
+        self.more_bound.shrink();
     }
 
     pub(crate) fn pop_movable(&mut self) -> Option<Runnable> {

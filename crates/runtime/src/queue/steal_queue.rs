@@ -1,14 +1,15 @@
-//! A growing first-in, first-out ring. Its owner adds at the tail, and anyone takes from the head.
+//! A resizable first-in, first-out ring. Its owner adds at the tail, and anyone takes from the head.
 
-use std::sync::{Arc, OnceLock};
-use std::{array, ptr};
+use std::ptr;
+use std::sync::{Arc, PoisonError};
 
 use crossbeam_utils::CachePadded;
 
 use crate::context::{Context, Runnable};
-use crate::sys::atomics::MODELLED;
 use crate::sys::atomics::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use crate::sys::atomics::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
+use crate::sys::atomics::atomic::{AtomicPtr, AtomicU64};
+use crate::sys::atomics::{MODELLED, ModelledMutex, ModelledMutexGuard};
+use crate::sys::heap;
 
 const FIRST_RING: usize = if MODELLED { 2 } else { 256 };
 
@@ -16,17 +17,15 @@ type Ring = [AtomicPtr<Context>];
 
 pub(crate) struct StealQueue {
     ends: CachePadded<Ends>,
-    /// The current ring and all earlier ones, each twice the size of the one before. A thief may
-    /// still be reading an outgrown ring, so none is freed, which at most doubles the memory.
-    rings: [OnceLock<Box<Ring>>; 32],
+    /// The owner replaces the ring to grow or shrink it. A thief keeps the old one alive while it
+    /// reads.
+    ring: ModelledMutex<Arc<Ring>>,
 }
 
 /// `head` and `tail` only grow, so a compare-and-swap from a stale `head` always fails.
 struct Ends {
     head: AtomicU64,
     tail: AtomicU64,
-    /// The index of the current ring in [`StealQueue::rings`].
-    ring: AtomicUsize,
 }
 
 #[inline(always)]
@@ -47,31 +46,34 @@ impl StealQueue {
         let head = self.ends.head.load(Acquire);
         let waiting = self.ends.tail.load(Acquire).saturating_sub(head);
         let end = head + waiting.div_ceil(2).min(most as u64);
-        let (first, ring) = (taken.len(), self.ring());
-        // If `head` is stale and the queue has grown since, the new ring has nulls in place of the
+        if end == head {
+            return;
+        }
+        let (first, ring) = (taken.len(), Arc::clone(&self.ring()));
+        // If `head` is stale and the ring has been replaced since, the new ring has nulls in place of the
         // entries that were already taken. The compare-and-swap below then fails.
-        let words = (head..end).map(|at| slot(ring, at).load(Relaxed)).filter(|raw| !raw.is_null());
+        let words =
+            (head..end).map(|at| slot(&ring, at).load(Relaxed)).filter(|raw| !raw.is_null());
         // SAFETY: H1; the entries are removed from `taken` again unless the claim below succeeds.
         taken.extend(words.map(|raw| unsafe { Runnable::from_raw(raw) }));
-        if end != head && self.ends.head.compare_exchange(head, end, AcqRel, Relaxed).is_err() {
+        if self.ends.head.compare_exchange(head, end, AcqRel, Relaxed).is_err() {
             taken.truncate(first);
         }
     }
 
-    #[inline(always)]
-    fn ring(&self) -> &Ring {
-        self.rings[self.ends.ring.load(Acquire)].get().expect("a ring is made before it is named")
+    fn ring(&self) -> ModelledMutexGuard<'_, Arc<Ring>> {
+        self.ring.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
 
-    fn make_ring(&self, index: usize) -> &Ring {
-        let empty = |_| AtomicPtr::new(ptr::null_mut());
-        self.rings[index].get_or_init(|| (0..FIRST_RING << index).map(empty).collect())
-    }
+fn new_ring(len: usize) -> Arc<Ring> {
+    (0..len).map(|_| AtomicPtr::new(ptr::null_mut())).collect()
 }
 
 /// The sole right to add to a [`StealQueue`].
 pub(crate) struct QueueOwner {
     shared: Arc<StealQueue>,
+    ring: Arc<Ring>,
     tail: u64,
     /// The last value of the head that the owner saw. The head only grows, so this often shows that
     /// the queue is empty without a read of the shared cache line.
@@ -80,11 +82,10 @@ pub(crate) struct QueueOwner {
 
 impl QueueOwner {
     pub(crate) fn new() -> QueueOwner {
-        let ends =
-            Ends { head: AtomicU64::new(0), tail: AtomicU64::new(0), ring: AtomicUsize::new(0) };
-        let queue = StealQueue { ends: ends.into(), rings: array::from_fn(|_| OnceLock::new()) };
-        queue.make_ring(0);
-        QueueOwner { shared: Arc::new(queue), tail: 0, head_seen: 0 }
+        let (ends, ring) =
+            (Ends { head: AtomicU64::new(0), tail: AtomicU64::new(0) }, new_ring(FIRST_RING));
+        let queue = StealQueue { ends: ends.into(), ring: ModelledMutex::new(Arc::clone(&ring)) };
+        QueueOwner { shared: Arc::new(queue), ring, tail: 0, head_seen: 0 }
     }
 
     #[inline(always)]
@@ -115,11 +116,10 @@ impl QueueOwner {
     #[inline(always)]
     pub(crate) fn push(&mut self, runnable: Runnable) -> usize {
         let (head, tail) = (self.head(), self.tail());
-        let mut ring = self.shared.ring();
-        if tail - head == ring.len() as u64 {
-            ring = self.grow(head, tail);
+        if tail - head == self.ring.len() as u64 {
+            self.resize(2 * self.ring.len(), head);
         }
-        slot(ring, tail).store(runnable.into_raw(), Relaxed);
+        slot(&self.ring, tail).store(runnable.into_raw(), Relaxed);
         self.shared.ends.tail.store(tail + 1, Release);
         self.tail += 1;
         (self.tail - head) as usize
@@ -134,7 +134,7 @@ impl QueueOwner {
             match self.shared.ends.head.compare_exchange(head, head + 1, AcqRel, Acquire) {
                 Ok(_) => {
                     self.head_seen += 1;
-                    let raw = slot(self.shared.ring(), head).load(Relaxed);
+                    let raw = slot(&self.ring, head).load(Relaxed);
                     // SAFETY: H1; only the owner could have overwritten the claimed slot.
                     return Some(unsafe { Runnable::from_raw(raw) });
                 }
@@ -149,12 +149,21 @@ impl QueueOwner {
         self.pop_before(self.tail)
     }
 
+    /// Frees the ring's spare room, if a burst has left it mostly empty.
+    pub(crate) fn shrink(&mut self) {
+        let (head, len) = (self.head(), self.ring.len());
+        let wanted = (2 * (self.tail - head) as usize).next_power_of_two().max(FIRST_RING);
+        if 4 * wanted <= len {
+            self.resize(wanted, head);
+            heap::note_freed((len - wanted) * size_of::<usize>());
+        }
+    }
+
     #[cold]
-    fn grow(&self, head: u64, tail: u64) -> &Ring {
-        let index = self.shared.ends.ring.load(Relaxed) + 1;
-        let (old, new) = (self.shared.ring(), self.shared.make_ring(index));
-        (head..tail).for_each(|at| slot(new, at).store(slot(old, at).load(Relaxed), Relaxed));
-        self.shared.ends.ring.store(index, Release);
-        new
+    fn resize(&mut self, len: usize, head: u64) {
+        let (old, new) = (&self.ring, new_ring(len));
+        (head..self.tail).for_each(|at| slot(&new, at).store(slot(old, at).load(Relaxed), Relaxed));
+        *self.shared.ring() = Arc::clone(&new);
+        self.ring = new;
     }
 }

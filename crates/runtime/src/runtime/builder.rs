@@ -18,10 +18,11 @@ use super::{Handle, Runtime};
 use crate::Error;
 use crate::cores::{Controller, Embedded, Monitor, Reconnector};
 use crate::inspect::{Stall, StallSettings};
-use crate::ops::ambient;
+use crate::ops::{ambient, fork};
 use crate::sched::{BlockingPool, CoreControl, Scheduler, Settings};
 use crate::stack::StackSize;
-use crate::sys::affinity::{self, CpuMask, SharedCpus};
+use crate::sys::affinity::{self, CpuMask};
+use crate::sys::threads::ThreadFactory;
 use crate::thread::checked_stack_size;
 
 /// The settings of a new [`Runtime`].
@@ -82,7 +83,8 @@ impl RuntimeBuilder {
     }
 
     /// The stack size of threads that do not [set their own](crate::Builder::stack_size). The
-    /// default is 256 KiB.
+    /// default is 256 KiB. Tasks run on their worker's stack, which has at least this much room, and
+    /// at least 2 MiB.
     pub fn stack_size(self, bytes: usize) -> Self {
         Self { stack_bytes: Some(bytes), ..self }
     }
@@ -189,27 +191,28 @@ impl RuntimeBuilder {
             chosen => chosen,
         };
         let mut cpus =
-            ambient::shared_cpus().map_err(Error::os("read the CPU affinity mask"))?.process;
+            ambient::thread_factory().map_err(Error::os("read the CPU affinity mask"))?.cpus();
         let session = arbiter.connect(&self.arbiter_options, &cpus)?;
         if let Some(session) = &session {
             // Isolation may have narrowed the mask that was read.
-            cpus = CpuMask::of(session.allowed().iter())
-                .map_err(Error::os("use the arbiter's CPUs"))?;
+            cpus = CpuMask::of(session.allowed().iter());
         }
-        let source = Embedded::new(&cpus, self.pin, self.oversubscribe);
-        let cpus = Arc::new(SharedCpus::new(cpus));
+        let source = Embedded::new(&cpus, max.map(|max| max.value), self.pin, self.oversubscribe);
         let (min, max) = limits::resolve(min, max, source.cpu_count(), source.capacity())?;
         let policy = self.policy.unwrap_or_else(|| Box::new(DefaultPolicy::default()));
-        let topology = Topology::of_this_machine(cpus.process.cpus().into_iter().collect());
+        let topology = Topology::of_this_machine(cpus.cpus().into_iter().collect());
         let location = |place: &Place| {
             (CoreId::new(place.cpu), CpuLocation::new(place.node, place.physical_core))
         };
         let planner = Planner::start_on(topology.places().iter().map(location), policy, min, max)?;
 
+        fork::LEAVE_WORKER.install();
+        let factory = Arc::new(ThreadFactory::new(cpus));
         let settings = Settings {
             stack_size,
             idle_spin: self.idle_spin,
-            cpus: Arc::clone(&cpus),
+            threads: Arc::clone(&factory),
+            may_pin: self.pin || session.is_some(),
             has_smt: affinity::has_hypertwins(),
             carries_spans: self.carries_spans.unwrap_or_else(subscriber_tracks_spans),
         };
@@ -218,7 +221,7 @@ impl RuntimeBuilder {
             BlockingPool::new(
                 self.max_blocking_threads,
                 self.blocking_keep_alive,
-                Arc::clone(&cpus),
+                Arc::clone(&factory),
             ),
         );
         let controller = Controller::new(&scheduler, planner, source);
@@ -242,7 +245,7 @@ impl RuntimeBuilder {
                 Arc::clone(&session),
                 self.arbiter_options,
                 priority,
-                &cpus,
+                &factory,
             );
             threads.reconnector = Some(reconnector.map_err(Error::os("watch the arbiter"))?);
             arbiter.tolerate(threads.controller.join_arbiter(session, priority))?;

@@ -101,14 +101,18 @@ impl Handle {
     }
 
     /// A snapshot of the runtime's counters.
+    #[track_caller]
     pub fn metrics(&self) -> Metrics {
+        self.scheduler.assert_not_inherited();
         Metrics::of(&self.scheduler)
     }
 
     /// Starts to record every turn and every change of cores, or shares the recording that is
     /// already in progress. Each worker starts recording within microseconds, or when its current
     /// turn ends.
+    #[track_caller]
     pub fn trace(&self) -> Trace {
+        self.scheduler.assert_not_inherited();
         Trace::start(&self.scheduler)
     }
 }

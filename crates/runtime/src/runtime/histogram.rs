@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::sched::{Delays, WorkerShared};
+use crate::sched::Delays;
 
 /// A histogram of durations. Each bucket's upper bound is twice the one before, from a microsecond
 /// to over four seconds.
@@ -13,12 +13,8 @@ pub struct Histogram {
 }
 
 impl Histogram {
-    pub(super) fn of_delays(worker: &WorkerShared) -> Histogram {
-        let Delays { counts, sum } = &*worker.delays;
-        Histogram {
-            counts: counts.each_ref().map(|it| it.get()),
-            sum: Duration::from_nanos(sum.get()),
-        }
+    pub(super) fn new(delays: &Delays, sum: Duration) -> Histogram {
+        Histogram { counts: delays.counts.each_ref().map(|it| it.get()), sum }
     }
 
     pub(super) fn merge(mut self, other: &Histogram) -> Histogram {

@@ -8,7 +8,8 @@ use std::time::Duration;
 use arachne_policy::CoreId;
 
 use super::Histogram;
-use crate::sched::{Activity, Assignment, Scheduler};
+use crate::sched::{Activity, Assignment, Scheduler, Times};
+use crate::sys::atomics::lock;
 use crate::sys::clock::{self, Nanos};
 
 /// A runtime's state and running totals.
@@ -35,11 +36,15 @@ impl Metrics {
     pub(super) fn of(scheduler: &Scheduler) -> Metrics {
         let (layout, now) = (scheduler.layout(), clock::now());
         let (spawned, finished) = scheduler.totals();
-        let workers: Vec<_> = layout
-            .assignments
-            .iter()
-            .map(|assignment| WorkerMetrics::of(assignment, now))
-            .collect();
+        let mut workers = vec![WorkerMetrics::unstarted(); layout.worker_numbers];
+        for assignment in &layout.assignments {
+            let worker = &mut workers[assignment.worker.number];
+            *worker = WorkerMetrics::of(assignment, now);
+            if scheduler.is_retired() {
+                // Its inboxes may belong to another runtime by now.
+                worker.waiting = 0;
+            }
+        }
         let delays = workers.iter().map(|worker| &worker.scheduling_delay);
         Metrics {
             cores: layout.cores.len(),
@@ -102,10 +107,15 @@ impl Metrics {
         &self.scheduling_delay
     }
 
-    /// The figures of each worker, including coreless ones. A worker's index never changes.
+    /// The figures of each worker, including coreless ones, and those that will start only if the
+    /// runtime grows. A worker's index never changes.
     pub fn workers(&self) -> &[WorkerMetrics] {
         &self.workers
     }
+}
+
+fn duration(nanos: u128) -> Duration {
+    Duration::new((nanos / 1_000_000_000) as u64, (nanos % 1_000_000_000) as u32)
 }
 
 /// One worker's state and running totals.
@@ -143,20 +153,48 @@ pub struct WorkerMetrics {
 }
 
 impl WorkerMetrics {
+    fn unstarted() -> WorkerMetrics {
+        WorkerMetrics {
+            core: None,
+            waiting: 0,
+            core_time: Duration::ZERO,
+            busy_time: Duration::ZERO,
+            idle_time: Duration::ZERO,
+            runnable_time: Duration::ZERO,
+            scheduling_delay: Histogram::default(),
+            spawned: 0,
+            finished: 0,
+            turns: 0,
+            overflows: 0,
+            stolen: 0,
+            sleeps: 0,
+        }
+    }
+
     fn of(assignment: &Assignment, now: Nanos) -> WorkerMetrics {
-        let (counters, status) = (&assignment.worker.counters, &assignment.worker.status);
+        let worker = &*assignment.worker;
+        let (counters, status) = (&worker.counters, &worker.status);
         let (busy, idle, runnable) =
             (counters.busy.get(), counters.idle.get(), counters.runnable.get());
         let ongoing = |activity| if status.activity() == activity { status.age(now) } else { 0 };
         let holding = assignment.core.map_or(0, |_| now.saturating_sub(assignment.held_since));
+        // The part of a period that is still going on is an estimate, which the worker may later
+        // book differently. A total must never fall, so it stays put until the truth catches up.
+        let times = lock(&worker.reported).raise_to(Times {
+            core: (assignment.held_before + holding).into(),
+            busy: (busy + ongoing(Activity::Busy)).into(),
+            idle: (idle + ongoing(Activity::Idle)).into(),
+            runnable: runnable + u128::from(ongoing(Activity::Busy)),
+            delay: worker.delays.sum.get(),
+        });
         WorkerMetrics {
             core: assignment.core,
-            waiting: assignment.worker.waiting(),
-            core_time: Duration::from_nanos(assignment.held_before + holding),
-            busy_time: Duration::from_nanos(busy + ongoing(Activity::Busy)),
-            idle_time: Duration::from_nanos(idle + ongoing(Activity::Idle)),
-            runnable_time: Duration::from_nanos(runnable.wrapping_add(ongoing(Activity::Busy))),
-            scheduling_delay: Histogram::of_delays(&assignment.worker),
+            waiting: worker.waiting(),
+            core_time: duration(times.core),
+            busy_time: duration(times.busy),
+            idle_time: duration(times.idle),
+            runnable_time: duration(times.runnable),
+            scheduling_delay: Histogram::new(&worker.delays, duration(times.delay)),
             spawned: counters.spawned.get(),
             finished: counters.finished.get(),
             turns: counters.turns.get(),

@@ -7,6 +7,7 @@ mod handle;
 mod histogram;
 mod limits;
 mod metrics;
+mod report;
 mod shutdown;
 
 use std::fmt;
@@ -17,9 +18,11 @@ pub use builder::RuntimeBuilder;
 pub use handle::Handle;
 pub use histogram::Histogram;
 pub use metrics::{Metrics, WorkerMetrics};
-use shutdown::{RuntimeThreads, WaitUntil};
+use shutdown::{MayBlock, RuntimeThreads, WaitUntil};
 
 use crate::{Error, JoinHandle, task, thread};
+
+const WAIT_ON_DROP: WaitUntil = WaitUntil::Quiet(Duration::from_secs(1));
 
 /// Runs `f` as a thread on a runtime with the default settings, and shuts that down afterwards.
 ///
@@ -31,10 +34,13 @@ where
     F: FnOnce() -> T + Send,
     T: Send,
 {
-    match Runtime::new() {
-        Ok(runtime) => runtime.run(f),
+    let mut runtime = match Runtime::new() {
+        Ok(runtime) => runtime,
         Err(error) => panic!("could not start Arachne: {error}"),
-    }
+    };
+    let result = runtime.run(f);
+    runtime.shut_down(WAIT_ON_DROP, MayBlock::Yes);
+    result
 }
 
 /// A set of workers and the cores that they hold. A process may have several.
@@ -47,6 +53,10 @@ where
 /// exits, because other threads may hold borrows of them. It also keeps its locks, and its place in
 /// the queue of any lock or channel, where it holds up those behind it. Join the threads that
 /// matter first, or use [`shutdown_timeout`](Self::shutdown_timeout).
+///
+/// Whatever is cancelled or abandoned is logged as a `tracing` warning, with its spawn site. On a
+/// worker of any runtime, a drop starts the shutdown and returns at once, so that it holds up no other
+/// work.
 ///
 /// Nothing can stop a thread that does not yield. It runs on without a core. Started threads that
 /// were queued behind it on the same worker are abandoned, and their joiners get their error, only
@@ -132,24 +142,30 @@ impl Runtime {
 
     /// Shuts down as a drop does, but gives started threads and blocking jobs `timeout` to finish,
     /// whether they are running or blocked. It returns by then, and the cores go back, even if
-    /// some never yield.
+    /// some never yield. Inside a task, or on this same runtime, it returns at once.
     pub fn shutdown_timeout(mut self, timeout: Duration) {
+        self.shut_down(WaitUntil::Finished(timeout), MayBlock::Yes);
+    }
+
+    fn shut_down(&mut self, until: WaitUntil, may_block: MayBlock) {
         if let Some(threads) = self.threads.take() {
-            threads.shut_down(WaitUntil::Finished(timeout));
+            threads.shut_down(until, may_block);
         }
     }
 }
 
 impl Drop for Runtime {
     fn drop(&mut self) {
-        if let Some(threads) = self.threads.take() {
-            threads.shut_down(WaitUntil::Quiet(Duration::from_secs(1)));
-        }
+        self.shut_down(WAIT_ON_DROP, MayBlock::No);
     }
 }
 
 impl fmt::Debug for Runtime {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Runtime").field("cores", &self.metrics().cores()).finish_non_exhaustive()
+        let mut fields = f.debug_struct("Runtime");
+        if !self.handle.scheduler.process.is_ancestor() {
+            fields.field("cores", &self.metrics().cores());
+        }
+        fields.finish_non_exhaustive()
     }
 }

@@ -1,15 +1,23 @@
 //! Stopping a runtime: cancel what has not started, wait for what has, then stop the workers.
+//!
+//! The monitor's thread does that, as its last job. Cancelling runs destructors, which may take any
+//! time, so the caller only waits, and can return at its deadline whatever they do.
 
-use std::sync::Arc;
-use std::thread;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
+use std::{mem, thread};
 
-use crate::context::{self, Woken};
-use crate::cores::{Controller, Reconnector};
+use super::report::log_given_up;
+use crate::context::{self, Woken, current};
+use crate::cores::{Controller, MonitorHandle, Reconnector};
 use crate::ops::{ambient, wake};
 use crate::sched::{Layout, Mailbox, Phase, Scheduler};
+use crate::sync::channel::{self, RecvTimeoutError};
+use crate::sys::atomics::lock;
 use crate::sys::clock::{self, MILLISECOND, Nanos};
-use crate::worker::Rescuer;
+use crate::worker::{Rescuer, WorkerThread};
 
 const FIRST_PAUSE: Duration = Duration::from_micros(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(5);
@@ -21,7 +29,7 @@ const MIN_EXIT_WAIT: Nanos = 10 * MILLISECOND;
 pub(super) struct RuntimeThreads {
     pub(super) scheduler: Arc<Scheduler>,
     pub(super) controller: Arc<Controller>,
-    pub(super) monitor: Option<thread::JoinHandle<()>>,
+    pub(super) monitor: Option<MonitorHandle>,
     pub(super) reconnector: Option<Reconnector>,
 }
 
@@ -34,67 +42,129 @@ pub(super) enum WaitUntil {
     Finished(Duration),
 }
 
+/// Whether the call that begins a shutdown may switch Arachne threads. A drop may not.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum MayBlock {
+    Yes,
+    No,
+}
+
+/// What the monitor and the caller share.
+struct Shutdown {
+    scheduler: Arc<Scheduler>,
+    controller: Arc<Controller>,
+    reconnector: Mutex<Option<Reconnector>>,
+    stopped_workers: Mutex<Vec<WorkerThread>>,
+    until: WaitUntil,
+    deadline: Nanos,
+    is_logged: AtomicBool,
+}
+
 impl RuntimeThreads {
-    pub(super) fn shut_down(self, until: WaitUntil) {
-        self.scheduler.enter(Phase::Closing);
-        let is_own =
-            |found: Option<Arc<Scheduler>>| found.is_some_and(|s| Arc::ptr_eq(&s, &self.scheduler));
-        if !is_own(ambient::of_worker()) && !is_own(ambient::scheduler()) {
-            return self.wait_and_stop(until);
+    pub(super) fn shut_down(self, until: WaitUntil, may_block: MayBlock) {
+        if self.scheduler.process.is_ancestor() {
+            return mem::forget(self);
         }
-        // The caller is itself work of this runtime, and would be waiting for its own end.
-        let builder = thread::Builder::new().name("arachne-shutdown".to_owned());
-        let cpus = Arc::clone(&self.scheduler.settings.cpus);
-        if let Err(error) = cpus.spawn(builder, move || self.wait_and_stop(until)) {
-            tracing::error!(%error, "could not start a thread to shut the runtime down");
-        }
-    }
-
-    fn wait_and_stop(mut self, until: WaitUntil) {
+        let can_wait = self.caller_can_wait(may_block);
         let (WaitUntil::Quiet(timeout) | WaitUntil::Finished(timeout)) = until;
-        let deadline = clock::deadline_after(timeout);
-        self.scheduler.blocking_pool.close();
-        self.wait(until, deadline);
-
-        let workers = self.controller.stop();
-        self.reconnector.take().into_iter().for_each(Reconnector::stop);
-        self.scheduler.enter(Phase::Stopped);
-        workers.iter().for_each(|thread| thread.worker.mailbox.wake());
-        if let Some(monitor) = self.monitor.take() {
-            monitor.thread().unpark();
+        let shutdown = Arc::new(Shutdown {
+            scheduler: self.scheduler,
+            controller: self.controller,
+            reconnector: Mutex::new(self.reconnector),
+            stopped_workers: Mutex::default(),
+            until,
+            deadline: clock::deadline_after(timeout),
+            is_logged: AtomicBool::new(false),
+        });
+        shutdown.scheduler.enter(Phase::Closing);
+        shutdown.scheduler.pools().for_each(|pool| pool.close());
+        // Without a monitor the build has failed, and there is no work.
+        let Some(monitor) = self.monitor else { return shutdown.run(&mut || ()) };
+        let ((finish, mut finished), job) = (channel::oneshot::<()>(), Arc::clone(&shutdown));
+        let monitor = monitor.end_with(move |tick| {
+            job.run(tick);
+            drop((job, finish));
+        });
+        if !can_wait {
+            return;
+        }
+        let timeout = timeout.saturating_add(Duration::from_nanos(2 * MIN_EXIT_WAIT));
+        if finished.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout) {
+            shutdown.stop_workers();
+            shutdown.log();
+        } else if ambient::worker_number().is_none() {
             let _ = monitor.join();
         }
+    }
+
+    fn caller_can_wait(&self, may_block: MayBlock) -> bool {
+        let is_own = |found: Option<_>| found.is_some_and(|it| Arc::ptr_eq(&it, &self.scheduler));
+        // Work of this same runtime would be waiting for its own end.
+        let is_own_work = is_own(ambient::of_worker()) || is_own(ambient::scheduler());
+        let would_hold_up_worker = may_block == MayBlock::No && ambient::worker_number().is_some();
+        !is_own_work && !would_hold_up_worker && !current::get().is_task()
+    }
+}
+
+impl Shutdown {
+    /// `tick` does the monitor's usual work, which the threads that are finishing still need.
+    fn run(&self, tick: &mut dyn FnMut()) {
+        self.scheduler.pools().for_each(|pool| pool.cancel_queued());
+        self.wait(tick);
+        self.stop_workers();
+        let workers = mem::take(&mut *lock(&self.stopped_workers));
         workers.iter().for_each(|thread| thread.worker.driver.close_io());
         self.cancel_for_stuck_workers();
-        let deadline = deadline.max(clock::now() + MIN_EXIT_WAIT);
-        for thread in workers {
-            thread.wait(clock::until(deadline).unwrap_or(Duration::MAX));
+        let deadline = self.deadline.max(clock::now() + MIN_EXIT_WAIT);
+        let left = || clock::until(deadline).unwrap_or(Duration::MAX);
+        let stuck = workers.into_iter().map(|thread| thread.wait(left())).filter(|ended| !ended);
+        let all_have_stopped = stuck.count() == 0;
+        self.log();
+        if all_have_stopped {
+            self.scheduler.retire();
+        }
+        context::trim_pool();
+    }
+
+    /// Gives back the cores, and tells the workers to stop. It runs no destructor, and may be called
+    /// twice.
+    fn stop_workers(&self) {
+        let mut stopped = lock(&self.stopped_workers);
+        stopped.extend(self.controller.stop());
+        lock(&self.reconnector).take().into_iter().for_each(Reconnector::stop);
+        self.scheduler.enter(Phase::Stopped);
+        stopped.iter().for_each(|thread| thread.worker.mailbox.wake());
+    }
+
+    fn log(&self) {
+        if !self.is_logged.swap(true, Relaxed) {
+            log_given_up(&self.scheduler);
         }
     }
 
-    fn wait(&self, until: WaitUntil, deadline: Nanos) {
+    fn wait(&self, tick: &mut dyn FnMut()) {
         let mut pause = FIRST_PAUSE;
         let mut quiet_at_turn = None;
         loop {
             // Read first, since the end of a blocking job can make a thread runnable.
-            let has_blocking_jobs = self.scheduler.blocking_pool.threads() > 0;
+            let has_blocking_jobs = self.scheduler.pools().any(|pool| pool.threads() > 0);
             let layout = self.scheduler.layout();
             let has_work = self.scheduler.has_unfinished_work();
             if has_work {
-                self.evict_parked_tasks(&layout);
+                evict_parked_tasks(&layout);
             }
             // Workers are read one at a time, so work in transit between two of them can be missed
             // once. The runtime is quiet only if two checks in a row agree, with no turn between.
             let turn = is_quiet(&layout).then(|| layout.turns());
-            let stayed_quiet =
-                turn.is_some() && std::mem::replace(&mut quiet_at_turn, turn) == turn;
-            let is_over = !has_work || (stayed_quiet && matches!(until, WaitUntil::Quiet(_)));
-            let left = clock::until(deadline).unwrap_or(Duration::MAX);
+            let stayed_quiet = turn.is_some() && mem::replace(&mut quiet_at_turn, turn) == turn;
+            let is_over = !has_work || (stayed_quiet && matches!(self.until, WaitUntil::Quiet(_)));
+            let left = clock::until(self.deadline).unwrap_or(Duration::MAX);
             if (is_over && !has_blocking_jobs) || left.is_zero() {
                 return;
             }
             thread::sleep(pause.min(left));
             pause = (pause * 2).min(LONGEST_PAUSE);
+            tick();
         }
     }
 
@@ -114,15 +184,15 @@ impl RuntimeThreads {
             stranded.drain(..).for_each(|runnable| wake::cancel_for(worker.mailbox, runnable));
         }
     }
+}
 
-    /// Sends each waiting task to its worker, which drops it. A future's destructor is user code,
-    /// which could overrun the deadline if it ran here.
-    fn evict_parked_tasks(&self, layout: &Layout) {
-        let parked = context::seize_parked(|worker_id, flags| {
-            flags.is_task() && layout.assignment(worker_id).is_some()
-        });
-        parked.into_iter().for_each(|woken| wake::schedule(Some(woken)));
-    }
+/// Sends each waiting task to its worker, which drops it. The workers share that job, and a slow
+/// destructor holds up only one of them.
+fn evict_parked_tasks(layout: &Layout) {
+    let parked = context::seize_parked(|worker_id, flags| {
+        flags.is_task() && layout.assignment(worker_id).is_some()
+    });
+    parked.into_iter().for_each(|woken| wake::schedule(Some(woken)));
 }
 
 fn is_quiet(layout: &Layout) -> bool {

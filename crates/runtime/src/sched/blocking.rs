@@ -4,27 +4,37 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
-use std::{mem, thread};
+use std::{io, mem, thread};
 
-use crate::context::{self, Ended, Kind, Origin, Runnable, Unstarted};
-use crate::sys::affinity::SharedCpus;
+use slab::Slab;
+
+use super::given_up::GivenUp;
+use crate::Error;
+use crate::context::{self, Ended, Failure, Kind, Origin, Runnable, Site, Unstarted};
 use crate::sys::atomics::lock;
+use crate::sys::heap::Shrink;
+use crate::sys::threads::{self, ThreadFactory};
 use crate::unwind::contain;
+
+const DEFAULT_MAX_THREADS: usize = 512;
+const DEFAULT_KEEP_ALIVE: Duration = Duration::from_secs(2);
 
 pub(crate) struct BlockingPool {
     state: Mutex<State>,
     work_arrived: Condvar,
     max_threads: usize,
     keep_alive: Duration,
-    cpus: Arc<SharedCpus>,
+    factory: Arc<ThreadFactory>,
+    pub(crate) given_up: GivenUp,
 }
 
 #[derive(Default)]
 struct State {
     queue: VecDeque<Unstarted<'static>>,
     threads: usize,
-    /// Threads that are in a job. The others will look at the queue before they sleep or exit.
-    working: usize,
+    /// The spawn site of each job that is running. The other threads will look at the queue before
+    /// they sleep or exit.
+    running: Slab<Option<Site>>,
     closed: bool,
 }
 
@@ -32,12 +42,16 @@ impl BlockingPool {
     pub(crate) fn new(
         max_threads: Option<usize>,
         keep_alive: Option<Duration>,
-        cpus: Arc<SharedCpus>,
+        factory: Arc<ThreadFactory>,
     ) -> Arc<BlockingPool> {
-        let (max_threads, keep_alive) =
-            (max_threads.unwrap_or(512), keep_alive.unwrap_or(Duration::from_secs(2)));
-        let (state, work_arrived) = Default::default();
-        Arc::new(BlockingPool { state, work_arrived, max_threads, keep_alive, cpus })
+        Arc::new(BlockingPool {
+            state: Mutex::default(),
+            work_arrived: Condvar::new(),
+            max_threads: max_threads.unwrap_or(DEFAULT_MAX_THREADS),
+            keep_alive: keep_alive.unwrap_or(DEFAULT_KEEP_ALIVE),
+            factory,
+            given_up: GivenUp::default(),
+        })
     }
 
     /// Queues an unstarted thread. After shutdown it is cancelled instead.
@@ -52,63 +66,99 @@ impl BlockingPool {
             unreachable!("only new threads are submitted")
         };
         state.queue.push_back(job);
-        let grows =
-            state.queue.len() > state.threads - state.working && state.threads < self.max_threads;
+        let free_threads = state.threads - state.running.len();
+        let grows = state.queue.len() > free_threads && state.threads < self.max_threads;
         state.threads += usize::from(grows);
         drop(state);
         if grows { self.grow() } else { self.work_arrived.notify_one() }
     }
 
+    /// Starts a thread. If that fails and the pool has no other, the queued jobs fail too.
     fn grow(self: &Arc<Self>) {
         let pool = Arc::clone(self);
         let builder = thread::Builder::new().name("arachne-blocking".to_owned());
-        let Err(error) = self.cpus.spawn(builder, move || pool.serve()) else { return };
-        tracing::error!(%error, "could not start a thread for spawn_blocking");
+        let Err(cause) = self.factory.spawn(builder, move || pool.serve()) else { return };
+        let error = || {
+            let copy =
+                cause.raw_os_error().map_or(cause.kind().into(), io::Error::from_raw_os_error);
+            Error::os("start a thread for a blocking job")(copy)
+        };
+        tracing::error!("{}", error());
         let mut state = lock(&self.state);
         state.threads -= 1;
-        if state.threads == 0 {
-            let stranded = mem::take(&mut state.queue);
-            drop(state);
-            cancel_all(stranded);
+        let stranded =
+            if state.threads == 0 { mem::take(&mut state.queue) } else { VecDeque::new() };
+        drop(state);
+        for job in stranded {
+            conclude(job.into_runnable().fail(Failure::Panicked(Box::new(error()))));
         }
     }
 
+    /// A child process can ask to be killed when the thread that started it ends. So a thread stays
+    /// for as long as it has children.
     fn serve(&self) {
         let mut state = lock(&self.state);
+        let mut keep_alive = self.keep_alive;
         loop {
             let has_nothing = |state: &mut State| state.queue.is_empty() && !state.closed;
-            let waited = self.work_arrived.wait_timeout_while(state, self.keep_alive, has_nothing);
+            let waited = self.work_arrived.wait_timeout_while(state, keep_alive, has_nothing);
             (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
-            let Some(job) = state.queue.pop_front() else { break };
-            state.working += 1;
+            if state.closed {
+                break;
+            }
+            let Some(job) = state.queue.pop_front() else {
+                state.queue.shrink();
+                if !threads::has_children() {
+                    break;
+                }
+                keep_alive = Duration::MAX;
+                continue;
+            };
+            let key = state.running.insert(job.runnable().origin().map(|(_, site)| site));
             drop(state);
             let ended = job.run_on_kernel_thread();
             // Count this thread as free before waking the joiner. If the joiner submits another job
             // at once, the pool should reuse this thread, and not start a new one.
-            lock(&self.state).working -= 1;
+            lock(&self.state).running.remove(key);
             conclude(ended);
-            state = lock(&self.state);
+            (state, keep_alive) = (lock(&self.state), self.keep_alive);
         }
         state.threads -= 1;
+        drop(state);
+        outlive_children();
     }
 
-    /// Cancels the jobs that have not started, and all later ones.
+    /// Starts no more jobs, and cancels those that are submitted from now on.
     pub(crate) fn close(&self) {
-        let mut state = lock(&self.state);
-        state.closed = true;
-        let queued = mem::take(&mut state.queue);
-        drop(state);
+        lock(&self.state).closed = true;
         self.work_arrived.notify_all();
-        cancel_all(queued);
+    }
+
+    /// Cancels the jobs that were waiting at the [`close`](Self::close).
+    pub(crate) fn cancel_queued(&self) {
+        let queued = mem::take(&mut lock(&self.state).queue);
+        queued.iter().for_each(|job| self.given_up.record(job.runnable()));
+        queued.into_iter().for_each(|job| conclude(job.into_runnable().cancel()));
     }
 
     pub(crate) fn threads(&self) -> usize {
         lock(&self.state).threads
     }
+
+    pub(crate) fn running_sites(&self) -> Vec<Site> {
+        lock(&self.state).running.iter().filter_map(|(_, site)| *site).collect()
+    }
 }
 
-fn cancel_all(jobs: VecDeque<Unstarted<'static>>) {
-    jobs.into_iter().for_each(|job| conclude(job.into_runnable().cancel()));
+/// Returns once the calling thread's children have all been reaped.
+fn outlive_children() {
+    // Nothing announces that another thread has reaped a child, so it checks, ever more rarely.
+    let mut pause = Duration::from_millis(10);
+    while threads::has_children() {
+        threads::await_a_child();
+        thread::sleep(pause);
+        pause = pause.saturating_mul(2);
+    }
 }
 
 /// Frees the context of a job that has ended, and wakes its joiner.

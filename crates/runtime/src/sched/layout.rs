@@ -12,8 +12,10 @@ use crate::sys::clock::Nanos;
 
 #[derive(Default, PartialEq)]
 pub(crate) struct Layout {
-    /// Every worker, oldest first.
+    /// Every worker that has been started, oldest first.
     pub(crate) assignments: Vec<Assignment>,
+    /// One more than the highest number that a worker has, or is reserved for one.
+    pub(crate) worker_numbers: usize,
     /// The worker on each core held, oldest core first. `None` if the core takes no shared work.
     pub(crate) cores: Vec<Option<WorkerId>>,
     /// Indexed by class number. `None` for a class that is unknown or dedicated.
@@ -64,6 +66,8 @@ pub(crate) struct Route {
     /// The workers over which the class's long-lived threads are spread. They include coreless
     /// workers, so that those threads can use the cores that come later.
     pub(crate) spread_targets: Vec<WorkerId>,
+    /// How many more workers may be started to join `spread_targets`.
+    pub(crate) unstarted_targets: usize,
     /// `workers`, grouped by NUMA node. Empty unless the class stays on its spawner's node.
     pub(crate) by_node: Vec<Vec<WorkerId>>,
 }
@@ -137,8 +141,8 @@ impl ClassSet {
         self.0 == 0
     }
 
-    pub(crate) fn overlaps(self, other: ClassSet) -> bool {
-        self.0 & other.0 != 0
+    pub(crate) fn iter(self) -> impl Iterator<Item = Class> {
+        (0..Class::LIMIT).map(Class::new).filter(move |&class| self.contains(class))
     }
 
     /// Whether a worker with these classes could run all the movable work of one with `other`.

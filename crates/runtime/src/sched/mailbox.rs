@@ -11,22 +11,21 @@ use std::sync::{Mutex, OnceLock};
 
 use crossbeam_utils::CachePadded;
 
+use super::given_up::{GivenUp, GivenUpCounts};
 use crate::context::{Runnable, SchedFlags, WorkerId};
 use crate::driver::DriverHandle;
 use crate::queue::{AfterNotify, Inbox, SleepState};
 use crate::sys::atomics::lock;
+use crate::sys::fork::{PerProcess, Process};
 
 /// How many calls that could have waited a turn may make before one of them yields.
 pub(crate) const CALLS_PER_TURN: usize = 128;
 
 static BY_WORKER: [OnceLock<&Mailbox>; WorkerId::LIMIT] =
     [const { OnceLock::new() }; WorkerId::LIMIT];
-static UNUSED: Mutex<Unused> = Mutex::new(Unused { returned: Vec::new(), next_id: 0 });
-
-struct Unused {
-    returned: Vec<&'static Mailbox>,
-    next_id: u16,
-}
+static NEXT_ID: AtomicUsize = AtomicUsize::new(0);
+/// The mailboxes that earlier runtimes have returned.
+static UNUSED: PerProcess<Mutex<Vec<&Mailbox>>> = PerProcess::new();
 
 pub(crate) struct Mailbox {
     pub(crate) worker_id: WorkerId,
@@ -42,24 +41,26 @@ pub(crate) struct Mailbox {
     /// How many budgeted calls the worker's current turn has made. The worker counts without atomic
     /// instructions, so it can overwrite what another thread stores here.
     pub(crate) calls_this_turn: CachePadded<AtomicUsize>,
+    pub(crate) given_up: GivenUp,
     driver: Mutex<Option<DriverHandle>>,
+    process: Process,
 }
 
 impl Mailbox {
     /// Takes an unused mailbox, and with it a worker id.
     pub(crate) fn acquire(driver: DriverHandle) -> io::Result<&'static Mailbox> {
-        let mut unused = lock(&UNUSED);
-        let mailbox = match unused.returned.pop() {
+        let unused = lock(UNUSED.get_or_init(Mutex::default)).pop();
+        let mailbox = match unused {
             Some(mailbox) => mailbox,
             None => {
-                let worker_id = WorkerId(unused.next_id);
-                let entry = BY_WORKER.get(worker_id.index()).ok_or_else(|| {
+                let id = NEXT_ID.fetch_add(1, Relaxed);
+                let entry = BY_WORKER.get(id).ok_or_else(|| {
                     io::Error::other(format!("a process can have {} workers", WorkerId::LIMIT))
                 })?;
-                unused.next_id += 1;
-                entry.get_or_init(|| Box::leak(Box::new(Mailbox::new(worker_id))))
+                entry.get_or_init(|| Box::leak(Box::new(Mailbox::new(WorkerId(id as u16)))))
             }
         };
+        mailbox.given_up.drain_into(&mut GivenUpCounts::default());
         *lock(&mailbox.driver) = Some(driver);
         mailbox.cancelled.store(0, Relaxed);
         mailbox.bound.reopen();
@@ -76,13 +77,15 @@ impl Mailbox {
             movable: Inbox::new(),
             cancelled: AtomicU64::new(0),
             calls_this_turn: CachePadded::default(),
+            given_up: GivenUp::default(),
             driver: Mutex::new(None),
+            process: Process::current(),
         }
     }
 
     /// Offers the mailbox to later runtimes. No context may still be on its way here.
     pub(crate) fn recycle(&'static self) {
-        lock(&UNUSED).returned.push(self);
+        lock(UNUSED.get_or_init(Mutex::default)).push(self);
     }
 
     pub(crate) fn at(worker_id: WorkerId) -> &'static Mailbox {
@@ -106,7 +109,10 @@ impl Mailbox {
 
     #[cold]
     pub(crate) fn unpark(&self) {
-        if let Some(driver) = &*lock(&self.driver) {
+        // A forked child shares the worker's eventfd, but must not disturb its parent.
+        if !self.process.is_ancestor()
+            && let Some(driver) = &*lock(&self.driver)
+        {
             driver.unpark();
         }
     }

@@ -1,6 +1,7 @@
 //! The state of a runtime and of its workers that any thread may use.
 
 mod blocking;
+mod given_up;
 mod layout;
 mod mailbox;
 pub(crate) mod placement;
@@ -10,9 +11,10 @@ mod shared;
 mod stats;
 
 pub(crate) use blocking::BlockingPool;
+pub(crate) use given_up::{Fate, GivenUpCounts};
 pub(crate) use layout::{Assignment, ClassSet, Layout, Route};
 pub(crate) use mailbox::{CALLS_PER_TURN, Mailbox};
 pub(crate) use recorder::{Events, Recorder, Turns};
 pub(crate) use scheduler::{BACKLOG, CoreControl, Phase, Scheduler, Settings};
 pub(crate) use shared::WorkerShared;
-pub(crate) use stats::{Activity, Delays, StuckFor};
+pub(crate) use stats::{Activity, Delays, StuckFor, Times};

@@ -45,9 +45,10 @@ impl LoadReading {
             Activity::Idle => 0,
             _ if worker.status.is_stuck(now, StuckFor::STEALING) => LONG_TURN_WEIGHT,
             Activity::Busy => 1,
-            Activity::Background => 0,
+            Activity::Background | Activity::Callbacks => 0,
         };
-        LoadReading { waiting: worker.status.waiting() + worker.mailbox.len(), running }
+        let waiting = worker.status.waiting() + worker.status.displaced() + worker.mailbox.len();
+        LoadReading { waiting, running }
     }
 
     /// Adds the messages in the caller's own lane to this worker. Those that were `just_sent` are

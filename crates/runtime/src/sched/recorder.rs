@@ -23,7 +23,7 @@ pub(crate) struct Turns(pub(crate) Mutex<Events<Option<ContextSnapshot>>>);
 pub(crate) struct Recorder {
     /// Indexed by the worker's number.
     pub(crate) turns: Mutex<Vec<Arc<Turns>>>,
-    /// For each change of layout, the core that each worker then held.
+    /// For each change of layout, the core that each worker then held, by its number.
     pub(crate) cores: Mutex<Events<Vec<Option<CoreId>>>>,
 }
 
@@ -36,7 +36,9 @@ impl Recorder {
     }
 
     pub(crate) fn record_cores(&self, layout: &Layout) {
-        record(&self.cores, layout.assignments.iter().map(|assignment| assignment.core).collect());
+        let mut cores = vec![None; layout.worker_numbers];
+        layout.assignments.iter().for_each(|it| cores[it.worker.number] = it.core);
+        record(&self.cores, cores);
     }
 }
 

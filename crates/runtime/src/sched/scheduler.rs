@@ -9,14 +9,15 @@ use std::time::Duration;
 use arachne_policy::{Class, Tenant};
 use crossbeam_utils::CachePadded;
 
-use super::{BlockingPool, Layout, Mailbox, Recorder, Turns, WorkerShared};
+use super::{BlockingPool, ClassSet, Layout, Recorder, Turns, WorkerShared};
 use crate::Error;
 use crate::context::WorkerId;
 use crate::queue::{AfterNotify, SleepState};
 use crate::stack::{StackPool, StackSize};
-use crate::sys::affinity::SharedCpus;
 use crate::sys::atomics::lock;
 use crate::sys::clock::{MICROSECOND, Nanos};
+use crate::sys::fork::Process;
+use crate::sys::threads::ThreadFactory;
 
 /// This much movable work waiting on one worker is worth waking another for.
 pub(crate) const BACKLOG: usize = 4;
@@ -27,7 +28,7 @@ const BETWEEN_CALLS_FOR_HELP: Nanos = 100 * MICROSECOND;
 /// What the scheduler asks of the controller in `cores`. It is a trait because that module is a
 /// layer above this one.
 pub(crate) trait CoreControl: Send + Sync {
-    /// Asks for another core, if every core that takes shared work has a backlog. `reporter` is a
+    /// Asks for another core, if some waiting work has no free core to go to. `reporter` is a
     /// coreless worker that is awake, and so the best one to get it.
     fn report_backlog(&self, reporter: Option<WorkerId>);
     /// Finds a core, and an empty worker on it, for a thread of a dedicated class.
@@ -36,7 +37,10 @@ pub(crate) trait CoreControl: Send + Sync {
     /// Acts on any cores that the arbiter has granted or recalled.
     fn poll_arbiter(&self);
     /// Waits briefly until the arbiter, if there is one, has answered all that was asked of it.
-    fn await_arbiter(&self);
+    /// Returns false if the caller is a worker and gave up early, because the arbiter seems to hang.
+    fn await_arbiter(&self) -> bool;
+    /// Starts one more coreless worker, if the runtime may have one and the kernel allows it.
+    fn add_worker(&self) -> Option<WorkerId>;
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -53,7 +57,9 @@ pub(crate) struct Settings {
     pub(crate) stack_size: StackSize,
     /// How long an idle worker spins. `None` adapts that to the load.
     pub(crate) idle_spin: Option<Duration>,
-    pub(crate) cpus: Arc<SharedCpus>,
+    pub(crate) threads: Arc<ThreadFactory>,
+    /// Workers are pinned to their cores, by the runtime or by the arbiter.
+    pub(crate) may_pin: bool,
     /// Some CPUs share a physical core, so a spinning worker should pause for its sibling's sake.
     pub(crate) has_smt: bool,
     pub(crate) carries_spans: bool,
@@ -74,7 +80,14 @@ pub(crate) struct Scheduler {
     pub(crate) control: OnceLock<Weak<dyn CoreControl>>,
     pub(crate) settings: Settings,
     pub(crate) blocking_pool: Arc<BlockingPool>,
+    /// Collects the output of child processes. It has no bound, since a child may run for any time.
+    pub(crate) child_pool: Arc<BlockingPool>,
     pub(crate) stacks: Arc<StackPool>,
+    /// For each size of stack, how many workers have threads that are waiting for one.
+    short_of_stacks: [AtomicUsize; StackSize::COUNT],
+    /// The last [`totals`](Self::totals), once the mailboxes have gone to other runtimes.
+    retired: OnceLock<(u64, u64)>,
+    pub(crate) process: Process,
 }
 
 #[derive(Default)]
@@ -83,7 +96,8 @@ struct ReadOnEverySpawn {
     /// load tells a worker that none of those has changed.
     layout_version: AtomicU64,
     phase: AtomicU8,
-    workers_short_of_stacks: AtomicUsize,
+    /// The sum of [`Scheduler::short_of_stacks`].
+    stack_shortages: AtomicUsize,
 }
 
 impl Scheduler {
@@ -98,9 +112,13 @@ impl Scheduler {
             monitor_sleep: SleepState::new().into(),
             monitor: OnceLock::new(),
             control: OnceLock::new(),
+            child_pool: BlockingPool::new(Some(usize::MAX), None, Arc::clone(&settings.threads)),
             settings,
             blocking_pool,
             stacks: StackPool::new(),
+            short_of_stacks: Default::default(),
+            retired: OnceLock::new(),
+            process: Process::current(),
         })
     }
 
@@ -170,15 +188,32 @@ impl Scheduler {
 
     #[inline(always)]
     pub(crate) fn is_short_of_stacks(&self) -> bool {
-        self.hot.workers_short_of_stacks.load(Relaxed) > 0
+        self.hot.stack_shortages.load(Relaxed) > 0
     }
 
-    /// A worker calls it with true when it first fails to map a stack, and with false when none of
+    /// A worker calls it with true when it first fails to map a stack of `size`, and with false when none of
     /// its threads is waiting for one any more.
-    pub(crate) fn set_short_of_stacks(&self, is_short: bool) {
+    pub(crate) fn set_short_of_stacks(&self, size: StackSize, is_short: bool) {
         let change = if is_short { 1 } else { usize::MAX };
-        self.hot.workers_short_of_stacks.fetch_add(change, Relaxed);
+        self.short_of_stacks[size.index()].fetch_add(change, Relaxed);
+        self.hot.stack_shortages.fetch_add(change, Relaxed);
         self.bump_layout_version();
+    }
+
+    /// Whether a new thread with a stack of `size` would probably have to wait for it.
+    pub(crate) fn is_short_of(&self, size: StackSize) -> bool {
+        self.short_of_stacks[..=size.index()].iter().any(|workers| workers.load(Relaxed) > 0)
+    }
+
+    pub(crate) fn pools(&self) -> impl Iterator<Item = &Arc<BlockingPool>> {
+        [&self.blocking_pool, &self.child_pool].into_iter()
+    }
+
+    /// # Panics
+    /// In a forked child, where the scheduler's locks may be held for ever.
+    #[track_caller]
+    pub(crate) fn assert_not_inherited(&self) {
+        assert!(!self.process.is_ancestor(), "{}", Error::Forked);
     }
 
     pub(crate) fn control(&self) -> Option<Arc<dyn CoreControl>> {
@@ -200,17 +235,19 @@ impl Scheduler {
         }
     }
 
-    /// Responds to a backlog of `class`. It wakes a sleeping worker to steal, or if there is none,
+    /// Responds to a backlog on a worker that `serves` these classes. It wakes a sleeping worker that
+    /// can steal from there, or if there is none,
     /// a coreless worker to ask for another core. The caller never takes the policy's lock.
     #[inline(never)]
-    pub(crate) fn call_for_help(&self, layout: &Layout, class: Class, now: Nanos) {
+    pub(crate) fn call_for_help(&self, layout: &Layout, serves: ClassSet, now: Nanos) {
         if now < self.next_call_for_help.load(Relaxed) {
             return;
         }
         self.next_call_for_help.store(now + BETWEEN_CALLS_FOR_HELP, Relaxed);
-        let mut peers =
-            layout.route_or_normal(class).workers.iter().map(|&worker_id| Mailbox::at(worker_id));
-        if let Some(sleeping) = peers.find(|peer| peer.sleep.is_parking_or_asleep()) {
+        let thieves = layout.assignments.iter().filter(|peer| peer.serves.covers(serves));
+        if let Some(sleeping) =
+            thieves.map(|it| it.worker.mailbox).find(|it| it.sleep.is_parking_or_asleep())
+        {
             sleeping.wake();
         } else if let Some(core_requester) =
             layout.core_requester.and_then(|worker_id| layout.assignment(worker_id))
@@ -222,6 +259,9 @@ impl Scheduler {
 
     /// The totals of threads and tasks spawned and finished. The second never exceeds the first.
     pub(crate) fn totals(&self) -> (u64, u64) {
+        if let Some(&totals) = self.retired.get() {
+            return totals;
+        }
         let finished =
             |w: &Arc<WorkerShared>| w.counters.finished.get() + w.mailbox.cancelled.load(Acquire);
         let finished = self.layout().workers().map(finished).sum();
@@ -234,14 +274,30 @@ impl Scheduler {
         let (spawned, finished) = self.totals();
         spawned != finished
     }
+
+    /// Offers the workers' mailboxes, and so their ids, to later runtimes. Call it once every worker
+    /// has stopped. It cannot wait for the drop, since an abandoned thread may hold a reference.
+    pub(crate) fn retire(&self) {
+        // A spawn checks the phase and counts itself under the read lock. So after this, any that
+        // will still post to a mailbox has been counted.
+        drop(self.layout.write());
+        // If any work is unfinished, a waker could still be about to post it to one of these
+        // mailboxes, so they must never serve another runtime.
+        let (spawned, finished) = self.totals();
+        if spawned == finished && self.retired.set((spawned, finished)).is_ok() {
+            self.layout().workers().for_each(|worker| worker.mailbox.recycle());
+        }
+    }
+
+    pub(crate) fn is_retired(&self) -> bool {
+        self.retired.get().is_some()
+    }
 }
 
 impl Drop for Scheduler {
     fn drop(&mut self) {
-        // If any work is unfinished, a waker could still be about to post it to one of these
-        // mailboxes, so they must never serve another runtime.
-        if !self.has_unfinished_work() {
-            self.layout().workers().for_each(|worker| worker.mailbox.recycle());
+        if !self.process.is_ancestor() {
+            self.retire();
         }
     }
 }

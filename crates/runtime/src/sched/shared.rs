@@ -2,20 +2,21 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use arachne_policy::Class;
 use crossbeam_utils::CachePadded;
 
 use super::mailbox::Mailbox;
-use super::stats::{Counter, Counters, Delays, Status};
+use super::stats::{Counter, Counters, Delays, Status, Times};
 use crate::context::{WorkerDebugInfo, WorkerId};
 use crate::driver::DriverHandle;
 use crate::queue::{Lane, LaneReader, LaneSender, Message, StealQueue};
 use crate::sys::atomics::{ModelledMutex, ModelledMutexGuard, atomic};
+use crate::sys::heap;
 
 pub(crate) struct WorkerShared {
-    /// Its index among its runtime's workers, oldest first. Metrics and dumps show this.
+    /// Its index in its runtime's metrics. Dumps show it too.
     pub(crate) number: usize,
     pub(crate) mailbox: &'static Mailbox,
     pub(crate) debug_info: &'static WorkerDebugInfo,
@@ -27,8 +28,8 @@ pub(crate) struct WorkerShared {
     pub(crate) should_request_core: AtomicBool,
     /// The count of turns at which its next upkeep is due.
     pub(crate) upkeep_at: CachePadded<AtomicU64>,
-    /// The length of `lanes.all`, which the worker can check without the lock.
-    lane_count: atomic::AtomicUsize,
+    /// Set, under the lock, when a lane is opened or closed.
+    lanes_have_changed: atomic::AtomicBool,
     lanes: CachePadded<ModelledMutex<Lanes>>,
     pub(crate) status: CachePadded<Status>,
     pub(crate) counters: CachePadded<Counters>,
@@ -36,6 +37,8 @@ pub(crate) struct WorkerShared {
     /// [`Counters::runnable`], split by class. The time between two upkeeps all goes to the class
     /// that ran last.
     pub(crate) runnable_by_class: CachePadded<[Counter; Class::LIMIT as usize]>,
+    /// The highest totals that metrics have shown.
+    pub(crate) reported: CachePadded<Mutex<Times>>,
 }
 
 /// The lanes that lead to a worker.
@@ -61,11 +64,12 @@ impl WorkerShared {
             stealable,
             should_request_core: AtomicBool::new(false),
             upkeep_at: CachePadded::default(),
-            lane_count: atomic::AtomicUsize::new(0),
+            lanes_have_changed: atomic::AtomicBool::new(false),
             lanes: CachePadded::default(),
             status: CachePadded::default(),
             counters: CachePadded::default(),
             delays: CachePadded::default(),
+            reported: CachePadded::default(),
             runnable_by_class: std::array::from_fn(|_| Counter::default()).into(),
         }
     }
@@ -92,16 +96,36 @@ impl WorkerShared {
         let mut lanes = self.lanes();
         lanes.all.push(Arc::clone(sender.lane()));
         lanes.unclaimed.push(reader);
-        self.lane_count.store(lanes.all.len(), Release);
+        self.lanes_have_changed.store(true, Release);
         sender
     }
 
-    /// Adds the lanes that have been opened since the last call to the worker's own `readers`.
+    /// Frees a lane that has no messages.
+    pub(crate) fn close_lane(&self, sender: LaneSender) {
+        let mut lanes = self.lanes();
+        lanes.all.retain(|lane| !Arc::ptr_eq(lane, sender.lane()));
+        drop(sender);
+        self.lanes_have_changed.store(true, Release);
+        drop(lanes);
+        heap::note_freed(size_of::<Lane>());
+        // The worker holds the last reference.
+        self.mailbox.wake();
+    }
+
+    /// Brings the worker's own `readers` up to date with the lanes that have been opened and closed.
     #[inline(always)]
     pub(crate) fn claim_lanes(&self, readers: &mut Vec<LaneReader>) {
-        if self.lane_count.load(Acquire) != readers.len() {
-            readers.append(&mut self.lanes().unclaimed);
+        if self.lanes_have_changed.load(Acquire) {
+            self.update_readers(readers);
         }
+    }
+
+    #[cold]
+    fn update_readers(&self, readers: &mut Vec<LaneReader>) {
+        let mut lanes = self.lanes();
+        self.lanes_have_changed.store(false, Relaxed);
+        readers.append(&mut lanes.unclaimed);
+        readers.retain(|reader| !reader.is_closed());
     }
 
     /// Takes the messages in this worker's lanes. Any thread may call it.

@@ -27,6 +27,8 @@ pub(crate) enum Activity {
     Busy,
     /// Running work of low priority, which does not count as load.
     Background,
+    /// Between turns, and otherwise idle, but calling wakers or the policy, which may take any time.
+    Callbacks,
 }
 
 /// What a worker is doing. It publishes this at each upkeep, and when its activity changes.
@@ -38,6 +40,9 @@ pub(crate) struct Status {
     waiting: AtomicUsize,
     /// The queued work of normal priority that another worker could steal.
     movable: AtomicUsize,
+    /// While the monitor keeps moving this worker's work to others, how much is waiting on them.
+    /// Without it, a stuck worker would look empty however far behind the runtime was.
+    displaced: AtomicUsize,
 }
 
 impl Status {
@@ -49,11 +54,12 @@ impl Status {
         self.activity.store(activity as u8, Release);
     }
 
-    /// Marks an idle worker busy. Its queues are still empty, so this saves a hand-off two stores.
+    /// As [`publish`](Self::publish), when the queues have not changed. It saves a hand-off two
+    /// stores.
     #[inline(always)]
-    pub(crate) fn publish_busy(&self, now: Nanos) {
-        self.since.store(now, Relaxed);
-        self.activity.store(Activity::Busy as u8, Release);
+    pub(crate) fn publish_activity(&self, activity: Activity, since: Nanos) {
+        self.since.store(since, Relaxed);
+        self.activity.store(activity as u8, Release);
     }
 
     #[inline(always)]
@@ -62,7 +68,8 @@ impl Status {
     }
 
     pub(crate) fn activity(&self) -> Activity {
-        [Activity::Idle, Activity::Busy, Activity::Background][self.activity.load(Acquire) as usize]
+        use Activity::*;
+        [Idle, Busy, Background, Callbacks][self.activity.load(Acquire) as usize]
     }
 
     /// When the worker last published.
@@ -81,6 +88,17 @@ impl Status {
 
     pub(crate) fn waiting(&self) -> usize {
         self.waiting.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub(crate) fn displaced(&self) -> usize {
+        self.displaced.load(Relaxed)
+    }
+
+    pub(crate) fn set_displaced(&self, waiting: usize) {
+        if self.displaced() != waiting {
+            self.displaced.store(waiting, Relaxed);
+        }
     }
 
     pub(crate) fn movable(&self) -> usize {
@@ -108,6 +126,58 @@ impl Counter {
     }
 }
 
+/// A [`Counter`] for a total of weighted time, which can outgrow 64 bits within hours.
+#[derive(Default)]
+pub(crate) struct WideCounter {
+    low: Counter,
+    high: Counter,
+}
+
+impl WideCounter {
+    #[inline(always)]
+    pub(crate) fn add(&self, amount: u128) {
+        let sum = u128::from(self.low.get()) + amount;
+        self.low.set(sum as u64);
+        if sum >> 64 != 0 {
+            self.high.add((sum >> 64) as u64);
+        }
+    }
+
+    /// A reading that races with a carry is too low, and never too high.
+    pub(crate) fn get(&self) -> u128 {
+        u128::from(self.high.get()) << 64 | u128::from(self.low.get())
+    }
+
+    /// The total modulo 2^64, for taking differences.
+    pub(crate) fn wrapped(&self) -> u64 {
+        self.low.get()
+    }
+}
+
+/// A worker's totals of time, in nanoseconds.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Times {
+    pub(crate) core: u128,
+    pub(crate) busy: u128,
+    pub(crate) idle: u128,
+    pub(crate) runnable: u128,
+    pub(crate) delay: u128,
+}
+
+impl Times {
+    /// Raises each total to that in `other`, if that is higher, and returns the result.
+    pub(crate) fn raise_to(&mut self, other: Times) -> Times {
+        *self = Times {
+            core: self.core.max(other.core),
+            busy: self.busy.max(other.busy),
+            idle: self.idle.max(other.idle),
+            runnable: self.runnable.max(other.runnable),
+            delay: self.delay.max(other.delay),
+        };
+        *self
+    }
+}
+
 /// A worker's running totals. The times, in nanoseconds, run up to its last published [`Status`].
 #[derive(Default)]
 pub(crate) struct Counters {
@@ -120,14 +190,14 @@ pub(crate) struct Counters {
     pub(crate) busy: Counter,
     pub(crate) idle: Counter,
     /// Busy time, weighted by how many threads and tasks were running or queued.
-    pub(crate) runnable: Counter,
+    pub(crate) runnable: WideCounter,
 }
 
 /// Samples of how long runnable work waited. Bucket `n` counts delays of up to 2^n µs.
 #[derive(Default)]
 pub(crate) struct Delays {
     pub(crate) counts: [Counter; Delays::BUCKETS],
-    pub(crate) sum: Counter,
+    pub(crate) sum: WideCounter,
 }
 
 impl Delays {
@@ -136,10 +206,23 @@ impl Delays {
     pub(crate) fn record(&self, delay: Nanos, samples: u64) {
         let bucket = delay.div_ceil(MICROSECOND).next_power_of_two().ilog2() as usize;
         self.counts[bucket.min(Self::BUCKETS - 1)].add(samples);
-        self.sum.add(delay.wrapping_mul(samples));
+        self.sum.add(u128::from(delay) * u128::from(samples));
     }
 
     pub(crate) fn count(&self) -> u64 {
         self.counts.iter().map(Counter::get).sum()
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_sum_of_delays_outgrows_64_bits() {
+        // An hour's stall yields this many samples.
+        let (delays, hour, samples) = (Delays::default(), 3_600_000 * MILLISECOND, 110_000_000);
+        (0..3).for_each(|_| delays.record(hour, samples));
+        assert_eq!(delays.sum.get(), 3 * u128::from(hour) * u128::from(samples));
     }
 }

@@ -5,17 +5,13 @@ use std::sync::Arc;
 use std::{array, io};
 
 use super::fiber::Fiber;
-use super::slab::{StackPool, StackSize};
-use crate::sys::clock::{MICROSECOND, MILLISECOND, NEVER, Nanos};
+use super::{StackPool, StackSize};
+use crate::sys::heap::Shrink;
 
-/// This many fibers of each size are kept, however long they go unused.
-const ALWAYS_KEPT: usize = 8;
-/// Fibers beyond [`ALWAYS_KEPT`] return their memory once they have been unused for this long.
-const UNUSED_FOR: Nanos = 100 * MILLISECOND;
-/// The most fibers of one size that a trim frees. Freeing one takes microseconds, so a large
-/// surplus goes in batches, and the worker runs other work in between.
-const BATCH: usize = 16;
-const BETWEEN_BATCHES: Nanos = 100 * MICROSECOND;
+/// A cache whose stacks add up to no more than this is never trimmed.
+const SMALL_CACHE: usize = 2 << 20;
+/// The most fibers of one size that one trim frees, so that the worker is not held up for long.
+const BATCH: usize = 256;
 
 /// Hands out the most recently freed fiber, whose stack is likeliest to be in the CPU's cache.
 pub(crate) struct FiberCache {
@@ -25,7 +21,10 @@ pub(crate) struct FiberCache {
     /// touch the lists.
     warmest: Option<Fiber>,
     free_lists: [FreeList; StackSize::COUNT],
-    next_trim: Nanos,
+    /// The total size of the stacks in `free_lists`.
+    listed_bytes: usize,
+    /// The cache has been large, and trimming has yet to empty it.
+    is_draining: bool,
 }
 
 /// The idle fibers of one stack size.
@@ -46,7 +45,8 @@ impl FiberCache {
             uses_slow_path,
             warmest: None,
             free_lists: array::from_fn(|_| FreeList::default()),
-            next_trim: NEVER,
+            listed_bytes: 0,
+            is_draining: false,
         }
     }
 
@@ -61,6 +61,7 @@ impl FiberCache {
         let list = &mut self.free_lists[size.index()];
         let fiber = list.fibers.pop_back();
         list.untouched = list.untouched.min(list.fibers.len());
+        self.listed_bytes -= fiber.as_ref().map_or(0, |_| size.bytes());
         fiber.map_or_else(|| self.create(size), Ok)
     }
 
@@ -77,37 +78,42 @@ impl FiberCache {
     }
 
     fn put_on_list(&mut self, fiber: Fiber) {
-        let list = &mut self.free_lists[fiber.size().index()];
-        list.fibers.push_back(fiber);
-        if list.fibers.len() > ALWAYS_KEPT && self.next_trim == NEVER {
-            self.next_trim = 0;
-        }
+        self.listed_bytes += fiber.size().bytes();
+        self.free_lists[fiber.size().index()].fibers.push_back(fiber);
     }
 
     pub(crate) fn clear(&mut self) {
         *self = FiberCache::new(Arc::clone(&self.pool), self.uses_slow_path);
     }
 
-    /// When [`trim`](Self::trim) next has something to do.
     #[inline]
-    pub(crate) fn next_trim(&self) -> Nanos {
-        self.next_trim
+    pub(crate) fn needs_trim(&self) -> bool {
+        let warmest = self.warmest.as_ref().map_or(0, |fiber| fiber.size().bytes());
+        self.is_draining || self.listed_bytes + warmest > SMALL_CACHE
     }
 
-    /// Frees a batch of the surplus fibers that have gone unused, and schedules the next trim.
+    /// Frees a batch of the fibers that have gone unused since the last full trim. Returns false if
+    /// there are more of those, and it should be called again soon.
+    ///
+    /// It leaves none behind, since each would keep its slab mapped, and all that it has touched.
     #[cold]
-    pub(crate) fn trim(&mut self, now: Nanos) {
-        for list in &mut self.free_lists {
-            let surplus = list.untouched.saturating_sub(ALWAYS_KEPT).min(BATCH);
-            list.fibers.drain(..surplus);
-            list.untouched -= surplus;
+    pub(crate) fn trim(&mut self) -> bool {
+        if !self.needs_trim() {
+            return true;
         }
-        if self.free_lists.iter().any(|list| list.untouched > ALWAYS_KEPT) {
-            self.next_trim = now + BETWEEN_BATCHES;
-            return;
+        self.warmest = None;
+        for (list, size) in self.free_lists.iter_mut().zip(StackSize::all()) {
+            let unused = list.untouched.min(BATCH);
+            list.fibers.drain(..unused);
+            list.untouched -= unused;
+            self.listed_bytes -= unused * size.bytes();
         }
-        self.free_lists.iter_mut().for_each(|list| list.untouched = list.fibers.len());
-        let has_surplus = self.free_lists.iter().any(|list| list.untouched > ALWAYS_KEPT);
-        self.next_trim = if has_surplus { now + UNUSED_FOR } else { NEVER };
+        self.is_draining = self.listed_bytes > 0;
+        let is_done = self.free_lists.iter().all(|list| list.untouched == 0);
+        for list in self.free_lists.iter_mut().filter(|_| is_done) {
+            list.untouched = list.fibers.len();
+            list.fibers.shrink();
+        }
+        is_done
     }
 }

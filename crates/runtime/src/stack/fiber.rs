@@ -19,7 +19,9 @@ use std::sync::Arc;
 
 use corosensei::{Coroutine, Yielder};
 
-use super::slab::{Stack, StackSize};
+use super::StackSize;
+use super::slab::Stack;
+use crate::sys::heap;
 use crate::sys::thread_word::{ThreadWord, kernel_thread_key};
 
 /// The value of [`Parts::bound_to`] for a job that may resume anywhere. No thread has this key.
@@ -116,6 +118,11 @@ pub(crate) fn suspend_from_slow_path(reason: u8) {
     suspend(reason);
 }
 
+/// Disables suspending for the rest of the running job.
+pub(crate) fn forbid_suspending() {
+    ThreadWord::Fiber.set(running().map_addr(|word| word | NO_SUSPEND));
+}
+
 /// Runs `body` with suspending disabled, as if it were outside any fiber.
 #[inline(always)]
 pub(crate) fn without_suspending<R>(body: impl FnOnce() -> R) -> R {
@@ -185,8 +192,8 @@ impl Fiber {
 
     /// Runs `job` until it suspends or ends. A panic that escapes the job aborts the process.
     ///
-    /// If the job suspends, it is bound to the calling kernel thread, and the fiber records
-    /// `entry_key` for [`entry_key`](Self::entry_key).
+    /// If the job suspends, it is bound to the calling kernel thread, and the fiber keeps its
+    /// [`entry_key`](Self::entry_key).
     ///
     /// # Safety
     /// It must be sound to call the job's function with the job's arguments.
@@ -207,6 +214,7 @@ impl Drop for Fiber {
     fn drop(&mut self) {
         // SAFETY: S2; between jobs the stack holds only `serve`, which owns nothing.
         unsafe { Box::from_raw(self.0.0.as_ptr()).coroutine.force_reset() };
+        heap::note_freed(size_of::<Parts>());
     }
 }
 

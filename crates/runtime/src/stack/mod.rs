@@ -15,12 +15,14 @@
 mod cache;
 mod fiber;
 mod overflow;
+mod size;
 mod slab;
 
 pub(crate) use cache::FiberCache;
 pub(crate) use fiber::{
-    Call, Fiber, Step, Suspended, suspend, suspend_from_slow_path, uses_slow_path,
-    without_suspending,
+    Call, Fiber, Step, Suspended, forbid_suspending, suspend, suspend_from_slow_path,
+    uses_slow_path, without_suspending,
 };
 pub(crate) use overflow::OverflowWatch;
-pub(crate) use slab::{StackPool, StackSize};
+pub(crate) use size::StackSize;
+pub(crate) use slab::StackPool;

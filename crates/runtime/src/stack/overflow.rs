@@ -7,8 +7,10 @@ use std::{mem, ptr};
 
 use libc::{SA_ONSTACK, SA_SIGINFO, SIG_DFL, SIG_IGN, SIGSEGV, c_int, c_void, siginfo_t};
 
+use super::StackSize;
 use super::fiber::{self, Header};
-use super::slab::{Stack, StackPool, StackSize};
+use super::slab::{Stack, StackPool};
+use crate::sys::signal::call_handler;
 
 static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
 
@@ -72,11 +74,9 @@ unsafe extern "C" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut
                 libc::signal(signal, SIG_DFL);
                 libc::raise(signal);
             }
-            handler if previous.sa_flags & SA_SIGINFO != 0 => {
-                type Handler = unsafe extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
-                mem::transmute::<usize, Handler>(handler)(signal, info, context);
+            handler => {
+                call_handler(handler, previous.sa_flags & SA_SIGINFO != 0, signal, info, context)
             }
-            handler => mem::transmute::<usize, unsafe extern "C" fn(c_int)>(handler)(signal),
         }
     }
 }

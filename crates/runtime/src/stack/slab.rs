@@ -3,14 +3,20 @@
 //! ```text
 //! low   | guard | stack  <- grows | guard | stack  <- grows | not carved yet |   high
 //! ```
+//!
+//! Freeing a stack makes no system call. [`StackPool::trim`] returns the memory a little later, when
+//! it can often unmap a whole slab at once, and with that its page tables and addresses.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
-use std::{array, io};
+use std::{array, io, mem};
 
 use corosensei::stack::StackPointer;
 
+use super::StackSize;
 use crate::sys::atomics::lock;
+use crate::sys::clock::{self, MILLISECOND, Nanos};
 use crate::sys::memory::{self, Mapping};
 
 /// One page would not be enough. Rust probes each page of a large frame, but C may jump past a
@@ -22,53 +28,34 @@ const SLAB_BYTES: usize = 32 << 20;
 /// leaves out a mapping that has a guard inside it. That covers about 4,000 stacks of the default
 /// size. Later slabs keep their guards inside where the kernel can, to save mappings.
 const SPLIT_SLABS: usize = 40;
+/// Under a limit on address space, stacks leave this much for the heap. A thread can wait for a
+/// stack, but a failed allocation aborts the process.
+const HEAP_RESERVE: usize = 64 << 20;
+/// A slab is trimmed once none of its stacks has been freed for this long.
+const SETTLED_AFTER: Nanos = 20 * MILLISECOND;
 
-/// The usable size of a stack: a power of two.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct StackSize {
-    doublings: u8,
-}
-
-impl StackSize {
-    /// A smaller stack would save no memory, since untouched pages are not resident, and would
-    /// leave no room to print a panic.
-    const SMALLEST: usize = 64 << 10;
-    const LARGEST: usize = 1 << 30;
-    pub(super) const COUNT: usize = (Self::LARGEST / Self::SMALLEST).ilog2() as usize + 1;
-
-    pub(crate) const DEFAULT: StackSize = StackSize { doublings: 2 };
-    /// Requests outside this range are taken for mistakes, such as a count of kibibytes.
-    pub(crate) const ACCEPTED: std::ops::RangeInclusive<usize> = 4096..=Self::LARGEST;
-
-    pub(crate) fn at_least(bytes: usize) -> Option<StackSize> {
-        Self::ACCEPTED.contains(&bytes).then(|| StackSize {
-            doublings: bytes.div_ceil(Self::SMALLEST).next_power_of_two().ilog2() as u8,
-        })
-    }
-
-    pub(crate) fn bytes(self) -> usize {
-        Self::SMALLEST << self.doublings
-    }
-
-    pub(super) fn index(self) -> usize {
-        self.doublings.into()
-    }
-
-    fn with_guard(self) -> usize {
-        self.bytes() + GUARD_BYTES
-    }
-}
-
-/// One runtime's stacks. A free stack in the pool keeps its addresses, but no resident memory.
+/// One runtime's stacks.
 pub(crate) struct StackPool {
     sizes: [Mutex<Slabs>; StackSize::COUNT],
 }
 
+/// The slabs for one size of stack, each known by its lowest address.
 #[derive(Default)]
 struct Slabs {
-    mappings: Vec<Mapping>,
+    all: BTreeMap<usize, Slab>,
+    with_room: BTreeSet<usize>,
+    /// Those that have dirty stacks.
+    untrimmed: BTreeSet<usize>,
+}
+
+struct Slab {
+    mapping: Mapping,
     uncarved: Range<usize>,
-    free: Vec<usize>,
+    in_use: usize,
+    /// The lowest address of each free stack. Only the dirty ones have resident memory.
+    clean: Vec<usize>,
+    dirty: Vec<usize>,
+    last_freed: Nanos,
 }
 
 impl StackPool {
@@ -77,31 +64,153 @@ impl StackPool {
     }
 
     pub(super) fn take(self: &Arc<Self>, size: StackSize) -> io::Result<Stack> {
-        let mut slabs = lock(&self.sizes[size.index()]);
-        let low = match slabs.free.pop() {
-            Some(low) => low,
-            None => slabs.carve(size.with_guard())?,
-        };
-        let high = StackPointer::new(low + size.with_guard()).expect("it is above `low`");
+        let take = || lock(&self.sizes[size.index()]).take(size);
+        // Slabs of other sizes may be empty, and hold the addresses that this one needs.
+        let low = take().or_else(|_| {
+            self.trim_settled(Nanos::MAX, Nanos::MAX);
+            take()
+        })?;
+        let high = StackPointer::new(low + with_guard(size)).expect("it is above `low`");
         Ok(Stack { low, high, size, pool: Arc::clone(self) })
+    }
+
+    /// Whether a thread that needs a stack of `size` can expect to get one, if only when another
+    /// thread ends.
+    pub(crate) fn can_provide(self: &Arc<Self>, size: StackSize) -> bool {
+        let has_slab = !lock(&self.sizes[size.index()]).all.is_empty();
+        has_slab || self.take(size).is_ok()
+    }
+
+    pub(crate) fn needs_trim(&self) -> bool {
+        self.sizes.iter().any(|slabs| !lock(slabs).untrimmed.is_empty())
+    }
+
+    /// Returns the memory of free stacks to the kernel. Returns false if `deadline` cut that short.
+    pub(crate) fn trim(&self, now: Nanos, deadline: Nanos) -> bool {
+        self.trim_settled(now.saturating_sub(SETTLED_AFTER), deadline)
+    }
+
+    /// Trims the slabs that have not had a stack freed since `settled`.
+    fn trim_settled(&self, settled: Nanos, deadline: Nanos) -> bool {
+        for (slabs, size) in self.sizes.iter().zip(StackSize::all()) {
+            let untrimmed = lock(slabs).untrimmed.clone();
+            for start in untrimmed {
+                if clock::now() >= deadline {
+                    return false;
+                }
+                trim_slab(slabs, start, size, settled);
+            }
+        }
+        true
+    }
+}
+
+/// Makes its system calls without the lock, which workers need to start threads.
+fn trim_slab(slabs: &Mutex<Slabs>, start: usize, size: StackSize, settled: Nanos) {
+    let mut locked = lock(slabs);
+    let Some(slab) = locked.all.get_mut(&start).filter(|slab| slab.last_freed <= settled) else {
+        return;
+    };
+    if slab.in_use == 0 {
+        locked.untrimmed.remove(&start);
+        locked.with_room.remove(&start);
+        let unused = locked.all.remove(&start);
+        drop(locked);
+        return drop(unused);
+    }
+    // Counting them as in use keeps the slab mapped meanwhile.
+    let dirty = mem::take(&mut slab.dirty);
+    slab.in_use += dirty.len();
+    if !slab.has_room() {
+        locked.with_room.remove(&start);
+    }
+    locked.untrimmed.remove(&start);
+    drop(locked);
+    // SAFETY: S1 and S2; the stacks are free, and in no list.
+    dirty.iter().for_each(|&low| unsafe { memory::discard(usable(low, size)) });
+    let Slabs { all, with_room, untrimmed } = &mut *lock(slabs);
+    if let Some(slab) = all.get_mut(&start).filter(|_| !dirty.is_empty()) {
+        slab.in_use -= dirty.len();
+        slab.clean.extend(dirty);
+        with_room.insert(start);
+        untrimmed.extend((slab.in_use == 0).then_some(start));
     }
 }
 
 impl Slabs {
-    fn carve(&mut self, bytes: usize) -> io::Result<usize> {
-        if self.uncarved.is_empty() {
-            let mapping = Mapping::for_stacks((SLAB_BYTES / bytes).max(1) * bytes)?;
-            self.uncarved = mapping.addresses();
-            self.mappings.push(mapping);
+    /// Returns a stack's lowest address. Always using the same slabs first lets the others empty.
+    fn take(&mut self, size: StackSize) -> io::Result<usize> {
+        let start = match self.with_room.last() {
+            Some(&start) => start,
+            None => self.grow(with_guard(size))?,
+        };
+        let prefer_split = self.all.len() <= SPLIT_SLABS;
+        let slab = self.all.get_mut(&start).expect("a slab with room is listed");
+        let low =
+            slab.take(size, prefer_split).inspect_err(|_| _ = self.untrimmed.insert(start))?;
+        if !slab.has_room() {
+            self.with_room.remove(&start);
         }
-        let low = self.uncarved.start;
-        // SAFETY: S1; no stack has been made from these addresses.
-        unsafe {
-            memory::install_guard(low..low + GUARD_BYTES, self.mappings.len() <= SPLIT_SLABS)
-        }?;
-        self.uncarved.start += bytes;
         Ok(low)
     }
+
+    fn grow(&mut self, stack_bytes: usize) -> io::Result<usize> {
+        let mapping = Mapping::for_stacks((SLAB_BYTES / stack_bytes).max(1) * stack_bytes);
+        // Without a first stack no thread could run, so that one is worth taking the last room for.
+        let mapping = if self.all.is_empty() {
+            mapping.or_else(|_| Mapping::for_stacks(stack_bytes))?
+        } else {
+            mapping.and_then(|mapping| Mapping::for_stacks(HEAP_RESERVE).map(|_| mapping))?
+        };
+        let (uncarved, start) = (mapping.addresses(), mapping.addresses().start);
+        let (clean, dirty) = Default::default();
+        self.all.insert(start, Slab { mapping, uncarved, in_use: 0, clean, dirty, last_freed: 0 });
+        self.with_room.insert(start);
+        Ok(start)
+    }
+
+    fn put(&mut self, low: usize) {
+        let (&start, slab) = self.all.range_mut(..=low).next_back().expect("a stack has a slab");
+        if slab.dirty.is_empty() {
+            self.with_room.insert(start);
+            self.untrimmed.insert(start);
+        }
+        slab.dirty.push(low);
+        (slab.in_use, slab.last_freed) = (slab.in_use - 1, clock::now());
+    }
+}
+
+impl Slab {
+    fn has_room(&self) -> bool {
+        !self.clean.is_empty() || !self.dirty.is_empty() || !self.uncarved.is_empty()
+    }
+
+    fn take(&mut self, size: StackSize, prefer_split: bool) -> io::Result<usize> {
+        let low = if let Some(low) = self.clean.pop() {
+            low
+        } else if let Some(low) = self.dirty.pop() {
+            // Otherwise a light load could keep for ever what one deep thread once touched.
+            // SAFETY: S1 and S2; the stack is free.
+            unsafe { memory::discard(usable(low, size)) };
+            low
+        } else {
+            let low = self.uncarved.start;
+            // SAFETY: S1; no stack has been made from these addresses.
+            unsafe { self.mapping.install_guard(low..low + GUARD_BYTES, prefer_split) }?;
+            self.uncarved.start += with_guard(size);
+            low
+        };
+        self.in_use += 1;
+        Ok(low)
+    }
+}
+
+fn with_guard(size: StackSize) -> usize {
+    size.bytes() + GUARD_BYTES
+}
+
+fn usable(low: usize, size: StackSize) -> Range<usize> {
+    low + GUARD_BYTES..low + with_guard(size)
 }
 
 pub(super) struct Stack {
@@ -121,7 +230,7 @@ impl Stack {
     }
 
     pub(super) fn usable(&self) -> Range<usize> {
-        self.low + GUARD_BYTES..self.high.get()
+        usable(self.low, self.size)
     }
 }
 
@@ -139,8 +248,6 @@ unsafe impl corosensei::stack::Stack for Stack {
 
 impl Drop for Stack {
     fn drop(&mut self) {
-        // SAFETY: S1 and S2.
-        unsafe { memory::discard(self.usable()) };
-        lock(&self.pool.sizes[self.size.index()]).free.push(self.low);
+        lock(&self.pool.sizes[self.size.index()]).put(self.low);
     }
 }

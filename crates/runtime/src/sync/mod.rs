@@ -46,7 +46,7 @@ mod raw_mutex;
 mod rwlock;
 mod semaphore;
 mod spin;
-mod wait_queue;
+pub(crate) mod wait_queue;
 mod waiter_slot;
 
 pub use barrier::{Barrier, BarrierWaitResult};

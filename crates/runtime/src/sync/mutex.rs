@@ -18,7 +18,7 @@ use crate::sys::clock;
 /// blocking call or an `.await`.
 #[repr(C)] // Keeps `raw` first, so that the address that a dump shows is the mutex's own.
 pub struct Mutex<T: ?Sized> {
-    raw: RawMutex,
+    pub(super) raw: RawMutex,
     value: UnsafeCell<T>,
 }
 

@@ -1,11 +1,11 @@
-//! A counting semaphore that serves requests strictly in order.
+//! A counting semaphore that serves requests in order.
 
 use std::fmt;
 use std::future::poll_fn;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use super::wait_queue::{LazyQueue, QueueGuard, WaiterKey};
+use super::wait_queue::{Status, WaiterKey, WatchedGuard, WatchedQueue};
 use crate::context::Awaited;
 use crate::ops::budget;
 use crate::ops::wait::BlockingScope;
@@ -18,13 +18,24 @@ use crate::sys::clock::{self, NEVER, Nanos};
 const QUEUED: usize = 1;
 /// One permit in the state word, whose bits above `QUEUED` count the available permits.
 const PERMIT: usize = 2;
+/// How often permits may be taken back from one waiter. The limit keeps it from starving.
+const MAX_LOSSES: u8 = 3;
 
 /// Limits how many threads and tasks may do something at once. Requests are served in order: a
 /// waiter for many permits holds up those behind it, so that it cannot starve.
+///
+/// The exception is a waiter that has been given its permits, and then does not run for a
+/// millisecond or more. A later waiter that runs first may take them, at most three times.
 pub struct Semaphore {
     state: AtomicUsize,
-    /// A waiter's item is the number of permits that it needs.
-    waiters: LazyQueue<usize>,
+    pub(super) waiters: WatchedQueue<Waiter>,
+}
+
+pub(super) struct Waiter {
+    permits: usize,
+    has_permits: bool,
+    /// How often its permits have been taken back.
+    losses: u8,
 }
 
 impl Semaphore {
@@ -36,7 +47,7 @@ impl Semaphore {
         #[track_caller]
         pub fn new(permits: usize) -> Semaphore {
             assert!(permits <= Self::MAX_PERMITS, "more permits than Semaphore::MAX_PERMITS");
-            Semaphore { state: AtomicUsize::new(permits * PERMIT), waiters: LazyQueue::new() }
+            Semaphore { state: AtomicUsize::new(permits * PERMIT), waiters: WatchedQueue::new() }
         }
     }
 
@@ -133,10 +144,22 @@ impl Semaphore {
         }
     }
 
+    fn release_locked(&self, permits: usize, waiters: &mut WatchedGuard<'_, Waiter>) {
+        self.state.fetch_add(permits * PERMIT, AcqRel);
+        self.assign_permits(waiters);
+    }
+
+    /// Call it after queueing a waiter.
+    fn note_queued(&self, waiters: &mut WatchedGuard<'_, Waiter>) {
+        self.state.fetch_or(QUEUED, AcqRel);
+        // A release that came before `QUEUED` was set did not look at the queue.
+        self.assign_permits(waiters);
+    }
+
     /// Gives the available permits to waiters in order, and stops at the first that needs more.
     /// Clears `QUEUED` if no waiter is left.
-    fn assign_permits(&self, waiters: &mut QueueGuard<'_, usize, ()>) {
-        while let Some(&mut needed) = waiters.front() {
+    fn assign_permits(&self, waiters: &mut WatchedGuard<'_, Waiter>) {
+        while let Some(&mut Waiter { permits: needed, .. }) = waiters.front() {
             if self
                 .state
                 .fetch_update(AcqRel, Acquire, |state| state.checked_sub(needed * PERMIT))
@@ -144,7 +167,7 @@ impl Semaphore {
             {
                 return;
             }
-            waiters.choose_front();
+            waiters.choose_front().expect("it has a front").has_permits = true;
         }
         self.state.fetch_and(!QUEUED, AcqRel);
     }
@@ -172,27 +195,60 @@ impl<'a> Request<'a> {
             return Poll::Ready(permit);
         }
         let mut waiters = semaphore.waiters.lock();
-        if self.key.is_none() {
-            self.key = Some(waiters.push_back(Waker::noop(), permits));
-            semaphore.state.fetch_or(QUEUED, AcqRel);
-            // A release that came before `QUEUED` was set did not look at the queue.
-            semaphore.assign_permits(&mut waiters);
+        // Until `check` stores the real waker, choosing this waiter wakes nobody.
+        let key = self.key.take().unwrap_or_else(|| {
+            let key =
+                waiters.push_back(Waker::noop(), Waiter { permits, has_permits: false, losses: 0 });
+            semaphore.note_queued(&mut waiters);
+            key
+        });
+        loop {
+            match waiters.check(&key, waker) {
+                Status::Waiting => {
+                    self.key = Some(key);
+                    return Awaited::Permits.pending(semaphore);
+                }
+                Status::Chosen if waiters.item(&key).has_permits => {
+                    waiters.leave(key);
+                    return Poll::Ready(SemaphorePermit { semaphore, permits });
+                }
+                Status::Chosen => {
+                    waiters.requeue(&key);
+                    semaphore.note_queued(&mut waiters);
+                }
+                Status::Backup => {
+                    // Only these permits let it overtake. Any others belong to those ahead of it.
+                    let taken = take_back_permits(&mut waiters);
+                    let Some(spare) = taken.checked_sub(permits) else {
+                        semaphore.release_locked(taken, &mut waiters);
+                        continue;
+                    };
+                    waiters.leave(key);
+                    semaphore.release_locked(spare, &mut waiters);
+                    return Poll::Ready(SemaphorePermit { semaphore, permits });
+                }
+            }
         }
-        waiters.poll(&mut self.key, waker).map_or_else(
-            || Awaited::Permits.pending(semaphore),
-            |_| Poll::Ready(SemaphorePermit { semaphore, permits }),
-        )
     }
+}
+
+/// Takes back the permits of the waiters that are overdue, and returns how many.
+fn take_back_permits(waiters: &mut WatchedGuard<'_, Waiter>) -> usize {
+    let losers = waiters.overdue_items().filter(|it| it.has_permits && it.losses < MAX_LOSSES);
+    let take_back = |waiter: &mut Waiter| {
+        (waiter.has_permits, waiter.losses) = (false, waiter.losses + 1);
+        waiter.permits
+    };
+    losers.map(take_back).sum()
 }
 
 impl Drop for Request<'_> {
     fn drop(&mut self) {
         let Some(key) = self.key.take() else { return };
         let mut waiters = self.semaphore.waiters.lock();
-        if let (permits, true) = waiters.leave(key) {
-            self.semaphore.state.fetch_add(permits * PERMIT, AcqRel);
-        }
-        self.semaphore.assign_permits(&mut waiters);
+        let (waiter, _) = waiters.leave(key);
+        let assigned = if waiter.has_permits { waiter.permits } else { 0 };
+        self.semaphore.release_locked(assigned, &mut waiters);
     }
 }
 

@@ -2,7 +2,7 @@
 //! Most waits have a single waiter, and with the slot they need one atomic word and no lock.
 //!
 //! ```text
-//! | the occupant's waker, or zero | QUEUED | ASLEEP |
+//! | the occupant's waker, or zero | SLEEPERS | QUEUED | ASLEEP |
 //! ```
 //!
 //! A thread may occupy the slot only while the whole word is zero, so it never overtakes a queued
@@ -16,11 +16,13 @@ use crate::ops::wake::ThreadWaker;
 use crate::sys::atomics::atomic::AtomicPtr;
 use crate::sys::atomics::atomic::Ordering::{AcqRel, Acquire};
 
-/// Set when the first waiter, in the slot or else in the queue, needs a wake-up.
+/// Set when the occupant needs a wake-up.
 pub(super) const ASLEEP: usize = 1;
 /// Set when the queue may have waiters. It changes only under the queue's lock.
 pub(super) const QUEUED: usize = 2;
-const FLAGS: usize = ASLEEP | QUEUED;
+/// Set when some of the queue's waiters need a wake-up. It changes only under the queue's lock.
+pub(super) const SLEEPERS: usize = 4;
+const FLAGS: usize = ASLEEP | QUEUED | SLEEPERS;
 
 pub(super) struct WaiterSlot(AtomicPtr<()>);
 
@@ -77,10 +79,10 @@ impl State {
         State(self.0.map_addr(|word| word & !(flags & FLAGS)))
     }
 
-    /// This state with the slot empty and `ASLEEP` clear. `QUEUED` is kept.
+    /// This state with the slot empty and `ASLEEP` clear. The queue's flags are kept.
     #[inline(always)]
     pub(super) fn vacated(self) -> State {
-        State(ptr::without_provenance_mut(self.0.addr() & QUEUED))
+        State(ptr::without_provenance_mut(self.0.addr() & (QUEUED | SLEEPERS)))
     }
 
     /// The waker of the thread that is in the slot, if any.

@@ -1,106 +1,74 @@
 //! Which CPUs a kernel thread may run on.
 
-use std::os::unix::thread::JoinHandleExt;
-use std::sync::Mutex;
-use std::{fs, io, thread};
+use std::{fs, io};
 
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
-use nix::unistd::Pid;
+use nix::errno::Errno;
 
-use super::atomics::lock;
+/// The most CPUs that Linux can be built for. The kernel refuses to report a mask into a buffer
+/// that is smaller than its own, however few CPUs are present.
+const MAX_CPUS: usize = 8192;
 
-/// A kernel thread of this process.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Tid(Pid);
+/// A kernel thread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Tid(pub(crate) i32);
 
 impl Tid {
     pub(crate) fn current() -> Tid {
-        Tid(nix::unistd::gettid())
-    }
-
-    pub(crate) fn number(self) -> i32 {
-        self.0.as_raw()
+        Tid(nix::unistd::gettid().as_raw())
     }
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct CpuMask(CpuSet);
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub(crate) struct CpuMask([u64; MAX_CPUS / 64]);
 
 impl CpuMask {
-    pub(crate) fn of_current_thread() -> io::Result<CpuMask> {
-        Ok(CpuMask(sched_getaffinity(Pid::from_raw(0))?))
+    pub(crate) fn of_thread(Tid(thread): Tid) -> io::Result<CpuMask> {
+        let mut mask = CpuMask::of([]);
+        // SAFETY: K1.
+        Errno::result(unsafe {
+            libc::sched_getaffinity(thread, size_of::<CpuMask>(), (&raw mut mask).cast())
+        })?;
+        Ok(mask)
     }
 
-    pub(crate) fn of(cpus: impl IntoIterator<Item = usize>) -> io::Result<CpuMask> {
-        let mut set = CpuSet::new();
-        cpus.into_iter().try_for_each(|cpu| set.set(cpu))?;
-        Ok(CpuMask(set))
+    /// Numbers that no CPU can have are ignored.
+    pub(crate) fn of(cpus: impl IntoIterator<Item = usize>) -> CpuMask {
+        let mut words = [0; MAX_CPUS / 64];
+        cpus.into_iter()
+            .filter(|&cpu| cpu < MAX_CPUS)
+            .for_each(|cpu| words[cpu / 64] |= 1 << (cpu % 64));
+        CpuMask(words)
     }
 
     pub(crate) fn cpus(&self) -> Vec<usize> {
-        (0..CpuSet::count()).filter(|&cpu| self.0.is_set(cpu) == Ok(true)).collect()
-    }
-
-    pub(crate) fn apply_to(&self, thread: Tid) -> io::Result<()> {
-        Ok(sched_setaffinity(thread.0, &self.0)?)
-    }
-
-    /// Starts a kernel thread on these CPUs. A plain spawn would inherit the caller's affinity,
-    /// which for a worker is a single core.
-    fn spawn<T: Send + 'static>(
-        self,
-        builder: thread::Builder,
-        main: impl FnOnce() -> T + Send + 'static,
-    ) -> io::Result<thread::JoinHandle<T>> {
-        // The parent sets the mask, because the child starts on the parent's busy CPU and might
-        // wait long before it could set its own. The child blocks until the mask is set, so that it
-        // cannot exit before the call that names it.
-        let (placed, wait_until_placed) = std::sync::mpsc::sync_channel::<()>(0);
-        let handle = builder.spawn(move || {
-            let _ = wait_until_placed.recv();
-            main()
-        })?;
-        let set = (&raw const self.0).cast::<libc::cpu_set_t>();
-        // A failure is ignored: it means that the cpuset no longer has these CPUs, so the child can
-        // only keep the mask that it inherited.
-        // SAFETY: K1; `CpuSet` is a transparent `cpu_set_t`, and the thread is alive.
-        unsafe {
-            libc::pthread_setaffinity_np(handle.as_pthread_t() as _, size_of::<CpuSet>(), set)
+        let words = self.0.iter().enumerate().filter(|&(_, &word)| word != 0);
+        let bits_of = |(at, &word): (usize, &u64)| {
+            (0..64).filter(move |bit| word >> bit & 1 != 0).map(move |bit| at * 64 + bit)
         };
-        drop(placed);
-        Ok(handle)
-    }
-}
-
-/// The CPUs on which a runtime's kernel threads run when they hold no core.
-pub(crate) struct SharedCpus {
-    /// The process's CPUs, as they were before anything was pinned.
-    pub(crate) process: CpuMask,
-    /// A thread that is never pinned, whose affinity new threads copy. An isolating arbiter keeps
-    /// that thread off the granted cores, so its mask is more up to date than `process`.
-    reference_thread: Mutex<Option<Tid>>,
-}
-
-impl SharedCpus {
-    pub(crate) fn new(process: CpuMask) -> SharedCpus {
-        SharedCpus { process, reference_thread: Mutex::new(None) }
+        words.flat_map(bits_of).collect()
     }
 
-    /// Runs `body` with the caller as the reference thread: until `body` returns,
-    /// [`spawn`](Self::spawn) gives each new thread the affinity that the caller then has.
-    pub(crate) fn serve_as_model(&self, body: impl FnOnce()) {
-        *lock(&self.reference_thread) = Some(Tid::current());
-        body();
-        *lock(&self.reference_thread) = None;
+    /// Makes no change to a thread that has this mask already. A service's seccomp filter may
+    /// forbid the change, and kill the process for trying.
+    pub(crate) fn apply_to(&self, thread: Tid) -> io::Result<()> {
+        if CpuMask::of_thread(thread)? != *self {
+            // SAFETY: K1.
+            Errno::result(unsafe {
+                libc::sched_setaffinity(thread.0, size_of::<CpuMask>(), (&raw const *self).cast())
+            })?;
+        }
+        Ok(())
     }
 
-    pub(crate) fn spawn<T: Send + 'static>(
-        &self,
-        builder: thread::Builder,
-        main: impl FnOnce() -> T + Send + 'static,
-    ) -> io::Result<thread::JoinHandle<T>> {
-        let current = lock(&self.reference_thread).and_then(|tid| sched_getaffinity(tid.0).ok());
-        current.map_or(self.process, CpuMask).spawn(builder, main)
+    /// As [`apply_to`](Self::apply_to), without the check, for a thread that cannot have exited.
+    pub(super) fn apply_to_pthread(&self, thread: libc::pthread_t) {
+        // A failure means that the cpuset no longer has these CPUs, so the thread can only keep the
+        // mask that it inherited.
+        // SAFETY: K1; the caller keeps the thread alive.
+        unsafe {
+            libc::pthread_setaffinity_np(thread, size_of::<CpuMask>(), (&raw const *self).cast())
+        };
     }
 }
 

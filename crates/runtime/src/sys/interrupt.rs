@@ -30,7 +30,7 @@ pub(crate) fn return_addresses(tid: i32) -> io::Result<Vec<usize>> {
     // that first use here.
     walk(&mut { NO_FRAMES });
     let answer = move || {
-        if Tid::current().number() == tid {
+        if Tid::current() == Tid(tid) {
             let mut frames = NO_FRAMES;
             let count = walk(&mut frames);
             let _ = socket::send(sender.as_fd(), frames[..count].as_flattened());

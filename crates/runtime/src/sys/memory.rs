@@ -1,22 +1,29 @@
 //! Anonymous mappings for stacks.
 
 use std::ffi::c_void;
-use std::io;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::{fs, io};
 
 use nix::errno::Errno;
 use nix::sys::mman::{self, MapFlags, MmapAdvise, ProtFlags};
 
 /// The advice that makes pages a guard without splitting their mapping. It is new in Linux 6.13.
 const MADV_GUARD_INSTALL: libc::c_int = 102;
+const DEFAULT_MAX_MAP_COUNT: usize = 65_530;
+
+/// How many guards in the process are mappings of their own. Each adds two to the count of mappings.
+static SPLIT_GUARDS: AtomicUsize = AtomicUsize::new(0);
 
 /// Address space whose pages become resident when touched. Unmapped on drop.
 #[derive(Debug)]
 pub(crate) struct Mapping {
     start: usize,
     len: usize,
+    split_guards: usize,
 }
 
 impl Mapping {
@@ -30,11 +37,38 @@ impl Mapping {
         // that have no huge pages.
         // SAFETY: K1; the advice changes no contents.
         let _ = unsafe { mman::madvise(start, len, MmapAdvise::MADV_NOHUGEPAGE) };
-        Ok(Mapping { start: start.as_ptr().expose_provenance(), len })
+        Ok(Mapping { start: start.as_ptr().expose_provenance(), len, split_guards: 0 })
     }
 
     pub(crate) fn addresses(&self) -> Range<usize> {
         self.start..self.start + self.len
+    }
+
+    /// Makes every access to `pages` fault.
+    ///
+    /// `MADV_GUARD_INSTALL` does that within the mapping. `mprotect` splits the mapping instead,
+    /// which uses two more of the limited number that a process may have. `prefer_split` tries
+    /// `mprotect` first. Otherwise it is only the fallback, for kernels before Linux 6.13.
+    ///
+    /// # Safety
+    /// The pages belong to this mapping and hold nothing.
+    pub(crate) unsafe fn install_guard(
+        &mut self,
+        pages: Range<usize>,
+        prefer_split: bool,
+    ) -> io::Result<()> {
+        let (start, len) = (pointer_to(pages.start), pages.len());
+        let mut split = || {
+            may_split_another().then_some(()).ok_or(Errno::ENOMEM)?;
+            // SAFETY: K1, and the caller gives up the pages.
+            unsafe { mman::mprotect(start, len, ProtFlags::PROT_NONE) }?;
+            self.split_guards += 1;
+            SPLIT_GUARDS.fetch_add(1, Relaxed);
+            Ok(())
+        };
+        // SAFETY: as above.
+        let advise = || unsafe { libc::madvise(start.as_ptr(), len, MADV_GUARD_INSTALL) } == 0;
+        if (prefer_split && split().is_ok()) || advise() { Ok(()) } else { split() }
     }
 }
 
@@ -42,24 +76,21 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: K1; this value owns the range.
         let _ = unsafe { mman::munmap(pointer_to(self.start), self.len) };
+        SPLIT_GUARDS.fetch_sub(self.split_guards, Relaxed);
     }
 }
 
-/// Makes every access to `pages` fault.
-///
-/// `MADV_GUARD_INSTALL` does that within the mapping. `mprotect` splits the mapping instead, which
-/// uses two more of the limited number that a process may have. `prefer_split` tries `mprotect`
-/// first. Otherwise it is only the fallback, for kernels before Linux 6.13.
-///
-/// # Safety
-/// The pages belong to a [`Mapping`] and hold nothing.
-pub(crate) unsafe fn install_guard(pages: Range<usize>, prefer_split: bool) -> io::Result<()> {
-    let (start, len) = (pointer_to(pages.start), pages.len());
-    // SAFETY: K1, and the caller gives up the pages.
-    let split = || unsafe { mman::mprotect(start, len, ProtFlags::PROT_NONE) };
-    // SAFETY: as above.
-    let advise = || unsafe { libc::madvise(start.as_ptr(), len, MADV_GUARD_INSTALL) } == 0;
-    if (prefer_split && split().is_ok()) || advise() { Ok(()) } else { Ok(split()?) }
+/// Whether another guard may split a mapping. An eighth of `vm.max_map_count` is left for the rest
+/// of the program, since an allocation that cannot be mapped aborts the process.
+fn may_split_another() -> bool {
+    static ALLOWED: AtomicUsize = AtomicUsize::new(0);
+    if SPLIT_GUARDS.load(Relaxed) >= ALLOWED.load(Relaxed) {
+        // It is read again each time that it is reached, since an operator may have raised it.
+        let text = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap_or_default();
+        let limit: usize = text.trim().parse().unwrap_or(DEFAULT_MAX_MAP_COUNT);
+        ALLOWED.store((limit - limit / 8) / 2, Relaxed);
+    }
+    SPLIT_GUARDS.load(Relaxed) < ALLOWED.load(Relaxed)
 }
 
 /// Returns the memory behind `pages` to the kernel. They read as zero afterwards.

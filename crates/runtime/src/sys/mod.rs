@@ -23,13 +23,18 @@ pub(crate) mod affinity;
 pub(crate) mod arch;
 pub(crate) mod atomics;
 pub(crate) mod clock;
+pub(crate) mod fork;
 #[cfg_attr(all(test, loom), path = "modelled_futex.rs")]
 pub(crate) mod futex;
+pub(crate) mod heap;
 #[cfg(feature = "backtrace")]
 pub(crate) mod interrupt;
 pub(crate) mod memory;
+pub(crate) mod pidfd;
+pub(crate) mod pin_mark;
 pub(crate) mod poller;
 pub(crate) mod quota;
 pub(crate) mod signal;
 pub(crate) mod socket;
 pub(crate) mod thread_word;
+pub(crate) mod threads;

@@ -1,31 +1,35 @@
 //! The epoll set in which a worker sleeps, and the eventfd by which other threads wake it.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Mutex;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
-use std::{io, ptr};
 
 use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::poll::{PollFd, PollFlags};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::socket::{MsgFlags, recv};
 use nix::sys::time::TimeSpec;
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
 use super::atomics::lock;
 
-/// The epoll keys of the two ways to wake the thread. Lower keys belong to the user's descriptors.
+/// The epoll keys of the three ways to wake the thread. Lower keys belong to the user's descriptors.
+const ALARM: u64 = u64::MAX - 2;
 const SOCKET: u64 = u64::MAX - 1;
 const DOORBELL: u64 = u64::MAX;
 const MOST_EVENTS: usize = 512;
+const LONGEST_ALARM: Duration = Duration::from_secs(1 << 32);
 
 /// An epoll set that always holds an eventfd, the *doorbell*, which ends a wait when it is written.
 #[derive(Debug)]
 pub(crate) struct Poller {
     epoll: Epoll,
     doorbell: EventFd,
+    /// The kernel makes epoll's own timeout late by 0.1% of its length, or by the thread's timer
+    /// slack. Lowering the slack would pass to every thread and child that this thread starts.
+    alarm: TimerFd,
     socket: Mutex<Option<OwnedFd>>,
 }
 
@@ -82,8 +86,12 @@ impl Events {
     /// Takes the key and readiness of each of the user's descriptors that had an event.
     pub(crate) fn drain(&mut self) -> impl Iterator<Item = (usize, Readiness)> {
         let events = self.room[..std::mem::take(&mut self.count)].iter();
-        let of_descriptors = events.filter(|event| event.data() < SOCKET);
+        let of_descriptors = events.filter(|event| event.data() < ALARM);
         of_descriptors.map(|event| (event.data() as usize, Readiness(event.events())))
+    }
+
+    pub(crate) fn has_descriptors(&self) -> bool {
+        self.room[..self.count].iter().any(|event| event.data() < ALARM)
     }
 
     fn has(&self, key: u64) -> bool {
@@ -95,10 +103,12 @@ impl Poller {
     pub(crate) fn new() -> io::Result<Poller> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         let doorbell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
-        // Edge-triggered epoll reports every write, so the counter never has to be read.
-        epoll
-            .add(&doorbell, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, DOORBELL))?;
-        Ok(Poller { epoll, doorbell, socket: Mutex::new(None) })
+        let alarm = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?;
+        // Edge-triggered epoll reports every write and expiry, so neither ever has to be read.
+        let edges = |key| EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, key);
+        epoll.add(&doorbell, edges(DOORBELL))?;
+        epoll.add(&alarm, edges(ALARM))?;
+        Ok(Poller { epoll, doorbell, alarm, socket: Mutex::new(None) })
     }
 
     /// Ends the current wait, or else the next.
@@ -132,10 +142,22 @@ impl Poller {
         Ok(self.epoll.delete(fd)?)
     }
 
-    /// Sleeps until there is an event, the doorbell rings or `timeout` passes. It may return early.
-    pub(crate) fn wait(&self, timeout: Option<Duration>, events: &mut Events) {
+    /// Makes a wait end `after` this long, in place of any earlier alarm.
+    pub(crate) fn set_alarm(&self, after: Option<Duration>) {
+        // A time of zero cancels the alarm, and the kernel refuses one that overflows.
+        let after = after.unwrap_or_default().min(LONGEST_ALARM);
+        let expiration = Expiration::OneShot(TimeSpec::from_duration(after));
+        self.alarm.set(expiration, TimerSetTimeFlags::empty()).expect("the time is valid");
+    }
+
+    /// Sleeps until there is an event, or the doorbell or the alarm rings. It may return early.
+    pub(crate) fn wait(&self, events: &mut Events) {
+        self.collect(EpollTimeout::NONE, events);
+    }
+
+    fn collect(&self, timeout: EpollTimeout, events: &mut Events) {
         events.room.resize(MOST_EVENTS, EpollEvent::empty());
-        events.count = self.wait_for_events(&mut events.room, timeout).unwrap_or(0);
+        events.count = self.epoll.wait(&mut events.room, timeout).unwrap_or(0);
         if events.has(SOCKET)
             && let Some(socket) = &*lock(&self.socket)
         {
@@ -144,49 +166,16 @@ impl Poller {
     }
 
     pub(crate) fn poll(&self, events: &mut Events) {
-        self.wait(Some(Duration::ZERO), events);
+        self.collect(EpollTimeout::ZERO, events);
     }
 
     /// As [`poll`](Self::poll), from a thread other than the owner. Each event is reported only
     /// once, so if this consumes a wake-up that was meant for the owner, it rings again.
     pub(crate) fn poll_for_owner(&self, events: &mut Events) {
         self.poll(events);
-        if events.has(DOORBELL) || events.has(SOCKET) {
+        if events.has(DOORBELL) || events.has(SOCKET) || events.has(ALARM) {
             self.ring();
         }
-    }
-
-    fn wait_for_events(
-        &self,
-        events: &mut [EpollEvent],
-        timeout: Option<Duration>,
-    ) -> nix::Result<usize> {
-        static KERNEL_HAS_PWAIT2: AtomicBool = AtomicBool::new(true);
-        let timeout = match timeout {
-            None => return self.epoll.wait(events, EpollTimeout::NONE),
-            Some(Duration::ZERO) => return self.epoll.wait(events, EpollTimeout::ZERO),
-            Some(timeout) => TimeSpec::from_duration(timeout),
-        };
-        if KERNEL_HAS_PWAIT2.load(Relaxed) {
-            match self.pwait2(events, &timeout) {
-                // Linux before 5.11, or a seccomp profile of that age.
-                Err(Errno::ENOSYS | Errno::EPERM) => KERNEL_HAS_PWAIT2.store(false, Relaxed),
-                result => return result,
-            }
-        }
-        ppoll(&mut [PollFd::new(self.epoll.0.as_fd(), PollFlags::POLLIN)], Some(timeout), None)?;
-        self.epoll.wait(events, EpollTimeout::ZERO)
-    }
-
-    fn pwait2(&self, events: &mut [EpollEvent], timeout: &TimeSpec) -> nix::Result<usize> {
-        let (epoll, room) = (self.epoll.0.as_raw_fd(), events.len());
-        let (events, timeout) = (events.as_mut_ptr(), ptr::from_ref(timeout.as_ref()));
-        let no_mask = ptr::null::<libc::sigset_t>();
-        // SAFETY: K1; `EpollEvent` is a transparent `epoll_event`.
-        let ready = unsafe {
-            libc::syscall(libc::SYS_epoll_pwait2, epoll, events, room, timeout, no_mask, 0usize)
-        };
-        Errno::result(ready).map(|count| count as usize)
     }
 }
 

@@ -102,6 +102,16 @@ impl Unfilled for hyper::rt::ReadBufCursor<'_> {
     }
 }
 
+/// Keeps a close of `fd` from waiting under `SO_LINGER`. The kernel then sends what is left in the
+/// background, as it does anyway once that wait times out. A time of zero, which asks for a reset,
+/// is left alone.
+pub(crate) fn skip_linger(fd: BorrowedFd<'_>) {
+    let socket = SockRef::from(&fd);
+    if socket.linger().is_ok_and(|linger| linger.is_some_and(|time| !time.is_zero())) {
+        let _ = socket.set_linger(None);
+    }
+}
+
 /// Sets or clears `O_NONBLOCK` on any descriptor. Returns whether it was set before the call.
 pub(crate) fn set_nonblocking(fd: BorrowedFd<'_>, nonblocking: bool) -> io::Result<bool> {
     let before = OFlag::from_bits_retain(fcntl(fd, FcntlArg::F_GETFL)?);

@@ -6,6 +6,7 @@ use std::pin::Pin;
 use std::sync::Mutex;
 use std::task::{Context, Poll};
 
+use crate::Error;
 use crate::context::{ContextId, Failure};
 use crate::ops::wake;
 use crate::sys::atomics::lock;
@@ -107,6 +108,9 @@ impl fmt::Display for JoinError {
         let Some(payload) = self.0.as_ref().map(lock) else {
             return f.write_str("the task was cancelled");
         };
+        if let Some(error) = payload.downcast_ref::<Error>() {
+            return error.fmt(f);
+        }
         let text = payload.downcast_ref::<String>().map(String::as_str);
         match text.or_else(|| payload.downcast_ref::<&str>().copied()) {
             Some(message) => write!(f, "the task panicked: {message}"),

@@ -8,7 +8,7 @@ use super::{JoinHandle, RawJoinHandle};
 use crate::Error;
 use crate::context::{Joiner, MayMove, Origin, Runnable, ThreadOptions};
 use crate::ops::spawn;
-use crate::ops::spawn::{FailOn, Lease, Refusal, SpawnOptions, SpawnSlot};
+use crate::ops::spawn::{FailOn, Lease, Refusal, SpawnOptions, SpawnSlot, StackNeed};
 use crate::sched::Scheduler;
 use crate::stack::StackSize;
 
@@ -129,8 +129,13 @@ impl Builder {
     ) -> Result<Joiner<T>, Error> {
         let stack_size = self.stack_bytes.map(checked_stack_size).transpose()?;
         let options = ThreadOptions { name: self.name, stack_size, movable: self.movable };
-        let placement =
-            SpawnOptions { class: self.class, core: self.core, fail_on: FailOn::Unavailable };
+        let stack = stack_size.map_or(StackNeed::Usual, StackNeed::Sized);
+        let placement = SpawnOptions {
+            class: self.class,
+            core: self.core,
+            fail_on: FailOn::Unavailable,
+            stack,
+        };
         let spawned = spawn::spawn(
             runtime,
             placement,

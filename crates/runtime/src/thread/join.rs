@@ -39,7 +39,10 @@ impl<T> RawJoinHandle<T> {
     pub(crate) fn poll(&mut self, waker: &Waker) -> Poll<Outcome<T>> {
         self.polled = true;
         let joiner = self.joiner.as_mut().expect("a join handle was polled after it was ready");
-        std::task::ready!(joiner.poll_finished(waker));
+        if joiner.poll_finished(waker).is_pending() {
+            let never_ends = self.joiner.take_if(|joiner| joiner.is_inherited());
+            return never_ends.map_or(Poll::Pending, |_| Poll::Ready(Err(forked())));
+        }
         Poll::Ready(self.joiner.take().and_then(wake::release).expect("the work has ended"))
     }
 
@@ -79,6 +82,11 @@ impl<T> Drop for RawJoinHandle<T> {
     }
 }
 
+#[cold]
+fn forked() -> Failure {
+    Failure::Panicked(Box::new(Error::Forked))
+}
+
 #[inline(always)]
 pub(super) fn into_result<T>(outcome: Outcome<T>) -> thread::Result<T> {
     outcome.map_err(|failure| match failure {
@@ -96,8 +104,8 @@ impl<T> JoinHandle<T> {
     /// Blocks until the thread has ended, and returns its result.
     ///
     /// # Errors
-    /// The panic's payload, if the thread panicked. If its runtime shut down first, the box holds
-    /// [`Error::ShutDown`].
+    /// The panic's payload, if the thread panicked. If the runtime could not run it to its end, the
+    /// box holds the [`Error`] that says why, such as [`Error::ShutDown`].
     ///
     /// # Panics
     /// Inside a task.

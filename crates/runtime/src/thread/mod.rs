@@ -15,7 +15,9 @@ pub use handle::{Thread, ThreadId, current, current_core};
 pub use join::JoinHandle;
 pub(crate) use join::RawJoinHandle;
 pub use local::LocalKey;
-pub(crate) use pool::{offload, run_blocking_as, spawn_blocking_on};
+pub(crate) use pool::{
+    Pool, offload, offload_to, run_blocking_as, run_blocking_on, run_detached, spawn_blocking_on,
+};
 pub use pool::{run_blocking, spawn_blocking};
 pub(crate) use scope::run_on;
 pub use scope::{Scope, ScopedJoinHandle, scope};

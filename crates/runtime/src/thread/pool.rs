@@ -1,6 +1,6 @@
 //! Calls that block in the kernel, made on OS threads outside the workers.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::{io, panic};
 
 use arachne_policy::Class;
@@ -11,11 +11,13 @@ use crate::context::{self, Origin, SchedFlags, ThreadOptions};
 use crate::ops::wait::BlockingScope;
 use crate::ops::{ambient, spawn};
 use crate::sched::{BlockingPool, Scheduler};
+use crate::sys::fork::PerProcess;
 
 /// Runs `f` on an OS thread outside the workers, where it may block in the kernel.
 ///
 /// The pool has at most [`max_blocking_threads`](crate::RuntimeBuilder::max_blocking_threads)
-/// threads. While they are all busy, further jobs wait in a queue.
+/// threads. While they are all busy, further jobs wait in a queue. If it has none and cannot start
+/// one, the join fails with an [`Error`] that names the limit.
 ///
 /// # Panics
 /// Outside a runtime.
@@ -35,6 +37,7 @@ where
     F: FnOnce() -> T + Send + 'static,
     T: Send + 'static,
 {
+    scheduler.assert_not_inherited();
     let pool = Arc::clone(&scheduler.blocking_pool);
     submit(&pool, move || ambient::enter(&scheduler, f))
 }
@@ -51,7 +54,7 @@ fn submit<T: Send + 'static>(
 }
 
 /// As [`spawn_blocking`] followed by a join, so the closure may borrow. If the caller is not on a
-/// worker, or its runtime is shutting down, the closure runs on the calling thread.
+/// worker, its runtime is shutting down, or no OS thread can be started, the closure runs on the calling thread.
 ///
 /// ```
 /// let mut text = String::new();
@@ -73,10 +76,19 @@ pub fn run_blocking<T: Send>(f: impl FnOnce() -> T + Send) -> T {
 
 #[track_caller]
 pub(crate) fn run_blocking_as<T: Send>(blocking: BlockingScope, f: impl FnOnce() -> T + Send) -> T {
+    run_blocking_on(Pool::Bounded, blocking, f)
+}
+
+#[track_caller]
+pub(crate) fn run_blocking_on<T: Send>(
+    pool: Pool,
+    blocking: BlockingScope,
+    f: impl FnOnce() -> T + Send,
+) -> T {
     let (mut unused, origin) = (Some(f), Origin::caller());
     let mut call = || unused.take().expect("it is called once")();
     ambient::of_worker()
-        .and_then(|scheduler| scope::run_on_pool(scheduler, blocking, origin, &mut call))
+        .and_then(|scheduler| scope::run_on_pool(scheduler, pool, blocking, origin, &mut call))
         .unwrap_or_else(call)
 }
 
@@ -84,17 +96,56 @@ pub(crate) fn run_blocking_as<T: Send>(blocking: BlockingScope, f: impl FnOnce()
 pub(crate) async fn offload<T: Send + 'static>(
     call: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
-    /// The pool for futures that are polled outside any runtime.
-    static SHARED: OnceLock<Arc<BlockingPool>> = OnceLock::new();
-    let job = match ambient::scheduler() {
-        Some(scheduler) => spawn_blocking_on(scheduler, call),
-        None => {
-            let cpus = ambient::shared_cpus()?;
-            submit(SHARED.get_or_init(|| BlockingPool::new(None, None, cpus)), call)
+    offload_to(Pool::Bounded, call).await
+}
+
+pub(crate) async fn offload_to<T: Send + 'static>(
+    pool: Pool,
+    call: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    let job = match ambient::scheduler().filter(|scheduler| !scheduler.process.is_ancestor()) {
+        Some(scheduler) => {
+            submit(&Arc::clone(pool.of(&scheduler)), move || ambient::enter(&scheduler, call))
         }
+        None => submit(pool.of_process()?, call),
     };
     job.await.unwrap_or_else(|cause| match cause.downcast::<Error>() {
         Ok(error) => Err(io::Error::other(*error)),
         Err(payload) => panic::resume_unwind(payload),
     })
+}
+
+/// Runs `job` on an OS thread that no runtime waits for. If there is none to be had, `job` is
+/// dropped, and that is logged.
+pub(crate) fn run_detached(job: impl FnOnce() + Send + 'static) {
+    drop(Pool::Unbounded.of_process().map(|pool| submit(pool, job)));
+}
+
+/// Each runtime has both of these pools. So does the process, for callers outside any runtime.
+#[derive(Clone, Copy)]
+pub(crate) enum Pool {
+    Bounded,
+    /// For calls that wait for a child process. They may take any time, so they must not use up the
+    /// threads that files and lookups need.
+    Unbounded,
+}
+
+impl Pool {
+    pub(super) fn of(self, scheduler: &Scheduler) -> &Arc<BlockingPool> {
+        match self {
+            Pool::Bounded => &scheduler.blocking_pool,
+            Pool::Unbounded => &scheduler.child_pool,
+        }
+    }
+
+    fn of_process(self) -> io::Result<&'static Arc<BlockingPool>> {
+        static POOLS: [PerProcess<Arc<BlockingPool>>; 2] = [const { PerProcess::new() }; 2];
+        let pool = &POOLS[self as usize];
+        if let Some(pool) = pool.get() {
+            return Ok(pool);
+        }
+        let max_threads = matches!(self, Pool::Unbounded).then_some(usize::MAX);
+        let factory = ambient::thread_factory()?;
+        Ok(pool.get_or_init(|| BlockingPool::new(max_threads, None, factory)))
+    }
 }

@@ -15,6 +15,7 @@ use state::{ScopeState, Tracked};
 
 use super::builder::with_lease;
 use super::join::into_result;
+use super::pool::Pool;
 use super::{Builder, RawJoinHandle, Thread};
 use crate::context::{self, Joiner, Origin, Runnable, SchedFlags, ThreadOptions, Vacant};
 use crate::ops::spawn::SpawnSlot;
@@ -79,10 +80,11 @@ pub(crate) fn run_on<T: Send>(scheduler: &Arc<Scheduler>, f: impl FnOnce() -> T 
     result.unwrap_or_else(|payload| panic::resume_unwind(payload))
 }
 
-/// Runs `f`, which may borrow, on the blocking pool. Waits for it, and propagates its panic.
-/// Returns `None` if the pool cancelled the job without running it.
+/// Runs `f`, which may borrow, on a pool of OS threads. Waits for it, and propagates its panic.
+/// Returns `None` if the pool could not run the job.
 pub(super) fn run_on_pool<T: Send>(
     scheduler: Arc<Scheduler>,
+    pool: Pool,
     blocking: BlockingScope,
     origin: Origin,
     f: impl FnOnce() -> T + Send,
@@ -91,7 +93,7 @@ pub(super) fn run_on_pool<T: Send>(
         let job = || ambient::enter(&scope.scheduler, f);
         let (flags, options) = (SchedFlags::of(Class::NORMAL), ThreadOptions::default());
         let (runnable, joiner) = scope.fill(context::take_vacant(), flags, options, job);
-        scope.scheduler.blocking_pool.submit(runnable, origin);
+        pool.of(&scope.scheduler).submit(runnable, origin);
         let result = ScopedJoinHandle::new(joiner).join();
         (!scope.state.cancelled.swap(false, Relaxed)).then_some(result)
     });

@@ -99,7 +99,9 @@ where
     };
     match spawned {
         Ok(joiner) => Ok(JoinHandle(RawJoinHandle::new(joiner))),
-        Err((Refusal::Error(Error::NoRuntime), _)) => spawn::no_runtime(),
+        Err((refusal @ Refusal::Error(Error::NoRuntime | Error::Forked), _)) => {
+            spawn::panic_with(refusal)
+        }
         Err((_, f)) => Err(Full(f)),
     }
 }
@@ -144,5 +146,5 @@ where
     F: FnOnce() -> T + Send + 'static,
     T: Send + 'static,
 {
-    ambient::shared_cpus()?.spawn(builder, f)
+    ambient::thread_factory()?.spawn(builder, f)
 }

@@ -9,6 +9,7 @@ use crate::context::Runnable;
 use crate::driver::Driver;
 use crate::sched::{Activity, BACKLOG, Phase, StuckFor, WorkerShared};
 use crate::sys::clock::{self, MICROSECOND, Nanos};
+use crate::sys::heap::Shrink;
 
 /// Reading another worker's status takes a cache line that its next hand-off needs, so a spinning
 /// worker checks on one other worker only this often.
@@ -125,12 +126,15 @@ impl<'a> Idle<'a> {
         self.has_slept = true;
         driver.park(deadline);
         shared.mailbox.sleep.wake_up();
-        driver.dispatch_io(clock::now());
     }
 }
 
 /// Stealing.
 impl Idle<'_> {
+    pub(super) fn shrink_buffers(&mut self) {
+        self.stolen.shrink();
+    }
+
     /// Call it when the layout has changed.
     pub(super) fn choose_victims(&mut self) {
         let layout = &self.refs.local.borrow().layout;

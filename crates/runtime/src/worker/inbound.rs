@@ -8,7 +8,9 @@ use super::runner::Runner;
 use crate::context::Runnable;
 use crate::ops::local::{Classes, deliver_signal};
 use crate::queue::{AdvanceClaim, Arrival, LaneReader, Message};
+use crate::sched::Activity;
 use crate::sys::clock::{self, MICROSECOND, Nanos};
+use crate::sys::heap::Shrink;
 
 /// How many times a spinning worker checks a lane or an inbox between two upkeeps. That takes a few
 /// microseconds. A message that arrives during an upkeep has to wait, so upkeeps should be rare.
@@ -47,6 +49,11 @@ impl<'a> Inbound<'a> {
     pub(super) fn has_mail(&mut self) -> bool {
         self.refs.shared.claim_lanes(&mut self.lanes);
         self.lanes.iter().any(|lane| !lane.is_empty()) || !self.refs.shared.mailbox.is_empty()
+    }
+
+    pub(super) fn shrink_buffers(&mut self) {
+        self.messages.shrink();
+        self.runnables.shrink();
     }
 
     /// Moves all mail to the run queues.
@@ -153,7 +160,7 @@ fn run_or_queue(
     };
     let runnable = match arrival {
         Arrival::Thread(thread) if runs_now(thread.runnable()) => {
-            refs.shared.status.publish_busy(now);
+            refs.shared.status.publish_activity(Activity::Busy, now);
             return Some(runner.give_first_turn(thread, now));
         }
         Arrival::Thread(thread) => thread.into_runnable(),
@@ -168,6 +175,6 @@ fn run_or_queue(
         refs.local().admit(runnable);
         return None;
     }
-    refs.shared.status.publish_busy(now);
+    refs.shared.status.publish_activity(Activity::Busy, now);
     Some(runner.give_turn(runnable, now))
 }

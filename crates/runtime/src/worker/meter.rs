@@ -80,16 +80,16 @@ impl<'a> Meter<'a> {
                 // The mean number runnable: one running, plus the mean of the numbers that were
                 // waiting at the period's two ends.
                 let twice_mean = (2 + self.waiting + queued) as u64;
-                let runnable = elapsed.wrapping_mul(twice_mean) / 2;
+                let runnable = u128::from(elapsed) * u128::from(twice_mean) / 2;
                 shared.counters.runnable.add(runnable);
-                shared.runnable_by_class[usize::from(class.number())].add(runnable);
+                shared.runnable_by_class[usize::from(class.number())].add(runnable as u64);
                 shared.counters.busy.add(elapsed);
                 // No work is ever queued behind a thread that has its own core.
                 if !local.layout.dedicated.contains(class) {
                     self.probes.advance(self.since, now, &local.normal, &shared.delays);
                 }
             }
-            Activity::Background => {}
+            Activity::Background | Activity::Callbacks => {}
         }
         (self.activity, self.since, self.waiting) = (activity, now, waiting);
     }

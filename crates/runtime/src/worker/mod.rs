@@ -14,6 +14,7 @@
 //! | [`Driver`] | Fires timers and polls descriptors |
 //! | [`Meter`] | Accounts for time, and paces the upkeep |
 //! | [`Updates`] | Acts on a new layout, and on news from the arbiter |
+//! | [`TrimSchedule`] | Says when to free what a burst has left |
 
 mod idle;
 mod inbound;
@@ -22,6 +23,7 @@ mod meter;
 mod rescue;
 mod runner;
 mod thread;
+mod trim;
 mod updates;
 
 use std::cell::{RefCell, RefMut};
@@ -29,13 +31,13 @@ use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use arachne_policy::Class;
 use idle::Idle;
 use inbound::{Inbound, Spun};
 use meter::Meter;
 pub(crate) use rescue::Rescuer;
 use runner::Runner;
 pub(crate) use thread::{WorkerThread, start_worker};
+use trim::TrimSchedule;
 use updates::Updates;
 
 use crate::context::{self, Runnable, WorkerDebugInfo, WorkerId};
@@ -43,7 +45,7 @@ use crate::driver::Driver;
 use crate::ops::local::WorkerLocal;
 use crate::ops::wake;
 use crate::sched::{Activity, BACKLOG, Phase, Scheduler, Turns, WorkerShared};
-use crate::sys::clock::{self, Nanos};
+use crate::sys::clock::{self, NEVER, Nanos};
 
 /// The state that only a worker's loop uses. The work that it runs sees [`WorkerLocal`], and other
 /// threads see [`WorkerShared`].
@@ -55,6 +57,7 @@ struct Worker<'a> {
     driver: Driver,
     meter: Meter<'a>,
     updates: Updates<'a>,
+    trims: TrimSchedule,
     /// Where this worker records its turns, while a trace is on.
     trace: Option<Arc<Turns>>,
 }
@@ -96,6 +99,7 @@ impl<'a> Worker<'a> {
             driver,
             meter: Meter::new(refs),
             updates: Updates::new(refs),
+            trims: TrimSchedule::default(),
             trace: None,
         }
     }
@@ -131,17 +135,22 @@ impl<'a> Worker<'a> {
         }
     }
 
-    /// Does a busy worker's upkeep, and takes the next work. Breaks if the runtime has stopped.
+    /// Does a busy worker's upkeep, and takes the next work. Breaks if the runtime has stopped,
+    /// or if the last turn forked and this is the child.
     #[inline(never)]
     fn next_after_upkeep(
         &mut self,
         yielded: Option<Runnable>,
     ) -> ControlFlow<(), Option<Runnable>> {
+        if self.refs.scheduler.process.is_ancestor() {
+            return Break(());
+        }
         if yielded.is_none() && (self.idle.is_idle() || self.refs.local().normal.is_empty()) {
             // `find_work` comes next, and does the upkeep itself.
             return Continue(None);
         }
         let now = clock::now();
+        self.run_callbacks(now);
         if self.upkeep(now).is_break() {
             yielded.into_iter().for_each(|runnable| self.refs.local().admit(runnable));
             return Break(());
@@ -153,7 +162,7 @@ impl<'a> Worker<'a> {
         let mut local = self.refs.local();
         if local.normal.movable_len() >= BACKLOG && local.layout.assignments.len() > 1 {
             local.refresh_layout();
-            self.refs.scheduler.call_for_help(&local.layout, Class::NORMAL, now);
+            self.refs.scheduler.call_for_help(&local.layout, local.layout.classes.serves, now);
         }
         let next = local.next_after(yielded);
         self.record_turn(next.as_ref());
@@ -164,13 +173,21 @@ impl<'a> Worker<'a> {
     /// stopped.
     #[inline(always)]
     fn upkeep(&mut self, now: Nanos) -> ControlFlow<()> {
+        self.inbound.collect();
+        self.runner.retry_if_due(now);
+        if self.trims.is_due(now) {
+            self.trim(now);
+        }
+        if self.refs.scheduler.is_in(Phase::Stopped) { Break(()) } else { Continue(()) }
+    }
+
+    /// The part of the upkeep that may call the policy, wakers and destructors.
+    #[inline(always)]
+    fn run_callbacks(&mut self, now: Nanos) {
         if self.updates.are_pending() {
             self.apply_updates();
         }
-        self.inbound.collect();
         self.driver.fire_timers(now);
-        self.runner.maintain_stacks(now);
-        if self.refs.scheduler.is_in(Phase::Stopped) { Break(()) } else { Continue(()) }
     }
 
     #[cold]
@@ -179,6 +196,58 @@ impl<'a> Worker<'a> {
         self.idle.choose_victims();
         self.trace = self.refs.scheduler.recording_of(self.refs.shared);
         self.runner.share_stacks_if_short();
+    }
+
+    /// Frees what a burst has left unused. The monitor then returns the memory to the kernel.
+    #[cold]
+    fn trim(&mut self, now: Nanos) {
+        let is_needed = self.needs_trim();
+        let is_done = self.runner.fibers.trim();
+        self.trims.record(now, self.runner.turns(), is_done);
+        if is_needed {
+            let mut local = self.refs.local();
+            local.normal.shrink();
+            local.low.shrink();
+            if is_done {
+                local.outbox.trim();
+            }
+            self.inbound.shrink_buffers();
+            self.idle.shrink_buffers();
+            self.driver.shrink_buffers();
+            self.refs.scheduler.wake_monitor();
+        }
+    }
+
+    fn needs_trim(&self) -> bool {
+        self.trims.has_seen_burst(self.runner.turns())
+            || self.runner.fibers.needs_trim()
+            || self.refs.local.borrow().outbox.has_surplus_lanes()
+    }
+
+    /// When an idle worker next has something to do.
+    fn next_deadline(&self) -> Nanos {
+        let next_trim = if self.needs_trim() { self.trims.next() } else { NEVER };
+        self.runner.next_retry().min(self.driver.next_deadline()).min(next_trim)
+    }
+
+    /// Runs `body`, in which an idle worker may call wakers or the policy. Meanwhile it does not
+    /// count as idle, so that if they hang, it is rescued and reported like any stuck worker.
+    #[inline(always)]
+    fn with_callbacks<R>(&mut self, now: Nanos, body: impl FnOnce(&mut Self) -> R) -> R {
+        self.refs.shared.status.publish_activity(Activity::Callbacks, now);
+        self.idle.wake_monitor_after_sleep();
+        let result = body(self);
+        self.refs.shared.status.publish_activity(Activity::Idle, self.meter.now());
+        result
+    }
+
+    #[inline(always)]
+    fn dispatch_io_while_idle(&mut self, now: Nanos) {
+        if self.driver.has_io_events() {
+            self.with_callbacks(now, |worker| worker.driver.dispatch_io(now));
+        } else {
+            self.driver.dispatch_io(now);
+        }
     }
 
     /// Handles an empty run queue: steals, runs low-priority work, or spins for a hand-off. It
@@ -195,6 +264,9 @@ impl<'a> Worker<'a> {
             self.become_idle()
         };
         loop {
+            if self.updates.are_pending() || self.driver.next_deadline() <= now {
+                self.with_callbacks(now, |worker| worker.run_callbacks(now));
+            }
             if self.upkeep(now).is_break() {
                 return Step::Stopped;
             }
@@ -211,11 +283,10 @@ impl<'a> Worker<'a> {
                 return Step::Ran(None);
             }
             if !self.idle.may_spin(now) {
-                return Step::IdleUntil(
-                    self.runner.next_deadline().min(self.driver.next_deadline()),
-                );
+                return Step::IdleUntil(self.next_deadline());
             }
             if self.driver.poll_io_while_idle(now) {
+                self.dispatch_io_while_idle(now);
                 now = clock::now();
                 continue;
             }
@@ -254,7 +325,9 @@ impl<'a> Worker<'a> {
     #[inline(never)]
     fn run_in_background(&mut self, runnable: Runnable, now: Nanos) {
         // Low-priority work may never run out, so descriptors are polled between its turns.
-        self.driver.poll_io_while_idle(now);
+        if self.driver.poll_io_while_idle(now) {
+            self.dispatch_io_while_idle(now);
+        }
         self.idle.interrupt();
         self.enter(Activity::Background, now, false);
         self.record_turn(Some(&runnable));
@@ -269,6 +342,7 @@ impl<'a> Worker<'a> {
         self.idle.sleep(&mut self.driver, deadline, || {
             self.inbound.has_mail() || self.updates.are_pending()
         });
+        self.dispatch_io_while_idle(clock::now());
         // This sends the next step back to `find_work`, even if waking has queued some work.
         self.refs.shared.request_upkeep();
     }
@@ -309,6 +383,7 @@ impl<'a> Worker<'a> {
             let parked = context::seize_parked(|worker, _| worker == self.refs.id);
             left.extend(parked.into_iter().map(|woken| woken.runnable));
         }
+        self.refs.local().has_stopped = true;
         self.driver.evict_timers();
         // A cancellation runs destructors and wakers, which can send more work here.
         loop {

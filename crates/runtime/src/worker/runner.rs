@@ -14,7 +14,7 @@ use super::lifetimes::LifetimeStats;
 use crate::Error;
 use crate::context::{Ended, Ran, Runnable, SchedFlags, Unstarted, WakeReasons, WorkerId};
 use crate::ops::wake;
-use crate::sched::{Phase, StuckFor};
+use crate::sched::{Phase, Route, StuckFor};
 use crate::stack::{Fiber, FiberCache, StackSize};
 use crate::sys::atomics::out_of_line;
 use crate::sys::clock::{MILLISECOND, NEVER, Nanos};
@@ -30,7 +30,7 @@ pub(super) struct Runner<'a> {
     refs: WorkerRefs<'a>,
     turns: u64,
     calls_this_turn: &'static AtomicUsize,
-    fibers: FiberCache,
+    pub(super) fibers: FiberCache,
     default_stack_size: StackSize,
     lifetimes: LifetimeStats,
     stack_waiters: StackWaiters,
@@ -38,7 +38,8 @@ pub(super) struct Runner<'a> {
 
 /// Threads that cannot start, because no stack could be mapped for them.
 struct StackWaiters {
-    threads: VecDeque<(Runnable, StackSize)>,
+    /// Indexed by the size that they need.
+    threads: [VecDeque<Runnable>; StackSize::COUNT],
     /// [`NEVER`] while no thread waits.
     retry_at: Nanos,
 }
@@ -53,7 +54,7 @@ impl<'a> Runner<'a> {
             fibers: FiberCache::new(stacks, settings.carries_spans),
             default_stack_size: settings.stack_size,
             lifetimes: LifetimeStats::default(),
-            stack_waiters: StackWaiters { threads: VecDeque::new(), retry_at: NEVER },
+            stack_waiters: StackWaiters { threads: Default::default(), retry_at: NEVER },
         }
     }
 
@@ -207,6 +208,7 @@ impl<'a> Runner<'a> {
     /// Ends work without running any more of it.
     #[cold]
     pub(super) fn cancel(&mut self, runnable: Runnable) {
+        self.refs.shared.mailbox.given_up.record(&runnable);
         self.conclude(runnable.cancel());
     }
 
@@ -222,13 +224,20 @@ impl<'a> Runner<'a> {
     }
 
     /// The worker, `offset` places after this one, on which a long-lived thread should start.
-    /// `None` if that is this worker, or is stuck.
+    /// It is started if need be. `None` if that fails, or it is this worker, or it is stuck.
     #[cold]
     fn spread_target(&self, class: Class, offset: usize, now: Nanos) -> Option<WorkerId> {
         let local = self.refs.local();
-        let targets = &local.layout.route(class)?.spread_targets;
-        let own = targets.iter().position(|&id| id == self.refs.id)?;
-        let target = &local.layout.assignment(targets[(own + offset) % targets.len()])?.worker;
+        let Route { spread_targets, unstarted_targets, .. } = local.layout.route(class)?;
+        let own = spread_targets.iter().position(|&id| id == self.refs.id)?;
+        let index = (own + offset) % (spread_targets.len() + unstarted_targets);
+        let Some(&target) = spread_targets.get(index) else {
+            drop(local);
+            let added = self.refs.scheduler.control()?.add_worker();
+            self.refs.local().refresh_layout();
+            return added;
+        };
+        let target = &local.layout.assignment(target)?.worker;
         let is_stuck = target.status.is_stuck(now, StuckFor::SPREADING);
         (target.id() != self.refs.id && !is_stuck).then(|| target.id())
     }
@@ -236,20 +245,16 @@ impl<'a> Runner<'a> {
 
 /// Looking after stacks.
 impl Runner<'_> {
-    /// Retries the threads that wait for a stack, and frees unused stacks, if either is due.
+    /// Retries the threads that wait for a stack, if that is due.
     #[inline(always)]
-    pub(super) fn maintain_stacks(&mut self, now: Nanos) {
+    pub(super) fn retry_if_due(&mut self, now: Nanos) {
         if self.stack_waiters.retry_at <= now {
             self.retry_stack_waiters(now);
         }
-        if self.fibers.next_trim() <= now {
-            self.fibers.trim(now);
-        }
     }
 
-    /// When [`maintain_stacks`](Self::maintain_stacks) next has something to do.
-    pub(super) fn next_deadline(&self) -> Nanos {
-        self.stack_waiters.retry_at.min(self.fibers.next_trim())
+    pub(super) fn next_retry(&self) -> Nanos {
+        self.stack_waiters.retry_at
     }
 
     /// While any worker is short of stacks, returns this one's spare stacks to the shared pool.
@@ -269,18 +274,19 @@ impl Runner<'_> {
     }
 
     pub(super) fn take_stack_waiters(&mut self) -> Vec<Runnable> {
-        self.stack_waiters.threads.drain(..).map(|(thread, _)| thread).collect()
+        self.stack_waiters.threads.iter_mut().flat_map(|threads| threads.drain(..)).collect()
     }
 
     #[cold]
     fn wait_for_stack(&mut self, thread: Runnable, size: StackSize, error: &io::Error, now: Nanos) {
-        if self.stack_waiters.retry_at == NEVER {
+        let threads = &mut self.stack_waiters.threads[size.index()];
+        if threads.is_empty() {
             tracing::error!(%error, "{}", Error::StacksExhausted);
-            self.refs.scheduler.set_short_of_stacks(true);
+            self.refs.scheduler.set_short_of_stacks(size, true);
             // Sleeping workers may have spare stacks, and must wake to share them.
             self.refs.scheduler.layout().workers().for_each(|worker| worker.mailbox.wake());
         }
-        self.stack_waiters.threads.push_back((thread, size));
+        threads.push_back(thread);
         self.stack_waiters.retry_at = now + STACK_RETRY_PERIOD;
     }
 
@@ -288,26 +294,22 @@ impl Runner<'_> {
     /// all, to be cancelled.
     #[cold]
     fn retry_stack_waiters(&mut self, now: Nanos) {
-        let StackWaiters { threads, retry_at } = &mut self.stack_waiters;
         let is_running = self.refs.scheduler.is_in(Phase::Running);
         // Each stack is held until the end, so that no two threads are queued on account of one.
         let mut reserved = Vec::new();
-        while let Some((thread, size)) = threads.pop_front() {
-            if is_running {
-                let Ok(fiber) = self.fibers.take(size) else {
-                    // It goes to the back, in case the others need a size that can be had.
-                    threads.push_back((thread, size));
-                    break;
-                };
-                reserved.push(fiber);
+        self.stack_waiters.retry_at = NEVER;
+        let by_size = self.stack_waiters.threads.iter_mut().zip(StackSize::all());
+        for (threads, size) in by_size.filter(|(threads, _)| !threads.is_empty()) {
+            let mut reserve = || self.fibers.take(size).map(|fiber| reserved.push(fiber)).is_ok();
+            let served = threads.iter().take_while(|_| !is_running || reserve()).count();
+            threads.drain(..served).for_each(|thread| self.refs.local().admit(thread));
+            if threads.is_empty() {
+                *threads = VecDeque::new();
+                self.refs.scheduler.set_short_of_stacks(size, false);
+            } else {
+                self.stack_waiters.retry_at = now + STACK_RETRY_PERIOD;
             }
-            self.refs.local().admit(thread);
         }
         reserved.into_iter().for_each(|fiber| self.fibers.put(fiber));
-        *retry_at = now + STACK_RETRY_PERIOD;
-        if threads.is_empty() {
-            *retry_at = NEVER;
-            self.refs.scheduler.set_short_of_stacks(false);
-        }
     }
 }

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
-use std::{io, panic, process, thread};
+use std::{io, mem, panic, process, thread};
 
 use super::{Worker, WorkerRefs};
 use crate::driver::Driver;
@@ -12,7 +12,10 @@ use crate::queue::RunQueue;
 use crate::sched::{Mailbox, Scheduler, WorkerShared};
 use crate::stack::OverflowWatch;
 use crate::sys::affinity::Tid;
-use crate::sys::poller;
+use crate::sys::pin_mark;
+
+/// The stack that std gives a kernel thread by default.
+const STD_STACK_BYTES: usize = 2 << 20;
 
 pub(crate) struct WorkerThread {
     pub(crate) worker: Arc<WorkerShared>,
@@ -32,11 +35,13 @@ enum AfterStop {
 
 impl WorkerThread {
     /// Waits for a worker that has been told to stop. One that is still in a turn after `timeout` is
-    /// left to stop by itself.
-    pub(crate) fn wait(self, timeout: Duration) {
-        if self.stopped.recv_timeout(timeout) == Ok(AfterStop::Exit) {
+    /// left to stop by itself, and the result is false.
+    pub(crate) fn wait(self, timeout: Duration) -> bool {
+        let stopped = self.stopped.recv_timeout(timeout);
+        if stopped == Ok(AfterStop::Exit) {
             let _ = self.handle.join();
         }
+        stopped.is_ok()
     }
 }
 
@@ -56,8 +61,14 @@ pub(crate) fn start_worker(scheduler: &Arc<Scheduler>, number: usize) -> io::Res
             Ok(watch) => watch,
             Err(error) => return drop(report_start.send(Err(error))),
         };
+        local.shared.debug_info.assign_to_caller(number);
         let _ = report_start.send(Ok(Tid::current()));
-        let after_stop = run_worker(local, driver);
+        if local.scheduler.settings.may_pin {
+            pin_mark::set_on_caller();
+        }
+        let Some(after_stop) = run_worker(local, driver) else {
+            return mem::forget((overflow_watch, report_start, report_stop));
+        };
         drop(overflow_watch);
         let _ = report_stop.send(after_stop);
         if after_stop == AfterStop::ParkForever {
@@ -66,8 +77,13 @@ pub(crate) fn start_worker(scheduler: &Arc<Scheduler>, number: usize) -> io::Res
             }
         }
     };
-    let builder = thread::Builder::new().name(format!("arachne-{number}"));
-    let spawned = scheduler.settings.cpus.spawn(builder, main).and_then(|handle| {
+    let mut builder = thread::Builder::new().name(format!("arachne-{number}"));
+    // Tasks run on the worker's own stack.
+    let stack_bytes = scheduler.settings.stack_size.bytes();
+    if stack_bytes >= STD_STACK_BYTES {
+        builder = builder.stack_size(stack_bytes + STD_STACK_BYTES);
+    }
+    let spawned = scheduler.settings.threads.spawn(builder, main).and_then(|handle| {
         let tid = started.recv().map_err(io::Error::other)??;
         Ok(WorkerThread { worker, tid, handle, stopped })
     });
@@ -77,17 +93,19 @@ pub(crate) fn start_worker(scheduler: &Arc<Scheduler>, number: usize) -> io::Res
     })
 }
 
-fn run_worker(local: WorkerLocal, driver: Driver) -> AfterStop {
-    poller::sharpen_timeouts();
+/// Returns `None` in the child of a fork, where nothing of the runtime may be dropped.
+fn run_worker(local: WorkerLocal, driver: Driver) -> Option<AfterStop> {
     let (scheduler, shared) = (&*Arc::clone(&local.scheduler), &*Arc::clone(&local.shared));
-    let (local, debug_info) = (&RefCell::new(local), shared.debug_info);
-    debug_info.assign_to_caller(shared.number);
+    let state = RefCell::new(local);
+    let (local, debug_info) = (&state, shared.debug_info);
     let refs = WorkerRefs { local, shared, scheduler, debug_info, id: shared.id() };
     let mut worker = Worker::new(refs, driver);
     let ran = panic::catch_unwind(panic::AssertUnwindSafe(|| {
         local::install(local, || {
             worker.run();
-            worker.cancel_remaining_work();
+            if !scheduler.process.is_ancestor() {
+                worker.cancel_remaining_work();
+            }
         });
     }));
     // Panics of user code are caught before this, so here the runtime itself has failed. Unwinding
@@ -95,5 +113,10 @@ fn run_worker(local: WorkerLocal, driver: Driver) -> AfterStop {
     if ran.is_err() {
         process::abort();
     }
-    if worker.runner.has_bound_threads() { AfterStop::ParkForever } else { AfterStop::Exit }
+    if scheduler.process.is_ancestor() {
+        mem::forget(worker);
+        mem::forget(state);
+        return None;
+    }
+    Some(if worker.runner.has_bound_threads() { AfterStop::ParkForever } else { AfterStop::Exit })
 }

@@ -24,6 +24,9 @@ pub enum Kind {
     Task,
     /// A closure on the blocking pool.
     BlockingJob,
+    /// A waker, destructor or policy that a worker called between turns. Only a
+    /// [`Stall`](crate::inspect::Stall) has this kind, and its spawn site is inside the runtime.
+    Callback,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -70,6 +73,12 @@ impl Origin {
         if label.load(Relaxed) != word {
             label.store(word, Relaxed);
         }
+    }
+}
+
+impl Runnable {
+    pub(crate) fn origin(&self) -> Option<(Kind, Site)> {
+        self.context().origin()
     }
 }
 

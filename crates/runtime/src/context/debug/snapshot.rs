@@ -2,6 +2,7 @@
 //! its `Runnable` or `Joiner`, so it reads only atomics and the locked name.
 
 use std::collections::HashMap;
+use std::panic::Location;
 use std::ptr;
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use super::worker_info::WORKER_DEBUG_INFO;
 use crate::context::state::{ABANDONED, DONE};
 use crate::context::{
     Awaited, Context, ContextId, Kind, Runnable, SchedFlags, Site, Wait, WakeReasons,
-    WorkerDebugInfo, pool,
+    WorkerDebugInfo, current, pool,
 };
 
 /// What a thread or task is doing.
@@ -56,6 +57,21 @@ impl WorkerDebugInfo {
     /// Describes the work that this worker is running, if any.
     pub(crate) fn snapshot(&'static self) -> Option<ContextSnapshot> {
         snapshot(self.work()?.context(), Some(self))
+    }
+}
+
+impl ContextSnapshot {
+    /// Stands for a callback that `worker` is running, which has no context. It borrows the id of the
+    /// calling kernel thread, which no thread or task has.
+    pub(crate) fn of_callback(worker: &WorkerDebugInfo) -> ContextSnapshot {
+        ContextSnapshot {
+            id: current::get().id(),
+            kind: Kind::Callback,
+            site: Site::Source(Location::caller()),
+            name: None,
+            state: State::Running,
+            place: Some((worker.number(), worker.core())),
+        }
     }
 }
 

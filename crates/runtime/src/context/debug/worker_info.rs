@@ -43,7 +43,7 @@ impl WorkerDebugInfo {
 
     /// Records that the calling kernel thread is the worker that this entry describes.
     pub(crate) fn assign_to_caller(&self, number: usize) {
-        self.tid.store(Tid::current().number() as usize, Relaxed);
+        self.tid.store(Tid::current().0 as usize, Relaxed);
         self.number.store(number, Relaxed);
     }
 
@@ -72,9 +72,8 @@ impl WorkerDebugInfo {
         NonNull::new(self.work.load(Relaxed)).map(Tagged)
     }
 
-    #[cfg(feature = "backtrace")]
-    pub(crate) fn tid(&self) -> i32 {
-        self.tid.load(Relaxed) as i32
+    pub(crate) fn tid(&self) -> Tid {
+        Tid(self.tid.load(Relaxed) as i32)
     }
 
     pub(super) fn number(&self) -> usize {

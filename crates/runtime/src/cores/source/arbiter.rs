@@ -12,6 +12,7 @@ use arachne_policy::CoreId;
 
 use crate::context::WorkerId;
 use crate::cores::pool::{WorkerKind, WorkerPool};
+use crate::sys::clock::{self, Nanos};
 
 /// The daemon gives a new core to the worker of highest rank. A waiting tenant outranks all others.
 const TENANT_RANK: u32 = 1_000_000;
@@ -25,6 +26,10 @@ pub(in crate::cores) struct ArbiterCores {
     /// Cores that the runtime has given up. The daemon hears of them in the next report, which
     /// comes after the workers have a layout without them.
     released: Vec<Grant>,
+    /// When the daemon was rung, if it has not acknowledged that.
+    rung_at: Option<Nanos>,
+    /// It has been rung to see whether it is well enough to enroll new workers.
+    is_probing: bool,
 }
 
 /// What the daemon has done since the runtime last looked.
@@ -42,13 +47,15 @@ impl ArbiterCores {
             slots: Vec::new(),
             grants: BTreeMap::new(),
             released: Vec::new(),
+            rung_at: None,
+            is_probing: false,
         }
     }
 
     /// Introduces to the daemon the workers that it does not know yet.
     pub(in crate::cores) fn enroll(&mut self, pool: &WorkerPool) -> Result<(), Error> {
         for entry in &pool.entries[self.slots.len()..] {
-            let (slot, wake_ups) = self.session.enroll(entry.tid().number())?;
+            let (slot, wake_ups) = self.session.enroll(entry.tid().0)?;
             self.slots.push(slot);
             entry.worker().driver.unpark_on_data(wake_ups)?;
         }
@@ -117,12 +124,43 @@ impl ArbiterCores {
             has_changed |= self.session.hand_over(grant, holder.map(|(_, &slot)| slot));
         }
         if has_changed {
-            self.session.ring();
+            self.ring();
+        }
+    }
+
+    fn ring(&mut self) {
+        self.rung_at = self.unanswered_since().or_else(|| Some(clock::now()));
+        self.session.ring();
+    }
+
+    /// Since when the daemon has owed an acknowledgement.
+    pub(in crate::cores) fn unanswered_since(&self) -> Option<Nanos> {
+        self.rung_at.filter(|_| self.session.allotment().is_none())
+    }
+
+    pub(in crate::cores) fn is_enrolled(&self, index: usize) -> bool {
+        index < self.slots.len()
+    }
+
+    /// As [`enroll`](Self::enroll), over several calls. Enrolling waits for the daemon's reply, so it
+    /// is done only just after the daemon has shown that it is answering.
+    pub(in crate::cores) fn enroll_when_responsive(&mut self, pool: &WorkerPool) {
+        if self.slots.len() == pool.entries.len() {
+            return;
+        }
+        if !std::mem::replace(&mut self.is_probing, true) {
+            self.ring();
+        } else if self.unanswered_since().is_none() {
+            self.is_probing = false;
+            match self.enroll(pool) {
+                Ok(()) => self.ring(),
+                Err(error) => tracing::warn!(%error, "could not enroll a worker"),
+            }
         }
     }
 
     /// Whether the daemon has acted on the last report, and no core is on its way in or out.
     pub(in crate::cores) fn is_settled(&self) -> bool {
-        self.session.allotment() == Some(self.grants.len())
+        !self.is_probing && self.session.allotment() == Some(self.grants.len())
     }
 }

@@ -16,18 +16,59 @@ pub(crate) struct Embedded {
     capacity: usize,
     quota_read_at: Nanos,
     pins: bool,
+    /// The program's own limit on cores.
+    max_setting: usize,
+    /// The process's affinity when it was last read. `None` if an arbiter has been setting it since.
+    seen_affinity: Option<CpuMask>,
 }
 
 impl Embedded {
-    pub(crate) fn new(cpus: &CpuMask, pins: bool, oversubscribes: bool) -> Embedded {
+    pub(crate) fn new(
+        cpus: &CpuMask,
+        max_cores: Option<usize>,
+        pins: bool,
+        oversubscribes: bool,
+    ) -> Embedded {
         let quota = (!oversubscribes).then(Quota::of_this_process);
-        let mut source = Embedded { cpus: cpus.cpus(), quota, capacity: 0, quota_read_at: 0, pins };
+        let mut source = Embedded {
+            cpus: cpus.cpus(),
+            quota,
+            capacity: 0,
+            quota_read_at: 0,
+            pins,
+            max_setting: max_cores.unwrap_or(usize::MAX),
+            seen_affinity: Some(*cpus),
+        };
         source.read_quota();
         source
     }
 
     pub(crate) fn cpu_count(&self) -> usize {
         self.cpus.len()
+    }
+
+    /// The most cores that these CPUs and the program's limit allow, whatever the quota.
+    pub(in crate::cores) fn max_cores(&self) -> usize {
+        self.max_setting.min(self.cpus.len())
+    }
+
+    /// Records a reading of the process's affinity, and returns whether it differs from the last.
+    pub(in crate::cores) fn has_changed_to(&mut self, affinity: &CpuMask) -> bool {
+        self.seen_affinity.replace(*affinity).is_some_and(|seen| seen != *affinity)
+    }
+
+    pub(in crate::cores) fn forget_affinity(&mut self) {
+        self.seen_affinity = None;
+    }
+
+    pub(in crate::cores) fn set_cpus(&mut self, cpus: &CpuMask) {
+        self.cpus = cpus.cpus();
+        self.read_quota();
+    }
+
+    /// Whether the runtime may go on holding `core`.
+    pub(in crate::cores) fn allows(&self, core: CoreId) -> bool {
+        self.quota.is_none() || self.cpus.contains(&core.number())
     }
 
     /// The most cores that it grants at present.

@@ -12,9 +12,9 @@ use std::time::Duration;
 
 pub(super) use reactor::wake_all;
 pub(crate) use reactor::{EventBuffers, Reactor};
-pub(crate) use source::{Direction, Source, WaiterKey};
+pub(crate) use source::{Direction, Edge, Source, WaiterKey};
 
-use crate::sys::clock::{MICROSECOND, Nanos};
+use crate::sys::clock::{self, MICROSECOND, NEVER, Nanos};
 use crate::sys::poller::Poller;
 
 /// Work that an event wakes joins the back of the run queue, so a busy worker would gain little by
@@ -31,12 +31,14 @@ pub(super) struct IoDriver {
     buffers: EventBuffers,
     polled_at: Nanos,
     busy_poll_until: Nanos,
+    /// When the poller's alarm is set for. It is often the same from one sleep to the next.
+    alarm_at: Nanos,
 }
 
 impl IoDriver {
     pub(super) fn new(poller: Arc<Poller>, reactor: Arc<Reactor>) -> IoDriver {
         let buffers = EventBuffers::default();
-        IoDriver { poller, reactor, buffers, polled_at: 0, busy_poll_until: 0 }
+        IoDriver { poller, reactor, buffers, polled_at: 0, busy_poll_until: 0, alarm_at: NEVER }
     }
 
     #[inline(always)]
@@ -46,13 +48,14 @@ impl IoDriver {
         }
     }
 
-    /// Returns whether a poll was due.
+    /// Returns whether a poll was due. Its events are left for [`dispatch`](Self::dispatch).
     #[inline(always)]
     pub(super) fn poll_while_idle(&mut self, now: Nanos) -> bool {
         let is_due = self.reactor.is_awaited()
             && (now < self.busy_poll_until || now >= self.polled_at + POLL_PERIOD_WHILE_IDLE);
         if is_due {
-            self.poll(now);
+            self.polled_at = now;
+            self.poller.poll(&mut self.buffers.events);
         }
         is_due
     }
@@ -63,8 +66,19 @@ impl IoDriver {
         self.dispatch(now);
     }
 
-    pub(super) fn wait(&mut self, timeout: Option<Duration>) {
-        self.poller.wait(timeout, &mut self.buffers.events);
+    pub(super) fn wait_until(&mut self, deadline: Nanos) {
+        let timeout = clock::until(deadline);
+        if timeout == Some(Duration::ZERO) {
+            return self.poller.poll(&mut self.buffers.events);
+        }
+        if std::mem::replace(&mut self.alarm_at, deadline) != deadline {
+            self.poller.set_alarm(timeout);
+        }
+        self.poller.wait(&mut self.buffers.events);
+    }
+
+    pub(super) fn has_events(&self) -> bool {
+        self.buffers.events.has_descriptors()
     }
 
     /// Wakes the waiters for the events of the last poll or wait.

@@ -8,10 +8,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
-use slab::Slab;
-
 use crate::driver::Source;
+use crate::paged_slab::PagedSlab;
 use crate::sys::atomics::lock;
+use crate::sys::fork::Process;
 use crate::sys::poller::{Events, Interest, Poller, Readiness};
 use crate::unwind::contain;
 
@@ -20,13 +20,15 @@ pub(crate) struct Reactor {
     open: Mutex<Option<Open>>,
     /// How many registered directions have a waiter. While it is zero, the owner skips its polls.
     pub(super) awaited: AtomicUsize,
+    /// A forked child shares the epoll set with this process, and must treat it as closed.
+    process: Process,
 }
 
 struct Open {
     poller: Arc<Poller>,
     /// Indexed by epoll key. A late event for a key that has been reused reaches the wrong source,
     /// whose waiter then makes one system call in vain.
-    sources: Slab<Arc<Source>>,
+    sources: PagedSlab<Arc<Source>>,
 }
 
 /// Why the epoll set could not be changed.
@@ -45,8 +47,8 @@ pub(crate) struct EventBuffers {
 
 impl Reactor {
     pub(crate) fn new(poller: Arc<Poller>) -> Arc<Reactor> {
-        let open = Mutex::new(Some(Open { poller, sources: Slab::new() }));
-        Arc::new(Reactor { open, awaited: AtomicUsize::new(0) })
+        let open = Mutex::new(Some(Open { poller, sources: PagedSlab::new() }));
+        Arc::new(Reactor { open, awaited: AtomicUsize::new(0), process: Process::current() })
     }
 
     #[inline(always)]
@@ -81,9 +83,9 @@ impl Reactor {
 
     /// Wakes every waiter. One that outlives the runtime then registers with another reactor.
     pub(crate) fn close(&self) {
-        let Some(Open { sources, .. }) = lock(&self.open).take() else { return };
+        let Some(Open { mut sources, .. }) = lock(&self.open).take() else { return };
         let mut wakers = Vec::new();
-        sources.into_iter().for_each(|(_, source)| source.forget(self, &mut wakers));
+        sources.values_mut().for_each(|source| source.forget(self, &mut wakers));
         wake_all(&mut wakers);
     }
 
@@ -95,8 +97,9 @@ impl Reactor {
         source: &Arc<Source>,
     ) -> Result<usize, Refusal> {
         self.with(|open| {
-            open.poller.add(fd, open.sources.vacant_key(), interest)?;
-            Ok(open.sources.insert(Arc::clone(source)))
+            let key = open.sources.insert(Arc::clone(source));
+            let added = open.poller.add(fd, key, interest);
+            added.map(|()| key).inspect_err(|_| drop(open.sources.remove(key)))
         })
     }
 
@@ -119,6 +122,9 @@ impl Reactor {
     }
 
     fn with<R>(&self, access: impl FnOnce(&mut Open) -> io::Result<R>) -> Result<R, Refusal> {
+        if self.process.is_ancestor() {
+            return Err(Refusal::Closed);
+        }
         access(lock(&self.open).as_mut().ok_or(Refusal::Closed)?).map_err(Refusal::Os)
     }
 }

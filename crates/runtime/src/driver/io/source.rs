@@ -10,6 +10,9 @@
 //! and a report clears readiness only if the count is what it was before the call. A waiter thus
 //! never sleeps through an edge, and one that finds its side not ready can skip the call.
 //!
+//! An edge wakes every waker that its side has. So that there are few, only one waiter registers its
+//! own. Any others queue in `io::waiters`, which registers one waker for them all.
+//!
 //! Each side is registered with the reactor of whoever last waited for it, so that the wake-up is
 //! usually local. A descriptor that never makes anyone wait is never added to an epoll set.
 
@@ -48,6 +51,8 @@ pub(crate) enum WaiterKey {
     /// The waiter gets a key of its own when it first has to wait.
     Wanted,
     Taken(u64),
+    /// The key of the one waker that stands for a whole queue of waiters.
+    Crowd,
 }
 
 #[derive(Default)]
@@ -57,6 +62,9 @@ pub(crate) struct Source(Mutex<[Side; 2]>);
 struct Side {
     edges: u32,
     is_blocked: bool,
+    /// It is blocked because a stream is empty, so that any read would block. Otherwise it is known
+    /// only that some call did.
+    is_drained: bool,
     /// After a hang-up, an error or urgent data, a short read no longer proves that the socket is
     /// empty: more may be waiting, and no edge would announce it.
     has_had_exception: bool,
@@ -75,6 +83,8 @@ impl Source {
     /// Ready if a call in `direction` may succeed. Otherwise `waker` is woken at the next edge.
     /// `nearest` is given the reactor that watches this side, and returns another if the side
     /// should move there.
+    ///
+    /// A `key` that is still `Wanted` after `Pending` was not registered, because another waiter is.
     pub(crate) fn poll_ready(
         self: &Arc<Self>,
         fd: BorrowedFd<'_>,
@@ -88,11 +98,14 @@ impl Source {
         let mut sides = lock(&self.0);
         let side = &sides[direction as usize];
         if !side.is_blocked {
-            // The edge that made the side ready also removed every waiter, this one included.
-            if let WaiterKey::Taken(_) = key {
+            // An edge removes every waiter, so there is usually nothing left to `leave`.
+            if matches!(key, WaiterKey::Taken(_)) && side.waiters.is_empty() {
                 *key = WaiterKey::Wanted;
             }
             return Poll::Ready(Ok(Edge(side.edges)));
+        }
+        if *key == WaiterKey::Wanted && side.waiters.iter().any(|it| it.0 != WaiterKey::Shared) {
+            return Poll::Pending;
         }
         if let Some(reactor) =
             nearest(side.registration.as_ref().map(|registration| &registration.reactor))?
@@ -101,6 +114,14 @@ impl Source {
         }
         _replaced = sides[direction as usize].add_waiter(key, waker);
         Poll::Pending
+    }
+
+    /// As a [`poll_ready`](Self::poll_ready) that is ready, for a call that is about to be made for
+    /// the first time. That another call has blocked says nothing certain about this one, which may
+    /// ask for less. `None` if the side is a stream that is known to be empty.
+    pub(crate) fn edge_for_new_call(&self, direction: Direction) -> Option<Edge> {
+        let side = &lock(&self.0)[direction as usize];
+        (!side.is_drained).then_some(Edge(side.edges))
     }
 
     /// Reports that a call failed with `WouldBlock`. `edge` is from before the call.
@@ -113,7 +134,14 @@ impl Source {
     /// `edge` is from before the read.
     pub(crate) fn set_drained(&self, edge: Edge) {
         let side = &mut lock(&self.0)[Direction::Read as usize];
-        side.is_blocked |= side.edges == edge.0 && !side.has_had_exception;
+        side.is_drained |= side.edges == edge.0 && !side.has_had_exception;
+        side.is_blocked |= side.is_drained;
+    }
+
+    /// Lets the next call be made without an edge, which a side that no reactor watches never gets.
+    pub(crate) fn assume_ready(&self, direction: Direction) {
+        let side = &mut lock(&self.0)[direction as usize];
+        (side.is_blocked, side.is_drained) = (false, false);
     }
 
     /// Removes a waiter that has given up.
@@ -234,7 +262,8 @@ impl Side {
     }
 
     fn set_ready(&mut self, wakers: &mut Vec<Waker>) {
-        (self.edges, self.is_blocked) = (self.edges.wrapping_add(1), false);
+        self.edges = self.edges.wrapping_add(1);
+        (self.is_blocked, self.is_drained) = (false, false);
         wakers.extend(self.waiters.drain(..).map(|(_, waker)| waker));
         self.update_awaited();
     }

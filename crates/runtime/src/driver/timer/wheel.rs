@@ -4,8 +4,7 @@
 //! entry sits at the level of the highest base-64 digit in which its tick differs from the wheel's.
 //! When the wheel reaches a slot, its entries expire or drop to a lower level.
 
-use slab::Slab;
-
+use crate::paged_slab::PagedSlab;
 use crate::sys::clock::{NEVER, Nanos};
 
 const TICK_BITS: u32 = 10;
@@ -22,6 +21,8 @@ struct Entry<T> {
     value: Option<T>,
     tick: u64,
     slot: u16,
+    /// Nobody has its key, so it is removed when it expires.
+    is_detached: bool,
     previous: u32,
     next: u32,
 }
@@ -40,7 +41,7 @@ pub(super) struct Wheel<T> {
     tick: u64,
     occupied: [u64; LEVELS],
     slots: Box<[Slot; LEVELS * SLOTS]>,
-    entries: Slab<Entry<T>>,
+    entries: PagedSlab<Entry<T>>,
 }
 
 impl<T> Wheel<T> {
@@ -49,17 +50,29 @@ impl<T> Wheel<T> {
             tick: 0,
             occupied: [0; LEVELS],
             slots: Box::new([EMPTY; LEVELS * SLOTS]),
-            entries: Slab::new(),
+            entries: PagedSlab::new(),
         }
     }
 
     pub(super) fn insert(&mut self, deadline: Nanos, value: T) -> Key {
         // Rounding up is what keeps a timer from firing early.
         let tick = deadline.div_ceil(1 << TICK_BITS).clamp(self.tick, NEVER >> TICK_BITS);
-        let entry = Entry { value: Some(value), tick, slot: 0, previous: NONE, next: NONE };
+        let entry = Entry {
+            value: Some(value),
+            tick,
+            slot: 0,
+            is_detached: false,
+            previous: NONE,
+            next: NONE,
+        };
         let index = u32::try_from(self.entries.insert(entry)).expect("fewer than 2^32 timers");
         self.link(index);
         Key(index)
+    }
+
+    /// Gives up the key of an entry that has not expired.
+    pub(super) fn detach(&mut self, Key(index): Key) {
+        self.entries[index as usize].is_detached = true;
     }
 
     /// Returns the value, unless it has expired.
@@ -90,6 +103,9 @@ impl<T> Wheel<T> {
                 let next = entry.next;
                 if entry.tick <= self.tick {
                     expired.extend(entry.value.take());
+                    if entry.is_detached {
+                        self.entries.remove(index as usize);
+                    }
                 } else {
                     self.link(index);
                 }

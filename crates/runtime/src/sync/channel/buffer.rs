@@ -67,6 +67,15 @@ impl<T> Buffer<T> {
         }
     }
 
+    /// How many more messages it would take.
+    pub(super) fn room(&self) -> usize {
+        match self {
+            Buffer::Ring(ring) => ring.capacity() - ring.len(),
+            Buffer::Counted { room, .. } => room.load(Relaxed),
+            Buffer::Unbounded(_) => usize::MAX,
+        }
+    }
+
     pub(super) fn len(&self) -> usize {
         match self {
             Buffer::Ring(ring) => ring.len(),

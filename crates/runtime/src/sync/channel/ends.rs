@@ -126,7 +126,7 @@ impl<T> Receiver<T> {
                 {
                     return received;
                 }
-                let mut waiter = self.0.receiving.waiter(Some(blocking.thread_waker()));
+                let mut waiter = self.0.receiver(Some(blocking.thread_waker()));
                 blocking.until_ready(
                     #[inline(always)]
                     |waker| self.0.poll_receive(&mut waiter, waker),
@@ -144,7 +144,7 @@ impl<T> Receiver<T> {
         if let Some(received) = self.0.receive_now() {
             return received;
         }
-        let mut waiter = self.0.receiving.waiter(None);
+        let mut waiter = self.0.receiver(None);
         poll_fn(|cx| self.0.poll_receive(&mut waiter, cx.waker())).await
     }
 
@@ -155,7 +155,7 @@ impl<T> Receiver<T> {
     #[track_caller]
     pub fn recv_timeout(&self, timeout: Duration) -> Result<T, RecvTimeoutError> {
         let blocking = BlockingScope::enter("recv_timeout", "`time::timeout(.., recv_async())`");
-        let mut waiter = self.0.receiving.waiter(Some(blocking.thread_waker()));
+        let mut waiter = self.0.receiver(Some(blocking.thread_waker()));
         let received = blocking.until_ready_by(clock::deadline_after(timeout), |waker| {
             self.0.poll_receive(&mut waiter, waker)
         });

@@ -5,13 +5,14 @@ use std::task::{Poll, Waker};
 use crossbeam_utils::CachePadded;
 
 use super::buffer::Buffer;
-use super::waiters::{ChannelWaiters, Waiter};
+use super::waiters::{ChannelWaiters, Supply, Waiter};
 use super::{RecvError, SendError, TrySendError};
 use crate::context::Awaited;
 use crate::ops::wake::ThreadWaker;
 use crate::sync::wait_queue::{WaitQueue, WaiterKey};
 use crate::sys::atomics::atomic::AtomicUsize;
 use crate::sys::atomics::atomic::Ordering::{AcqRel, Acquire};
+use crate::unwind::contain;
 
 pub(super) struct Channel<T> {
     pub(super) buffer: Buffer<T>,
@@ -64,8 +65,8 @@ impl<T> Channel<T> {
         }
         // A rendezvous buffers the message if more receivers are waiting than messages are
         // buffered. If the intended receiver gives up, the next one finds the message.
-        let offers = self.offers.lock();
-        if !offers.is_empty() || self.receiving.len() <= self.buffer.len() {
+        let (receivers, offers) = (self.receiving.len(), self.offers.lock());
+        if !offers.is_empty() || receivers <= self.buffer.len() {
             return Err(TrySendError::Full(message));
         }
         self.buffer.push(message).map_err(TrySendError::Full)?;
@@ -88,7 +89,7 @@ impl<T> Channel<T> {
     fn notify_receivers(&self) {
         // A send may race with the last receiver's drop. `notify` fences, here and in
         // `drop_receiver`, so at least one of the two sees the message and discards it.
-        self.receiving.notify();
+        self.receiving.notify(Messages(self));
         if self.receivers.load(Acquire) == 0 {
             self.discard_messages();
         }
@@ -98,7 +99,9 @@ impl<T> Channel<T> {
     /// message may hold the sending end of a reply channel, on which its sender is blocked.
     #[cold]
     fn discard_messages(&self) {
-        while self.buffer.pop().is_some() {}
+        while let Some(message) = self.buffer.pop() {
+            contain(|| drop(message));
+        }
     }
 
     /// Receives from a rendezvous. The buffer is checked under the lock of `offers`, so that an
@@ -118,7 +121,7 @@ impl<T> Channel<T> {
         let is_disconnected = self.senders.load(Acquire) == 0;
         let message = match self.capacity {
             Some(0) => self.take_offer(),
-            Some(_) => self.buffer.pop().inspect(|_| self.sending.notify()),
+            Some(_) => self.buffer.pop().inspect(|_| self.sending.notify(Room(self))),
             None => self.buffer.pop(),
         };
         message.map(Ok).or(is_disconnected.then_some(Err(RecvError)))
@@ -130,11 +133,16 @@ impl<T> Channel<T> {
         if self.receiving.is_empty() { self.pop() } else { None }
     }
 
-    /// Receives if `waiter` is the first of the waiting receivers.
+    #[inline(always)]
+    pub(super) fn receiver(&self, thread: Option<ThreadWaker>) -> Waiter<'_, Messages<'_, T>> {
+        self.receiving.waiter(Messages(self), thread)
+    }
+
+    /// Receives if it is `waiter`'s turn.
     #[inline(always)]
     pub(super) fn poll_receive(
         &self,
-        waiter: &mut Waiter<'_>,
+        waiter: &mut Waiter<'_, Messages<'_, T>>,
         waker: &Waker,
     ) -> Poll<Result<T, RecvError>> {
         let polled = waiter.poll(
@@ -147,16 +155,39 @@ impl<T> Channel<T> {
 
     pub(super) fn drop_sender(&self) {
         if self.senders.fetch_sub(1, AcqRel) == 1 {
-            self.receiving.notify();
+            self.receiving.notify(Messages(self));
         }
     }
 
     pub(super) fn drop_receiver(&self) {
         if self.receivers.fetch_sub(1, AcqRel) == 1 {
-            self.sending.notify();
+            self.sending.notify(Room(self));
             self.offers.lock().choose_all();
             self.discard_messages();
         }
+    }
+}
+
+/// What receivers wait for.
+pub(super) struct Messages<'a, T>(&'a Channel<T>);
+
+impl<T> Supply for Messages<'_, T> {
+    fn available(&self) -> usize {
+        let Messages(channel) = self;
+        if channel.senders.load(Acquire) == 0 {
+            return usize::MAX;
+        }
+        let offered = if channel.is_rendezvous() { channel.offers.lock().queued() } else { 0 };
+        channel.buffer.len() + offered
+    }
+}
+
+/// What senders wait for.
+struct Room<'a, T>(&'a Channel<T>);
+
+impl<T> Supply for Room<'_, T> {
+    fn available(&self) -> usize {
+        if self.0.receivers.load(Acquire) == 0 { usize::MAX } else { self.0.buffer.room() }
     }
 }
 
@@ -167,14 +198,14 @@ pub(super) struct Sending<'a, T> {
     message: Option<T>,
     /// Whether it has been polled. Only the first poll may push without registering as a waiter.
     has_tried: bool,
-    waiter: Waiter<'a>,
+    waiter: Waiter<'a, Room<'a, T>>,
     /// In a rendezvous, this sender's node in `offers`, which then holds the message.
     offer: Option<WaiterKey>,
 }
 
 impl<'a, T> Sending<'a, T> {
     pub(super) fn new(channel: &'a Channel<T>, message: T, thread: Option<ThreadWaker>) -> Self {
-        let waiter = channel.sending.waiter(thread);
+        let waiter = channel.sending.waiter(Room(channel), thread);
         Sending { channel, message: Some(message), has_tried: false, waiter, offer: None }
     }
 
@@ -216,7 +247,7 @@ impl<'a, T> Sending<'a, T> {
             message => {
                 self.offer = Some(offers.push_back(waker, message));
                 drop(offers);
-                self.channel.receiving.notify();
+                self.channel.receiving.notify(Messages(self.channel));
                 return Poll::Pending;
             }
         };

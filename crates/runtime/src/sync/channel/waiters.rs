@@ -1,31 +1,37 @@
 //! The senders, or the receivers, that are waiting on a channel's lock-free buffer.
 //!
-//! Only the first waiter attempts its operation, and it stays first until it succeeds. So no other
-//! waiter overtakes it, and a waiter that is dropped has taken nothing from the buffer.
+//! Waiters are woken in order, one for each message or free place that no earlier waiter has been
+//! woken for. A woken waiter makes its own attempt on the buffer, so one that is dropped has taken
+//! nothing, and the next is woken in its place.
 //!
-//! To avoid a lost wake-up, the first waiter sets `ASLEEP`, fences, and then makes its attempt. The
-//! other side changes the buffer, fences, and then reads `ASLEEP`. At least one of the two must see
-//! the other's write.
+//! To avoid a lost wake-up, a waiter sets `ASLEEP` or `SLEEPERS`, fences, and then reads the buffer.
+//! The other side changes the buffer, fences, and then reads those flags. At least one of the two
+//! must see the other's write.
 
 use std::task::{Poll, Waker};
 
 use crate::ops::wake::ThreadWaker;
-use crate::sync::wait_queue::{WaitQueue, WaiterKey};
-use crate::sync::waiter_slot::{ASLEEP, QUEUED, State, WaiterSlot};
+use crate::sync::wait_queue::{Status, WaiterKey, WatchedGuard, WatchedQueue};
+use crate::sync::waiter_slot::{ASLEEP, QUEUED, SLEEPERS, State, WaiterSlot};
 use crate::sys::atomics::atomic::Ordering::SeqCst;
 use crate::sys::atomics::atomic::fence;
 use crate::sys::atomics::fence_after_update;
 
+/// What one side of a channel waits for: messages, or room.
+pub(crate) trait Supply {
+    /// How many waiters could succeed now. After a disconnection that is all of them.
+    fn available(&self) -> usize;
+}
+
 /// One side's waiters, in order: the thread in the slot, if any, and then the queue.
 pub(crate) struct ChannelWaiters {
     slot: WaiterSlot,
-    /// The queue's state is the number of waiters in it.
-    queue: WaitQueue<(), usize>,
+    pub(in crate::sync) queue: WatchedQueue<()>,
 }
 
 impl ChannelWaiters {
     pub(crate) fn new() -> ChannelWaiters {
-        ChannelWaiters { slot: WaiterSlot::new(), queue: WaitQueue::new(0) }
+        ChannelWaiters { slot: WaiterSlot::new(), queue: WatchedQueue::new() }
     }
 
     /// Whether there are no waiters, so that a new operation may go ahead without queueing.
@@ -35,52 +41,76 @@ impl ChannelWaiters {
     }
 
     pub(crate) fn len(&self) -> usize {
-        *self.queue.lock().state() + usize::from(self.slot.load().occupant().is_some())
+        self.queue.lock().len() + usize::from(self.slot.load().occupant().is_some())
     }
 
-    /// Wakes the first waiter if it is asleep. Call this after any change to the channel that may
-    /// let that waiter succeed.
+    /// Wakes the waiters that can now succeed. Call this after any change that adds to `supply`.
     #[inline(always)]
-    pub(crate) fn notify(&self) {
+    pub(crate) fn notify(&self, supply: impl Supply) {
         fence(SeqCst);
-        if self.slot.load().has(ASLEEP) {
-            self.wake_first();
+        if self.slot.load().has(ASLEEP | SLEEPERS) {
+            self.wake(supply);
         }
     }
 
     #[inline(never)]
-    fn wake_first(&self) {
-        match self.slot.change(|state| state.without(ASLEEP)).occupant() {
-            Some(thread_waker) => thread_waker.wake(),
-            None => self.wake_queue(),
+    fn wake(&self, supply: impl Supply) {
+        let before = self.slot.change(|state| state.without(ASLEEP));
+        before.occupant().filter(|_| before.has(ASLEEP)).into_iter().for_each(ThreadWaker::wake);
+        if before.has(SLEEPERS) {
+            self.wake_queue(&supply);
         }
     }
 
     #[inline(never)]
-    fn wake_queue(&self) {
-        self.queue.lock().wake_front();
+    fn wake_queue(&self, supply: &impl Supply) {
+        self.share_out(&mut self.queue.lock(), supply);
+    }
+
+    /// Brings the flags up to date with the queue, and chooses a queued waiter for each unit of
+    /// `supply` that no other waiter is expected to take.
+    fn share_out(&self, queue: &mut WatchedGuard<'_, ()>, supply: &impl Supply) {
+        let queued = if queue.len() > 0 { QUEUED } else { 0 };
+        let sleepers = if queue.is_empty() { 0 } else { SLEEPERS };
+        let before = self.slot.change(|it| it.without(QUEUED | SLEEPERS).with(queued | sleepers));
+        if queue.is_empty() {
+            return;
+        }
+        fence_after_update();
+        let (occupants, available) = (usize::from(before.occupant().is_some()), supply.available());
+        while occupants + queue.expected() < available && queue.choose_front().is_some() {}
+        queue.state().awaits_outsider = occupants.min(available) > 0;
+        if queue.is_empty() {
+            self.slot.change(|state| state.without(SLEEPERS));
+        }
     }
 
     /// Creates a waiter, which registers when it is first polled. A blocking call passes its
     /// `thread`, which lets it use the slot. A future passes `None`.
     #[inline(always)]
-    pub(crate) fn waiter(&self, thread: Option<ThreadWaker>) -> Waiter<'_> {
-        Waiter { side: self, thread, is_in_slot: false, key: None, is_first: false }
+    pub(crate) fn waiter<S: Supply>(
+        &self,
+        supply: S,
+        thread: Option<ThreadWaker>,
+    ) -> Waiter<'_, S> {
+        Waiter { side: self, supply, thread, is_in_slot: false, key: None, is_first: false }
     }
 }
 
-/// One waiting send or receive. Dropping the first waiter wakes the next.
-pub(crate) struct Waiter<'a> {
+/// One waiting send or receive. Dropping it passes on any wake-up that it has had.
+pub(crate) struct Waiter<'a, S: Supply> {
     side: &'a ChannelWaiters,
+    supply: S,
     /// The blocking thread's waker, until its one attempt to occupy the slot.
     thread: Option<ThreadWaker>,
     is_in_slot: bool,
     key: Option<WaiterKey>,
+    /// No waiter came before it, so it may make an attempt without asking the queue.
     is_first: bool,
 }
 
-impl Waiter<'_> {
-    /// Calls `attempt`, with no lock held, if this waiter is first. Unless that succeeds, the
+impl<S: Supply> Waiter<'_, S> {
+    /// Calls `attempt`, with no lock held, if it is this waiter's turn. Unless that succeeds, the
     /// waiter is left registered for a wake-up.
     #[inline(always)]
     pub(crate) fn poll<T>(
@@ -88,65 +118,75 @@ impl Waiter<'_> {
         waker: &Waker,
         mut attempt: impl FnMut() -> Option<T>,
     ) -> Poll<T> {
-        let mut outcome = if self.is_first { attempt() } else { None };
-        if outcome.is_none() && self.register(waker) {
-            outcome = attempt();
+        if self.is_first
+            && let Some(outcome) = attempt()
+        {
+            return Poll::Ready(outcome);
         }
-        outcome.map_or(Poll::Pending, Poll::Ready)
+        if self.register_in_slot() {
+            return attempt().map_or(Poll::Pending, Poll::Ready);
+        }
+        let mut has_failed = self.is_first;
+        while self.register_in_queue(waker, has_failed) {
+            if let Some(outcome) = attempt() {
+                return Poll::Ready(outcome);
+            }
+            has_failed = true;
+        }
+        Poll::Pending
     }
 
-    /// Registers for a wake-up, in the slot or else in the queue, and then fences. Returns whether
-    /// this waiter is first.
+    /// Asks for a wake-up in the slot, and fences. Returns false if this waiter cannot use the slot.
     #[inline(always)]
-    fn register(&mut self, waker: &Waker) -> bool {
+    fn register_in_slot(&mut self) -> bool {
         let slot = &self.side.slot;
         if self.is_in_slot {
             slot.change(|state| state.with(ASLEEP));
+        } else if self.thread.take().is_some_and(|thread| slot.try_occupy(thread)) {
+            (self.is_in_slot, self.is_first) = (true, true);
         } else {
-            self.is_in_slot = self.thread.take().is_some_and(|thread| slot.try_occupy(thread));
+            return false;
         }
-        self.is_first = self.is_in_slot || self.register_in_queue(waker);
         fence_after_update();
-        self.is_first
+        true
     }
 
-    /// Joins the queue, or updates the waker there. Returns whether this waiter is first, which
-    /// means that it is at the front and the slot is empty.
+    /// Joins the queue, or updates the waker there. Returns whether this waiter should make an
+    /// attempt. `has_failed` says that it has just made one, so that any turn it had is used up.
     #[inline(never)]
-    fn register_in_queue(&mut self, waker: &Waker) -> bool {
+    fn register_in_queue(&mut self, waker: &Waker, has_failed: bool) -> bool {
         let mut queue = self.side.queue.lock();
-        *queue.state() += usize::from(self.key.is_none());
-        queue.register(&mut self.key, waker);
-        let mark_queued = |state: State| {
-            state.with(if state.occupant().is_some() { QUEUED } else { QUEUED | ASLEEP })
+        // Until `check` stores the real waker, choosing this waiter wakes nobody.
+        let key = match &self.key {
+            Some(key) if has_failed => {
+                queue.requeue(key);
+                key
+            }
+            Some(key) => return queue.check(key, waker) != Status::Waiting,
+            None => {
+                self.is_first = self.side.is_empty();
+                self.key.insert(queue.push_back(Waker::noop(), ()))
+            }
         };
-        self.key.as_ref().is_some_and(|key| queue.is_front(key))
-            && self.side.slot.change(mark_queued).occupant().is_none()
+        self.side.share_out(&mut queue, &self.supply);
+        queue.check(key, waker) != Status::Waiting
     }
 
     #[inline(never)]
     fn leave_queue(&self, key: WaiterKey) {
         let mut queue = self.side.queue.lock();
-        let was_front = queue.is_front(&key);
         queue.leave(key);
-        *queue.state() -= 1;
-        if was_front {
-            let emptied = if queue.is_empty() { QUEUED } else { 0 };
-            self.side.slot.change(|state| {
-                state.without(if state.occupant().is_some() { emptied } else { emptied | ASLEEP })
-            });
-            queue.wake_front();
-        }
+        self.side.share_out(&mut queue, &self.supply);
     }
 }
 
-impl Drop for Waiter<'_> {
+impl<S: Supply> Drop for Waiter<'_, S> {
     #[inline(always)]
     fn drop(&mut self) {
         if let Some(key) = self.key.take() {
             self.leave_queue(key);
-        } else if self.is_in_slot && self.side.slot.change(State::vacated).has(QUEUED) {
-            self.side.wake_queue();
+        } else if self.is_in_slot && self.side.slot.change(State::vacated).has(SLEEPERS) {
+            self.side.wake_queue(&self.supply);
         }
     }
 }

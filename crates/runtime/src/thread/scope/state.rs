@@ -6,11 +6,13 @@ use std::ptr::NonNull;
 use std::task::Poll;
 use std::thread;
 
+use crate::Error;
 use crate::context::{Awaited, ContextId, WakeReasons};
 use crate::ops::wait::BlockingScope;
 use crate::ops::wake;
 use crate::sys::atomics::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::sys::atomics::atomic::{AtomicBool, AtomicUsize};
+use crate::sys::fork::Process;
 use crate::unwind::contain;
 
 /// What a scope shares with its threads. It lives on the parent's stack.
@@ -22,6 +24,7 @@ pub(super) struct ScopeState {
     /// Whether a thread's closure was dropped without having run.
     pub(super) cancelled: AtomicBool,
     parent: ContextId,
+    process: Process,
 }
 
 impl ScopeState {
@@ -32,6 +35,7 @@ impl ScopeState {
             panicked: AtomicBool::new(false),
             cancelled: AtomicBool::new(false),
             parent: parent.current().id(),
+            process: Process::current(),
         }
     }
 
@@ -59,7 +63,12 @@ impl ScopeState {
     pub(super) fn wait(&self, parent: BlockingScope) {
         let all_ended = || self.outstanding.load(Acquire) == 0;
         parent.until_ready(|_| {
-            if all_ended() { Poll::Ready(()) } else { Awaited::Scope.pending(self) }
+            if all_ended() {
+                return Poll::Ready(());
+            }
+            // Unwinding keeps to C8: the threads of the parent process never run in this one.
+            assert!(!self.process.is_ancestor(), "{}", Error::Forked);
+            Awaited::Scope.pending(self)
         });
     }
 }

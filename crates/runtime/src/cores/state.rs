@@ -1,0 +1,246 @@
+//! What the controller knows, and the one step that brings the cores, the workers and the layout into
+//! line with the plan.
+
+use std::mem;
+use std::sync::Arc;
+
+use arachne_policy::{CoreId, Planner, Tenant};
+
+use super::pool::{WorkerEntry, WorkerKind, WorkerPool};
+use super::publish::layout_of;
+use super::source::{ArbiterCores, Embedded};
+use crate::Error;
+use crate::context::WorkerId;
+use crate::sched::{Assignment, Scheduler};
+use crate::sys::affinity::CpuMask;
+use crate::sys::clock;
+
+/// A runtime that can have no more cores than this starts all its workers at once. A larger one
+/// starts them as it grows.
+const FEW_CORES: usize = 4;
+
+pub(super) struct State {
+    pub(super) planner: Planner,
+    pub(super) embedded: Embedded,
+    /// While the arbiter is connected, cores come from it and not from `embedded`.
+    pub(super) arbiter: Option<ArbiterCores>,
+    pub(super) pool: WorkerPool,
+    /// The index in `pool` of the coreless worker that takes work while no core is open.
+    pub(super) fallback_worker: usize,
+    /// The last report of a backlog won no core, so further reports wait for the next sample.
+    pub(super) backlog_refused: bool,
+    /// The kernel has refused a worker, so the next attempt waits for the next sample.
+    worker_refused: bool,
+    worker_refusal_logged: bool,
+    policy_failure_logged: bool,
+    pub(super) is_stopped: bool,
+    pub(super) cores_gained: u64,
+    cores_released: u64,
+}
+
+impl State {
+    pub(super) fn new(planner: Planner, embedded: Embedded) -> State {
+        State {
+            pool: WorkerPool::new(planner.plan().max_cores()),
+            planner,
+            embedded,
+            arbiter: None,
+            fallback_worker: 0,
+            backlog_refused: false,
+            worker_refused: false,
+            worker_refusal_logged: false,
+            policy_failure_logged: false,
+            is_stopped: false,
+            cores_gained: 0,
+            cores_released: 0,
+        }
+    }
+
+    /// Takes and returns cores to match the plan, gives them to workers, and tells the workers and
+    /// the arbiter. Among equally busy workers, `preferred` gets a new core.
+    pub(super) fn reconcile(&mut self, scheduler: &Arc<Scheduler>, preferred: Option<WorkerId>) {
+        self.follow_affinity(scheduler);
+        self.trade_cores(scheduler);
+        if self.planner.has_failed() && !mem::replace(&mut self.policy_failure_logged, true) {
+            tracing::error!("the core policy panicked, and the default policy has replaced it");
+        }
+        let plan = self.planner.plan();
+        let arbiters_choice = |core| self.arbiter.as_ref()?.chosen_for(core);
+        self.pool.assign(plan, preferred, arbiters_choice, clock::now());
+        let wanted = plan.requested().min(self.core_limit());
+        if self.arbiter.is_none() {
+            self.pool.pin(|core| self.embedded.pin_for(core), || scheduler.settings.threads.cpus());
+        }
+        self.publish(scheduler);
+        if let Some(arbiter) = &mut self.arbiter {
+            if !self.is_stopped {
+                arbiter.enroll_when_responsive(&self.pool);
+            }
+            arbiter.report(wanted, &self.pool, preferred);
+        }
+    }
+
+    /// Takes and returns cores until the policy has as many as it requests. It may change its
+    /// request each time that it hears of one, so the number of steps is bounded.
+    pub(super) fn trade_cores(&mut self, scheduler: &Arc<Scheduler>) {
+        if let Some(changes) = self.arbiter.as_mut().map(ArbiterCores::read_changes) {
+            changes.lost.into_iter().for_each(|core| self.lose(core));
+            changes.granted.into_iter().for_each(|core| self.gain(core));
+        }
+        for _ in 0..4 * self.planner.plan().max_cores() {
+            if let Err(error) = self.start_workers(scheduler) {
+                self.note_refusal(&error);
+            }
+            let plan = self.planner.plan();
+            let (held, wanted) = (plan.cores().len(), plan.requested().min(self.core_limit()));
+            if held < wanted && self.arbiter.is_none() {
+                self.gain(self.embedded.free_core(plan));
+            } else if let Some(core) = plan.next_to_release().filter(|_| held > wanted) {
+                self.arbiter.iter_mut().for_each(|arbiter| arbiter.release(core));
+                self.lose(core);
+            } else {
+                return;
+            }
+        }
+    }
+
+    fn gain(&mut self, core: CoreId) {
+        (self.cores_gained, self.backlog_refused) = (self.cores_gained + 1, false);
+        self.planner.core_added(core);
+    }
+
+    fn lose(&mut self, core: CoreId) {
+        self.cores_released += 1;
+        self.planner.core_removed(core);
+    }
+
+    /// The most cores that the runtime could hold now.
+    fn core_limit(&self) -> usize {
+        let of_arbiter = self.arbiter.as_ref().map_or(usize::MAX, ArbiterCores::capacity);
+        let grantable = of_arbiter.min(self.embedded.capacity());
+        let plan = self.planner.plan();
+        if self.is_stopped {
+            0
+        } else if self.worker_refused {
+            plan.max_cores().min(grantable).min(self.pool.general_workers() + plan.tenants().len())
+        } else {
+            plan.max_cores().min(grantable)
+        }
+    }
+
+    /// Starts a worker for each core that the plan requests, and one more to ask for the next core.
+    pub(super) fn start_workers(&mut self, scheduler: &Arc<Scheduler>) -> Result<(), Error> {
+        let (limit, requested) = (self.core_limit(), self.planner.plan().requested());
+        let wanted = if limit <= FEW_CORES { limit } else { limit.min(requested + 1) };
+        while !self.worker_refused && self.pool.general_workers() < wanted {
+            self.pool.add(scheduler, WorkerKind::General)?;
+            self.worker_refusal_logged = false;
+        }
+        Ok(())
+    }
+
+    /// Starts one more worker, unless there are as many as there can be cores. Returns its index.
+    pub(super) fn add_general_worker(&mut self, scheduler: &Arc<Scheduler>) -> Option<usize> {
+        if self.worker_refused || self.pool.general_workers() >= self.core_limit() {
+            return None;
+        }
+        self.pool.add(scheduler, WorkerKind::General).inspect_err(|it| self.note_refusal(it)).ok()
+    }
+
+    fn note_refusal(&mut self, error: &Error) {
+        self.worker_refused = true;
+        if !mem::replace(&mut self.worker_refusal_logged, true) {
+            tracing::warn!("the runtime cannot take another core for now: {error}");
+        }
+    }
+
+    /// Lets the runtime ask again for the cores and the workers that it was refused.
+    pub(super) fn forget_refusals(&mut self) {
+        (self.backlog_refused, self.worker_refused) = (false, false);
+    }
+
+    /// Acts on a change that an operator has made to the process's CPUs. Under the arbiter it does
+    /// not, because the daemon changes them too.
+    fn follow_affinity(&mut self, scheduler: &Scheduler) {
+        if self.arbiter.is_none()
+            && let Some(cpus) = scheduler.settings.threads.reference_cpus()
+            && self.embedded.has_changed_to(&cpus)
+        {
+            self.set_cpus(cpus, scheduler);
+        }
+    }
+
+    /// Makes these the CPUs that the runtime may use, and gives up any core outside them.
+    pub(super) fn set_cpus(&mut self, cpus: CpuMask, scheduler: &Scheduler) {
+        scheduler.settings.threads.set_cpus(cpus);
+        self.embedded.set_cpus(&cpus);
+        if scheduler.settings.may_pin {
+            self.pool.unpin_all(&cpus);
+        }
+        self.planner.raise_max_cores(self.embedded.max_cores());
+        for core in self.planner.plan().cores().to_vec() {
+            if !self.embedded.allows(core) {
+                self.lose(core);
+            }
+        }
+    }
+
+    /// Gives the workers a new layout, if anything in it has changed.
+    fn publish(&mut self, scheduler: &Scheduler) {
+        let (plan, entries) = (self.planner.plan(), &self.pool.entries);
+        if !entries[self.fallback_worker].is_coreless() {
+            // If every general worker has a core but none is open, a closed core must do.
+            self.fallback_worker = entries.iter().position(WorkerEntry::is_coreless).unwrap_or(0);
+        }
+        let fallback_worker = entries[self.fallback_worker].worker().id();
+        let room = self.core_limit().saturating_sub(plan.cores().len());
+        let mut layout = layout_of(plan, &self.pool, fallback_worker, room);
+        if let Some(arbiter) = &self.arbiter {
+            layout.has_arbiter = true;
+            for (index, assignment) in layout.assignments.iter_mut().enumerate() {
+                assignment.watch = arbiter.watch(index);
+            }
+        }
+        layout.core_requester.take_if(|_| self.backlog_refused);
+        (layout.cores_gained, layout.cores_released) = (self.cores_gained, self.cores_released);
+
+        let previous = scheduler.layout();
+        if layout == *previous {
+            return;
+        }
+        scheduler.publish(layout);
+        // A worker that has gained a core is woken, since there may be work for it to steal. One
+        // that has lost its core can learn of that when it next wakes.
+        let has_core = |assignment: &Assignment| assignment.core.is_some();
+        for (index, entry) in entries.iter().enumerate() {
+            if entry.core().is_some() && !previous.assignments.get(index).is_some_and(has_core) {
+                entry.worker().mailbox.wake();
+                scheduler.wake_monitor();
+            }
+        }
+    }
+
+    /// Gives up every core, and takes new ones from `arbiter`, or with `None` from the embedded
+    /// source.
+    pub(super) fn change_source(
+        &mut self,
+        arbiter: Option<ArbiterCores>,
+        scheduler: &Arc<Scheduler>,
+    ) {
+        for core in self.planner.plan().cores().to_vec() {
+            self.lose(core);
+        }
+        self.pool.assign(self.planner.plan(), None, |_| None, clock::now());
+        self.embedded.forget_affinity();
+        (self.arbiter, self.backlog_refused) = (arbiter, false);
+        self.reconcile(scheduler, None);
+    }
+
+    pub(super) fn remove_tenant(&mut self, tenant: Tenant, scheduler: &Arc<Scheduler>) {
+        if let Some(index) = self.pool.position(WorkerKind::Dedicated(Some(tenant))) {
+            self.pool.entries[index].kind = WorkerKind::Dedicated(None);
+        }
+        self.planner.tenant_left(tenant);
+        self.reconcile(scheduler, None);
+    }
+}

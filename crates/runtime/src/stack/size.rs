@@ -1,0 +1,38 @@
+//! The sizes that a stack can have.
+
+/// The usable size of a stack: a power of two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct StackSize {
+    doublings: u8,
+}
+
+impl StackSize {
+    /// A smaller stack would save no memory, since untouched pages are not resident, and would
+    /// leave no room to print a panic.
+    const SMALLEST: usize = 64 << 10;
+    const LARGEST: usize = 1 << 30;
+    pub(crate) const COUNT: usize = (Self::LARGEST / Self::SMALLEST).ilog2() as usize + 1;
+
+    pub(crate) const DEFAULT: StackSize = StackSize { doublings: 2 };
+    /// Requests outside this range are taken for mistakes, such as a count of kibibytes.
+    pub(crate) const ACCEPTED: std::ops::RangeInclusive<usize> = 4096..=Self::LARGEST;
+
+    pub(crate) fn at_least(bytes: usize) -> Option<StackSize> {
+        Self::ACCEPTED.contains(&bytes).then(|| StackSize {
+            doublings: bytes.div_ceil(Self::SMALLEST).next_power_of_two().ilog2() as u8,
+        })
+    }
+
+    pub(crate) fn bytes(self) -> usize {
+        Self::SMALLEST << self.doublings
+    }
+
+    pub(crate) fn index(self) -> usize {
+        self.doublings.into()
+    }
+
+    /// Every size, in the order of [`index`](Self::index).
+    pub(crate) fn all() -> impl Iterator<Item = StackSize> {
+        (0..Self::COUNT as u8).map(|doublings| StackSize { doublings })
+    }
+}

@@ -1,0 +1,39 @@
+//! A mark on pinned workers, which the threads and processes that they start inherit.
+//!
+//! Those also inherit the worker's single CPU. The mark tells them from threads that the program has
+//! pinned on purpose. It is a blocked `SIGSTKFLT`, which the kernel never sends, and which `/proc`
+//! shows to other threads.
+
+use std::fs;
+
+use nix::sys::signal::{SigSet, Signal};
+
+use super::affinity::Tid;
+
+const MARK: Signal = Signal::SIGSTKFLT;
+/// A thread that blocks this too has blocked every signal, and its mask says nothing.
+const NEVER_BLOCKED_ALONE: Signal = Signal::SIGILL;
+
+pub(crate) fn set_on_caller() {
+    let _ = SigSet::from(MARK).thread_block();
+}
+
+/// It is async-signal-safe.
+pub(crate) fn clear_on_caller() {
+    let _ = SigSet::thread_get_mask().and_then(|mask| without(mask).thread_set_mask());
+}
+
+pub(super) fn without(mut mask: SigSet) -> SigSet {
+    if !mask.contains(NEVER_BLOCKED_ALONE) {
+        mask.remove(MARK);
+    }
+    mask
+}
+
+pub(crate) fn is_on(Tid(thread): Tid) -> bool {
+    let status = fs::read_to_string(format!("/proc/{thread}/status")).unwrap_or_default();
+    let blocked = status.lines().find_map(|line| line.strip_prefix("SigBlk:"));
+    let blocked = blocked.and_then(|hex| u64::from_str_radix(hex.trim(), 16).ok()).unwrap_or(0);
+    let blocks = |signal: Signal| blocked >> (signal as u32 - 1) & 1 != 0;
+    blocks(MARK) && !blocks(NEVER_BLOCKED_ALONE)
+}

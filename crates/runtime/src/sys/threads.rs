@@ -1,0 +1,98 @@
+//! Starting kernel threads that inherit nothing from the thread that happens to start them.
+//!
+//! A runtime starts threads on demand, from a pinned worker or from any thread of the program. Each
+//! gets the runtime's CPUs and signal mask instead of its creator's.
+
+use std::os::unix::thread::JoinHandleExt;
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, mpsc};
+use std::{io, thread};
+
+use nix::errno::Errno;
+use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
+
+use super::affinity::{CpuMask, Tid};
+use super::atomics::lock;
+use super::pin_mark;
+
+const NO_THREAD: i32 = 0;
+
+pub(crate) struct ThreadFactory {
+    /// The CPUs that the runtime may use.
+    cpus: Mutex<CpuMask>,
+    /// A thread that is never pinned, whose affinity new threads copy. An operator changes it along
+    /// with the rest of the process, and an isolating arbiter keeps it off the granted cores.
+    reference_thread: AtomicI32,
+    signal_mask: SigSet,
+}
+
+impl ThreadFactory {
+    /// Its threads get these CPUs, and the caller's signal mask.
+    pub(crate) fn new(cpus: CpuMask) -> ThreadFactory {
+        ThreadFactory {
+            cpus: Mutex::new(cpus),
+            reference_thread: AtomicI32::new(NO_THREAD),
+            signal_mask: pin_mark::without(SigSet::thread_get_mask().expect("the call is valid")),
+        }
+    }
+
+    pub(crate) fn cpus(&self) -> CpuMask {
+        *lock(&self.cpus)
+    }
+
+    pub(crate) fn set_cpus(&self, cpus: CpuMask) {
+        *lock(&self.cpus) = cpus;
+    }
+
+    /// Runs `body` with the caller as the reference thread.
+    pub(crate) fn serve_as_reference(&self, body: impl FnOnce()) {
+        self.reference_thread.store(Tid::current().0, Relaxed);
+        body();
+        self.reference_thread.store(NO_THREAD, Relaxed);
+    }
+
+    /// The reference thread's affinity now. It is async-signal-safe.
+    pub(crate) fn reference_cpus(&self) -> Option<CpuMask> {
+        let thread = Some(self.reference_thread.load(Relaxed)).filter(|&tid| tid != NO_THREAD)?;
+        CpuMask::of_thread(Tid(thread)).ok()
+    }
+
+    pub(crate) fn spawn<T: Send + 'static>(
+        &self,
+        builder: thread::Builder,
+        main: impl FnOnce() -> T + Send + 'static,
+    ) -> io::Result<thread::JoinHandle<T>> {
+        // The parent sets the child's CPUs, because the child starts on the parent's busy CPU and
+        // might wait long before it could set its own. The child waits for that, so that it cannot
+        // exit before the call that names it.
+        let (placed, wait_until_placed) = mpsc::sync_channel::<()>(0);
+        let signal_mask = self.signal_mask;
+        // Until it has its own mask, the child must not take a signal that is meant for others.
+        let callers_mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+        let spawned = builder.spawn(move || {
+            let _ = signal_mask.thread_set_mask();
+            let _ = wait_until_placed.recv();
+            main()
+        });
+        callers_mask.thread_set_mask()?;
+        let (handle, cpus) = (spawned?, self.reference_cpus().unwrap_or_else(|| self.cpus()));
+        if CpuMask::of_thread(Tid::current()).is_ok_and(|inherited| inherited != cpus) {
+            cpus.apply_to_pthread(handle.as_pthread_t() as _);
+        }
+        drop(placed);
+        Ok(handle)
+    }
+}
+
+/// Whether any child process that the calling thread started has yet to be reaped.
+pub(crate) fn has_children() -> bool {
+    let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+    waitid(Id::All, flags | WaitPidFlag::__WNOTHREAD) != Err(Errno::ECHILD)
+}
+
+/// Blocks until one such child has ended, which may be at once. It is not reaped.
+pub(crate) fn await_a_child() {
+    let _ = waitid(Id::All, WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT | WaitPidFlag::__WNOTHREAD);
+}
