@@ -739,8 +739,8 @@ void arachne_sleep(uint64_t nanoseconds);
 void *arachne_run_blocking(arachne_routine routine, void *argument);
 
 /**
- * Starts the runtime. Call it once, and after any fork by which the program becomes a daemon. Its
- * threads inherit the caller's signal mask.
+ * Starts the runtime. Its threads inherit the caller's signal mask. A forked child cannot use its
+ * parent's runtime, and may call this to start its own.
  *
  * It removes the options below from `argv`, up to any "--", and leaves the other arguments in
  * order. If `argc` or `argv` is NULL there are no options. A value may also follow an equals sign.
@@ -758,7 +758,8 @@ void *arachne_run_blocking(arachne_routine routine, void *argument);
  *
  * Errors: EINVAL for a bad value, ECONNREFUSED if a required arbiter does not answer, or an error
  * from the kernel. The reason goes to the error stream, `argv` is unchanged, and the call may be
- * repeated. Once it has succeeded, further calls fail with EALREADY, even after shutdown.
+ * repeated. Once it has succeeded, further calls in that process fail with EALREADY, even after
+ * shutdown.
  */
 int arachne_init(int *argc, const char **argv);
 
@@ -774,7 +775,8 @@ void arachne_shutdown(void);
 
 /**
  * Waits until some thread has called arachne_shutdown() and the runtime has stopped. On an Arachne
- * thread, it returns at once with errno set to EDEADLK.
+ * thread, it returns at once with errno set to EDEADLK, and in a forked child that has no runtime of
+ * its own, with ESHUTDOWN.
  */
 void arachne_wait_termination(void);
 
@@ -812,8 +814,8 @@ ssize_t arachne_write(int fd, const void *buffer, size_t size);
 int arachne_accept(int fd, struct sockaddr *address, socklen_t *size);
 
 /**
- * As connect, blocking only this thread. When SO_SNDTIMEO expires it fails with EINPROGRESS,
- * except on a Unix socket, where it goes on waiting.
+ * As connect, blocking only this thread. When SO_SNDTIMEO expires it fails with EINPROGRESS, or
+ * on a Unix socket, with EAGAIN.
  */
 int arachne_connect(int fd, const struct sockaddr *address, socklen_t size);
 

@@ -36,7 +36,7 @@ impl From<arachne::Error> for Errno {
         use arachne::Error::*;
         Errno(match error {
             NoRuntime => libc::ENXIO,
-            ShutDown => libc::ESHUTDOWN,
+            ShutDown | Forked => libc::ESHUTDOWN,
             NoCoreAvailable(_) | CoreNotOpen(_) | StacksExhausted => libc::EAGAIN,
             Arbiter(_) => libc::ECONNREFUSED,
             Os { source, .. } => return source.into(),

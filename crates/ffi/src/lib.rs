@@ -34,6 +34,7 @@ mod sync;
 
 mod arbiter;
 mod delegate;
+mod fork;
 mod inspect;
 mod metrics;
 mod stage;

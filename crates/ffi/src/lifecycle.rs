@@ -5,18 +5,20 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Mutex, mpsc};
 use std::{io, ptr, slice};
 
+use arachne::internal::PerProcess;
 use arachne::{Error, Runtime};
 
 use crate::boundary::{Errno, INVALID, Result, lock, or_else, status};
 use crate::options::{Options, option_for};
 use crate::runtime::{
-    FORKED, HANDLE, PHASE, RUNNING, STOPPED, STOPPING, UNSTARTED, await_phase, wake_phase_waiters,
+    FORKED, HANDLE, PHASE, RUNNING, STOPPED, STOPPING, UNSTARTED, await_phase, check_unstarted,
+    forked_error, wake_phase_waiters,
 };
 use crate::thread::exit;
-use crate::{log, policy, stalls};
+use crate::{fork, log, policy, stalls};
 
-/// Starts the runtime. Call it once, and after any fork by which the program becomes a daemon. Its
-/// threads inherit the caller's signal mask.
+/// Starts the runtime. Its threads inherit the caller's signal mask. A forked child cannot use its
+/// parent's runtime, and may call this to start its own.
 ///
 /// It removes the options below from `argv`, up to any "--", and leaves the other arguments in
 /// order. If `argc` or `argv` is NULL there are no options. A value may also follow an equals sign.
@@ -34,7 +36,8 @@ use crate::{log, policy, stalls};
 ///
 /// Errors: EINVAL for a bad value, ECONNREFUSED if a required arbiter does not answer, or an error
 /// from the kernel. The reason goes to the error stream, `argv` is unchanged, and the call may be
-/// repeated. Once it has succeeded, further calls fail with EALREADY, even after shutdown.
+/// repeated. Once it has succeeded, further calls in that process fail with EALREADY, even after
+/// shutdown.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_init(argc: *mut c_int, argv: *mut *const c_char) -> c_int {
     status(|| {
@@ -60,11 +63,9 @@ pub unsafe extern "C" fn arachne_init(argc: *mut c_int, argv: *mut *const c_char
 }
 
 fn start(options: Options) -> Result<()> {
-    static STARTING: Mutex<()> = Mutex::new(());
-    let _alone = lock(&STARTING);
-    if PHASE.load(Acquire) != UNSTARTED {
-        return Err(Errno(libc::EALREADY));
-    }
+    static STARTING: PerProcess<Mutex<()>> = PerProcess::new();
+    let _alone = lock(STARTING.get_or_init(Mutex::default));
+    check_unstarted()?;
     log::start();
     let ignores_load = options.ignores_load;
     let runtime = policy::choose(stalls::apply(options.into_builder()), ignores_load)
@@ -75,11 +76,8 @@ fn start(options: Options) -> Result<()> {
     let (hand_over, handed) = mpsc::channel();
     let builder = std::thread::Builder::new().name("arachne-keeper".to_owned());
     arachne::spawn_os_thread(builder, move || handed.recv().map(stop_when_asked))?;
-    // SAFETY: F2; the handler only stores to an atomic, which is safe in a forked child.
-    unsafe { libc::pthread_atfork(None, None, Some(after_fork_in_child)) };
+    fork::install_handlers();
     HANDLE.get_or_init(|| runtime.handle());
-    policy::close_choice();
-    stalls::close_choice();
     PHASE.store(RUNNING, Release);
     hand_over.send(runtime).map_err(|_| io::Error::other("the keeper has gone").into())
 }
@@ -95,11 +93,6 @@ fn log_error(error: Error) -> Errno {
         log::report(&error);
     }
     error.into()
-}
-
-/// A fork copies only the calling thread, so the child has no workers and cannot use the runtime.
-extern "C" fn after_fork_in_child() {
-    PHASE.store(FORKED, Release);
 }
 
 fn stop_when_asked(runtime: Runtime) {
@@ -128,11 +121,13 @@ pub extern "C" fn arachne_shutdown() {
 }
 
 /// Waits until some thread has called arachne_shutdown() and the runtime has stopped. On an Arachne
-/// thread, it returns at once with errno set to EDEADLK.
+/// thread, it returns at once with errno set to EDEADLK, and in a forked child that has no runtime of
+/// its own, with ESHUTDOWN.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_wait_termination() {
     or_else((), || match (PHASE.load(Acquire), arachne::internal::worker_number()) {
         (UNSTARTED, _) => Err(Errno(libc::ENXIO)),
+        (FORKED, _) => Err(forked_error()),
         (_, Some(_)) => Err(Errno(libc::EDEADLK)),
         _ => {
             await_phase(STOPPED);

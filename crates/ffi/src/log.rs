@@ -33,6 +33,10 @@ pub(crate) fn report(message: impl Display) {
     }
 }
 
+pub(crate) fn lock_for_fork() -> impl Sized {
+    lock(&STREAM)
+}
+
 pub(crate) fn start() {
     // This fails only if a subscriber is set already, as after a failed `arachne_init`.
     let _ = tracing::subscriber::set_global_default(Warnings);

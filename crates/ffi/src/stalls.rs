@@ -6,19 +6,16 @@ use std::time::Duration;
 
 use arachne::RuntimeBuilder;
 
-use crate::boundary::{Errno, lock, status};
+use crate::boundary::{lock, status};
+use crate::runtime;
 
-enum Choice {
-    Default,
-    Made {
-        after: Duration,
-        takes_backtraces: bool,
-    },
-    /// The runtime has started, so the settings can no longer change.
-    Closed,
+#[derive(Clone, Copy)]
+struct Choice {
+    after: Duration,
+    takes_backtraces: bool,
 }
 
-static CHOICE: Mutex<Choice> = Mutex::new(Choice::Default);
+static CHOICE: Mutex<Option<Choice>> = Mutex::new(None);
 
 /// Sets when a stall is reported. A thread that runs for `nanoseconds` without blocking or yielding
 /// is reported to the error stream, unless it is exclusive. The default is a second, and 0 turns
@@ -34,23 +31,17 @@ pub extern "C" fn arachne_set_stall_report(nanoseconds: u64, with_backtrace: c_i
     status(|| {
         let after =
             if nanoseconds == 0 { Duration::MAX } else { Duration::from_nanos(nanoseconds) };
-        match &mut *lock(&CHOICE) {
-            Choice::Closed => return Err(Errno(libc::EALREADY)),
-            open => *open = Choice::Made { after, takes_backtraces: with_backtrace != 0 },
-        }
+        runtime::check_unstarted()?;
+        *lock(&CHOICE) = Some(Choice { after, takes_backtraces: with_backtrace != 0 });
         Ok(())
     })
 }
 
 pub(crate) fn apply(builder: RuntimeBuilder) -> RuntimeBuilder {
-    match *lock(&CHOICE) {
-        Choice::Made { after, takes_backtraces } => {
-            builder.stall_after(after).stall_backtraces(takes_backtraces)
-        }
-        Choice::Default | Choice::Closed => builder,
-    }
+    let Some(Choice { after, takes_backtraces }) = *lock(&CHOICE) else { return builder };
+    builder.stall_after(after).stall_backtraces(takes_backtraces)
 }
 
-pub(crate) fn close_choice() {
-    *lock(&CHOICE) = Choice::Closed;
+pub(crate) fn lock_for_fork() -> impl Sized {
+    lock(&CHOICE)
 }

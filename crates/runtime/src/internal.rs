@@ -8,6 +8,7 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 
 use crate::context::{Awaited, ContextId, Joiner, Origin, Runnable, ThreadOptions, current};
+pub use crate::io::watched::skip_linger_on_worker;
 use crate::ops::spawn::{FailOn, Refusal, SpawnOptions, SpawnSlot};
 use crate::ops::{ambient, spawn, wake};
 pub use crate::sys::fork::PerProcess;
@@ -53,6 +54,12 @@ impl RawThread {
     #[inline(always)]
     pub fn signal(self) {
         wake::signal(self.0);
+    }
+
+    /// Whether it is a thread of a process from which this one was forked.
+    #[inline(always)]
+    pub fn is_inherited(self) -> bool {
+        self.0.context.is_inherited()
     }
 
     /// Records, for dumps, that the caller's pending future is waiting for this thread to end.

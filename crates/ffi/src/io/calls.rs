@@ -6,18 +6,16 @@ use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use libc::{
-    MSG_DONTWAIT, MSG_NOSIGNAL, MSG_PEEK, MSG_WAITALL, O_NONBLOCK, sockaddr, socklen_t, ssize_t,
+    MSG_DONTWAIT, MSG_ERRQUEUE, MSG_NOSIGNAL, MSG_OOB, MSG_PEEK, MSG_WAITALL, O_NONBLOCK, sockaddr,
+    socklen_t, ssize_t,
 };
 
-use super::table::{self, Entry};
+use super::table;
 use super::waiting::{
-    Direction, checked, is_arachne_thread, option, set_status_flags, status_flags, until_done,
+    Direction, Operation, checked, is_arachne_thread, is_unix, option, set_status_flags,
+    status_flags,
 };
 use crate::boundary::{Errno, Opaque, Result, or_else, status};
-
-/// How often to retry a connection to a Unix listener whose queue is full. epoll reports no event
-/// when it has room again.
-const CONNECT_RETRY_INTERVAL: Duration = Duration::from_millis(1);
 
 /// As recv, blocking only this thread.
 ///
@@ -58,7 +56,7 @@ pub unsafe extern "C" fn arachne_read(fd: c_int, buffer: *mut c_void, size: usiz
         Err(Errno(libc::ENOTSOCK)) => {
             // SAFETY: F1.
             let read = || checked(unsafe { libc::read(fd, start.get(), size) });
-            on_file(&table::entry(fd)?, Direction::Read, read)
+            on_file(&mut Operation::begin(fd, Direction::Read)?, read)
         }
         received => received,
     })
@@ -76,8 +74,8 @@ pub unsafe extern "C" fn arachne_write(fd: c_int, buffer: *const c_void, size: u
     // SAFETY: F1.
     count(|| match unsafe { send(fd, buffer, size, 0) } {
         Err(Errno(libc::ENOTSOCK)) => {
-            let entry = table::entry(fd)?;
-            transfer_all(size, |done| on_file(&entry, Direction::Write, || write(done)))
+            let mut writing = Operation::begin(fd, Direction::Write)?;
+            transfer_all(size, |done| on_file(&mut writing, || write(done)))
         }
         sent => sent,
     })
@@ -102,7 +100,7 @@ pub unsafe extern "C" fn arachne_accept(
         if flags & O_NONBLOCK == 0 {
             set_status_flags(fd, flags | O_NONBLOCK)?;
         }
-        let accepted = until_done(&table::entry(fd)?, Direction::Read, accept);
+        let accepted = Operation::begin(fd, Direction::Read)?.step(accept);
         if let Err(Errno(libc::EMFILE | libc::ENFILE)) = accepted {
             arachne::sleep(Duration::from_millis(10));
         }
@@ -110,8 +108,8 @@ pub unsafe extern "C" fn arachne_accept(
     })
 }
 
-/// As connect, blocking only this thread. When SO_SNDTIMEO expires it fails with EINPROGRESS,
-/// except on a Unix socket, where it goes on waiting.
+/// As connect, blocking only this thread. When SO_SNDTIMEO expires it fails with EINPROGRESS, or
+/// on a Unix socket, with EAGAIN.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_connect(
     fd: c_int,
@@ -125,24 +123,24 @@ pub unsafe extern "C" fn arachne_connect(
         if !is_arachne_thread() {
             return Ok(connect()?);
         }
-        let (entry, flags) = (table::entry(fd)?, status_flags(fd)?);
+        let mut connecting = Operation::begin(fd, Direction::Write)?;
+        let flags = status_flags(fd)?;
         set_status_flags(fd, flags | O_NONBLOCK)?;
         let begun = loop {
-            match entry.get_ref().check_open().and_then(|()| connect()).map_err(Errno::from) {
-                Err(Errno(libc::EAGAIN))
-                    if option(fd, libc::SO_DOMAIN, 0)
-                        .is_ok_and(|it: c_int| it == libc::AF_UNIX) =>
-                {
-                    arachne::sleep(CONNECT_RETRY_INTERVAL)
-                }
+            match connect().map_err(Errno::from) {
+                // The listener's queue is full, and epoll reports no event when it has room again.
+                Err(Errno(libc::EAGAIN)) if is_unix(fd) => {}
                 begun => break begun,
+            }
+            if let Err(error) = connecting.pause() {
+                break Err(error);
             }
         };
         set_status_flags(fd, flags)?;
         if begun != Err(Errno(libc::EINPROGRESS)) {
             return begun;
         }
-        match until_done(&entry, Direction::Write, || super::poll::probe(fd, libc::POLLOUT)) {
+        match connecting.step(|| super::poll::probe(fd, libc::POLLOUT)) {
             Err(Errno(libc::EAGAIN)) => begun,
             ended => ended.and_then(|()| match option(fd, libc::SO_ERROR, 0)? {
                 0 => Ok(()),
@@ -183,14 +181,37 @@ unsafe fn receive(fd: c_int, buffer: *mut c_void, size: usize, flags: c_int) -> 
         // SAFETY: F1.
         checked(unsafe { libc::recv(fd, buffer.wrapping_byte_add(done), size - done, flags) })
     };
-    if flags & MSG_DONTWAIT != 0 || !is_arachne_thread() {
+    if never_waits(fd, flags) || !is_arachne_thread() {
         return Ok(recv(0, flags)?);
     }
-    let entry = table::entry(fd)?;
-    let step = |done| until_done(&entry, Direction::Read, || recv(done, flags | MSG_DONTWAIT));
-    let wants_all = flags & (MSG_WAITALL | MSG_PEEK) == MSG_WAITALL
-        && option(fd, libc::SO_TYPE, 0).is_ok_and(|kind: c_int| kind == libc::SOCK_STREAM);
-    if wants_all { transfer_all(size, step) } else { step(0) }
+    let mut receiving = Operation::begin(fd, Direction::Read)?;
+    let step =
+        |receiving: &mut Operation, done| receiving.step(|| recv(done, flags | MSG_DONTWAIT));
+    if flags & MSG_WAITALL == 0 || !is_stream(fd) {
+        return step(&mut receiving, 0);
+    } else if flags & MSG_PEEK == 0 {
+        return transfer_all(size, |done| step(&mut receiving, done));
+    }
+    // Telling epoll that a short peek blocked would hide those bytes from the socket's other readers.
+    // So it looks again after a pause. On a Unix socket the kernel returns a short peek.
+    loop {
+        let has_ended = is_unix(fd) || super::poll::probe(fd, libc::POLLRDHUP).is_ok();
+        let count = step(&mut receiving, 0)?;
+        if has_ended || !(1..size).contains(&count) || receiving.pause().is_err() {
+            return Ok(count);
+        }
+    }
+}
+
+/// Whether a receive with these flags returns at once. Sockets that have no error queue or urgent data ignore those two flags, or refuse them.
+fn never_waits(fd: c_int, flags: c_int) -> bool {
+    flags & MSG_DONTWAIT != 0
+        || (flags & MSG_ERRQUEUE != 0 && !is_unix(fd))
+        || (flags & MSG_OOB != 0 && is_stream(fd))
+}
+
+fn is_stream(fd: c_int) -> bool {
+    option(fd, libc::SO_TYPE, 0).is_ok_and(|kind: c_int| kind == libc::SOCK_STREAM)
 }
 
 /// # Safety
@@ -205,9 +226,10 @@ unsafe fn send(fd: c_int, buffer: *const c_void, size: usize, flags: c_int) -> R
     if flags & MSG_DONTWAIT != 0 || !is_arachne_thread() {
         return Ok(send(0, flags)?);
     }
-    let entry = table::entry(fd)?;
+    let mut sending = Operation::begin(fd, Direction::Write)?;
     transfer_all(size, |done| {
-        until_done(&entry, Direction::Write, || send(done, flags | MSG_DONTWAIT))
+        sending.restart_timeout_if_unix();
+        sending.step(|| send(done, flags | MSG_DONTWAIT))
     })
 }
 
@@ -227,15 +249,15 @@ fn transfer_all(size: usize, mut step: impl FnMut(usize) -> Result<usize>) -> Re
 /// otherwise on the blocking pool. It never sets that flag, which other processes may share, as
 /// they do a terminal's.
 fn on_file(
-    entry: &Entry,
-    direction: Direction,
+    operation: &mut Operation,
     call: impl Fn() -> io::Result<usize> + Send,
 ) -> Result<usize> {
     if !is_arachne_thread() {
         Ok(call()?)
-    } else if status_flags(entry.as_raw_fd())? & O_NONBLOCK != 0 {
-        until_done(entry, direction, call)
+    } else if status_flags(operation.entry.as_raw_fd())? & O_NONBLOCK != 0 {
+        operation.step(call)
     } else {
+        let entry = &operation.entry;
         let uninterrupted = move || loop {
             match entry.get_ref().check_open().and_then(|()| call()) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}

@@ -2,5 +2,5 @@
 
 mod calls;
 mod poll;
-mod table;
+pub(crate) mod table;
 mod waiting;

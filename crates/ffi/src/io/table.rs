@@ -1,11 +1,11 @@
 //! The table of descriptors that Arachne threads have used, with each one's epoll registration.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex};
+use std::{io, mem};
 
 use arachne::io::Waitable;
 
@@ -46,6 +46,7 @@ impl AsFd for Descriptor {
 impl Drop for Descriptor {
     fn drop(&mut self) {
         if *self.is_closing.get_mut() {
+            arachne::internal::skip_linger_on_worker(self.as_fd());
             // SAFETY: F1; the program called `arachne_close` on this descriptor.
             unsafe { libc::close(self.fd) };
         }
@@ -80,4 +81,13 @@ pub(super) fn begin_closing(fd: RawFd) -> bool {
     in_use.get_ref().is_closing.store(true, Release);
     in_use.wake_waiters();
     false
+}
+
+pub(crate) fn lock_for_fork() -> impl Sized {
+    ENTRIES.each_ref().map(lock)
+}
+
+/// Empties the table in a forked child, where the threads that were using its entries do not exist.
+pub(crate) fn forget_inherited() {
+    ENTRIES.iter().for_each(|shard| mem::forget(mem::take(&mut *lock(shard))));
 }

@@ -5,13 +5,16 @@ use std::future::poll_fn;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::pin::{Pin, pin};
-use std::task::Poll;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use arachne::internal::worker_number;
+use arachne::time::Sleep;
 
-use super::table::{Descriptor, Entry};
+use super::table::{self, Descriptor, Entry};
 use crate::boundary::{Errno, Result};
+
+const PAUSE: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Direction {
@@ -44,26 +47,64 @@ pub(super) async fn attempt<R>(
     }
 }
 
-/// Blocks this thread in [`attempt`], and fails with `EAGAIN` when the socket's timeout expires.
-///
-/// An operation of several steps must use one `entry` for all of them. Otherwise a close between
-/// two steps could give the descriptor's number to another file.
-pub(super) fn until_done<R>(
+/// One call on a descriptor, which may take several steps. They share the socket's timeout, as they
+/// do in the kernel. They share one entry too: otherwise a close between two steps could give the
+/// descriptor's number to another file.
+pub(super) struct Operation {
+    pub(super) entry: Entry,
+    direction: Direction,
+    /// The socket's timeout, if it has one. It is read at the first wait.
+    limit: Option<Option<Sleep>>,
+}
+
+impl Operation {
+    pub(super) fn begin(fd: c_int, direction: Direction) -> Result<Operation> {
+        Ok(Operation { entry: table::entry(fd)?, direction, limit: None })
+    }
+
+    /// Blocks this thread in [`attempt`], and fails with `EAGAIN` when the timeout expires.
+    pub(super) fn step<R>(&mut self, call: impl FnMut() -> io::Result<R>) -> Result<R> {
+        let Operation { entry, direction, limit } = self;
+        let mut attempt = pin!(attempt(entry, *direction, call));
+        arachne::wait(poll_fn(|cx| match attempt.as_mut().poll(cx) {
+            Poll::Ready(result) => Poll::Ready(result.map_err(Errno::from)),
+            Poll::Pending => poll_limit(limit, entry, *direction, cx).map(Err),
+        }))
+    }
+
+    /// Waits briefly, for a change that epoll does not report. It fails as a [`step`](Self::step) does.
+    pub(super) fn pause(&mut self) -> Result<()> {
+        let Operation { entry, direction, limit } = self;
+        let mut pause = arachne::time::sleep(PAUSE);
+        arachne::wait(poll_fn(|cx| match poll_limit(limit, entry, *direction, cx) {
+            Poll::Ready(expired) => Poll::Ready(Err(expired)),
+            Poll::Pending => Pin::new(&mut pause).poll(cx).map(Ok),
+        }))?;
+        Ok(entry.get_ref().check_open()?)
+    }
+
+    /// Gives the next step the whole timeout again, if this is a Unix socket. The kernel does that
+    /// for each part of a send.
+    pub(super) fn restart_timeout_if_unix(&mut self) {
+        self.limit.take_if(|limit| limit.is_some() && is_unix(self.entry.as_raw_fd()));
+    }
+}
+
+fn poll_limit(
+    limit: &mut Option<Option<Sleep>>,
     entry: &Entry,
     direction: Direction,
-    call: impl FnMut() -> io::Result<R>,
-) -> Result<R> {
-    let fd = entry.as_raw_fd();
-    let (mut attempt, mut limit) = (pin!(attempt(entry, direction, call)), None);
-    arachne::wait(poll_fn(|cx| {
-        if let Poll::Ready(result) = attempt.as_mut().poll(cx) {
-            return Poll::Ready(result.map_err(Errno::from));
-        }
-        match limit.get_or_insert_with(|| timeout(fd, direction).map(arachne::time::sleep)) {
-            Some(limit) => Pin::new(limit).poll(cx).map(|()| Err(Errno(libc::EAGAIN))),
-            None => Poll::Pending,
-        }
-    }))
+    cx: &mut Context<'_>,
+) -> Poll<Errno> {
+    let read = || timeout(entry.as_raw_fd(), direction).map(arachne::time::sleep);
+    match limit.get_or_insert_with(read) {
+        Some(limit) => Pin::new(limit).poll(cx).map(|()| Errno(libc::EAGAIN)),
+        None => Poll::Pending,
+    }
+}
+
+pub(super) fn is_unix(fd: c_int) -> bool {
+    option(fd, libc::SO_DOMAIN, 0).is_ok_and(|domain: c_int| domain == libc::AF_UNIX)
 }
 
 fn timeout(fd: c_int, direction: Direction) -> Option<Duration> {

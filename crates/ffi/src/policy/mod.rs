@@ -14,7 +14,7 @@ use custom::{Custom, arachne_policy};
 use tuning::{BuiltinOptions, Tuned};
 
 use crate::boundary::{Errno, INVALID, Result, class_of, lock, or_else};
-use crate::log;
+use crate::{log, runtime};
 
 enum Kind {
     Default,
@@ -23,15 +23,16 @@ enum Kind {
     Custom(Custom),
 }
 
-/// The policy that `arachne_init` will use. `None` once the runtime has started.
-static CHOICE: Mutex<Option<(Kind, BuiltinOptions)>> =
-    Mutex::new(Some((Kind::Default, BuiltinOptions { ignores_load: false, stays_on_node: false })));
+/// The policy that `arachne_init` will use.
+static CHOICE: Mutex<(Kind, BuiltinOptions)> =
+    Mutex::new((Kind::Default, BuiltinOptions { ignores_load: false, stays_on_node: false }));
 
 /// Lets `choose` change the choice of policy, or fails with `EALREADY` if the runtime has started.
 fn edit_choice(choose: impl FnOnce(&mut Kind, &mut BuiltinOptions) -> Result<c_int>) -> c_int {
-    or_else(-1, || match &mut *lock(&CHOICE) {
-        Some((kind, options)) => choose(kind, options),
-        None => Err(Errno(libc::EALREADY)),
+    or_else(-1, || {
+        runtime::check_unstarted()?;
+        let (kind, options) = &mut *lock(&CHOICE);
+        choose(kind, options)
     })
 }
 
@@ -107,7 +108,7 @@ pub extern "C" fn arachne_set_stay_on_node(stays: c_int) -> c_int {
 }
 
 pub(crate) fn choose(builder: RuntimeBuilder, ignores_load: bool) -> RuntimeBuilder {
-    let Some((kind, options)) = &*lock(&CHOICE) else { return builder };
+    let (kind, options) = &*lock(&CHOICE);
     let options = BuiltinOptions { ignores_load, ..*options };
     match kind {
         Kind::Default => builder.policy(Tuned::new(
@@ -125,6 +126,6 @@ pub(crate) fn choose(builder: RuntimeBuilder, ignores_load: bool) -> RuntimeBuil
     }
 }
 
-pub(crate) fn close_choice() {
-    *lock(&CHOICE) = None;
+pub(crate) fn lock_for_fork() -> impl Sized {
+    (lock(&CHOICE), lock(&tuning::PENDING_ESTIMATOR))
 }

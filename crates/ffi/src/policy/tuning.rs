@@ -9,7 +9,7 @@ use crate::boundary::{INVALID, lock, or_else};
 use crate::log;
 
 /// New thresholds from C, which the policy adopts at its next sample.
-static PENDING_ESTIMATOR: Mutex<Option<Estimator>> = Mutex::new(None);
+pub(super) static PENDING_ESTIMATOR: Mutex<Option<Estimator>> = Mutex::new(None);
 
 /// Makes the built-in policies ask for another core when the mean utilization of those held reaches
 /// `utilization`, instead of by load factor. The value is above 0 and at most 1. This may be called

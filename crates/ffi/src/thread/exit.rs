@@ -121,3 +121,13 @@ pub(crate) fn fail_all_waiters() {
         waiters.into_iter().for_each(|(_, waker)| waker.wake());
     }
 }
+
+pub(crate) fn lock_for_fork() -> impl Sized {
+    WAITERS.each_ref().map(lock)
+}
+
+/// Forgets the parent's waiters in a forked child, which may start a runtime of its own.
+pub(crate) fn forget_inherited() {
+    RUNTIME_HAS_STOPPED.store(false, Release);
+    WAITERS.iter().for_each(|shard| std::mem::forget(std::mem::take(&mut *lock(shard))));
+}

@@ -55,14 +55,13 @@ pub extern "C" fn arachne_thread_detach(id: Option<&arachne_thread_id>) -> c_int
 }
 
 /// Resolves the id of a thread to wait for. Fails where the wait could never end: for the caller's
-/// own id, and in a forked child.
+/// own id, and for a thread of the parent process.
 fn other_thread(id: Option<&arachne_thread_id>) -> Result<RawThread> {
-    if runtime::is_forked_child() {
-        return Err(STOPPED_FIRST);
+    match thread_of(id)? {
+        thread if thread.is_inherited() => Err(runtime::forked_error()),
+        thread if thread == RawThread::current() => Err(Errno(libc::EDEADLK)),
+        thread => Ok(thread),
     }
-    Some(thread_of(id)?)
-        .filter(|&thread| thread != RawThread::current())
-        .ok_or(Errno(libc::EDEADLK))
 }
 
 /// Takes a joinable thread's `JoinHandle`, which only the first caller gets. Others get `EINVAL`

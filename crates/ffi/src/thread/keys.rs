@@ -115,3 +115,7 @@ pub extern "C" fn arachne_setspecific(key: arachne_key_t, value: *const c_void) 
         })
     })
 }
+
+pub(crate) fn lock_for_fork() -> impl Sized {
+    lock(&KEYS)
+}

@@ -5,7 +5,7 @@ mod create;
 pub(crate) mod exit;
 mod id;
 mod join;
-mod keys;
+pub(crate) mod keys;
 mod waits;
 
 pub(crate) use create::{spawn_hooks, thread_body};

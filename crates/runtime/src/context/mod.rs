@@ -114,7 +114,7 @@ unsafe impl Sync for Context {}
 
 impl Context {
     #[inline(always)]
-    fn is_inherited(&self) -> bool {
+    pub(crate) fn is_inherited(&self) -> bool {
         fork::has_forked() && self.cold.process.is_ancestor()
     }
 

@@ -5,7 +5,7 @@
 mod macros;
 mod waitable;
 mod waiters;
-mod watched;
+pub(crate) mod watched;
 
 pub use waitable::Waitable;
 pub(crate) use watched::{Call, Progress, Watched, plain, retry_interrupted};

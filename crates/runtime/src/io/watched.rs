@@ -3,7 +3,7 @@
 
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::task::{Context, Poll, Waker, ready};
 
 use super::waiters::{Waiter, Waiters};
@@ -183,10 +183,16 @@ impl<T: AsFd> Drop for Watched<T> {
     fn drop(&mut self) {
         if let Some(inner) = self.deregister()
             && self.may_linger
-            && ambient::worker_number().is_some()
         {
-            socket::skip_linger(inner.as_fd());
+            skip_linger_on_worker(inner.as_fd());
         }
+    }
+}
+
+/// Keeps the close that is about to follow from holding up a worker under `SO_LINGER`.
+pub fn skip_linger_on_worker(fd: BorrowedFd<'_>) {
+    if ambient::worker_number().is_some() {
+        socket::skip_linger(fd);
     }
 }
 

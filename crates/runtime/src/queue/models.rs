@@ -159,6 +159,26 @@ fn thieves_take_from_a_queue_that_wraps_and_grows() {
 }
 
 #[test]
+fn a_thief_takes_from_a_queue_that_shrinks() {
+    bounded(3, || {
+        let ((threads, joiners), mut owner) = (numbered(6), QueueOwner::new());
+        let mut threads = threads.into_iter();
+        threads.by_ref().take(5).for_each(|thread| _ = owner.push(thread));
+        let queue = Arc::clone(owner.queue());
+        let thief = thread::spawn(move || {
+            let mut stolen = Vec::new();
+            queue.steal(3, &mut stolen);
+            run_all(stolen)
+        });
+        let mut ran = run_all((0..4).filter_map(|_| owner.pop()));
+        owner.shrink();
+        threads.for_each(|thread| _ = owner.push(thread));
+        ran += run_all(std::iter::from_fn(|| owner.pop())) + thief.join().unwrap();
+        assert_each_ran_once(joiners, ran);
+    });
+}
+
+#[test]
 fn a_worker_that_sleeps_with_work_on_its_way_is_unparked_once() {
     bounded(3, || {
         let (state, inbox) = (Arc::new(SleepState::new()), Arc::new(Inbox::new()));

@@ -12,7 +12,7 @@ use loom::sync::atomic::AtomicUsize;
 use loom::sync::atomic::Ordering::Relaxed;
 use loom::thread;
 
-use super::channel::waiters::ChannelWaiters;
+use super::channel::waiters::{ChannelWaiters, Supply};
 use super::wait_queue::WaitQueue;
 use super::{Condvar, Mutex, Semaphore};
 use crate::context::models::bounded;
@@ -100,6 +100,35 @@ fn a_cancelled_lock_passes_its_wake_up_on() {
 }
 
 #[test]
+fn a_backup_takes_a_lock_that_was_meant_for_a_waiter_that_cannot_run() {
+    // After one loss, the lock is handed to that waiter instead of being freed.
+    for losses in 0..2 {
+        bounded(2, move || {
+            let mutex = Arc::new(Mutex::new(Cell::new(0)));
+            let mut guard = mutex.try_lock().unwrap();
+            let mut slow = Box::pin(mutex.lock_async());
+            assert!(poll_once(slow.as_mut()).is_pending());
+            for _ in 0..losses {
+                drop(guard);
+                guard = mutex.try_lock().unwrap();
+                assert!(poll_once(slow.as_mut()).is_pending());
+            }
+            let (waker, _) = Parker::for_this_thread();
+            let (mut backup, mut cx) = (Box::pin(mutex.lock_async()), Context::from_waker(waker));
+            assert!(backup.as_mut().poll(&mut cx).is_pending());
+            drop(guard);
+            let timer = spawn(&mutex, |mutex| mutex.raw.waiters.expire_watchdog());
+            let barger =
+                spawn(&mutex, |it| it.try_lock().iter().for_each(|it| it.set(it.get() + 1)));
+            let early = backup.as_mut().poll(&mut cx).map(|count| count.set(count.get() + 1));
+            [timer, barger].into_iter().for_each(|thread| thread.join().unwrap());
+            assert!(early.is_ready() || backup.as_mut().poll(&mut cx).is_ready());
+            assert!(poll_once(slow.as_mut()).is_ready());
+        });
+    }
+}
+
+#[test]
 fn a_notification_survives_a_waiter_that_gives_up() {
     bounded(2, || {
         let pair = Arc::new((Mutex::new(false), Condvar::new()));
@@ -160,24 +189,30 @@ fn a_waiter_in_the_slot_and_a_queued_one_are_each_notified() {
 /// A minimal channel: its waiting receivers, and the number of items that they may take.
 type Items = (ChannelWaiters, AtomicUsize);
 
+impl Supply for &Items {
+    fn available(&self) -> usize {
+        self.1.load(Relaxed)
+    }
+}
+
 fn attempt(items: &Items) -> Option<usize> {
     items.1.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1)).ok()
 }
 
 fn take_as_future(items: &Items) {
-    let mut waiter = items.0.waiter(None);
+    let mut waiter = items.0.waiter(items, None);
     block_on(poll_fn(|cx| waiter.poll(cx.waker(), || attempt(items))));
 }
 
 fn take_as_thread(items: &Items) {
     let (waker, thread_waker) = Parker::for_this_thread();
-    let mut waiter = items.0.waiter(Some(thread_waker));
+    let mut waiter = items.0.waiter(items, Some(thread_waker));
     Parker::until(|| waiter.poll(waker, || attempt(items)).is_ready());
 }
 
 fn occupy_slot_and_give_up(items: &Items) {
     let (waker, thread_waker) = Parker::for_this_thread();
-    assert!(items.0.waiter(Some(thread_waker)).poll(waker, || None::<()>).is_pending());
+    assert!(items.0.waiter(items, Some(thread_waker)).poll(waker, || None::<()>).is_pending());
 }
 
 #[test]
@@ -195,10 +230,25 @@ fn each_channel_waiter_gets_an_item_that_is_added() {
             let takers = takers.map(|taker| spawn(&items, taker));
             for _ in 0..count {
                 items.1.fetch_add(1, Relaxed);
-                items.0.notify();
+                items.0.notify(&*items);
             }
             takers.into_iter().for_each(|thread| thread.join().unwrap());
             assert!(items.0.is_empty());
         });
     }
+}
+
+#[test]
+fn a_backup_and_an_overdue_channel_waiter_each_get_an_item() {
+    bounded(2, || {
+        let items = Arc::new((ChannelWaiters::new(), AtomicUsize::new(0)));
+        let takers = [take_as_future as fn(&Items); 2].map(|taker| spawn(&items, taker));
+        for _ in 0..2 {
+            items.1.fetch_add(1, Relaxed);
+            items.0.notify(&*items);
+            items.0.queue.expire_watchdog();
+        }
+        takers.into_iter().for_each(|thread| thread.join().unwrap());
+        assert!(items.0.is_empty());
+    });
 }

@@ -63,7 +63,9 @@ fn a_ring_that_loses_its_server_loses_no_request() {
         let (client, local) = (client(&ring, &[1, 2]), Arc::clone(&ring));
         let short_cut = thread::spawn(move || {
             drop(local.try_lock());
-            local.serve_if_orphaned(serve);
+            if local.has_lost_its_server() {
+                local.serve_orphaned(serve);
+            }
         });
         ring.orphan();
         ring.serve_orphaned(serve);
