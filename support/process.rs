@@ -6,7 +6,7 @@ use std::time::Duration;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::time::{ClockId, clock_gettime};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, Uid, setuid};
 
 /// A number from a `status` file in `/proc`.
 fn status_field(path: &str, field: &str) -> Option<u64> {
@@ -51,9 +51,7 @@ pub fn allowed_cpus() -> Vec<usize> {
 
 /// Confines the calling kernel thread to `cpus`.
 pub fn confine_to(cpus: &[usize]) {
-    let mut set = CpuSet::new();
-    cpus.iter().for_each(|&cpu| set.set(cpu).unwrap());
-    sched_setaffinity(Pid::from_raw(0), &set).unwrap();
+    sched_setaffinity(Pid::from_raw(0), &cpu_set(cpus)).unwrap();
 }
 
 /// The calling kernel thread. Unlike a thread-local, it cannot be cached across a switch.
@@ -91,4 +89,37 @@ pub fn cpu_time_of(pid: u32) -> Duration {
 pub fn memory_of(pid: u32) -> u64 {
     let field = |name| status_field(&format!("/proc/{pid}/status"), name).unwrap() * 1024;
     field("VmRSS") + field("VmPTE")
+}
+
+/// Runs `body` with a soft limit lowered. For the limit on processes, which root ignores, this
+/// process becomes another user for good.
+pub fn with_limit<R>(resource: Resource, limit: u64, body: impl FnOnce() -> R) -> R {
+    if resource == Resource::RLIMIT_NPROC && Uid::effective().is_root() {
+        setuid(Uid::from_raw(65534)).unwrap();
+    }
+    let (before, most) = getrlimit(resource).unwrap();
+    setrlimit(resource, limit, most).unwrap();
+    let result = body();
+    setrlimit(resource, before, most).unwrap();
+    result
+}
+
+/// The ids of this process's kernel threads.
+pub fn kernel_threads() -> Vec<i32> {
+    let tasks = fs::read_dir("/proc/self/task").unwrap();
+    tasks.map(|task| task.unwrap().file_name().to_str().unwrap().parse().unwrap()).collect()
+}
+
+/// Confines every thread of this process to `cpus`, as `taskset --all-tasks` does.
+pub fn confine_process_to(cpus: &[usize]) {
+    for thread in kernel_threads() {
+        // It may have ended.
+        let _ = sched_setaffinity(Pid::from_raw(thread), &cpu_set(cpus));
+    }
+}
+
+fn cpu_set(cpus: &[usize]) -> CpuSet {
+    let mut set = CpuSet::new();
+    cpus.iter().for_each(|&cpu| set.set(cpu).unwrap());
+    set
 }

@@ -4,9 +4,9 @@ mod clients;
 mod servers;
 
 use std::io::Read;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use arachne::net::UnixStream;
+use arachne::net::{UnixDatagram, UnixStream};
 use clients::{echo_round_trips, memory_for_each_connection, wrk};
 use support::bench::runtimes::{named_spawns, pinned};
 use support::bench::{
@@ -26,6 +26,7 @@ fn main() {
     confine_to(&two_cpus());
     let mut table = Table::new(&["Arachne", "tokio", "thread per request", "bare epoll", "floor"]);
     round_trips(&mut table);
+    events_among_waiters(&mut table);
     if descriptors > scaled(MANY) + 100 {
         throughput(&mut table);
         memory(&mut table);
@@ -135,4 +136,41 @@ fn spawns_beside_sockets(table: &mut Table) {
         drop(peer);
         waiter.join().unwrap().unwrap();
     }
+}
+
+/// From a send to a socket until one of the threads that wait for it has the datagram, and the
+/// worker has nothing left to do.
+fn events_among_waiters(table: &mut Table) {
+    const FEW: &str = "one event, 10 waiters";
+    let runtime = pinned(1);
+    let events = |waiters: usize| {
+        let (sender, receiver) = UnixDatagram::pair().unwrap();
+        let (done, received) = arachne::sync::channel::unbounded();
+        let serve = || {
+            while receiver.recv(&mut [0]).unwrap() > 0 {
+                done.try_send(()).unwrap();
+            }
+        };
+        let time_one = |_| {
+            let start = Instant::now();
+            sender.send(&[0]).unwrap();
+            received.recv().unwrap();
+            arachne::yield_now();
+            start.elapsed().as_nanos() as f64
+        };
+        runtime.run(|| {
+            arachne::scope(|scope| {
+                (0..waiters).for_each(|_| drop(scope.spawn(serve)));
+                arachne::yield_now();
+                let samples = (0..scaled(2000)).map(time_one).collect();
+                receiver.shutdown(std::net::Shutdown::Read).unwrap();
+                samples
+            })
+        })
+    };
+    let mut comparison = Comparison::default();
+    comparison.local(FEW, Goal::LineFloor(None)).with("Arachne", || events(10));
+    (comparison.local("one event, 10,000 waiters", Goal::Row(FEW, Some(2.0))))
+        .with("Arachne", || events(scaled(MANY)));
+    comparison.run(ROUNDS, table);
 }

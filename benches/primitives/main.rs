@@ -53,6 +53,7 @@ fn main() {
     }
     drop(one_core);
     memory::report(&mut table);
+    memory::report_bursts(&mut table);
     println!("{table}");
 }
 

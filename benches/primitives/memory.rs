@@ -1,14 +1,16 @@
-//! Resident memory for each blocked thread and idle task, each measured in a new process.
+//! Resident memory for each blocked thread and idle task, and after a burst. Each is measured in a
+//! new process.
 
 use std::process::Command;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{env, fs, future};
 
+use support::bench::bursts::{self, used};
 use support::bench::paired::Probe;
 use support::bench::{Table, is_selected, scaled, show_nanos};
-use support::{hold_until, process};
+use support::hold_until;
 
 const REQUEST: &str = "PRIMITIVES_MEMORY";
 /// Cost for each is linear if ten times as many cost at most this much more each.
@@ -63,6 +65,18 @@ pub fn report(table: &mut Table) {
     }
 }
 
+pub fn report_bursts(table: &mut Table) {
+    for (index, (what, _)) in bursts::ALL.iter().enumerate() {
+        let name = format!("memory kept 1 s after a burst: {what}");
+        if is_selected(&name) {
+            let (taken, kept) = measure("burst", index).unwrap();
+            let cell = ("Arachne", format!("{:.1} of {:.0} MB", kept / 1e6, taken / 1e6));
+            let target = ("≤ 0.1".to_owned(), kept <= 0.1 * taken);
+            table.row(&name, &[cell], format!("{:.3} × taken", kept / taken), Some(target));
+        }
+    }
+}
+
 pub fn probes() -> Vec<Probe<'static>> {
     let mut probes = Vec::new();
     for (kind, what, timed_rounds) in
@@ -80,7 +94,8 @@ pub fn probes() -> Vec<Probe<'static>> {
     probes
 }
 
-/// Bytes and nanoseconds for each.
+/// Bytes and nanoseconds for each. For a burst, `count` is its index, and the result is the bytes
+/// that it took and those that are kept.
 fn measure(kind: &str, count: usize) -> Option<(f64, f64)> {
     let meminfo = fs::read_to_string("/proc/meminfo").ok()?;
     let available = meminfo.split("MemAvailable:").nth(1)?.split_whitespace().next()?;
@@ -112,6 +127,12 @@ pub fn serve_as_child() -> bool {
             arachne::run(|| weigh(count, || arachne::Builder::new().spawn(blocked).unwrap()))
         }
         "tasks" => arachne::run(|| weigh(count, || arachne::task::spawn(idle()))),
+        "burst" => {
+            let (runtime, before) = (arachne::Runtime::new().unwrap(), used());
+            let taken = runtime.run(bursts::ALL[count].1) - before;
+            std::thread::sleep(Duration::from_secs(1));
+            println!("{taken} {}", used().saturating_sub(before));
+        }
         _ => {
             let runtime = tokio::runtime::Runtime::new().unwrap();
             weigh(count, || runtime.spawn(idle()));
@@ -122,7 +143,6 @@ pub fn serve_as_child() -> bool {
 
 /// Counts the join handles, and the kernel's page tables too.
 fn weigh<H>(count: usize, spawn: impl Fn() -> H) {
-    let used = || process::memory("VmRSS") + process::memory("VmPTE");
     let (before, start) = (used(), Instant::now());
     let _handles: Vec<H> = (0..count).map(|_| spawn()).collect();
     hold_until("all are waiting", || {

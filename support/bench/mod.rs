@@ -1,5 +1,6 @@
 //! The method that all benchmarks share: alternating rounds, floors, and one table of results.
 
+pub mod bursts;
 pub mod clock;
 mod compare;
 mod figure;

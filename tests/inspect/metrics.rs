@@ -53,3 +53,26 @@ fn an_exclusive_thread_delays_nothing() {
     hold_until("it has ended", || runtime.metrics().workers().iter().any(has_worked));
     assert_eq!(runtime.metrics().scheduling_delay().count(), 0);
 }
+
+#[test]
+fn no_total_of_time_ever_falls() {
+    let runtime = support::fixed(2);
+    let load = runtime.spawn(|| {
+        for round in 0..2000 {
+            let work = move || support::spin_for(std::time::Duration::from_micros(round % 50));
+            arachne::spawn(work).join().unwrap();
+        }
+    });
+    let totals = || -> Vec<_> {
+        let of = |it: &arachne::WorkerMetrics| {
+            [it.core_time, it.busy_time, it.idle_time, it.runnable_time, it.scheduling_delay.sum()]
+        };
+        runtime.metrics().workers().iter().flat_map(of).collect()
+    };
+    let mut before = totals();
+    while !load.is_finished() {
+        let after = totals();
+        assert!(before.iter().zip(&after).all(|(old, new)| old <= new), "{before:?} {after:?}");
+        before = after;
+    }
+}

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod datagrams;
+mod differential;
 mod files;
 mod processes;
 mod requests;

@@ -72,3 +72,28 @@ fn a_flood_of_one_signal_hides_no_other() {
         assert_eq!([(); 2].map(|()| signals.recv().unwrap()), [Signal::User1, Signal::Terminate]);
     });
 }
+
+#[test]
+fn awaited_children_hold_no_os_threads_and_dropped_ones_leave_no_zombie() {
+    use arachne::process::Child;
+    let runtime = arachne::Runtime::builder().max_blocking_threads(1).build().unwrap();
+    runtime.block_on(async {
+        let (reader, writer) = std::io::pipe().unwrap();
+        let (mut waits, mut ids) = (Vec::new(), Vec::new());
+        for _ in 0..8 {
+            let mut command = std::process::Command::new("cat");
+            command.stdin(reader.try_clone().unwrap());
+            let mut child = Child::spawn_async(command).await.unwrap();
+            ids.push(child.id());
+            waits.push(arachne::task::spawn(async move { child.wait_async().await }));
+        }
+        assert!(arachne::fs::exists_async("/").await.unwrap());
+        waits.drain(..4).for_each(|wait| wait.abort());
+        drop(writer);
+        for wait in waits {
+            assert!(wait.await.unwrap().unwrap().success());
+        }
+        let is_gone = |id| !std::fs::exists(format!("/proc/{id}")).unwrap();
+        support::hold_until("all are reaped", || ids.iter().all(is_gone));
+    });
+}

@@ -176,3 +176,13 @@ fn unix_streams_work_by_path_and_by_abstract_name_and_wait_for_a_full_queue() {
         });
     });
 }
+
+#[test]
+fn a_lingering_socket_is_dropped_at_once_and_still_delivers_everything() {
+    let (sender, mut receiver) = pair();
+    socket2::SockRef::from(&sender).set_linger(Some(std::time::Duration::from_secs(3600))).unwrap();
+    sender.set_nonblocking(true).unwrap();
+    let sent: usize = std::iter::from_fn(|| (&sender).write(&[0; 1 << 16]).ok()).sum();
+    fixed(1).run(|| drop(sender));
+    assert_eq!(receiver.read_to_end(&mut Vec::new()).unwrap(), sent);
+}

@@ -179,3 +179,57 @@ fn spawns_that_race_with_shutdown_all_get_an_answer() {
         }
     }
 }
+
+#[test]
+fn the_deadline_holds_against_a_destructor_that_never_returns() {
+    struct Stuck(std::sync::mpsc::Receiver<()>);
+    impl Drop for Stuck {
+        fn drop(&mut self) {
+            let _ = self.0.recv();
+        }
+    }
+    let (runtime, (_release, held)) = (fixed(1), std::sync::mpsc::channel());
+    let stuck = Stuck(held);
+    let task = runtime.spawn_task(async move { (stuck, std::future::pending::<()>().await).1 });
+    runtime.run(|| ());
+    runtime.shutdown_timeout(Duration::from_millis(10));
+    assert!(!task.is_finished());
+}
+
+#[test]
+fn what_is_given_up_is_logged_with_a_count_and_its_spawn_site() {
+    support::child::isolated(&[], || {
+        let (log, runtime) = (support::log::capture(), fixed(1));
+        let (release, held) = std::sync::mpsc::channel::<()>();
+        let (started, has_started) = std::sync::mpsc::channel();
+        let line = line!();
+        (0..3).for_each(|_| drop(runtime.spawn_task(std::future::pending::<()>())));
+        (0..2).for_each(|_| drop(runtime.spawn(arachne::block)));
+        runtime.spawn_blocking(move || (started.send(()), held.recv()));
+        runtime.run(|| ());
+        has_started.recv().unwrap();
+        drop(runtime);
+        let fates = ["cancelled 3 tasks", "abandoned 2 threads", "did not wait for 1 blocking job"];
+        for (fate, line) in fates.into_iter().zip(line + 1..) {
+            assert!(
+                log.text().contains(&format!("{fate} from {}:{line}", file!())),
+                "{}",
+                log.text()
+            );
+        }
+        drop(release);
+    });
+}
+
+#[test]
+fn a_task_that_drops_another_runtime_does_not_wait_for_its_work() {
+    let (outer, inner) = (fixed(1), fixed(1));
+    let (release, held) = std::sync::mpsc::channel::<()>();
+    let (started, has_started) = std::sync::mpsc::channel();
+    let job = inner.spawn_blocking(move || (started.send(()), held.recv()).1);
+    has_started.recv().unwrap();
+    let task = async move { inner.shutdown_timeout(Duration::MAX) };
+    outer.block_on(outer.spawn_task(task)).unwrap();
+    release.send(()).unwrap();
+    assert_eq!(job.join().unwrap(), Ok(()));
+}

@@ -739,48 +739,6 @@ void arachne_sleep(uint64_t nanoseconds);
 void *arachne_run_blocking(arachne_routine routine, void *argument);
 
 /**
- * Starts the runtime. Its threads inherit the caller's signal mask. A forked child cannot use its
- * parent's runtime, and may call this to start its own.
- *
- * It removes the options below from `argv`, up to any "--", and leaves the other arguments in
- * order. If `argc` or `argv` is NULL there are no options. A value may also follow an equals sign.
- *
- *   --minNumCores N               Cores held even when idle. Default: ARACHNE_MIN_CORES, or 0.
- *   --maxNumCores N               The most cores held. Default: ARACHNE_MAX_CORES, or all that the
- *                                 process may use.
- *   --stackSize BYTES             The size of a thread's stack. Default: 1 MiB.
- *   --enableArbiter 0|1           0 never uses the arbiter, and 1 requires it. By default it is
- *                                 used if it answers.
- *   --coreArbiterSocketPath PATH  The arbiter's socket. Default: ARACHNE_SOCKET, or else the
- *                                 system's and then the user's own.
- *   --disableLoadEstimation       Hold the minimum, or one core, whatever the load.
- *   --pinWorkers 0|1              Pin each worker to a CPU, even without the arbiter. Default: 0.
- *
- * Errors: EINVAL for a bad value, ECONNREFUSED if a required arbiter does not answer, or an error
- * from the kernel. The reason goes to the error stream, `argv` is unchanged, and the call may be
- * repeated. Once it has succeeded, further calls in that process fail with EALREADY, even after
- * shutdown.
- */
-int arachne_init(int *argc, const char **argv);
-
-/**
- * Asks the runtime to stop, and returns. Any thread may call it, any number of times, and so may a
- * signal handler.
- *
- * Threads that have not started never will. Started ones go on for up to a second, as long as they
- * are runnable. A thread that is blocked, or unfinished after that, never runs again, so first
- * join those that matter.
- */
-void arachne_shutdown(void);
-
-/**
- * Waits until some thread has called arachne_shutdown() and the runtime has stopped. On an Arachne
- * thread, it returns at once with errno set to EDEADLK, and in a forked child that has no runtime of
- * its own, with ESHUTDOWN.
- */
-void arachne_wait_termination(void);
-
-/**
  * As recv, blocking only this thread.
  *
  * On an Arachne thread, the calls from here to arachne_close() wait even if the descriptor has
@@ -833,6 +791,48 @@ int arachne_close(int fd);
  * POLLIN is requested with them.
  */
 int arachne_poll(struct pollfd *fds, nfds_t count, int milliseconds);
+
+/**
+ * Starts the runtime. Its threads inherit the caller's signal mask. A forked child cannot use its
+ * parent's runtime, and may call this to start its own.
+ *
+ * It removes the options below from `argv`, up to any "--", and leaves the other arguments in
+ * order. If `argc` or `argv` is NULL there are no options. A value may also follow an equals sign.
+ *
+ *   --minNumCores N               Cores held even when idle. Default: ARACHNE_MIN_CORES, or 0.
+ *   --maxNumCores N               The most cores held. Default: ARACHNE_MAX_CORES, or all that the
+ *                                 process may use.
+ *   --stackSize BYTES             The size of a thread's stack. Default: 1 MiB.
+ *   --enableArbiter 0|1           0 never uses the arbiter, and 1 requires it. By default it is
+ *                                 used if it answers.
+ *   --coreArbiterSocketPath PATH  The arbiter's socket. Default: ARACHNE_SOCKET, or else the
+ *                                 system's and then the user's own.
+ *   --disableLoadEstimation       Hold the minimum, or one core, whatever the load.
+ *   --pinWorkers 0|1              Pin each worker to a CPU, even without the arbiter. Default: 0.
+ *
+ * Errors: EINVAL for a bad value, ECONNREFUSED if a required arbiter does not answer, or an error
+ * from the kernel. The reason goes to the error stream, `argv` is unchanged, and the call may be
+ * repeated. Once it has succeeded, further calls in that process fail with EALREADY, even after
+ * shutdown.
+ */
+int arachne_init(int *argc, const char **argv);
+
+/**
+ * Asks the runtime to stop, and returns. Any thread may call it, any number of times, and so may a
+ * signal handler.
+ *
+ * Threads that have not started never will. Started ones go on for up to a second, as long as they
+ * are runnable. A thread that is blocked, or unfinished after that, never runs again, so first
+ * join those that matter.
+ */
+void arachne_shutdown(void);
+
+/**
+ * Waits until some thread has called arachne_shutdown() and the runtime has stopped. On an Arachne
+ * thread, it returns at once with errno set to EDEADLK, and in a forked child that has no runtime of
+ * its own, with ESHUTDOWN.
+ */
+void arachne_wait_termination(void);
 
 /**
  * As pthread_mutex_init, with no attributes.

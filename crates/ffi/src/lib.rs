@@ -27,14 +27,15 @@ mod stalls;
 
 mod thread;
 
-mod lifecycle;
-
 mod io;
+
+mod fork;
+
+mod lifecycle;
 mod sync;
 
 mod arbiter;
 mod delegate;
-mod fork;
 mod inspect;
 mod metrics;
 mod stage;

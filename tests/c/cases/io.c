@@ -4,6 +4,7 @@
 #include <arpa/inet.h>
 #include <fcntl.h>
 #include <sys/time.h>
+#include <sys/wait.h>
 
 enum { BULK = 4 << 20 };
 static char sent[BULK], received[BULK];
@@ -110,3 +111,22 @@ static void *read_beside_a_poll(void *unused) {
 }
 
 CASE(a_poll_for_a_hang_up_hides_no_data_from_a_reader) { on_one_core(read_beside_a_poll); }
+
+static void *read_one(void *unused) {
+    CHECK(arachne_read(ends[0], received, 1) == 1);
+    return unused;
+}
+
+static void *close_in_a_child(void *unused) {
+    int status;
+    CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
+    arachne_thread_id reader = start(read_one, NULL);
+    arachne_sleep(MILLISECOND);
+    if (fork() == 0) _exit(arachne_close(ends[0]) != 0 || fcntl(ends[0], F_GETFD) != -1);
+    CHECK(wait(&status) > 0 && status == 0);
+    CHECK(write(ends[1], "x", 1) == 1);
+    finish(reader);
+    return unused;
+}
+
+CASE(a_childs_close_leaves_the_parents_wait_alone) { on_one_core(close_in_a_child); }

@@ -172,3 +172,37 @@ CASE(an_exclusive_core_is_free_again_after_a_join_or_a_destroy) {
         arachne_delegate_destroy(delegate);
     }
 }
+
+static void *note_process(void *seen) {
+    for (;;) {
+        *(volatile pid_t *)seen = getpid();
+        arachne_sleep(MILLISECOND);
+    }
+    return NULL;
+}
+
+static void *fork_and_start_afresh(void *unused) {
+    static pid_t seen;
+    int status, ends[2];
+    arachne_thread_id id, neighbour = start(note_process, &seen);
+    CHECK(pipe(ends) == 0);
+    pid_t child = fork();
+    if (child == 0) {
+        char report[200] = "";
+        arachne_set_errorstream(fdopen(ends[1], "w"));
+        arachne_sleep(20 * MILLISECOND);
+        CHECK(seen != getpid());
+        FAILS(arachne_thread_create(&id, same, NULL), ESHUTDOWN);
+        CHECK(read(ends[0], report, sizeof report - 1) > 0 && strstr(report, "after the fork"));
+        init_one_core();
+        CHECK(arachne_thread_join_result(&neighbour, NULL) == ESHUTDOWN);
+        _exit(finish(start(same, &id)) != &id);
+    }
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+    return unused;
+}
+
+CASE(a_threads_forked_child_runs_alone_and_can_start_its_own_runtime) {
+    init_one_core();
+    finish(start(fork_and_start_afresh, NULL));
+}

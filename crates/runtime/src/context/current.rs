@@ -1,6 +1,7 @@
 //! The context of the calling code, and how that code waits.
 
 use std::cell::Cell;
+use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -14,8 +15,8 @@ use super::{
 };
 use crate::stack;
 use crate::sys::clock::{self, Nanos};
-use crate::sys::futex;
 use crate::sys::thread_word::ThreadWord;
+use crate::sys::{futex, threads};
 
 thread_local! {
     /// The context that represents this kernel thread when it runs no Arachne thread or task. It is
@@ -84,9 +85,14 @@ pub(crate) fn get() -> Current {
 #[inline(never)]
 fn kernel_thread() -> Tagged {
     let context = KERNEL_THREAD.get().unwrap_or_else(|| {
-        // Register the destructor that releases the context. That fails if the thread is already
-        // running its destructors, and one context is then leaked.
-        let _ = RELEASE_AT_EXIT.try_with(|_| ());
+        extern "C" fn release_late(_: *mut c_void) {
+            drop(ReleaseAtExit);
+        }
+        // Register the destructor that releases the context. That fails if it has run already, and
+        // the caller is the destructor of another thread-local.
+        if RELEASE_AT_EXIT.try_with(|_| ()).is_err() {
+            threads::call_after_thread_locals(release_late);
+        }
         pool::take_vacant().kernel_thread()
     });
     KERNEL_THREAD.set(Some(context));

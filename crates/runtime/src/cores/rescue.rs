@@ -29,7 +29,7 @@ pub(super) fn rescue(
     victim.mailbox.spend_budget();
     let mut layout = scheduler.layout();
     if let Some(controller) = controller.filter(|_| victim.needs_help())
-        && !classes_of(stuck).all(|class| helpers(&layout, class, now).next().is_some())
+        && !classes_of(stuck).all(|class| helpers(&layout, victim, class, now).next().is_some())
     {
         controller.report_backlog(None);
         if !scheduler.layout().has_open_core() {
@@ -37,7 +37,7 @@ pub(super) fn rescue(
         }
         layout = scheduler.layout();
     }
-    let all_helpers = || classes_of(stuck).flat_map(|class| helpers(&layout, class, now));
+    let all_helpers = || classes_of(stuck).flat_map(|class| helpers(&layout, victim, class, now));
     if all_helpers().next().is_none() {
         return victim.status.set_displaced(0);
     }
@@ -51,7 +51,7 @@ pub(super) fn rescue(
         }
     }
     for (index, runnable) in rescued.into_iter().enumerate() {
-        let candidates: Vec<_> = helpers(&layout, runnable.flags().class(), now).collect();
+        let candidates: Vec<_> = helpers(&layout, victim, runnable.flags().class(), now).collect();
         let helper = index.checked_rem(candidates.len()).map_or(victim, |at| candidates[at]);
         wake::post(helper.mailbox, runnable);
     }
@@ -65,8 +65,15 @@ fn classes_of(assignment: &Assignment) -> impl Iterator<Item = Class> {
     serves.iter().chain(serves.is_empty().then_some(Class::NORMAL))
 }
 
-/// The workers that run `class` and are not stuck.
-fn helpers(layout: &Layout, class: Class, now: Nanos) -> impl Iterator<Item = &WorkerShared> {
+/// The other workers that run `class` and are not stuck.
+fn helpers<'a>(
+    layout: &'a Layout,
+    victim: &'a WorkerShared,
+    class: Class,
+    now: Nanos,
+) -> impl Iterator<Item = &'a WorkerShared> {
     let serving = layout.assignments.iter().filter(move |it| it.serves.contains(class));
-    serving.map(|it| &*it.worker).filter(move |it| !it.status.is_stuck(now, StuckFor::RESCUE))
+    serving
+        .map(|it| &*it.worker)
+        .filter(move |&it| it != victim && !it.status.is_stuck(now, StuckFor::RESCUE))
 }

@@ -143,11 +143,13 @@ impl From<std::fs::File> for File {
 }
 
 impl Read for &File {
+    #[track_caller]
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let blocking = BlockingScope::enter("read", "`read_at_async(..).await`");
         run_blocking_as(blocking, || (&*self.0).read(buffer))
     }
 
+    #[track_caller]
     fn read_vectored(&mut self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
         let blocking = BlockingScope::enter("read_vectored", "`read_at_async(..).await`");
         run_blocking_as(blocking, || (&*self.0).read_vectored(buffers))
@@ -155,11 +157,13 @@ impl Read for &File {
 }
 
 impl Write for &File {
+    #[track_caller]
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let blocking = BlockingScope::enter("write", "`write_all_async(..).await`");
         run_blocking_as(blocking, || (&*self.0).write(bytes))
     }
 
+    #[track_caller]
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         let blocking = BlockingScope::enter("write_vectored", "`write_all_async(..).await`");
         run_blocking_as(blocking, || (&*self.0).write_vectored(slices))
@@ -173,11 +177,13 @@ impl Write for &File {
 io_by_reference!([] File);
 
 impl FileExt for File {
+    #[track_caller]
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         let blocking = BlockingScope::enter("read_at", "`read_at_async(..).await`");
         run_blocking_as(blocking, || self.0.read_at(buffer, offset))
     }
 
+    #[track_caller]
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<usize> {
         let blocking = BlockingScope::enter("write_at", "`write_all_at_async(..).await`");
         run_blocking_as(blocking, || self.0.write_at(bytes, offset))

@@ -70,7 +70,7 @@ impl<T: AsFd> Waitable<T> {
     /// flag that has just been set.
     #[doc(hidden)] // For the C library, like `internal`.
     pub fn wake_waiters(&self) {
-        self.watched.wake_waiters();
+        self.watched.source().wake_waiters();
     }
 
     /// Returns the wrapped value, with `O_NONBLOCK` restored to what it was before.

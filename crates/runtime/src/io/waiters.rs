@@ -11,9 +11,13 @@ use std::task::{Poll, Wake, Waker};
 
 use once_cell::race::OnceBox;
 
+use crate::Error;
 use crate::driver::{Direction, Edge, Source, WaiterKey};
 use crate::ops::wait;
 use crate::sync::wait_queue::{self, Status, WatchedQueue};
+use crate::sys::clock::{self, MILLISECOND, NEVER, Nanos};
+
+const LONGEST_SHORTAGE: Nanos = 1000 * MILLISECOND;
 
 #[derive(Default)]
 pub(super) struct Waiters {
@@ -48,7 +52,15 @@ impl Waiters {
     #[inline]
     fn waiter(&self, direction: Direction, key: WaiterKey) -> Waiter<'_> {
         let is_new = key == WaiterKey::Wanted;
-        Waiter { all: self, direction, key, place: None, is_new, has_turn: false }
+        Waiter {
+            all: self,
+            direction,
+            key,
+            place: None,
+            is_new,
+            has_turn: false,
+            gives_up_at: NEVER,
+        }
     }
 }
 
@@ -63,6 +75,8 @@ pub(super) struct Waiter<'a> {
     is_new: bool,
     /// The crowd has woken it, and it has not yet found the descriptor blocked.
     has_turn: bool,
+    /// Set when it first lacks the resources to wait.
+    gives_up_at: Nanos,
 }
 
 impl<'a> Waiter<'a> {
@@ -135,8 +149,8 @@ impl<'a> Waiter<'a> {
         polled
     }
 
-    /// Having no thread, descriptor or memory with which to watch the descriptor is no reason for
-    /// the call to fail. It is tried again after a pause.
+    /// Having no thread, descriptor or memory with which to watch the descriptor may be a passing
+    /// shortage. So the call is tried again after each pause, and fails only if the shortage lasts.
     #[inline]
     fn unless_short_of_resources(
         &mut self,
@@ -149,6 +163,12 @@ impl<'a> Waiter<'a> {
             return polled;
         };
         self.source().assume_ready(self.direction);
+        self.gives_up_at = self.gives_up_at.min(clock::now() + LONGEST_SHORTAGE);
+        if clock::now() >= self.gives_up_at {
+            // As it is, `EAGAIN` would be taken for a timeout.
+            return polled
+                .map_err(|cause| io::Error::other(Error::os("wait for a descriptor")(cause)));
+        }
         wait::retry_soon(waker);
         Poll::Pending
     }

@@ -4,11 +4,12 @@
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
 use super::waiters::{Waiter, Waiters};
 use crate::context::Awaited;
-use crate::driver::Direction;
+use crate::driver::{Direction, Source};
 use crate::ops::wait::BlockingScope;
 use crate::ops::{ambient, budget};
 use crate::sys::clock::Nanos;
@@ -69,8 +70,8 @@ impl<T: AsFd> Watched<T> {
         self.deregister().expect("it is taken apart once")
     }
 
-    pub(crate) fn wake_waiters(&self) {
-        self.waiters().source.wake_waiters();
+    pub(crate) fn source(&self) -> &Arc<Source> {
+        &self.waiters().source
     }
 
     #[inline]

@@ -5,17 +5,19 @@
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use socket2::SockRef;
 
-use crate::driver::Direction;
+use crate::driver::{Direction, Source};
 use crate::io::{Call, Watched, retry_interrupted};
 use crate::ops::wait::BlockingScope;
+use crate::sys::atomics::lock;
 use crate::sys::clock::{self, NEVER};
+use crate::sys::fork::PerProcess;
 
 /// A std socket of type `T`, with its readiness and its settings. It is `pub` only because the
 /// sealed `Stream` trait mentions it.
@@ -31,6 +33,8 @@ struct Settings {
     /// In nanoseconds, indexed by `Direction`. Zero means no timeout.
     timeouts: [AtomicU64; 2],
     is_nonblocking: AtomicBool,
+    /// Empty unless the socket has been cloned.
+    clones: PerProcess<Mutex<Vec<Weak<Source>>>>,
 }
 
 impl<T: AsFd> Socket<T> {
@@ -67,7 +71,18 @@ impl<T: AsFd> Socket<T> {
         T: From<OwnedFd>,
     {
         let watched = Watched::of_socket(self.get().as_fd().try_clone_to_owned()?.into());
+        let mut clones = lock(self.settings.clones.get_or_init(Mutex::default));
+        let own = Arc::downgrade(self.watched.source());
+        clones.retain(|clone| clone.strong_count() > 0 && !clone.ptr_eq(&own));
+        clones.extend([own, Arc::downgrade(watched.source())]);
         Ok(Socket { watched, settings: Arc::clone(&self.settings) })
+    }
+
+    /// Makes every waiter of this socket, or of any of its clones, try its call again.
+    pub(super) fn wake_waiters_of_clones(&self) {
+        let clones = self.settings.clones.get().map(|it| lock(it).clone()).unwrap_or_default();
+        clones.iter().filter_map(Weak::upgrade).for_each(|clone| clone.wake_waiters());
+        self.watched.source().wake_waiters();
     }
 
     #[inline]

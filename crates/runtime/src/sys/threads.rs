@@ -3,11 +3,12 @@
 //! A runtime starts threads on demand, from a pinned worker or from any thread of the program. Each
 //! gets the runtime's CPUs and signal mask instead of its creator's.
 
+use std::ffi::c_void;
 use std::os::unix::thread::JoinHandleExt;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, mpsc};
-use std::{io, thread};
+use std::sync::{Mutex, OnceLock, mpsc};
+use std::{io, ptr, thread};
 
 use nix::errno::Errno;
 use nix::sys::signal::{SigSet, SigmaskHow};
@@ -15,9 +16,12 @@ use nix::sys::wait::{Id, WaitPidFlag, waitid};
 
 use super::affinity::{CpuMask, Tid};
 use super::atomics::lock;
+use super::memory::Mapping;
 use super::pin_mark;
 
 const NO_THREAD: i32 = 0;
+/// std's default stack, and room to spare.
+const ADDRESSES_FOR_A_THREAD: usize = 3 << 20;
 
 pub(crate) struct ThreadFactory {
     /// The CPUs that the runtime may use.
@@ -64,6 +68,8 @@ impl ThreadFactory {
         builder: thread::Builder,
         main: impl FnOnce() -> T + Send + 'static,
     ) -> io::Result<thread::JoinHandle<T>> {
+        // std aborts the process if it can map a thread's stack, and then not its signal stack.
+        drop(Mapping::for_stacks(ADDRESSES_FOR_A_THREAD)?);
         // The parent sets the child's CPUs, because the child starts on the parent's busy CPU and
         // might wait long before it could set its own. The child waits for that, so that it cannot
         // exit before the call that names it.
@@ -83,6 +89,21 @@ impl ThreadFactory {
         }
         drop(placed);
         Ok(handle)
+    }
+}
+
+/// Has `last` called when the calling thread exits, after the destructors of its thread-locals.
+/// Every caller must pass the same function.
+pub(crate) fn call_after_thread_locals(last: extern "C" fn(*mut c_void)) {
+    static KEY: OnceLock<Option<libc::pthread_key_t>> = OnceLock::new();
+    let create = || {
+        let mut key = 0;
+        // SAFETY: K1.
+        (unsafe { libc::pthread_key_create(&mut key, Some(last)) } == 0).then_some(key)
+    };
+    if let Some(key) = *KEY.get_or_init(create) {
+        // SAFETY: K1; the value only has to differ from null, and is never read.
+        unsafe { libc::pthread_setspecific(key, ptr::dangling()) };
     }
 }
 

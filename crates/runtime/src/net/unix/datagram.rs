@@ -83,24 +83,32 @@ impl UnixDatagram {
     /// Receives a datagram. Any part of it that does not fit in `buffer` is discarded.
     #[track_caller]
     pub fn recv(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.block("recv", "`recv_async(..).await`", Direction::Read, try_recv(buffer))
+        self.0.block(
+            "recv",
+            "`recv_async(..).await`",
+            Direction::Read,
+            try_recv(buffer, !self.0.is_nonblocking()),
+        )
     }
 
     /// [`recv`](Self::recv) as a future.
     pub async fn recv_async(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.watched.future(Direction::Read, try_recv(buffer)).await
+        self.0.watched.future(Direction::Read, try_recv(buffer, true)).await
     }
 
     /// As [`recv`](Self::recv), but also returns the sender's address.
     #[track_caller]
     pub fn recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        let call = try_recv_from(buffer);
+        let call = try_recv_from(buffer, true);
         self.0.block("recv_from", "`recv_from_async(..).await`", Direction::Read, call)
     }
 
     /// [`recv_from`](Self::recv_from) as a future.
     pub async fn recv_from_async(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.0.watched.future(Direction::Read, try_recv_from(buffer)).await
+        self.0
+            .watched
+            .future(Direction::Read, try_recv_from(buffer, !self.0.is_nonblocking()))
+            .await
     }
 
     /// Blocks until the socket is readable.
@@ -173,38 +181,47 @@ impl UnixDatagram {
         Ok(())
     }
 
+    /// As [`std::os::unix::net::UnixDatagram::shutdown`].
+    pub fn shutdown(&self, how: std::net::Shutdown) -> io::Result<()> {
+        // epoll does not report this to a writer that is waiting for room.
+        self.0.get().shutdown(how).inspect(|()| self.0.wake_waiters_of_clones())
+    }
+
     as_in_std! { std::os::unix::net::UnixDatagram:
         fn connect(path: impl AsRef<Path>) -> ();
         fn connect_addr(address: &SocketAddr) -> ();
         fn local_addr() -> SocketAddr;
         fn peer_addr() -> SocketAddr;
-        fn shutdown(how: std::net::Shutdown) -> ();
         fn take_error() -> Option<io::Error>;
     }
 }
 
-fn try_recv(buffer: &mut [u8]) -> impl Call<net::UnixDatagram, usize> {
-    plain(|it: &net::UnixDatagram| recv_or_eof(it, || it.recv(buffer), || Ok(0)))
+fn try_recv(buffer: &mut [u8], would_wait: bool) -> impl Call<net::UnixDatagram, usize> {
+    plain(move |it: &net::UnixDatagram| recv_or_eof(it, would_wait, || it.recv(buffer), || Ok(0)))
 }
 
-fn try_recv_from(buffer: &mut [u8]) -> impl Call<net::UnixDatagram, (usize, SocketAddr)> {
+fn try_recv_from(
+    buffer: &mut [u8],
+    would_wait: bool,
+) -> impl Call<net::UnixDatagram, (usize, SocketAddr)> {
     let eof = || Ok((0, SocketAddr::from_pathname("")?));
-    plain(move |it: &net::UnixDatagram| recv_or_eof(it, || it.recv_from(buffer), eof))
+    plain(move |it: &net::UnixDatagram| recv_or_eof(it, would_wait, || it.recv_from(buffer), eof))
 }
 
 /// Calls `receive`, or `eof` if the socket has been shut down for reading and has nothing queued.
 ///
 /// After `shutdown(Read)`, the kernel gives a blocking receive an empty result, but fails a
 /// nonblocking one with `WouldBlock`. The descriptor is always nonblocking, so without this check
-/// the caller would wait for ever.
+/// a caller that `would_wait` would do so for ever.
 fn recv_or_eof<R>(
     socket: &net::UnixDatagram,
+    would_wait: bool,
     mut receive: impl FnMut() -> io::Result<R>,
     eof: impl FnOnce() -> io::Result<R>,
 ) -> io::Result<R> {
     let would_block = |error: &io::Error| error.kind() == ErrorKind::WouldBlock;
     match receive() {
-        Err(error) if would_block(&error) && poller::has_hung_up(socket.as_fd())? => {
+        Err(error) if would_wait && would_block(&error) && poller::has_hung_up(socket.as_fd())? => {
             // A datagram may have arrived between the first attempt and the shutdown.
             receive().or_else(|error| if would_block(&error) { eof() } else { Err(error) })
         }

@@ -189,10 +189,15 @@ impl UnixStream {
         Ok(())
     }
 
+    /// As [`std::os::unix::net::UnixStream::shutdown`].
+    pub fn shutdown(&self, how: Shutdown) -> io::Result<()> {
+        // epoll does not report this to a writer that is waiting for room.
+        self.0.get().shutdown(how).inspect(|()| self.0.wake_waiters_of_clones())
+    }
+
     as_in_std! { std::os::unix::net::UnixStream:
         fn local_addr() -> SocketAddr;
         fn peer_addr() -> SocketAddr;
-        fn shutdown(how: Shutdown) -> ();
         fn take_error() -> Option<io::Error>;
     }
 }

@@ -2,12 +2,14 @@
 
 #[cfg(not(all(test, loom)))]
 use crossbeam_queue::{ArrayQueue, SegQueue};
+use crossbeam_utils::CachePadded;
 
 #[cfg(all(test, loom))]
 use super::models::queues::{ArrayQueue, SegQueue};
 use crate::sys::atomics::MODELLED;
 use crate::sys::atomics::atomic::AtomicUsize;
 use crate::sys::atomics::atomic::Ordering::Relaxed;
+use crate::sys::heap;
 
 /// A ring is allocated in full. Above this capacity, a channel uses a linked queue instead, which
 /// takes memory only as it fills.
@@ -19,10 +21,35 @@ pub(super) enum Buffer<T> {
     Ring(ArrayQueue<T>),
     /// A linked queue that is bounded by a count of its remaining capacity.
     Counted {
-        messages: SegQueue<T>,
+        messages: List<T>,
         room: AtomicUsize,
     },
-    Unbounded(SegQueue<T>),
+    Unbounded(List<T>),
+}
+
+/// A linked queue that reports the memory that it frees as a long backlog drains.
+pub(super) struct List<T> {
+    queue: SegQueue<T>,
+    /// It need not be exact, so receivers count without an atomic instruction.
+    pops: CachePadded<std::sync::atomic::AtomicUsize>,
+}
+
+impl<T> List<T> {
+    const LONG_BACKLOG: usize = 1024;
+
+    fn new() -> List<T> {
+        List { queue: SegQueue::new(), pops: CachePadded::default() }
+    }
+
+    #[inline(always)]
+    fn pop(&self) -> Option<T> {
+        let (message, pops) = (self.queue.pop()?, self.pops.load(Relaxed).wrapping_add(1));
+        self.pops.store(pops, Relaxed);
+        if pops % Self::LONG_BACKLOG == 0 && self.queue.len() >= Self::LONG_BACKLOG {
+            heap::note_freed(Self::LONG_BACKLOG * size_of::<(T, usize)>());
+        }
+        Some(message)
+    }
 }
 
 impl<T> Buffer<T> {
@@ -30,9 +57,9 @@ impl<T> Buffer<T> {
         match capacity {
             Some(capacity @ 1..=LARGEST_RING) => Buffer::Ring(ArrayQueue::new(capacity)),
             // For a rendezvous, `Channel::try_send` limits what is buffered.
-            None | Some(0) => Buffer::Unbounded(SegQueue::new()),
+            None | Some(0) => Buffer::Unbounded(List::new()),
             Some(capacity) => {
-                Buffer::Counted { messages: SegQueue::new(), room: AtomicUsize::new(capacity) }
+                Buffer::Counted { messages: List::new(), room: AtomicUsize::new(capacity) }
             }
         }
     }
@@ -47,7 +74,7 @@ impl<T> Buffer<T> {
                 return Err(message);
             }
             Buffer::Counted { messages, .. } | Buffer::Unbounded(messages) => {
-                messages.push(message)
+                messages.queue.push(message)
             }
         }
         Ok(())
@@ -79,7 +106,7 @@ impl<T> Buffer<T> {
     pub(super) fn len(&self) -> usize {
         match self {
             Buffer::Ring(ring) => ring.len(),
-            Buffer::Counted { messages, .. } | Buffer::Unbounded(messages) => messages.len(),
+            Buffer::Counted { messages, .. } | Buffer::Unbounded(messages) => messages.queue.len(),
         }
     }
 }

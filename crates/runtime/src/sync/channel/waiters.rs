@@ -70,7 +70,7 @@ impl ChannelWaiters {
     /// Brings the flags up to date with the queue, and chooses a queued waiter for each unit of
     /// `supply` that no other waiter is expected to take.
     fn share_out(&self, queue: &mut WatchedGuard<'_, ()>, supply: &impl Supply) {
-        let queued = if queue.len() > 0 { QUEUED } else { 0 };
+        let queued = if queue.has_waiters() { QUEUED } else { 0 };
         let sleepers = if queue.is_empty() { 0 } else { SLEEPERS };
         let before = self.slot.change(|it| it.without(QUEUED | SLEEPERS).with(queued | sleepers));
         if queue.is_empty() {

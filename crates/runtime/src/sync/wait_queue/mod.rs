@@ -221,6 +221,11 @@ impl<T, S> QueueGuard<'_, T, S> {
         self.list.front == NONE
     }
 
+    /// Whether there are any waiters, queued or chosen.
+    pub(crate) fn has_waiters(&self) -> bool {
+        self.list.first.is_some() || self.list.more.as_ref().is_some_and(|more| more.len() > 0)
+    }
+
     /// The number of waiters, both queued and chosen.
     pub(crate) fn len(&self) -> usize {
         usize::from(self.list.first.is_some()) + self.list.more.as_ref().map_or(0, |it| it.len())
