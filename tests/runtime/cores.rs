@@ -211,3 +211,30 @@ fn the_affinity_mask_caps_the_cores() {
     assert_eq!(Runtime::builder().max_cores(8).build().unwrap().metrics().workers().len(), 1);
     assert!(Runtime::builder().min_cores(2).build().is_err());
 }
+
+#[test]
+fn a_worker_that_other_threads_preempt_still_calls_for_a_core() {
+    use std::io::{Read, Write};
+    support::child::isolated(&[], || {
+        // Everything shares one CPU with the clients, which never sleep.
+        support::process::confine_to(&support::process::allowed_cpus()[..1]);
+        let runtime = cores(0, 2).build().unwrap();
+        let mut clients: Vec<_> = (0..32)
+            .map(|_| {
+                let (client, mut server) = arachne::net::UnixStream::pair().unwrap();
+                runtime.spawn(move || {
+                    while server.read(&mut [0]).unwrap_or(0) > 0 {
+                        support::spin_for(Duration::from_micros(50));
+                    }
+                });
+                client
+            })
+            .collect();
+        let start = std::time::Instant::now();
+        while runtime.metrics().cores() < 2 {
+            assert!(start.elapsed() < support::PATIENCE);
+            clients.iter_mut().for_each(|client| client.write_all(&[0]).unwrap());
+            support::spin_for(Duration::from_millis(4));
+        }
+    });
+}

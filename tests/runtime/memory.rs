@@ -6,19 +6,43 @@ use support::bench::bursts::{self, used};
 use support::child::isolated;
 use support::{fixed, hold_until, process};
 
-#[test]
-fn nine_tenths_of_each_burst_come_back_and_then_nothing_wakes() {
+/// Nine tenths of what the burst takes must come back, and after that nothing may wake.
+fn assert_comes_back(name: &str) {
     isolated(&[], || {
+        let (_, burst) = bursts::ALL.into_iter().find(|&(it, _)| it == name).unwrap();
         let (runtime, before) = (fixed(2), used());
-        for (name, burst) in bursts::ALL {
-            let taken = runtime.run(burst) - before;
-            assert!(taken > 20 << 20, "{name} took only {taken} bytes");
-            hold_until(&format!("the memory for {name} is back"), || used() <= before + taken / 10);
-        }
+        let taken = runtime.run(burst) - before;
+        assert!(taken > 20 << 20, "it took only {taken} bytes");
+        hold_until("the memory is back", || used() <= before + taken / 10);
         hold_until("nothing wakes for 300 ms", || {
             let before = process::arachne_sleeps();
             std::thread::sleep(Duration::from_millis(300));
             process::arachne_sleeps() == before
         });
     });
+}
+
+#[test]
+fn after_many_stacks() {
+    assert_comes_back("many stacks");
+}
+
+#[test]
+fn after_large_stacks() {
+    assert_comes_back("large stacks");
+}
+
+#[test]
+fn after_timers() {
+    assert_comes_back("timers");
+}
+
+#[test]
+fn after_a_channel() {
+    assert_comes_back("a channel");
+}
+
+#[test]
+fn after_delegated_sends() {
+    assert_comes_back("delegated sends");
 }

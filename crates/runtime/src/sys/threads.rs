@@ -20,8 +20,6 @@ use super::memory::Mapping;
 use super::pin_mark;
 
 const NO_THREAD: i32 = 0;
-/// std's default stack, and room to spare.
-const ADDRESSES_FOR_A_THREAD: usize = 3 << 20;
 
 pub(crate) struct ThreadFactory {
     /// The CPUs that the runtime may use.
@@ -68,8 +66,7 @@ impl ThreadFactory {
         builder: thread::Builder,
         main: impl FnOnce() -> T + Send + 'static,
     ) -> io::Result<thread::JoinHandle<T>> {
-        // std aborts the process if it can map a thread's stack, and then not its signal stack.
-        drop(Mapping::for_stacks(ADDRESSES_FOR_A_THREAD)?);
+        check_address_space()?;
         // The parent sets the child's CPUs, because the child starts on the parent's busy CPU and
         // might wait long before it could set its own. The child waits for that, so that it cannot
         // exit before the call that names it.
@@ -90,6 +87,15 @@ impl ThreadFactory {
         drop(placed);
         Ok(handle)
     }
+}
+
+/// std aborts the process if a new thread gets its stack, and then no signal stack can be mapped.
+/// This fails if that may happen, whether the stack is a new one or one that libc has kept.
+fn check_address_space() -> io::Result<()> {
+    const STD_STACK: usize = 2 << 20;
+    const SPARE: usize = 256 << 10;
+    let _stack = Mapping::for_stacks(STD_STACK);
+    Mapping::for_stacks(SPARE).map(drop)
 }
 
 /// Has `last` called when the calling thread exits, after the destructors of its thread-locals.
