@@ -8,10 +8,12 @@ use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU16};
 
+use crossbeam_utils::CachePadded;
 use once_cell::race::OnceBox;
 
 /// How many forks lie between the first process to use this module and this one.
-static DEPTH: AtomicU16 = AtomicU16::new(0);
+/// Hot paths read it, so it must not share a cache line with a static that changes.
+static DEPTH: CachePadded<AtomicU16> = CachePadded::new(AtomicU16::new(0));
 
 /// The process that made something.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

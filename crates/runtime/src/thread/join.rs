@@ -62,7 +62,10 @@ impl<T> RawJoinHandle<T> {
         if let Some(joiner) = self.joiner().filter(|joiner| !joiner.is_finished()) {
             blocking.give_way_to(joiner.id());
         }
-        blocking.until_ready(|waker| self.poll(waker))
+        match self.joiner.take_if(|joiner| joiner.is_finished()) {
+            Some(finished) => wake::release(finished).expect("the work has ended"),
+            None => blocking.until_ready(|waker| self.poll(waker)),
+        }
     }
 
     pub(super) fn thread(&self) -> Thread {
