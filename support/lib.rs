@@ -47,6 +47,21 @@ pub fn spin_for(duration: Duration) {
     while start.elapsed() < duration {}
 }
 
+/// Uses `duration` of CPU time. Unlike [`spin_for`], it does not count the time for which the caller
+/// is preempted or parked.
+pub fn compute_for(duration: Duration) {
+    let (mut left, mut last) = (duration, Instant::now());
+    while !left.is_zero() {
+        let now = Instant::now();
+        let step = now - std::mem::replace(&mut last, now);
+        left = left.saturating_sub(if step < Duration::from_micros(2) {
+            step
+        } else {
+            Duration::ZERO
+        });
+    }
+}
+
 /// The text of a panic.
 pub fn message(payload: &(dyn std::any::Any + Send)) -> String {
     let text = payload.downcast_ref::<String>().map(String::as_str);

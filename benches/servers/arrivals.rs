@@ -45,6 +45,10 @@ pub struct Outcome {
     pub latency: Delays,
     /// From when it was due until the generator sent it. The latency includes this.
     pub lateness: Delays,
+    /// Of the long requests, if there are any. The other figures leave those out.
+    pub long_latency: Delays,
+    /// From the first request until the last was answered.
+    pub took: Duration,
 }
 
 impl Outcome {

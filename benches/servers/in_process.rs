@@ -12,7 +12,7 @@ use support::subprocess::{FLAG, answer_lines};
 use crate::arrivals::Outcome;
 use crate::batch::Batch;
 use crate::chart::Chart;
-use crate::report::{Report, Target, round_length};
+use crate::report::{Report, Target, round_length, show_share};
 use crate::service::{ARACHNE, Generator, Service, TOKIO, Work};
 
 const PEERS: [(&str, &str); 2] = [(ARACHNE, ARACHNE), (TOKIO, TOKIO)];
@@ -122,8 +122,4 @@ pub fn play_service() {
     let work = steady(0.15 * cpus.len() as f64, Generator::Among(&cpus));
     let work = Work { length: 2 * work.length, spell: work.length / 4, ..work };
     answer_lines(|_| service.offer(work).0.figures().map(|it| it.to_string()).join(" "))
-}
-
-fn show_share(share: f64) -> String {
-    format!("{:.1}%", 100.0 * share)
 }

@@ -1,15 +1,17 @@
-//! Whole services under load, beside stock memcached and tokio. Data and plots go to
+//! Whole services under load, beside stock memcached, tokio and Go. Data and plots go to
 //! `target/servers`.
 
 mod arrivals;
 mod batch;
 mod caches;
 mod chart;
+mod connections;
 mod generator;
 mod in_process;
 mod over_sockets;
 mod report;
 mod service;
+mod stalls;
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -20,10 +22,12 @@ use support::bench::{is_quick, is_selected, two_cpus};
 fn main() {
     support::subprocess::play();
     in_process::play_service();
+    connections::play_server();
     two_cpus();
     let mut report = Report::new(profile_directory().with_file_name("servers"));
     over_sockets::run(&mut report);
     in_process::run(&mut report);
+    stalls::run(&mut report);
     println!("{report}");
     if is_selected("nested waits") {
         let rounds = if is_quick() { "1" } else { "9" };

@@ -16,6 +16,10 @@ pub fn round_length() -> Duration {
     Duration::from_millis(scaled(400) as u64)
 }
 
+pub fn show_share(share: f64) -> String {
+    format!("{:.1}%", 100.0 * share)
+}
+
 /// What the first contender's figure must be.
 #[derive(Clone, Copy)]
 pub enum Target {
@@ -25,6 +29,7 @@ pub enum Target {
     AtLeast(f64),
     /// On its own.
     Above(f64),
+    Below(f64),
 }
 
 /// For each contender, the median of each of its figures.
@@ -102,6 +107,7 @@ impl Report {
             Target::AtMost(limit) => Some((format!("≤ {limit}"), ratio <= limit)),
             Target::AtLeast(limit) => Some((format!("≥ {limit}"), ratio >= limit)),
             Target::Above(limit) => Some((format!("≥ {}", show(limit)), ours[at] >= limit)),
+            Target::Below(limit) => Some((format!("≤ {}", show(limit)), ours[at] <= limit)),
         };
         let ratio = if ratio.is_finite() { format!("{ratio:.2} × {peer}") } else { String::new() };
         let cells: Vec<_> = figures.iter().map(|(name, all)| (*name, show(all[at]))).collect();

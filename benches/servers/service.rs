@@ -3,29 +3,37 @@
 use std::sync::atomic::{
     AtomicU64, AtomicUsize, Ordering::AcqRel, Ordering::Acquire, Ordering::Relaxed,
 };
+use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use nix::time::{ClockId, clock_gettime};
 use support::bench::on_cpus;
 use support::process::cpu_time;
-use support::{PATIENCE, spin_for};
+use support::{PATIENCE, compute_for};
 
 use crate::arrivals::{Outcome, poisson};
 
 pub const ARACHNE: &str = "Arachne";
+pub const TAKEOVER: &str = "takeover at 100 µs";
+pub const NO_TAKEOVER: &str = "no takeover";
 pub const TOKIO: &str = "tokio";
+pub const OS_THREADS: &str = "OS threads";
+
+type Request = Box<dyn FnOnce() + Send>;
 
 pub enum Service {
     Arachne(arachne::Runtime),
     Tokio(tokio::runtime::Runtime),
+    /// To a thread on the service's CPUs, which starts one for each request.
+    OsThreads(mpsc::Sender<Request>),
 }
 
 /// The requests, and where the generator runs.
 #[derive(Clone, Copy)]
 pub struct Work<'a> {
     pub usual: Duration,
-    /// The share and the length of long requests, whose latency is not counted.
+    /// The share and the length of long requests.
     pub long: (f64, Duration),
     /// The mean number of cores that the requests would keep busy.
     pub busy_cores: f64,
@@ -43,12 +51,31 @@ pub enum Generator<'a> {
     Among(&'a [usize]),
 }
 
+impl Work<'_> {
+    pub fn per_second(&self) -> f64 {
+        let (long_share, long) = self.long;
+        let mean = self.usual.mul_f64(1.0 - long_share) + long.mul_f64(long_share);
+        self.busy_cores / mean.as_secs_f64()
+    }
+}
+
 impl Service {
     pub fn start(name: &str, cpus: &[usize]) -> Service {
         on_cpus(cpus, || match name {
             TOKIO => {
                 let mut builder = tokio::runtime::Builder::new_multi_thread();
                 Service::Tokio(builder.worker_threads(cpus.len()).build().unwrap())
+            }
+            OS_THREADS => {
+                let (sender, requests) = mpsc::channel::<Request>();
+                thread::spawn(|| {
+                    requests.into_iter().for_each(|request| drop(thread::spawn(request)))
+                });
+                Service::OsThreads(sender)
+            }
+            TAKEOVER | NO_TAKEOVER => {
+                let limit = (name == TAKEOVER).then_some(Duration::from_micros(100));
+                Service::Arachne(arachne::Runtime::builder().takeover_after(limit).build().unwrap())
             }
             _ => Service::Arachne(arachne::Runtime::new().unwrap()),
         })
@@ -73,14 +100,13 @@ impl Service {
 
     fn generate(&self, work: Work, spins: bool) -> Outcome {
         let (long_share, long) = work.long;
-        let mean = work.usual.mul_f64(1.0 - long_share) + long.mul_f64(long_share);
-        let per_second = work.busy_cores / mean.as_secs_f64();
+        let per_second = work.per_second();
         let room = (2.0 * per_second * work.length.as_secs_f64()) as usize + 1000;
         let results = Results::leak(room);
         let (mut outcome, mut random) = (Outcome::default(), fastrand::Rng::with_seed(1));
         let began = Instant::now();
         let is_on = |due: &Instant| ((*due - began).as_nanos() / work.spell.as_nanos()) & 1 == 0;
-        let mut sent = 0;
+        let mut are_long = Vec::with_capacity(room);
         for due in poisson(per_second, work.length, 2).filter(is_on).take(room) {
             while let Some(left) = due.checked_duration_since(Instant::now()) {
                 if !spins {
@@ -88,23 +114,26 @@ impl Service {
                 }
             }
             outcome.lateness.add(due.elapsed());
-            let (is_long, slot) = (random.f64() < long_share, &results.latencies[sent]);
+            let (is_long, slot) = (random.f64() < long_share, &results.latencies[are_long.len()]);
             let length = if is_long { long } else { work.usual };
             self.spawn(move || {
-                spin_for(length);
-                slot.store(if is_long { 0 } else { due.elapsed().as_nanos() as u64 }, Relaxed);
+                compute_for(length);
+                slot.store(due.elapsed().as_nanos() as u64, Relaxed);
                 results.finished.fetch_add(1, AcqRel);
             });
-            sent += 1;
+            are_long.push(is_long);
         }
         // A last spell without load is part of the run.
         thread::sleep(work.length.saturating_sub(began.elapsed()));
-        while results.finished.load(Acquire) < sent {
+        while results.finished.load(Acquire) < are_long.len() {
             thread::sleep(Duration::from_millis(1));
             assert!(began.elapsed() < PATIENCE, "some requests never ran");
         }
-        let counted = results.latencies.iter().map(|slot| slot.load(Relaxed)).filter(|&it| it > 0);
-        counted.for_each(|nanos| outcome.latency.add(Duration::from_nanos(nanos)));
+        outcome.took = began.elapsed();
+        for (slot, is_long) in results.latencies.iter().zip(are_long) {
+            let delays = if is_long { &mut outcome.long_latency } else { &mut outcome.latency };
+            delays.add(Duration::from_nanos(slot.load(Relaxed)));
+        }
         outcome
     }
 
@@ -112,6 +141,15 @@ impl Service {
         match self {
             Service::Arachne(runtime) => drop(runtime.spawn(request)),
             Service::Tokio(runtime) => drop(runtime.spawn(async { request() })),
+            Service::OsThreads(sender) => sender.send(Box::new(request)).unwrap(),
+        }
+    }
+
+    /// The same, but on Arachne as a task.
+    pub fn spawn_task(&self, request: impl FnOnce() + Send + 'static) {
+        match self {
+            Service::Arachne(runtime) => drop(runtime.spawn_task(async { request() })),
+            _ => self.spawn(request),
         }
     }
 }

@@ -33,6 +33,11 @@ use crate::{fork, log, policy, stalls};
 ///                                 system's and then the user's own.
 ///   --disableLoadEstimation       Hold the minimum, or one core, whatever the load.
 ///   --pinWorkers 0|1              Pin each worker to a CPU, even without the arbiter. Default: 0.
+///   --takeoverAfter MICROSECONDS  Give the core to a spare kernel thread when a thread has run or
+///                                 blocked in the kernel for this long, and others wait. A thread
+///                                 that computes may be parked by SIGURG. 0 means never. By default
+///                                 it is off, and 200 once an independent thread has started.
+///   --independentThreads          Make every thread independent. See arachne_attr_setindependent().
 ///
 /// Errors: EINVAL for a bad value, ECONNREFUSED if a required arbiter does not answer, or an error
 /// from the kernel. The reason goes to the error stream, `argv` is unchanged, and the call may be

@@ -24,6 +24,8 @@ pub struct arachne_metrics {
     pub blocking_threads: u64,
     /// Stalls reported. See arachne_set_stall_report().
     pub stalls: u64,
+    /// Times that a spare kernel thread took over a core. See --takeoverAfter.
+    pub takeovers: u64,
 }
 
 /// One worker's state and running totals. Later versions may add fields at the end.
@@ -63,6 +65,7 @@ pub unsafe extern "C" fn arachne_get_metrics(metrics: *mut arachne_metrics, size
             threads_finished: all.finished(),
             blocking_threads: all.blocking_threads() as u64,
             stalls: all.stalls(),
+            takeovers: all.takeovers(),
         };
         // SAFETY: F1.
         unsafe { copy_out(&figures, metrics.cast(), size) }

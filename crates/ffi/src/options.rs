@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use arachne::policy::InvalidSetting;
 use arachne::{RuntimeBuilder, UseArbiter};
@@ -17,6 +18,8 @@ pub(crate) struct Options {
     uses_arbiter: Option<bool>,
     socket: Option<PathBuf>,
     pins: bool,
+    takeover_micros: Option<usize>,
+    independent_threads: bool,
     pub(crate) ignores_load: bool,
 }
 
@@ -43,6 +46,11 @@ impl Options {
                     options.socket = Some(OsStr::from_bytes(value()?).into())
                 }
                 "--pinWorkers" => options.pins = switch(&name, value()?)?,
+                "--takeoverAfter" => options.takeover_micros = Some(number(&name, value()?)?),
+                "--independentThreads" => {
+                    options.independent_threads =
+                        halves.next().map_or(Ok(true), |it| switch(&name, it))?
+                }
                 _ if argument == b"--disableLoadEstimation" => options.ignores_load = true,
                 _ => kept.push(position),
             }
@@ -52,7 +60,8 @@ impl Options {
     }
 
     pub(crate) fn into_builder(self) -> RuntimeBuilder {
-        let mut builder = RuntimeBuilder::default()
+        let mut builder = arachne::internal::without_default_takeover(RuntimeBuilder::default())
+            .independent_threads(self.independent_threads)
             .stack_size(self.stack_bytes.unwrap_or(DEFAULT_STACK))
             .pin(self.pins)
             .arbiter(match self.uses_arbiter {
@@ -66,6 +75,10 @@ impl Options {
         if let Some(cores) = self.max_cores {
             builder = builder.max_cores(cores);
         }
+        if let Some(micros) = self.takeover_micros {
+            builder =
+                builder.takeover_after((micros > 0).then(|| Duration::from_micros(micros as u64)));
+        }
         self.socket.into_iter().fold(builder, RuntimeBuilder::socket)
     }
 }
@@ -76,6 +89,7 @@ pub(crate) fn option_for(setting: &str) -> Option<&'static str> {
         "min_cores" => Some("--minNumCores"),
         "max_cores" => Some("--maxNumCores"),
         "stack_size" => Some("--stackSize"),
+        "independent_threads" => Some("--independentThreads"),
         _ => None,
     }
 }
@@ -162,6 +176,8 @@ mod tests {
             "99999999999999999999",
             "--minNumCores",
             "--pinWorkers",
+            "--takeoverAfter",
+            "--independentThreads",
             "--coreArbiterSocketPath",
             "--disableLoadEstimation",
         ];

@@ -13,7 +13,7 @@ use crate::ops::spawn::{FailOn, Refusal, SpawnOptions, SpawnSlot};
 use crate::ops::{ambient, spawn, wake};
 pub use crate::sys::fork::PerProcess;
 use crate::thread::{RawJoinHandle, with_lease};
-use crate::{Builder, Class, Error, Handle, JoinHandle};
+use crate::{Builder, Class, Error, Handle, JoinHandle, RuntimeBuilder};
 
 /// A thread's identity as plain data. It is still safe to use after the thread has ended.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -152,6 +152,12 @@ pub fn try_spawn<T: Send + 'static>(
         Err((Refusal::Full, _)) => Err(None),
         Err((Refusal::Error(error), _)) => Err(Some(error)),
     }
+}
+
+/// Leaves takeover off, unless it is asked for or an independent thread starts.
+pub fn without_default_takeover(mut builder: RuntimeBuilder) -> RuntimeBuilder {
+    builder.has_no_default_takeover = true;
+    builder
 }
 
 /// The index of the caller's worker in [`Metrics::workers`](crate::Metrics::workers).

@@ -91,6 +91,6 @@ pub use runtime::{
 };
 pub use thread::{
     Builder, Full, JoinHandle, LocalKey, Scope, ScopedJoinHandle, Thread, ThreadId, block,
-    block_timeout, current, current_core, run_blocking, scope, sleep, spawn, spawn_blocking,
-    spawn_os_thread, try_spawn, wait, yield_now,
+    block_timeout, checkpoint, current, current_core, run_blocking, scope, sleep, spawn,
+    spawn_blocking, spawn_os_thread, try_spawn, wait, yield_now,
 };

@@ -100,7 +100,7 @@ impl Session {
 
     /// Ends a thread's enrolment, and returns whether the message was sent. The daemon confirms by
     /// closing the thread's wake-up socket.
-    pub(super) fn leave(&self, slot: Slot) -> bool {
+    pub fn leave(&self, slot: Slot) -> bool {
         let mut slots = self.slots.lock().unwrap_or_else(PoisonError::into_inner);
         self.set_rank(slot, 0);
         self.daemon.send(&ClientMessage::Leave { slot }).is_ok() && slots.remove(&slot)

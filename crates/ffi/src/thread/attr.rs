@@ -33,6 +33,7 @@ pub struct arachne_attr_t {
     class_number: u8,
     is_movable: u8,
     is_detached: u8,
+    is_independent: u8,
     reserved: [u64; 6],
 }
 
@@ -49,6 +50,9 @@ impl arachne_attr_t {
         }
         if let Some(core) = self.core_plus_one.checked_sub(1) {
             builder = builder.on_core(core as usize);
+        }
+        if self.is_independent != 0 {
+            builder = builder.independent();
         }
         // SAFETY: F1; the header states `movable`'s contract at `arachne_attr_setmovable`, and the
         // library's own calls keep to it.
@@ -140,6 +144,25 @@ pub extern "C" fn arachne_attr_setmovable(
 ) -> c_int {
     edit(attr, |attr| {
         attr.is_movable = (is_movable != 0).into();
+        Ok(())
+    })
+}
+
+/// Gives the thread thread-local storage of its own, as a pthread has. It may then keep __thread
+/// variables, errno, pthread mutexes and C++ exceptions across a block. It moves between kernel threads
+/// as load requires, so a neighbour that computes or blocks in the kernel does not hold it up. Errors are
+/// as pthread_attr_init's.
+///
+/// The storage is that of a pooled pthread, so it is not reset between threads, and its destructors run
+/// late. The signal mask, gettid, and robust or priority-inheriting mutexes still belong to the kernel
+/// thread. The first independent thread turns on --takeoverAfter, unless that is 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_attr_setindependent(
+    attr: Option<&mut arachne_attr_t>,
+    is_independent: c_int,
+) -> c_int {
+    edit(attr, |attr| {
+        attr.is_independent = (is_independent != 0).into();
         Ok(())
     })
 }

@@ -65,7 +65,7 @@ pub extern "C" fn arachne_thread_equal(
 ///
 /// Indexes count from 0. They are below the sum of the most cores that the program may hold and the
 /// most exclusive threads that it has had at once. So they are always below twice --maxNumCores,
-/// and below twice the number of CPUs.
+/// and below twice the number of CPUs. With takeover on, spare kernel threads have higher ones.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_thread_getid() -> c_int {
     worker_number().map_or(-1, |number| number as c_int)

@@ -15,6 +15,13 @@ pub extern "C" fn arachne_thread_yield() {
     no_result(arachne::yield_now);
 }
 
+/// As arachne_thread_yield(), but only if this thread has run for over 20 microseconds. Otherwise it
+/// takes a few nanoseconds, so a long loop can call it in each pass.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_checkpoint() {
+    no_result(arachne::checkpoint);
+}
+
 /// Blocks until this thread is signalled. If it has been signalled since it last blocked, this
 /// returns at once. It may also return spuriously, so call it in a loop that checks a condition.
 #[unsafe(no_mangle)]

@@ -63,7 +63,7 @@ pub(crate) use id::{ContextId, Woken};
 pub(crate) use job::{Failure, Job, Outcome};
 pub(crate) use join::{Detached, Ended, Joiner};
 pub(crate) use pool::{ContextCache, release, seize_parked, take_vacant, trim_pool};
-pub(crate) use runnable::{Ran, Runnable, Unstarted};
+pub(crate) use runnable::{Ran, Runnable, Unstarted, has_bound_a_movable_thread};
 pub(crate) use state::{SchedFlags, WakeReasons, WorkerId};
 pub(crate) use vacant::{MayMove, ThreadOptions, Vacant};
 

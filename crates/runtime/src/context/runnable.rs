@@ -1,5 +1,6 @@
 //! [`Runnable`], the right to run a context: queueing, starting, resuming, polling and cancelling.
 
+use std::cell::Cell;
 use std::ptr::{self, NonNull};
 use std::task::{self, Poll, Waker};
 
@@ -13,6 +14,14 @@ use crate::stack::{Call, Fiber, StackSize, Step, Suspended};
 use crate::sys::arch::prefetch_for_write;
 use crate::sys::atomics::atomic::AtomicPtr;
 use crate::sys::atomics::{UnsafeCell, out_of_line};
+use crate::sys::donor::Donor;
+
+thread_local!(static HAS_BOUND_A_MOVABLE_THREAD: Cell<bool> = const { Cell::new(false) });
+
+/// Whether a movable thread has ever become bound to the calling worker.
+pub(crate) fn has_bound_a_movable_thread() -> bool {
+    HAS_BOUND_A_MOVABLE_THREAD.get()
+}
 
 /// The exclusive right to run a context (C3). It is one word: the context's address, tagged with
 /// its [`SchedFlags`]. It has no destructor, so dropping it leaks the context.
@@ -183,6 +192,7 @@ impl<'a> Unstarted<'a> {
     pub(crate) fn start(self, mut fiber: Fiber, entry_key: usize) -> Ran {
         let (call, runnable) = (self.call(), self.runnable);
         let (context, flags) = (runnable.context(), runnable.flags());
+        debug_assert!(!flags.has(SchedFlags::INDEPENDENT));
         if flags.has(SchedFlags::CUSTOM) {
             // SAFETY: C3 keeps the context from becoming vacant.
             fiber.set_name(unsafe { context.name() });
@@ -193,6 +203,23 @@ impl<'a> Unstarted<'a> {
         current::set(Some(runnable.0));
         // SAFETY: C3; `STARTED` keeps the context's own copy of the closure from being used.
         let step = unsafe { fiber.start(call, entry_key) };
+        runnable.after_turn(step)
+    }
+
+    /// As [`start`](Self::start), with the thread-locals of `donor`.
+    #[inline(always)]
+    pub(crate) fn start_independent(self, mut fiber: Fiber, donor: Donor) -> Ran {
+        let (call, context, flags) = (self.call(), self.runnable.context(), self.runnable.flags());
+        if flags.has(SchedFlags::CUSTOM) {
+            // SAFETY: C3 keeps the context from becoming vacant.
+            fiber.set_name(unsafe { context.name() });
+        }
+        let flags = SchedFlags(flags.0 & !(SchedFlags::INDEPENDENT | SchedFlags::SPREAD).0);
+        let runnable =
+            Runnable(Tagged::new(context, (flags | SchedFlags::STARTED | SchedFlags::MOVABLE).0));
+        current::set(Some(runnable.0));
+        // SAFETY: as in `start`.
+        let step = unsafe { fiber.start_independent(call, donor) };
         runnable.after_turn(step)
     }
 
@@ -277,9 +304,13 @@ impl Runnable {
     /// Lets a movable thread that has just suspended resume on any worker.
     #[inline(always)]
     fn unbind_unless_panicking(self, fiber: &mut Suspended) -> Runnable {
+        if fiber.is_independent() {
+            return self;
+        }
         // std counts panics in progress for each kernel thread. A thread that moved while unwinding
         // would leave its count behind, so it is bound from now on.
         if std::thread::panicking() {
+            HAS_BOUND_A_MOVABLE_THREAD.set(true);
             return self.with(SchedFlags::BOUND);
         }
         // SAFETY: S3; a started thread that is not bound was built with `movable`.

@@ -72,7 +72,7 @@ impl SchedFlags {
     /// The thread was sent to this worker to spread out long-lived threads, and must not be
     /// forwarded again.
     pub(crate) const SPREAD: SchedFlags = SchedFlags(1 << 7);
-    /// The thread was built with `movable`, so it does not become `BOUND` when it starts.
+    /// The thread is independent or `movable`, so it does not become `BOUND` when it starts.
     pub(super) const MOVABLE: SchedFlags = SchedFlags(1 << 8);
     /// The work is a future, and not a thread.
     pub(super) const TASK: SchedFlags = SchedFlags(1 << 9);
@@ -82,6 +82,10 @@ impl SchedFlags {
     pub(super) const CUSTOM: SchedFlags = SchedFlags(1 << 11);
     /// The work runs on a kernel thread's own stack, and waits by sleeping on a futex.
     pub(super) const KERNEL: SchedFlags = SchedFlags(1 << 12);
+    /// The thread is to be independent. The state word has no room for this, so it is cleared as the
+    /// thread starts.
+    pub(crate) const INDEPENDENT: SchedFlags = SchedFlags(1 << 13);
+    pub(crate) const NONE: SchedFlags = SchedFlags(0);
     const BITS: u32 = 13;
 
     #[inline(always)]
@@ -123,7 +127,7 @@ impl BitOr for SchedFlags {
 }
 
 /// A worker's number among all the workers of the process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct WorkerId(pub(crate) u16);
 
 impl WorkerId {

@@ -115,7 +115,10 @@ impl Vacant {
     /// Stores `options`, and returns `flags` with theirs added.
     #[inline(always)]
     fn apply(&self, mut flags: SchedFlags, options: ThreadOptions) -> SchedFlags {
-        let ThreadOptions { name, stack_size, movable } = options;
+        let ThreadOptions { name, stack_size, movable, is_independent } = options;
+        if is_independent {
+            flags = flags | SchedFlags::INDEPENDENT;
+        }
         if movable.is_some() && !flags.has(SchedFlags::BOUND) {
             flags = flags | SchedFlags::MOVABLE;
         }
@@ -171,6 +174,7 @@ pub(crate) struct ThreadOptions {
     pub(crate) name: Option<Arc<String>>,
     pub(crate) stack_size: Option<StackSize>,
     pub(crate) movable: Option<MayMove>,
+    pub(crate) is_independent: bool,
 }
 
 /// Proof that a thread's author has made the promise of S3.

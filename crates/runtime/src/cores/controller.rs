@@ -12,6 +12,7 @@ use arachne_policy::{Class, Load, Planner, Sample, Tenant};
 
 use super::pool::{WorkerEntry, WorkerKind};
 use super::source::{ArbiterCores, Embedded};
+use super::spares::NoSpare;
 use super::state::State;
 use crate::Error;
 use crate::context::WorkerId;
@@ -100,7 +101,9 @@ impl Controller {
             entry.utilization = load.utilization;
             match (entry.core(), entry.kind) {
                 (Some(core), _) => sample.cores.push((core, load)),
-                (None, WorkerKind::General) => sample.coreless = sample.coreless + load,
+                (None, WorkerKind::General | WorkerKind::Spare) => {
+                    sample.coreless = sample.coreless + load
+                }
                 // Each exclusive thread counts as one core, so ignore its measured load.
                 (None, WorkerKind::Dedicated(_)) => {}
             }
@@ -134,6 +137,9 @@ impl Controller {
     /// can be had.
     pub(super) fn replace_fallback_worker(&self, now: Nanos) {
         let Some(mut state) = self.running() else { return };
+        if state.pool.entries[state.fallback_worker].assignment.stand_in.is_some() {
+            return;
+        }
         let is_free = |entry: &WorkerEntry| {
             entry.is_coreless() && !entry.worker().status.is_stuck(now, StuckFor::NEW_CORE)
         };
@@ -142,6 +148,19 @@ impl Controller {
             state.fallback_worker = free;
             state.reconcile(&self.scheduler, None);
         }
+    }
+
+    /// Has a spare stand in for a worker that is stuck.
+    pub(super) fn take_over(
+        &self,
+        stuck: WorkerId,
+        ignores_cap: bool,
+        now: Nanos,
+    ) -> Result<(), NoSpare> {
+        let mut state = self.running().ok_or(NoSpare::Refused(Error::ShutDown))?;
+        state.pool.take_over(&self.scheduler, stuck, ignores_cap, now)?;
+        state.reconcile(&self.scheduler, None);
+        Ok(())
     }
 
     /// Gives back every core, and returns the workers' threads. Call it before those exit, since
@@ -232,12 +251,28 @@ impl CoreControl for Controller {
         state.reconcile(&self.scheduler, None);
         Some(state.pool.entries[index].worker().id())
     }
+
+    fn end_takeover(&self, returned: WorkerId) {
+        if let Some(mut state) = self.running() {
+            state.pool.end_takeover(returned);
+            state.reconcile(&self.scheduler, None);
+        }
+    }
+
+    fn retire_spare(&self, spare: WorkerId) -> bool {
+        let Some(mut state) = self.running() else { return false };
+        let Some(index) = state.pool.retire(spare) else { return false };
+        state.arbiter.iter_mut().for_each(|arbiter| arbiter.withdraw(index));
+        state.reconcile(&self.scheduler, None);
+        true
+    }
 }
 
 /// Whether another core would help: work is waiting, and no open core that could take it is free.
 fn has_unserved_backlog(layout: &Layout) -> bool {
     let now = clock::now();
-    let open = || layout.cores.iter().flatten().filter_map(|&worker| layout.assignment(worker));
+    let acting = |&holder| layout.assignment(layout.assignment(holder)?.acting());
+    let open = || layout.cores.iter().flatten().filter_map(acting);
     let has_queue = |it: &Assignment| it.worker.waiting() > 0 || it.worker.has_mail();
     let is_free = |it: &Assignment| {
         let status = &it.worker.status;

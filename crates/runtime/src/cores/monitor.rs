@@ -1,9 +1,10 @@
 //! The monitor thread does what a worker cannot do during a long turn: it measures the worker's
-//! load, moves the work that waits behind that turn, and reports stalls.
+//! load, sees to the work that waits behind that turn, and reports stalls.
 //!
 //! It ticks only while some worker is awake. Once all have been idle for a while, it tells the
 //! policy so, and sleeps until a worker wakes it.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 use std::{io, thread};
@@ -11,13 +12,16 @@ use std::{io, thread};
 use arachne_policy::{Class, Load};
 
 use super::Controller;
+use super::backoff::Backoff;
 use super::inherited_pins::InheritedPins;
 use super::reclaim::Reclaimer;
-use super::rescue::rescue;
+use super::stuck::StuckWorkers;
+use crate::driver::DriverHandle;
 use crate::inspect::{StallSettings, StallWatch};
-use crate::sched::{Activity, Assignment, Layout, Phase, Scheduler, StuckFor, WorkerShared};
+use crate::sched::{Activity, Assignment, Layout, Phase, Scheduler, WorkerShared};
 use crate::sys::clock::{self, MICROSECOND, MILLISECOND, Nanos};
-use crate::worker::Rescuer;
+use crate::sys::poller::{Events, Poller};
+use crate::sys::thread_state;
 
 /// The tick while a worker could get stuck with no other worker awake to notice. A tick can take a
 /// busy worker's CPU for some microseconds, so at other times the monitor ticks more slowly.
@@ -34,6 +38,7 @@ type LastJob = Box<dyn FnOnce(&mut dyn FnMut()) + Send>;
 
 pub(crate) struct MonitorHandle {
     thread: thread::JoinHandle<()>,
+    driver: DriverHandle,
     last_job: mpsc::Sender<LastJob>,
 }
 
@@ -44,7 +49,7 @@ impl MonitorHandle {
         job: impl FnOnce(&mut dyn FnMut()) + Send + 'static,
     ) -> thread::JoinHandle<()> {
         let _ = self.last_job.send(Box::new(job));
-        self.thread.thread().unpark();
+        self.driver.unpark();
         self.thread
     }
 }
@@ -54,7 +59,15 @@ pub(crate) struct Monitor {
     controller: Arc<Controller>,
     samplers: Vec<Sampler>,
     stalls: StallWatch,
-    rescuer: Rescuer,
+    /// What it sleeps in, and what last woke it.
+    poller: Arc<Poller>,
+    events: Events,
+    stuck: StuckWorkers,
+    backoff: Backoff,
+    has_short_slice: bool,
+    ticked_at: Nanos,
+    /// The workers' total of turns at the last sample.
+    sampled_turns: u64,
     reclaimer: Reclaimer,
     /// `None` unless workers may be pinned.
     inherited_pins: Option<InheritedPins>,
@@ -75,12 +88,20 @@ impl Monitor {
         controller: &Arc<Controller>,
         stalls: StallSettings,
     ) -> io::Result<MonitorHandle> {
+        let driver = scheduler.alarm.driver.clone();
+        let poller = driver.open_epoll()?;
         let mut monitor = Monitor {
             scheduler: Arc::clone(scheduler),
             controller: Arc::clone(controller),
             samplers: Vec::new(),
             stalls: StallWatch::new(stalls, Arc::clone(scheduler)),
-            rescuer: Rescuer::default(),
+            stuck: StuckWorkers::new(scheduler, &poller),
+            poller,
+            events: Events::default(),
+            backoff: Backoff::default(),
+            has_short_slice: false,
+            ticked_at: 0,
+            sampled_turns: 0,
             reclaimer: Reclaimer::default(),
             inherited_pins: scheduler.settings.may_pin.then(InheritedPins::default),
             by_class: [0; Class::LIMIT as usize],
@@ -96,61 +117,79 @@ impl Monitor {
         let main = move || {
             monitor.run();
             last_jobs.recv().into_iter().for_each(|job| job(&mut || _ = monitor.tick()));
+            monitor.scheduler.alarm.driver.close_io();
         };
         let thread =
             scheduler.settings.threads.spawn(builder, move || threads.serve_as_reference(main))?;
-        scheduler.monitor.get_or_init(|| thread.thread().clone());
-        Ok(MonitorHandle { thread, last_job })
+        Ok(MonitorHandle { thread, driver, last_job })
     }
 
     fn run(&mut self) {
-        let mut pause = FAST_TICK;
-        loop {
-            thread::park_timeout(Duration::from_nanos(pause));
-            if !self.scheduler.is_in(Phase::Running) {
-                return;
-            }
-            pause = self.tick();
-            if self.has_gone_idle()
+        let mut next = clock::now() + FAST_TICK;
+        while self.scheduler.is_in(Phase::Running) {
+            if !(self.has_gone_idle()
                 && self.reclaimer.is_done(&self.scheduler.stacks)
-                && self.sleep()
+                && self.sleep())
             {
-                pause = FAST_TICK;
+                self.wait_until(next);
+            }
+            if self.scheduler.is_in(Phase::Running) {
+                next = self.tick();
             }
         }
     }
 
-    /// Returns the time until the next tick.
+    /// It may return early.
+    fn wait_until(&mut self, deadline: Nanos) {
+        let Scheduler { alarm, takeover, .. } = &*self.scheduler;
+        if takeover.is_full() && !std::mem::replace(&mut self.has_short_slice, true) {
+            thread_state::shorten_time_slice();
+        }
+        alarm.set(deadline, &self.scheduler.layout(), takeover, self.ticked_at);
+        self.poller.wait(&mut self.events);
+    }
+
+    /// Returns the time of the next tick.
     fn tick(&mut self) -> Nanos {
         let (layout, now) = (self.scheduler.layout(), clock::now());
+        self.ticked_at = now;
         // A worker may be stuck inside the policy, with the controller locked.
         let controller = Some(&*self.controller).filter(|controller| !controller.is_locked());
+        let events: Vec<usize> = self.events.drain().map(|(worker, _)| worker).collect();
+        let for_stuck = self.stuck.check(controller, &events, now);
         wake_sleepers_with_mail(&layout);
-        for assignment in &layout.assignments {
-            if assignment.worker.status.is_stuck(now, StuckFor::RESCUE) {
-                rescue(assignment, &self.scheduler, controller, &mut self.rescuer, now);
-            } else {
-                assignment.worker.status.set_displaced(0);
-            }
-        }
         self.stalls.check(&layout, now);
         if controller.is_some() && now >= self.sampled_at.saturating_add(self.interval) {
             self.sample(&layout, now);
         }
         self.inherited_pins.iter_mut().for_each(|pins| pins.check(&layout, now, false));
         if self.reclaimer.step(&self.scheduler.stacks, now) {
-            return 0;
+            return now;
         }
-        let until_sample = self.sampled_at.saturating_add(self.interval).checked_sub(clock::now());
-        tick_for(&layout).min(until_sample.unwrap_or(MIN_SAMPLE_INTERVAL))
+        let sample_at = Some(self.sampled_at.saturating_add(self.interval)).filter(|&at| at > now);
+        let sample_at = sample_at.unwrap_or(now + MIN_SAMPLE_INTERVAL);
+        (now + tick_for(&layout)).min(sample_at).min(for_stuck).min(self.scheduler.donors.trim(now))
     }
 
     fn sample(&mut self, layout: &Layout, now: Nanos) {
         let elapsed = now - std::mem::replace(&mut self.sampled_at, now);
         self.samplers.resize(layout.assignments.len(), Sampler::default());
         let samplers = self.samplers.iter_mut().zip(layout.workers());
-        let loads: Vec<_> =
+        let mut loads: Vec<_> =
             samplers.map(|(sampler, worker)| sampler.take(worker, now, elapsed)).collect();
+        let (mut busy, cpus) = (0.0, layout.shared_cpus() as f64);
+        for (index, (load, assignment)) in loads.iter_mut().zip(&layout.assignments).enumerate() {
+            if !assignment.is_spare {
+                busy += load.utilization;
+            } else if self.stuck.is_blocked(index) {
+                // Another core would be of no use to it.
+                *load = Load::default();
+            }
+        }
+        let total = layout.turns();
+        let turns = total.saturating_sub(std::mem::replace(&mut self.sampled_turns, total));
+        let backs_off = self.backoff.update(busy / cpus, turns as f64 / cpus, elapsed);
+        self.scheduler.takeover.backs_off.store(backs_off, Relaxed);
         let mut classes = Vec::new();
         for (class, before) in self.by_class.iter_mut().enumerate() {
             let total = layout
@@ -184,15 +223,16 @@ impl Monitor {
 
     /// If every worker is asleep, sleeps until one wakes. Returns whether it slept.
     fn sleep(&mut self) -> bool {
-        let state = &self.scheduler.monitor_sleep;
+        let scheduler = Arc::clone(&self.scheduler);
+        let state = &scheduler.monitor_sleep;
         state.announce();
         let layout = self.scheduler.layout();
         let sleeps = layout.workers().all(|worker| worker.mailbox.sleep.is_asleep())
             && !wake_sleepers_with_mail(&layout)
             && layout.turns() == self.turns
             && state.commit();
-        while sleeps && state.is_asleep() && self.scheduler.is_in(Phase::Running) {
-            thread::park();
+        if sleeps {
+            self.wait_until(self.scheduler.donors.trim(clock::now()));
         }
         state.wake_up();
         if sleeps {

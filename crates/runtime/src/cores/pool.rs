@@ -10,7 +10,7 @@ use crate::context::WorkerId;
 use crate::sched::{Activity, Assignment, Scheduler, WorkerShared};
 use crate::sys::affinity::{CpuMask, Tid};
 use crate::sys::clock::Nanos;
-use crate::worker::{WorkerThread, start_worker};
+use crate::worker::{Role, WorkerThread};
 
 /// A core moves to a coreless worker only if that worker's utilization is higher by this much.
 /// Without a margin, the core would move back and forth between two similar workers.
@@ -30,8 +30,10 @@ pub(super) struct WorkerEntry {
     pub(super) kind: WorkerKind,
     /// Its classes and its watch stay empty here. They are filled in for each layout.
     pub(super) assignment: Assignment,
-    /// The CPU to which the pool has pinned it.
-    pinned_to: Option<usize>,
+    /// The core that it last borrowed as a stand-in. It stays pinned there, with any long job of its own.
+    pub(super) last_borrowed: Option<CoreId>,
+    /// It is a spare whose thread has exited, or is about to. So its kernel id must not be used.
+    pub(super) is_retired: bool,
     /// The fraction of the last sample interval for which it was busy.
     pub(super) utilization: f64,
 }
@@ -42,6 +44,8 @@ pub(super) enum WorkerKind {
     General,
     /// Runs one tenant at a time and nothing else, so the next tenant finds no other thread on it.
     Dedicated(Option<Tenant>),
+    /// Stands in for a general worker that is stuck.
+    Spare,
 }
 
 impl WorkerEntry {
@@ -72,6 +76,13 @@ impl WorkerEntry {
         self.utilization + f64::from(self.is_busy()) + 0.01 * f64::from(is_preferred)
     }
 
+    /// As [`WorkerThread::restart`].
+    pub(super) fn restart(&mut self, wants_epoll: bool) -> Option<Result<(), Error>> {
+        let restarted = self.thread.restart(Role::Spare { wants_epoll })?;
+        (self.is_retired, self.assignment.pinned_to) = (restarted.is_err(), None);
+        Some(restarted.map_err(Error::os("start a spare worker")))
+    }
+
     fn take_core(&mut self, core: CoreId, now: Nanos) {
         (self.assignment.core, self.assignment.held_since) = (Some(core), now);
     }
@@ -98,21 +109,40 @@ impl WorkerPool {
         scheduler: &Arc<Scheduler>,
         kind: WorkerKind,
     ) -> Result<usize, Error> {
-        let index = self.entries.len();
         let is_reserved = kind == WorkerKind::General && !self.reserved_numbers.is_empty();
         let number =
             if is_reserved { &mut self.reserved_numbers.start } else { &mut self.next_number };
-        let thread = start_worker(scheduler, *number).map_err(Error::os("start a worker"))?;
+        let thread = WorkerThread::start(scheduler, *number, Role::Permanent)
+            .map_err(Error::os("start a worker"))?;
         *number += 1;
-        let assignment = Assignment::empty(Arc::clone(&thread.worker));
+        Ok(self.push(thread, kind))
+    }
+
+    /// Starts a spare, of which there are `rank` already, and returns its index. Its number is above
+    /// that of any other kind of worker, so that those do not depend on when a takeover happened.
+    pub(super) fn add_spare(
+        &mut self,
+        scheduler: &Arc<Scheduler>,
+        rank: usize,
+        wants_epoll: bool,
+    ) -> Result<usize, Error> {
+        let number = 2 * scheduler.layout().max_cores + rank;
+        let thread = WorkerThread::start(scheduler, number, Role::Spare { wants_epoll });
+        Ok(self.push(thread.map_err(Error::os("start a spare worker"))?, WorkerKind::Spare))
+    }
+
+    fn push(&mut self, thread: WorkerThread, kind: WorkerKind) -> usize {
+        let is_spare = kind == WorkerKind::Spare;
+        let assignment = Assignment { is_spare, ..Assignment::empty(Arc::clone(&thread.worker)) };
         self.entries.push(WorkerEntry {
             thread,
             kind,
             assignment,
-            pinned_to: None,
+            last_borrowed: None,
+            is_retired: false,
             utilization: 0.0,
         });
-        Ok(index)
+        self.entries.len() - 1
     }
 
     pub(super) fn holder_of(&self, core: CoreId) -> Option<&WorkerEntry> {
@@ -185,14 +215,17 @@ impl WorkerPool {
         pin_for: impl Fn(CoreId) -> Option<usize>,
         shared: impl Fn() -> CpuMask,
     ) {
-        // Unpin first, so that two workers are never pinned to one CPU.
+        let general = self.entries.iter().filter(|entry| entry.kind == WorkerKind::General);
+        let shared_cores: Vec<CoreId> = general.filter_map(WorkerEntry::core).collect();
+        // Unpin first, so that a core's old and new holders are never both pinned to it.
         for is_pinning in [false, true] {
-            for entry in &mut self.entries {
-                let cpu = entry.core().and_then(&pin_for);
-                if cpu == entry.pinned_to || cpu.is_some() != is_pinning {
+            for entry in self.entries.iter_mut().filter(|entry| !entry.is_retired) {
+                entry.last_borrowed.take_if(|core| !shared_cores.contains(core));
+                let cpu = entry.core().or(entry.last_borrowed).and_then(&pin_for);
+                if cpu == entry.assignment.pinned_to || cpu.is_some() != is_pinning {
                     continue;
                 }
-                entry.pinned_to = cpu;
+                entry.assignment.pinned_to = cpu;
                 let mask = cpu.map_or_else(&shared, |cpu| CpuMask::of([cpu]));
                 if let Err(error) = mask.apply_to(entry.tid()) {
                     tracing::warn!(%error, cpu, "could not set a worker's CPU affinity");
@@ -203,8 +236,8 @@ impl WorkerPool {
 
     /// Unpins every worker, whether the pool or the arbiter pinned it.
     pub(super) fn unpin_all(&mut self, shared: &CpuMask) {
-        for entry in &mut self.entries {
-            entry.pinned_to = None;
+        for entry in self.entries.iter_mut().filter(|entry| !entry.is_retired) {
+            entry.assignment.pinned_to = None;
             let _ = shared.apply_to(entry.tid());
         }
     }

@@ -2,36 +2,41 @@
 //! does.
 
 use arachne_policy::{Class, CoreId, CoreUse, Placement, Plan, Priority};
+use rustc_hash::FxHashMap;
 
 use super::pool::{WorkerEntry, WorkerPool};
 use crate::context::WorkerId;
-use crate::sched::{Layout, Route};
+use crate::sched::{Assignment, Layout, Route};
 
-/// `fallback_worker` is the coreless worker that takes work while no core is open. `room` is how
+/// `fallback` is the coreless worker that takes work while no core is open. `room` is how
 /// many more cores the runtime could be granted.
 pub(super) fn layout_of(
     plan: &Plan,
     pool: &WorkerPool,
-    fallback_worker: WorkerId,
+    fallback: &Assignment,
     room: usize,
 ) -> Layout {
+    let fallback_worker = fallback.worker.id();
     let id_of = |entry: &WorkerEntry| entry.worker().id();
     let holder_of = |core| pool.holder_of(core).map(id_of);
+    let acting_on = |core| pool.holder_of(core).map(|entry| entry.assignment.acting());
     let coreless: Vec<WorkerId> =
         pool.entries.iter().filter(|entry| entry.is_coreless()).map(id_of).collect();
     let unstarted = room.saturating_sub(coreless.len());
     // `None` if the class has no core.
     let route_of = |class| {
         let cores = plan.cores_for(class);
-        let workers: Vec<WorkerId> = cores.iter().copied().filter_map(holder_of).collect();
+        let workers: Vec<WorkerId> = cores.iter().copied().filter_map(acting_on).collect();
         let may_grow = plan.placement(class) == Some(&Placement::Anywhere);
         let future_holders = coreless.iter().take(if may_grow { room } else { 0 });
-        let spread_targets = workers.iter().chain(future_holders).copied().collect();
+        // Long-lived threads are not sent to a stand-in, which they would keep from retiring.
+        let holders = cores.iter().copied().filter_map(holder_of);
+        let spread_targets = holders.chain(future_holders.copied()).collect();
         let unstarted_targets = if may_grow { unstarted } else { 0 };
         let mut by_node: Vec<Vec<WorkerId>> = Vec::new();
         for &core in cores.iter().filter(|_| plan.stays_on_node(class)) {
             by_node.resize(by_node.len().max(plan.node_of(core) + 1), Vec::new());
-            by_node[plan.node_of(core)].extend(holder_of(core));
+            by_node[plan.node_of(core)].extend(acting_on(core));
         }
         (!workers.is_empty()).then_some(Route {
             workers,
@@ -45,7 +50,7 @@ pub(super) fn layout_of(
         let spread_targets =
             [fallback_worker].into_iter().chain(others).take(room.max(1)).collect();
         Route {
-            workers: vec![fallback_worker],
+            workers: vec![fallback.acting()],
             spread_targets,
             unstarted_targets: unstarted,
             by_node: Vec::new(),
@@ -57,6 +62,7 @@ pub(super) fn layout_of(
         worker_numbers: pool.next_number,
         ..Layout::default()
     };
+    let index_of: FxHashMap<WorkerId, usize> = pool.entries.iter().map(id_of).zip(0..).collect();
     for class in (0..Class::LIMIT).map(Class::new) {
         let route = match plan.placement(class) {
             Some(Placement::Dedicated) => {
@@ -66,12 +72,10 @@ pub(super) fn layout_of(
             Some(_) => Some(route_of(class).unwrap_or_else(|| normal.clone())),
             None => None,
         };
-        for assignment in &mut layout.assignments {
-            // A class with no route may still have work, spawned before the policy dropped or
-            // dedicated the class. That work runs where normal work does.
-            if route.as_ref().unwrap_or(&normal).workers.contains(&assignment.worker.id()) {
-                assignment.serves.insert(class);
-            }
+        // A class with no route may still have work, spawned before the policy dropped or dedicated the
+        // class. That work runs where normal work does.
+        for worker in &route.as_ref().unwrap_or(&normal).workers {
+            layout.assignments[index_of[worker]].serves.insert(class);
         }
         if plan.priority(class) == Priority::Low {
             layout.low_priority.insert(class);
@@ -81,7 +85,7 @@ pub(super) fn layout_of(
     let holder_if_open =
         |&core: &CoreId| holder_of(core).filter(|_| plan.use_of(core) == Some(CoreUse::Open));
     layout.cores = plan.cores().iter().map(holder_if_open).collect();
-    layout.max_cores = plan.max_cores();
+    (layout.max_cores, layout.room) = (plan.max_cores(), room);
     if layout.routes.iter().flatten().any(|route| !route.by_node.is_empty()) {
         let cpus = plan.machine().last().map_or(0, |last| last.number() + 1);
         layout.nodes = (0..cpus).map(|cpu| plan.node_of(CoreId::new(cpu))).collect();

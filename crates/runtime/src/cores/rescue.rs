@@ -1,79 +1,116 @@
-//! What the monitor does for a worker that is stuck.
+//! Moving work from a worker that cannot run it to workers that can.
 
 use arachne_policy::Class;
 
-use super::Controller;
 use crate::context::Runnable;
 use crate::ops::wake;
-use crate::sched::{Assignment, CoreControl, Layout, Scheduler, StuckFor, WorkerShared};
+use crate::sched::{Assignment, Layout, Mailbox, StuckFor, WorkerShared};
 use crate::sys::clock::Nanos;
 use crate::worker::Rescuer;
 
 /// The most work to move from one worker in one tick.
 const MAX_RESCUED: usize = 1024;
 
-/// Does a stuck worker's upkeep, and moves its movable work to other workers. If some of that work
-/// might have nowhere to go, it first asks the `controller` for another core.
-pub(super) fn rescue(
-    stuck: &Assignment,
-    scheduler: &Scheduler,
-    controller: Option<&Controller>,
-    rescuer: &mut Rescuer,
-    now: Nanos,
-) {
-    let victim = &*stuck.worker;
-    if let Some(controller) = controller.filter(|_| stuck.watch.is_some()) {
-        controller.poll_arbiter();
-    }
-    rescuer.do_upkeep_for(victim, now);
-    victim.mailbox.spend_budget();
-    let mut layout = scheduler.layout();
-    if let Some(controller) = controller.filter(|_| victim.needs_help())
-        && !classes_of(stuck).all(|class| helpers(&layout, victim, class, now).next().is_some())
-    {
-        controller.report_backlog(None);
-        if !scheduler.layout().has_open_core() {
-            controller.replace_fallback_worker(now);
-        }
-        layout = scheduler.layout();
-    }
-    let all_helpers = || classes_of(stuck).flat_map(|class| helpers(&layout, victim, class, now));
-    if all_helpers().next().is_none() {
-        return victim.status.set_displaced(0);
-    }
-    let mut rescued: Vec<Runnable> = Vec::new();
-    while rescued.len() < MAX_RESCUED && victim.has_movable_work() {
-        let before = rescued.len();
-        rescuer.take(victim, MAX_RESCUED, now, &mut rescued);
-        if rescued.len() == before {
-            // The victim's turn has ended, and it will see to the rest itself.
-            break;
-        }
-    }
-    for (index, runnable) in rescued.into_iter().enumerate() {
-        let candidates: Vec<_> = helpers(&layout, victim, runnable.flags().class(), now).collect();
-        let helper = index.checked_rem(candidates.len()).map_or(victim, |at| candidates[at]);
-        wake::post(helper.mailbox, runnable);
-    }
-    victim.status.set_displaced(all_helpers().map(WorkerShared::waiting).min().unwrap_or(0));
+/// A stuck worker, and those that could help it.
+#[derive(Clone, Copy)]
+pub(super) struct Rescue<'a> {
+    pub(super) layout: &'a Layout,
+    pub(super) stuck: &'a Assignment,
+    /// A worker that has been in one turn for this long is no help.
+    pub(super) limit: StuckFor,
+    pub(super) now: Nanos,
 }
 
-/// The classes whose movable work may be waiting on a worker.
-fn classes_of(assignment: &Assignment) -> impl Iterator<Item = Class> {
-    // A coreless worker serves no class, but its threads may spawn and wake normal work.
-    let serves = assignment.serves;
-    serves.iter().chain(serves.is_empty().then_some(Class::NORMAL))
+impl<'a> Rescue<'a> {
+    /// The other workers that take new work and are not stuck.
+    fn helpers(self) -> impl Iterator<Item = &'a Assignment> {
+        self.layout.assignments.iter().filter(move |it| {
+            !it.serves.is_empty()
+                && it.worker != self.stuck.worker
+                && !it.worker.status.is_stuck(self.now, self.limit)
+        })
+    }
+
+    fn helpers_for(self, class: Class) -> impl Iterator<Item = &'a WorkerShared> {
+        self.helpers().filter(move |it| it.serves.contains(class)).map(|it| &*it.worker)
+    }
+
+    /// Whether each class of work that may be waiting has a helper that is `suitable`.
+    pub(super) fn has_helpers(self, suitable: impl Fn(&WorkerShared) -> bool) -> bool {
+        // A worker that serves no class has threads that may spawn and wake normal work.
+        let serves = self.stuck.serves;
+        let mut classes = serves.iter().chain(serves.is_empty().then_some(Class::NORMAL));
+        classes.all(|class| self.helpers_for(class).any(&suitable))
+    }
+
+    /// The most movable work that is waiting on any other worker from which the stuck one could steal.
+    pub(super) fn backlog_of_peers(self) -> usize {
+        let is_victim = |it: &&Assignment| {
+            !it.serves.is_empty()
+                && it.worker != self.stuck.worker
+                && self.stuck.serves.covers(it.serves)
+        };
+        self.layout
+            .assignments
+            .iter()
+            .filter(is_victim)
+            .map(|it| it.worker.movable_waiting())
+            .max()
+            .unwrap_or(0)
+    }
+
+    /// Moves the stuck worker's movable work to the helpers, and returns whether there was any.
+    pub(super) fn move_work(self, rescuer: &mut Rescuer) -> bool {
+        let (victim, serves) = (&*self.stuck.worker, self.stuck.serves);
+        let useful = || self.helpers().filter(|it| serves.is_empty() || it.serves.overlaps(serves));
+        let rescued =
+            if useful().next().is_some() { self.take(rescuer, MAX_RESCUED) } else { Vec::new() };
+        let has_moved = !rescued.is_empty();
+        for (index, runnable) in rescued.into_iter().enumerate() {
+            let candidates: Vec<_> = self.helpers_for(runnable.flags().class()).collect();
+            let helper = index.checked_rem(candidates.len()).map_or(victim, |at| candidates[at]);
+            wake::post(helper.mailbox, runnable);
+        }
+        victim.status.set_displaced(useful().map(|it| it.worker.waiting()).min().unwrap_or(0));
+        has_moved
+    }
+
+    /// Moves the started threads among the stuck worker's movable work to the front, and returns
+    /// whether there are any.
+    pub(super) fn promote_started_threads(self, rescuer: &mut Rescuer) -> bool {
+        let mut waiting = self.take(rescuer, usize::MAX);
+        waiting.sort_by_key(|runnable| !runnable.flags().is_started_thread());
+        let has_started = waiting.first().is_some_and(|first| first.flags().is_started_thread());
+        waiting.into_iter().for_each(|runnable| wake::post(self.stuck.worker.mailbox, runnable));
+        has_started
+    }
+
+    fn take(self, rescuer: &mut Rescuer, limit: usize) -> Vec<Runnable> {
+        let (victim, mut taken) = (&*self.stuck.worker, Vec::new());
+        while taken.len() < limit && victim.has_movable_work() {
+            let before = taken.len();
+            rescuer.take_movable(victim, limit, &mut taken);
+            if taken.len() == before || !victim.status.is_stuck(self.now, StuckFor::STEALING) {
+                // The victim's turn has ended, and it will see to the rest itself.
+                break;
+            }
+        }
+        taken
+    }
 }
 
-/// The other workers that run `class` and are not stuck.
-fn helpers<'a>(
-    layout: &'a Layout,
-    victim: &'a WorkerShared,
-    class: Class,
-    now: Nanos,
-) -> impl Iterator<Item = &'a WorkerShared> {
-    let serving = layout.assignments.iter().filter(move |it| it.serves.contains(class));
-    serving
-        .map(|it| &*it.worker)
-        .filter(move |&it| it != victim && !it.status.is_stuck(now, StuckFor::RESCUE))
+/// Passes on the mail of a spare that has retired. Work that last ran there is still sent there.
+pub(super) fn forward_mail(retired: &WorkerShared, layout: &Layout, rescuer: &mut Rescuer) {
+    let (sleep, mut mail) = (&retired.mailbox.sleep, Vec::new());
+    if !sleep.is_asleep() || retired.has_mail() {
+        rescuer.take_everything(retired, &mut mail);
+        sleep.announce();
+        if retired.has_mail() || !sleep.commit() {
+            retired.mailbox.unpark();
+        }
+    }
+    for (index, runnable) in mail.into_iter().enumerate() {
+        let workers = &layout.route_or_normal(runnable.flags().class()).workers;
+        wake::post(Mailbox::at(workers[index % workers.len()]), runnable);
+    }
 }

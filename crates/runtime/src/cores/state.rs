@@ -11,7 +11,7 @@ use super::publish::layout_of;
 use super::source::{ArbiterCores, Embedded};
 use crate::Error;
 use crate::context::WorkerId;
-use crate::sched::{Assignment, Scheduler};
+use crate::sched::{Layout, Scheduler};
 use crate::sys::affinity::CpuMask;
 use crate::sys::clock;
 
@@ -67,6 +67,12 @@ impl State {
         let plan = self.planner.plan();
         let arbiters_choice = |core| self.arbiter.as_ref()?.chosen_for(core);
         self.pool.assign(plan, preferred, arbiters_choice, clock::now());
+        if !self.pool.entries[self.fallback_worker].is_coreless() {
+            // If every general worker has a core but none is open, a closed core must do.
+            self.fallback_worker =
+                self.pool.entries.iter().position(WorkerEntry::is_coreless).unwrap_or(0);
+        }
+        self.pool.update_stand_ins(self.fallback_worker);
         let wanted = plan.requested().min(self.core_limit());
         if self.arbiter.is_none() {
             self.pool.pin(|core| self.embedded.pin_for(core), || scheduler.settings.threads.cpus());
@@ -188,13 +194,9 @@ impl State {
     /// Gives the workers a new layout, if anything in it has changed.
     fn publish(&mut self, scheduler: &Scheduler) {
         let (plan, entries) = (self.planner.plan(), &self.pool.entries);
-        if !entries[self.fallback_worker].is_coreless() {
-            // If every general worker has a core but none is open, a closed core must do.
-            self.fallback_worker = entries.iter().position(WorkerEntry::is_coreless).unwrap_or(0);
-        }
-        let fallback_worker = entries[self.fallback_worker].worker().id();
         let room = self.core_limit().saturating_sub(plan.cores().len());
-        let mut layout = layout_of(plan, &self.pool, fallback_worker, room);
+        let mut layout =
+            layout_of(plan, &self.pool, &entries[self.fallback_worker].assignment, room);
         if let Some(arbiter) = &self.arbiter {
             layout.has_arbiter = true;
             for (index, assignment) in layout.assignments.iter_mut().enumerate() {
@@ -209,12 +211,22 @@ impl State {
             return;
         }
         scheduler.publish(layout);
-        // A worker that has gained a core is woken, since there may be work for it to steal. One
-        // that has lost its core can learn of that when it next wakes.
-        let has_core = |assignment: &Assignment| assignment.core.is_some();
-        for (index, entry) in entries.iter().enumerate() {
-            if entry.core().is_some() && !previous.assignments.get(index).is_some_and(has_core) {
-                entry.worker().mailbox.wake();
+        let published = scheduler.layout();
+        let is_serving = |layout: &Layout, index: usize| {
+            layout.assignments.get(index).is_some_and(|it| !it.serves.is_empty())
+        };
+        // A worker that has gained a core is woken, since there may be work for it to steal. One that has
+        // lost its core can learn of that when it next wakes. But one that has been taken over, or has
+        // stopped standing in, has something to do even if it is idle.
+        for (index, WorkerEntry { assignment: now, .. }) in entries.iter().enumerate() {
+            let before = previous.assignments.get(index);
+            let has_gained_core = now.core.is_some() && before.is_none_or(|it| it.core.is_none());
+            let is_newly_replaced =
+                now.stand_in.is_some() && before.is_none_or(|it| it.stand_in.is_none());
+            let has_changed_place =
+                now.is_spare && is_serving(&published, index) != is_serving(&previous, index);
+            if has_gained_core || is_newly_replaced || has_changed_place {
+                now.worker.mailbox.wake();
                 scheduler.wake_monitor();
             }
         }

@@ -7,7 +7,7 @@
 use std::sync::{Arc, Mutex, mpsc};
 use std::{io, thread};
 
-use super::{Driver, DriverHandle, Parker, Reactor, Timers, Unparker};
+use super::{Driver, DriverHandle, Reactor};
 use crate::sys::atomics::lock;
 use crate::sys::clock::{self, NEVER, Nanos};
 use crate::sys::fork::PerProcess;
@@ -36,12 +36,11 @@ pub(crate) fn set_timer<R>(deadline: Nanos, set: impl FnOnce(&DriverHandle) -> R
 
 pub(crate) fn reactor() -> io::Result<Arc<Reactor>> {
     with_fallback(|Fallback { handle, upgrade }| {
-        if handle.reactor().is_none() {
-            let (driver, with_epoll) = Driver::with_epoll(Arc::clone(&handle.timers))?;
-            upgrade.send(driver).expect("the fallback thread never exits");
-            std::mem::replace(handle, with_epoll).unpark();
+        if handle.poller().is_none() {
+            upgrade.send(Driver::with_epoll(handle)?).expect("the fallback thread never exits");
+            handle.doorbell.ring();
         }
-        Ok(Arc::clone(handle.reactor().expect("it has an epoll set by now")))
+        Ok(Arc::clone(handle.reactor()))
     })
 }
 
@@ -53,10 +52,9 @@ fn with_fallback<R>(access: impl FnOnce(&mut Fallback) -> io::Result<R>) -> io::
 }
 
 fn start() -> io::Result<Fallback> {
-    let (timers, (upgrade, upgrades)) = (Timers::new(), mpsc::channel());
-    let mut driver =
-        Driver { timers: Arc::clone(&timers), expired: Vec::new(), parker: Parker::Thread };
-    let thread = thread::Builder::new().name("arachne-driver".to_owned()).spawn(move || {
+    let (handle, (upgrade, upgrades)) = (DriverHandle::new(), mpsc::channel());
+    let mut driver = Driver::without_epoll(&handle);
+    thread::Builder::new().name("arachne-driver".to_owned()).spawn(move || {
         poller::sharpen_timeouts();
         loop {
             driver.fire_timers(clock::now());
@@ -68,6 +66,5 @@ fn start() -> io::Result<Fallback> {
             driver.shrink_buffers();
         }
     })?;
-    let unparker = Unparker::Thread(thread.thread().clone());
-    Ok(Fallback { handle: DriverHandle { timers, unparker }, upgrade })
+    Ok(Fallback { handle, upgrade })
 }

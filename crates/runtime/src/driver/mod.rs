@@ -8,15 +8,16 @@ mod io;
 mod timer;
 
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::task::Waker;
-use std::thread::{self, Thread};
+use std::time::Duration;
 
 use io::IoDriver;
 pub(crate) use io::{Direction, Edge, EventBuffers, Reactor, Source, WaiterKey};
 pub(crate) use timer::Timer;
 use timer::Timers;
 
+use crate::sys::atomics::lock;
 use crate::sys::clock::{self, NEVER, Nanos};
 use crate::sys::heap::Shrink;
 use crate::sys::poller::Poller;
@@ -31,36 +32,50 @@ pub(crate) struct Driver {
 /// What a driver's thread sleeps in.
 enum Parker {
     Epoll(IoDriver),
-    /// `thread::park`, which needs no descriptor and so cannot watch any.
-    Thread,
+    /// This needs no descriptor, and so cannot watch any.
+    Doorbell(Arc<Doorbell>),
 }
 
-/// Lets any thread set a timer on a [`Driver`], end its sleep, or poll it.
+/// Lets any thread set a timer on a [`Driver`], end its sleep, or poll it. It can outlive the driver
+/// and its descriptors, and be given another.
 #[derive(Clone)]
 pub(crate) struct DriverHandle {
     timers: Arc<Timers>,
-    unparker: Unparker,
+    reactor: Arc<Reactor>,
+    /// Ends the sleep of a driver that has no epoll set.
+    doorbell: Arc<Doorbell>,
 }
 
-#[derive(Clone)]
-enum Unparker {
-    /// The poller is weak because handles outlive their runtime, whose descriptors must close.
-    Epoll(Arc<Reactor>, Weak<Poller>),
-    Thread(Thread),
+#[derive(Default)]
+struct Doorbell {
+    has_rung: Mutex<bool>,
+    rung: Condvar,
+}
+
+impl Doorbell {
+    fn ring(&self) {
+        *lock(&self.has_rung) = true;
+        self.rung.notify_one();
+    }
+
+    fn wait_until(&self, deadline: Nanos) {
+        let timeout = clock::until(deadline).unwrap_or(Duration::MAX);
+        let waited = self.rung.wait_timeout_while(lock(&self.has_rung), timeout, |it| !*it);
+        *waited.unwrap_or_else(PoisonError::into_inner).0 = false;
+    }
 }
 
 impl Driver {
-    pub(crate) fn new() -> std::io::Result<(Driver, DriverHandle)> {
-        Driver::with_epoll(Timers::new())
+    /// A driver with an epoll set, for a `handle` that has none.
+    pub(crate) fn with_epoll(handle: &DriverHandle) -> std::io::Result<Driver> {
+        let io = IoDriver::new(handle.open_epoll()?, Arc::clone(&handle.reactor));
+        Ok(Driver { parker: Parker::Epoll(io), ..Driver::without_epoll(handle) })
     }
 
-    fn with_epoll(timers: Arc<Timers>) -> std::io::Result<(Driver, DriverHandle)> {
-        let poller = Arc::new(Poller::new()?);
-        let reactor = Reactor::new(Arc::clone(&poller));
-        let unparker = Unparker::Epoll(Arc::clone(&reactor), Arc::downgrade(&poller));
-        let handle = DriverHandle { timers: Arc::clone(&timers), unparker };
-        let parker = Parker::Epoll(IoDriver::new(poller, reactor));
-        Ok((Driver { timers, expired: Vec::new(), parker }, handle))
+    /// Descriptors that are registered with this one go to the [`fallback`] driver.
+    pub(crate) fn without_epoll(handle: &DriverHandle) -> Driver {
+        let parker = Parker::Doorbell(Arc::clone(&handle.doorbell));
+        Driver { timers: Arc::clone(&handle.timers), expired: Vec::new(), parker }
     }
 
     /// No timer is due before this.
@@ -94,7 +109,7 @@ impl Driver {
     pub(crate) fn poll_io_while_idle(&mut self, now: Nanos) -> bool {
         match &mut self.parker {
             Parker::Epoll(io) => io.poll_while_idle(now),
-            Parker::Thread => false,
+            Parker::Doorbell(_) => false,
         }
     }
 
@@ -105,9 +120,7 @@ impl Driver {
         let deadline = deadline.min(self.next_deadline());
         match &mut self.parker {
             Parker::Epoll(io) => io.wait_until(deadline),
-            Parker::Thread => {
-                clock::until(deadline).map_or_else(thread::park, thread::park_timeout)
-            }
+            Parker::Doorbell(doorbell) => doorbell.wait_until(deadline),
         }
     }
 
@@ -130,6 +143,24 @@ impl Driver {
 }
 
 impl DriverHandle {
+    pub(crate) fn new() -> DriverHandle {
+        DriverHandle { timers: Timers::new(), reactor: Reactor::new(), doorbell: Arc::default() }
+    }
+
+    /// Makes an epoll set, which lasts until [`close_io`](Self::close_io).
+    pub(crate) fn open_epoll(&self) -> std::io::Result<Arc<Poller>> {
+        Poller::new().map(Arc::new).inspect(|poller| self.reactor.open(Arc::clone(poller)))
+    }
+
+    pub(crate) fn poller(&self) -> Option<Arc<Poller>> {
+        self.reactor.poller()
+    }
+
+    /// No timer is due before this.
+    pub(crate) fn next_deadline(&self) -> Nanos {
+        self.timers.next_deadline()
+    }
+
     /// Has `waker` woken at `deadline`, or soon after. This does not shorten a sleep that has
     /// begun, so the caller must be the driver's own thread, or [`unpark`](Self::unpark) it.
     #[inline]
@@ -142,39 +173,31 @@ impl DriverHandle {
         self.timers.set_detached(deadline, waker);
     }
 
-    /// `None` if the driver has no epoll set.
     #[inline]
-    pub(crate) fn reactor(&self) -> Option<&Arc<Reactor>> {
-        match &self.unparker {
-            Unparker::Epoll(reactor, _) => Some(reactor),
-            Unparker::Thread(_) => None,
-        }
+    pub(crate) fn reactor(&self) -> &Arc<Reactor> {
+        &self.reactor
     }
 
     /// Ends the driver's current [`park`](Driver::park), or else its next.
     pub(crate) fn unpark(&self) {
-        match &self.unparker {
-            Unparker::Epoll(_, poller) => poller.upgrade().into_iter().for_each(|it| it.ring()),
-            Unparker::Thread(thread) => thread.unpark(),
-        }
+        self.poller().map_or_else(|| self.doorbell.ring(), |poller| poller.ring());
     }
 
     /// Has data on `socket` unpark the driver too, in place of any earlier such socket.
     pub(crate) fn unpark_on_data(&self, socket: OwnedFd) -> std::io::Result<()> {
-        let Unparker::Epoll(_, poller) = &self.unparker else {
-            return Err(std::io::ErrorKind::Unsupported.into());
-        };
-        poller.upgrade().map_or(Ok(()), |poller| poller.also_wake_on(socket))
+        self.poller().map_or(Ok(()), |poller| poller.also_wake_on(socket))
     }
 
-    /// Fires the timers and polls the descriptors of a driver whose own thread is stuck.
-    pub(crate) fn poll_for_owner(&self, now: Nanos, buffers: &mut EventBuffers) {
+    /// Fires the timers and polls the descriptors of a driver whose own thread is stuck. If it returns
+    /// true, and that thread may be asleep by now, the caller must [`unpark`](Self::unpark) it.
+    #[must_use]
+    pub(crate) fn poll_for_owner(&self, now: Nanos, buffers: &mut EventBuffers) -> bool {
         self.timers.fire(now, &mut buffers.wakers);
-        self.reactor().inspect(|reactor| reactor.poll_for_owner(buffers));
+        self.reactor.poll_for_owner(buffers)
     }
 
     /// Stops watching descriptors. Their waiters are woken, and so register with another driver.
     pub(crate) fn close_io(&self) {
-        self.reactor().inspect(|reactor| reactor.close());
+        self.reactor.close();
     }
 }

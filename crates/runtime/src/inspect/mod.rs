@@ -11,11 +11,13 @@
 mod backtrace;
 mod dump;
 mod stall;
+mod takeover;
 mod trace;
 
 pub use dump::{Dump, Entry, dump};
 pub use stall::Stall;
 pub(crate) use stall::{StallSettings, StallWatch};
+pub(crate) use takeover::TakeoverLog;
 pub use trace::Trace;
 
 pub use crate::context::{Kind, State, Wait};

@@ -57,6 +57,13 @@ impl Trace {
         )?;
         timeline.cores(&cores)?;
         turns.iter().enumerate().try_for_each(|(worker, turns)| timeline.turns(worker, turns))?;
+        let takeovers = lock(&recorder.takeovers).clone();
+        for (time, (worker, site)) in takeovers {
+            let args = format!(r#""args":{{"spawned":{}}}"#, Quoted(&site.to_string()));
+            let fields =
+                format!(r#""ph":"i","s":"t","ts":{},"name":"takeover",{args}"#, Micros(time));
+            timeline.event(Row::Turns(worker), fields)?;
+        }
         timeline.out.write_all(b"\n]}\n")?;
         timeline.out.flush()
     }

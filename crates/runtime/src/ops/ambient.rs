@@ -96,7 +96,7 @@ pub(crate) fn core() -> Option<arachne_policy::CoreId> {
     with_local(|local| {
         let local = local?;
         local.refresh_layout();
-        local.layout.assignment(local.id)?.core
+        local.layout.assignment(local.id)?.core_in_use()
     })
 }
 

@@ -11,12 +11,13 @@
 
 use std::cell::Cell;
 use std::pin::Pin;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker};
 
-use super::local::calls_this_turn;
+use super::local::{borrow_local, calls_this_turn};
 use super::wake;
-use crate::sched::CALLS_PER_TURN;
+use crate::sched::{CALLS_PER_TURN, StuckFor};
 use crate::sys::atomics::MODELLED;
 use crate::sys::clock::{self, MICROSECOND, Nanos};
 
@@ -47,6 +48,28 @@ pub(crate) fn count_call() -> bool {
         let count = calls.load(Relaxed) + 1;
         calls.store(count, Relaxed);
         count >= CALLS_PER_TURN
+    })
+}
+
+/// Counts a `checkpoint`, and returns whether the turn has been long. The clock is read at the first
+/// in each turn, and then at every few, or as soon as the monitor has spent the budget.
+#[inline(always)]
+pub(crate) fn has_turn_run_long() -> bool {
+    const CALLS_PER_READING: usize = 16;
+    #[cold]
+    fn read_clock(calls: &AtomicUsize) -> bool {
+        // Checkpoints alone must not spend the budget of a turn that is short.
+        let count = calls.load(Relaxed);
+        calls.store(count.checked_sub(CALLS_PER_READING).unwrap_or(count), Relaxed);
+        borrow_local().is_some_and(|local| {
+            let is_long = local.shared.status.is_stuck(clock::now(), StuckFor::CHECKPOINT);
+            is_long.then(|| local.shared.request_upkeep()).is_some()
+        })
+    }
+    calls_this_turn().is_some_and(|calls| {
+        let count = calls.load(Relaxed);
+        calls.store(count + 1, Relaxed);
+        count % CALLS_PER_READING == 0 && read_clock(calls)
     })
 }
 

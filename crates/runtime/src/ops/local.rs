@@ -114,7 +114,7 @@ impl LayoutCache {
             version,
             accepts_spawns: scheduler.is_in(Phase::Running) && !is_short_of_stacks,
             is_short_of_stacks,
-            has_core: own.is_some_and(|own| own.core.is_some()),
+            has_core: own.is_some_and(|own| own.core_in_use().is_some()),
             classes: Classes {
                 serves: own.map(|own| own.serves).unwrap_or_default(),
                 low_priority: layout.low_priority,

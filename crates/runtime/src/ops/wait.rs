@@ -266,7 +266,7 @@ pub(crate) fn nearer_reactor(current: Option<&Arc<Reactor>>) -> io::Result<Optio
     let if_other = |own: &Arc<Reactor>| {
         current.is_none_or(|current| !Arc::ptr_eq(current, own)).then(|| Arc::clone(own))
     };
-    match with_local(|local| local?.shared.driver.reactor().map(if_other)) {
+    match with_local(|local| Some(if_other(local?.shared.driver.reactor()))) {
         Some(nearer) => Ok(nearer),
         None => fallback::reactor().map(Some),
     }

@@ -199,6 +199,26 @@ fn a_worker_that_sleeps_with_work_on_its_way_is_unparked_once() {
 }
 
 #[test]
+fn watching_a_worker_that_is_returning_hides_no_work_from_it_or_the_monitor() {
+    for returns in [false, true] {
+        bounded(3, move || {
+            let (state, inbox) = (Arc::new(SleepState::new()), Arc::new(Inbox::new()));
+            let shared = || (Arc::clone(&state), Arc::clone(&inbox));
+            let ((for_sender, to), (for_monitor, seen)) = (shared(), shared());
+            let runnable = new_thread(()).0;
+            let sender = thread::spawn(move || {
+                assert!(to.push(runnable).is_ok());
+                for_sender.notify() == AfterNotify::Unpark
+            });
+            let monitor = thread::spawn(move || (for_monitor.watch(), !seen.is_empty()).1);
+            let sleeps = returns && (state.announce(), inbox.is_empty() && state.commit()).1;
+            let (unparks, monitor_saw) = (sender.join().unwrap(), monitor.join().unwrap());
+            assert!(if returns { unparks || !sleeps } else { unparks || monitor_saw });
+        });
+    }
+}
+
+#[test]
 fn the_monitors_last_check_covers_an_unfenced_hand_off() {
     loom::model(|| {
         let (mut sender, reader) = Lane::open();

@@ -30,6 +30,8 @@ const AWAKE: u8 = 0;
 const PARKING: u8 = 1;
 const ASLEEP: u8 = 2;
 const STOPPED: u8 = 3;
+/// The receiver is stuck, and the monitor wants to hear of its work.
+const WATCHED: u8 = 4;
 
 /// What a sender must do next.
 #[must_use]
@@ -75,6 +77,17 @@ impl SleepState {
         fence(SeqCst);
     }
 
+    /// Makes the next sender unpark a receiver that is awake. The caller, who will hear of that, must
+    /// then check for work once more.
+    pub(crate) fn watch(&self) {
+        let _ = self.0.compare_exchange(AWAKE, WATCHED, AcqRel, Relaxed);
+        fence(SeqCst);
+    }
+
+    pub(crate) fn unwatch(&self) {
+        let _ = self.0.compare_exchange(WATCHED, AWAKE, AcqRel, Relaxed);
+    }
+
     /// Tells the receiver that it has work. The sender calls this after it has queued that work.
     pub(crate) fn notify(&self) -> AfterNotify {
         fence(SeqCst);
@@ -88,7 +101,7 @@ impl SleepState {
             return AfterNotify::Nothing;
         }
         match self.0.fetch_update(AcqRel, Acquire, |state| (state != STOPPED).then_some(AWAKE)) {
-            Ok(ASLEEP) => AfterNotify::Unpark,
+            Ok(ASLEEP | WATCHED) => AfterNotify::Unpark,
             Ok(_) => AfterNotify::Nothing,
             Err(_) => AfterNotify::Stopped,
         }

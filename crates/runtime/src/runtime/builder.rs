@@ -19,11 +19,12 @@ use crate::Error;
 use crate::cores::{Controller, Embedded, Monitor, Reconnector};
 use crate::inspect::{Stall, StallSettings};
 use crate::ops::{ambient, fork};
-use crate::sched::{BlockingPool, CoreControl, Scheduler, Settings};
+use crate::sched::{BlockingPool, CoreControl, Scheduler, Settings, TakeoverSetting};
 use crate::stack::StackSize;
 use crate::sys::affinity::{self, CpuMask};
+use crate::sys::clock;
 use crate::sys::threads::ThreadFactory;
-use crate::thread::checked_stack_size;
+use crate::thread::{check_independent, checked_stack_size};
 
 /// The settings of a new [`Runtime`].
 ///
@@ -49,6 +50,10 @@ pub struct RuntimeBuilder {
     priority: Option<u8>,
     stalls: StallSettings,
     carries_spans: Option<bool>,
+    takeover_after: Option<Option<Duration>>,
+    /// For the C library.
+    pub(crate) has_no_default_takeover: bool,
+    independent_threads: bool,
 }
 
 impl RuntimeBuilder {
@@ -138,6 +143,25 @@ impl RuntimeBuilder {
         Self { arbiter_options: self.arbiter_options.one_numa_node(required), ..self }
     }
 
+    /// How long a turn may last, while other work waits, before a spare worker takes over the core.
+    /// `None` turns that off, and `Some` selects the *full form*.
+    ///
+    /// The *default form* takes over after 1 ms, and leaves the kernel to share the CPU. It is off
+    /// under `max_cores(1)`. The full form also parks a job that computes while short work runs. It does
+    /// that with `SIGURG`, which can make one of the job's system calls fail with `EINTR`, though rarely.
+    /// An [independent](crate::Builder::independent) thread turns it on too, at 200 µs.
+    ///
+    /// Only work that can move gains: tasks, threads that have not started, and independent ones. A time
+    /// under 20 µs counts as that, and zero is refused.
+    pub fn takeover_after(self, limit: Option<Duration>) -> Self {
+        Self { takeover_after: Some(limit), ..self }
+    }
+
+    /// Makes every thread of this runtime [independent](crate::Builder::independent).
+    pub fn independent_threads(self, independent_threads: bool) -> Self {
+        Self { independent_threads, ..self }
+    }
+
     /// How long a thread or task may keep its worker before that is reported as a [`Stall`]. The
     /// default is 1 s, and `Duration::MAX` reports none. It is noticed up to about 10 ms later.
     pub fn stall_after(mut self, limit: Duration) -> Self {
@@ -185,6 +209,10 @@ impl RuntimeBuilder {
                 InvalidSetting::new("max_blocking_threads", 0, "it must be at least 1").into()
             );
         }
+        if self.independent_threads {
+            check_independent("independent_threads")?;
+        }
+        let takeover = self.takeover(max)?;
         let priority = resolve_priority(self.priority)?;
         let arbiter = match self.arbiter {
             UseArbiter::IfRunning if self.oversubscribe => UseArbiter::Never,
@@ -213,6 +241,8 @@ impl RuntimeBuilder {
             idle_spin: self.idle_spin,
             threads: Arc::clone(&factory),
             may_pin: self.pin || session.is_some(),
+            takeover,
+            has_only_independent_threads: self.independent_threads,
             has_smt: affinity::has_hypertwins(),
             carries_spans: self.carries_spans.unwrap_or_else(subscriber_tracks_spans),
         };
@@ -252,6 +282,24 @@ impl RuntimeBuilder {
             threads.controller.await_arbiter();
         }
         Ok(runtime)
+    }
+
+    fn takeover(
+        &self,
+        max_cores: Option<ConfiguredValue>,
+    ) -> Result<TakeoverSetting, InvalidSetting> {
+        // With one core, a program may count on one job running at a time.
+        let is_off = self.has_no_default_takeover || max_cores.is_some_and(|max| max.value == 1);
+        Ok(match self.takeover_after {
+            Some(Some(Duration::ZERO)) => {
+                let reason = "it must be above zero; None turns takeover off";
+                return Err(InvalidSetting::new("takeover_after", "0 s", reason));
+            }
+            Some(Some(limit)) => TakeoverSetting::After(clock::span(limit)),
+            Some(None) => TakeoverSetting::Never,
+            None if is_off => TakeoverSetting::Off,
+            None => TakeoverSetting::Default,
+        })
     }
 }
 

@@ -35,6 +35,7 @@ const OF_RUNTIME: &[Series<Metrics>] = &[
     series("spawned", "Threads and tasks spawned", Counter(Metrics::spawned)),
     series("finished", "Threads and tasks that have ended", Counter(Metrics::finished)),
     series("stalls", "Turns that outlasted stall_after", Counter(Metrics::stalls)),
+    series("takeovers", "Times that a spare took over from a long turn", Counter(Metrics::takeovers)),
 ];
 
 #[rustfmt::skip]

@@ -28,6 +28,7 @@ pub struct Metrics {
     finished: u64,
     blocking_threads: usize,
     stalls: u64,
+    takeovers: u64,
     scheduling_delay: Histogram,
     workers: Vec<WorkerMetrics>,
 }
@@ -37,15 +38,22 @@ impl Metrics {
         let (layout, now) = (scheduler.layout(), clock::now());
         let (spawned, finished) = scheduler.totals();
         let mut workers = vec![WorkerMetrics::unstarted(); layout.worker_numbers];
+        let mut scheduling_delay = Histogram::default();
         for assignment in &layout.assignments {
-            let worker = &mut workers[assignment.worker.number];
-            *worker = WorkerMetrics::of(assignment, now);
+            let (mut worker, number) =
+                (WorkerMetrics::of(assignment, now), assignment.worker.number);
+            scheduling_delay = scheduling_delay.merge(&worker.scheduling_delay);
             if scheduler.is_retired() {
                 // Its inboxes may belong to another runtime by now.
                 worker.waiting = 0;
             }
+            let is_idle = assignment.serves.is_empty()
+                && assignment.worker.status.activity() == Activity::Idle;
+            if !(assignment.is_spare && is_idle) {
+                workers.resize(workers.len().max(number + 1), WorkerMetrics::unstarted());
+                workers[number] = worker;
+            }
         }
-        let delays = workers.iter().map(|worker| &worker.scheduling_delay);
         Metrics {
             cores: layout.cores.len(),
             has_arbiter: layout.has_arbiter,
@@ -55,7 +63,8 @@ impl Metrics {
             finished,
             blocking_threads: scheduler.blocking_pool.threads(),
             stalls: scheduler.stalls.load(Relaxed),
-            scheduling_delay: delays.fold(Histogram::default(), Histogram::merge),
+            takeovers: scheduler.takeover.count.load(Relaxed),
+            scheduling_delay,
             workers,
         }
     }
@@ -100,6 +109,11 @@ impl Metrics {
         self.stalls
     }
 
+    /// How many times a spare has [taken over](crate::RuntimeBuilder::takeover_after) from a long turn.
+    pub fn takeovers(&self) -> u64 {
+        self.takeovers
+    }
+
     /// How long runnable work waits before it runs on a busy worker. There is a sample for each 33
     /// µs of busy time, which is the wait that work would have had if it had become runnable at
     /// that moment. Work that finds its worker idle does not queue, and is not sampled.
@@ -108,7 +122,8 @@ impl Metrics {
     }
 
     /// The figures of each worker, including coreless ones, and those that will start only if the
-    /// runtime grows. A worker's index never changes.
+    /// runtime grows. A worker's index never changes. Spares are listed only while they are in use,
+    /// from the index `2 * max_cores` on.
     pub fn workers(&self) -> &[WorkerMetrics] {
         &self.workers
     }

@@ -119,6 +119,11 @@ impl Shutdown {
         let left = || clock::until(deadline).unwrap_or(Duration::MAX);
         let stuck = workers.into_iter().map(|thread| thread.wait(left())).filter(|ended| !ended);
         let all_have_stopped = stuck.count() == 0;
+        if self.scheduler.layout().workers().any(|worker| worker.is_retired()) {
+            // A spare may have been retiring when that was first done.
+            self.cancel_for_stuck_workers();
+        }
+        self.scheduler.donors.close(deadline);
         self.log();
         if all_have_stopped {
             self.scheduler.retire();
@@ -168,7 +173,7 @@ impl Shutdown {
         }
     }
 
-    /// Cancels the work that waits on workers that are stuck. They cannot cancel it themselves, and
+    /// Cancels the work that waits on workers that are stuck or have retired. They cannot cancel it themselves, and
     /// its joiners would wait for ever.
     fn cancel_for_stuck_workers(&self) {
         let (layout, mut stranded) = (self.scheduler.layout(), Vec::new());
@@ -180,6 +185,9 @@ impl Shutdown {
             }
         }
         for worker in layout.workers() {
+            if worker.is_retired() {
+                worker.mailbox.close(&mut stranded);
+            }
             Rescuer::default().take_everything(worker, &mut stranded);
             stranded.drain(..).for_each(|runnable| wake::cancel_for(worker.mailbox, runnable));
         }

@@ -14,7 +14,8 @@ use crate::sys::clock::Nanos;
 pub(crate) struct Layout {
     /// Every worker that has been started, oldest first.
     pub(crate) assignments: Vec<Assignment>,
-    /// One more than the highest number that a worker has, or is reserved for one.
+    /// One more than the highest number that a worker has, or is reserved for one. Spares have
+    /// higher numbers still.
     pub(crate) worker_numbers: usize,
     /// The worker on each core held, oldest core first. `None` if the core takes no shared work.
     pub(crate) cores: Vec<Option<WorkerId>>,
@@ -29,6 +30,8 @@ pub(crate) struct Layout {
     /// The NUMA node of each CPU. Empty unless some class stays on its spawner's node.
     pub(crate) nodes: Vec<usize>,
     pub(crate) max_cores: usize,
+    /// How many more cores the runtime could be granted.
+    pub(crate) room: usize,
     pub(crate) has_arbiter: bool,
     pub(crate) cores_gained: u64,
     pub(crate) cores_released: u64,
@@ -48,13 +51,40 @@ pub(crate) struct Assignment {
     pub(crate) held_since: Nanos,
     /// The total time for which it held cores before that.
     pub(crate) held_before: Nanos,
+    /// The CPU to which the runtime has pinned it.
+    pub(crate) pinned_to: Option<usize>,
+    /// The spare that takes this worker's movable work, until its long turn ends.
+    pub(crate) stand_in: Option<WorkerId>,
+    pub(crate) is_spare: bool,
+    /// The core of the worker that this spare is standing in for.
+    pub(crate) borrowed_core: Option<CoreId>,
 }
 
 impl Assignment {
     /// No core, and no classes.
     pub(crate) fn empty(worker: Arc<WorkerShared>) -> Assignment {
-        let serves = ClassSet::default();
-        Assignment { worker, core: None, serves, watch: None, held_since: 0, held_before: 0 }
+        Assignment {
+            worker,
+            core: None,
+            serves: ClassSet::default(),
+            watch: None,
+            held_since: 0,
+            held_before: 0,
+            pinned_to: None,
+            stand_in: None,
+            is_spare: false,
+            borrowed_core: None,
+        }
+    }
+
+    /// The worker that is filling this one's place: its stand-in, or else itself.
+    pub(crate) fn acting(&self) -> WorkerId {
+        self.stand_in.unwrap_or(self.worker.id())
+    }
+
+    /// The core that the worker holds, or has borrowed.
+    pub(crate) fn core_in_use(&self) -> Option<CoreId> {
+        self.core.or(self.borrowed_core)
     }
 }
 
@@ -117,6 +147,12 @@ impl Layout {
         self.workers().map(|worker| worker.counters.turns.get()).sum()
     }
 
+    /// How many CPUs shared work may use at once.
+    pub(crate) fn shared_cpus(&self) -> usize {
+        let more = if self.has_arbiter { 0 } else { self.room };
+        (self.cores.iter().flatten().count() + more).max(1)
+    }
+
     pub(crate) fn has_open_core(&self) -> bool {
         self.cores.iter().any(Option::is_some)
     }
@@ -143,6 +179,10 @@ impl ClassSet {
 
     pub(crate) fn iter(self) -> impl Iterator<Item = Class> {
         (0..Class::LIMIT).map(Class::new).filter(move |&class| self.contains(class))
+    }
+
+    pub(crate) fn overlaps(self, other: ClassSet) -> bool {
+        self.0 & other.0 != 0
     }
 
     /// Whether a worker with these classes could run all the movable work of one with `other`.

@@ -61,7 +61,7 @@ impl Mailbox {
             }
         };
         mailbox.given_up.drain_into(&mut GivenUpCounts::default());
-        *lock(&mailbox.driver) = Some(driver);
+        mailbox.set_driver(driver);
         mailbox.cancelled.store(0, Relaxed);
         mailbox.bound.reopen();
         mailbox.movable.reopen();
@@ -81,6 +81,11 @@ impl Mailbox {
             driver: Mutex::new(None),
             process: Process::current(),
         }
+    }
+
+    /// Sets what a sender unparks.
+    pub(crate) fn set_driver(&self, driver: DriverHandle) {
+        *lock(&self.driver) = Some(driver);
     }
 
     /// Offers the mailbox to later runtimes. No context may still be on its way here.

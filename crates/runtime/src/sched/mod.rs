@@ -1,6 +1,8 @@
 //! The state of a runtime and of its workers that any thread may use.
 
+mod alarm;
 mod blocking;
+mod donors;
 mod given_up;
 mod layout;
 mod mailbox;
@@ -9,6 +11,7 @@ mod recorder;
 mod scheduler;
 mod shared;
 mod stats;
+mod takeover;
 
 pub(crate) use blocking::BlockingPool;
 pub(crate) use given_up::{Fate, GivenUpCounts};
@@ -18,3 +21,4 @@ pub(crate) use recorder::{Events, Recorder, Turns};
 pub(crate) use scheduler::{BACKLOG, CoreControl, Phase, Scheduler, Settings};
 pub(crate) use shared::WorkerShared;
 pub(crate) use stats::{Activity, Delays, StuckFor, Times};
+pub(crate) use takeover::{Takeover, TakeoverSetting};

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use arachne_policy::CoreId;
 
 use super::Layout;
-use crate::context::ContextSnapshot;
+use crate::context::{ContextSnapshot, Site};
 use crate::sys::atomics::lock;
 use crate::sys::clock::{self, Nanos};
 
@@ -25,6 +25,8 @@ pub(crate) struct Recorder {
     pub(crate) turns: Mutex<Vec<Arc<Turns>>>,
     /// For each change of layout, the core that each worker then held, by its number.
     pub(crate) cores: Mutex<Events<Vec<Option<CoreId>>>>,
+    /// For each takeover, the number of the stuck worker, and the spawn site of its job.
+    pub(crate) takeovers: Mutex<Events<(usize, Site)>>,
 }
 
 impl Recorder {
@@ -36,9 +38,15 @@ impl Recorder {
     }
 
     pub(crate) fn record_cores(&self, layout: &Layout) {
-        let mut cores = vec![None; layout.worker_numbers];
+        let numbers =
+            layout.workers().map(|it| it.number + 1).fold(layout.worker_numbers, usize::max);
+        let mut cores = vec![None; numbers];
         layout.assignments.iter().for_each(|it| cores[it.worker.number] = it.core);
         record(&self.cores, cores);
+    }
+
+    pub(super) fn record_takeover(&self, worker: usize, site: Site) {
+        record(&self.takeovers, (worker, site));
     }
 }
 

@@ -1,21 +1,26 @@
 //! What all the workers of one runtime share.
 
+use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, Weak};
-use std::thread::Thread;
 use std::time::Duration;
 
 use arachne_policy::{Class, Tenant};
 use crossbeam_utils::CachePadded;
 
-use super::{BlockingPool, ClassSet, Layout, Recorder, Turns, WorkerShared};
+use super::alarm::Alarm;
+use super::donors::DonorPool;
+use super::{
+    BlockingPool, ClassSet, Layout, Recorder, Takeover, TakeoverSetting, Turns, WorkerShared,
+};
 use crate::Error;
-use crate::context::WorkerId;
+use crate::context::{Site, WorkerId};
 use crate::queue::{AfterNotify, SleepState};
 use crate::stack::{StackPool, StackSize};
 use crate::sys::atomics::lock;
 use crate::sys::clock::{MICROSECOND, Nanos};
+use crate::sys::donor::Donor;
 use crate::sys::fork::Process;
 use crate::sys::threads::ThreadFactory;
 
@@ -41,6 +46,10 @@ pub(crate) trait CoreControl: Send + Sync {
     fn await_arbiter(&self) -> bool;
     /// Starts one more coreless worker, if the runtime may have one and the kernel allows it.
     fn add_worker(&self) -> Option<WorkerId>;
+    /// Gives a worker whose long turn has ended its place back.
+    fn end_takeover(&self, returned: WorkerId);
+    /// Asks whether an idle spare's thread may exit. If the answer is true, it must.
+    fn retire_spare(&self, spare: WorkerId) -> bool;
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -63,6 +72,8 @@ pub(crate) struct Settings {
     /// Some CPUs share a physical core, so a spinning worker should pause for its sibling's sake.
     pub(crate) has_smt: bool,
     pub(crate) carries_spans: bool,
+    pub(crate) takeover: TakeoverSetting,
+    pub(crate) has_only_independent_threads: bool,
 }
 
 pub(crate) struct Scheduler {
@@ -76,7 +87,9 @@ pub(crate) struct Scheduler {
     /// The recording in progress. Each `Trace` holds a strong reference to it.
     recorder: Mutex<Weak<Recorder>>,
     pub(crate) monitor_sleep: CachePadded<SleepState>,
-    pub(crate) monitor: OnceLock<Thread>,
+    pub(crate) alarm: Alarm,
+    pub(crate) takeover: Takeover,
+    pub(crate) donors: DonorPool,
     pub(crate) control: OnceLock<Weak<dyn CoreControl>>,
     pub(crate) settings: Settings,
     pub(crate) blocking_pool: Arc<BlockingPool>,
@@ -110,7 +123,9 @@ impl Scheduler {
             stalls: AtomicU64::new(0),
             recorder: Mutex::default(),
             monitor_sleep: SleepState::new().into(),
-            monitor: OnceLock::new(),
+            alarm: Alarm::new(),
+            takeover: Takeover::new(settings.takeover),
+            donors: DonorPool::default(),
             control: OnceLock::new(),
             child_pool: BlockingPool::new(Some(usize::MAX), None, Arc::clone(&settings.threads)),
             settings,
@@ -141,7 +156,7 @@ impl Scheduler {
         layout
             .assignments
             .iter()
-            .for_each(|assignment| assignment.worker.debug_info.set_core(assignment.core));
+            .for_each(|assignment| assignment.worker.debug_info.set_core(assignment.core_in_use()));
         let recording = lock(&self.recorder);
         recording.upgrade().inspect(|recorder| recorder.record_cores(&layout));
         *self.layout.write().unwrap_or_else(PoisonError::into_inner) = Arc::new(layout);
@@ -170,6 +185,18 @@ impl Scheduler {
         let _recording = lock(&self.recorder);
         drop(recorder);
         self.bump_layout_version();
+    }
+
+    pub(crate) fn record_takeover(&self, stuck: &WorkerShared, site: Site) {
+        lock(&self.recorder).upgrade().inspect(|it| it.record_takeover(stuck.number, site));
+    }
+
+    /// Starts a donor. The first turns on the full form of takeover.
+    pub(crate) fn start_donor(&self) -> io::Result<Donor> {
+        if self.takeover.note_independent_thread() {
+            self.alarm.driver.unpark();
+        }
+        Donor::start(&self.settings.threads)
     }
 
     pub(crate) fn recording_of(&self, worker: &WorkerShared) -> Option<Arc<Turns>> {
@@ -228,10 +255,8 @@ impl Scheduler {
 
     /// Wakes the monitor, if it went to sleep because every worker had.
     pub(crate) fn wake_monitor(&self) {
-        if let (AfterNotify::Unpark, Some(monitor)) =
-            (self.monitor_sleep.notify(), self.monitor.get())
-        {
-            monitor.unpark();
+        if self.monitor_sleep.notify() == AfterNotify::Unpark {
+            self.alarm.driver.unpark();
         }
     }
 

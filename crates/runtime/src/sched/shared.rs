@@ -1,7 +1,7 @@
 //! The part of a worker that the rest of its runtime can see.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use arachne_policy::Class;
@@ -15,6 +15,8 @@ use crate::queue::{Lane, LaneReader, LaneSender, Message, StealQueue};
 use crate::sys::atomics::{ModelledMutex, ModelledMutexGuard, atomic};
 use crate::sys::heap;
 
+const NO_JOB: u16 = u16::MAX;
+
 pub(crate) struct WorkerShared {
     /// Its index in its runtime's metrics. Dumps show it too.
     pub(crate) number: usize,
@@ -26,6 +28,10 @@ pub(crate) struct WorkerShared {
     /// Set on a coreless worker by a thread that has seen a backlog. The worker then asks the
     /// policy for a core, which spares that thread the policy's lock.
     pub(crate) should_request_core: AtomicBool,
+    /// The id of a worker whose long job competes with this one for a CPU, or [`NO_JOB`].
+    long_job: AtomicU16,
+    /// It is a spare whose thread has exited. The monitor forwards its mail.
+    is_retired: AtomicBool,
     /// The count of turns at which its next upkeep is due.
     pub(crate) upkeep_at: CachePadded<AtomicU64>,
     /// Set, under the lock, when a lane is opened or closed.
@@ -63,6 +69,8 @@ impl WorkerShared {
             driver,
             stealable,
             should_request_core: AtomicBool::new(false),
+            long_job: AtomicU16::new(NO_JOB),
+            is_retired: AtomicBool::new(false),
             upkeep_at: CachePadded::default(),
             lanes_have_changed: atomic::AtomicBool::new(false),
             lanes: CachePadded::default(),
@@ -83,6 +91,24 @@ impl WorkerShared {
     #[inline(always)]
     pub(crate) fn request_upkeep(&self) {
         self.upkeep_at.store(0, Relaxed);
+    }
+
+    /// The job that this worker should leave its CPU to as soon as it is idle.
+    #[inline(always)]
+    pub(crate) fn long_job(&self) -> Option<WorkerId> {
+        Some(self.long_job.load(Relaxed)).filter(|&id| id != NO_JOB).map(WorkerId)
+    }
+
+    pub(crate) fn set_long_job(&self, worker: Option<WorkerId>) {
+        self.long_job.store(worker.map_or(NO_JOB, |it| it.0), Relaxed);
+    }
+
+    pub(crate) fn is_retired(&self) -> bool {
+        self.is_retired.load(Acquire)
+    }
+
+    pub(crate) fn set_retired(&self, is_retired: bool) {
+        self.is_retired.store(is_retired, Release);
     }
 
     fn lanes(&self) -> ModelledMutexGuard<'_, Lanes> {
@@ -128,6 +154,13 @@ impl WorkerShared {
         readers.retain(|reader| !reader.is_closed());
     }
 
+    /// Keeps the worker's `readers` for the next thread that it has.
+    pub(crate) fn return_lanes(&self, readers: &mut Vec<LaneReader>) {
+        let mut lanes = self.lanes();
+        lanes.unclaimed.append(readers);
+        self.lanes_have_changed.store(true, Release);
+    }
+
     /// Takes the messages in this worker's lanes. Any thread may call it.
     pub(crate) fn empty_lanes(&self, taken: &mut Vec<Message>) {
         self.lanes().all.iter().for_each(|lane| lane.take_all(taken));
@@ -135,7 +168,16 @@ impl WorkerShared {
 
     /// Whether anything is waiting in this worker's inboxes or lanes.
     pub(crate) fn has_mail(&self) -> bool {
-        !self.mailbox.is_empty() || self.lanes().all.iter().any(|lane| !lane.is_empty())
+        !self.mailbox.is_empty() || self.has_lane_mail()
+    }
+
+    pub(crate) fn has_lane_mail(&self) -> bool {
+        self.lanes().all.iter().any(|lane| !lane.is_empty())
+    }
+
+    /// About how much work of normal priority another worker could take.
+    pub(crate) fn movable_waiting(&self) -> usize {
+        self.mailbox.movable.len() + self.stealable[0].len()
     }
 
     /// About how much work waits in the normal run queue and the inboxes. Lanes are not counted.

@@ -15,6 +15,8 @@ impl StuckFor {
     pub(crate) const STEALING: StuckFor = StuckFor(10 * MICROSECOND);
     /// The worker counts as backlogged, when the runtime decides whether to ask for a core at once.
     pub(crate) const NEW_CORE: StuckFor = StuckFor(20 * MICROSECOND);
+    /// A `checkpoint` yields.
+    pub(crate) const CHECKPOINT: StuckFor = StuckFor(20 * MICROSECOND);
     /// The monitor moves the worker's waiting work to other workers.
     pub(crate) const RESCUE: StuckFor = StuckFor(500 * MICROSECOND);
     /// The worker is skipped when long-lived threads are spread.
@@ -75,6 +77,11 @@ impl Status {
     /// When the worker last published.
     pub(crate) fn since(&self) -> Nanos {
         self.since.load(Relaxed)
+    }
+
+    /// Whether the worker is still busy, with no upkeep after the one at `since`.
+    pub(crate) fn is_in_period(&self, since: Nanos) -> bool {
+        self.activity() != Activity::Idle && self.since() == since
     }
 
     pub(crate) fn age(&self, now: Nanos) -> Nanos {

@@ -17,10 +17,12 @@ use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use corosensei::{Coroutine, Yielder};
+use corosensei::{Coroutine, CoroutineResult, Yielder};
 
 use super::StackSize;
 use super::slab::Stack;
+use crate::sys::atomics::out_of_line;
+use crate::sys::donor::Donor;
 use crate::sys::heap;
 use crate::sys::thread_word::{ThreadWord, kernel_thread_key};
 
@@ -71,6 +73,8 @@ struct Parts {
     bound_to: usize,
     /// See [`Fiber::entry_key`].
     entry_key: usize,
+    /// The job always runs with this donor's thread pointer, if it is independent.
+    donor: Option<Donor>,
 }
 
 const _: () = assert!(size_of::<Parts>() >= 14 * 8, "the gdb script reads this many words");
@@ -164,6 +168,7 @@ impl Fiber {
             word: ptr::null(),
             bound_to: ANY_KERNEL_THREAD,
             entry_key: 0,
+            donor: None,
         };
         let mut fiber = Suspended(NonNull::from(Box::leak(Box::new(parts))));
         let header = fiber.0.as_ptr().cast::<Header>();
@@ -208,6 +213,27 @@ impl Fiber {
         }
         step
     }
+
+    /// As [`start`](Self::start), for a job that has the donor's thread-locals, and so may resume on
+    /// any kernel thread. Its `entry_key` is zero.
+    ///
+    /// # Safety
+    /// As for `start`.
+    #[inline(always)]
+    pub(crate) unsafe fn start_independent(self, job: Call, donor: Donor) -> Step {
+        let mut fiber = Suspended(ManuallyDrop::new(self).0.0);
+        let parts = fiber.parts_mut();
+        (parts.bound_to, parts.entry_key, parts.donor) = (ANY_KERNEL_THREAD, 0, Some(donor));
+        parts.header.owner = job.arguments[0];
+        fiber.switch_to_independent(Some(NonNull::from(&job)))
+    }
+
+    /// The donor of the job that has just ended, if it was independent. It must be taken before the
+    /// fiber is reused.
+    #[inline(always)]
+    pub(crate) fn take_donor(&mut self) -> Option<Donor> {
+        self.0.parts_mut().donor.take()
+    }
 }
 
 impl Drop for Fiber {
@@ -225,14 +251,20 @@ impl Suspended {
     /// If the job is bound to another kernel thread.
     #[inline(always)]
     pub(crate) fn resume(self) -> Step {
-        #[cold]
-        fn check_movable(bound_to: usize) {
+        let bound_to = self.parts().bound_to;
+        if bound_to != kernel_thread_key() {
+            out_of_line();
             assert!(bound_to == ANY_KERNEL_THREAD, "a started thread reached the wrong worker");
-        }
-        if self.parts().bound_to != kernel_thread_key() {
-            check_movable(self.parts().bound_to);
+            if self.is_independent() {
+                return self.switch_to_independent(None);
+            }
         }
         self.switch_to(None)
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_independent(&self) -> bool {
+        self.parts().donor.is_some()
     }
 
     /// Lets any kernel thread resume the job.
@@ -254,6 +286,31 @@ impl Suspended {
             ThreadWord::Fiber.set(ptr::null::<Header>());
             output
         };
+        self.after_switch(output)
+    }
+
+    /// Its spans are in its own thread-locals, so it never needs the slow path.
+    #[inline(always)]
+    fn switch_to_independent(self, input: Input) -> Step {
+        let parts = self.0.as_ptr();
+        // SAFETY: as in `switch_to`. The fiber's job has had no other donor, and between jobs the
+        // fiber uses no thread-local (T3). A panic that escapes a job aborts.
+        let output = unsafe {
+            (*parts).donor.as_mut().expect("the job is independent").lend(
+                #[inline(always)]
+                || {
+                    ThreadWord::Fiber.set(parts.cast::<Header>());
+                    let output = (*parts).coroutine.resume(input);
+                    ThreadWord::Fiber.set(ptr::null::<Header>());
+                    output
+                },
+            )
+        };
+        self.after_switch(output)
+    }
+
+    #[inline(always)]
+    fn after_switch(self, output: CoroutineResult<Output, ()>) -> Step {
         let output = output.as_yield().expect("a fiber between jobs is only ever given a job");
         if output & FINISHED == 0 {
             Step::Paused(self, output as u8)

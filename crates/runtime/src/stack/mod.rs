@@ -5,8 +5,8 @@
 //!   until it is dropped. One that is leaked stays mapped for ever.
 //! - **S2.** A stack is dropped or reused only when no job is suspended on it. A [`Suspended`]
 //!   job that is dropped leaks its stack.
-//! - **S3.** A suspended job resumes on the kernel thread that it left, unless its author
-//!   promised, through `movable`, that it may move.
+//! - **S3.** A suspended job resumes on the kernel thread that it left, unless it has a donor's
+//!   thread-locals, or its author promised, through `movable`, that it may move.
 //! - **S4.** The thread-local pointer to the running fiber, `ThreadWord::Fiber`, is set only while
 //!   that fiber runs.
 

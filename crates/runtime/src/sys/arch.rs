@@ -1,6 +1,7 @@
 //! Everything that depends on the instruction set.
 
 use std::arch::{asm, global_asm};
+use std::sync::LazyLock;
 
 /// Starts to bring the cache line at `target` to this core, ready to be written.
 #[inline(always)]
@@ -30,7 +31,7 @@ pub(crate) fn prefetch_for_read<T>(target: *const T) {
 /// spaces stay within these unless a program asks otherwise.
 pub(crate) const ADDRESS_BITS: u32 = 48;
 
-/// The symbol of the four thread-local words behind [`ThreadWord`](super::thread_word::ThreadWord).
+/// The symbol of the five thread-local words behind [`ThreadWord`](super::thread_word::ThreadWord).
 /// It includes the crate's version, so that two releases in one program do not share them.
 macro_rules! thread_words_symbol {
     () => {
@@ -45,10 +46,10 @@ macro_rules! thread_words_symbol {
 
 global_asm!(
     ".pushsection .tbss,\"awT\",%nobits",
-    ".p2align 5",
+    ".p2align 6",
     concat!(".globl ", thread_words_symbol!()),
     concat!(".type ", thread_words_symbol!(), ",%tls_object"),
-    concat!(thread_words_symbol!(), ": .zero 32"),
+    concat!(thread_words_symbol!(), ": .zero 40"),
     ".popsection",
 );
 
@@ -90,10 +91,10 @@ pub(super) fn thread_pointer() -> usize {
     pointer
 }
 
-/// Reads one of four words that belong to the calling kernel thread, and start as zero.
+/// Reads one of five words that belong to the calling kernel thread, and start as zero.
 #[inline(always)]
 pub(super) fn load_thread_word<const INDEX: usize>() -> usize {
-    const { assert!(INDEX < 4) };
+    const { assert!(INDEX < 5) };
     let word;
     // SAFETY: K5. The assembly is not `pure`, so the compiler keeps it in order with stores to the
     // words and with stack switches.
@@ -117,7 +118,7 @@ pub(super) fn load_thread_word<const INDEX: usize>() -> usize {
 
 #[inline(always)]
 pub(super) fn store_thread_word<const INDEX: usize>(word: usize) {
-    const { assert!(INDEX < 4) };
+    const { assert!(INDEX < 5) };
     // SAFETY: K5, as above.
     unsafe {
         #[cfg(target_arch = "x86_64")]
@@ -134,4 +135,61 @@ pub(super) fn store_thread_word<const INDEX: usize>(word: usize) {
             options(nomem, nostack, preserves_flags),
         );
     }
+}
+
+#[inline]
+pub(super) fn can_set_thread_pointer() -> bool {
+    const HWCAP2_FSGSBASE: libc::c_ulong = 2;
+    // SAFETY: K1; it takes no pointers.
+    static HWCAP2: LazyLock<libc::c_ulong> =
+        LazyLock::new(|| unsafe { libc::getauxval(libc::AT_HWCAP2) });
+    cfg!(target_arch = "aarch64") || *HWCAP2 & HWCAP2_FSGSBASE != 0
+}
+
+/// # Safety
+/// T1 to T3, and [`can_set_thread_pointer`] is true.
+#[inline(always)]
+pub(super) unsafe fn set_thread_pointer(pointer: usize) {
+    // SAFETY: K5, and the caller's promise. The assembly may touch memory, as far as the compiler
+    // knows, so no access to a thread-local is moved across it.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("wrfsbase {}", in(reg) pointer, options(nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        asm!("msr tpidr_el0, {}", in(reg) pointer, options(nostack, preserves_flags));
+    }
+}
+
+/// The signature with which glibc registers a thread's `rseq` area.
+pub(super) const RSEQ_SIGNATURE: usize =
+    if cfg!(target_arch = "x86_64") { 0x5305_3053 } else { 0xD428_BC00 };
+
+/// Makes a system call without libc, and ignores its result.
+///
+/// # Safety
+/// K1.
+pub(super) unsafe fn system_call(number: libc::c_long, [first, second, third, fourth]: [usize; 4]) {
+    // SAFETY: K5, and the caller's promise.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!(
+            "syscall",
+            inlateout("rax") number => _, in("rdi") first, in("rsi") second, in("rdx") third,
+            in("r10") fourth, lateout("rcx") _, lateout("r11") _, options(nostack),
+        );
+        #[cfg(target_arch = "aarch64")]
+        asm!(
+            "svc 0",
+            in("x8") number, inlateout("x0") first => _, in("x1") second, in("x2") third,
+            in("x3") fourth, options(nostack),
+        );
+    }
+}
+
+/// What the registers for those arguments of a system call held when a signal came.
+pub(super) fn second_and_third_arguments(context: &libc::ucontext_t) -> [u64; 2] {
+    #[cfg(target_arch = "x86_64")]
+    return [libc::REG_RSI, libc::REG_RDX].map(|it| context.uc_mcontext.gregs[it as usize] as u64);
+    #[cfg(target_arch = "aarch64")]
+    return [1, 2].map(|it| context.uc_mcontext.regs[it]);
 }

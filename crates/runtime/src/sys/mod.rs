@@ -15,7 +15,8 @@
 //! the unwinder and then calls it can deadlock.
 //!
 //! **K5.** Assembly has only the effects that its options declare. Each kernel thread has its own
-//! copy of the thread-local words behind [`thread_word`], and only its own assembly uses them.
+//! copy of the thread-local words behind [`thread_word`], and only its own assembly uses them,
+//! unless it has lent them as a [`donor`].
 
 #![allow(unsafe_code)]
 
@@ -23,6 +24,7 @@ pub(crate) mod affinity;
 pub(crate) mod arch;
 pub(crate) mod atomics;
 pub(crate) mod clock;
+pub(crate) mod donor;
 pub(crate) mod fork;
 #[cfg_attr(all(test, loom), path = "modelled_futex.rs")]
 pub(crate) mod futex;
@@ -30,11 +32,13 @@ pub(crate) mod heap;
 #[cfg(feature = "backtrace")]
 pub(crate) mod interrupt;
 pub(crate) mod memory;
+pub(crate) mod parking;
 pub(crate) mod pidfd;
 pub(crate) mod pin_mark;
 pub(crate) mod poller;
 pub(crate) mod quota;
 pub(crate) mod signal;
 pub(crate) mod socket;
+pub(crate) mod thread_state;
 pub(crate) mod thread_word;
 pub(crate) mod threads;

@@ -1,7 +1,7 @@
 //! The epoll set in which a worker sleeps, and the eventfd by which other threads wake it.
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -94,6 +94,11 @@ impl Events {
         self.room[..self.count].iter().any(|event| event.data() < ALARM)
     }
 
+    /// Whether any was meant to wake the set's own thread.
+    pub(crate) fn has_wake_up(&self) -> bool {
+        self.room[..self.count].iter().any(|event| event.data() >= ALARM)
+    }
+
     fn has(&self, key: u64) -> bool {
         self.room[..self.count].iter().any(|event| event.data() == key)
     }
@@ -169,13 +174,9 @@ impl Poller {
         self.collect(EpollTimeout::ZERO, events);
     }
 
-    /// As [`poll`](Self::poll), from a thread other than the owner. Each event is reported only
-    /// once, so if this consumes a wake-up that was meant for the owner, it rings again.
-    pub(crate) fn poll_for_owner(&self, events: &mut Events) {
-        self.poll(events);
-        if events.has(DOORBELL) || events.has(SOCKET) || events.has(ALARM) {
-            self.ring();
-        }
+    /// The epoll set, which is readable while it has events.
+    pub(crate) fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.0.as_fd()
     }
 }
 

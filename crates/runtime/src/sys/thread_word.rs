@@ -9,7 +9,7 @@ use std::ptr;
 
 use super::arch::{load_thread_word, store_thread_word, thread_pointer};
 
-/// Names one of the four thread-local words. Each is null until it is set.
+/// Names one of the five thread-local words. Each is null until it is set.
 #[derive(Clone, Copy)]
 pub(crate) enum ThreadWord {
     /// The fiber that is running, for `stack::fiber`.
@@ -20,6 +20,8 @@ pub(crate) enum ThreadWord {
     Worker,
     /// The count of calls in the current turn, for `ops::budget`.
     Budget,
+    /// The donor that these thread-locals belong to, for `sys::donor`.
+    Donor,
 }
 
 impl ThreadWord {
@@ -30,6 +32,7 @@ impl ThreadWord {
             ThreadWord::Context => load_thread_word::<1>(),
             ThreadWord::Worker => load_thread_word::<2>(),
             ThreadWord::Budget => load_thread_word::<3>(),
+            ThreadWord::Donor => load_thread_word::<4>(),
         })
     }
 
@@ -43,11 +46,13 @@ impl ThreadWord {
             ThreadWord::Context => store_thread_word::<1>(word),
             ThreadWord::Worker => store_thread_word::<2>(word),
             ThreadWord::Budget => store_thread_word::<3>(word),
+            ThreadWord::Donor => store_thread_word::<4>(word),
         }
     }
 }
 
-/// Identifies the calling kernel thread. No two live threads share a key, and none is zero.
+/// Identifies the calling kernel thread, or for an independent thread, its donor.
+/// No two live threads share a key, and none is zero.
 #[inline(always)]
 pub(crate) fn kernel_thread_key() -> usize {
     thread_pointer()

@@ -24,6 +24,7 @@ use std::task::Poll;
 pub use join::{AbortHandle, JoinError, JoinHandle};
 
 use crate::context::Origin;
+use crate::ops::budget;
 use crate::ops::spawn::{is_bulky, spawn_plain};
 use crate::sched::Scheduler;
 use crate::thread::RawJoinHandle;
@@ -71,4 +72,11 @@ pub async fn yield_now() {
         Poll::Pending
     })
     .await;
+}
+
+/// [`checkpoint`](crate::checkpoint) as a future.
+pub async fn checkpoint() {
+    if budget::has_turn_run_long() {
+        yield_now().await;
+    }
 }

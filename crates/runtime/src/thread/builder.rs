@@ -11,6 +11,7 @@ use crate::ops::spawn;
 use crate::ops::spawn::{FailOn, Lease, Refusal, SpawnOptions, SpawnSlot, StackNeed};
 use crate::sched::Scheduler;
 use crate::stack::StackSize;
+use crate::sys::donor;
 
 /// Options for a new thread.
 ///
@@ -31,6 +32,7 @@ pub struct Builder {
     class: Class,
     core: Option<usize>,
     movable: Option<MayMove>,
+    is_independent: bool,
 }
 
 impl Builder {
@@ -65,6 +67,30 @@ impl Builder {
     #[inline]
     pub fn on_core(self, index: usize) -> Builder {
         Builder { core: Some(index), ..self }
+    }
+
+    /// Gives the thread thread-locals of its own, as an OS thread has. It may then hold std's and
+    /// pthread's mutexes, `errno`, `tracing` spans and thread-local references across a block. It moves
+    /// between workers as load requires, so another thread's long turn does not hold it up.
+    ///
+    /// The thread-locals belong to a pooled OS thread. So as in any pool, they are not reset between
+    /// threads, and their destructors run late. The first such thread turns on the full form of
+    /// [takeover](crate::RuntimeBuilder::takeover_after).
+    ///
+    /// ```
+    /// use std::cell::Cell;
+    /// thread_local!(static REQUEST: Cell<u32> = const { Cell::new(0) });
+    ///
+    /// let serve = |id| move || (REQUEST.set(id), arachne::yield_now(), REQUEST.get()).2;
+    /// let ids = arachne::run(|| {
+    ///     let threads = [1, 2].map(|id| arachne::Builder::new().independent().spawn(serve(id)));
+    ///     threads.map(|thread| thread.unwrap().join().unwrap())
+    /// });
+    /// assert_eq!(ids, [1, 2]);
+    /// ```
+    #[inline]
+    pub fn independent(self) -> Builder {
+        Builder { is_independent: true, ..self }
     }
 
     /// Lets the thread move to another worker wherever it blocks or yields, as a task may. It can
@@ -127,8 +153,16 @@ impl Builder {
         f: F,
         fill: impl FnOnce(F, SpawnSlot, ThreadOptions) -> (Runnable, Joiner<T>),
     ) -> Result<Joiner<T>, Error> {
+        if self.is_independent {
+            check_independent("independent")?;
+        }
         let stack_size = self.stack_bytes.map(checked_stack_size).transpose()?;
-        let options = ThreadOptions { name: self.name, stack_size, movable: self.movable };
+        let options = ThreadOptions {
+            name: self.name,
+            stack_size,
+            movable: self.movable,
+            is_independent: self.is_independent,
+        };
         let stack = stack_size.map_or(StackNeed::Usual, StackNeed::Sized);
         let placement = SpawnOptions {
             class: self.class,
@@ -178,4 +212,9 @@ pub(crate) fn checked_stack_size(bytes: usize) -> Result<StackSize, InvalidSetti
         let (least, most) = StackSize::ACCEPTED.into_inner();
         InvalidSetting::new("stack_size", bytes, format!("it must be from {least} to {most} bytes"))
     })
+}
+
+#[inline]
+pub(crate) fn check_independent(setting: &str) -> Result<(), InvalidSetting> {
+    donor::check_support().map_err(|reason| InvalidSetting::new(setting, true, reason))
 }

@@ -10,7 +10,7 @@ mod spawn;
 mod waits;
 
 pub use builder::Builder;
-pub(crate) use builder::{checked_stack_size, with_lease};
+pub(crate) use builder::{check_independent, checked_stack_size, with_lease};
 pub use handle::{Thread, ThreadId, current, current_core};
 pub use join::JoinHandle;
 pub(crate) use join::RawJoinHandle;
@@ -24,4 +24,4 @@ pub use scope::{Scope, ScopedJoinHandle, scope};
 pub use spawn::{Full, spawn, spawn_os_thread, try_spawn};
 pub(crate) use spawn::{spawn_on, try_spawn_on};
 pub(crate) use waits::wait_as;
-pub use waits::{block, block_timeout, sleep, wait, yield_now};
+pub use waits::{block, block_timeout, checkpoint, sleep, wait, yield_now};

@@ -86,6 +86,26 @@ pub fn yield_now() {
     }
 }
 
+/// Lets waiting work run, if this turn has lasted over 20 µs. It usually takes about a nanosecond, so
+/// a long loop can call it in each pass. That serves the loop's neighbours sooner and more cheaply
+/// than a takeover does, including those that have started on the same worker.
+///
+/// On a plain OS thread it does nothing.
+///
+/// # Panics
+/// Inside a task, which should await [`task::checkpoint`](crate::task::checkpoint).
+#[inline(always)]
+#[track_caller]
+pub fn checkpoint() {
+    BlockingScope::enter_without_budget(
+        "checkpoint",
+        "the `_async` form, `task::checkpoint().await`,",
+    );
+    if budget::has_turn_run_long() && !std::thread::panicking() {
+        current::yield_fiber();
+    }
+}
+
 /// Runs a future to completion, blocking only this thread while it is pending.
 ///
 /// The future need not be `Send` or `'static`, and may itself make blocking calls.

@@ -10,6 +10,7 @@ use crate::driver::Driver;
 use crate::sched::{Activity, BACKLOG, Phase, StuckFor, WorkerShared};
 use crate::sys::clock::{self, MICROSECOND, Nanos};
 use crate::sys::heap::Shrink;
+use crate::sys::parking;
 
 /// Reading another worker's status takes a cache line that its next hand-off needs, so a spinning
 /// worker checks on one other worker only this often.
@@ -61,6 +62,11 @@ impl<'a> Idle<'a> {
         self.since.is_some()
     }
 
+    /// When the worker ran out of work.
+    pub(super) fn since(&self) -> Option<Nanos> {
+        self.since
+    }
+
     #[inline(always)]
     pub(super) fn begin(&mut self, now: Nanos) {
         self.since = Some(now);
@@ -84,6 +90,7 @@ impl<'a> Idle<'a> {
         self.refs.local.borrow().layout.has_core
             && self.since.is_some_and(|since| now - since < self.spin.limit())
             && self.refs.scheduler.is_in(Phase::Running)
+            && self.refs.shared.long_job().is_none()
     }
 
     /// Call it before running or spinning. The monitor sleeps once every worker does, and has to be
@@ -124,6 +131,7 @@ impl<'a> Idle<'a> {
         }
         shared.counters.sleeps.add(1);
         self.has_slept = true;
+        shared.long_job().inspect(|job| parking::Slot(job.index()).resume());
         driver.park(deadline);
         shared.mailbox.sleep.wake_up();
     }

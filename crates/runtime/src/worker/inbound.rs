@@ -51,6 +51,10 @@ impl<'a> Inbound<'a> {
         self.lanes.iter().any(|lane| !lane.is_empty()) || !self.refs.shared.mailbox.is_empty()
     }
 
+    pub(super) fn return_lanes(&mut self) {
+        self.refs.shared.return_lanes(&mut self.lanes);
+    }
+
     pub(super) fn shrink_buffers(&mut self) {
         self.messages.shrink();
         self.runnables.shrink();

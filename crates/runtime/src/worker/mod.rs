@@ -36,7 +36,7 @@ use inbound::{Inbound, Spun};
 use meter::Meter;
 pub(crate) use rescue::Rescuer;
 use runner::Runner;
-pub(crate) use thread::{WorkerThread, start_worker};
+pub(crate) use thread::{Role, WorkerThread};
 use trim::TrimSchedule;
 use updates::Updates;
 
@@ -45,7 +45,10 @@ use crate::driver::Driver;
 use crate::ops::local::WorkerLocal;
 use crate::ops::wake;
 use crate::sched::{Activity, BACKLOG, Phase, Scheduler, Turns, WorkerShared};
-use crate::sys::clock::{self, NEVER, Nanos};
+use crate::sys::clock::{self, MILLISECOND, NEVER, Nanos};
+
+/// A spare's thread exits once it has been idle for this long.
+const SPARE_KEEP_ALIVE: Nanos = 500 * MILLISECOND;
 
 /// The state that only a worker's loop uses. The work that it runs sees [`WorkerLocal`], and other
 /// threads see [`WorkerShared`].
@@ -58,6 +61,7 @@ struct Worker<'a> {
     meter: Meter<'a>,
     updates: Updates<'a>,
     trims: TrimSchedule,
+    is_spare: bool,
     /// Where this worker records its turns, while a trace is on.
     trace: Option<Arc<Turns>>,
 }
@@ -89,8 +93,15 @@ enum Step {
     Stopped,
 }
 
+/// Why [`Worker::run`] returned.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Exit {
+    Stop,
+    Retire,
+}
+
 impl<'a> Worker<'a> {
-    fn new(refs: WorkerRefs<'a>, driver: Driver) -> Worker<'a> {
+    fn new(refs: WorkerRefs<'a>, driver: Driver, is_spare: bool) -> Worker<'a> {
         Worker {
             refs,
             runner: Runner::new(refs),
@@ -100,21 +111,22 @@ impl<'a> Worker<'a> {
             meter: Meter::new(refs),
             updates: Updates::new(refs),
             trims: TrimSchedule::default(),
+            is_spare,
             trace: None,
         }
     }
 
-    /// Runs work until the runtime stops.
-    fn run(&mut self) {
+    /// Runs work until the runtime stops, or until it is a spare that should retire.
+    fn run(&mut self) -> Exit {
         let mut yielded = None;
         loop {
             yielded = match self.step(yielded) {
                 Step::Ran(yielded) => yielded,
-                Step::IdleUntil(deadline) => {
-                    self.sleep(deadline);
-                    None
-                }
-                Step::Stopped => return,
+                Step::IdleUntil(deadline) => match self.sleep(deadline) {
+                    Continue(()) => None,
+                    Break(()) => return Exit::Retire,
+                },
+                Step::Stopped => return Exit::Stop,
             };
         }
     }
@@ -178,6 +190,9 @@ impl<'a> Worker<'a> {
         if self.trims.is_due(now) {
             self.trim(now);
         }
+        if self.refs.scheduler.alarm.needs_postponing(now) {
+            self.postpone_alarm(now);
+        }
         if self.refs.scheduler.is_in(Phase::Stopped) { Break(()) } else { Continue(()) }
     }
 
@@ -196,6 +211,12 @@ impl<'a> Worker<'a> {
         self.idle.choose_victims();
         self.trace = self.refs.scheduler.recording_of(self.refs.shared);
         self.runner.share_stacks_if_short();
+    }
+
+    #[cold]
+    fn postpone_alarm(&self, now: Nanos) {
+        let Scheduler { alarm, takeover, .. } = self.refs.scheduler;
+        alarm.postpone(&self.refs.local.borrow().layout, takeover, now);
     }
 
     /// Frees what a burst has left unused. The monitor then returns the memory to the kernel.
@@ -337,14 +358,59 @@ impl<'a> Worker<'a> {
         self.refs.shared.request_upkeep();
     }
 
+    /// Breaks, instead of sleeping, if this is a spare that should retire.
     #[inline(never)]
-    fn sleep(&mut self, deadline: Nanos) {
-        self.idle.sleep(&mut self.driver, deadline, || {
+    fn sleep(&mut self, deadline: Nanos) -> ControlFlow<()> {
+        let retires_at = self.retirement();
+        if retires_at != NEVER
+            && retires_at <= clock::now()
+            && self
+                .refs
+                .scheduler
+                .control()
+                .is_some_and(|control| control.retire_spare(self.refs.id))
+        {
+            return Break(());
+        }
+        self.idle.sleep(&mut self.driver, deadline.min(retires_at), || {
             self.inbound.has_mail() || self.updates.are_pending()
         });
         self.dispatch_io_while_idle(clock::now());
         // This sends the next step back to `find_work`, even if waking has queued some work.
         self.refs.shared.request_upkeep();
+        Continue(())
+    }
+
+    /// When this worker should retire, if it stays idle.
+    fn retirement(&self) -> Nanos {
+        let is_free = || {
+            self.refs.local.borrow().layout.classes.serves.is_empty() && !self.runner.is_needed()
+        };
+        let is_free_spare = self.is_spare && self.refs.scheduler.is_in(Phase::Running) && is_free();
+        self.idle.since().filter(|_| is_free_spare).map_or(NEVER, |since| since + SPARE_KEEP_ALIVE)
+    }
+
+    /// Sends the waiters of a retiring spare's timers and descriptors to other workers, and leaves its
+    /// mail to the monitor.
+    fn hand_over(&mut self) {
+        let WorkerRefs { shared, scheduler, .. } = self.refs;
+        self.refs.local().has_stopped = true;
+        self.driver.evict_timers();
+        shared.driver.close_io();
+        wake::release_detached(usize::MAX);
+        self.updates.cancel_undeliverable();
+        // A waker or a destructor may just have spawned work here.
+        let mut local = self.refs.local();
+        while let Some(runnable) = local.normal.pop().or_else(|| local.low.pop()) {
+            assert!(shared.mailbox.post(runnable).is_ok(), "only its own thread closes it");
+        }
+        local.outbox.wake_peers_with_unread_mail();
+        self.runner.return_donor();
+        self.inbound.return_lanes();
+        shared.debug_info.forget_thread();
+        shared.mailbox.set_driver(scheduler.alarm.driver.clone());
+        shared.set_retired(true);
+        shared.mailbox.unpark();
     }
 
     /// Publishes a change of activity, or that the same one goes on. `holds_yielded` says that some
@@ -377,7 +443,8 @@ impl<'a> Worker<'a> {
     fn cancel_remaining_work(&mut self) {
         self.refs.debug_info.clear();
         self.record_turn(None);
-        let mut left = self.runner.take_stack_waiters();
+        self.runner.return_donor();
+        let mut left = self.runner.take_waiters();
         self.refs.shared.mailbox.close(&mut left);
         if self.refs.scheduler.has_unfinished_work() {
             let parked = context::seize_parked(|worker, _| worker == self.refs.id);

@@ -5,7 +5,7 @@ use crate::context::Runnable;
 use crate::driver::EventBuffers;
 use crate::ops::wake;
 use crate::queue::Message;
-use crate::sched::{StuckFor, WorkerShared};
+use crate::sched::{Activity, StuckFor, WorkerShared};
 use crate::sys::clock::Nanos;
 
 /// It holds only buffers, which are kept to save allocations.
@@ -26,12 +26,24 @@ impl Rescuer {
         now: Nanos,
         taken: &mut Vec<Runnable>,
     ) {
-        let (is_stuck, before) = (victim.status.is_stuck(now, StuckFor::STEALING), taken.len());
-        if is_stuck {
+        if victim.status.is_stuck(now, StuckFor::STEALING) {
             self.do_upkeep_for(victim, now);
+            self.take_movable(victim, limit, taken);
+        } else {
+            take_from_queue(victim, limit, taken);
         }
+    }
+
+    /// As [`take`](Self::take), for a stuck victim whose upkeep has just been done.
+    pub(crate) fn take_movable(
+        &self,
+        victim: &WorkerShared,
+        limit: usize,
+        taken: &mut Vec<Runnable>,
+    ) {
+        let before = taken.len();
         take_from_queue(victim, limit, taken);
-        if is_stuck && taken.len() == before {
+        if taken.len() == before {
             victim.mailbox.movable.take_all(taken);
         }
     }
@@ -40,12 +52,17 @@ impl Rescuer {
     /// is waiting for it is then in its queues and inboxes, where others can see and take it.
     pub(crate) fn do_upkeep_for(&mut self, victim: &WorkerShared, now: Nanos) {
         victim.request_upkeep();
-        victim.driver.poll_for_owner(now, &mut self.events);
+        // A worker that is in a turn checks for everything before it sleeps, so it needs no wake-up.
+        if victim.driver.poll_for_owner(now, &mut self.events)
+            && victim.status.activity() == Activity::Idle
+        {
+            victim.driver.unpark();
+        }
         self.unload_lanes(victim);
     }
 
     /// Appends all the work that other threads can reach, bound work included, to `taken`. The
-    /// caller may only cancel it.
+    /// caller may only cancel the bound work.
     pub(crate) fn take_everything(&mut self, victim: &WorkerShared, taken: &mut Vec<Runnable>) {
         self.unload_lanes(victim);
         victim.mailbox.movable.take_all(taken);

@@ -2,29 +2,32 @@
 //!
 //! Everything on the way to a stack switch is inlined. `stack/fiber.rs` says why.
 
+mod independent;
+
 use std::collections::VecDeque;
 use std::io;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use arachne_policy::Class;
+use independent::Donors;
 
 use super::WorkerRefs;
 use super::lifetimes::LifetimeStats;
 use crate::Error;
-use crate::context::{Ended, Ran, Runnable, SchedFlags, Unstarted, WakeReasons, WorkerId};
+use crate::context::{self, Ended, Ran, Runnable, SchedFlags, Unstarted, WakeReasons, WorkerId};
 use crate::ops::wake;
-use crate::sched::{Phase, Route, StuckFor};
+use crate::sched::{Assignment, Phase, Route, StuckFor};
 use crate::stack::{Fiber, FiberCache, StackSize};
 use crate::sys::atomics::out_of_line;
 use crate::sys::clock::{MILLISECOND, NEVER, Nanos};
 use crate::unwind::contain;
 
-/// The entry-point key for movable threads, which [`LifetimeStats`] does not count.
+/// The entry-point key for movable and independent threads, which [`LifetimeStats`] does not count.
 const UNTRACKED: usize = 0;
-/// Nothing announces that other code has freed address space, so a worker that could not map a stack
-/// tries again this often.
-const STACK_RETRY_PERIOD: Nanos = 10 * MILLISECOND;
+/// Nothing announces that other code has freed address space or threads, so a worker that could not get a
+/// stack or a donor tries again this often.
+const RETRY_PERIOD: Nanos = 10 * MILLISECOND;
 
 pub(super) struct Runner<'a> {
     refs: WorkerRefs<'a>,
@@ -33,14 +36,12 @@ pub(super) struct Runner<'a> {
     pub(super) fibers: FiberCache,
     default_stack_size: StackSize,
     lifetimes: LifetimeStats,
-    stack_waiters: StackWaiters,
-}
-
-/// Threads that cannot start, because no stack could be mapped for them.
-struct StackWaiters {
-    /// Indexed by the size that they need.
-    threads: [VecDeque<Runnable>; StackSize::COUNT],
-    /// [`NEVER`] while no thread waits.
+    /// What every new thread is started with, besides its own flags.
+    added_flags: SchedFlags,
+    /// Threads that cannot start, because no stack could be mapped for them, by the size that they need.
+    stack_waiters: [VecDeque<Runnable>; StackSize::COUNT],
+    donors: Donors,
+    /// [`NEVER`] while no thread waits for a stack or a donor.
     retry_at: Nanos,
 }
 
@@ -49,12 +50,19 @@ impl<'a> Runner<'a> {
         let (stacks, settings) = (refs.scheduler.stacks.clone(), &refs.scheduler.settings);
         Runner {
             refs,
-            turns: 0,
+            turns: refs.shared.counters.turns.get(),
             calls_this_turn: &refs.shared.mailbox.calls_this_turn,
             fibers: FiberCache::new(stacks, settings.carries_spans),
             default_stack_size: settings.stack_size,
             lifetimes: LifetimeStats::default(),
-            stack_waiters: StackWaiters { threads: Default::default(), retry_at: NEVER },
+            stack_waiters: Default::default(),
+            donors: Donors::default(),
+            retry_at: NEVER,
+            added_flags: if settings.has_only_independent_threads {
+                SchedFlags::INDEPENDENT
+            } else {
+                SchedFlags::NONE
+            },
         }
     }
 
@@ -67,6 +75,11 @@ impl<'a> Runner<'a> {
     /// Whether any thread has started here, can never leave, and has not finished.
     pub(super) fn has_bound_threads(&self) -> bool {
         self.lifetimes.has_live_threads()
+    }
+
+    /// Whether any thread needs this worker's kernel thread to live on.
+    pub(super) fn is_needed(&self) -> bool {
+        self.has_bound_threads() || context::has_bound_a_movable_thread() || self.retry_at != NEVER
     }
 
     /// Starts, resumes or polls `runnable`. Returns it if it must be queued again. `now` may be a
@@ -108,6 +121,10 @@ impl<'a> Runner<'a> {
             return None;
         }
         let flags = thread.runnable().flags();
+        if (flags | self.added_flags).has(SchedFlags::INDEPENDENT) {
+            out_of_line();
+            return self.start_independent(thread, now);
+        }
         let entry = if flags.is_movable_thread() { UNTRACKED } else { thread.entry_point() };
         if !flags.has(SchedFlags::BOUND | SchedFlags::SPREAD)
             && let Some(offset) = self.lifetimes.spread_offset(entry, now)
@@ -144,9 +161,11 @@ impl<'a> Runner<'a> {
     fn resume(&mut self, thread: Runnable) -> Option<Runnable> {
         match thread.resume() {
             Ran::Paused(runnable, waits) => self.park(runnable, waits),
-            Ran::Ended(ended, fiber) => {
+            Ran::Ended(ended, mut fiber) => {
                 if fiber.entry_key() != UNTRACKED {
                     self.lifetimes.record_exit(fiber.entry_key());
+                } else if let Some(donor) = fiber.take_donor() {
+                    self.keep_donor(donor);
                 }
                 self.finish_thread(ended, fiber);
                 None
@@ -229,7 +248,7 @@ impl<'a> Runner<'a> {
     fn spread_target(&self, class: Class, offset: usize, now: Nanos) -> Option<WorkerId> {
         let local = self.refs.local();
         let Route { spread_targets, unstarted_targets, .. } = local.layout.route(class)?;
-        let own = spread_targets.iter().position(|&id| id == self.refs.id)?;
+        let own = spread_targets.iter().position(|&id| id == self.refs.id).unwrap_or(0);
         let index = (own + offset) % (spread_targets.len() + unstarted_targets);
         let Some(&target) = spread_targets.get(index) else {
             drop(local);
@@ -237,24 +256,25 @@ impl<'a> Runner<'a> {
             self.refs.local().refresh_layout();
             return added;
         };
-        let target = &local.layout.assignment(target)?.worker;
-        let is_stuck = target.status.is_stuck(now, StuckFor::SPREADING);
+        let Assignment { worker: target, stand_in, .. } = local.layout.assignment(target)?;
+        let is_stuck = stand_in.is_some() || target.status.is_stuck(now, StuckFor::SPREADING);
         (target.id() != self.refs.id && !is_stuck).then(|| target.id())
     }
 }
 
 /// Looking after stacks.
 impl Runner<'_> {
-    /// Retries the threads that wait for a stack, if that is due.
+    /// Retries the threads that wait for a stack or a donor, if that is due.
     #[inline(always)]
     pub(super) fn retry_if_due(&mut self, now: Nanos) {
-        if self.stack_waiters.retry_at <= now {
+        if self.retry_at <= now {
             self.retry_stack_waiters(now);
+            self.retry_donor_waiters(now);
         }
     }
 
     pub(super) fn next_retry(&self) -> Nanos {
-        self.stack_waiters.retry_at
+        self.retry_at
     }
 
     /// While any worker is short of stacks, returns this one's spare stacks to the shared pool.
@@ -268,18 +288,22 @@ impl Runner<'_> {
     #[cold]
     fn share_stacks(&mut self) {
         self.fibers.clear();
-        if self.stack_waiters.retry_at != NEVER {
-            self.stack_waiters.retry_at = 0;
+        if self.retry_at != NEVER {
+            self.retry_at = 0;
         }
     }
 
-    pub(super) fn take_stack_waiters(&mut self) -> Vec<Runnable> {
-        self.stack_waiters.threads.iter_mut().flat_map(|threads| threads.drain(..)).collect()
+    pub(super) fn take_waiters(&mut self) -> Vec<Runnable> {
+        self.stack_waiters
+            .iter_mut()
+            .chain([&mut self.donors.waiters])
+            .flat_map(|threads| threads.drain(..))
+            .collect()
     }
 
     #[cold]
     fn wait_for_stack(&mut self, thread: Runnable, size: StackSize, error: &io::Error, now: Nanos) {
-        let threads = &mut self.stack_waiters.threads[size.index()];
+        let threads = &mut self.stack_waiters[size.index()];
         if threads.is_empty() {
             tracing::error!(%error, "{}", Error::StacksExhausted);
             self.refs.scheduler.set_short_of_stacks(size, true);
@@ -287,7 +311,7 @@ impl Runner<'_> {
             self.refs.scheduler.layout().workers().for_each(|worker| worker.mailbox.wake());
         }
         threads.push_back(thread);
-        self.stack_waiters.retry_at = now + STACK_RETRY_PERIOD;
+        self.retry_at = now + RETRY_PERIOD;
     }
 
     /// Queues again as many waiting threads as there are stacks for. During shutdown it queues them
@@ -297,8 +321,8 @@ impl Runner<'_> {
         let is_running = self.refs.scheduler.is_in(Phase::Running);
         // Each stack is held until the end, so that no two threads are queued on account of one.
         let mut reserved = Vec::new();
-        self.stack_waiters.retry_at = NEVER;
-        let by_size = self.stack_waiters.threads.iter_mut().zip(StackSize::all());
+        self.retry_at = NEVER;
+        let by_size = self.stack_waiters.iter_mut().zip(StackSize::all());
         for (threads, size) in by_size.filter(|(threads, _)| !threads.is_empty()) {
             let mut reserve = || self.fibers.take(size).map(|fiber| reserved.push(fiber)).is_ok();
             let served = threads.iter().take_while(|_| !is_running || reserve()).count();
@@ -307,7 +331,7 @@ impl Runner<'_> {
                 *threads = VecDeque::new();
                 self.refs.scheduler.set_short_of_stacks(size, false);
             } else {
-                self.stack_waiters.retry_at = now + STACK_RETRY_PERIOD;
+                self.retry_at = now + RETRY_PERIOD;
             }
         }
         reserved.into_iter().for_each(|fiber| self.fibers.put(fiber));

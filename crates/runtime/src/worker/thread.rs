@@ -5,8 +5,8 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 use std::{io, mem, panic, process, thread};
 
-use super::{Worker, WorkerRefs};
-use crate::driver::Driver;
+use super::{Exit, Worker, WorkerRefs};
+use crate::driver::{Driver, DriverHandle};
 use crate::ops::local::{self, WorkerLocal};
 use crate::queue::RunQueue;
 use crate::sched::{Mailbox, Scheduler, WorkerShared};
@@ -22,56 +22,116 @@ pub(crate) struct WorkerThread {
     pub(crate) tid: Tid,
     handle: thread::JoinHandle<()>,
     stopped: mpsc::Receiver<AfterStop>,
+    /// The state of a spare that has retired, once that has been received.
+    retired: Option<Box<WorkerLocal>>,
 }
 
 /// What a worker's kernel thread does once its loop has ended.
-#[derive(Clone, Copy, PartialEq, Eq)]
 enum AfterStop {
     Exit,
     /// It has abandoned threads, which may have lent its thread-locals to other kernel threads. An
     /// exit would free those while they are in use.
     ParkForever,
+    /// It is a spare, and exits. This is the state with which it can be started again.
+    Retire(Box<WorkerLocal>),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    Permanent,
+    /// It retires when it is idle, and does without an epoll set if it cannot have one.
+    Spare {
+        wants_epoll: bool,
+    },
+}
+
+impl Role {
+    fn driver(self, handle: &DriverHandle) -> io::Result<Driver> {
+        match self {
+            Role::Permanent => Driver::with_epoll(handle),
+            Role::Spare { wants_epoll } => {
+                let with_epoll = wants_epoll.then(|| Driver::with_epoll(handle).ok()).flatten();
+                Ok(with_epoll.unwrap_or_else(|| Driver::without_epoll(handle)))
+            }
+        }
+    }
 }
 
 impl WorkerThread {
+    /// Starts a worker with no core. It sleeps until a layout gives it something to do.
+    pub(crate) fn start(
+        scheduler: &Arc<Scheduler>,
+        number: usize,
+        role: Role,
+    ) -> io::Result<WorkerThread> {
+        let handle = DriverHandle::new();
+        let driver = role.driver(&handle)?;
+        let mailbox = Mailbox::acquire(handle.clone())?;
+        let queues = [RunQueue::new(), RunQueue::new()];
+        let stealable = queues.each_ref().map(RunQueue::stealable);
+        let worker = Arc::new(WorkerShared::new(number, mailbox, handle, stealable));
+        let local = WorkerLocal::new(Arc::clone(scheduler), worker, queues);
+        spawn(&mut Some(Box::new(local)), driver, role).inspect_err(|_| {
+            mailbox.close(&mut Vec::new());
+            mailbox.recycle();
+        })
+    }
+
+    /// Gives a spare that has retired a new thread. Returns `None` if its old one has yet to finish.
+    /// Only the monitor may call it, since that is reading the spare's mail meanwhile.
+    pub(crate) fn restart(&mut self, role: Role) -> Option<io::Result<()>> {
+        if let Ok(AfterStop::Retire(local)) = self.stopped.try_recv() {
+            self.retired = Some(local);
+        }
+        self.retired.as_mut()?.has_stopped = false;
+        let started =
+            role.driver(&self.worker.driver).and_then(|it| spawn(&mut self.retired, it, role));
+        Some(started.map(|thread| *self = thread).inspect_err(|_| self.worker.driver.close_io()))
+    }
+
     /// Waits for a worker that has been told to stop. One that is still in a turn after `timeout` is
     /// left to stop by itself, and the result is false.
     pub(crate) fn wait(self, timeout: Duration) -> bool {
-        let stopped = self.stopped.recv_timeout(timeout);
-        if stopped == Ok(AfterStop::Exit) {
+        let received = || self.stopped.recv_timeout(timeout);
+        let stopped = self.retired.map_or_else(received, |local| Ok(AfterStop::Retire(local)));
+        if let Ok(AfterStop::Exit | AfterStop::Retire(_)) = stopped {
             let _ = self.handle.join();
         }
         stopped.is_ok()
     }
 }
 
-/// Starts a worker with no core. It sleeps until a layout gives it something to do.
-pub(crate) fn start_worker(scheduler: &Arc<Scheduler>, number: usize) -> io::Result<WorkerThread> {
-    let (driver, driver_handle) = Driver::new()?;
-    let mailbox = Mailbox::acquire(driver_handle.clone())?;
-    let queues = [RunQueue::new(), RunQueue::new()];
-    let stealable = queues.each_ref().map(RunQueue::stealable);
-    let worker = Arc::new(WorkerShared::new(number, mailbox, driver_handle, stealable));
-    let local = WorkerLocal::new(Arc::clone(scheduler), Arc::clone(&worker), queues);
-
+/// Starts a kernel thread, which takes the `local` state only if that succeeds.
+fn spawn(
+    local: &mut Option<Box<WorkerLocal>>,
+    driver: Driver,
+    role: Role,
+) -> io::Result<WorkerThread> {
+    let WorkerLocal { scheduler, shared, .. } =
+        &**local.as_ref().expect("the caller has the state");
+    let (worker, stacks) = (Arc::clone(shared), Arc::clone(&scheduler.stacks));
     let (report_start, started) = mpsc::channel();
+    let (hand_over, handed) = mpsc::channel::<Box<WorkerLocal>>();
     let (report_stop, stopped) = mpsc::channel();
+    let (debug_info, number) = (worker.debug_info, worker.number);
     let main = move || {
-        let overflow_watch = match OverflowWatch::start(&local.scheduler.stacks) {
+        let overflow_watch = match OverflowWatch::start(&stacks) {
             Ok(watch) => watch,
             Err(error) => return drop(report_start.send(Err(error))),
         };
-        local.shared.debug_info.assign_to_caller(number);
+        debug_info.assign_to_caller(number);
         let _ = report_start.send(Ok(Tid::current()));
+        let Ok(local) = handed.recv() else { return };
         if local.scheduler.settings.may_pin {
             pin_mark::set_on_caller();
         }
-        let Some(after_stop) = run_worker(local, driver) else {
-            return mem::forget((overflow_watch, report_start, report_stop));
+        let Some(after_stop) = run_worker(*local, driver, role) else {
+            return mem::forget((overflow_watch, stacks, report_start, handed, report_stop));
         };
-        drop(overflow_watch);
+        drop((overflow_watch, stacks));
+        let parks = matches!(after_stop, AfterStop::ParkForever);
         let _ = report_stop.send(after_stop);
-        if after_stop == AfterStop::ParkForever {
+        if parks {
             loop {
                 thread::park();
             }
@@ -83,40 +143,44 @@ pub(crate) fn start_worker(scheduler: &Arc<Scheduler>, number: usize) -> io::Res
     if stack_bytes >= STD_STACK_BYTES {
         builder = builder.stack_size(stack_bytes + STD_STACK_BYTES);
     }
-    let spawned = scheduler.settings.threads.spawn(builder, main).and_then(|handle| {
-        let tid = started.recv().map_err(io::Error::other)??;
-        Ok(WorkerThread { worker, tid, handle, stopped })
-    });
-    spawned.inspect_err(|_| {
-        mailbox.close(&mut Vec::new());
-        mailbox.recycle();
-    })
+    let handle = scheduler.settings.threads.spawn(builder, main)?;
+    let tid = started.recv().map_err(io::Error::other)??;
+    worker.set_retired(false);
+    worker.mailbox.set_driver(worker.driver.clone());
+    worker.mailbox.sleep.wake_up();
+    local.take().into_iter().for_each(|local| hand_over.send(local).expect("it is waiting"));
+    Ok(WorkerThread { worker, tid, handle, stopped, retired: None })
 }
 
 /// Returns `None` in the child of a fork, where nothing of the runtime may be dropped.
-fn run_worker(local: WorkerLocal, driver: Driver) -> Option<AfterStop> {
+fn run_worker(local: WorkerLocal, driver: Driver, role: Role) -> Option<AfterStop> {
     let (scheduler, shared) = (&*Arc::clone(&local.scheduler), &*Arc::clone(&local.shared));
     let state = RefCell::new(local);
     let (local, debug_info) = (&state, shared.debug_info);
     let refs = WorkerRefs { local, shared, scheduler, debug_info, id: shared.id() };
-    let mut worker = Worker::new(refs, driver);
+    let mut worker = Worker::new(refs, driver, role != Role::Permanent);
     let ran = panic::catch_unwind(panic::AssertUnwindSafe(|| {
         local::install(local, || {
-            worker.run();
-            if !scheduler.process.is_ancestor() {
-                worker.cancel_remaining_work();
+            let exit = worker.run();
+            match exit {
+                _ if scheduler.process.is_ancestor() => {}
+                Exit::Stop => worker.cancel_remaining_work(),
+                Exit::Retire => worker.hand_over(),
             }
-        });
+            exit
+        })
     }));
     // Panics of user code are caught before this, so here the runtime itself has failed. Unwinding
     // further would end the kernel thread, and free thread-locals that its threads have lent out.
-    if ran.is_err() {
-        process::abort();
-    }
+    let Ok(exit) = ran else { process::abort() };
     if scheduler.process.is_ancestor() {
         mem::forget(worker);
         mem::forget(state);
         return None;
+    }
+    if exit == Exit::Retire {
+        drop(worker);
+        return Some(AfterStop::Retire(Box::new(state.into_inner())));
     }
     Some(if worker.runner.has_bound_threads() { AfterStop::ParkForever } else { AfterStop::Exit })
 }

@@ -7,8 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use arachne_arbiter::internal::Watch;
 
 use super::WorkerRefs;
+use crate::context::WorkerId;
 use crate::ops::wake;
-use crate::sched::{ClassSet, Mailbox};
+use crate::sched::{ClassSet, Layout, Mailbox, Phase};
 
 pub(super) struct Updates<'a> {
     refs: WorkerRefs<'a>,
@@ -40,6 +41,7 @@ impl<'a> Updates<'a> {
         if self.refs.shared.should_request_core.swap(false, Relaxed) {
             self.refs.scheduler.report_backlog(Some(self.refs.id));
         }
+        self.end_takeover();
         self.apply_layout();
         if self.arbiter.as_mut().is_some_and(Watch::take_news) {
             self.refs.scheduler.control().inspect(|control| control.poll_arbiter());
@@ -48,11 +50,22 @@ impl<'a> Updates<'a> {
         self.cancel_undeliverable();
     }
 
+    /// A worker comes here only between turns. So if it has a stand-in, it no longer needs one.
+    fn end_takeover(&self) {
+        let WorkerRefs { scheduler, id, .. } = self.refs;
+        if has_stand_in(&scheduler.layout(), id) {
+            scheduler.control().inspect(|control| control.end_takeover(id));
+        }
+    }
+
     fn apply_layout(&mut self) {
         let local = &mut *self.refs.local();
         local.refresh_layout();
         let layout = &local.layout;
-        self.layout_version = layout.version;
+        // A takeover that began only just now must be ended at the next upkeep.
+        let is_replaced =
+            has_stand_in(layout, self.refs.id) && !self.refs.scheduler.is_in(Phase::Stopped);
+        self.layout_version = layout.version - u64::from(is_replaced);
         self.needs_first_core =
             !layout.has_core && layout.core_requester.is_some() && !layout.has_open_core();
         // A watch remembers what it has seen, so it is replaced only by a different one.
@@ -84,4 +97,8 @@ impl<'a> Updates<'a> {
             wake::cancel_for(Mailbox::at(worker), runnable);
         }
     }
+}
+
+fn has_stand_in(layout: &Layout, worker: WorkerId) -> bool {
+    layout.assignment(worker).is_some_and(|own| own.stand_in.is_some())
 }

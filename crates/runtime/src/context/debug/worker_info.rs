@@ -47,6 +47,11 @@ impl WorkerDebugInfo {
         self.number.store(number, Relaxed);
     }
 
+    /// Records that the worker's kernel thread is about to exit. The kernel reuses its id.
+    pub(crate) fn forget_thread(&self) {
+        self.tid.store(0, Relaxed);
+    }
+
     pub(crate) fn set_core(&self, core: Option<CoreId>) {
         self.core_plus_one.store(core.map_or(0, |core| core.number() + 1), Relaxed);
     }

@@ -11,7 +11,8 @@ use arachne_arbiter::{Error, Priority};
 use arachne_policy::CoreId;
 
 use crate::context::WorkerId;
-use crate::cores::pool::{WorkerKind, WorkerPool};
+use crate::cores::pool::{WorkerEntry, WorkerKind, WorkerPool};
+use crate::sched::Assignment;
 use crate::sys::clock::{self, Nanos};
 
 /// The daemon gives a new core to the worker of highest rank. A waiting tenant outranks all others.
@@ -20,8 +21,8 @@ const TENANT_RANK: u32 = 1_000_000;
 pub(in crate::cores) struct ArbiterCores {
     session: Arc<Session>,
     priority: Priority,
-    /// Each worker's slot in the memory shared with the daemon, in the pool's order.
-    slots: Vec<Slot>,
+    /// Each worker's slot in the memory shared with the daemon, by its index in the pool.
+    slots: BTreeMap<usize, Slot>,
     grants: BTreeMap<CoreId, Grant>,
     /// Cores that the runtime has given up. The daemon hears of them in the next report, which
     /// comes after the workers have a layout without them.
@@ -44,7 +45,7 @@ impl ArbiterCores {
         ArbiterCores {
             session,
             priority,
-            slots: Vec::new(),
+            slots: BTreeMap::new(),
             grants: BTreeMap::new(),
             released: Vec::new(),
             rung_at: None,
@@ -54,12 +55,27 @@ impl ArbiterCores {
 
     /// Introduces to the daemon the workers that it does not know yet.
     pub(in crate::cores) fn enroll(&mut self, pool: &WorkerPool) -> Result<(), Error> {
-        for entry in &pool.entries[self.slots.len()..] {
+        for index in self.unenrolled(pool) {
+            let entry = &pool.entries[index];
             let (slot, wake_ups) = self.session.enroll(entry.tid().0)?;
-            self.slots.push(slot);
+            self.slots.insert(index, slot);
             entry.worker().driver.unpark_on_data(wake_ups)?;
         }
         Ok(())
+    }
+
+    /// A spare that has no epoll set could not hear the daemon, so it is left out.
+    fn unenrolled(&self, pool: &WorkerPool) -> Vec<usize> {
+        let can_enroll =
+            |entry: &WorkerEntry| !entry.is_retired && entry.worker().driver.poller().is_some();
+        (0..pool.entries.len())
+            .filter(|&at| !self.is_enrolled(at) && can_enroll(&pool.entries[at]))
+            .collect()
+    }
+
+    /// Ends the enrolment of a spare that is retiring.
+    pub(in crate::cores) fn withdraw(&mut self, index: usize) {
+        self.slots.remove(&index).inspect(|&slot| _ = self.session.leave(slot));
     }
 
     pub(in crate::cores) fn capacity(&self) -> usize {
@@ -67,13 +83,13 @@ impl ArbiterCores {
     }
 
     pub(in crate::cores) fn watch(&self, index: usize) -> Option<Watch> {
-        self.slots.get(index).map(|&slot| self.session.watch(slot))
+        self.slots.get(&index).map(|&slot| self.session.watch(slot))
     }
 
     /// The index of the worker that the daemon pinned to `core` when it granted it.
     pub(in crate::cores) fn chosen_for(&self, core: CoreId) -> Option<usize> {
         let holder = self.grants.get(&core)?.holder?;
-        self.slots.iter().position(|&slot| slot == holder)
+        self.slots.iter().find(|&(_, &slot)| slot == holder).map(|(&index, _)| index)
     }
 
     pub(in crate::cores) fn read_changes(&mut self) -> Changes {
@@ -106,10 +122,12 @@ impl ArbiterCores {
         pool: &WorkerPool,
         preferred: Option<WorkerId>,
     ) {
-        for (entry, &slot) in pool.entries.iter().zip(&self.slots) {
+        for (&index, &slot) in &self.slots {
+            let entry = &pool.entries[index];
             let rank = match entry.kind {
                 WorkerKind::General => 1 + (entry.need(preferred) * 1000.0) as u32,
                 WorkerKind::Dedicated(tenant) => tenant.map_or(0, |_| TENANT_RANK),
+                WorkerKind::Spare => 0,
             };
             self.session.set_rank(slot, rank);
         }
@@ -119,9 +137,14 @@ impl ArbiterCores {
         let mut has_changed = self.session.set_requests(requests) || !self.released.is_empty();
         self.released.drain(..).for_each(|grant| self.session.release(&grant));
         for (&core, grant) in &self.grants {
-            let holder =
-                pool.entries.iter().zip(&self.slots).find(|(entry, _)| entry.core() == Some(core));
-            has_changed |= self.session.hand_over(grant, holder.map(|(_, &slot)| slot));
+            // A stand-in gets the core, if the daemon knows it.
+            let slot_of = |uses: &dyn Fn(&Assignment) -> Option<CoreId>| {
+                let index =
+                    pool.entries.iter().position(|it| uses(&it.assignment) == Some(core))?;
+                self.slots.get(&index).copied()
+            };
+            let holder = slot_of(&|it| it.borrowed_core).or_else(|| slot_of(&|it| it.core));
+            has_changed |= self.session.hand_over(grant, holder);
         }
         if has_changed {
             self.ring();
@@ -139,13 +162,13 @@ impl ArbiterCores {
     }
 
     pub(in crate::cores) fn is_enrolled(&self, index: usize) -> bool {
-        index < self.slots.len()
+        self.slots.contains_key(&index)
     }
 
     /// As [`enroll`](Self::enroll), over several calls. Enrolling waits for the daemon's reply, so it
     /// is done only just after the daemon has shown that it is answering.
     pub(in crate::cores) fn enroll_when_responsive(&mut self, pool: &WorkerPool) {
-        if self.slots.len() == pool.entries.len() {
+        if self.unenrolled(pool).is_empty() {
             return;
         }
         if !std::mem::replace(&mut self.is_probing, true) {

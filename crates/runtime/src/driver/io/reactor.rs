@@ -16,7 +16,7 @@ use crate::sys::poller::{Events, Interest, Poller, Readiness};
 use crate::unwind::contain;
 
 pub(crate) struct Reactor {
-    /// `None` once it is closed.
+    /// `None` while it is closed.
     open: Mutex<Option<Open>>,
     /// How many registered directions have a waiter. While it is zero, the owner skips its polls.
     pub(super) awaited: AtomicUsize,
@@ -46,9 +46,19 @@ pub(crate) struct EventBuffers {
 }
 
 impl Reactor {
-    pub(crate) fn new(poller: Arc<Poller>) -> Arc<Reactor> {
-        let open = Mutex::new(Some(Open { poller, sources: PagedSlab::new() }));
-        Arc::new(Reactor { open, awaited: AtomicUsize::new(0), process: Process::current() })
+    /// It starts closed.
+    pub(crate) fn new() -> Arc<Reactor> {
+        let (open, awaited) = (Mutex::new(None), AtomicUsize::new(0));
+        Arc::new(Reactor { open, awaited, process: Process::current() })
+    }
+
+    /// Gives a closed reactor an empty epoll set.
+    pub(in crate::driver) fn open(&self, poller: Arc<Poller>) {
+        *lock(&self.open) = Some(Open { poller, sources: PagedSlab::new() });
+    }
+
+    pub(in crate::driver) fn poller(&self) -> Option<Arc<Poller>> {
+        self.with(|open| Ok(Arc::clone(&open.poller))).ok()
     }
 
     #[inline(always)]
@@ -72,13 +82,14 @@ impl Reactor {
         wake_all(wakers)
     }
 
-    /// Polls and dispatches from another thread, while the reactor's own is stuck.
-    pub(crate) fn poll_for_owner(&self, buffers: &mut EventBuffers) {
-        let poller = self.is_awaited().then(|| self.with(|open| Ok(Arc::clone(&open.poller))));
-        if let Some(Ok(poller)) = poller {
-            poller.poll_for_owner(&mut buffers.events);
-            self.dispatch(buffers);
-        }
+    /// Polls and dispatches from another thread, while the reactor's own is stuck. Returns whether it
+    /// consumed a wake-up that was meant for that thread.
+    pub(crate) fn poll_for_owner(&self, buffers: &mut EventBuffers) -> bool {
+        let Some(poller) = self.is_awaited().then(|| self.poller()).flatten() else { return false };
+        poller.poll(&mut buffers.events);
+        let has_wake_up = buffers.events.has_wake_up();
+        self.dispatch(buffers);
+        has_wake_up
     }
 
     /// Wakes every waiter. One that outlives the runtime then registers with another reactor.

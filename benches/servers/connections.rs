@@ -1,0 +1,110 @@
+//! A server with a thread or task for each connection, and its light and heavy clients. A request is a
+//! number of microseconds to compute for, and is echoed.
+
+use std::io::{self, Read, Write};
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{env, net, thread};
+
+use support::compute_for;
+use support::process::cpu_time_of;
+use support::server::Server;
+use support::subprocess::FLAG;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::arrivals::Delays;
+use crate::service::{ARACHNE, TOKIO};
+
+const ROLE: &str = "connections";
+const CLIENTS_OF_EACH_KIND: u64 = 4;
+
+pub fn start_server(peer: &str) -> Server {
+    Server::start(Command::new(env::current_exe().unwrap()).args([FLAG, ROLE, peer]))
+}
+
+/// If this process was started to be that server, serves for ever.
+pub fn play_server() {
+    let arguments: Vec<_> = env::args().skip(1).collect();
+    let [FLAG, ROLE, peer] = arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] else {
+        return;
+    };
+    let listener = net::TcpListener::bind("127.0.0.1:0").unwrap();
+    println!("{}", listener.local_addr().unwrap());
+    match peer {
+        ARACHNE => {
+            arachne::Runtime::builder().independent_threads(true).build().unwrap().run(|| {
+                let listener = arachne::net::TcpListener::from_std(listener).unwrap();
+                listener
+                    .incoming()
+                    .flatten()
+                    .for_each(|stream| drop(arachne::spawn(|| serve(stream))));
+            })
+        }
+        TOKIO => tokio::runtime::Runtime::new().unwrap().block_on(async {
+            listener.set_nonblocking(true).unwrap();
+            let listener = tokio::net::TcpListener::from_std(listener).unwrap();
+            while let Ok((stream, _)) = listener.accept().await {
+                tokio::spawn(serve_async(stream));
+            }
+        }),
+        _ => listener.incoming().flatten().for_each(|stream| drop(thread::spawn(|| serve(stream)))),
+    }
+}
+
+fn serve(mut stream: impl Read + Write) -> io::Result<()> {
+    let mut request = [0; 4];
+    loop {
+        stream.read_exact(&mut request)?;
+        compute_for(Duration::from_micros(u32::from_le_bytes(request).into()));
+        stream.write_all(&request)?;
+    }
+}
+
+async fn serve_async(mut stream: tokio::net::TcpStream) -> io::Result<()> {
+    loop {
+        let micros = stream.read_u32_le().await?;
+        compute_for(Duration::from_micros(micros.into()));
+        stream.write_u32_le(micros).await?;
+    }
+}
+
+/// The p90 and p99 of light requests, and as numbers of CPUs, the heavy requests' computing and all that
+/// the server used. Each client waits for its reply, and a light one then pauses for a millisecond.
+pub fn measure(server: &Server, length: Duration) -> [f64; 4] {
+    let (began, cpu_before) = (Instant::now(), cpu_time_of(server.pid()));
+    let client = |seed: u64| {
+        let (is_heavy, mut random) = (seed < CLIENTS_OF_EACH_KIND, fastrand::Rng::with_seed(seed));
+        let mut stream = net::TcpStream::connect(server.address).unwrap();
+        let (mut light, mut computed) = (Delays::default(), Duration::ZERO);
+        while began.elapsed() < length {
+            let (micros, sent) =
+                (if is_heavy { random.u32(1000..=50_000) } else { 0 }, Instant::now());
+            stream
+                .write_all(&micros.to_le_bytes())
+                .and_then(|()| stream.read_exact(&mut [0; 4]))
+                .unwrap();
+            computed += Duration::from_micros(micros.into());
+            if !is_heavy {
+                light.add(sent.elapsed());
+                thread::sleep(Duration::from_millis(1));
+            }
+        }
+        (light, computed)
+    };
+    let (mut light, mut computed) = (Delays::default(), Duration::ZERO);
+    thread::scope(|scope| {
+        let clients: Vec<_> =
+            (0..2 * CLIENTS_OF_EACH_KIND).map(|seed| scope.spawn(move || client(seed))).collect();
+        for (delays, done) in clients.into_iter().map(|client| client.join().unwrap()) {
+            light.merge(&delays);
+            computed += done;
+        }
+    });
+    let in_cpus = |time: Duration| time.div_duration_f64(began.elapsed());
+    [
+        light.percentile(90.0),
+        light.percentile(99.0),
+        in_cpus(computed),
+        in_cpus(cpu_time_of(server.pid()) - cpu_before),
+    ]
+}

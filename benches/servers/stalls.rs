@@ -1,0 +1,160 @@
+//! Short requests beside others that block in the kernel or compute. `go/main.go` is the Go peer.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::mpsc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use support::bench::{is_selected, on_cpu, on_cpus, scaled, show_nanos, two_cpus};
+use support::process::cpu_time;
+use support::server::Server;
+
+use crate::arrivals::Delays;
+use crate::connections;
+use crate::report::{Report, Target, round_length, show_share};
+use crate::service::{ARACHNE, Generator, NO_TAKEOVER, OS_THREADS, Service, TAKEOVER, TOKIO, Work};
+
+pub const GO: &str = "Go";
+
+pub fn run(report: &mut Report) {
+    let wanted =
+        ["blocked", "computing", "long"].map(|part| is_selected(&format!("stalls {part}")));
+    if !wanted.contains(&true) {
+        return;
+    }
+    let go = build_go_peer();
+    let peers: Vec<_> = [ARACHNE, TOKIO, GO, OS_THREADS].into_iter().map(|it| (it, it)).collect();
+    let [blocked, computing, long] = wanted;
+    blocked.then(|| beside_blocked_tasks(&peers, &go, report));
+    computing.then(|| beside_computing_connections(&peers, &go, report));
+    long.then(|| beside_long_requests(&go, report));
+}
+
+fn build_go_peer() -> PathBuf {
+    let program = crate::profile_directory().join("go-peer");
+    let mut build = support::tools::command("go");
+    build.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/servers/go"));
+    assert!(
+        build.args(["build", "-buildvcs=false", "-o"]).arg(&program).status().unwrap().success()
+    );
+    program
+}
+
+/// Runs the Go peer, which prints its figures.
+fn ask_go<const N: usize>(go: &Path, mode: &str, numbers: &[f64]) -> [f64; N] {
+    let output =
+        Command::new(go).arg(mode).args(numbers.iter().map(f64::to_string)).output().unwrap();
+    let text = String::from_utf8(output.stdout).unwrap();
+    let figures: Vec<f64> = text.split_whitespace().map(|word| word.parse().unwrap()).collect();
+    figures.try_into().unwrap_or_else(|_| panic!("{}", String::from_utf8_lossy(&output.stderr)))
+}
+
+fn beside_blocked_tasks(peers: &[(&'static str, &str)], go: &Path, report: &mut Report) {
+    let (name, length) =
+        ("12 tasks blocked in the kernel", Duration::from_millis(scaled(300) as u64));
+    let figures = report.comparison(name, peers, |&peer| {
+        on_cpus(&two_cpus(), || match peer {
+            GO => ask_go(go, "blocking", &[length.as_nanos() as f64]),
+            _ => sleep_and_probe(&Service::start(peer, &two_cpus()), length),
+        })
+    });
+    report.row(
+        name,
+        "time for all",
+        &figures,
+        0,
+        show_nanos,
+        Target::Below(1.3 * length.as_nanos() as f64),
+    );
+    report.row(name, "p90 of short tasks", &figures, 1, show_nanos, Target::Below(2e6));
+    report.row(name, "CPU time", &figures, 2, show_nanos, Target::None);
+}
+
+/// The time until the last sleeper has ended, the p90 delay of a task each millisecond, and CPU time.
+fn sleep_and_probe(service: &Service, length: Duration) -> [f64; 3] {
+    let (began, cpu_before) = (Instant::now(), cpu_time());
+    let ((report_end, ends), (report_delay, delays)) = (mpsc::channel(), mpsc::channel());
+    for report_end in vec![report_end; 12] {
+        service.spawn_task(move || {
+            (thread::sleep(length), report_end.send(began.elapsed()).unwrap()).1
+        });
+    }
+    while began.elapsed() < length {
+        let (due, report_delay) = (Instant::now(), report_delay.clone());
+        service.spawn_task(move || report_delay.send(due.elapsed()).unwrap());
+        thread::sleep(Duration::from_millis(1));
+    }
+    drop(report_delay);
+    let (all, mut short) = (ends.iter().max().unwrap(), Delays::default());
+    delays.iter().for_each(|delay| short.add(delay));
+    [all.as_nanos() as f64, short.percentile(90.0), (cpu_time() - cpu_before).as_nanos() as f64]
+}
+
+fn beside_computing_connections(peers: &[(&'static str, &str)], go: &Path, report: &mut Report) {
+    let name = "four connections that compute";
+    let figures = report.comparison(name, peers, |&peer| {
+        on_cpus(&two_cpus(), || {
+            let server = match peer {
+                GO => Server::start(Command::new(go).arg("serve")),
+                _ => connections::start_server(peer),
+            };
+            connections::measure(&server, 3 * round_length())
+        })
+    });
+    let limit = 2.0 * figures.of(OS_THREADS)[0] + 3e5;
+    report.row(name, "p90 of light ones", &figures, 0, show_nanos, Target::Below(limit));
+    report.row(name, "p99 of light ones", &figures, 1, show_nanos, Target::None);
+    report.row(name, "computing done, in CPUs", &figures, 2, show_share, Target::None);
+    report.row(name, "server's CPU", &figures, 3, show_share, Target::None);
+}
+
+/// One CPU serves, and the generator has the other.
+fn beside_long_requests(go: &Path, report: &mut Report) {
+    let [generator, server] = two_cpus();
+    for percent in [10, 30, 60, 85] {
+        let work = Work {
+            usual: Duration::from_micros(1),
+            long: (0.01, Duration::from_millis(1)),
+            busy_cores: f64::from(percent) / 100.0,
+            length: 2 * round_length(),
+            spell: Duration::MAX,
+            generator: Generator::Apart(generator),
+        };
+        // A thread for each request cannot keep up with the higher loads.
+        let peers = [TAKEOVER, TOKIO, GO, OS_THREADS, NO_TAKEOVER].map(|it| (it, it));
+        let peers: Vec<_> =
+            peers.into_iter().filter(|it| it.0 != OS_THREADS || percent == 10).collect();
+        let name = format!("one core, 1% long, {percent}% load");
+        let figures = report.comparison(&name, &peers, |&peer| match peer {
+            GO => {
+                let numbers = [work.per_second(), work.length.as_nanos() as f64, generator as f64];
+                on_cpu(server, || ask_go(go, "long", &numbers))
+            }
+            _ => {
+                let (outcome, used) = Service::start(peer, &[server]).offer(work);
+                let (short, long, took) = (outcome.latency, outcome.long_latency, outcome.took);
+                let rate = (short.count() + long.count()) as f64 / took.as_secs_f64();
+                [
+                    short.percentile(99.0),
+                    long.percentile(50.0),
+                    long.percentile(99.0),
+                    rate,
+                    used.div_duration_f64(took),
+                ]
+            }
+        });
+        let best_peer = figures.of(TOKIO)[0].min(figures.of(GO)[0]);
+        let [short, long_p50, long_p99, rate] = match percent {
+            ..60 => {
+                [Target::Below(0.35 * best_peer), Target::AtMost(2.0), Target::None, Target::None]
+            }
+            _ => [Target::AtMost(1.5), Target::None, Target::AtMost(1.5), Target::AtLeast(0.95)],
+        };
+        report.row(&name, "short p99", &figures, 0, show_nanos, short);
+        report.row(&name, "long p50", &figures, 1, show_nanos, long_p50);
+        report.row(&name, "long p99", &figures, 2, show_nanos, long_p99);
+        report.row(&name, "requests a second", &figures, 3, |rate| format!("{rate:.0}"), rate);
+        report.row(&name, "CPU", &figures, 4, show_share, Target::None);
+    }
+}

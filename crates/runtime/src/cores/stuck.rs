@@ -1,0 +1,266 @@
+//! What the monitor does about workers that are stuck in a long turn.
+//!
+//! It does such a worker's upkeep, and moves the waiting work to the cheapest place that will do:
+//!
+//! 1. Another worker that is free.
+//! 2. A new core, if the policy asks for one.
+//! 3. A spare, which takes over the stuck worker's place until the turn ends.
+//!
+//! With takeover on, it then watches the worker's mail and descriptors, so that later work moves at
+//! once, and not at the next tick.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Controller;
+use super::long_jobs::LongJobs;
+use super::long_turn::{Doing, LongTurn};
+use super::rescue::{Rescue, forward_mail};
+use super::spares::NoSpare;
+use crate::inspect::TakeoverLog;
+use crate::sched::{
+    Activity, Assignment, BACKLOG, CoreControl, Layout, Scheduler, StuckFor, WorkerShared,
+};
+use crate::sys::clock::{MICROSECOND, MILLISECOND, NEVER, Nanos};
+use crate::sys::poller::Poller;
+use crate::worker::Rescuer;
+
+/// Every stuck worker is attended to this often, in case of work that woke nobody.
+const SWEEP_PERIOD: Nanos = MILLISECOND;
+/// One takeover makes others likely, so for this long after it the monitor ticks at every sweep.
+const ALERT_FOR: Nanos = 1000 * MILLISECOND;
+/// An old status may span several turns, or a time when the whole process was stopped. So where a
+/// short delay does not matter, the worker first gets this long to do the upkeep that it was asked for.
+const GRACE: Nanos = 100 * MICROSECOND;
+/// After this many events in a row that freed no movable work, a worker is not watched until the next
+/// sweep. They are probably for its bound threads.
+const MAX_IDLE_EVENTS: u8 = 4;
+/// The search for a started thread visits all waiting work, so it is made only this often.
+const SEARCH_PERIOD: Nanos = 5 * MILLISECOND;
+/// The limit on long jobs that compute is twice the number of cores, but at least this.
+const MIN_COMPUTING_LIMIT: usize = 8;
+
+pub(super) struct StuckWorkers {
+    scheduler: Arc<Scheduler>,
+    poller: Arc<Poller>,
+    /// These two have an entry for each worker, in the layout's order.
+    turns: Vec<Option<LongTurn>>,
+    idle_events: Vec<u8>,
+    rescuer: Rescuer,
+    long_jobs: LongJobs,
+    log: TakeoverLog,
+    checked_at: Nanos,
+    swept_at: Nanos,
+    searched_at: Nanos,
+    alert_until: Nanos,
+}
+
+/// What stays the same during one check.
+#[derive(Clone, Copy)]
+struct Check<'a> {
+    /// `None` if it is locked. A worker may be stuck inside the policy.
+    controller: Option<&'a Controller>,
+    after: Nanos,
+    limit: StuckFor,
+    now: Nanos,
+}
+
+impl StuckWorkers {
+    /// The monitor sleeps in `poller`.
+    pub(super) fn new(scheduler: &Arc<Scheduler>, poller: &Arc<Poller>) -> StuckWorkers {
+        StuckWorkers {
+            scheduler: Arc::clone(scheduler),
+            poller: Arc::clone(poller),
+            turns: Vec::new(),
+            idle_events: Vec::new(),
+            rescuer: Rescuer::default(),
+            long_jobs: LongJobs::default(),
+            log: TakeoverLog::default(),
+            checked_at: 0,
+            swept_at: 0,
+            searched_at: 0,
+            alert_until: 0,
+        }
+    }
+
+    /// Whether the worker at this index was last seen asleep in the kernel, in a long turn.
+    pub(super) fn is_blocked(&self, index: usize) -> bool {
+        self.turns.get(index).and_then(Option::as_ref).and_then(LongTurn::last_seen)
+            == Some(Doing::Blocked)
+    }
+
+    /// `events` has the indexes of the watched workers that have woken the monitor. Returns the time by
+    /// which it must be called again.
+    pub(super) fn check(
+        &mut self,
+        controller: Option<&Controller>,
+        events: &[usize],
+        now: Nanos,
+    ) -> Nanos {
+        let (layout, after) = (self.scheduler.layout(), self.scheduler.takeover.after());
+        let check =
+            Check { controller, after, limit: StuckFor(after.min(StuckFor::RESCUE.0)), now };
+        let is_sweep = after == NEVER || now >= self.swept_at + SWEEP_PERIOD;
+        self.swept_at = if is_sweep { now } else { self.swept_at };
+        let mut next = NEVER;
+        self.grow_to(&layout);
+        for (index, worker) in layout.workers().enumerate() {
+            let since = worker.status.since();
+            self.turns[index].take_if(|turn| !worker.status.is_in_period(turn.since));
+            if worker.is_retired() {
+                forward_mail(worker, &layout, &mut self.rescuer);
+            } else if !worker.status.is_stuck(now, check.limit) {
+                worker.status.set_displaced(0);
+            } else if after == NEVER || layout.dedicated.contains(worker.debug_info.class()) {
+                is_sweep.then(|| self.rescue(index, false, check));
+            } else {
+                let turn =
+                    self.turns[index].get_or_insert_with(|| LongTurn::new(worker, since, now));
+                let is_fresh = is_sweep || turn.noticed_at == now;
+                self.idle_events[index] *= u8::from(!is_fresh);
+                next = next.min(self.attend(index, is_fresh, events.contains(&index), check));
+            }
+        }
+        self.checked_at = now;
+
+        let (layout, may_park) = (self.scheduler.layout(), self.scheduler.takeover.is_full());
+        self.grow_to(&layout);
+        if self.long_jobs.share_cpus(&layout, &mut self.turns, may_park, now) {
+            next = next.min(now + after.clamp(GRACE, SWEEP_PERIOD));
+        }
+        if now < self.alert_until { next.min(self.swept_at + SWEEP_PERIOD) } else { next }
+    }
+
+    fn grow_to(&mut self, layout: &Layout) {
+        self.turns.resize_with(layout.assignments.len(), || None);
+        self.idle_events.resize(layout.assignments.len(), 0);
+    }
+
+    fn turn(&mut self, index: usize) -> &mut LongTurn {
+        self.turns[index].as_mut().expect("the worker is stuck")
+    }
+
+    /// Rescues a watched worker's work, if there is a reason to. Returns when it is next due.
+    fn attend(&mut self, index: usize, is_fresh: bool, has_event: bool, check: Check<'_>) -> Nanos {
+        let (Check { after, now, .. }, checked_at) = (check, self.checked_at);
+        let turn = self.turn(index);
+        let grace = if after > StuckFor::RESCUE.0 { GRACE } else { 0 };
+        let takeover_at = turn.since.saturating_add(after).max(turn.noticed_at + grace);
+        let worker = Arc::clone(&turn.worker);
+        let mut next = if takeover_at > now { takeover_at } else { NEVER };
+        let has_come_due =
+            (checked_at + 1..=now).contains(&takeover_at) || worker.driver.next_deadline() <= now;
+        if is_fresh || has_event || has_come_due || worker.has_movable_work() {
+            worker.mailbox.sleep.unwatch();
+            let has_moved = self.rescue(index, takeover_at <= now, check);
+            let idle_events = if has_moved {
+                0
+            } else {
+                self.idle_events[index].saturating_add(has_event.into())
+            };
+            self.idle_events[index] = idle_events;
+            let (poller, turn) = (Arc::clone(&self.poller), self.turn(index));
+            if idle_events >= MAX_IDLE_EVENTS || !turn.watch(&poller, index) {
+                turn.stop_watching();
+                next = next.min(now + SWEEP_PERIOD);
+            } else if worker.has_lane_mail() || worker.has_movable_work() {
+                // It came just before the watch began, or else it has nowhere to go yet.
+                next =
+                    next.min(if has_moved { now } else { now + after.clamp(GRACE, SWEEP_PERIOD) });
+            }
+        }
+        next.min(worker.driver.next_deadline().max(now + GRACE / 4))
+    }
+
+    /// Does a stuck worker's upkeep, and finds a place for its movable work. Returns whether any moved.
+    fn rescue(&mut self, index: usize, may_take_over: bool, check: Check<'_>) -> bool {
+        let Check { limit, now, .. } = check;
+        let mut layout = self.scheduler.layout();
+        let worker = Arc::clone(&layout.assignments[index].worker);
+        if let Some(controller) =
+            check.controller.filter(|_| layout.assignments[index].watch.is_some())
+        {
+            controller.poll_arbiter();
+        }
+        self.rescuer.do_upkeep_for(&worker, now);
+        worker.mailbox.spend_budget();
+        if let Some(controller) = check.controller {
+            if worker.needs_help() && !rescue_of(&layout, index, limit, now).has_helpers(|_| true) {
+                controller.report_backlog(None);
+                if !self.scheduler.layout().has_open_core() {
+                    controller.replace_fallback_worker(now);
+                }
+            }
+            let current = self.scheduler.layout();
+            let rescue = rescue_of(&current, index, limit, now);
+            if may_take_over && self.needs_spare(index, rescue) {
+                self.take_over(index, rescue, controller);
+            }
+        }
+        layout = self.scheduler.layout();
+        rescue_of(&layout, index, limit, now).move_work(&mut self.rescuer)
+    }
+
+    /// Whether work is waiting that no other worker will get to soon, and a spare would.
+    fn needs_spare(&mut self, index: usize, rescue: Rescue<'_>) -> bool {
+        let is_idle = |helper: &WorkerShared| helper.status.activity() == Activity::Idle;
+        let (own, peers) = (rescue.stuck.worker.movable_waiting(), rescue.backlog_of_peers());
+        if rescue.stuck.serves.is_empty() || own + peers == 0 || rescue.has_helpers(is_idle) {
+            return false;
+        }
+        // If the helpers are busy and the job is computing, a spare adds no CPU. It can only take one
+        // from the job, which the full form allows.
+        !rescue.has_helpers(|_| true)
+            || (self.scheduler.takeover.is_full() && own + peers >= BACKLOG)
+            || self.turn(index).look(rescue.now) == Doing::Blocked
+    }
+
+    fn take_over(&mut self, index: usize, rescue: Rescue<'_>, controller: &Controller) {
+        let (worker, now) = (&rescue.stuck.worker, rescue.now);
+        let culprit = worker.debug_info.snapshot();
+        let limit = MIN_COMPUTING_LIMIT.max(2 * rescue.layout.shared_cpus());
+        let is_long_job = |(it, turn): &(&Assignment, &Option<LongTurn>)| {
+            it.serves.is_empty()
+                && turn.as_ref().is_some_and(|it| it.last_seen() != Some(Doing::Blocked))
+        };
+        let computing =
+            rescue.layout.assignments.iter().zip(&self.turns).filter(is_long_job).count();
+        let mut outcome = if computing >= limit && self.turn(index).look(now) == Doing::Computing {
+            Err(NoSpare::TooManyComputing(limit))
+        } else {
+            controller.take_over(worker.id(), false, now)
+        };
+        if matches!(outcome, Err(NoSpare::AtCap)) && self.may_be_deadlocked(index, rescue) {
+            outcome = controller.take_over(worker.id(), true, now);
+        }
+        self.alert_until = now + ALERT_FOR;
+        match outcome {
+            Ok(()) => {
+                self.scheduler.takeover.count.fetch_add(1, Relaxed);
+                let length = now.saturating_sub(self.turn(index).since);
+                self.log.taken_over(&self.scheduler, worker, culprit, length, now);
+            }
+            Err(reason) => self.log.refused(&self.scheduler, &reason, now),
+        }
+    }
+
+    /// Whether this worker is blocked, no other can help, and a started thread is waiting here. That
+    /// thread may hold the lock that the workers are blocked on, so it is put first.
+    fn may_be_deadlocked(&mut self, index: usize, rescue: Rescue<'_>) -> bool {
+        let is_due =
+            rescue.now >= self.searched_at + SEARCH_PERIOD || rescue.now == self.searched_at;
+        if !is_due
+            || rescue.has_helpers(|_| true)
+            || self.turn(index).look(rescue.now) != Doing::Blocked
+        {
+            return false;
+        }
+        let has_started = rescue.promote_started_threads(&mut self.rescuer);
+        self.searched_at = if has_started { self.searched_at } else { rescue.now };
+        has_started
+    }
+}
+
+fn rescue_of(layout: &Layout, index: usize, limit: StuckFor, now: Nanos) -> Rescue<'_> {
+    Rescue { layout, stuck: &layout.assignments[index], limit, now }
+}
