@@ -11,11 +11,13 @@ const MEMORY: Nanos = 100 * MILLISECOND;
 /// At this many turns a second on each core, their wake-ups could take a quarter of it.
 const MANY_TURNS: f64 = 25_000.0;
 /// The first includes the cost of takeovers, and the second does not, so they are far apart.
-const FULL: f64 = 0.75;
-const NO_LONGER_FULL: f64 = 0.45;
+const FULL: f64 = 0.65;
+const NO_LONGER_FULL: f64 = 0.42;
 
 #[derive(Default)]
 pub(super) struct Backoff {
+    /// How much time the averages cover so far.
+    covered: Nanos,
     utilization: f64,
     turns_per_second: f64,
     backs_off: bool,
@@ -24,7 +26,8 @@ pub(super) struct Backoff {
 impl Backoff {
     /// Takes the figures of the average core over the last `elapsed`, and returns whether to back off.
     pub(super) fn update(&mut self, utilization: f64, turns: f64, elapsed: Nanos) -> bool {
-        let weight = (elapsed as f64 / MEMORY as f64).min(1.0);
+        self.covered = (self.covered + elapsed).clamp(1, MEMORY);
+        let weight = (elapsed as f64 / self.covered as f64).min(1.0);
         let turns_per_second = turns * 1e9 / elapsed.max(1) as f64;
         self.utilization += weight * (utilization - self.utilization);
         self.turns_per_second += weight * (turns_per_second - self.turns_per_second);
@@ -46,8 +49,8 @@ mod tests {
                 |_| backoff.update(utilization, turns_per_second / 100.0, 10 * MILLISECOND);
             (0..100).map(sample).last() == Some(true)
         };
-        assert!(!after_a_second(1.0, 2_000.0) && !after_a_second(0.6, 50_000.0));
-        assert!(after_a_second(0.9, 50_000.0) && after_a_second(0.6, 50_000.0));
+        assert!(!after_a_second(1.0, 2_000.0) && !after_a_second(0.55, 50_000.0));
+        assert!(after_a_second(0.9, 50_000.0) && after_a_second(0.55, 50_000.0));
         assert!(!after_a_second(0.3, 50_000.0));
     }
 }

@@ -9,29 +9,33 @@ use std::sync::Arc;
 use super::long_turn::{Doing, LongTurn};
 use crate::sched::{Assignment, Layout, WorkerShared};
 use crate::sys::clock::{self, Nanos};
-use crate::sys::parking::{self, LONGEST_PARK};
-use crate::sys::thread_state::ThreadState;
+use crate::sys::parking::LONGEST_PARK;
 
 /// Parked jobs together get this fraction of a CPU, as 1 in so many.
 const SHARE: u64 = 4;
 
 #[derive(Default)]
 pub(super) struct LongJobs {
-    /// For each worker that was awake at the last tick, its count of sleeps then.
-    awake: Vec<Option<u64>>,
+    /// For each worker that took short work at the last tick, its count of sleeps if it was awake.
+    awake: Vec<Option<Option<u64>>>,
     /// The workers that have been told of a job to give way to.
     told: Vec<Arc<WorkerShared>>,
 }
 
 impl LongJobs {
-    /// `turns` has an entry for each worker. Returns whether jobs are competing for a CPU.
+    /// Whether jobs were competing for a CPU at the last tick.
+    pub(super) fn are_competing(&self) -> bool {
+        !self.told.is_empty()
+    }
+
+    /// `turns` has an entry for each worker.
     pub(super) fn share_cpus(
         &mut self,
         layout: &Layout,
         turns: &mut [Option<LongTurn>],
         may_park: bool,
         now: Nanos,
-    ) -> bool {
+    ) {
         let has_taken_over = |(it, turn): (&Assignment, &Option<LongTurn>)| {
             turn.is_some() && (it.stand_in.is_some() || it.is_spare)
         };
@@ -65,7 +69,6 @@ impl LongJobs {
         }
         self.told.iter().filter(|it| !told.contains(it)).for_each(|it| it.set_long_job(None));
         self.told = told;
-        !self.told.is_empty()
     }
 
     /// The workers that take new work and are not stuck, and whether each has been awake ever since the
@@ -81,7 +84,8 @@ impl LongJobs {
             let is_short = turn.is_none() && !it.serves.is_empty();
             let is_awake = is_short && !it.worker.mailbox.sleep.is_asleep();
             let sleeps = is_awake.then(|| it.worker.counters.sleeps.get());
-            let has_stayed_awake = std::mem::replace(before, sleeps) == sleeps && is_awake;
+            let last = std::mem::replace(before, is_short.then_some(sleeps));
+            let has_stayed_awake = is_awake && last.is_none_or(|before| before == sleeps);
             short.extend(is_short.then_some((it, has_stayed_awake)));
         }
         short
@@ -120,15 +124,7 @@ fn park(job: &mut LongTurn, rivals: usize, now: Nanos) {
     } else if std::mem::take(&mut job.was_parked) {
         job.runs_until = now + clock::span(LONGEST_PARK) / (SHARE * rivals as u64);
     }
-    // A signal can make a system call fail, so it goes only to a job that is running at this moment,
-    // in a turn that an earlier tick has seen too.
-    let tid = job.worker.debug_info.tid();
-    if now > job.runs_until.max(job.noticed_at)
-        && ThreadState::of(tid)
-            .is_some_and(|state| state.is_runnable && !state.blocks(parking::SIGNAL))
-        && job.worker.status.is_in_period(job.since)
-    {
-        job.was_parked = true;
-        job.parking().park(tid);
+    if now > job.runs_until {
+        job.park();
     }
 }

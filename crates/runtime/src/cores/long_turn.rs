@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use crate::sched::WorkerShared;
+use crate::sched::{Assignment, WorkerShared};
+use crate::sys::affinity::Tid;
 use crate::sys::clock::{MILLISECOND, Nanos};
-use crate::sys::parking::Slot;
+use crate::sys::parking::{self, Slot};
 use crate::sys::poller::{Interest, Poller};
-use crate::sys::thread_state::{self, ThreadState};
+use crate::sys::thread_state::{self, ThreadState, Urgency};
 
 /// A turn that is blocked is looked at ever more rarely, down to this.
 const LONGEST_BETWEEN_LOOKS: Nanos = 10 * MILLISECOND;
@@ -28,6 +29,8 @@ pub(super) struct LongTurn {
     nested: Option<(Arc<Poller>, Arc<Poller>)>,
     /// The monitor has parked the job, and has not resumed it.
     pub(super) was_parked: bool,
+    is_spare: bool,
+    is_demoted: bool,
     /// The job is not parked before this.
     pub(super) runs_until: Nanos,
 }
@@ -40,8 +43,8 @@ struct Look {
 }
 
 impl LongTurn {
-    pub(super) fn new(worker: &Arc<WorkerShared>, since: Nanos, now: Nanos) -> LongTurn {
-        let worker = Arc::clone(worker);
+    pub(super) fn new(assignment: &Assignment, since: Nanos, now: Nanos) -> LongTurn {
+        let worker = Arc::clone(&assignment.worker);
         LongTurn {
             worker,
             since,
@@ -49,8 +52,34 @@ impl LongTurn {
             last_look: None,
             nested: None,
             was_parked: false,
+            is_spare: assignment.is_spare,
+            is_demoted: false,
             runs_until: 0,
         }
+    }
+
+    /// Under the full form, a turn is taken to compute until its CPU time says otherwise.
+    pub(super) fn presume_computing(&mut self) {
+        let tid = self.worker.debug_info.tid();
+        let cpu_time = thread_state::cpu_time(tid);
+        self.last_look = Some(Look { at: self.noticed_at, cpu_time, doing: Doing::Computing });
+    }
+
+    /// Parks the job, and for the rest of its turn, lets workers that wake preempt it. A signal can
+    /// make a system call fail, so this does nothing unless the job is running at this moment.
+    pub(super) fn park(&mut self) {
+        let tid = self.worker.debug_info.tid();
+        let is_running =
+            || ThreadState::of(tid).is_some_and(|state| state.may_take(parking::SIGNAL));
+        if self.parking().is_parked()
+            || !is_running()
+            || !self.worker.status.is_in_period(self.since)
+        {
+            return;
+        }
+        self.parking().park(tid);
+        self.was_parked = true;
+        self.is_demoted = self.is_demoted || thread_state::set_urgency(tid, Urgency::Low);
     }
 
     pub(super) fn parking(&self) -> Slot {
@@ -110,5 +139,14 @@ impl Drop for LongTurn {
     fn drop(&mut self) {
         self.stop_watching();
         self.parking().resume();
+        // A worker that has exited has no id.
+        if let tid @ Tid(1..) = self.worker.debug_info.tid()
+            && self.is_demoted
+        {
+            thread_state::set_urgency(
+                tid,
+                if self.is_spare { Urgency::Spare } else { Urgency::Usual },
+            );
+        }
     }
 }

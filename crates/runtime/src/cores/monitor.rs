@@ -18,10 +18,13 @@ use super::reclaim::Reclaimer;
 use super::stuck::StuckWorkers;
 use crate::driver::DriverHandle;
 use crate::inspect::{StallSettings, StallWatch};
-use crate::sched::{Activity, Assignment, Layout, Phase, Scheduler, WorkerShared};
+use crate::sched::{
+    Activity, Assignment, Layout, Phase, Scheduler, WorkerShared, deferring_unparks,
+};
+use crate::sys::affinity::Tid;
 use crate::sys::clock::{self, MICROSECOND, MILLISECOND, Nanos};
 use crate::sys::poller::{Events, Poller};
-use crate::sys::thread_state;
+use crate::sys::thread_state::{Urgency, set_urgency};
 
 /// The tick while a worker could get stuck with no other worker awake to notice. A tick can take a
 /// busy worker's CPU for some microseconds, so at other times the monitor ticks more slowly.
@@ -64,7 +67,8 @@ pub(crate) struct Monitor {
     events: Events,
     stuck: StuckWorkers,
     backoff: Backoff,
-    has_short_slice: bool,
+    /// When the next regular tick is due. Other wake-ups are only for stuck workers.
+    next_tick: Nanos,
     ticked_at: Nanos,
     /// The workers' total of turns at the last sample.
     sampled_turns: u64,
@@ -80,6 +84,8 @@ pub(crate) struct Monitor {
     /// When a worker was last seen to have done anything.
     worked_at: Nanos,
     idle_reported: bool,
+    is_asleep: bool,
+    is_urgent: bool,
 }
 
 impl Monitor {
@@ -99,7 +105,7 @@ impl Monitor {
             poller,
             events: Events::default(),
             backoff: Backoff::default(),
-            has_short_slice: false,
+            next_tick: 0,
             ticked_at: 0,
             sampled_turns: 0,
             reclaimer: Reclaimer::default(),
@@ -110,13 +116,15 @@ impl Monitor {
             turns: 0,
             worked_at: clock::now(),
             idle_reported: false,
+            is_asleep: false,
+            is_urgent: false,
         };
         let builder = thread::Builder::new().name("arachne-monitor".to_owned());
         let (threads, (last_job, last_jobs)) =
             (Arc::clone(&scheduler.settings.threads), mpsc::channel::<LastJob>());
         let main = move || {
             monitor.run();
-            last_jobs.recv().into_iter().for_each(|job| job(&mut || _ = monitor.tick()));
+            last_jobs.recv().into_iter().for_each(|job| job(&mut || monitor.tick_now()));
             monitor.scheduler.alarm.driver.close_io();
         };
         let thread =
@@ -125,28 +133,39 @@ impl Monitor {
     }
 
     fn run(&mut self) {
-        let mut next = clock::now() + FAST_TICK;
+        self.set_alarm(clock::now() + FAST_TICK);
         while self.scheduler.is_in(Phase::Running) {
-            if !(self.has_gone_idle()
-                && self.reclaimer.is_done(&self.scheduler.stacks)
-                && self.sleep())
-            {
-                self.wait_until(next);
-            }
+            self.scheduler.alarm.note_ticking(false);
+            self.poller.wait(&mut self.events);
+            self.scheduler.alarm.note_ticking(self.scheduler.takeover.is_full());
+            self.leave_sleep();
             if self.scheduler.is_in(Phase::Running) {
-                next = self.tick();
+                deferring_unparks(|| {
+                    let next = self.tick();
+                    let sleeps = self.has_gone_idle()
+                        && self.reclaimer.is_done(&self.scheduler.stacks)
+                        && self.enter_sleep();
+                    self.set_alarm(if sleeps {
+                        self.scheduler.donors.trim(clock::now())
+                    } else {
+                        next
+                    });
+                });
             }
         }
     }
 
-    /// It may return early.
-    fn wait_until(&mut self, deadline: Nanos) {
+    fn set_alarm(&mut self, tick_at: Nanos) {
         let Scheduler { alarm, takeover, .. } = &*self.scheduler;
-        if takeover.is_full() && !std::mem::replace(&mut self.has_short_slice, true) {
-            thread_state::shorten_time_slice();
+        if takeover.is_full() && !std::mem::replace(&mut self.is_urgent, true) {
+            set_urgency(Tid::current(), Urgency::High);
         }
-        alarm.set(deadline, &self.scheduler.layout(), takeover, self.ticked_at);
-        self.poller.wait(&mut self.events);
+        alarm.set(tick_at, &self.scheduler.layout(), takeover, self.ticked_at);
+    }
+
+    fn tick_now(&mut self) {
+        self.next_tick = 0;
+        self.tick();
     }
 
     /// Returns the time of the next tick.
@@ -157,18 +176,26 @@ impl Monitor {
         let controller = Some(&*self.controller).filter(|controller| !controller.is_locked());
         let events: Vec<usize> = self.events.drain().map(|(worker, _)| worker).collect();
         let for_stuck = self.stuck.check(controller, &events, now);
-        wake_sleepers_with_mail(&layout);
-        self.stalls.check(&layout, now);
-        if controller.is_some() && now >= self.sampled_at.saturating_add(self.interval) {
-            self.sample(&layout, now);
+        if now >= self.next_tick {
+            self.next_tick = self.regular_tick(&layout, controller.is_some(), now);
         }
-        self.inherited_pins.iter_mut().for_each(|pins| pins.check(&layout, now, false));
+        self.next_tick.min(for_stuck)
+    }
+
+    /// Returns the time of the next.
+    fn regular_tick(&mut self, layout: &Layout, may_sample: bool, now: Nanos) -> Nanos {
+        wake_sleepers_with_mail(layout);
+        self.stalls.check(layout, now);
+        if may_sample && now >= self.sampled_at.saturating_add(self.interval) {
+            self.sample(layout, now);
+        }
+        self.inherited_pins.iter_mut().for_each(|pins| pins.check(layout, now, false));
         if self.reclaimer.step(&self.scheduler.stacks, now) {
             return now;
         }
         let sample_at = Some(self.sampled_at.saturating_add(self.interval)).filter(|&at| at > now);
         let sample_at = sample_at.unwrap_or(now + MIN_SAMPLE_INTERVAL);
-        (now + tick_for(&layout)).min(sample_at).min(for_stuck).min(self.scheduler.donors.trim(now))
+        (now + tick_for(layout)).min(sample_at).min(self.scheduler.donors.trim(now))
     }
 
     fn sample(&mut self, layout: &Layout, now: Nanos) {
@@ -221,25 +248,29 @@ impl Monitor {
         is_idle
     }
 
-    /// If every worker is asleep, sleeps until one wakes. Returns whether it slept.
-    fn sleep(&mut self) -> bool {
-        let scheduler = Arc::clone(&self.scheduler);
-        let state = &scheduler.monitor_sleep;
+    /// If every worker is asleep, arranges for the first that wakes to wake the monitor, and returns
+    /// true. The monitor then needs no ticks.
+    fn enter_sleep(&mut self) -> bool {
+        let state = &self.scheduler.monitor_sleep;
         state.announce();
         let layout = self.scheduler.layout();
-        let sleeps = layout.workers().all(|worker| worker.mailbox.sleep.is_asleep())
+        self.is_asleep = layout.workers().all(|worker| worker.mailbox.sleep.is_asleep())
             && !wake_sleepers_with_mail(&layout)
             && layout.turns() == self.turns
             && state.commit();
-        if sleeps {
-            self.wait_until(self.scheduler.donors.trim(clock::now()));
+        if !self.is_asleep {
+            state.wake_up();
         }
-        state.wake_up();
-        if sleeps {
+        self.is_asleep
+    }
+
+    fn leave_sleep(&mut self) {
+        if std::mem::take(&mut self.is_asleep) {
+            self.scheduler.monitor_sleep.wake_up();
             let now = clock::now();
             (self.sampled_at, self.worked_at, self.idle_reported) = (now, now, false);
+            (self.next_tick, self.backoff) = (now + FAST_TICK, Backoff::default());
         }
-        sleeps
     }
 }
 

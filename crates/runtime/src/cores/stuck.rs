@@ -19,10 +19,11 @@ use super::rescue::{Rescue, forward_mail};
 use super::spares::NoSpare;
 use crate::inspect::TakeoverLog;
 use crate::sched::{
-    Activity, Assignment, BACKLOG, CoreControl, Layout, Scheduler, StuckFor, WorkerShared,
+    Activity, Assignment, BACKLOG, CoreControl, Layout, NAP, Scheduler, StuckFor, WorkerShared,
 };
 use crate::sys::clock::{MICROSECOND, MILLISECOND, NEVER, Nanos};
 use crate::sys::poller::Poller;
+use crate::sys::thread_state;
 use crate::worker::Rescuer;
 
 /// Every stuck worker is attended to this often, in case of work that woke nobody.
@@ -114,9 +115,12 @@ impl StuckWorkers {
             } else if after == NEVER || layout.dedicated.contains(worker.debug_info.class()) {
                 is_sweep.then(|| self.rescue(index, false, check));
             } else {
-                let turn =
-                    self.turns[index].get_or_insert_with(|| LongTurn::new(worker, since, now));
+                let turn = self.turns[index]
+                    .get_or_insert_with(|| LongTurn::new(&layout.assignments[index], since, now));
                 let is_fresh = is_sweep || turn.noticed_at == now;
+                if turn.noticed_at == now && self.scheduler.takeover.is_full() {
+                    turn.presume_computing();
+                }
                 self.idle_events[index] *= u8::from(!is_fresh);
                 next = next.min(self.attend(index, is_fresh, events.contains(&index), check));
             }
@@ -125,8 +129,9 @@ impl StuckWorkers {
 
         let (layout, may_park) = (self.scheduler.layout(), self.scheduler.takeover.is_full());
         self.grow_to(&layout);
-        if self.long_jobs.share_cpus(&layout, &mut self.turns, may_park, now) {
-            next = next.min(now + after.clamp(GRACE, SWEEP_PERIOD));
+        self.long_jobs.share_cpus(&layout, &mut self.turns, may_park, now);
+        if self.long_jobs.are_competing() {
+            self.alert_until = now + ALERT_FOR;
         }
         if now < self.alert_until { next.min(self.swept_at + SWEEP_PERIOD) } else { next }
     }
@@ -143,33 +148,54 @@ impl StuckWorkers {
     /// Rescues a watched worker's work, if there is a reason to. Returns when it is next due.
     fn attend(&mut self, index: usize, is_fresh: bool, has_event: bool, check: Check<'_>) -> Nanos {
         let (Check { after, now, .. }, checked_at) = (check, self.checked_at);
+        let is_full = self.scheduler.takeover.is_full();
+        let is_serving = !self.scheduler.layout().assignments[index].serves.is_empty();
         let turn = self.turn(index);
         let grace = if after > StuckFor::RESCUE.0 { GRACE } else { 0 };
         let takeover_at = turn.since.saturating_add(after).max(turn.noticed_at + grace);
         let worker = Arc::clone(&turn.worker);
         let mut next = if takeover_at > now { takeover_at } else { NEVER };
+        if is_full && is_serving && turn.look(now) == Doing::Computing {
+            // If an event woke the monitor just after it had run, the kernel would leave it waiting behind
+            // the job for milliseconds. So until its takeover, the worker is polled and not watched.
+            turn.stop_watching();
+            self.rescue(index, takeover_at <= now, check);
+            if self.scheduler.layout().assignments[index].serves.is_empty() {
+                return self.watch(index, true, check);
+            }
+            return next.min(now + after.clamp(NAP, SWEEP_PERIOD));
+        }
         let has_come_due =
             (checked_at + 1..=now).contains(&takeover_at) || worker.driver.next_deadline() <= now;
         if is_fresh || has_event || has_come_due || worker.has_movable_work() {
             worker.mailbox.sleep.unwatch();
             let has_moved = self.rescue(index, takeover_at <= now, check);
-            let idle_events = if has_moved {
-                0
-            } else {
-                self.idle_events[index].saturating_add(has_event.into())
-            };
-            self.idle_events[index] = idle_events;
-            let (poller, turn) = (Arc::clone(&self.poller), self.turn(index));
-            if idle_events >= MAX_IDLE_EVENTS || !turn.watch(&poller, index) {
-                turn.stop_watching();
-                next = next.min(now + SWEEP_PERIOD);
-            } else if worker.has_lane_mail() || worker.has_movable_work() {
-                // It came just before the watch began, or else it has nowhere to go yet.
-                next =
-                    next.min(if has_moved { now } else { now + after.clamp(GRACE, SWEEP_PERIOD) });
-            }
+            let idle_events = &mut self.idle_events[index];
+            *idle_events = if has_moved { 0 } else { idle_events.saturating_add(has_event.into()) };
+            next = next.min(self.watch(index, has_moved, check));
         }
         next.min(worker.driver.next_deadline().max(now + GRACE / 4))
+    }
+
+    /// Watches a worker that has just been rescued. Returns when it is due even without an event.
+    fn watch(
+        &mut self,
+        index: usize,
+        has_moved: bool,
+        Check { after, now, .. }: Check<'_>,
+    ) -> Nanos {
+        let (poller, is_noisy) =
+            (Arc::clone(&self.poller), self.idle_events[index] >= MAX_IDLE_EVENTS);
+        let turn = self.turn(index);
+        if is_noisy || !turn.watch(&poller, index) {
+            turn.stop_watching();
+            now + SWEEP_PERIOD
+        } else if turn.worker.has_lane_mail() || turn.worker.has_movable_work() {
+            // It came just before the watch began, or else it has nowhere to go yet.
+            if has_moved { now } else { now + after.clamp(GRACE, SWEEP_PERIOD) }
+        } else {
+            NEVER
+        }
     }
 
     /// Does a stuck worker's upkeep, and finds a place for its movable work. Returns whether any moved.
@@ -228,6 +254,15 @@ impl StuckWorkers {
         let mut outcome = if computing >= limit && self.turn(index).look(now) == Doing::Computing {
             Err(NoSpare::TooManyComputing(limit))
         } else {
+            // The job is parked first, or it might preempt the monitor half way through.
+            let serving =
+                rescue.layout.assignments.iter().filter(|it| !it.serves.is_empty()).count();
+            if self.scheduler.takeover.is_full()
+                && computing + serving >= rescue.layout.shared_cpus()
+            {
+                self.turn(index).park();
+                thread_state::step_aside();
+            }
             controller.take_over(worker.id(), false, now)
         };
         if matches!(outcome, Err(NoSpare::AtCap)) && self.may_be_deadlocked(index, rescue) {

@@ -4,6 +4,7 @@
 //! runtime, and may outlive it. So mailboxes, like contexts, are never freed: a later runtime
 //! reuses them.
 
+use std::cell::RefCell;
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -26,6 +27,17 @@ static BY_WORKER: [OnceLock<&Mailbox>; WorkerId::LIMIT] =
 static NEXT_ID: AtomicUsize = AtomicUsize::new(0);
 /// The mailboxes that earlier runtimes have returned.
 static UNUSED: PerProcess<Mutex<Vec<&Mailbox>>> = PerProcess::new();
+
+thread_local!(static DEFERRED: RefCell<Option<Vec<WorkerId>>> = const { RefCell::new(None) });
+
+/// Runs `body`, and only then unparks the workers that it has woken. Such a worker may preempt the
+/// caller, and leave it waiting behind a long job with its own work half done.
+pub(crate) fn deferring_unparks<R>(body: impl FnOnce() -> R) -> R {
+    DEFERRED.set(Some(Vec::new()));
+    let result = body();
+    DEFERRED.take().into_iter().flatten().for_each(|worker| Mailbox::at(worker).unpark());
+    result
+}
 
 pub(crate) struct Mailbox {
     pub(crate) worker_id: WorkerId,
@@ -114,6 +126,12 @@ impl Mailbox {
 
     #[cold]
     pub(crate) fn unpark(&self) {
+        let defer = |list: &RefCell<Option<Vec<_>>>| {
+            list.borrow_mut().as_mut().map(|it| it.push(self.worker_id))
+        };
+        if let Ok(Some(())) = DEFERRED.try_with(defer) {
+            return;
+        }
         // A forked child shares the worker's eventfd, but must not disturb its parent.
         if !self.process.is_ancestor()
             && let Some(driver) = &*lock(&self.driver)

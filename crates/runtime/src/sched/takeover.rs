@@ -11,6 +11,11 @@ const FULL_FORM_AFTER: Nanos = 200 * MICROSECOND;
 const SHORTEST: Nanos = 20 * MICROSECOND;
 const BACKED_OFF_AFTER: Nanos = 2 * MILLISECOND;
 
+/// Under the full form, a worker that shares its CPU with a long job leaves it to the job for this long
+/// after each batch of work, and its mail does not wake it. If it woke for each request, the switches would take
+/// much of the job's time, and the kernel would often refuse it the CPU for having just had it.
+pub(crate) const NAP: Nanos = 100 * MICROSECOND;
+
 /// What the program has asked for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum TakeoverSetting {

@@ -4,10 +4,11 @@ use std::fs::File;
 use std::io::Read;
 use std::time::Duration;
 
+use nix::sys::prctl;
 use nix::time::ClockId;
 
 use super::affinity::Tid;
-use super::clock::{self, MICROSECOND, Nanos};
+use super::clock::{self, MICROSECOND, MILLISECOND, Nanos};
 
 pub(crate) struct ThreadState {
     /// It is on a CPU, or is waiting for one.
@@ -30,8 +31,9 @@ impl ThreadState {
         Some(ThreadState { is_runnable, blocked_signals: fields.nth(BETWEEN_THEM)?.parse().ok()? })
     }
 
-    pub(crate) fn blocks(&self, signal: libc::c_int) -> bool {
-        self.blocked_signals >> (signal - 1) & 1 != 0
+    /// Whether `signal` would be handled at once, and interrupt no system call that is waiting.
+    pub(crate) fn may_take(&self, signal: libc::c_int) -> bool {
+        self.is_runnable && self.blocked_signals >> (signal - 1) & 1 == 0
     }
 }
 
@@ -41,23 +43,51 @@ pub(crate) fn cpu_time(Tid(thread): Tid) -> Nanos {
     clock.now().map_or(0, |time| clock::span(Duration::from(time)))
 }
 
-/// Has the calling thread preempt others sooner when it wakes, on Linux 6.12 and later. Its share of
-/// the CPU stays the same, and the threads that it starts do not inherit the change.
-pub(crate) fn shorten_time_slice() {
-    const SHORTEST_SLICE: Nanos = 100 * MICROSECOND;
-    let size = size_of::<libc::sched_attr>();
+/// How readily a thread gets and keeps its CPU. None of these changes its share, and each can be undone
+/// without privileges.
+#[derive(Clone, Copy)]
+pub(crate) enum Urgency {
+    Usual,
+    /// Its slice is so long that the kernel hardly ever lets it finish that before a more urgent thread.
+    Spare,
+    /// Since Linux 6.12, it preempts others when it wakes, because its time slice is shorter.
+    High,
+    /// It never preempts others when it wakes, and they preempt it.
+    Low,
+}
+
+/// It leaves alone a thread that the program has given another policy, or a raised priority, which new
+/// threads would otherwise no longer inherit. They never inherit the urgency. Returns whether it was set.
+pub(crate) fn set_urgency(Tid(thread): Tid, urgency: Urgency) -> bool {
+    const LONGEST_SLICE: Nanos = 100 * MILLISECOND;
+    let (policy, slice) = match urgency {
+        Urgency::Usual => (libc::SCHED_OTHER, 0),
+        Urgency::Spare => (libc::SCHED_OTHER, 8 * MILLISECOND),
+        Urgency::High => (libc::SCHED_OTHER, 200 * MICROSECOND),
+        Urgency::Low => (libc::SCHED_BATCH, LONGEST_SLICE),
+    };
     // SAFETY: K1; all zeros is a valid `sched_attr`.
     unsafe {
-        let mut attributes: libc::sched_attr = std::mem::zeroed();
-        let read = libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0);
-        // The flag would also keep new threads from inheriting a raised priority.
-        if read == 0
-            && attributes.sched_policy == libc::SCHED_OTHER as u32
-            && attributes.sched_nice >= 0
-        {
-            attributes.sched_flags = libc::SCHED_FLAG_RESET_ON_FORK as u64;
-            attributes.sched_runtime = SHORTEST_SLICE;
-            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
-        }
+        let mut old: libc::sched_attr = std::mem::zeroed();
+        libc::syscall(libc::SYS_sched_getattr, thread, &raw mut old, size_of_val(&old), 0);
+        let is_ours =
+            old.sched_policy == libc::SCHED_OTHER as u32 || old.sched_runtime == LONGEST_SLICE;
+        let sched_flags = libc::SCHED_FLAG_RESET_ON_FORK as u64;
+        let new = libc::sched_attr {
+            sched_policy: policy as u32,
+            sched_runtime: slice,
+            sched_flags,
+            ..old
+        };
+        (old.size > 0 && is_ours && old.sched_nice >= 0)
+            && libc::syscall(libc::SYS_sched_setattr, thread, &raw const new, 0) == 0
     }
+}
+
+/// Leaves the CPU to other threads for a few microseconds. `sched_yield` would give up a whole slice.
+pub(crate) fn step_aside() {
+    let Ok(slack) = prctl::get_timerslack() else { return };
+    let _ = prctl::set_timerslack(1);
+    std::thread::sleep(Duration::from_micros(10));
+    let _ = prctl::set_timerslack(slack as _);
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use super::WorkerRefs;
 use super::rescue::Rescuer;
-use crate::context::Runnable;
+use crate::context::{Runnable, WorkerId};
 use crate::driver::Driver;
-use crate::sched::{Activity, BACKLOG, Phase, StuckFor, WorkerShared};
+use crate::sched::{Activity, BACKLOG, NAP, Phase, StuckFor, WorkerShared};
 use crate::sys::clock::{self, MICROSECOND, Nanos};
 use crate::sys::heap::Shrink;
 use crate::sys::parking;
@@ -39,6 +39,8 @@ pub(super) struct Idle<'a> {
     stolen: Vec<Runnable>,
     /// The worker has slept since it last ran or spun, so the monitor may have gone to sleep too.
     has_slept: bool,
+    /// It has napped in this idle period.
+    has_napped: bool,
 }
 
 impl<'a> Idle<'a> {
@@ -54,6 +56,7 @@ impl<'a> Idle<'a> {
             rescuer: Rescuer::default(),
             stolen: Vec::new(),
             has_slept: true,
+            has_napped: false,
         }
     }
 
@@ -69,7 +72,7 @@ impl<'a> Idle<'a> {
 
     #[inline(always)]
     pub(super) fn begin(&mut self, now: Nanos) {
-        self.since = Some(now);
+        (self.since, self.has_napped) = (Some(now), false);
     }
 
     /// Ends the idle period, because work of normal priority has come.
@@ -112,6 +115,12 @@ impl<'a> Idle<'a> {
         mut is_needed: impl FnMut() -> bool,
     ) {
         let WorkerRefs { shared, scheduler, .. } = self.refs;
+        if let Some(job) = shared.long_job().filter(|_| scheduler.takeover.is_full())
+            && !self.refs.local.borrow().layout.classes.serves.is_empty()
+            && !self.has_napped
+        {
+            return self.nap(driver, deadline, job, is_needed);
+        }
         shared.mailbox.sleep.announce();
         let announced_at = clock::now();
         if self.has_slept {
@@ -134,6 +143,25 @@ impl<'a> Idle<'a> {
         shared.long_job().inspect(|job| parking::Slot(job.index()).resume());
         driver.park(deadline);
         shared.mailbox.sleep.wake_up();
+        scheduler.alarm.let_monitor_finish();
+    }
+
+    /// Leaves the CPU to a long `job` for a [`NAP`]. The worker counts as awake meanwhile.
+    fn nap(
+        &mut self,
+        driver: &mut Driver,
+        deadline: Nanos,
+        job: WorkerId,
+        mut is_needed: impl FnMut() -> bool,
+    ) {
+        let now = clock::now();
+        if !self.steal_from_any(now) && !is_needed() {
+            self.refs.shared.counters.sleeps.add(1);
+            self.refs.scheduler.alarm.even_out_with_monitor();
+            self.has_napped = true;
+            parking::Slot(job.index()).resume();
+            driver.park(deadline.min(clock::now() + NAP));
+        }
     }
 }
 

@@ -407,7 +407,6 @@ impl<'a> Worker<'a> {
         local.outbox.wake_peers_with_unread_mail();
         self.runner.return_donor();
         self.inbound.return_lanes();
-        shared.debug_info.forget_thread();
         shared.mailbox.set_driver(scheduler.alarm.driver.clone());
         shared.set_retired(true);
         shared.mailbox.unpark();

@@ -13,6 +13,7 @@ use crate::sched::{Mailbox, Scheduler, WorkerShared};
 use crate::stack::OverflowWatch;
 use crate::sys::affinity::Tid;
 use crate::sys::pin_mark;
+use crate::sys::thread_state::{Urgency, set_urgency};
 
 /// The stack that std gives a kernel thread by default.
 const STD_STACK_BYTES: usize = 2 << 20;
@@ -122,6 +123,9 @@ fn spawn(
         debug_info.assign_to_caller(number);
         let _ = report_start.send(Ok(Tid::current()));
         let Ok(local) = handed.recv() else { return };
+        if role != Role::Permanent && local.scheduler.takeover.is_full() {
+            set_urgency(Tid::current(), Urgency::Spare);
+        }
         if local.scheduler.settings.may_pin {
             pin_mark::set_on_caller();
         }
@@ -129,6 +133,7 @@ fn spawn(
             return mem::forget((overflow_watch, stacks, report_start, handed, report_stop));
         };
         drop((overflow_watch, stacks));
+        debug_info.forget_thread();
         let parks = matches!(after_stop, AfterStop::ParkForever);
         let _ = report_stop.send(after_stop);
         if parks {

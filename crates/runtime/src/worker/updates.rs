@@ -52,9 +52,16 @@ impl<'a> Updates<'a> {
 
     /// A worker comes here only between turns. So if it has a stand-in, it no longer needs one.
     fn end_takeover(&self) {
-        let WorkerRefs { scheduler, id, .. } = self.refs;
-        if has_stand_in(&scheduler.layout(), id) {
+        let WorkerRefs { scheduler, shared, id, .. } = self.refs;
+        let layout = scheduler.layout();
+        if has_stand_in(&layout, id) {
             scheduler.control().inspect(|control| control.end_takeover(id));
+        }
+        if shared.long_job().is_some()
+            && layout.assignment(id).is_some_and(|own| own.serves.is_empty())
+        {
+            // One job fewer competes for the CPUs, so the next can be resumed.
+            scheduler.alarm.driver.unpark();
         }
     }
 
