@@ -108,6 +108,12 @@ fn build(
     random: &mut Rng,
 ) -> (Runtime, Option<Stage>) {
     let mut builder = cores(0, settings.workers).pin(random.bool()).carry_spans(random.bool());
+    builder = match random.u8(..4) {
+        0 => builder.takeover_after(None),
+        1 => builder.takeover_after(Some(Duration::from_micros(random.u64(20..500)))),
+        2 => builder.independent_threads(true),
+        _ => builder,
+    };
     if number.is_multiple_of(2) {
         builder = builder.arbiter(UseArbiter::Required).socket(daemon.socket());
     }
@@ -127,7 +133,7 @@ fn build(
 /// Runs rounds of pieces for `life`, and returns how many there were.
 fn exercise(runtime: &Runtime, stage: Option<Stage>, life: Duration, random: &mut Rng) -> usize {
     let (began, mut rounds) = (Instant::now(), 0);
-    let shared = Arc::new(runtime.run(|| Shared::new(stage)));
+    let shared = Arc::new(runtime.run(|| Shared::new(stage, random.bool())));
     let heap_at_first = levels::heap();
     while rounds == 0 || began.elapsed() < life {
         let runs: Arc<[AtomicU8]> = (0..PIECES_AT_ONCE).map(|_| AtomicU8::new(0)).collect();

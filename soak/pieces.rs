@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use arachne::{Builder, Class, Error, task, time};
 use fastrand::Rng;
@@ -137,6 +137,7 @@ fn place(shared: &Arc<Shared>, random: &mut Rng, work: Work) {
         1..4 => Builder::new().class(Class::BACKGROUND).spawn(arachne::yield_now),
         4..8 => Builder::new().name("placed").on_core(random.usize(..3)).spawn(wander),
         8..10 => Builder::new().stack_size(64 << 10 << random.u8(..6)).spawn(wander),
+        10..13 if shared.has_independent_threads => Builder::new().independent().spawn(wander),
         // SAFETY: `wander` holds only `Send` values, and uses no thread-local.
         _ => unsafe { Builder::new().movable() }.spawn(wander),
     };
@@ -161,9 +162,23 @@ fn delegate(shared: &Arc<Shared>, random: &mut Rng, work: Work) {
     arachne::wait(pending)();
 }
 
-/// Now and then it is long enough for the monitor to step in.
+fn compute_with_checkpoints(length: Duration) {
+    let start = Instant::now();
+    while start.elapsed() < length {
+        arachne::checkpoint();
+    }
+}
+
+/// Computes or blocks in the kernel. Now and then that is long enough for a takeover.
 fn hog(_: &Arc<Shared>, random: &mut Rng, work: Work) {
     let behind = arachne::spawn(work);
-    support::spin_for(moment(random) * if random.u8(..32) == 0 { 32 } else { 1 });
+    let length = moment(random) * if random.u8(..32) == 0 { 32 } else { 1 };
+    let stall =
+        [support::spin_for, std::thread::sleep, compute_with_checkpoints][random.usize(..3)];
+    match random.u8(..4) {
+        0 => arachne::wait(task::spawn(async move { std::thread::sleep(length) })).unwrap(),
+        1 => arachne::wait(task::spawn(async move { support::spin_for(length) })).unwrap(),
+        _ => stall(length),
+    }
     behind.join().unwrap();
 }

@@ -8,8 +8,10 @@ pub mod daemon;
 pub mod log;
 pub mod process;
 pub mod random_policy;
+pub mod redis;
 pub mod seccomp;
 pub mod server;
+pub mod stall;
 pub mod subprocess;
 pub mod tools;
 

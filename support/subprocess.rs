@@ -13,6 +13,8 @@ use arachne::{Builder, Runtime, UseArbiter};
 use arachne_arbiter::{Client, CpuList, Priority};
 use nix::sched::sched_getcpu;
 
+use crate::stall::{STALLS, Stalls};
+
 pub const FLAG: &str = "--role";
 
 /// If this process was started to play a role, does that and exits.
@@ -30,10 +32,7 @@ pub fn play() {
             program(priority.parse().unwrap(), cores.parse().unwrap(), options)
         }
         [FLAG, "hog"] => hog(),
-        [FLAG, "greedy"] => answer_lines(|_| {
-            let settings = Runtime::builder().arbiter(UseArbiter::Never).policy(FixedPolicy::new());
-            settings.build().unwrap().metrics().cores().to_string()
-        }),
+        [FLAG, "greedy"] => answer_lines(greedy),
         _ => {}
     }
 }
@@ -41,6 +40,17 @@ pub fn play() {
 pub fn answer_lines(mut answer: impl FnMut(&str) -> String) -> ! {
     io::stdin().lines().map_while(Result::ok).for_each(|line| println!("{}", answer(&line)));
     exit(0)
+}
+
+/// Answers with how many cores a runtime can have. If asked, it first gets past jobs that stall.
+fn greedy(request: &str) -> String {
+    let settings = Runtime::builder().arbiter(UseArbiter::Never).policy(FixedPolicy::new());
+    let (runtime, stalls) = (settings.build().unwrap(), Stalls::default());
+    if request == "stall" {
+        STALLS.into_iter().for_each(|how| drop(runtime.spawn(stalls.job(how))));
+        stalls.await_started(STALLS.len());
+    }
+    runtime.run(|| runtime.metrics().cores().to_string())
 }
 
 static LAST_CPU: AtomicUsize = AtomicUsize::new(usize::MAX);

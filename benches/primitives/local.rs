@@ -29,6 +29,10 @@ macro_rules! thread_yields {
     }};
 }
 
+pub fn yields_in(runtime: &Runtime) -> Vec<f64> {
+    runtime.run(|| thread_yields!(500, arachne::spawn, arachne::yield_now))
+}
+
 macro_rules! task_yields {
     ($spawn:path, $yield_now:path) => {
         async {
@@ -46,9 +50,13 @@ macro_rules! task_yields {
     };
 }
 
+pub fn yields_in_tokio(tokio: &tokio::runtime::Runtime) -> Vec<f64> {
+    in_tokio(tokio, task_yields!(tokio::spawn, tokio::task::yield_now))
+}
+
 pub fn enter<'a>(comparison: &mut Comparison<'a>, ours: &'a Runtime, peers: &'a Peers) {
     let tokio = &peers.tokio_local;
-    let tokio_yields = || in_tokio(tokio, task_yields!(tokio::spawn, tokio::task::yield_now));
+    let tokio_yields = || yields_in_tokio(tokio);
     let tokio_null_yields =
         || in_tokio(tokio, async { laps!(100, 500, 1, tokio::task::yield_now().await) });
     let tokio_pairs =
@@ -61,7 +69,7 @@ pub fn enter<'a>(comparison: &mut Comparison<'a>, ours: &'a Runtime, peers: &'a 
     };
 
     (comparison.local("yield", Goal::Peer("may", Some(0.5))))
-        .with("Arachne", || ours.run(|| thread_yields!(500, arachne::spawn, arachne::yield_now)))
+        .with("Arachne", || yields_in(ours))
         .with("tokio", tokio_yields)
         .with("may", || in_may(|| thread_yields!(500, spawn_may, may::coroutine::yield_now)))
         .with("std", || {
@@ -69,7 +77,7 @@ pub fn enter<'a>(comparison: &mut Comparison<'a>, ours: &'a Runtime, peers: &'a 
         });
     (comparison.local("yield, while tracing", Goal::Row("yield", None))).with("Arachne", || {
         let _recording = ours.handle().trace();
-        ours.run(|| thread_yields!(500, arachne::spawn, arachne::yield_now))
+        yields_in(ours)
     });
     (comparison.local("yield, task", Goal::Peer("tokio", None)))
         .with("Arachne", || in_task(ours, task_yields!(task::spawn, task::yield_now)))

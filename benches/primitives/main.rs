@@ -9,6 +9,7 @@ mod local;
 mod memory;
 mod peers;
 mod remote;
+mod since_release;
 
 use std::time::Duration;
 
@@ -52,6 +53,7 @@ fn main() {
         remote::report_cpu(&mut table, &two_cores, &peers);
     }
     drop(one_core);
+    since_release::report(&mut table);
     memory::report(&mut table);
     memory::report_bursts(&mut table);
     println!("{table}");

@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use arachne::{Builder, Runtime, UseArbiter};
+use arachne::{Builder, Runtime, RuntimeBuilder, UseArbiter};
 
 use super::Line;
 use super::clock::{arrive, hand_offs};
@@ -15,13 +15,11 @@ pub static STOP: Line<AtomicBool> = Line(AtomicBool::new(false));
 
 /// Default settings, except that it has exactly `cores`, pinned.
 pub fn pinned(cores: usize) -> Runtime {
-    Runtime::builder()
-        .arbiter(UseArbiter::Never)
-        .min_cores(cores)
-        .max_cores(cores)
-        .pin(true)
-        .build()
-        .unwrap()
+    pinned_settings(cores).build().unwrap()
+}
+
+pub fn pinned_settings(cores: usize) -> RuntimeBuilder {
+    Runtime::builder().arbiter(UseArbiter::Never).min_cores(cores).max_cores(cores).pin(true)
 }
 
 /// Runs `body` as a thread on the runtime's first core.

@@ -9,7 +9,8 @@ use nix::sys::signal::Signal;
 use support::child::isolated;
 use support::daemon::Daemon;
 use support::hold_until;
-use support::process::{self, cpus_allowed_for};
+use support::process::{self, cpus_allowed_for, kernel_thread};
+use support::stall::{STALLS, Stalls};
 
 use crate::{NO_FORCE, PLAYER, one_core};
 
@@ -48,6 +49,28 @@ fn a_stuck_thread_is_evicted_without_force_and_later_gets_the_core_again() {
         drop(urgent);
         await_running_on(cpu);
     });
+}
+
+#[test]
+fn a_spare_runs_on_the_granted_core_and_leaves_it_when_that_is_recalled() {
+    let (daemon, cpu) = one_core(&NO_FORCE);
+    let after = Some(Duration::from_micros(100));
+    let humble = daemon.runtime().priority(6).min_cores(1).takeover_after(after).build().unwrap();
+    for how in STALLS {
+        let (stalls, (report, reported)) = (Stalls::default(), mpsc::channel());
+        let job = stalls.job(how);
+        humble.spawn(move || (await_running_on(cpu), report.send(kernel_thread()).unwrap(), job()));
+        let stuck = reported.recv().unwrap();
+        let spare = humble.run(|| (await_running_on(cpu), kernel_thread()).1);
+        assert_ne!(spare, stuck);
+
+        let urgent = daemon.runtime().priority(1).min_cores(1).build().unwrap();
+        hold_until("the core has moved", || urgent.metrics().cores() == 1);
+        hold_until("the job has left it", || {
+            cpus_allowed_for(stuck) != cpu || cpus_allowed_for(0) == cpu
+        });
+        hold_until("work goes on with no core", || humble.run(current_core).is_none());
+    }
 }
 
 #[test]

@@ -2,12 +2,13 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use support::c::{ROOT, compiler, libraries, run, static_link_flags};
 use support::daemon::Daemon;
+use support::redis::Redis;
 use support::server::Server;
 use support::tools;
 use tempfile::TempDir;
@@ -117,6 +118,36 @@ fn creating_a_thread_allocates_nothing() {
         .args([wraps, "-o"])
         .arg(&program));
     assert_eq!(run(&mut Command::new(program)), "counted some at first, and then 0\n");
+}
+
+#[test]
+fn handlers_may_block_in_hiredis_and_libcurl() {
+    const HANDLERS: usize = 16;
+    ["hiredis", "libcurl", "jemalloc"].into_iter().for_each(tools::require);
+    let (folder, redis) = (tempfile::tempdir().unwrap(), Redis::start());
+    let program = folder.path().join("libraries");
+    run(compiler("cc")
+        .arg(in_repository("tests/c/libraries.c"))
+        .args(static_link_flags())
+        .args(["-lhiredis", "-lcurl", "-o"])
+        .arg(&program));
+    for preload in ["", "libjemalloc.so.2"] {
+        for option in ["--independentThreads", "--takeoverAfter=200"] {
+            let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+            let url = format!("http://{}/", listener.local_addr().unwrap());
+            let web_server = std::thread::spawn(move || {
+                for client in listener.incoming().take(HANDLERS).collect::<Vec<_>>() {
+                    let mut client = client.unwrap();
+                    BufReader::new(&client).lines().find(|line| line.as_ref().unwrap().is_empty());
+                    client.write_all(b"HTTP/1.0 200 OK\r\n\r\n web").unwrap();
+                }
+            });
+            let mut command = Command::new(&program);
+            command.args([&redis.port.to_string(), &url, option, "--enableArbiter=0"]);
+            assert_eq!(run(command.env("LD_PRELOAD", preload)), "spider web\n".repeat(HANDLERS));
+            web_server.join().unwrap();
+        }
+    }
 }
 
 #[test]

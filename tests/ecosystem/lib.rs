@@ -3,6 +3,8 @@
 #![cfg(any(test, doctest))]
 
 #[cfg(test)]
+mod blocking_clients;
+#[cfg(test)]
 mod channels;
 #[cfg(test)]
 mod http;

@@ -195,6 +195,8 @@ fn a_cpu_quota_on_a_parent_group_caps_the_cores() {
     fs::write(groups[1].join(if is_v2 { "cpu.max" } else { "cpu.cfs_quota_us" }), "250000")
         .unwrap();
     assert_eq!(program.ask(""), "3");
+    fs::write(groups[1].join(if is_v2 { "cpu.max" } else { "cpu.cfs_quota_us" }), "50000").unwrap();
+    assert_eq!(program.ask("stall"), "1", "one core, and takeover still works");
     drop(program);
     groups.iter().for_each(|group| fs::remove_dir(group).unwrap());
 }

@@ -1,5 +1,5 @@
 //! Something for a debugger to find. It prints its own dump and an empty line, and then stays as it
-//! is until its input ends.
+//! is until its input ends. With `--independent`, a spare has taken over from the hog, which computes.
 
 use std::hint::black_box;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use arachne::inspect::{State, dump};
 use arachne::sync::{Barrier, Mutex};
 use arachne::{Builder, task};
-use support::{fixed, hold_until};
+use support::{cores, hold_until};
 
 static LOCKS: [Mutex<()>; 2] = [const { Mutex::new(()) }; 2];
 static BOTH_HOLD_ONE: Barrier = Barrier::new(2);
@@ -40,15 +40,22 @@ fn be_polite() {
 #[inline(never)]
 fn hog_the_core() {
     IS_HOGGING.store(true, SeqCst);
+    let computes = is_independent();
     loop {
-        std::thread::park();
+        if !computes {
+            std::thread::park();
+        }
     }
+}
+
+fn is_independent() -> bool {
+    std::env::args().any(|argument| argument == "--independent")
 }
 
 fn main() {
     // SAFETY: it only lets a debugger that is not this process's parent attach.
     unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY) };
-    let runtime = fixed(1);
+    let runtime = cores(1, 1).independent_threads(is_independent()).build().unwrap();
     let start = |name, f: fn()| Builder::new().name(name).spawn_on(&runtime.handle(), f).unwrap();
     start("forwards", lock_forwards);
     start("backwards", lock_backwards);

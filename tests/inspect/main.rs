@@ -5,4 +5,5 @@ mod metrics;
 mod outside_tools;
 mod spans;
 mod stalls;
+mod takeovers;
 mod traces;

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use support::c::{ROOT, run};
-use support::{child, fixed, spin_for, tools};
+use support::{child, cores, fixed, spin_for, tools};
 
 const DEADLOCK: &str = env!("CARGO_BIN_EXE_deadlock");
 
@@ -59,6 +59,21 @@ fn gdb_shows_both_stacks_of_a_deadlock_live_and_from_a_core_file() {
     assert!(one.contains("lock_backwards") && !one.contains("lock_forwards"), "{one}");
 }
 
+#[test]
+fn gdb_shows_independent_threads_in_the_middle_of_a_takeover() {
+    tools::require("gdb");
+    let mut program = Command::new(DEADLOCK);
+    let mut program =
+        program.arg("--independent").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(program.stdout.take().unwrap()).lines();
+    lines.find(|line| line.as_ref().unwrap().is_empty());
+    let output = gdb(&["-p", &program.id().to_string()], &["arachne bt all"]);
+    assert!(program.wait().unwrap().success(), "the debugger has left it unharmed");
+    for function in ["lock_forwards", "lock_backwards", "hog_the_core"] {
+        assert!(output.contains(function), "{function}\n{output}");
+    }
+}
+
 #[inline(never)]
 fn outer_user_frame(innermost: fn()) {
     arachne::yield_now();
@@ -78,7 +93,13 @@ fn a_panics_backtrace_has_the_threads_frames() {
 fn perfs_call_graphs_have_the_threads_frames() {
     const MARKER: &str = "ARACHNE_TEST_PROFILED";
     if std::env::var_os(MARKER).is_some() {
-        return fixed(1).run(|| outer_user_frame(|| spin_for(Duration::from_millis(300))));
+        // The profiled thread is independent, and is taken over.
+        let runtime = cores(1, 1).independent_threads(true).build().unwrap();
+        let profiled = runtime.spawn(|| outer_user_frame(|| spin_for(Duration::from_millis(300))));
+        while !profiled.is_finished() {
+            runtime.run(|| arachne::sleep(Duration::from_millis(1)));
+        }
+        return;
     }
     let folder = tempfile::tempdir().unwrap();
     let perf = |command: &str| {

@@ -49,6 +49,21 @@ fn spans_stay_with_their_thread_while_others_run_on_its_worker() {
 }
 
 #[test]
+fn an_independent_thread_has_its_own_spans_unaided() {
+    child::isolated(&[], || {
+        tracing::subscriber::set_global_default(Registry::default()).unwrap();
+        for carries in [false, true] {
+            let runtime = cores(1, 1).carry_spans(carries).independent_threads(true);
+            runtime.build().unwrap().run(|| {
+                let _own = info_span!("own").entered();
+                assert!(arachne::spawn(lineage).join().unwrap().is_empty());
+                assert_eq!(lineage(), ["own"]);
+            });
+        }
+    });
+}
+
+#[test]
 fn spans_follow_a_movable_thread() {
     #[inline(never)]
     fn enter(span: &Span) -> tracing::span::Entered<'_> {

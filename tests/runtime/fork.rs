@@ -98,6 +98,28 @@ fn a_threads_child_runs_none_of_its_neighbours() {
 }
 
 #[test]
+fn an_independent_threads_child_can_reuse_its_workers_stack_and_return() {
+    isolated(&[], || {
+        let fork_and_return = || {
+            // SAFETY: as in `in_child`.
+            let ForkResult::Parent { child } = unsafe { fork() }.unwrap() else {
+                alarm::set(PATIENCE.as_secs() as u32);
+                // These get the stacks and thread-locals of the parent's kernel threads.
+                let threads = [(); 32]
+                    .map(|()| std::thread::spawn(|| _ = std::hint::black_box([0xAAu8; 256 << 10])));
+                threads.into_iter().for_each(|thread| thread.join().unwrap());
+                use_a_new_runtime();
+                return;
+            };
+            assert_eq!(waitpid(child, None), Ok(WaitStatus::Exited(child, 0)));
+        };
+        let runtime = fixed(1);
+        let thread = Builder::new().independent().spawn_on(&runtime.handle(), fork_and_return);
+        thread.unwrap().join().unwrap();
+    });
+}
+
+#[test]
 fn a_childs_drops_and_signals_do_not_reach_its_parent() {
     isolated(&[], || {
         let (runtime, (reader, mut writer)) = (fixed(1), UnixStream::pair().unwrap());

@@ -130,10 +130,11 @@ fn a_runtime_has_the_threads_and_descriptors_of_the_cores_that_it_holds() {
     isolated(&[], || {
         let cost = |runtime: Runtime| {
             runtime.run(|| ());
-            (process::arachne_threads().len(), process::descriptors())
+            (process::kernel_threads().len(), process::descriptors())
         };
+        let at_first = process::kernel_threads().len();
         let two = cost(cores(2, 2).policy(FixedPolicy::new()).build().unwrap());
-        hold_until("its threads have ended", || process::arachne_threads().is_empty());
+        hold_until("its threads have ended", || process::kernel_threads().len() == at_first);
         assert_eq!(cost(cores(1, 512).build().unwrap()), two);
     });
 }

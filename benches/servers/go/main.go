@@ -9,7 +9,7 @@ import (
 	"net"
 	"os"
 	"runtime"
-	"slices"
+	"sort"
 	"strconv"
 	"sync"
 	"syscall"
@@ -55,8 +55,8 @@ func percentile(samples []time.Duration, percent int) int64 {
 	if len(samples) == 0 {
 		return 0
 	}
-	slices.Sort(samples)
-	return samples[len(samples)*percent/100].Nanoseconds()
+	sort.Slice(samples, func(a, b int) bool { return samples[a] < samples[b] })
+	return samples[(len(samples)-1)*percent/100].Nanoseconds()
 }
 
 func cpuTime(who int) int64 {
@@ -104,7 +104,7 @@ func blocking(length time.Duration) {
 		go func() { delays <- time.Since(due) }()
 		time.Sleep(time.Millisecond)
 	}
-	fmt.Println(slices.Max(receive(ended, sleepers)).Nanoseconds(), percentile(receive(delays, sent), 90),
+	fmt.Println(percentile(receive(ended, sleepers), 100), percentile(receive(delays, sent), 90),
 		cpuTime(syscall.RUSAGE_SELF))
 }
 

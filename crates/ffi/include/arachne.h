@@ -223,6 +223,7 @@ typedef struct arachne_attr_t {
   uint8_t class_number;
   uint8_t is_movable;
   uint8_t is_detached;
+  uint8_t is_independent;
   uint64_t reserved[6];
 } arachne_attr_t;
 
@@ -312,6 +313,10 @@ typedef struct arachne_metrics {
    * Stalls reported. See arachne_set_stall_report().
    */
   uint64_t stalls;
+  /**
+   * Times that a spare kernel thread took over a core. See --takeoverAfter.
+   */
+  uint64_t takeovers;
 } arachne_metrics;
 
 /**
@@ -593,6 +598,19 @@ int arachne_attr_setcore(struct arachne_attr_t *attr, int index);
 int arachne_attr_setmovable(struct arachne_attr_t *attr, int is_movable);
 
 /**
+ * Gives the thread thread-local storage of its own, as a pthread has. It may then keep __thread
+ * variables, errno, pthread mutexes and C++ exceptions across a block. It moves between kernel threads
+ * as load requires, so a neighbour that computes or blocks in the kernel does not hold it up. Errors are
+ * as pthread_attr_init's.
+ *
+ * The storage is that of a pooled pthread, so it is not reset between threads, and its destructors run
+ * late. The signal mask, gettid, and robust or priority-inheriting mutexes still belong to the kernel
+ * thread. The first independent thread turns on --takeoverAfter, unless that is 0.
+ */
+int arachne_attr_setindependent(struct arachne_attr_t *attr,
+                                int is_independent);
+
+/**
  * As pthread_attr_setdetachstate, with 0 for joinable and 1 for detached.
  */
 int arachne_attr_setdetachstate(struct arachne_attr_t *attr, int state);
@@ -642,7 +660,7 @@ int arachne_thread_equal(struct arachne_thread_id first, struct arachne_thread_i
  *
  * Indexes count from 0. They are below the sum of the most cores that the program may hold and the
  * most exclusive threads that it has had at once. So they are always below twice --maxNumCores,
- * and below twice the number of CPUs.
+ * and below twice the number of CPUs. With takeover on, spare kernel threads have higher ones.
  */
 int arachne_thread_getid(void);
 
@@ -707,6 +725,12 @@ int arachne_setspecific(arachne_key_t key, const void *value);
  * Lets the other threads that can run on this core go first.
  */
 void arachne_thread_yield(void);
+
+/**
+ * As arachne_thread_yield(), but only if this thread has run for over 20 microseconds. Otherwise it
+ * takes a few nanoseconds, so a long loop can call it in each pass.
+ */
+void arachne_checkpoint(void);
 
 /**
  * Blocks until this thread is signalled. If it has been signalled since it last blocked, this
@@ -809,6 +833,11 @@ int arachne_poll(struct pollfd *fds, nfds_t count, int milliseconds);
  *                                 system's and then the user's own.
  *   --disableLoadEstimation       Hold the minimum, or one core, whatever the load.
  *   --pinWorkers 0|1              Pin each worker to a CPU, even without the arbiter. Default: 0.
+ *   --takeoverAfter MICROSECONDS  Give the core to a spare kernel thread when a thread has run or
+ *                                 blocked in the kernel for this long, and others wait. A thread
+ *                                 that computes may be parked by SIGURG. 0 means never. By default
+ *                                 it is off, and 200 once an independent thread has started.
+ *   --independentThreads          Make every thread independent. See arachne_attr_setindependent().
  *
  * Errors: EINVAL for a bad value, ECONNREFUSED if a required arbiter does not answer, or an error
  * from the kernel. The reason goes to the error stream, `argv` is unchanged, and the call may be

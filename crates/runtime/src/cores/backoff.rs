@@ -49,8 +49,8 @@ mod tests {
                 |_| backoff.update(utilization, turns_per_second / 100.0, 10 * MILLISECOND);
             (0..100).map(sample).last() == Some(true)
         };
-        assert!(!after_a_second(1.0, 2_000.0) && !after_a_second(0.55, 50_000.0));
+        assert!(!after_a_second(0.55, 50_000.0));
         assert!(after_a_second(0.9, 50_000.0) && after_a_second(0.55, 50_000.0));
-        assert!(!after_a_second(0.3, 50_000.0));
+        assert!(!after_a_second(0.3, 50_000.0) && !after_a_second(1.0, 2_000.0));
     }
 }

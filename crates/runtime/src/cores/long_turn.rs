@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::context::WorkerId;
 use crate::sched::{Assignment, WorkerShared};
 use crate::sys::affinity::Tid;
 use crate::sys::clock::{MILLISECOND, Nanos};
@@ -11,6 +12,8 @@ use crate::sys::thread_state::{self, ThreadState, Urgency};
 
 /// A turn that is blocked is looked at ever more rarely, down to this.
 const LONGEST_BETWEEN_LOOKS: Nanos = 10 * MILLISECOND;
+
+const _: () = assert!(parking::SLOTS >= WorkerId::LIMIT);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Doing {
@@ -65,8 +68,8 @@ impl LongTurn {
         self.last_look = Some(Look { at: self.noticed_at, cpu_time, doing: Doing::Computing });
     }
 
-    /// Parks the job, and for the rest of its turn, lets workers that wake preempt it. A signal can
-    /// make a system call fail, so this does nothing unless the job is running at this moment.
+    /// Parks and demotes the job. A signal can make a system call fail, so this does nothing unless
+    /// the job is running at this moment.
     pub(super) fn park(&mut self) {
         let tid = self.worker.debug_info.tid();
         let is_running =
@@ -79,6 +82,12 @@ impl LongTurn {
         }
         self.parking().park(tid);
         self.was_parked = true;
+        self.demote();
+    }
+
+    /// For the rest of its turn, lets workers that wake preempt it.
+    pub(super) fn demote(&mut self) {
+        let tid = self.worker.debug_info.tid();
         self.is_demoted = self.is_demoted || thread_state::set_urgency(tid, Urgency::Low);
     }
 
@@ -104,7 +113,7 @@ impl LongTurn {
         let cpu_time = thread_state::cpu_time(tid);
         let used = self.last_look.map(|last| (cpu_time.saturating_sub(last.cpu_time), last));
         let doing = match used {
-            _ if self.parking().is_parked() => Doing::Computing,
+            _ if self.parking().is_asleep() => Doing::Computing,
             Some((0, last)) if last.doing == Doing::Blocked => Doing::Blocked,
             Some((used, last)) if 3 * used >= now - last.at => Doing::Computing,
             _ => {

@@ -235,10 +235,11 @@ impl StuckWorkers {
             return false;
         }
         // If the helpers are busy and the job is computing, a spare adds no CPU. It can only take one
-        // from the job, which the full form allows.
+        // from the job, which the full form allows. If it is blocked, another core comes first.
         !rescue.has_helpers(|_| true)
             || (self.scheduler.takeover.is_full() && own + peers >= BACKLOG)
-            || self.turn(index).look(rescue.now) == Doing::Blocked
+            || (rescue.layout.core_requester.is_none()
+                && self.turn(index).look(rescue.now) == Doing::Blocked)
     }
 
     fn take_over(&mut self, index: usize, rescue: Rescue<'_>, controller: &Controller) {

@@ -1,7 +1,8 @@
 //! What happens to a worker's kernel thread in the child of a `fork`.
 //!
 //! The thread that forked goes on as a plain OS thread: it waits in the kernel, and never switches
-//! to the worker's other threads, which belong to the parent. When it ends, so does its kernel thread.
+//! to the worker's other threads, which belong to the parent. When it ends, so does its kernel thread,
+//! or if it is independent, the process.
 
 use std::cell::Cell;
 

@@ -267,7 +267,9 @@ fn reserve(
     let mut layout = scheduler.read_layout();
     let shared_worker = if awaits_first_core && options.core == Some(0) && layout.cores.is_empty() {
         // That worker is the likeliest to get the core, once the arbiter answers.
-        Some(layout.route_or_normal(options.class).workers[0])
+        let acting = layout.route_or_normal(options.class).workers[0];
+        let owner = layout.assignments.iter().find(|it| it.stand_in == Some(acting));
+        Some(owner.map_or(acting, |owner| owner.worker.id()))
     } else {
         choose_from_anywhere(&scheduler, &layout, options)?
     };

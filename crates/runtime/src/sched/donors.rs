@@ -2,8 +2,6 @@
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
-use std::thread;
-use std::time::Duration;
 
 use crate::sys::atomics::lock;
 use crate::sys::clock::{self, MILLISECOND, NEVER, Nanos};
@@ -40,13 +38,6 @@ impl DonorPool {
     /// Retires them all, and waits for their destructors until `deadline`.
     pub(crate) fn close(&self, deadline: Nanos) {
         let idle = std::mem::take(&mut *lock(&self.0));
-        for thread in idle.into_iter().map(|(donor, _)| donor.retire()).collect::<Vec<_>>() {
-            while !thread.is_finished() && clock::now() < deadline {
-                thread::sleep(Duration::from_micros(50));
-            }
-            if thread.is_finished() {
-                let _ = thread.join();
-            }
-        }
+        Donor::retire_all(idle.into_iter().map(|(donor, _)| donor), deadline);
     }
 }

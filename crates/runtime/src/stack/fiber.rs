@@ -22,7 +22,7 @@ use corosensei::{Coroutine, CoroutineResult, Yielder};
 use super::StackSize;
 use super::slab::Stack;
 use crate::sys::atomics::out_of_line;
-use crate::sys::donor::Donor;
+use crate::sys::donor::{self, Donor};
 use crate::sys::heap;
 use crate::sys::thread_word::{ThreadWord, kernel_thread_key};
 
@@ -225,7 +225,9 @@ impl Fiber {
         let parts = fiber.parts_mut();
         (parts.bound_to, parts.entry_key, parts.donor) = (ANY_KERNEL_THREAD, 0, Some(donor));
         parts.header.owner = job.arguments[0];
-        fiber.switch_to_independent(Some(NonNull::from(&job)))
+        let arguments = [ptr::from_ref(&job).cast(), ptr::null()];
+        let outer = Call { function: run_independent, arguments };
+        fiber.switch_to_independent(Some(NonNull::from(&outer)))
     }
 
     /// The donor of the job that has just ended, if it was independent. It must be taken before the
@@ -330,6 +332,18 @@ impl Suspended {
         // SAFETY: as in `parts`.
         unsafe { self.0.as_mut() }
     }
+}
+
+/// # Safety
+/// `job` points to a [`Call`] that is sound to make.
+unsafe fn run_independent(job: *const (), _: *const ()) -> u8 {
+    // SAFETY: as in `serve`.
+    let result = unsafe {
+        let Call { function, arguments: [first, second] } = job.cast::<Call>().read();
+        function(first, second)
+    };
+    donor::exit_if_forked();
+    result
 }
 
 /// The body of every fiber's coroutine: runs one job after another. Handing a job to a waiting

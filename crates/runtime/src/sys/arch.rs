@@ -193,3 +193,17 @@ pub(super) fn second_and_third_arguments(context: &libc::ucontext_t) -> [u64; 2]
     #[cfg(target_arch = "aarch64")]
     return [1, 2].map(|it| context.uc_mcontext.regs[it]);
 }
+
+/// If the signal came before the first instruction of another signal's handler, that one's context.
+pub(super) fn context_of_starting_handler(
+    context: &libc::ucontext_t,
+) -> Option<*const libc::ucontext_t> {
+    // The handler's arguments then point into the kernel's frame, which is at the top of the stack.
+    #[cfg(target_arch = "x86_64")]
+    let (stack, offsets) = (context.uc_mcontext.gregs[libc::REG_RSP as usize] as u64, [312, 8]);
+    #[cfg(target_arch = "aarch64")]
+    let (stack, offsets) = (context.uc_mcontext.sp, [0, 128]);
+    let arguments = second_and_third_arguments(context);
+    (arguments == offsets.map(|offset| stack + offset))
+        .then(|| std::ptr::with_exposed_provenance(arguments[1] as usize))
+}

@@ -6,8 +6,8 @@
 //!
 //! # Rules
 //! - **T1.** From announcing its pointer until its [`Donor`] is dropped, the donor's own kernel
-//!   thread uses no thread-local, and has every signal blocked that can be. For the one that cannot,
-//!   see [`setxid`].
+//!   thread uses no thread-local, and has every signal blocked that can be. glibc's own two cannot:
+//!   [`setxid`] handles one, and the other comes only from `pthread_cancel`, which the docs forbid.
 //! - **T2.** At most one kernel thread at a time runs with a donor's pointer, since lending takes
 //!   `&mut Donor`. Whatever passes the `Donor` between threads also orders their accesses.
 //! - **T3.** The compiler may reuse a thread-local's address throughout a function. So each function
@@ -15,18 +15,25 @@
 //!   always with its own. The code around a change of pointer uses only [`ThreadWord`]s.
 //! - **T4.** A `Donor` is dropped only when no job that has used it is suspended. Its thread then
 //!   runs the destructors of the thread-locals, and exits.
+//! - **T5.** In the child of a `fork` by a borrower, glibc keeps the donor, and reuses the stack and
+//!   thread-locals of the worker. So the job never switches back, and nothing else refers to them.
 
 mod setxid;
 
-use std::sync::Arc;
+use std::os::unix::thread::JoinHandleExt;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicU32, AtomicUsize};
+use std::sync::{Arc, LazyLock};
 use std::{io, ptr, thread};
 
 use nix::sys::signal::SigSet;
+use nix::sys::time::TimeSpec;
+use nix::time::ClockId;
 
 use super::affinity::Tid;
 use super::arch::{self, set_thread_pointer, thread_pointer};
+use super::clock::{self, Nanos};
+use super::fork::ChildHook;
 use super::thread_word::ThreadWord;
 use super::threads::ThreadFactory;
 
@@ -81,6 +88,7 @@ impl Donor {
         let thread = threads.spawn(builder.stack_size(STACK_BYTES), move || donate(&own))?;
         sleep_while(&shared.state, STARTING);
         setxid::install_handler();
+        FORGET_BORROWER.install();
         Ok(Donor { shared, thread: Some(thread) })
     }
 
@@ -105,22 +113,56 @@ impl Donor {
         result
     }
 
-    /// As a drop, for a caller that wants to wait for the destructors.
-    pub(crate) fn retire(mut self) -> thread::JoinHandle<()> {
-        self.thread.take().expect("only this takes it")
+    /// Drops them all, and waits for the destructors of their thread-locals until `deadline`.
+    pub(crate) fn retire_all(donors: impl Iterator<Item = Donor>, deadline: Nanos) {
+        let threads: Vec<_> = donors.filter_map(|mut donor| donor.thread.take()).collect();
+        let limit = clock::until(deadline).and_then(|left| {
+            let left = left.min(std::time::Duration::from_secs(u32::MAX.into()));
+            Some(ClockId::CLOCK_REALTIME.now().ok()? + TimeSpec::from_duration(left))
+        });
+        let limit = limit.as_ref().map_or(ptr::null(), |limit| limit.as_ref());
+        for thread in threads.into_iter().map(JoinHandleExt::into_pthread_t) {
+            // SAFETY: K1; this owns the thread, and either joins or detaches it.
+            unsafe {
+                if libc::pthread_timedjoin_np(thread as _, ptr::null_mut(), limit) != 0 {
+                    libc::pthread_detach(thread as _);
+                }
+            }
+        }
     }
 }
 
 impl Drop for Donor {
     fn drop(&mut self) {
+        // Detach it while it certainly exists: a borrower may have detached it already.
+        self.thread = None;
         set_and_wake(&self.shared.state, RELEASED);
+    }
+}
+
+/// A job that has run with a donor's pointer calls this as it ends. If it has forked, and this is the
+/// child, the process exits (T5).
+#[inline(always)]
+pub(crate) fn exit_if_forked() {
+    if ThreadWord::Donor.get::<Shared>().is_null() {
+        std::process::exit(0);
+    }
+}
+
+static FORGET_BORROWER: ChildHook = ChildHook::new(forget_borrower);
+
+extern "C" fn forget_borrower() {
+    // SAFETY: T4; the word is cleared before the donor's thread drops its reference.
+    if let Some(donor) = unsafe { ThreadWord::Donor.get::<Shared>().as_ref() } {
+        unregister_rseq(donor.borrower.load(Relaxed));
+        ThreadWord::Donor.set(ptr::null::<Shared>());
     }
 }
 
 /// The life of a donor's kernel thread.
 fn donate(shared: &Shared) {
     let _ = SigSet::all().thread_block();
-    unregister_rseq();
+    unregister_rseq(thread_pointer());
     shared.tid.store(Tid::current().0, Relaxed);
     shared.pointer.store(thread_pointer(), Relaxed);
     ThreadWord::Donor.set(shared);
@@ -147,23 +189,21 @@ fn sleep_while(state: &AtomicU32, value: u32) {
     }
 }
 
-/// The kernel writes a thread's CPU to an area among its thread-locals, which would show the donor's
-/// CPU to its borrower. Once that area is unregistered, `sched_getcpu` and per-CPU allocators ask the
-/// kernel instead.
-fn unregister_rseq() {
+/// Stops the kernel from writing the caller's CPU to an area among the thread-locals at `pointer`.
+///
+/// A donor's area would show the donor's CPU to its borrower. Once it is unregistered, `sched_getcpu`
+/// and per-CPU allocators ask the kernel instead.
+fn unregister_rseq(pointer: usize) {
     const UNREGISTER: usize = 1;
     const ORIGINAL_SIZE: u32 = 32;
     // SAFETY: K1. glibc 2.35 and later export these constants, with these types.
-    let (Some(&offset), Some(&size)) = (unsafe {
+    static OFFSET_AND_SIZE: LazyLock<Option<(isize, u32)>> = LazyLock::new(|| unsafe {
         let find = |name: &std::ffi::CStr| libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
-        (
-            find(c"__rseq_offset").cast::<isize>().as_ref(),
-            find(c"__rseq_size").cast::<u32>().as_ref(),
-        )
-    }) else {
-        return;
-    };
-    let (area, size) = (thread_pointer().wrapping_add_signed(offset), size.max(ORIGINAL_SIZE));
+        let offset = find(c"__rseq_offset").cast::<isize>().as_ref()?;
+        Some((*offset, *find(c"__rseq_size").cast::<u32>().as_ref()?))
+    });
+    let Some((offset, size)) = *OFFSET_AND_SIZE else { return };
+    let (area, size) = (pointer.wrapping_add_signed(offset), size.max(ORIGINAL_SIZE));
     // SAFETY: K1; the kernel refuses any area but the one that this thread has registered.
     unsafe {
         arch::system_call(libc::SYS_rseq, [area, size as usize, UNREGISTER, arch::RSEQ_SIGNATURE])

@@ -6,15 +6,16 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicUsize};
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use libc::{SA_ONSTACK, SA_RESTART, SA_SIGINFO, SIG_DFL, SIG_IGN, siginfo_t};
 use nix::errno::Errno;
 
 use super::affinity::Tid;
+use super::atomics::lock;
 use super::signal::{action_of, call_handler, set_action};
 
 /// It is ignored by default, debuggers pass it on without stopping, and a spurious one does no harm.
@@ -23,7 +24,7 @@ pub(crate) const LONGEST_PARK: Duration = Duration::from_millis(4);
 
 /// The high bits of the value that our signals carry. The low bits are the index of a [`Slot`].
 const TAG: usize = 0xA7AC_0000;
-const SLOTS: usize = 1 << 13;
+pub(crate) const SLOTS: usize = 1 << 13;
 
 const RUNNING: u32 = 0;
 const REQUESTED: u32 = 1;
@@ -31,6 +32,8 @@ const PARKED: u32 = 2;
 
 static STATES: [AtomicU32; SLOTS] = [const { AtomicU32::new(RUNNING) }; SLOTS];
 static REPLACED: OnceLock<libc::sigaction> = OnceLock::new();
+/// Held while the runtime changes the signal's action.
+static INSTALLING: Mutex<()> = Mutex::new(());
 /// The handler through which the signal is known to reach ours, without reaching the program's.
 static TRUSTED_HANDLER: AtomicUsize = AtomicUsize::new(SIG_DFL);
 
@@ -71,7 +74,12 @@ impl Slot {
         }
     }
 
-    /// Whether the thread is parked, or is about to be.
+    pub(crate) fn is_asleep(self) -> bool {
+        STATES[self.0].load(SeqCst) == PARKED
+    }
+
+    /// Whether the thread is parked, or has been asked to be. A request is lost if the same signal was
+    /// already pending.
     pub(crate) fn is_parked(self) -> bool {
         STATES[self.0].load(SeqCst) != RUNNING
     }
@@ -100,12 +108,14 @@ fn is_handled() -> bool {
 /// Runs `install`, which may put a handler of the runtime's over this module's, and must chain to it.
 #[cfg(feature = "backtrace")]
 pub(super) fn chain<R>(install: impl FnOnce() -> R) -> R {
+    let _installing = lock(&INSTALLING);
     let (was_handled, result) = (REPLACED.get().is_some() && is_handled(), install());
     was_handled.then(|| TRUSTED_HANDLER.store(action_of(SIGNAL).sa_sigaction, SeqCst));
     result
 }
 
 fn install_handler() {
+    let _installing = lock(&INSTALLING);
     let replaced = *REPLACED.get_or_init(|| action_of(SIGNAL));
     // The program may rely on its own handler to interrupt system calls.
     let has_handler = !matches!(replaced.sa_sigaction, SIG_DFL | SIG_IGN);

@@ -43,8 +43,8 @@ pub(crate) fn cpu_time(Tid(thread): Tid) -> Nanos {
     clock.now().map_or(0, |time| clock::span(Duration::from(time)))
 }
 
-/// How readily a thread gets and keeps its CPU. None of these changes its share, and each can be undone
-/// without privileges.
+/// How readily a thread gets and keeps its CPU. None of these changes its share, and none needs
+/// privileges.
 #[derive(Clone, Copy)]
 pub(crate) enum Urgency {
     Usual,

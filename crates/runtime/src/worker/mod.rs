@@ -46,6 +46,7 @@ use crate::ops::local::WorkerLocal;
 use crate::ops::wake;
 use crate::sched::{Activity, BACKLOG, Phase, Scheduler, Turns, WorkerShared};
 use crate::sys::clock::{self, MILLISECOND, NEVER, Nanos};
+use crate::sys::threads;
 
 /// A spare's thread exits once it has been idle for this long.
 const SPARE_KEEP_ALIVE: Nanos = 500 * MILLISECOND;
@@ -361,16 +362,15 @@ impl<'a> Worker<'a> {
     /// Breaks, instead of sleeping, if this is a spare that should retire.
     #[inline(never)]
     fn sleep(&mut self, deadline: Nanos) -> ControlFlow<()> {
-        let retires_at = self.retirement();
-        if retires_at != NEVER
-            && retires_at <= clock::now()
-            && self
-                .refs
-                .scheduler
-                .control()
-                .is_some_and(|control| control.retire_spare(self.refs.id))
-        {
-            return Break(());
+        let mut retires_at = self.retirement();
+        if retires_at != NEVER && retires_at <= clock::now() {
+            let control = self.refs.scheduler.control();
+            if threads::has_children() {
+                // A child may have asked to be killed when the thread that started it exits.
+                retires_at = NEVER;
+            } else if control.is_some_and(|control| control.retire_spare(self.refs.id)) {
+                return Break(());
+            }
         }
         self.idle.sleep(&mut self.driver, deadline.min(retires_at), || {
             self.inbound.has_mail() || self.updates.are_pending()

@@ -84,7 +84,14 @@ unsafe extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, contex
 /// # Safety
 /// `context` is the third argument of a signal handler.
 unsafe fn has_just_signalled(tid: i32, context: *mut c_void) -> bool {
-    // SAFETY: K3, by the caller's promise.
-    let [second, third] = arch::second_and_third_arguments(unsafe { &*context.cast() });
+    let mut context = context.cast_const().cast();
+    // SAFETY: K3, by the caller's promise. An outer context is in a frame that the kernel has just made.
+    let [second, third] = unsafe {
+        // Another signal may be delivered at the same moment, with this one on top of it.
+        while let Some(outer) = arch::context_of_starting_handler(&*context) {
+            context = outer;
+        }
+        arch::second_and_third_arguments(&*context)
+    };
     (second as i32, third as i32) == (tid, SIGSETXID)
 }
