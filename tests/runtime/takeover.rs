@@ -180,7 +180,7 @@ fn a_delegate_still_runs_one_call_at_a_time() {
 fn spares_retire_leave_nothing_behind_and_come_back() {
     isolated(&[], || {
         for runtime in [|| fixed(2), || full_form(2).build().unwrap()].into_iter().map(|it| it()) {
-            let levels = || (process::arachne_threads().len(), process::descriptors());
+            let levels = || (process::kernel_threads().len(), process::descriptors());
             let (at_first, workers) = (levels(), runtime.metrics().workers().len());
             for _ in 0..2 {
                 let stalls = stall(&runtime, Stall::Blocked, 40);

@@ -43,12 +43,13 @@ impl<'a> Rescue<'a> {
         classes.all(|class| self.helpers_for(class).any(&suitable))
     }
 
-    /// The most movable work that is waiting on any other worker from which the stuck one could steal.
+    /// The most movable work that is waiting on any other worker from which the stuck one could steal,
+    /// or that is stuck itself and has lost its place.
     pub(super) fn backlog_of_peers(self) -> usize {
         let is_victim = |it: &&Assignment| {
-            !it.serves.is_empty()
-                && it.worker != self.stuck.worker
+            it.worker != self.stuck.worker
                 && self.stuck.serves.covers(it.serves)
+                && (!it.serves.is_empty() || it.worker.status.is_stuck(self.now, self.limit))
         };
         self.layout
             .assignments
