@@ -59,7 +59,7 @@ int main(int argc, const char **argv) {
         CHECK(arachne_thread_spawn(&threads[at], NULL, handle, results[at]) == 0);
     }
     for (int at = 0; at < HANDLERS; at++) {
-        CHECK(arachne_thread_join(&threads[at]) == 0 && puts(results[at]) >= 0);
+        CHECK(arachne_thread_join_result(&threads[at], NULL) == 0 && puts(results[at]) >= 0);
     }
     arachne_shutdown();
     arachne_wait_termination();

@@ -604,8 +604,9 @@ int arachne_attr_setmovable(struct arachne_attr_t *attr, int is_movable);
  * as pthread_attr_init's.
  *
  * The storage is that of a pooled pthread, so it is not reset between threads, and its destructors run
- * late. The signal mask, gettid, and robust or priority-inheriting mutexes still belong to the kernel
- * thread. The first independent thread turns on --takeoverAfter, unless that is 0.
+ * late. The signal mask and gettid still belong to the kernel thread. So the thread, and any library that
+ * it calls, must not use a robust or priority-inheriting mutex. It must not be the target of
+ * pthread_cancel or pthread_kill. The first independent thread turns on --takeoverAfter, unless that is 0.
  */
 int arachne_attr_setindependent(struct arachne_attr_t *attr,
                                 int is_independent);

@@ -13,7 +13,7 @@
 //! |---|---|
 //! | start and configure a runtime | [`run`], [`Runtime`], [`RuntimeBuilder`] |
 //! | start a thread | [`spawn`], [`try_spawn`], [`scope`], [`Builder`] |
-//! | wait | [`JoinHandle::join`], [`block`] and [`Thread::signal`], [`sleep`], [`yield_now`] |
+//! | wait | [`JoinHandle::join`], [`block`] and [`Thread::signal`], [`sleep`], [`yield_now`], [`checkpoint`] |
 //! | mix in futures | [`task::spawn`], [`wait`], [`Runtime::block_on`] |
 //! | share data, pass messages, set timers | [`sync`], [`sync::channel`], [`time`] |
 //! | use sockets, files, signals and child processes | [`net`], [`io`], [`fs`], [`signal`], [`process`] |
@@ -22,8 +22,10 @@
 //! | decide what runs where | [`Class`], [`policy`], [`stage`], [`delegate`] |
 //! | see what it is doing | [`inspect`], [`Metrics`] |
 //!
-//! Threads are cooperative: one keeps its core until it blocks, yields or ends. Once started, it
-//! stays on one kernel thread, so `!Send` values and thread-locals are safe to hold across a block.
+//! A thread keeps its worker until it blocks, yields or ends. If that takes long, a spare worker
+//! [takes over](RuntimeBuilder::takeover_after) the core. A started thread stays on one kernel thread,
+//! or is [independent](Builder::independent) and has thread-locals of its own. Either way, `!Send` values
+//! are safe to hold across a block.
 
 #![deny(unsafe_code)]
 

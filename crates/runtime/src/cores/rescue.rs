@@ -4,6 +4,7 @@ use arachne_policy::Class;
 
 use crate::context::Runnable;
 use crate::ops::wake;
+use crate::sched::placement::FULL;
 use crate::sched::{Assignment, Layout, Mailbox, StuckFor, WorkerShared};
 use crate::sys::clock::Nanos;
 use crate::worker::Rescuer;
@@ -97,6 +98,16 @@ impl<'a> Rescue<'a> {
             }
         }
         taken
+    }
+}
+
+/// Each takeover gives spawns an empty worker to fill. So that `try_spawn` still pushes back, this
+/// makes every worker look full while the movable work that is waiting would fill them all.
+pub(super) fn keep_back_pressure(layout: &Layout) {
+    let serving = || layout.assignments.iter().filter(|it| !it.serves.is_empty());
+    let waiting: usize = layout.workers().map(|worker| worker.movable_waiting()).sum();
+    if waiting >= 2 * FULL * serving().count() {
+        serving().for_each(|it| it.worker.status.set_displaced(FULL));
     }
 }
 

@@ -15,7 +15,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::Controller;
 use super::long_jobs::LongJobs;
 use super::long_turn::{Doing, LongTurn};
-use super::rescue::{Rescue, forward_mail};
+use super::rescue::{Rescue, forward_mail, keep_back_pressure};
 use super::spares::NoSpare;
 use crate::inspect::TakeoverLog;
 use crate::sched::{
@@ -133,7 +133,11 @@ impl StuckWorkers {
         if self.long_jobs.are_competing() {
             self.alert_until = now + ALERT_FOR;
         }
-        if now < self.alert_until { next.min(self.swept_at + SWEEP_PERIOD) } else { next }
+        if now >= self.alert_until {
+            return next;
+        }
+        keep_back_pressure(&layout);
+        next.min(self.swept_at + SWEEP_PERIOD)
     }
 
     fn grow_to(&mut self, layout: &Layout) {

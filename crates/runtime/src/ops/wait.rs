@@ -82,12 +82,15 @@ impl BlockingScope {
     }
 
     /// Blocks until the caller is woken for `reason`, unless it has been already, and consumes that.
+    /// Returns whether it blocked.
     #[inline(always)]
-    pub(crate) fn wait_for(self, reason: WakeReasons) {
-        if self.0.take(reason) == WakeReasons::NONE {
+    pub(crate) fn wait_for(self, reason: WakeReasons) -> bool {
+        let blocks = self.0.take(reason) == WakeReasons::NONE;
+        if blocks {
             self.0.pause(reason);
             self.0.take(reason);
         }
+        blocks
     }
 
     /// Spins for up to about a microsecond, if the worker has nothing else to run, and returns
@@ -131,7 +134,7 @@ impl BlockingScope {
         loop {
             match poll(&waker) {
                 Poll::Ready(value) => return value,
-                Poll::Pending => self.wait_for(WakeReasons::NOTIFY),
+                Poll::Pending => _ = self.wait_for(WakeReasons::NOTIFY),
             }
         }
     }

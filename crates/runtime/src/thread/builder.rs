@@ -77,6 +77,9 @@ impl Builder {
     /// threads, and their destructors run late. The first such thread turns on the full form of
     /// [takeover](crate::RuntimeBuilder::takeover_after).
     ///
+    /// Its kernel thread id and signal mask are still its worker's. So neither it nor a library that it
+    /// calls may use a robust or priority-inheriting pthread mutex, which would hang.
+    ///
     /// ```
     /// use std::cell::Cell;
     /// thread_local!(static REQUEST: Cell<u32> = const { Cell::new(0) });

@@ -35,8 +35,11 @@ use crate::sys::clock;
 #[inline(always)]
 #[track_caller]
 pub fn block() {
-    BlockingScope::enter("block", "an `_async` wait from `sync`, or the task's `Waker`,")
-        .wait_for(WakeReasons::SIGNAL);
+    let instead = "an `_async` wait from `sync`, or the task's `Waker`,";
+    let blocking = BlockingScope::enter_without_budget("block", instead);
+    if !blocking.wait_for(WakeReasons::SIGNAL) {
+        blocking.consume_budget();
+    }
 }
 
 /// As [`block`], for at most `timeout`.
