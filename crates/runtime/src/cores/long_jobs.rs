@@ -55,7 +55,6 @@ impl LongJobs {
                     if age < running { resume(job) } else { park(job, count, now) }
                 }
                 if count + short.len() > cpus {
-                    jobs.iter_mut().filter(|_| may_park).for_each(|(_, job)| job.demote());
                     let next = jobs[running.min(count - 1)].1.worker.id();
                     let rivals = short
                         .iter()

@@ -68,8 +68,8 @@ impl LongTurn {
         self.last_look = Some(Look { at: self.noticed_at, cpu_time, doing: Doing::Computing });
     }
 
-    /// Parks and demotes the job. A signal can make a system call fail, so this does nothing unless
-    /// the job is running at this moment.
+    /// Parks the job, and for the rest of its turn, lets workers that wake preempt it. A signal can
+    /// make a system call fail, so this does nothing unless the job is running at this moment.
     pub(super) fn park(&mut self) {
         let tid = self.worker.debug_info.tid();
         let is_running =
@@ -82,12 +82,6 @@ impl LongTurn {
         }
         self.parking().park(tid);
         self.was_parked = true;
-        self.demote();
-    }
-
-    /// For the rest of its turn, lets workers that wake preempt it.
-    pub(super) fn demote(&mut self) {
-        let tid = self.worker.debug_info.tid();
         self.is_demoted = self.is_demoted || thread_state::set_urgency(tid, Urgency::Low);
     }
 
