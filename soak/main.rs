@@ -8,6 +8,7 @@
 //! The seed fixes the work and the settings, though not how the kernel interleaves them.
 
 mod chaos;
+mod control;
 mod levels;
 mod pieces;
 mod shared;

@@ -9,7 +9,7 @@ use arachne::{Builder, Class, Error, task, time};
 use fastrand::Rng;
 
 use crate::shared::Shared;
-use crate::{sockets, waits};
+use crate::{control, sockets, waits};
 
 pub const ON_PURPOSE: &str = "on purpose";
 
@@ -27,6 +27,10 @@ const PIECES: &[Piece] = &[
     place,
     delegate,
     hog,
+    control::cancel,
+    control::cancel_receiver,
+    control::prioritize,
+    control::join,
     waits::mutex,
     waits::rwlock,
     waits::semaphore,

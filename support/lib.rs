@@ -83,6 +83,8 @@ mod manual {
     struct Io;
     #[doc = include_str!("../docs/policies.md")]
     struct Policies;
+    #[doc = include_str!("../docs/requests.md")]
+    struct Requests;
     #[doc = include_str!("../docs/stages.md")]
     struct Stages;
     #[doc = include_str!("../docs/delegation.md")]

@@ -95,6 +95,25 @@ fn shutdown_closes_idle_connections_and_waits_for_requests_in_progress() {
 }
 
 #[test]
+fn an_overloaded_server_answers_503() {
+    const MANY: usize = 2000;
+    let runtime = support::cores(1, 1).shed_above(Duration::from_millis(1)).build().unwrap();
+    let work = async || support::spin_for(Duration::from_micros(200));
+    let serving = runtime.run(|| Serving::start(Router::new().route("/", get(work))));
+    let client = std::net::TcpStream::connect(serving.address).unwrap();
+    let requests = "GET / HTTP/1.1\r\nHost: x\r\n\r\n".repeat(MANY)
+        + "GET /last HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n";
+    let replies = std::thread::scope(|scope| {
+        scope.spawn(|| (&client).write_all(requests.as_bytes()).unwrap());
+        io::read_to_string(&client).unwrap()
+    });
+    let refused = replies.matches("HTTP/1.1 503").count();
+    assert!(refused > MANY / 2 && replies.matches("HTTP/1.1").count() == MANY + 1, "{refused}");
+    assert_eq!(runtime.metrics().refusals(), refused as u64);
+    serving.finish();
+}
+
+#[test]
 fn a_tonic_client_calls_a_tonic_server_with_no_tokio_runtime() {
     fixed(2).run(|| {
         let (_reporter, health) = tonic_health::server::health_reporter();

@@ -2,14 +2,19 @@
 
 mod bad_input;
 mod blocking;
+mod cancel;
 mod cores;
+mod deadlines;
 mod fairness;
 mod fork;
+mod fork_join;
 mod independent;
 mod inherited;
 mod memory;
+mod overload;
 mod panics;
 mod policies;
+mod priorities;
 mod resources;
 mod scopes;
 mod shortages;

@@ -1,5 +1,5 @@
-//! Wrappers for the bodies of exported functions. Each catches panics, which must not unwind into
-//! C, and reports errors in one of C's conventions.
+//! Wrappers for the bodies of exported functions. Each catches panics and cancellation, which must not
+//! unwind into C, and reports errors in one of C's conventions.
 //!
 //! Threads on one worker share its `errno`, so the wrappers also save it before the body and
 //! restore it afterwards, in case the body blocks and another thread runs.
@@ -18,6 +18,7 @@ pub(crate) struct Errno(pub(crate) c_int);
 pub(crate) type Result<T> = std::result::Result<T, Errno>;
 
 pub(crate) const INVALID: Errno = Errno(libc::EINVAL);
+pub(crate) const CANCELLED: Errno = Errno(libc::ECANCELED);
 
 impl Errno {
     pub(crate) fn last() -> Errno {
@@ -73,11 +74,20 @@ fn errno_location() -> *mut c_int {
 
 #[inline(always)]
 fn without_panic<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
-    // The panic hook has printed the message. Leak the payload, whose destructor could panic too.
     panic::catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|payload| {
+        if arachne::internal::is_interrupt(&*payload) {
+            return Err(CANCELLED);
+        }
+        // The panic hook has printed the message. Leak the payload, whose destructor could panic too.
         std::mem::forget(payload);
         Err(Errno(libc::ENOTRECOVERABLE))
     })
+}
+
+/// Runs a wait, for a caller that has something to finish if the wait is cancelled.
+#[inline(always)]
+pub(crate) fn cancellable<T>(wait: impl FnOnce() -> T) -> Result<T> {
+    without_panic(|| Ok(wait()))
 }
 
 /// Returns the result of `body`, or sets `errno` and returns `failure`.

@@ -135,7 +135,7 @@ pub unsafe extern "C" fn arachne_delegate_destroy(delegate: *mut arachne_delegat
         let Some(closing) = (unsafe { delegate.as_ref() }) else { return };
         // Flush every shard first. An operation from `arachne_delegate_call` holds no reference,
         // and may still submit others.
-        closing.values.shards().for_each(|shard| shard.call(|_| ()));
+        arachne::shield(|| closing.values.shards().for_each(|shard| shard.call(|_| ())));
         let closed = closing.closed.clone();
         // SAFETY: F4; `delegate` came from `create`, and this call consumes C's reference.
         drop(unsafe { Arc::from_raw(delegate) });

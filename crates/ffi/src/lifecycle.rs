@@ -38,6 +38,9 @@ use crate::{fork, log, policy, stalls};
 ///                                 that computes may be parked by SIGURG. 0 means never. By default
 ///                                 it is off, and 200 once an independent thread has started.
 ///   --independentThreads          Make every thread independent. See arachne_attr_setindependent().
+///   --shedAbove MICROSECONDS      Have arachne_admit() refuse requests once their wait has stayed
+///                                 above this. By default, or with 0, it refuses none.
+///   --cancelAtShutdown            Cancel the threads that are unfinished at shutdown, and wait for them.
 ///
 /// Errors: EINVAL for a bad value, ECONNREFUSED if a required arbiter does not answer, or an error
 /// from the kernel. The reason goes to the error stream, `argv` is unchanged, and the call may be

@@ -26,6 +26,8 @@ pub struct arachne_metrics {
     pub stalls: u64,
     /// Times that a spare kernel thread took over a core. See --takeoverAfter.
     pub takeovers: u64,
+    /// Requests that arachne_admit() has refused.
+    pub refusals: u64,
 }
 
 /// One worker's state and running totals. Later versions may add fields at the end.
@@ -66,6 +68,7 @@ pub unsafe extern "C" fn arachne_get_metrics(metrics: *mut arachne_metrics, size
             blocking_threads: all.blocking_threads() as u64,
             stalls: all.stalls(),
             takeovers: all.takeovers(),
+            refusals: all.refusals(),
         };
         // SAFETY: F1.
         unsafe { copy_out(&figures, metrics.cast(), size) }

@@ -20,6 +20,8 @@ pub(crate) struct Options {
     pins: bool,
     takeover_micros: Option<usize>,
     independent_threads: bool,
+    shed_micros: Option<usize>,
+    cancels_at_shutdown: bool,
     pub(crate) ignores_load: bool,
 }
 
@@ -51,6 +53,11 @@ impl Options {
                     options.independent_threads =
                         halves.next().map_or(Ok(true), |it| switch(&name, it))?
                 }
+                "--shedAbove" => options.shed_micros = Some(number(&name, value()?)?),
+                "--cancelAtShutdown" => {
+                    options.cancels_at_shutdown =
+                        halves.next().map_or(Ok(true), |it| switch(&name, it))?
+                }
                 _ if argument == b"--disableLoadEstimation" => options.ignores_load = true,
                 _ => kept.push(position),
             }
@@ -63,6 +70,7 @@ impl Options {
         let mut builder = arachne::internal::without_default_takeover(RuntimeBuilder::default())
             .independent_threads(self.independent_threads)
             .stack_size(self.stack_bytes.unwrap_or(DEFAULT_STACK))
+            .cancel_at_shutdown(self.cancels_at_shutdown)
             .pin(self.pins)
             .arbiter(match self.uses_arbiter {
                 None => UseArbiter::IfRunning,
@@ -78,6 +86,9 @@ impl Options {
         if let Some(micros) = self.takeover_micros {
             builder =
                 builder.takeover_after((micros > 0).then(|| Duration::from_micros(micros as u64)));
+        }
+        if let Some(micros @ 1..) = self.shed_micros {
+            builder = builder.shed_above(Duration::from_micros(micros as u64));
         }
         self.socket.into_iter().fold(builder, RuntimeBuilder::socket)
     }
@@ -178,6 +189,7 @@ mod tests {
             "--pinWorkers",
             "--takeoverAfter",
             "--independentThreads",
+            "--shedAbove",
             "--coreArbiterSocketPath",
             "--disableLoadEstimation",
         ];

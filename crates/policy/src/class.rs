@@ -51,7 +51,11 @@ pub enum Priority {
     /// Runs in the order in which it became runnable.
     #[default]
     Normal,
-    /// Runs only when no normal work is runnable on its core, so it may starve. It is left out of
-    /// load samples.
+    /// Runs after normal work.
+    ///
+    /// A thread or task with this priority still gets one turn in 32, and counts as load. A *class*
+    /// with it runs only when its core has nothing else, so it may starve, and is left out of load samples.
     Low,
+    /// Runs before normal work, which still gets one turn in 32.
+    High,
 }

@@ -49,6 +49,7 @@ mod plan;
 mod planner;
 mod policy;
 mod sets;
+mod shedder;
 mod stages;
 mod standard;
 
@@ -67,4 +68,5 @@ pub use plan::{Placement, Plan};
 pub use planner::Planner;
 pub use policy::Policy;
 pub use sets::SetsPolicy;
+pub use shedder::{Arrival, Shedder};
 pub use stages::StagePolicy;

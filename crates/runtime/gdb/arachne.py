@@ -115,7 +115,7 @@ class Context:
     def awaited(self) -> str:
         if self.bits & WAITS_FOR_SIGNAL:
             return "a signal"
-        if not self.note >> 63:
+        if self.note >> 62 != 0b11:
             return "a future"
         kind: int = (self.note >> 48) & 0xFF
         return AWAITED[kind].format(self.note & ADDRESS)

@@ -14,6 +14,9 @@ pub enum Error {
     NoRuntime,
     /// The runtime has shut down. Joining a thread that shutdown cancelled also returns this error.
     ShutDown,
+    /// The thread was [cancelled](crate::JoinHandle::cancel). It unwinds with this as the payload, so
+    /// this is what its joiner gets.
+    Cancelled,
     /// The policy does not know this class.
     UnknownClass(Class),
     /// The index given to `on_core` is not that of any core that the runtime holds.
@@ -63,6 +66,7 @@ impl fmt::Display for Error {
                  `arachne::run` or `Runtime::block_on`, or through a `Handle`",
             ),
             Error::ShutDown => f.write_str("the Arachne runtime has shut down"),
+            Error::Cancelled => f.write_str("the thread was cancelled"),
             Error::UnknownClass(class) => {
                 write!(f, "invalid class = {class}: the runtime's policy does not know it")
             }
@@ -118,5 +122,23 @@ impl std::error::Error for Error {}
 impl From<InvalidSetting> for Error {
     fn from(invalid: InvalidSetting) -> Error {
         Error::InvalidSetting(invalid)
+    }
+}
+
+/// Time ran out before the future or closure had finished.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Elapsed(pub(crate) ());
+
+impl fmt::Display for Elapsed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the deadline has passed")
+    }
+}
+
+impl std::error::Error for Elapsed {}
+
+impl From<Elapsed> for io::Error {
+    fn from(elapsed: Elapsed) -> io::Error {
+        io::Error::new(io::ErrorKind::TimedOut, elapsed)
     }
 }

@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicU64;
 use crate::context::{Awaited, ContextId, Joiner, Origin, Runnable, ThreadOptions, current};
 pub use crate::io::watched::skip_linger_on_worker;
 use crate::ops::spawn::{FailOn, Refusal, SpawnOptions, SpawnSlot};
-use crate::ops::{ambient, spawn, wake};
+use crate::ops::{ambient, interrupt, spawn, wake};
 pub use crate::sys::fork::PerProcess;
 use crate::thread::{RawJoinHandle, with_lease};
 use crate::{Builder, Class, Error, Handle, JoinHandle, RuntimeBuilder};
@@ -54,6 +54,10 @@ impl RawThread {
     #[inline(always)]
     pub fn signal(self) {
         wake::signal(self.0);
+    }
+
+    pub fn cancel(self) {
+        interrupt::cancel(self.0);
     }
 
     /// Whether it is a thread of a process from which this one was forked.
@@ -152,6 +156,17 @@ pub fn try_spawn<T: Send + 'static>(
         Err((Refusal::Full, _)) => Err(None),
         Err((Refusal::Error(error), _)) => Err(Some(error)),
     }
+}
+
+/// Whether `payload` is that of a cancellation or a deadline, and not of a panic.
+pub fn is_interrupt(payload: &(dyn std::any::Any + Send)) -> bool {
+    interrupt::Interrupt::of(payload).is_some()
+}
+
+/// As [`JoinHandle::join`], but if the caller is unwound, the handle can still be joined.
+#[inline(always)]
+pub fn join_in_place<T>(handle: &mut JoinHandle<T>) -> std::thread::Result<T> {
+    handle.join_in_place()
 }
 
 /// Leaves takeover off, unless it is asked for or an independent thread starts.

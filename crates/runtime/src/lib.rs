@@ -14,6 +14,8 @@
 //! | start and configure a runtime | [`run`], [`Runtime`], [`RuntimeBuilder`] |
 //! | start a thread | [`spawn`], [`try_spawn`], [`scope`], [`Builder`] |
 //! | wait | [`JoinHandle::join`], [`block`] and [`Thread::signal`], [`sleep`], [`yield_now`], [`checkpoint`] |
+//! | compute in parallel | [`join`] |
+//! | keep requests under control | [`JoinHandle::cancel`], [`with_deadline`], [`shield`], [`Priority`], [`admit`] |
 //! | mix in futures | [`task::spawn`], [`wait`], [`Runtime::block_on`] |
 //! | share data, pass messages, set timers | [`sync`], [`sync::channel`], [`time`] |
 //! | use sockets, files, signals and child processes | [`net`], [`io`], [`fs`], [`signal`], [`process`] |
@@ -86,13 +88,14 @@ mod compile_fail;
 
 #[doc(inline)]
 pub use arachne_policy as policy;
-pub use arachne_policy::Class;
+pub use arachne_policy::{Class, Priority};
 pub use error::Error;
 pub use runtime::{
     Handle, Histogram, Metrics, Runtime, RuntimeBuilder, UseArbiter, WorkerMetrics, run,
 };
 pub use thread::{
-    Builder, Full, JoinHandle, LocalKey, Scope, ScopedJoinHandle, Thread, ThreadId, block,
-    block_timeout, checkpoint, current, current_core, run_blocking, scope, sleep, spawn,
-    spawn_blocking, spawn_os_thread, try_spawn, wait, yield_now,
+    Builder, Full, JoinHandle, LocalKey, Overloaded, Scope, ScopedJoinHandle, Thread, ThreadId,
+    admit, block, block_timeout, checkpoint, current, current_core, current_priority, is_cancelled,
+    join, run_blocking, scope, shield, sleep, spawn, spawn_blocking, spawn_os_thread, time_left,
+    try_spawn, wait, with_deadline, yield_now,
 };

@@ -68,8 +68,9 @@ impl Stage {
     pub fn run<T: Send>(self, f: impl FnOnce() -> T + Send) -> T {
         BlockingScope::enter("run", "`enter_async().await`");
         let (builder, origin) = (Builder::new().class(self.0), Origin::caller());
-        let ended =
-            crate::scope(|scope| builder.launch_scoped(scope, origin, f).map(|it| it.join()));
+        let ended = crate::scope(|scope| {
+            builder.launch_scoped(scope, origin, f).map(|it| it.join_or_cancel())
+        });
         match ended {
             Ok(result) => result.unwrap_or_else(|payload| panic::resume_unwind(payload)),
             Err(error) => panic!("could not run in a stage: {error}"),

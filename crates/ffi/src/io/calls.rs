@@ -15,7 +15,7 @@ use super::waiting::{
     Direction, Operation, checked, is_arachne_thread, is_unix, option, set_status_flags,
     status_flags,
 };
-use crate::boundary::{Errno, Opaque, Result, or_else, status};
+use crate::boundary::{Errno, Opaque, Result, cancellable, or_else, status};
 
 /// As recv, blocking only this thread.
 ///
@@ -163,7 +163,9 @@ pub unsafe extern "C" fn arachne_close(fd: c_int) -> c_int {
         linger.is_ok_and(|linger| linger.l_onoff != 0 && linger.l_linger != 0)
     };
     status(|| match table::begin_closing(fd) {
-        true if is_arachne_thread() && lingers() => Ok(arachne::run_blocking(close)?),
+        true if is_arachne_thread() && lingers() => {
+            Ok(arachne::shield(|| arachne::run_blocking(close))?)
+        }
         true => Ok(close()?),
         false => Ok(()),
     })
@@ -264,6 +266,6 @@ fn on_file(
                 result => return result,
             }
         };
-        Ok(arachne::run_blocking(uninterrupted)?)
+        Ok(cancellable(|| arachne::run_blocking(uninterrupted))??)
     }
 }

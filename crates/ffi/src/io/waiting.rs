@@ -12,7 +12,7 @@ use arachne::internal::worker_number;
 use arachne::time::Sleep;
 
 use super::table::{self, Descriptor, Entry};
-use crate::boundary::{Errno, Result};
+use crate::boundary::{Errno, Result, cancellable};
 
 const PAUSE: Duration = Duration::from_millis(1);
 
@@ -66,7 +66,7 @@ impl Operation {
     pub(super) fn step<R>(&mut self, call: impl FnMut() -> io::Result<R>) -> Result<R> {
         let Operation { entry, direction, limit } = self;
         let mut attempt = pin!(attempt(entry, *direction, call));
-        arachne::wait(poll_fn(|cx| match attempt.as_mut().poll(cx) {
+        wait(poll_fn(|cx| match attempt.as_mut().poll(cx) {
             Poll::Ready(result) => Poll::Ready(result.map_err(Errno::from)),
             Poll::Pending => poll_limit(limit, entry, *direction, cx).map(Err),
         }))
@@ -76,7 +76,7 @@ impl Operation {
     pub(super) fn pause(&mut self) -> Result<()> {
         let Operation { entry, direction, limit } = self;
         let mut pause = arachne::time::sleep(PAUSE);
-        arachne::wait(poll_fn(|cx| match poll_limit(limit, entry, *direction, cx) {
+        wait(poll_fn(|cx| match poll_limit(limit, entry, *direction, cx) {
             Poll::Ready(expired) => Poll::Ready(Err(expired)),
             Poll::Pending => Pin::new(&mut pause).poll(cx).map(Ok),
         }))?;
@@ -88,6 +88,11 @@ impl Operation {
     pub(super) fn restart_timeout_if_unix(&mut self) {
         self.limit.take_if(|limit| limit.is_some() && is_unix(self.entry.as_raw_fd()));
     }
+}
+
+/// Cancellation is an error here, so that the caller can still report its progress.
+fn wait<T>(future: impl Future<Output = Result<T>>) -> Result<T> {
+    cancellable(|| arachne::wait(future))?
 }
 
 fn poll_limit(

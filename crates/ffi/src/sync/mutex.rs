@@ -8,7 +8,7 @@ use arachne::sync::{Condvar, Mutex, MutexGuard};
 use libc::timespec;
 
 use super::lazy_in_place::{LazyInPlace, clear};
-use crate::boundary::{Errno, Result, error_number};
+use crate::boundary::{Errno, Result, cancellable, error_number};
 use crate::clock;
 
 /// A mutex that is not recursive, and may be held across calls that block. Initialise it with
@@ -49,6 +49,22 @@ impl Lock {
     fn store_guard(&self, guard: Option<Guard>, otherwise: c_int) -> Result<()> {
         self.guard.set(Some(guard.ok_or(Errno(otherwise))?));
         Ok(())
+    }
+
+    /// Runs a condition variable's `wait`, and keeps the guard that it returns. If it is cancelled, this
+    /// locks the mutex again.
+    #[inline(always)]
+    fn wait<T>(&'static self, wait: impl FnOnce(Guard) -> (Guard, T)) -> Result<T> {
+        let guard = self.take_guard()?;
+        let (guard, result) = match cancellable(|| wait(guard)) {
+            Ok((guard, value)) => (guard, Ok(value)),
+            Err(errno) => {
+                // A loop that ignores the error must still let others run.
+                (arachne::shield(|| (arachne::yield_now(), self.mutex.lock()).1), Err(errno))
+            }
+        };
+        self.guard.set(Some(guard));
+        result
     }
 
     #[inline(always)]
@@ -153,7 +169,7 @@ pub unsafe extern "C" fn arachne_cond_wait(
 ) -> c_int {
     // SAFETY: F1.
     unsafe {
-        with(mutex, |lock| lock.store_guard(Some(condvar(cond)?.wait(lock.take_guard()?)), 0))
+        with(mutex, |lock| condvar(cond).and_then(|it| lock.wait(|guard| (it.wait(guard), ()))))
     }
 }
 
@@ -168,8 +184,7 @@ pub unsafe extern "C" fn arachne_cond_timedwait(
         // SAFETY: F1.
         let (condvar, lock, limit) =
             unsafe { (condvar(cond)?, Lock::at(mutex)?, clock::until(deadline)?) };
-        let (guard, result) = condvar.wait_timeout(lock.take_guard()?, limit);
-        lock.guard.set(Some(guard));
+        let result = lock.wait(|guard| condvar.wait_timeout(guard, limit))?;
         if result.timed_out() { Err(Errno(libc::ETIMEDOUT)) } else { Ok(()) }
     })
 }

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::mem::MaybeUninit;
 
-use arachne::{Builder, Class};
+use arachne::{Builder, Class, Priority};
 
 use crate::boundary::{Errno, INVALID, Result, class_of, error_number};
 
@@ -15,6 +15,13 @@ pub const ARACHNE_CLASS_EXCLUSIVE: c_int = 1;
 pub const ARACHNE_CLASS_BACKGROUND: c_int = 2;
 /// As ARACHNE_CLASS_EXCLUSIVE, and the program keeps the core's hypertwins idle.
 pub const ARACHNE_CLASS_SOLITARY: c_int = 3;
+
+/// The priorities of a thread. See arachne_attr_setpriority().
+pub const ARACHNE_PRIORITY_LOW: c_int = -1;
+pub const ARACHNE_PRIORITY_NORMAL: c_int = 0;
+pub const ARACHNE_PRIORITY_HIGH: c_int = 1;
+
+const PRIORITIES: [Priority; 3] = [Priority::Low, Priority::Normal, Priority::High];
 
 const _: () = assert!(
     ARACHNE_CLASS_NORMAL == Class::NORMAL.number() as c_int
@@ -34,7 +41,9 @@ pub struct arachne_attr_t {
     is_movable: u8,
     is_detached: u8,
     is_independent: u8,
-    reserved: [u64; 6],
+    priority_plus_two: u8,
+    reserved_bytes: [u8; 7],
+    reserved: [u64; 5],
 }
 
 impl arachne_attr_t {
@@ -50,6 +59,10 @@ impl arachne_attr_t {
         }
         if let Some(core) = self.core_plus_one.checked_sub(1) {
             builder = builder.on_core(core as usize);
+        }
+        if let Some(&priority) = PRIORITIES.get(usize::from(self.priority_plus_two).wrapping_sub(1))
+        {
+            builder = builder.priority(priority);
         }
         if self.is_independent != 0 {
             builder = builder.independent();
@@ -118,6 +131,22 @@ pub extern "C" fn arachne_attr_setclass(
     thread_class: c_int,
 ) -> c_int {
     edit(attr, |attr| class_of(thread_class).map(|class| attr.class_number = class.number()))
+}
+
+/// Sets an ARACHNE_PRIORITY_ value. Without one, a thread has the priority of its creator. A core runs
+/// higher priorities first, but gives one turn in 32 to each lower one. Errors are as pthread_attr_init's.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_attr_setpriority(
+    attr: Option<&mut arachne_attr_t>,
+    priority: c_int,
+) -> c_int {
+    edit(attr, |attr| {
+        let is_known = matches!(
+            priority,
+            ARACHNE_PRIORITY_LOW | ARACHNE_PRIORITY_NORMAL | ARACHNE_PRIORITY_HIGH
+        );
+        is_known.then(|| attr.priority_plus_two = (priority + 2) as u8).ok_or(INVALID)
+    })
 }
 
 /// Keeps the thread on the held core at `index`, counted from 0 in the order in which the cores

@@ -79,6 +79,11 @@ pub(crate) fn set(thread: RawThread, flag: u64) -> Option<u64> {
     flags_in(word_of(thread).fetch_update(AcqRel, Acquire, change).ok()?, thread)
 }
 
+/// Gives back the `JoinHandle` of a thread, which keeps its context from being reused meanwhile.
+pub(crate) fn unclaim(thread: RawThread) {
+    word_of(thread).fetch_and(!CLAIMED, Release);
+}
+
 /// Marks the calling thread as ended, and wakes its waiters. It is the last thing that the thread
 /// does.
 #[inline(always)]

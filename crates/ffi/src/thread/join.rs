@@ -4,11 +4,13 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
 use arachne::JoinHandle;
-use arachne::internal::RawThread;
+use arachne::internal::{RawThread, join_in_place};
 
 use super::exit::{self, CLAIMED, ENDED, JOINABLE, PTHREAD};
 use super::id::{arachne_thread_id, thread_of};
-use crate::boundary::{Errno, INVALID, Opaque, Result, error_number, or_else};
+use crate::boundary::{
+    CANCELLED, Errno, INVALID, Opaque, Result, cancellable, error_number, or_else,
+};
 use crate::runtime;
 
 const STOPPED_FIRST: Errno = Errno(libc::ESHUTDOWN);
@@ -25,24 +27,40 @@ pub unsafe extern "C" fn arachne_thread_join(id: *mut arachne_thread_id) {
         // SAFETY: F1.
         let thread = other_thread(unsafe { id.as_ref() })?;
         match claim(thread) {
-            Ok(handle) => handle.join().map(drop).map_err(|_| STOPPED_FIRST),
+            Ok(mut handle) => {
+                to_the_end(|| join_in_place(&mut handle)).map(drop).map_err(|_| STOPPED_FIRST)
+            }
             Err(_) if exit::flags(thread).is_some_and(|flags| flags & PTHREAD != 0) => Err(INVALID),
-            Err(_) => exit::wait(thread).then_some(()).ok_or(STOPPED_FIRST),
+            Err(_) => to_the_end(|| exit::wait(thread)).then_some(()).ok_or(STOPPED_FIRST),
         }
     });
+}
+
+/// Waits even if the caller is cancelled, since it may be about to free what the thread is using.
+#[inline(always)]
+fn to_the_end<T>(mut wait: impl FnMut() -> T) -> T {
+    cancellable(&mut wait).unwrap_or_else(|_| arachne::shield(wait))
 }
 
 /// As pthread_join, for a joinable thread of arachne_thread_spawn(). `result` may be NULL.
 ///
 /// Errors: ESRCH if the thread has ended and has no result left, EINVAL if it is running but is not
 /// joinable, EDEADLK if it is the caller, and ESHUTDOWN if the runtime stopped before it had ended.
+/// After ECANCELED the thread is still joinable.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_thread_join_result(
     id: Option<&arachne_thread_id>,
     result: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> c_int {
     error_number(|| {
-        let value = claim(other_thread(id)?)?.join().map_err(|_| STOPPED_FIRST)?;
+        let thread = other_thread(id)?;
+        let mut handle = claim(thread)?;
+        let Ok(joined) = cancellable(|| join_in_place(&mut handle)) else {
+            std::mem::forget(handle);
+            exit::unclaim(thread);
+            return Err(CANCELLED);
+        };
+        let value = joined.map_err(|_| STOPPED_FIRST)?;
         result.map(|result| result.write(value.get()));
         Ok(())
     })

@@ -1,6 +1,7 @@
 //! Threads.
 
 mod attr;
+mod cancel;
 mod create;
 pub(crate) mod exit;
 mod id;

@@ -6,8 +6,15 @@ use std::time::Duration;
 use super::exit::{self, ENDED};
 use super::id::{arachne_thread_id, thread_of};
 use crate::boundary::{
-    Errno, INVALID, Opaque, arachne_routine, arachne_set_errno, fast_status, no_result, or_else,
+    Errno, INVALID, Opaque, arachne_routine, arachne_set_errno, cancellable, fast_status,
+    no_result, or_else,
 };
+
+/// A cancelled thread's waits end at once. It yields instead, so that a loop of them holds up no other.
+#[inline(always)]
+fn wait(body: impl FnOnce()) {
+    or_else((), || cancellable(body).inspect_err(|_| arachne::shield(arachne::yield_now)));
+}
 
 /// Lets the other threads that can run on this core go first.
 #[unsafe(no_mangle)]
@@ -26,13 +33,13 @@ pub extern "C" fn arachne_checkpoint() {
 /// returns at once. It may also return spuriously, so call it in a loop that checks a condition.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_thread_block() {
-    no_result(arachne::block);
+    wait(arachne::block);
 }
 
 /// As arachne_thread_block(), for at most this long.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_thread_block_for(nanoseconds: u64) {
-    no_result(|| arachne::block_timeout(Duration::from_nanos(nanoseconds)));
+    wait(|| arachne::block_timeout(Duration::from_nanos(nanoseconds)));
 }
 
 /// Wakes a thread from arachne_thread_block(), or if it is not blocked there, makes its next such
@@ -48,15 +55,16 @@ pub extern "C" fn arachne_thread_signal(id: Option<&arachne_thread_id>) -> c_int
     })
 }
 
-/// Blocks this thread for at least this long. Nothing ends it early.
+/// Blocks this thread for at least this long. Only cancellation or a deadline ends it early.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_sleep(nanoseconds: u64) {
-    no_result(|| arachne::sleep(Duration::from_nanos(nanoseconds)));
+    wait(|| arachne::sleep(Duration::from_nanos(nanoseconds)));
 }
 
 /// Calls `routine(argument)` on a pool of pthreads, where it may block in the kernel, and blocks
 /// only this thread meanwhile. It returns the routine's result, and errno is as the routine left
-/// it. On a plain pthread, the routine is called in place.
+/// it. On a plain pthread, the routine is called in place. If the thread has been cancelled, the routine is
+/// not called, and this returns NULL with errno set to ECANCELED.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_run_blocking(
     routine: arachne_routine,

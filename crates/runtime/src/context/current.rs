@@ -9,11 +9,12 @@ use std::sync::atomic::Ordering::Acquire;
 
 use arachne_policy::Class;
 
-use super::state::EXTRAS;
+use super::state::{ABORT, EXTRAS};
 use super::{
-    Context, ContextId, SchedFlags, Tagged, Vacant, WakeReasons, WorkerId, locals, pool, spans,
+    Context, ContextId, Controls, SchedFlags, Tagged, Vacant, WakeReasons, WorkerId, locals, pool,
+    spans,
 };
-use crate::stack;
+use crate::stack::{self, StackSize};
 use crate::sys::clock::{self, Nanos};
 use crate::sys::thread_word::ThreadWord;
 use crate::sys::{futex, threads};
@@ -69,6 +70,37 @@ pub(crate) fn become_kernel_thread() {
 #[inline(always)]
 pub(crate) fn set_class(class: Class) {
     set(running().map(|running| running.with_class(class)));
+}
+
+/// The flags for the running work's priority. A plain kernel thread's is normal.
+#[inline(always)]
+pub(crate) fn priority() -> SchedFlags {
+    let tag = ThreadWord::Context.get::<Context>().addr() >> Tagged::SHIFT;
+    SchedFlags(tag as u16).only(SchedFlags::PRIORITY)
+}
+
+/// A thread that waits for work which another kernel thread may start on its behalf.
+#[derive(Clone, Copy)]
+pub(crate) struct Parent(Tagged);
+
+impl Parent {
+    pub(crate) fn id(self) -> ContextId {
+        ContextId::of(self.0.context())
+    }
+
+    /// Its class and priority.
+    pub(crate) fn flags(self) -> SchedFlags {
+        let flags = SchedFlags(self.0.tag());
+        SchedFlags::of(flags.class()) | flags.only(SchedFlags::PRIORITY)
+    }
+
+    /// # Safety
+    /// The thread has not ended.
+    pub(crate) unsafe fn stack_size(self) -> Option<StackSize> {
+        // SAFETY: C6, by the caller's promise.
+        let read = || self.0.context().cold.stack_size.with(|size| unsafe { *size });
+        SchedFlags(self.0.tag()).has(SchedFlags::CUSTOM).then(read).flatten()
+    }
 }
 
 /// The context of the calling thread, task or kernel thread. Use it only within the call that
@@ -168,6 +200,40 @@ impl Current {
     #[inline(always)]
     pub(crate) fn may_have_locals(self) -> bool {
         self.context().state.load().has(EXTRAS)
+    }
+
+    /// Returns false only if the work has neither been cancelled nor has a deadline.
+    #[inline(always)]
+    pub(crate) fn may_be_interrupted(self) -> bool {
+        self.context().state.load().has(ABORT | EXTRAS)
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_cancelled(self) -> bool {
+        self.context().state.load().has(ABORT)
+    }
+
+    #[inline(always)]
+    pub(crate) fn controls(self) -> Controls {
+        // SAFETY: C3; the caller is the code that this context is running.
+        unsafe { locals::controls(self.context()) }
+    }
+
+    pub(crate) fn edit_controls(self, edit: impl FnOnce(&mut Controls)) {
+        let mut controls = self.controls();
+        edit(&mut controls);
+        // SAFETY: C3, as above.
+        unsafe { locals::set_controls(self.context(), controls) };
+    }
+
+    #[inline(always)]
+    pub(crate) fn as_parent(self) -> Parent {
+        Parent(self.0)
+    }
+
+    /// Whether the caller is in the child of a fork that it has made.
+    pub(crate) fn is_inherited(self) -> bool {
+        self.context().is_inherited()
     }
 
     /// Lends this context's value for `key`, which `init` makes on first use.

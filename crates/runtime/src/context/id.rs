@@ -49,6 +49,17 @@ impl ContextId {
         wake(self.context, |generation| generation == self.generation, WakeReasons::WAKE, ABORT)
     }
 
+    /// Marks a thread as cancelled, and ends whatever wait it is in or is entering. Every wait allows for
+    /// a spurious wake-up, and checks the mark before it blocks again.
+    pub(crate) fn cancel(self) -> Option<Woken> {
+        wake(self.context, |generation| generation == self.generation, WakeReasons::ALL, ABORT)
+    }
+
+    pub(crate) fn is_cancelled(self) -> bool {
+        let state = self.context.state.load();
+        state.has(ABORT) && state.generation() == self.generation
+    }
+
     pub(crate) fn is_finished(self) -> bool {
         let state = self.context.state.load();
         state.has(DONE) || state.generation() != self.generation

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use super::job::Payload;
-use super::state::{ABANDONED, DONE, EXTRAS, HANDLE, State, WAKER};
+use super::state::{ABANDONED, ABORT, DONE, EXTRAS, HANDLE, State, WAKER};
 use super::{Awaited, Context, ContextId, Failure, Outcome, Vacant, locals};
 use crate::sys::arch::prefetch_for_write;
 use crate::unwind::contain;
@@ -49,7 +49,11 @@ pub(super) unsafe fn finish<T>(context: &'static Context, outcome: Outcome<T>) -
     match context.state.finish() {
         Ok(before) if before.has(WAKER) => Ending::WakeJoiner,
         Ok(_) => Ending::Nothing,
-        Err(_) => {
+        Err(state) => {
+            if state.has(ABORT) {
+                // The outcome's destructor may wait.
+                context.state.clear(ABORT);
+            }
             // SAFETY: C3 still holds, as `DONE` was not set.
             let outcome = unsafe { take_outcome::<T>(context) };
             contain(|| drop(outcome));

@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 
 use super::Context;
 use super::state::EXTRAS;
+use crate::sys::clock::{NEVER, Nanos};
 use crate::unwind::contain;
 
 /// A local's destructor may create new locals. After this many rounds of dropping, any that remain
@@ -18,6 +19,44 @@ pub(super) struct Locals {
     values: Vec<(usize, NonNull<dyn Any + Send>)>,
     /// How many calls of [`with`] are lending a value now.
     borrows: usize,
+    controls: Controls,
+}
+
+/// The runtime's own locals. They are fields, so that a wait finds them without a search.
+#[derive(Clone, Copy)]
+pub(crate) struct Controls {
+    pub(crate) deadline: Nanos,
+    /// Whether cancellation is held back.
+    pub(crate) is_shielded: bool,
+    /// Since when the input that the work last read may have been waiting.
+    pub(crate) input_since: Nanos,
+}
+
+impl Default for Controls {
+    #[inline(always)]
+    fn default() -> Controls {
+        Controls { deadline: NEVER, is_shielded: false, input_since: NEVER }
+    }
+}
+
+/// # Safety
+/// The caller has the rights of C3.
+#[inline(always)]
+pub(super) unsafe fn controls(context: &Context) -> Controls {
+    let read = |locals: &mut Option<Box<Locals>>| locals.as_ref().map(|locals| locals.controls);
+    // SAFETY: C3.
+    let found = context.state.load().has(EXTRAS).then(|| unsafe { table(context, read) });
+    found.flatten().unwrap_or_default()
+}
+
+/// # Safety
+/// The caller has the rights of C2 or C3.
+pub(super) unsafe fn set_controls(context: &Context, controls: Controls) {
+    if !context.state.load().has(EXTRAS) {
+        context.state.set(EXTRAS);
+    }
+    // SAFETY: C2 or C3.
+    unsafe { table(context, |locals| locals.get_or_insert_default().controls = controls) };
 }
 
 /// # Safety
@@ -74,20 +113,25 @@ pub(super) unsafe fn any_borrowed(context: &Context) -> bool {
     unsafe { table(context, |locals| locals.as_ref().is_some_and(|locals| locals.borrows > 0)) }
 }
 
-/// Drops the values, newest first.
+/// Drops the values, newest first. Their destructors are shielded.
 ///
 /// # Safety
 /// The caller has the rights of C3, and no value is borrowed.
 #[cold]
 pub(super) unsafe fn drop_all(context: &Context) {
-    for round in 0.. {
+    let take_values = |locals: &mut Option<Box<Locals>>| {
+        let Locals { values, controls, .. } = &mut **locals.as_mut()?;
+        *controls = Controls { is_shielded: true, ..Controls::default() };
+        Some(std::mem::take(values)).filter(|values| !values.is_empty())
+    };
+    for _ in 0..DESTRUCTOR_ROUNDS {
         // SAFETY: C3.
-        let Some(locals) = (unsafe { table(context, Option::take) }) else { return };
-        if round < DESTRUCTOR_ROUNDS {
-            for (_, value) in locals.values.into_iter().rev() {
-                // SAFETY: C3; `with` leaked this box, and it has left the table.
-                contain(|| drop(unsafe { Box::from_raw(value.as_ptr()) }));
-            }
+        let Some(values) = (unsafe { table(context, take_values) }) else { break };
+        for (_, value) in values.into_iter().rev() {
+            // SAFETY: C3; `with` leaked this box, and it has left the table.
+            contain(|| drop(unsafe { Box::from_raw(value.as_ptr()) }));
         }
     }
+    // SAFETY: C3.
+    unsafe { table(context, Option::take) };
 }

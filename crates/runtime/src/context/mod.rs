@@ -39,6 +39,7 @@
 
 pub(crate) mod current;
 mod debug;
+mod flags;
 mod id;
 mod job;
 mod join;
@@ -59,12 +60,16 @@ use std::task::Waker;
 use arachne_policy::Class;
 pub(crate) use debug::{Awaited, ContextSnapshot, Origin, Site, WorkerDebugInfo, snapshot_all};
 pub use debug::{Kind, State, Wait};
+pub(crate) use flags::{Level, SchedFlags};
 pub(crate) use id::{ContextId, Woken};
 pub(crate) use job::{Failure, Job, Outcome};
 pub(crate) use join::{Detached, Ended, Joiner};
-pub(crate) use pool::{ContextCache, release, seize_parked, take_vacant, trim_pool};
+pub(crate) use locals::Controls;
+pub(crate) use pool::{
+    ContextCache, parked_threads, release, seize_parked, take_vacant, trim_pool,
+};
 pub(crate) use runnable::{Ran, Runnable, Unstarted, has_bound_a_movable_thread};
-pub(crate) use state::{SchedFlags, WakeReasons, WorkerId};
+pub(crate) use state::{WakeReasons, WorkerId};
 pub(crate) use vacant::{MayMove, ThreadOptions, Vacant};
 
 use crate::stack::StackSize;

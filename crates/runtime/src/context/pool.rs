@@ -9,7 +9,9 @@ use std::sync::{Mutex, MutexGuard};
 use crossbeam_queue::ArrayQueue;
 
 use super::debug::debugger;
-use super::{Context, Runnable, SchedFlags, Tagged, Vacant, Woken, WorkerId};
+use super::{
+    Context, ContextId, Runnable, SchedFlags, Tagged, Vacant, WakeReasons, Woken, WorkerId,
+};
 use crate::sys::atomics::lock;
 use crate::sys::fork::PerProcess;
 use crate::sys::heap::Shrink;
@@ -150,6 +152,17 @@ pub(super) fn all() -> impl Iterator<Item = &'static Context> {
 /// shutdown and dumps would use it.
 pub(crate) fn seize_parked(is_wanted: impl Fn(WorkerId, SchedFlags) -> bool) -> Vec<Woken> {
     all().filter_map(|context| seize(context, &is_wanted)).collect()
+}
+
+/// The threads that are parked on a worker that `is_wanted`.
+pub(crate) fn parked_threads(is_wanted: impl Fn(WorkerId) -> bool) -> Vec<ContextId> {
+    let if_parked = |context: &'static Context| {
+        let state = context.state.load();
+        let is_thread = !state.flags().has(SchedFlags::TASK | SchedFlags::KERNEL);
+        (state.waits() != WakeReasons::NONE && is_thread && is_wanted(state.parked_on()))
+            .then(|| ContextId { context, generation: state.generation() })
+    };
+    all().filter_map(if_parked).collect()
 }
 
 pub(super) fn seize(

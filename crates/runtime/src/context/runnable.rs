@@ -215,8 +215,7 @@ impl<'a> Unstarted<'a> {
             fiber.set_name(unsafe { context.name() });
         }
         let flags = SchedFlags(flags.0 & !(SchedFlags::INDEPENDENT | SchedFlags::SPREAD).0);
-        let runnable =
-            Runnable(Tagged::new(context, (flags | SchedFlags::STARTED | SchedFlags::MOVABLE).0));
+        let runnable = Runnable(Tagged::new(context, (flags | SchedFlags::STARTED).0));
         current::set(Some(runnable.0));
         // SAFETY: as in `start`.
         let step = unsafe { fiber.start_independent(call, donor) };

@@ -16,8 +16,7 @@
 
 use std::ops::BitOr;
 
-use arachne_policy::Class;
-
+use super::SchedFlags;
 use crate::sys::atomics::atomic::AtomicU64;
 use crate::sys::atomics::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
@@ -35,6 +34,8 @@ impl WakeReasons {
     /// A wake-up for one of the runtime's own waits, such as a lock or a join. Each of those checks
     /// its condition again on waking, so a spurious one is harmless.
     pub(crate) const NOTIFY: WakeReasons = WakeReasons(4);
+
+    pub(super) const ALL: WakeReasons = WakeReasons(7);
 
     pub(crate) const BITS: u32 = 3;
 
@@ -61,71 +62,6 @@ impl BitOr for WakeReasons {
     }
 }
 
-/// A context's class, in the low six bits, and the flags below. They are all that a scheduler needs
-/// to know, and they travel with the pointer, so it can queue a context without reading it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct SchedFlags(pub(super) u16);
-
-impl SchedFlags {
-    /// The work cannot leave its worker.
-    pub(crate) const BOUND: SchedFlags = SchedFlags(1 << 6);
-    /// The thread was sent to this worker to spread out long-lived threads, and must not be
-    /// forwarded again.
-    pub(crate) const SPREAD: SchedFlags = SchedFlags(1 << 7);
-    /// The thread is independent or `movable`, so it does not become `BOUND` when it starts.
-    pub(super) const MOVABLE: SchedFlags = SchedFlags(1 << 8);
-    /// The work is a future, and not a thread.
-    pub(super) const TASK: SchedFlags = SchedFlags(1 << 9);
-    /// The thread has started, so the payload no longer holds its closure.
-    pub(super) const STARTED: SchedFlags = SchedFlags(1 << 10);
-    /// The thread has a name or a stack size of its own, on the cold cache line.
-    pub(super) const CUSTOM: SchedFlags = SchedFlags(1 << 11);
-    /// The work runs on a kernel thread's own stack, and waits by sleeping on a futex.
-    pub(super) const KERNEL: SchedFlags = SchedFlags(1 << 12);
-    /// The thread is to be independent. The state word has no room for this, so it is cleared as the
-    /// thread starts.
-    pub(crate) const INDEPENDENT: SchedFlags = SchedFlags(1 << 13);
-    pub(crate) const NONE: SchedFlags = SchedFlags(0);
-    const BITS: u32 = 13;
-
-    #[inline(always)]
-    pub(crate) fn of(class: Class) -> SchedFlags {
-        SchedFlags((class.number() % Class::LIMIT).into())
-    }
-
-    #[inline(always)]
-    pub(crate) fn class(self) -> Class {
-        Class::new(self.0 as u8 % Class::LIMIT)
-    }
-
-    /// Whether any flag of `other` is set.
-    #[inline(always)]
-    pub(crate) fn has(self, other: SchedFlags) -> bool {
-        self.0 & other.0 != 0
-    }
-
-    pub(crate) fn is_task(self) -> bool {
-        self.has(SchedFlags::TASK)
-    }
-
-    pub(crate) fn is_started_thread(self) -> bool {
-        self.has(SchedFlags::STARTED)
-    }
-
-    pub(crate) fn is_movable_thread(self) -> bool {
-        self.has(SchedFlags::MOVABLE)
-    }
-}
-
-impl BitOr for SchedFlags {
-    type Output = SchedFlags;
-
-    #[inline(always)]
-    fn bitor(self, other: SchedFlags) -> SchedFlags {
-        SchedFlags(self.0 | other.0)
-    }
-}
-
 /// A worker's number among all the workers of the process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct WorkerId(pub(crate) u16);
@@ -142,7 +78,7 @@ impl WorkerId {
 
 const WAITS_SHIFT: u32 = 3;
 const WAITS: u64 = 0b111 << WAITS_SHIFT;
-/// The task has been aborted, and is to be dropped instead of polled.
+/// The task has been aborted, and is to be dropped instead of polled. Or the thread has been cancelled.
 pub(super) const ABORT: u64 = 1 << 6;
 /// The work has ended, or the context is vacant.
 pub(super) const DONE: u64 = 1 << 7;
@@ -249,7 +185,7 @@ impl AtomicState {
     #[inline(always)]
     pub(super) fn park(&self, waits: WakeReasons, flags: SchedFlags, worker: WorkerId) -> bool {
         let fields = u64::from(waits.0) << WAITS_SHIFT
-            | u64::from(flags.0) << SCHED_FLAGS_SHIFT
+            | u64::from(flags.0 % (1 << SchedFlags::BITS)) << SCHED_FLAGS_SHIFT
             | u64::from(worker.0 % (1 << WorkerId::BITS)) << WORKER_SHIFT;
         self.update(|state| {
             (!state.pending().has(waits)).then_some(state.0 & !PARK_FIELDS | fields)

@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::job::{Entry, Payload, Routine};
 use super::state::{ABANDONED, EXTRAS, HANDLE};
-use super::{Context, ContextId, Joiner, Runnable, SchedFlags};
+use super::{Context, ContextId, Controls, Joiner, Runnable, SchedFlags, locals};
 use crate::stack::StackSize;
 use crate::sys::arch::prefetch_for_write;
+use crate::sys::clock::Nanos;
 
 /// Exclusive ownership of an unused context (C2).
 pub(crate) struct Vacant(&'static Context);
@@ -115,7 +116,11 @@ impl Vacant {
     /// Stores `options`, and returns `flags` with theirs added.
     #[inline(always)]
     fn apply(&self, mut flags: SchedFlags, options: ThreadOptions) -> SchedFlags {
-        let ThreadOptions { name, stack_size, movable, is_independent } = options;
+        let ThreadOptions { name, stack_size, movable, is_independent, deadline } = options;
+        if let Some(deadline) = deadline {
+            // SAFETY: C2.
+            unsafe { locals::set_controls(self.0, Controls { deadline, ..Controls::default() }) };
+        }
         if is_independent {
             flags = flags | SchedFlags::INDEPENDENT;
         }
@@ -130,6 +135,11 @@ impl Vacant {
             self.0.cold.stack_size.with_mut(|slot| unsafe { *slot = stack_size });
         }
         flags
+    }
+
+    /// Names the task that is to come, and returns the flags that it must then have.
+    pub(crate) fn name_task(&self, flags: SchedFlags, name: Option<Arc<String>>) -> SchedFlags {
+        self.apply(flags, ThreadOptions { name, ..ThreadOptions::default() })
     }
 
     #[inline(always)]
@@ -175,6 +185,7 @@ pub(crate) struct ThreadOptions {
     pub(crate) stack_size: Option<StackSize>,
     pub(crate) movable: Option<MayMove>,
     pub(crate) is_independent: bool,
+    pub(crate) deadline: Option<Nanos>,
 }
 
 /// Proof that a thread's author has made the promise of S3.

@@ -273,7 +273,9 @@ fn has_unserved_backlog(layout: &Layout) -> bool {
     let now = clock::now();
     let acting = |&holder| layout.assignment(layout.assignment(holder)?.acting());
     let open = || layout.cores.iter().flatten().filter_map(acting);
-    let has_queue = |it: &Assignment| it.worker.waiting() > 0 || it.worker.has_mail();
+    let has_queue = |it: &Assignment| {
+        it.worker.waiting() > 0 || it.worker.has_mail() || it.worker.mailbox.forks.has_any()
+    };
     let is_free = |it: &Assignment| {
         let status = &it.worker.status;
         let is_stuck =

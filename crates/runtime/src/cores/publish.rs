@@ -77,8 +77,10 @@ pub(super) fn layout_of(
         for worker in &route.as_ref().unwrap_or(&normal).workers {
             layout.assignments[index_of[worker]].serves.insert(class);
         }
-        if plan.priority(class) == Priority::Low {
-            layout.low_priority.insert(class);
+        match plan.priority(class) {
+            Priority::Low => layout.background.insert(class),
+            Priority::High => layout.high_priority.insert(class),
+            _ => {}
         }
         layout.routes.push(route);
     }

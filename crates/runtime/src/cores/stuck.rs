@@ -18,6 +18,7 @@ use super::long_turn::{Doing, LongTurn};
 use super::rescue::{Rescue, forward_mail, keep_back_pressure};
 use super::spares::NoSpare;
 use crate::inspect::TakeoverLog;
+use crate::ops::wake;
 use crate::sched::{
     Activity, Assignment, BACKLOG, CoreControl, Layout, NAP, Scheduler, StuckFor, WorkerShared,
 };
@@ -214,6 +215,7 @@ impl StuckWorkers {
         }
         self.rescuer.do_upkeep_for(&worker, now);
         worker.mailbox.spend_budget();
+        self.offer_half(index, rescue_of(&layout, index, limit, now));
         if let Some(controller) = check.controller {
             if worker.needs_help() && !rescue_of(&layout, index, limit, now).has_helpers(|_| true) {
                 controller.report_backlog(None);
@@ -231,9 +233,19 @@ impl StuckWorkers {
         rescue_of(&layout, index, limit, now).move_work(&mut self.rescuer)
     }
 
+    /// Makes the half of a join into waiting work, if a CPU is free for it. While all are computing, the
+    /// halves are best left where they are.
+    fn offer_half(&mut self, index: usize, rescue: Rescue<'_>) {
+        let mailbox = rescue.stuck.worker.mailbox;
+        let mut is_blocked =
+            || self.turns[index].as_mut().is_some_and(|it| it.look(rescue.now) == Doing::Blocked);
+        if mailbox.forks.has_any() && (rescue.has_helpers(is_idle) || is_blocked()) {
+            mailbox.forks.steal().into_iter().for_each(|thread| wake::post(mailbox, thread));
+        }
+    }
+
     /// Whether work is waiting that no other worker will get to soon, and a spare would.
     fn needs_spare(&mut self, index: usize, rescue: Rescue<'_>) -> bool {
-        let is_idle = |helper: &WorkerShared| helper.status.activity() == Activity::Idle;
         let (own, peers) = (rescue.stuck.worker.movable_waiting(), rescue.backlog_of_peers());
         if rescue.stuck.serves.is_empty() || own + peers == 0 || rescue.has_helpers(is_idle) {
             return false;
@@ -299,6 +311,10 @@ impl StuckWorkers {
         self.searched_at = if has_started { self.searched_at } else { rescue.now };
         has_started
     }
+}
+
+fn is_idle(worker: &WorkerShared) -> bool {
+    worker.status.activity() == Activity::Idle
 }
 
 fn rescue_of(layout: &Layout, index: usize, limit: StuckFor, now: Nanos) -> Rescue<'_> {

@@ -10,9 +10,9 @@ use std::task::{Context, Poll};
 use super::autoscaler::Autoscaler;
 use super::shard::{Shard, serve_batch};
 use crate::context::Origin;
-use crate::ops::spawn::{FailOn, Lease, Refusal, SpawnOptions, StackNeed};
+use crate::ops::spawn::{FailOn, Lease, Refusal, SpawnOptions};
 use crate::ops::{ambient, spawn, wait, wake};
-use crate::{Class, Error};
+use crate::{Class, Error, Priority};
 
 /// A turn ends after this many polls in a row find no request, which takes about a microsecond.
 const POLLS_PER_TURN: usize = 512;
@@ -78,8 +78,13 @@ impl<T: Send + 'static> Server<T> {
 
     #[allow(clippy::result_large_err)]
     fn spawn(self, class: Class, core: Option<usize>) -> Result<(), (Refusal, Server<T>)> {
-        let options =
-            SpawnOptions { class, core, fail_on: FailOn::Unavailable, stack: StackNeed::Nothing };
+        let options = SpawnOptions {
+            class,
+            core,
+            priority: Some(Priority::Normal),
+            fail_on: FailOn::Unavailable,
+            ..SpawnOptions::task()
+        };
         let spawned = spawn::spawn(None, options, Origin::caller(), self, |mut server, slot| {
             (server.lease, server.is_bound, server.has_registered_waker) =
                 (slot.lease, core.is_some(), false);

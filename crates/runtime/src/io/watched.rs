@@ -10,6 +10,7 @@ use std::task::{Context, Poll, Waker, ready};
 use super::waiters::{Waiter, Waiters};
 use crate::context::Awaited;
 use crate::driver::{Direction, Source};
+use crate::ops::admission::InputAge;
 use crate::ops::wait::BlockingScope;
 use crate::ops::{ambient, budget};
 use crate::sys::clock::Nanos;
@@ -49,17 +50,28 @@ pub(crate) struct Watched<T: AsFd> {
     waiters: PerProcess<Waiters>,
     /// Whether dropping `inner` may close a socket that lingers.
     may_linger: bool,
+    pub(crate) input_age: InputAge,
 }
 
 impl<T: AsFd> Watched<T> {
     pub(crate) fn new(inner: T) -> Watched<T> {
-        Watched { inner: Some(inner), waiters: PerProcess::new(), may_linger: false }
+        Watched {
+            inner: Some(inner),
+            waiters: PerProcess::new(),
+            may_linger: false,
+            input_age: InputAge::new(),
+        }
     }
 
     /// As [`new`](Self::new), for what may be a socket. Dropping it on a worker does not linger.
     pub(crate) fn of_socket(inner: T) -> Watched<T> {
         let may_linger = std::mem::needs_drop::<T>();
-        Watched { inner: Some(inner), waiters: PerProcess::new(), may_linger }
+        Watched {
+            inner: Some(inner),
+            waiters: PerProcess::new(),
+            may_linger,
+            input_age: InputAge::new(),
+        }
     }
 
     pub(crate) fn get(&self) -> &T {
@@ -148,6 +160,7 @@ impl<T: AsFd> Watched<T> {
         loop {
             let Poll::Ready(edge) = waiter.poll_ready(inner.as_fd(), waker)? else {
                 let awaited = if direction == Direction::Read {
+                    self.input_age.note_wait();
                     Awaited::Readable
                 } else {
                     Awaited::Writable
@@ -159,6 +172,9 @@ impl<T: AsFd> Watched<T> {
                 Ok(Progress { value, has_drained }) => {
                     if has_drained {
                         source.set_drained(edge);
+                    }
+                    if direction == Direction::Read {
+                        self.input_age.note_read(has_drained);
                     }
                     return Poll::Ready(Ok(value));
                 }

@@ -5,6 +5,7 @@ use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use super::Stream;
 use super::socket::Socket;
 use crate::driver::Direction;
 use crate::io::Call;
@@ -25,23 +26,23 @@ impl Backoff {
     }
 
     /// Notes whether the next `accept` must be delayed, and passes `accepted` through.
-    fn record<T>(&self, accepted: io::Result<T>) -> io::Result<T> {
+    fn record<S: Stream, A>(&self, accepted: io::Result<(S, A)>) -> io::Result<(S, A)> {
         let code = accepted.as_ref().err().and_then(io::Error::raw_os_error);
         let lacked_resources =
             matches!(code, Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM));
         self.lacked_resources.store(lacked_resources, Relaxed);
-        accepted
+        accepted.inspect(|(stream, _)| stream.socket().watched.input_age.inherit())
     }
 }
 
 /// Blocks until `try_accept` gives a connection. A nonblocking socket skips the backoff, since its
 /// caller may be a task.
 #[track_caller]
-pub(super) fn accept<T: AsFd, R>(
+pub(super) fn accept<T: AsFd, S: Stream, A>(
     socket: &Socket<T>,
     backoff: &Backoff,
-    try_accept: impl Call<T, R>,
-) -> io::Result<R> {
+    try_accept: impl Call<T, (S, A)>,
+) -> io::Result<(S, A)> {
     if let Some(delay) = backoff.delay().filter(|_| !socket.is_nonblocking()) {
         BlockingScope::enter("accept", "`accept_async(..).await`");
         crate::sleep(delay);
@@ -49,11 +50,11 @@ pub(super) fn accept<T: AsFd, R>(
     backoff.record(socket.block("accept", "`accept_async(..).await`", Direction::Read, try_accept))
 }
 
-pub(super) async fn accept_async<T: AsFd, R>(
+pub(super) async fn accept_async<T: AsFd, S: Stream, A>(
     socket: &Socket<T>,
     backoff: &Backoff,
-    try_accept: impl Call<T, R>,
-) -> io::Result<R> {
+    try_accept: impl Call<T, (S, A)>,
+) -> io::Result<(S, A)> {
     if let Some(delay) = backoff.delay() {
         crate::time::sleep(delay).await;
     }

@@ -41,7 +41,7 @@ mod udp;
 mod unix;
 
 pub use lookup::{ToSocketAddrs, lookup_host, lookup_host_async};
-pub use requests::{Connection, thread_per_request};
+pub use requests::{Connection, thread_per_request, thread_per_request_or};
 pub use stream::Stream;
 #[cfg(any(feature = "futures-io", feature = "hyper", feature = "tokio-io"))]
 pub(crate) use stream::calls;

@@ -11,6 +11,7 @@ use super::Stream;
 use super::stream::calls;
 use crate::context::Origin;
 use crate::driver::Direction;
+use crate::ops::admission;
 use crate::thread::spawn_on;
 use crate::{Error, task, time};
 
@@ -68,7 +69,9 @@ where
     let (mut session, caller) = (Box::new((connection, handler)), panic::Location::caller());
     task::spawn(async move {
         while session.0.await_request().await? {
+            let input_age = admission::input_age();
             let thread = spawn_on(None, Origin::at(caller), move || {
+                admission::inherit_input_age(input_age);
                 let (connection, handler) = &mut *session;
                 (connection.run_handler(handler), session)
             });
@@ -83,6 +86,25 @@ where
             }
         }
         Ok(())
+    })
+}
+
+/// As [`thread_per_request`], but calls `on_overload` in place of `handler` for each request that
+/// [`admit`](crate::admit) refuses. It should read the request and answer cheaply, or return `Break`.
+#[track_caller]
+pub fn thread_per_request_or<S, F, G>(
+    stream: S,
+    mut handler: F,
+    mut on_overload: G,
+) -> task::JoinHandle<io::Result<()>>
+where
+    S: Stream,
+    F: FnMut(&mut Connection<S>) -> io::Result<ControlFlow<()>> + Send + 'static,
+    G: FnMut(&mut Connection<S>) -> io::Result<ControlFlow<()>> + Send + 'static,
+{
+    thread_per_request(stream, move |connection| match crate::admit() {
+        Ok(()) => handler(connection),
+        Err(_) => on_overload(connection),
     })
 }
 

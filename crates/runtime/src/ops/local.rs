@@ -12,12 +12,13 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
+use super::admission::Admission;
 use super::outbox::Outbox;
 use crate::context::{
-    ContextCache, ContextId, Detached, Runnable, SchedFlags, WakeReasons, Woken, WorkerId,
+    ContextCache, ContextId, Detached, Level, Runnable, SchedFlags, WakeReasons, Woken, WorkerId,
 };
-use crate::queue::{Message, RunQueue};
-use crate::sched::{BACKLOG, ClassSet, Layout, Phase, Scheduler, WorkerShared};
+use crate::queue::{Message, ReadyQueue, RunQueue};
+use crate::sched::{BACKLOG, ClassSet, Layout, Mailbox, Phase, Scheduler, WorkerShared};
 use crate::sys::clock;
 use crate::sys::thread_word::ThreadWord;
 
@@ -67,9 +68,12 @@ pub(crate) struct WorkerLocal {
     pub(crate) shared: Arc<WorkerShared>,
     pub(super) id: WorkerId,
     pub(crate) layout: LayoutCache,
-    /// The run queues, by priority.
-    pub(crate) normal: RunQueue,
-    pub(crate) low: RunQueue,
+    /// Copied from `shared`, to save a dependent load.
+    pub(super) mailbox: &'static Mailbox,
+    pub(crate) ready: ReadyQueue,
+    /// The work of classes of low priority.
+    pub(crate) background: RunQueue,
+    pub(super) admission: Option<Box<Admission>>,
     pub(crate) outbox: Outbox,
     /// The last thread here that asked another core for a reply. See
     /// [`may_spin_for_reply`](super::wait::BlockingScope::may_spin_for_reply).
@@ -102,7 +106,9 @@ pub(crate) struct LayoutCache {
 pub(crate) struct Classes {
     /// The classes whose movable work it runs.
     pub(crate) serves: ClassSet,
-    low_priority: ClassSet,
+    background: ClassSet,
+    /// Those whose priority is low or high.
+    prioritised: ClassSet,
 }
 
 impl LayoutCache {
@@ -117,7 +123,8 @@ impl LayoutCache {
             has_core: own.is_some_and(|own| own.core_in_use().is_some()),
             classes: Classes {
                 serves: own.map(|own| own.serves).unwrap_or_default(),
-                low_priority: layout.low_priority,
+                background: layout.background,
+                prioritised: layout.background.union(layout.high_priority),
             },
             layout,
         }
@@ -132,8 +139,16 @@ impl Classes {
     }
 
     #[inline(always)]
-    pub(crate) fn is_low_priority(self, flags: SchedFlags) -> bool {
-        self.low_priority.contains(flags.class())
+    pub(crate) fn is_background(self, flags: SchedFlags) -> bool {
+        self.background.contains(flags.class())
+    }
+
+    /// The level of work that is not background work. Its own priority comes before its class's.
+    pub(super) fn level_of(self, flags: SchedFlags) -> Level {
+        match flags.level() {
+            Level::Normal if self.prioritised.contains(flags.class()) => Level::High,
+            own => own,
+        }
     }
 }
 
@@ -150,16 +165,18 @@ impl WorkerLocal {
     pub(crate) fn new(
         scheduler: Arc<Scheduler>,
         shared: Arc<WorkerShared>,
-        [normal, low]: [RunQueue; 2],
+        (ready, background): (ReadyQueue, RunQueue),
     ) -> WorkerLocal {
         WorkerLocal {
             id: shared.id(),
             outbox: Outbox::new(Arc::clone(&shared)),
+            mailbox: shared.mailbox,
+            admission: scheduler.settings.shed_above.map(|it| Box::new(Admission::new(it))),
             scheduler,
             shared,
             layout: LayoutCache::default(),
-            normal,
-            low,
+            ready,
+            background,
             last_to_ask: None,
             last_kept: None,
             contexts: ContextCache::new(),
@@ -179,6 +196,7 @@ impl WorkerLocal {
     fn load_layout(&mut self) {
         self.layout = LayoutCache::load(&self.scheduler, self.id);
         self.outbox.update_peers(&self.layout);
+        self.ready.set_stays_mixed(!self.layout.high_priority.is_empty());
     }
 
     /// Queues work that has reached this worker, or sends it on if its class runs elsewhere.
@@ -191,17 +209,17 @@ impl WorkerLocal {
         }
     }
 
-    /// Queues the work of normal priority that has just yielded, if any, and takes the next to run.
+    /// Queues the work that has just yielded, if any, and takes the next to run.
     #[inline(always)]
     pub(crate) fn next_after(&mut self, yielded: Option<Runnable>) -> Option<Runnable> {
         match yielded {
-            Some(bound) if bound.flags().has(SchedFlags::BOUND) => {
-                return Some(self.normal.rotate(bound));
+            Some(bound) if bound.flags().is_plainly_bound() & !self.ready.is_mixed() => {
+                return Some(self.ready.plain().rotate(bound));
             }
-            Some(movable) => self.admit(movable),
+            Some(other) => self.admit(other),
             None => {}
         }
-        self.normal.pop()
+        self.ready.pop()
     }
 
     /// Queues work that was spawned on this worker and placed on it too. It is not inlined, because
@@ -215,20 +233,32 @@ impl WorkerLocal {
     #[inline(always)]
     fn enqueue(&mut self, runnable: Runnable) {
         let flags = runnable.flags();
-        if self.layout.classes.is_low_priority(flags) {
-            return self.enqueue_low(runnable);
+        if flags.has(SchedFlags::PRIORITY) | self.layout.classes.prioritised.contains(flags.class())
+        {
+            return self.enqueue_by_priority(runnable);
         }
-        // The upkeep also looks for a backlog, but a thread that spawns in a loop may run for long
-        // before the next upkeep. So look here too, each time that the queue doubles.
-        let movable = self.normal.push(runnable);
-        if movable >= BACKLOG && movable.is_power_of_two() {
-            self.call_for_help();
-        }
+        let movable = self.ready.plain().push(runnable);
+        self.check_backlog(movable);
     }
 
     #[inline(never)]
-    fn enqueue_low(&mut self, runnable: Runnable) {
-        self.low.push(runnable);
+    fn enqueue_by_priority(&mut self, runnable: Runnable) {
+        let (classes, flags) = (self.layout.classes, runnable.flags());
+        if classes.is_background(flags) {
+            self.background.push(runnable);
+        } else {
+            let movable = self.ready.push(runnable, classes.level_of(flags));
+            self.check_backlog(movable);
+        }
+    }
+
+    /// The upkeep also looks for a backlog, but a thread that spawns in a loop may run for long before
+    /// the next upkeep. So look here too, each time that a queue doubles.
+    #[inline(always)]
+    fn check_backlog(&self, movable: usize) {
+        if movable >= BACKLOG && movable.is_power_of_two() {
+            self.call_for_help();
+        }
     }
 
     #[inline(never)]
@@ -248,7 +278,7 @@ impl WorkerLocal {
         }
         self.refresh_layout();
         let route = self.layout.route_or_normal(runnable.flags().class());
-        let to = self.outbox.choose(&route.workers, &self.normal);
+        let to = self.outbox.choose(&route.workers, &self.ready);
         if to == self.id {
             self.enqueue(runnable);
         } else {

@@ -1,11 +1,14 @@
 //! What running threads and tasks call: spawning, waking and waiting.
 
+pub(crate) mod admission;
 pub(crate) mod ambient;
 pub(crate) mod budget;
 pub(crate) mod fork;
+pub(crate) mod interrupt;
 pub(crate) mod local;
 #[cfg(all(test, loom))]
 mod models;
+pub(crate) mod nesting;
 mod outbox;
 pub(crate) mod spawn;
 pub(crate) mod wait;

@@ -9,7 +9,7 @@ use super::outbox::Outbox;
 use crate::context::models::{new_thread, run};
 use crate::context::{WakeReasons, WorkerId};
 use crate::driver::Driver;
-use crate::queue::{LaneReader, Message, QueueOwner};
+use crate::queue::{LaneReader, Message, ReadyQueue, RunQueue};
 use crate::sched::{Assignment, Layout, Mailbox, WorkerShared};
 
 const SENDER: WorkerId = WorkerId(0);
@@ -17,7 +17,7 @@ const RECEIVER: WorkerId = WorkerId(1);
 
 fn new_worker(id: WorkerId) -> Arc<WorkerShared> {
     let mailbox = Box::leak(Box::new(Mailbox::new(id)));
-    let stealable = [(); 2].map(|()| Arc::clone(QueueOwner::new().queue()));
+    let stealable = ReadyQueue::new().stealable(&RunQueue::new());
     Arc::new(WorkerShared::new(id.index(), mailbox, Driver::new().unwrap().1, stealable))
 }
 

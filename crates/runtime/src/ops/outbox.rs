@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::{mem, ptr};
 
 use crate::context::{ContextId, Runnable, WakeReasons, WorkerId};
-use crate::queue::{AfterNotify, LaneSender, Message, RunQueue};
+use crate::queue::{AfterNotify, LaneSender, Message, ReadyQueue};
 use crate::sched::placement::{LoadReading, two_choices};
 use crate::sched::{BACKLOG, ClassSet, Layout, Mailbox, WorkerShared};
 use crate::sys::arch::prefetch_for_write;
@@ -102,7 +102,7 @@ impl Outbox {
 impl Outbox {
     /// Picks the less loaded of two `candidates`, which may be this worker. `here` is its queue.
     #[inline(always)]
-    pub(super) fn choose(&mut self, candidates: &[WorkerId], here: &RunQueue) -> WorkerId {
+    pub(super) fn choose(&mut self, candidates: &[WorkerId], here: &ReadyQueue) -> WorkerId {
         let (first, second) = two_choices(candidates, || {
             self.tickets += 1;
             self.tickets

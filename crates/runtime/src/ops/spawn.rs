@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use arachne_policy::{Class, InvalidSetting, Tenant};
+use arachne_policy::{Class, InvalidSetting, Priority, Tenant};
 
 use super::local::{WorkerLocal, borrow_local};
 use super::{ambient, fork, wake};
 use crate::Error;
-use crate::context::{self, Joiner, Origin, Runnable, SchedFlags, Vacant, WorkerId};
+use crate::context::{self, Joiner, Origin, Runnable, SchedFlags, Vacant, WorkerId, current};
 use crate::sched::placement::{FULL, LoadReading, two_choices};
 use crate::sched::{Assignment, BACKLOG, Layout, Mailbox, Phase, Scheduler};
 use crate::stack::StackSize;
@@ -20,6 +20,8 @@ pub(crate) struct SpawnOptions {
     pub(crate) class: Class,
     /// An index among the cores held. The work is bound to that core's worker.
     pub(crate) core: Option<usize>,
+    /// `None` inherits the spawner's.
+    pub(crate) priority: Option<Priority>,
     pub(crate) fail_on: FailOn,
     pub(crate) stack: StackNeed,
 }
@@ -104,14 +106,19 @@ pub(crate) fn spawn<W, T>(
         && runtime.is_none_or(|scheduler| Arc::ptr_eq(scheduler, &local.scheduler))
         && let Some(target) = choose_on_worker(&mut local, options)
     {
+        let (flags, is_thread) = (options.flags(), !matches!(options.stack, StackNeed::Nothing));
+        let is_nested = is_thread && local.has_many_joiners() && local.should_nest(flags);
+        let target = if is_nested { local.id } else { target };
         if options.fail_on == FailOn::Backlog && is_full(&mut local, target) {
             return Err((Refusal::Full, work));
         }
-        let slot = SpawnSlot { vacant: local.contexts.take(), flags: options.flags(), lease: None };
+        let slot = SpawnSlot { vacant: local.contexts.take(), flags, lease: None };
         let (runnable, joiner) = fill(work, slot);
         origin.label(&runnable);
         local.shared.counters.spawned.add(1);
-        if target == local.id {
+        if is_nested {
+            local.nest(runnable);
+        } else if target == local.id {
             local.keep(runnable);
         } else {
             local.outbox.send(target, runnable);
@@ -123,14 +130,14 @@ pub(crate) fn spawn<W, T>(
         runtime,
         options.class,
         options.core,
-        (options.fail_on, options.stack),
+        (options.priority, options.fail_on, options.stack),
         origin,
         work,
         fill,
     )
 }
 
-/// Spawns work of the normal class, which cannot be refused.
+/// Spawns work whose `options` do not let it be refused.
 ///
 /// # Panics
 /// Outside a runtime.
@@ -138,11 +145,12 @@ pub(crate) fn spawn<W, T>(
 #[track_caller]
 pub(crate) fn spawn_plain<W, T>(
     runtime: Option<&Arc<Scheduler>>,
+    options: SpawnOptions,
     origin: Origin,
     work: W,
     fill: impl FnOnce(W, SpawnSlot) -> (Runnable, Joiner<T>),
 ) -> Joiner<T> {
-    match spawn(runtime, SpawnOptions::default(), origin, work, fill) {
+    match spawn(runtime, options, origin, work, fill) {
         Ok(joiner) => joiner,
         Err((refusal, _)) => panic_with(refusal),
     }
@@ -165,8 +173,14 @@ pub(crate) fn no_runtime() -> ! {
 
 impl SpawnOptions {
     #[inline(always)]
+    pub(crate) fn task() -> SpawnOptions {
+        SpawnOptions { stack: StackNeed::Nothing, ..SpawnOptions::default() }
+    }
+
+    #[inline(always)]
     fn flags(self) -> SchedFlags {
-        let flags = SchedFlags::of(self.class);
+        let priority = self.priority.map_or_else(current::priority, SchedFlags::from);
+        let flags = SchedFlags::of(self.class) | priority;
         if self.core.is_some() { flags | SchedFlags::BOUND } else { flags }
     }
 }
@@ -176,7 +190,7 @@ impl SpawnOptions {
 fn choose_on_worker(local: &mut WorkerLocal, options: SpawnOptions) -> Option<WorkerId> {
     local.outbox.prefetch_next_slot();
     local.refresh_layout();
-    let WorkerLocal { layout, outbox, normal, scheduler, .. } = local;
+    let WorkerLocal { layout, outbox, ready, scheduler, .. } = local;
     if !layout.accepts_spawns {
         return None;
     }
@@ -188,14 +202,14 @@ fn choose_on_worker(local: &mut WorkerLocal, options: SpawnOptions) -> Option<Wo
     let route = layout.route(options.class)?;
     match options.core {
         Some(index) => *layout.cores.get(index)?,
-        None => Some(outbox.choose(route.near(|| layout.current_node()), normal)),
+        None => Some(outbox.choose(route.near(|| layout.current_node()), ready)),
     }
 }
 
 #[inline(always)]
 fn is_full(local: &mut WorkerLocal, target: WorkerId) -> bool {
     if target == local.id {
-        local.normal.len() + local.shared.status.displaced() >= FULL
+        local.ready.len() + local.shared.status.displaced() >= FULL
     } else {
         local.outbox.has_waiting(target, FULL)
     }
@@ -216,15 +230,16 @@ fn spawn_by_inbox<W, T>(
     runtime: Option<&Arc<Scheduler>>,
     class: Class,
     core: Option<usize>,
-    (fail_on, stack): (FailOn, StackNeed),
+    (priority, fail_on, stack): (Option<Priority>, FailOn, StackNeed),
     origin: Origin,
     work: W,
     fill: impl FnOnce(W, SpawnSlot) -> (Runnable, Joiner<T>),
 ) -> Result<Joiner<T>, (Refusal, W)> {
-    let (slot, target) = match reserve(runtime, SpawnOptions { class, core, fail_on, stack }) {
-        Ok(reserved) => reserved,
-        Err(refusal) => return Err((refusal, work)),
-    };
+    let (slot, target) =
+        match reserve(runtime, SpawnOptions { class, core, priority, fail_on, stack }) {
+            Ok(reserved) => reserved,
+            Err(refusal) => return Err((refusal, work)),
+        };
     let (runnable, joiner) = fill(work, slot);
     origin.label(&runnable);
     match target {
@@ -343,7 +358,7 @@ fn choose_from_anywhere(
     if fail_on == FailOn::Backlog && reading.waiting >= FULL {
         return Err(Refusal::Full);
     }
-    if reading.waiting + 1 >= BACKLOG && !layout.low_priority.contains(class) {
+    if reading.waiting + 1 >= BACKLOG && !layout.background.contains(class) {
         scheduler.call_for_help(layout, target.serves, now);
     }
     Ok(Some(target.worker.id()))

@@ -1,11 +1,14 @@
 //! Blocking the caller, whether it is an Arachne thread or a plain OS thread.
+//!
+//! Unless it says otherwise, a wait here unwinds if the caller is [interrupted](super::interrupt).
 
 use std::io;
 use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
-use super::local::{borrow_local, with_local};
+use super::interrupt::{Interrupt, MayUnwind};
+use super::local::{WorkerLocal, borrow_local, with_local};
 use super::wake::ThreadWaker;
 use super::{budget, wake};
 use crate::context::current::Current;
@@ -15,6 +18,7 @@ use crate::sys::clock;
 use crate::sys::clock::{MILLISECOND, NEVER, Nanos};
 
 const RETRY_PERIOD: Nanos = MILLISECOND;
+const MOST_TO_GIVE_WAY_TO: usize = 16;
 
 /// Proof that the caller is not a task, and so may block. It is valid only within the call that
 /// made it.
@@ -46,7 +50,7 @@ impl BlockingScope {
         BlockingScope(current)
     }
 
-    /// Counts a call, and yields if the budget is spent.
+    /// Counts a call, and yields if the budget is spent. That counts as a wait, so it may unwind.
     #[inline(always)]
     pub(crate) fn consume_budget(self) {
         #[cold]
@@ -55,7 +59,9 @@ impl BlockingScope {
             // The caller may be a panic hook. If another thread on this worker then panicked, std
             // would take that for a panic inside the hook, and abort.
             if !std::thread::panicking() {
+                let may_unwind = MayUnwind::now();
                 current::yield_fiber();
+                may_unwind.check(current::get());
             }
         }
         if budget::count_call() {
@@ -82,15 +88,52 @@ impl BlockingScope {
     }
 
     /// Blocks until the caller is woken for `reason`, unless it has been already, and consumes that.
-    /// Returns whether it blocked.
+    /// Returns whether it blocked. It may return spuriously.
     #[inline(always)]
-    pub(crate) fn wait_for(self, reason: WakeReasons) -> bool {
+    pub(crate) fn wait_for(self, reason: WakeReasons, may_unwind: &mut MayUnwind) -> bool {
         let blocks = self.0.take(reason) == WakeReasons::NONE;
         if blocks {
-            self.0.pause(reason);
+            may_unwind.update();
+            if !self.0.may_be_interrupted() || !self.pause_or_unwind(reason, NEVER, *may_unwind) {
+                self.0.pause(reason);
+            }
             self.0.take(reason);
         }
         blocks
+    }
+
+    /// As [`wait_for`](Self::wait_for) with `NOTIFY`, but it never unwinds.
+    #[inline(always)]
+    fn wait_for_notify(self) {
+        if self.0.take(WakeReasons::NOTIFY) == WakeReasons::NONE {
+            self.0.pause(WakeReasons::NOTIFY);
+            self.0.take(WakeReasons::NOTIFY);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn pause_or_unwind(self, reasons: WakeReasons, deadline: Nanos, may_unwind: MayUnwind) -> bool {
+        self.pause_until_next_check(reasons, deadline, may_unwind).unwrap_or_else(|interrupt| {
+            interrupt.raise();
+            false
+        })
+    }
+
+    /// If the caller must check for an interrupt before the wait's own `deadline`, pauses until then at
+    /// most, and returns true.
+    fn pause_until_next_check(
+        self,
+        reasons: WakeReasons,
+        deadline: Nanos,
+        may_unwind: MayUnwind,
+    ) -> Result<bool, Interrupt> {
+        let next_check = may_unwind.next_check(self.0)?;
+        if next_check < deadline {
+            self.pause_until(reasons | WakeReasons::NOTIFY, next_check, &mut None);
+            self.0.take(WakeReasons::NOTIFY);
+        }
+        Ok(next_check < deadline)
     }
 
     /// Spins for up to about a microsecond, if the worker has nothing else to run, and returns
@@ -111,7 +154,11 @@ impl BlockingScope {
     /// caller's next turn, which saves a joiner the four atomic instructions of blocking.
     #[inline(always)]
     pub(crate) fn give_way_to(self, work: ContextId) {
-        if with_local(|local| local.is_some_and(|it| it.last_kept.take() == Some(work))) {
+        // Behind a long queue, the caller would only hide from the worker that it is a joiner.
+        let is_soon = |it: &mut WorkerLocal| {
+            it.last_kept.take() == Some(work) && it.ready.len() <= MOST_TO_GIVE_WAY_TO
+        };
+        if with_local(|local| local.is_some_and(is_soon)) {
             current::yield_fiber();
         }
     }
@@ -130,22 +177,53 @@ impl BlockingScope {
     /// Waits until `poll` is ready. It is given a waker that ends the wait.
     #[inline(always)]
     pub(crate) fn until_ready<T>(self, mut poll: impl FnMut(&Waker) -> Poll<T>) -> T {
-        let waker = self.waker();
+        let (waker, mut may_unwind) = (self.waker(), MayUnwind::default());
         loop {
             match poll(&waker) {
                 Poll::Ready(value) => return value,
-                Poll::Pending => _ = self.wait_for(WakeReasons::NOTIFY),
+                Poll::Pending => _ = self.wait_for(WakeReasons::NOTIFY, &mut may_unwind),
+            }
+        }
+    }
+
+    /// As [`until_ready`](Self::until_ready), for a caller that has lent a borrow, and so must not unwind.
+    /// If it is interrupted, it calls `cancel_borrowers` instead, and goes on waiting.
+    #[inline(always)]
+    pub(crate) fn until_borrowers_end<T>(
+        self,
+        cancel_borrowers: impl FnOnce(),
+        mut poll: impl FnMut() -> Poll<T>,
+    ) -> T {
+        let (mut cancel_borrowers, mut may_unwind) = (Some(cancel_borrowers), MayUnwind::default());
+        loop {
+            if let Poll::Ready(value) = poll() {
+                return value;
+            } else if self.0.take(WakeReasons::NOTIFY) != WakeReasons::NONE {
+                continue;
+            }
+            may_unwind.update();
+            let paused = match cancel_borrowers.is_some() && self.0.may_be_interrupted() {
+                true => self.pause_until_next_check(WakeReasons::NOTIFY, NEVER, may_unwind),
+                false => Ok(false),
+            };
+            match paused {
+                Ok(true) => {}
+                Ok(false) => {
+                    self.0.pause(WakeReasons::NOTIFY);
+                    self.0.take(WakeReasons::NOTIFY);
+                }
+                Err(_) => cancel_borrowers.take().into_iter().for_each(|cancel| cancel()),
             }
         }
     }
 
     /// As [`until_ready`](Self::until_ready), for a caller that has registered its waker already.
-    /// It blocks before the first poll.
+    /// It blocks before the first poll, and never unwinds.
     #[inline(always)]
     pub(crate) fn wait_until_ready<T>(self, mut poll: impl FnMut(&Waker) -> Poll<T>) -> T {
         let waker = self.waker();
         loop {
-            self.wait_for(WakeReasons::NOTIFY);
+            self.wait_for_notify();
             if let Poll::Ready(value) = poll(&waker) {
                 return value;
             }
@@ -158,17 +236,20 @@ impl BlockingScope {
         // The timer wakes with `NOTIFY`. And when a thread waits for more than one reason, a wake-up
         // leaves its reason set, so `take` can tell which one came.
         let waits = reasons | WakeReasons::NOTIFY;
-        let mut timer = None;
+        let (mut timer, mut may_unwind) = (None, MayUnwind::now());
+        may_unwind.check(self.0);
         loop {
             let arrived = self.0.take(waits);
             if arrived.has(reasons) {
+                // A cancellation sends every reason.
+                may_unwind.check(self.0);
                 return arrived;
             }
             if clock::now() >= deadline {
                 return WakeReasons::NONE;
             }
             Awaited::Timer.note(0);
-            self.pause_until(waits, deadline, &mut timer);
+            self.pause_by(waits, deadline, &mut timer, &mut may_unwind);
         }
     }
 
@@ -180,18 +261,31 @@ impl BlockingScope {
         mut poll: impl FnMut(&Waker) -> Poll<T>,
     ) -> Option<T> {
         let waker = self.waker();
-        let mut timer = None;
+        let (mut timer, mut may_unwind) = (None, MayUnwind::default());
         loop {
             if let Poll::Ready(value) = poll(&waker) {
                 return Some(value);
             } else if deadline == NEVER {
-                self.wait_for(WakeReasons::NOTIFY);
+                self.wait_for(WakeReasons::NOTIFY, &mut may_unwind);
             } else if clock::now() >= deadline {
                 return None;
             } else {
-                self.pause_until(WakeReasons::NOTIFY, deadline, &mut timer);
+                self.pause_by(WakeReasons::NOTIFY, deadline, &mut timer, &mut may_unwind);
                 self.0.take(WakeReasons::NOTIFY);
             }
+        }
+    }
+
+    fn pause_by(
+        self,
+        reasons: WakeReasons,
+        deadline: Nanos,
+        timer: &mut Option<Timer>,
+        may_unwind: &mut MayUnwind,
+    ) {
+        may_unwind.update();
+        if !self.0.may_be_interrupted() || !self.pause_or_unwind(reasons, deadline, *may_unwind) {
+            self.pause_until(reasons, deadline, timer);
         }
     }
 
@@ -210,7 +304,7 @@ impl BlockingScope {
 pub(crate) fn can_spare_core() -> bool {
     with_local(|local| {
         local.is_some_and(|it| {
-            it.normal.is_empty() && it.layout.has_core && it.layout.cores.len() > 1
+            it.ready.is_empty() && it.layout.has_core && it.layout.cores.len() > 1
         })
     })
 }

@@ -47,8 +47,8 @@ pub async fn spawn_async(command: Command) -> io::Result<process::Child> {
 #[track_caller]
 pub fn status(command: &mut Command) -> io::Result<ExitStatus> {
     let blocking = BlockingScope::enter("status", "`status_async(..).await`");
-    let mut child = run_blocking_as(blocking, || command.spawn())?;
-    wait_as(blocking, child::wait_for(&mut child))
+    let mut child = Child::from(run_blocking_as(blocking, || command.spawn())?);
+    wait_as(blocking, child.wait_async())
 }
 
 /// [`status`] as a future. Dropping the future does not stop the child.

@@ -7,19 +7,27 @@
 //!   it.
 //! - **H2.** The job in a lane's slot is written by the sender while the slot is released, and read
 //!   by the lane's one reader between claiming the slot and releasing it. Nobody else touches it.
+//! - **H3.** The second half of a `join` has one owner: whoever takes its pointer out of [`Forks`].
+//!   Its parent neither returns nor unwinds until it has taken the half back, or the owner has
+//!   released it.
 
 #![allow(unsafe_code)]
 
+mod forks;
 mod inbox;
 mod lane;
 #[cfg(all(test, loom))]
 mod models;
+mod nested;
+mod ready;
 mod run_queue;
 mod sleep;
 mod steal_queue;
 
+pub(crate) use forks::{Fork, ForkSlot, Forks};
 pub(crate) use inbox::Inbox;
 pub(crate) use lane::{AdvanceClaim, Arrival, Lane, LaneReader, LaneSender, Message};
-pub(crate) use run_queue::{Position, RunQueue};
+pub(crate) use ready::{ReadyQueue, Stealable};
+pub(crate) use run_queue::RunQueue;
 pub(crate) use sleep::{AfterNotify, SleepState};
 pub(crate) use steal_queue::{QueueOwner, StealQueue};

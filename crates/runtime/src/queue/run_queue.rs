@@ -32,14 +32,6 @@ struct BoundEntry {
     movable_before: u64,
 }
 
-/// The end of a [`RunQueue`] at some moment. The time until the queue reaches it is the delay that
-/// work pushed at that moment would have seen.
-#[derive(Clone, Copy)]
-pub(crate) struct Position {
-    movable: u64,
-    bound: u64,
-}
-
 impl RunQueue {
     pub(crate) fn new() -> RunQueue {
         RunQueue {
@@ -126,12 +118,9 @@ impl RunQueue {
         usize::from(self.first_bound.is_some()) + self.more_bound.len()
     }
 
-    pub(crate) fn end(&self) -> Position {
-        Position { movable: self.movable.tail(), bound: self.bound_taken + self.bound_len() as u64 }
-    }
-
-    /// Whether all the work that was ahead of `position` has left the queue.
-    pub(crate) fn has_reached(&self, position: Position) -> bool {
-        self.movable.head() >= position.movable && self.bound_taken >= position.bound
+    /// How much work has ever been queued.
+    #[inline(always)]
+    pub(crate) fn added(&self) -> u64 {
+        self.movable.tail() + self.bound_taken + self.bound_len() as u64
     }
 }

@@ -95,7 +95,7 @@ impl QueueOwner {
 
     /// How many entries have ever been taken.
     #[inline(always)]
-    pub(crate) fn head(&self) -> u64 {
+    fn head(&self) -> u64 {
         self.shared.ends.head.load(Acquire)
     }
 

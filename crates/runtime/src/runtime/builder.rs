@@ -54,6 +54,8 @@ pub struct RuntimeBuilder {
     /// For the C library.
     pub(crate) has_no_default_takeover: bool,
     independent_threads: bool,
+    shed_above: Option<Duration>,
+    cancels_at_shutdown: bool,
 }
 
 impl RuntimeBuilder {
@@ -162,6 +164,20 @@ impl RuntimeBuilder {
         Self { independent_threads, ..self }
     }
 
+    /// Has [`admit`](crate::admit) refuse requests under overload, so that the rest wait about this long
+    /// at most. It begins once requests have waited longer for ten times `target`, and at least 50 ms. That
+    /// is four times as long while another core might come. Lower priorities are refused first.
+    pub fn shed_above(self, target: Duration) -> Self {
+        Self { shed_above: Some(target), ..self }
+    }
+
+    /// Has shutdown [cancel](crate::JoinHandle::cancel) the threads that remain, and wait for them to
+    /// unwind, instead of abandoning them. It does so once half of its time has passed, or for a drop, as
+    /// soon as all are blocked.
+    pub fn cancel_at_shutdown(self, cancels: bool) -> Self {
+        Self { cancels_at_shutdown: cancels, ..self }
+    }
+
     /// How long a thread or task may keep its worker before that is reported as a [`Stall`]. The
     /// default is 1 s, and `Duration::MAX` reports none. It is noticed up to about 10 ms later.
     pub fn stall_after(mut self, limit: Duration) -> Self {
@@ -209,6 +225,9 @@ impl RuntimeBuilder {
                 InvalidSetting::new("max_blocking_threads", 0, "it must be at least 1").into()
             );
         }
+        if self.shed_above == Some(Duration::ZERO) {
+            return Err(InvalidSetting::new("shed_above", "0 s", "it must be above zero").into());
+        }
         if self.independent_threads {
             check_independent("independent_threads")?;
         }
@@ -243,6 +262,8 @@ impl RuntimeBuilder {
             may_pin: self.pin || session.is_some(),
             takeover,
             has_only_independent_threads: self.independent_threads,
+            shed_above: self.shed_above,
+            cancels_at_shutdown: self.cancels_at_shutdown,
             has_smt: affinity::has_hypertwins(),
             carries_spans: self.carries_spans.unwrap_or_else(subscriber_tracks_spans),
         };

@@ -36,6 +36,7 @@ const OF_RUNTIME: &[Series<Metrics>] = &[
     series("finished", "Threads and tasks that have ended", Counter(Metrics::finished)),
     series("stalls", "Turns that outlasted stall_after", Counter(Metrics::stalls)),
     series("takeovers", "Times that a spare took over from a long turn", Counter(Metrics::takeovers)),
+    series("refusals", "Requests refused under overload", Counter(Metrics::refusals)),
 ];
 
 #[rustfmt::skip]
@@ -43,7 +44,7 @@ const OF_WORKER: &[Series<WorkerMetrics>] = &[
     series("has_core", "1 if it holds a core", Gauge(|it| it.core.is_some().into())),
     series("waiting", "Threads and tasks waiting to run", Gauge(|it| it.waiting as u64)),
     series("core_seconds", "Time holding a core", Seconds(|it| it.core_time)),
-    series("busy_seconds", "Time running work of normal priority", Seconds(|it| it.busy_time)),
+    series("busy_seconds", "Time running work, other than background work", Seconds(|it| it.busy_time)),
     series("idle_seconds", "Time with nothing to run", Seconds(|it| it.idle_time)),
     series("runnable_seconds", "Busy time multiplied by the number runnable", Seconds(|it| it.runnable_time)),
     series("spawned", "Threads and tasks that it spawned", Counter(|it| it.spawned)),

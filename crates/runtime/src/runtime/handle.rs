@@ -132,6 +132,24 @@ impl Builder {
     }
 }
 
+impl task::Builder {
+    /// Starts the task on the runtime of `handle`.
+    ///
+    /// # Errors
+    /// As [`spawn`](Self::spawn).
+    #[track_caller]
+    pub fn spawn_on<F>(
+        self,
+        future: F,
+        handle: &Handle,
+    ) -> Result<task::JoinHandle<F::Output>, Error>
+    where
+        F: Future<Output: Send + 'static> + Send + 'static,
+    {
+        self.spawn_with(Some(&handle.scheduler), future)
+    }
+}
+
 impl fmt::Debug for Handle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Handle").finish_non_exhaustive()

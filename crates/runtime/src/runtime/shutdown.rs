@@ -12,7 +12,7 @@ use std::{mem, thread};
 use super::report::log_given_up;
 use crate::context::{self, Woken, current};
 use crate::cores::{Controller, MonitorHandle, Reconnector};
-use crate::ops::{ambient, wake};
+use crate::ops::{ambient, interrupt, wake};
 use crate::sched::{Layout, Mailbox, Phase, Scheduler};
 use crate::sync::channel::{self, RecvTimeoutError};
 use crate::sys::atomics::lock;
@@ -89,7 +89,7 @@ impl RuntimeThreads {
             return;
         }
         let timeout = timeout.saturating_add(Duration::from_nanos(2 * MIN_EXIT_WAIT));
-        if finished.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout) {
+        if interrupt::shield(|| finished.recv_timeout(timeout)) == Err(RecvTimeoutError::Timeout) {
             shutdown.stop_workers();
             shutdown.log();
         } else if ambient::worker_number().is_none() {
@@ -110,7 +110,14 @@ impl Shutdown {
     /// `tick` does the monitor's usual work, which the threads that are finishing still need.
     fn run(&self, tick: &mut dyn FnMut()) {
         self.scheduler.pools().for_each(|pool| pool.cancel_queued());
-        self.wait(tick);
+        if self.scheduler.settings.cancels_at_shutdown {
+            let now = clock::now();
+            self.wait(self.until, now + self.deadline.saturating_sub(now) / 2, tick);
+            self.scheduler.enter(Phase::Cancelling);
+            self.wait(WaitUntil::Finished(Duration::MAX), self.deadline, tick);
+        } else {
+            self.wait(self.until, self.deadline, tick);
+        }
         self.stop_workers();
         let workers = mem::take(&mut *lock(&self.stopped_workers));
         workers.iter().for_each(|thread| thread.worker.driver.close_io());
@@ -147,7 +154,7 @@ impl Shutdown {
         }
     }
 
-    fn wait(&self, tick: &mut dyn FnMut()) {
+    fn wait(&self, until: WaitUntil, deadline: Nanos, tick: &mut dyn FnMut()) {
         let mut pause = FIRST_PAUSE;
         let mut quiet_at_turn = None;
         loop {
@@ -157,13 +164,14 @@ impl Shutdown {
             let has_work = self.scheduler.has_unfinished_work();
             if has_work {
                 evict_parked_tasks(&layout);
+                self.scheduler.is_in(Phase::Cancelling).then(|| cancel_parked_threads(&layout));
             }
             // Workers are read one at a time, so work in transit between two of them can be missed
             // once. The runtime is quiet only if two checks in a row agree, with no turn between.
             let turn = is_quiet(&layout).then(|| layout.turns());
             let stayed_quiet = turn.is_some() && mem::replace(&mut quiet_at_turn, turn) == turn;
-            let is_over = !has_work || (stayed_quiet && matches!(self.until, WaitUntil::Quiet(_)));
-            let left = clock::until(self.deadline).unwrap_or(Duration::MAX);
+            let is_over = !has_work || (stayed_quiet && matches!(until, WaitUntil::Quiet(_)));
+            let left = clock::until(deadline).unwrap_or(Duration::MAX);
             if (is_over && !has_blocking_jobs) || left.is_zero() {
                 return;
             }
@@ -201,6 +209,11 @@ fn evict_parked_tasks(layout: &Layout) {
         flags.is_task() && layout.assignment(worker_id).is_some()
     });
     parked.into_iter().for_each(|woken| wake::schedule(Some(woken)));
+}
+
+fn cancel_parked_threads(layout: &Layout) {
+    let parked = context::parked_threads(|worker_id| layout.assignment(worker_id).is_some());
+    parked.into_iter().filter(|thread| !thread.is_cancelled()).for_each(interrupt::cancel);
 }
 
 fn is_quiet(layout: &Layout) -> bool {

@@ -23,7 +23,9 @@ pub(crate) struct Layout {
     pub(crate) routes: Vec<Option<Route>>,
     /// The classes whose threads each get a core to themselves.
     pub(crate) dedicated: ClassSet,
-    pub(crate) low_priority: ClassSet,
+    /// The classes of low priority, and of high.
+    pub(crate) background: ClassSet,
+    pub(crate) high_priority: ClassSet,
     /// The coreless worker that should ask for a core when there is a backlog. `None` if no more
     /// cores can be had.
     pub(crate) core_requester: Option<WorkerId>,
@@ -171,6 +173,10 @@ impl ClassSet {
     #[inline(always)]
     pub(crate) fn contains(self, class: Class) -> bool {
         class.number() < Class::LIMIT && self.0 >> class.number() & 1 != 0
+    }
+
+    pub(crate) fn union(self, other: ClassSet) -> ClassSet {
+        ClassSet(self.0 | other.0)
     }
 
     pub(crate) fn is_empty(self) -> bool {

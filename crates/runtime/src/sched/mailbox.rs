@@ -15,7 +15,7 @@ use crossbeam_utils::CachePadded;
 use super::given_up::{GivenUp, GivenUpCounts};
 use crate::context::{Runnable, SchedFlags, WorkerId};
 use crate::driver::DriverHandle;
-use crate::queue::{AfterNotify, Inbox, SleepState};
+use crate::queue::{AfterNotify, Forks, Inbox, SleepState};
 use crate::sys::atomics::lock;
 use crate::sys::fork::{PerProcess, Process};
 
@@ -53,6 +53,9 @@ pub(crate) struct Mailbox {
     /// How many budgeted calls the worker's current turn has made. The worker counts without atomic
     /// instructions, so it can overwrite what another thread stores here.
     pub(crate) calls_this_turn: CachePadded<AtomicUsize>,
+    pub(crate) forks: Forks,
+    /// How many threads have blocked in a join on this worker, and are in it still.
+    pub(crate) joiners: CachePadded<AtomicUsize>,
     pub(crate) given_up: GivenUp,
     driver: Mutex<Option<DriverHandle>>,
     process: Process,
@@ -75,6 +78,8 @@ impl Mailbox {
         mailbox.given_up.drain_into(&mut GivenUpCounts::default());
         mailbox.set_driver(driver);
         mailbox.cancelled.store(0, Relaxed);
+        mailbox.forks.reset();
+        mailbox.joiners.store(0, Relaxed);
         mailbox.bound.reopen();
         mailbox.movable.reopen();
         mailbox.sleep.wake_up();
@@ -89,6 +94,8 @@ impl Mailbox {
             movable: Inbox::new(),
             cancelled: AtomicU64::new(0),
             calls_this_turn: CachePadded::default(),
+            forks: Forks::new(),
+            joiners: CachePadded::default(),
             given_up: GivenUp::default(),
             driver: Mutex::new(None),
             process: Process::current(),

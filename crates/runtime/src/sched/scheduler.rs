@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, Weak};
 use std::time::Duration;
 
-use arachne_policy::{Class, Tenant};
+use arachne_policy::{Class, Shedder, Tenant};
 use crossbeam_utils::CachePadded;
 
 use super::alarm::Alarm;
@@ -57,6 +57,8 @@ pub(crate) enum Phase {
     Running,
     /// Only started threads run. All other work is cancelled.
     Closing,
+    /// As `Closing`, and each thread is cancelled before its next turn.
+    Cancelling,
     /// Workers stop at their next turn.
     Stopped,
 }
@@ -74,6 +76,8 @@ pub(crate) struct Settings {
     pub(crate) carries_spans: bool,
     pub(crate) takeover: TakeoverSetting,
     pub(crate) has_only_independent_threads: bool,
+    pub(crate) shed_above: Option<Duration>,
+    pub(crate) cancels_at_shutdown: bool,
 }
 
 pub(crate) struct Scheduler {
@@ -84,6 +88,9 @@ pub(crate) struct Scheduler {
     /// worker counts its other spawns itself.
     pub(crate) spawned_outside: CachePadded<AtomicU64>,
     pub(crate) stalls: AtomicU64,
+    pub(crate) refusals: CachePadded<AtomicU64>,
+    /// For callers of `admit` that are not on a worker.
+    pub(crate) shedder: Option<Mutex<Shedder>>,
     /// The recording in progress. Each `Trace` holds a strong reference to it.
     recorder: Mutex<Weak<Recorder>>,
     pub(crate) monitor_sleep: CachePadded<SleepState>,
@@ -121,6 +128,8 @@ impl Scheduler {
             next_call_for_help: CachePadded::default(),
             spawned_outside: CachePadded::default(),
             stalls: AtomicU64::new(0),
+            refusals: CachePadded::default(),
+            shedder: settings.shed_above.map(|target| Mutex::new(Shedder::new(target))),
             recorder: Mutex::default(),
             monitor_sleep: SleepState::new().into(),
             alarm: Alarm::new(),
@@ -208,8 +217,9 @@ impl Scheduler {
         self.hot.phase.load(Acquire) == phase as u8
     }
 
+    /// It never goes back to an earlier phase.
     pub(crate) fn enter(&self, phase: Phase) {
-        self.hot.phase.store(phase as u8, Release);
+        self.hot.phase.fetch_max(phase as u8, Release);
         self.bump_layout_version();
     }
 
@@ -290,8 +300,10 @@ impl Scheduler {
         let finished =
             |w: &Arc<WorkerShared>| w.counters.finished.get() + w.mailbox.cancelled.load(Acquire);
         let finished = self.layout().workers().map(finished).sum();
-        let spawned = self.layout().workers().map(|w| w.counters.spawned.get()).sum::<u64>()
-            + self.spawned_outside.load(Acquire);
+        let spawned =
+            |w: &Arc<WorkerShared>| w.counters.spawned.get() + w.mailbox.forks.threads_made();
+        let spawned =
+            self.layout().workers().map(spawned).sum::<u64>() + self.spawned_outside.load(Acquire);
         (spawned, finished)
     }
 

@@ -11,7 +11,7 @@ use super::mailbox::Mailbox;
 use super::stats::{Counter, Counters, Delays, Status, Times};
 use crate::context::{WorkerDebugInfo, WorkerId};
 use crate::driver::DriverHandle;
-use crate::queue::{Lane, LaneReader, LaneSender, Message, StealQueue};
+use crate::queue::{Lane, LaneReader, LaneSender, Message, Stealable};
 use crate::sys::atomics::{ModelledMutex, ModelledMutexGuard, atomic};
 use crate::sys::heap;
 
@@ -23,8 +23,7 @@ pub(crate) struct WorkerShared {
     pub(crate) mailbox: &'static Mailbox,
     pub(crate) debug_info: &'static WorkerDebugInfo,
     pub(crate) driver: DriverHandle,
-    /// The movable part of its two run queues: normal priority, then low.
-    pub(crate) stealable: [Arc<StealQueue>; 2],
+    pub(crate) stealable: Stealable,
     /// Set on a coreless worker by a thread that has seen a backlog. The worker then asks the
     /// policy for a core, which spares that thread the policy's lock.
     pub(crate) should_request_core: AtomicBool,
@@ -60,7 +59,7 @@ impl WorkerShared {
         number: usize,
         mailbox: &'static Mailbox,
         driver: DriverHandle,
-        stealable: [Arc<StealQueue>; 2],
+        stealable: Stealable,
     ) -> WorkerShared {
         WorkerShared {
             number,
@@ -175,25 +174,25 @@ impl WorkerShared {
         self.lanes().all.iter().any(|lane| !lane.is_empty())
     }
 
-    /// About how much work of normal priority another worker could take.
+    /// About how much work another worker could take, leaving out background work.
     pub(crate) fn movable_waiting(&self) -> usize {
-        self.mailbox.movable.len() + self.stealable[0].len()
+        self.mailbox.movable.len() + self.stealable.len()
     }
 
-    /// About how much work waits in the normal run queue and the inboxes. Lanes are not counted.
+    /// About how much work waits in the ready queue and the inboxes. Lanes are not counted.
     pub(crate) fn waiting(&self) -> usize {
-        self.status.waiting().max(self.stealable[0].len()) + self.mailbox.len()
+        self.status.waiting().max(self.stealable.len()) + self.mailbox.len()
     }
 
     /// Whether the run queues or the inbox hold work that another worker could take.
     pub(crate) fn has_movable_work(&self) -> bool {
-        !self.mailbox.movable.is_empty() || self.stealable.iter().any(|queue| queue.len() > 0)
+        !self.mailbox.movable.is_empty() || self.stealable.has_any()
     }
 
-    /// As [`has_movable_work`](Self::has_movable_work), without the low-priority queue, whose work
-    /// is not worth another core.
+    /// As [`has_movable_work`](Self::has_movable_work), with the halves of joins, and without background
+    /// work, which is not worth another core.
     pub(crate) fn needs_help(&self) -> bool {
-        !self.mailbox.movable.is_empty() || self.stealable[0].len() > 0
+        !self.mailbox.movable.is_empty() || self.stealable.len() > 0 || self.mailbox.forks.has_any()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize};
 
-use crate::sys::clock::{MICROSECOND, MILLISECOND, Nanos};
+use crate::sys::clock::{MICROSECOND, MILLISECOND, NEVER, Nanos};
 
 /// How long a worker must have been busy without an upkeep before others act on it. The costlier
 /// the response, the longer they wait.
@@ -27,7 +27,7 @@ impl StuckFor {
 pub(crate) enum Activity {
     Idle,
     Busy,
-    /// Running work of low priority, which does not count as load.
+    /// Running work of a class of low priority, which does not count as load.
     Background,
     /// Between turns, and otherwise idle, but calling wakers or the policy, which may take any time.
     Callbacks,
@@ -38,13 +38,15 @@ pub(crate) enum Activity {
 pub(crate) struct Status {
     activity: AtomicU8,
     since: AtomicU64,
-    /// The work of normal priority that is queued behind the running work.
+    /// The work that is queued behind the running work. Neither this nor the next counts background work.
     waiting: AtomicUsize,
-    /// The queued work of normal priority that another worker could steal.
+    /// The queued work that another worker could steal.
     movable: AtomicUsize,
     /// While the monitor keeps moving this worker's work to others, how much is waiting on them.
     /// Without it, a stuck worker would look empty however far behind the runtime was.
     displaced: AtomicUsize,
+    /// If the runtime sheds load: when the oldest queued work of normal priority came, or zero if none has.
+    oldest_arrival: AtomicU64,
 }
 
 impl Status {
@@ -106,6 +108,15 @@ impl Status {
         if self.displaced() != waiting {
             self.displaced.store(waiting, Relaxed);
         }
+    }
+
+    /// It is [`NEVER`] if nothing is waiting.
+    pub(crate) fn oldest_arrival(&self) -> Nanos {
+        self.oldest_arrival.load(Relaxed).wrapping_add(NEVER)
+    }
+
+    pub(crate) fn set_oldest_arrival(&self, time: Nanos) {
+        self.oldest_arrival.store(time.wrapping_sub(NEVER), Relaxed);
     }
 
     pub(crate) fn movable(&self) -> usize {

@@ -43,13 +43,15 @@ impl Condvar {
         }
     }
 
-    /// Unlocks the mutex, blocks until notified, and locks the mutex again.
+    /// Unlocks the mutex, blocks until notified, and locks the mutex again. If the thread is
+    /// cancelled, it unwinds with the mutex unlocked, and any notification goes to the next waiter.
     #[inline(always)]
     #[track_caller]
     pub fn wait<'a, T: ?Sized>(&self, guard: MutexGuard<'a, T>) -> MutexGuard<'a, T> {
         let blocking = BlockingScope::enter_without_budget("wait", "`wait_async(..).await`");
         let in_slot = Some(blocking.thread_waker()).filter(|&thread| self.try_occupy_slot(thread));
         let mut wait = if in_slot.is_some() { None } else { Some(self.enqueue(&blocking.waker())) };
+        let if_unwound = SlotWait { condvar: self, thread: in_slot };
         let mutex = MutexGuard::unlock(guard);
         blocking.consume_budget();
         // Check for a notification before blocking. The unlock may have run a waker that itself
@@ -57,12 +59,15 @@ impl Condvar {
         blocking.until_ready(
             #[inline(always)]
             |waker| match &mut wait {
-                Some(wait) => wait.poll(mutex, waker).map(|()| wait.must_pass_on = false),
+                Some(wait) => wait.poll(mutex, waker),
                 None if self.slot_occupant() == in_slot => Awaited::Condvar.pending(mutex),
                 None => Poll::Ready(()),
             },
         );
-        mutex.lock_as(blocking)
+        let guard = mutex.lock_as(blocking);
+        wait.iter_mut().for_each(|wait| wait.must_pass_on = false);
+        std::mem::forget(if_unwound);
+        guard
     }
 
     /// [`wait`](Self::wait) as a future. If it is dropped, the mutex is left unlocked, and a
@@ -94,9 +99,9 @@ impl Condvar {
         // notifier.
         blocking.consume_budget();
         let notified = blocking.until_ready_by(deadline, |waker| wait.poll(mutex, waker));
-        wait.must_pass_on = false;
-        drop(wait);
-        (mutex.lock_as(blocking), WaitTimeoutResult(notified.is_none()))
+        let wait = notified.map(move |()| wait);
+        let guard = mutex.lock_as(blocking);
+        (guard, WaitTimeoutResult(wait.map(|mut wait| wait.must_pass_on = false).is_none()))
     }
 
     /// Waits for as long as `condition` holds.
@@ -151,8 +156,6 @@ impl Condvar {
         }
     }
 
-    /// Only a wait that cannot be cancelled or time out may use the slot, because only a
-    /// notification empties it.
     #[inline(always)]
     pub(super) fn try_occupy_slot(&self, thread: ThreadWaker) -> bool {
         self.slot.try_occupy(thread)
@@ -168,6 +171,24 @@ impl Condvar {
         let mut waiters = self.waiters.lock();
         self.slot.change(|state| state.with(QUEUED));
         Wait { condvar: self, key: Some(waiters.push_back(waker, false)), must_pass_on: false }
+    }
+}
+
+/// Ends a wait in the slot that is being unwound.
+pub(super) struct SlotWait<'a> {
+    pub(super) condvar: &'a Condvar,
+    pub(super) thread: Option<ThreadWaker>,
+}
+
+impl Drop for SlotWait<'_> {
+    #[cold]
+    fn drop(&mut self) {
+        let is_own = |state: State| state.occupant() == self.thread;
+        let leave = |state| if is_own(state) { State::vacated(state) } else { state };
+        // Otherwise only a notification empties the slot.
+        if self.thread.is_some() && !is_own(self.condvar.slot.change(leave)) {
+            self.condvar.notify_one();
+        }
     }
 }
 

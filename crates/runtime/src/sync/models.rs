@@ -13,6 +13,7 @@ use loom::sync::atomic::Ordering::Relaxed;
 use loom::thread;
 
 use super::channel::waiters::{ChannelWaiters, Supply};
+use super::condvar::SlotWait;
 use super::wait_queue::WaitQueue;
 use super::{Condvar, Mutex, Semaphore};
 use crate::context::models::bounded;
@@ -183,6 +184,21 @@ fn a_waiter_in_the_slot_and_a_queued_one_are_each_notified() {
         });
         Parker::until(|| pair.1.slot_occupant() != Some(thread_waker));
         [queued, notifier].into_iter().for_each(|thread| thread.join().unwrap());
+    });
+}
+
+#[test]
+fn a_waiter_that_is_unwound_from_the_slot_passes_its_notification_on() {
+    bounded(3, || {
+        let pair = Arc::new((Mutex::new(()), Condvar::new()));
+        let (_, thread_waker) = Parker::for_this_thread();
+        assert!(pair.1.try_occupy_slot(thread_waker));
+        let mut queued = pin!(pair.1.wait_async(pair.0.try_lock().unwrap()));
+        assert!(poll_once(queued.as_mut()).is_pending());
+        let notifier = spawn(&pair, |(_, changed)| changed.notify_one());
+        drop(SlotWait { condvar: &pair.1, thread: Some(thread_waker) });
+        drop(block_on(queued));
+        notifier.join().unwrap();
     });
 }
 

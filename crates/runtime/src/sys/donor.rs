@@ -140,11 +140,17 @@ impl Drop for Donor {
     }
 }
 
+/// Whether the caller is running with a donor's pointer.
+#[inline(always)]
+pub(crate) fn is_lent() -> bool {
+    !ThreadWord::Donor.get::<Shared>().is_null()
+}
+
 /// A job that has run with a donor's pointer calls this as it ends. If it has forked, and this is the
 /// child, the process exits (T5).
 #[inline(always)]
 pub(crate) fn exit_if_forked() {
-    if ThreadWord::Donor.get::<Shared>().is_null() {
+    if !is_lent() {
         std::process::exit(0);
     }
 }

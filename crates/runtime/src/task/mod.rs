@@ -15,17 +15,19 @@
 //! assert_eq!(total, 42);
 //! ```
 
+mod builder;
 mod join;
 
 use std::future;
 use std::sync::Arc;
 use std::task::Poll;
 
+pub use builder::Builder;
 pub use join::{AbortHandle, JoinError, JoinHandle};
 
 use crate::context::Origin;
 use crate::ops::budget;
-use crate::ops::spawn::{is_bulky, spawn_plain};
+use crate::ops::spawn::{SpawnOptions, is_bulky, spawn_plain};
 use crate::sched::Scheduler;
 use crate::thread::RawJoinHandle;
 
@@ -51,11 +53,15 @@ where
     F::Output: Send + 'static,
 {
     JoinHandle(RawJoinHandle::new(if const { is_bulky::<F>() } {
-        spawn_plain(runtime, Origin::caller(), Box::pin(future), |future, slot| {
-            slot.vacant.task(slot.flags, future)
-        })
+        spawn_plain(
+            runtime,
+            SpawnOptions::task(),
+            Origin::caller(),
+            Box::pin(future),
+            |future, slot| slot.vacant.task(slot.flags, future),
+        )
     } else {
-        spawn_plain(runtime, Origin::caller(), future, |future, slot| {
+        spawn_plain(runtime, SpawnOptions::task(), Origin::caller(), future, |future, slot| {
             slot.vacant.task(slot.flags, future)
         })
     }))

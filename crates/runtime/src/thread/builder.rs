@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arachne_policy::{Class, InvalidSetting};
+use arachne_policy::{Class, InvalidSetting, Priority};
 
 use super::{JoinHandle, RawJoinHandle};
 use crate::Error;
@@ -30,6 +30,7 @@ pub struct Builder {
     name: Option<Arc<String>>,
     stack_bytes: Option<usize>,
     class: Class,
+    priority: Option<Priority>,
     core: Option<usize>,
     movable: Option<MayMove>,
     is_independent: bool,
@@ -59,6 +60,16 @@ impl Builder {
     #[inline]
     pub fn class(self, class: Class) -> Builder {
         Builder { class, ..self }
+    }
+
+    /// Sets which runnable work goes first on the thread's core. Without this, a thread or task has the
+    /// priority of whatever spawned it.
+    ///
+    /// A lower priority that has been passed over 31 times in a row gets the next turn, so a lock's
+    /// holder always gets to run. No turn is cut short for a higher one.
+    #[inline]
+    pub fn priority(self, priority: Priority) -> Builder {
+        Builder { priority: Some(priority), ..self }
     }
 
     /// Runs the thread on one of the runtime's cores, counted from 0 in the order in which they
@@ -165,11 +176,13 @@ impl Builder {
             stack_size,
             movable: self.movable,
             is_independent: self.is_independent,
+            deadline: None,
         };
         let stack = stack_size.map_or(StackNeed::Usual, StackNeed::Sized);
         let placement = SpawnOptions {
             class: self.class,
             core: self.core,
+            priority: self.priority,
             fail_on: FailOn::Unavailable,
             stack,
         };

@@ -8,7 +8,7 @@ use super::Thread;
 use crate::Error;
 use crate::context::{Failure, Joiner, Outcome};
 use crate::ops::wait::BlockingScope;
-use crate::ops::{budget, wake};
+use crate::ops::{budget, interrupt, nesting, wake};
 
 /// The core of every join handle, for threads, scoped threads and tasks. Dropping it detaches the
 /// work.
@@ -58,14 +58,30 @@ impl<T> RawJoinHandle<T> {
     }
 
     #[inline(always)]
-    pub(crate) fn wait(mut self, blocking: BlockingScope) -> Outcome<T> {
+    pub(crate) fn wait(&mut self, blocking: BlockingScope) -> Outcome<T> {
         if let Some(joiner) = self.joiner().filter(|joiner| !joiner.is_finished()) {
             blocking.give_way_to(joiner.id());
         }
         match self.joiner.take_if(|joiner| joiner.is_finished()) {
             Some(finished) => wake::release(finished).expect("the work has ended"),
-            None => blocking.until_ready(|waker| self.poll(waker)),
+            None => {
+                let _joining = nesting::begin_join();
+                blocking.until_ready(|waker| self.poll(waker))
+            }
         }
+    }
+
+    /// As [`wait`](Self::wait), but if the caller is interrupted, it cancels the thread and still waits.
+    pub(super) fn wait_or_cancel(&mut self, blocking: BlockingScope) -> Outcome<T> {
+        let (thread, waker) =
+            (self.joiner().expect("it has not been joined").id(), blocking.waker());
+        blocking.give_way_to(thread);
+        let _joining = nesting::begin_join();
+        blocking.until_borrowers_end(|| interrupt::cancel(thread), || self.poll(&waker))
+    }
+
+    pub(super) fn cancel(&self) {
+        self.joiner().map(Joiner::id).into_iter().for_each(interrupt::cancel);
     }
 
     pub(super) fn thread(&self) -> Thread {
@@ -107,14 +123,21 @@ impl<T> JoinHandle<T> {
     /// Blocks until the thread has ended, and returns its result.
     ///
     /// # Errors
-    /// The panic's payload, if the thread panicked. If the runtime could not run it to its end, the
-    /// box holds the [`Error`] that says why, such as [`Error::ShutDown`].
+    /// The panic's payload, if the thread panicked. If it did not run to its end for another reason, the
+    /// box holds the [`Error`] that says why, such as [`Error::Cancelled`] or [`Error::ShutDown`].
     ///
     /// # Panics
     /// Inside a task.
     #[inline(always)]
     #[track_caller]
-    pub fn join(self) -> thread::Result<T> {
+    pub fn join(mut self) -> thread::Result<T> {
+        self.join_in_place()
+    }
+
+    /// If the caller is unwound, this leaves the handle usable.
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn join_in_place(&mut self) -> thread::Result<T> {
         let blocking = BlockingScope::enter("join", "`join_async().await`, or await the handle,");
         into_result(self.0.wait(blocking))
     }
@@ -122,6 +145,30 @@ impl<T> JoinHandle<T> {
     /// [`join`](Self::join) as a future. Awaiting the handle does the same.
     pub async fn join_async(self) -> thread::Result<T> {
         self.await
+    }
+
+    /// Cancels the thread, and returns at once. The thread unwinds from the wait that it is in, or from
+    /// its next, with no panic message. Its joiner gets [`Error::Cancelled`]. If it catches that, it
+    /// unwinds again at its next wait. If it never waits again, it ends as usual.
+    ///
+    /// A wait is any of Arachne's calls that blocks or yields, and [`checkpoint`](crate::checkpoint). A
+    /// call that has its result returns it, so nothing is lost. [`scope`](crate::scope) and
+    /// [`join`](crate::join) cancel their threads and wait for them. [`shield`](crate::shield) holds
+    /// cancellation back.
+    ///
+    /// Under `panic = "abort"` nothing unwinds, and the thread must ask
+    /// [`is_cancelled`](crate::is_cancelled).
+    ///
+    /// ```
+    /// arachne::run(|| {
+    ///     let thread = arachne::spawn(|| arachne::sleep(std::time::Duration::MAX));
+    ///     thread.cancel();
+    ///     let cause = thread.join().unwrap_err();
+    ///     assert!(matches!(cause.downcast_ref(), Some(arachne::Error::Cancelled)));
+    /// });
+    /// ```
+    pub fn cancel(&self) {
+        self.0.cancel();
     }
 
     /// A handle by which to signal the thread.

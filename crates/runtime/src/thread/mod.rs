@@ -1,8 +1,11 @@
 //! Threads: the blocking half of the public interface.
 
 mod builder;
+mod cancel;
+mod fork_join;
 mod handle;
 mod join;
+mod load;
 mod local;
 mod pool;
 mod scope;
@@ -11,9 +14,12 @@ mod waits;
 
 pub use builder::Builder;
 pub(crate) use builder::{check_independent, checked_stack_size, with_lease};
+pub use cancel::{is_cancelled, shield, time_left, with_deadline};
+pub use fork_join::join;
 pub use handle::{Thread, ThreadId, current, current_core};
 pub use join::JoinHandle;
 pub(crate) use join::RawJoinHandle;
+pub use load::{Overloaded, admit, current_priority};
 pub use local::LocalKey;
 pub(crate) use pool::{
     Pool, offload, offload_to, run_blocking_as, run_blocking_on, run_detached, spawn_blocking_on,

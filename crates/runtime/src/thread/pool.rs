@@ -3,13 +3,11 @@
 use std::sync::Arc;
 use std::{io, panic};
 
-use arachne_policy::Class;
-
 use super::{JoinHandle, RawJoinHandle, scope};
 use crate::Error;
-use crate::context::{self, Origin, SchedFlags, ThreadOptions};
+use crate::context::{self, Origin, ThreadOptions, current};
 use crate::ops::wait::BlockingScope;
-use crate::ops::{ambient, spawn};
+use crate::ops::{ambient, interrupt, spawn};
 use crate::sched::{BlockingPool, Scheduler};
 use crate::sys::fork::PerProcess;
 
@@ -48,13 +46,16 @@ fn submit<T: Send + 'static>(
     job: impl FnOnce() -> T + Send + 'static,
 ) -> JoinHandle<T> {
     let (runnable, joiner) =
-        context::take_vacant().thread(SchedFlags::of(Class::NORMAL), ThreadOptions::default(), job);
+        context::take_vacant().thread(current::priority(), ThreadOptions::default(), job);
     pool.submit(runnable, Origin::caller());
     JoinHandle(RawJoinHandle::new(joiner))
 }
 
 /// As [`spawn_blocking`] followed by a join, so the closure may borrow. If the caller is not on a
 /// worker, its runtime is shutting down, or no OS thread can be started, the closure runs on the calling thread.
+///
+/// If the caller is cancelled, so is `f`. That cannot end a wait in the kernel, so the caller still
+/// waits for `f`, and gets its result.
 ///
 /// ```
 /// let mut text = String::new();
@@ -85,6 +86,7 @@ pub(crate) fn run_blocking_on<T: Send>(
     blocking: BlockingScope,
     f: impl FnOnce() -> T + Send,
 ) -> T {
+    interrupt::check();
     let (mut unused, origin) = (Some(f), Origin::caller());
     let mut call = || unused.take().expect("it is called once")();
     ambient::of_worker()

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod children;
 #[cfg(all(test, loom))]
 mod models;
 mod state;
@@ -17,16 +18,20 @@ use super::builder::with_lease;
 use super::join::into_result;
 use super::pool::Pool;
 use super::{Builder, RawJoinHandle, Thread};
-use crate::context::{self, Joiner, Origin, Runnable, SchedFlags, ThreadOptions, Vacant};
-use crate::ops::spawn::SpawnSlot;
+use crate::Error;
+use crate::context::{
+    self, Joiner, Origin, Outcome, Runnable, SchedFlags, ThreadOptions, Vacant, current,
+};
+use crate::ops::interrupt::{self, Interrupt, MayUnwind};
+use crate::ops::spawn::{SpawnOptions, SpawnSlot};
 use crate::ops::wait::BlockingScope;
 use crate::ops::{ambient, spawn};
 use crate::sched::Scheduler;
 use crate::sys::atomics::atomic::Ordering::Relaxed;
-use crate::{Class, Error};
 
 /// Runs `f` with a [`Scope`], whose threads may borrow from the caller. Returns when all those
-/// threads have ended.
+/// threads have ended. They inherit their spawner's [deadline](crate::with_deadline). If the caller is
+/// [cancelled](crate::JoinHandle::cancel), it cancels them, and waits for them before it unwinds.
 ///
 /// ```
 /// let mut numbers = vec![1, 2, 3, 4];
@@ -61,12 +66,21 @@ where
     let state = ScopeState::new(blocking);
     let scope = Scope { scheduler, state, scope: PhantomData, env: PhantomData };
     let result = panic::catch_unwind(AssertUnwindSafe(|| f(&scope)));
+    if result.as_ref().is_err_and(|payload| Interrupt::of(&**payload).is_some()) {
+        scope.state.children.cancel();
+    }
+    let may_unwind = MayUnwind::now();
     scope.state.wait(blocking);
     match result {
         Err(payload) => panic::resume_unwind(payload),
         Ok(_) if scope.state.panicked.load(Relaxed) => panic!("a scoped thread panicked"),
-        Ok(_) if scope.state.cancelled.load(Relaxed) => panic!("{}", Error::ShutDown),
-        Ok(value) => value,
+        Ok(_) if scope.state.never_ran.load(Relaxed) => panic!("{}", Error::ShutDown),
+        Ok(value) => {
+            if scope.state.interrupted.load(Relaxed) {
+                may_unwind.check(blocking.current());
+            }
+            value
+        }
     }
 }
 
@@ -75,8 +89,9 @@ where
 pub(crate) fn run_on<T: Send>(scheduler: &Arc<Scheduler>, f: impl FnOnce() -> T + Send) -> T {
     let blocking = BlockingScope::enter("run", "`spawn(..).join_async().await`");
     let origin = Origin::caller();
-    let result =
-        scope_on(Arc::clone(scheduler), blocking, |scope| scope.spawn_from(origin, f).join());
+    let result = scope_on(Arc::clone(scheduler), blocking, |scope| {
+        scope.spawn_from(origin, f).join_or_cancel()
+    });
     result.unwrap_or_else(|payload| panic::resume_unwind(payload))
 }
 
@@ -91,11 +106,11 @@ pub(super) fn run_on_pool<T: Send>(
 ) -> Option<T> {
     let result = scope_on(scheduler, blocking, |scope| {
         let job = || ambient::enter(&scope.scheduler, f);
-        let (flags, options) = (SchedFlags::of(Class::NORMAL), ThreadOptions::default());
+        let (flags, options) = (current::priority(), ThreadOptions::default());
         let (runnable, joiner) = scope.fill(context::take_vacant(), flags, options, job);
         pool.of(&scope.scheduler).submit(runnable, origin);
-        let result = ScopedJoinHandle::new(joiner).join();
-        (!scope.state.cancelled.swap(false, Relaxed)).then_some(result)
+        let result = ScopedJoinHandle::new(joiner).join_or_cancel();
+        (!scope.state.never_ran.swap(false, Relaxed)).then_some(result)
     });
     result.map(|result| result.unwrap_or_else(|payload| panic::resume_unwind(payload)))
 }
@@ -119,7 +134,14 @@ impl<'scope> Scope<'scope, '_> {
         F: FnOnce() -> T + Send + 'scope,
         T: Send + 'scope,
     {
-        self.spawn_from(Origin::caller(), f)
+        self.adopt(self.spawn_from(Origin::caller(), f))
+    }
+
+    /// Has the thread cancelled along with the scope.
+    #[inline(always)]
+    fn adopt<T>(&self, thread: ScopedJoinHandle<'scope, T>) -> ScopedJoinHandle<'scope, T> {
+        thread.raw.joiner().inspect(|joiner| self.state.children.add(joiner.id()));
+        thread
     }
 
     #[inline(always)]
@@ -128,19 +150,14 @@ impl<'scope> Scope<'scope, '_> {
         F: FnOnce() -> T + Send + 'scope,
         T: Send + 'scope,
     {
-        let runtime = Some(&self.scheduler);
+        let (runtime, options) = (Some(&self.scheduler), SpawnOptions::default());
         ScopedJoinHandle::new(if const { spawn::is_bulky::<F>() } {
-            spawn::spawn_plain(
-                runtime,
-                origin,
-                Box::new(f),
-                |f, SpawnSlot { vacant, flags, .. }| {
-                    self.fill(vacant, flags, ThreadOptions::default(), f)
-                },
-            )
+            spawn::spawn_plain(runtime, options, origin, Box::new(f), |f, slot| {
+                self.fill(slot.vacant, slot.flags, ThreadOptions::default(), f)
+            })
         } else {
-            spawn::spawn_plain(runtime, origin, f, |f, SpawnSlot { vacant, flags, .. }| {
-                self.fill(vacant, flags, ThreadOptions::default(), f)
+            spawn::spawn_plain(runtime, options, origin, f, |f, slot| {
+                self.fill(slot.vacant, slot.flags, ThreadOptions::default(), f)
             })
         })
     }
@@ -158,6 +175,8 @@ impl<'scope> Scope<'scope, '_> {
         T: Send + 'scope,
     {
         let main = self.state.track(f);
+        let options =
+            ThreadOptions { deadline: interrupt::deadline_to_inherit(current::get()), ..options };
         // SAFETY: C8; the scope waits for the thread's `ScopeRef`, which is dropped after the
         // closure and the result.
         unsafe { vacant.borrowing_thread(flags, options, main) }
@@ -179,7 +198,7 @@ impl Builder {
         F: FnOnce() -> T + Send + 'scope,
         T: Send + 'scope,
     {
-        self.launch_scoped(scope, Origin::caller(), f)
+        self.launch_scoped(scope, Origin::caller(), f).map(|thread| scope.adopt(thread))
     }
 
     pub(crate) fn launch_scoped<'scope, T: Send + 'scope>(
@@ -219,12 +238,33 @@ impl<T> ScopedJoinHandle<'_, T> {
     /// make the scope panic.
     ///
     /// # Errors
-    /// If the thread panicked or was cancelled.
+    /// If the thread panicked or was cancelled. If it ran past a deadline that the caller does not have,
+    /// the box holds [`Elapsed`](crate::time::Elapsed).
     #[inline]
     #[track_caller]
-    pub fn join(self) -> thread::Result<T> {
+    pub fn join(mut self) -> thread::Result<T> {
         let blocking = BlockingScope::enter("join", "an unscoped thread and `join_async`");
-        into_result(self.raw.wait(blocking))?.take().expect("a result is taken once")
+        Self::unpack(self.raw.wait(blocking))
+    }
+
+    /// For a thread that does its joiner's work. An interrupt is passed on to it, so that any result that
+    /// it has by then is still returned.
+    pub(crate) fn join_or_cancel(mut self) -> thread::Result<T> {
+        let blocking = BlockingScope::enter_without_budget("join", "");
+        Self::unpack(self.raw.wait_or_cancel(blocking))
+    }
+
+    #[inline(always)]
+    fn unpack(outcome: Outcome<Tracked<thread::Result<T>>>) -> thread::Result<T> {
+        let result = into_result(outcome)?.take().expect("a result is taken once");
+        // A thread and its joiner reach their deadline together, and it is no error for the joiner to see.
+        result.inspect_err(|payload| _ = Interrupt::of(&**payload).inspect(|_| interrupt::check()))
+    }
+
+    /// As [`JoinHandle::cancel`](crate::JoinHandle::cancel). A cancelled thread does not make the scope
+    /// panic.
+    pub fn cancel(&self) {
+        self.raw.cancel();
     }
 
     /// A handle by which to signal the thread.

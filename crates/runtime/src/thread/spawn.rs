@@ -46,9 +46,9 @@ where
     T: Send + 'static,
 {
     JoinHandle(RawJoinHandle::new(if const { is_bulky::<F>() } {
-        spawn::spawn_plain(runtime, origin, Box::new(f), fill_plain)
+        spawn::spawn_plain(runtime, SpawnOptions::default(), origin, Box::new(f), fill_plain)
     } else {
-        spawn::spawn_plain(runtime, origin, f, fill_plain)
+        spawn::spawn_plain(runtime, SpawnOptions::default(), origin, f, fill_plain)
     }))
 }
 

@@ -5,6 +5,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use crate::context::{ContextId, WakeReasons, current};
+use crate::ops::interrupt::MayUnwind;
 use crate::ops::wait::BlockingScope;
 use crate::ops::{budget, wake};
 use crate::sys::clock;
@@ -37,9 +38,11 @@ use crate::sys::clock;
 pub fn block() {
     let instead = "an `_async` wait from `sync`, or the task's `Waker`,";
     let blocking = BlockingScope::enter_without_budget("block", instead);
-    if !blocking.wait_for(WakeReasons::SIGNAL) {
+    let mut may_unwind = MayUnwind::default();
+    if !blocking.wait_for(WakeReasons::SIGNAL, &mut may_unwind) {
         blocking.consume_budget();
     }
+    may_unwind.check(blocking.current());
 }
 
 /// As [`block`], for at most `timeout`.
@@ -84,29 +87,35 @@ pub fn yield_now() {
         );
         std::thread::yield_now();
     }
+    let may_unwind = MayUnwind::now();
     if !current::yield_fiber() {
         yield_kernel_thread();
     }
+    may_unwind.check(current::get());
 }
 
 /// Lets waiting work run, if this turn has lasted over 20 µs. It usually takes about a nanosecond, so
 /// a long loop can call it in each pass. That serves the loop's neighbours sooner and more cheaply
 /// than a takeover does, including those that have started on the same worker.
 ///
-/// On a plain OS thread it does nothing.
+/// It also unwinds a thread that has been [cancelled](crate::JoinHandle::cancel), or whose
+/// [deadline](crate::with_deadline) has passed. On a plain OS thread it does only that.
 ///
 /// # Panics
 /// Inside a task, which should await [`task::checkpoint`](crate::task::checkpoint).
 #[inline(always)]
 #[track_caller]
 pub fn checkpoint() {
-    BlockingScope::enter_without_budget(
+    let blocking = BlockingScope::enter_without_budget(
         "checkpoint",
         "the `_async` form, `task::checkpoint().await`,",
     );
+    let mut may_unwind = MayUnwind::default();
     if budget::has_turn_run_long() && !std::thread::panicking() {
+        may_unwind.update();
         current::yield_fiber();
     }
+    may_unwind.check(blocking.current());
 }
 
 /// Runs a future to completion, blocking only this thread while it is pending.
@@ -135,6 +144,7 @@ pub(crate) fn wait_as<F: IntoFuture>(blocking: BlockingScope, future: F) -> F::O
         id: current.id(),
         is_needed: current.take(WakeReasons::WAKE) != WakeReasons::NONE,
     };
+    let mut may_unwind = MayUnwind::default();
     loop {
         current.forget_wait();
         let mut poll = || future.as_mut().poll(&mut Context::from_waker(&waker));
@@ -147,8 +157,10 @@ pub(crate) fn wait_as<F: IntoFuture>(blocking: BlockingScope, future: F) -> F::O
         // If `WAKE` is already set, the future probably woke itself to yield, or because the budget
         // is spent. So yield before polling it again.
         if current.take(WakeReasons::WAKE) == WakeReasons::NONE {
-            blocking.wait_for(WakeReasons::WAKE);
+            blocking.wait_for(WakeReasons::WAKE, &mut may_unwind);
         } else {
+            may_unwind.update();
+            may_unwind.check(current);
             current::yield_fiber();
         }
     }

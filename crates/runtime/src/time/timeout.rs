@@ -3,9 +3,9 @@
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
-use std::{fmt, io};
 
 use super::{Sleep, sleep, sleep_until};
+use crate::error::Elapsed;
 use crate::ops::budget;
 
 /// Fails with [`Elapsed`] unless `future` completes within `duration`. The future is polled before
@@ -58,23 +58,5 @@ impl<F: Future> Future for Timeout<F> {
             Poll::Ready(output) => Poll::Ready(Ok(output)),
             Poll::Pending => Poll::Ready(Err(Elapsed(()))),
         }
-    }
-}
-
-/// Time ran out before the future completed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Elapsed(());
-
-impl fmt::Display for Elapsed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("the deadline has passed")
-    }
-}
-
-impl std::error::Error for Elapsed {}
-
-impl From<Elapsed> for io::Error {
-    fn from(elapsed: Elapsed) -> io::Error {
-        io::Error::new(io::ErrorKind::TimedOut, elapsed)
     }
 }

@@ -184,20 +184,23 @@ impl Idle<'_> {
 
     #[inline(always)]
     pub(super) fn steal_if_due(&mut self, now: Nanos) {
-        if now >= self.next_steal_at && self.refs.local().normal.is_empty() {
+        if now >= self.next_steal_at && self.refs.local().ready.is_empty() {
             self.steal_from_next(now);
         }
     }
 
-    /// Steals from the next victim in rotation, but only if it has a backlog or is stuck. Otherwise
+    /// Steals from the next victim in rotation, but only if it has a backlog, is stuck, or is in a join. Otherwise
     /// it will reach its own work sooner than a thief could.
     #[inline(never)]
     fn steal_from_next(&mut self, now: Nanos) {
         self.next_steal_at = now + STEAL_PERIOD;
         self.next_victim = self.next_victim.wrapping_add(1);
         let Some(at) = self.next_victim.checked_rem(self.victims.len()) else { return };
-        let status = &self.victims[at].status;
-        if status.movable() >= BACKLOG || status.is_stuck(now, StuckFor::STEALING) {
+        let WorkerShared { status, mailbox, .. } = &*self.victims[at];
+        if status.movable() >= BACKLOG
+            || status.is_stuck(now, StuckFor::STEALING)
+            || mailbox.forks.is_in_use()
+        {
             self.steal_from(at, now);
         }
     }
@@ -215,7 +218,7 @@ impl Idle<'_> {
         self.refs.shared.counters.stolen.add(self.stolen.len() as u64);
         let mut local = self.refs.local();
         self.stolen.drain(..).for_each(|runnable| local.admit(runnable));
-        !local.normal.is_empty() || !local.low.is_empty()
+        !local.ready.is_empty() || !local.background.is_empty()
     }
 }
 

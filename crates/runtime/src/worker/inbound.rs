@@ -86,7 +86,7 @@ impl<'a> Inbound<'a> {
             self.runnables.drain(..).for_each(|runnable| local.admit(runnable));
             self.messages.drain(..).for_each(|message| local.receive(message));
         }
-        self.refs.shared.status.set_waiting(local.normal.len().saturating_sub(1));
+        self.refs.shared.status.set_waiting(local.ready.len().saturating_sub(1));
     }
 
     /// Spins for a few microseconds, or until mail comes. If work `may_skip_queue`, what arrives by
@@ -160,7 +160,7 @@ fn run_or_queue(
 ) -> Option<Option<Runnable>> {
     let runs_now = |runnable: &Runnable| {
         let flags = runnable.flags();
-        skips_queue.is_some_and(|it| it.belongs_here(flags) && !it.is_low_priority(flags))
+        skips_queue.is_some_and(|it| it.belongs_here(flags) && !it.is_background(flags))
     };
     let runnable = match arrival {
         Arrival::Thread(thread) if runs_now(thread.runnable()) => {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 
 use super::WorkerRefs;
-use crate::queue::{Position, RunQueue};
+use crate::queue::ReadyQueue;
 use crate::sched::{Activity, Delays};
 use crate::sys::clock::{self, MICROSECOND, Nanos};
 
@@ -70,9 +70,9 @@ impl<'a> Meter<'a> {
     pub(super) fn enter(&mut self, activity: Activity, now: Nanos, holds_yielded: bool) {
         let (shared, local) = (self.refs.shared, self.refs.local.borrow());
         let elapsed = now.saturating_sub(self.since).max(1);
-        let queued = local.normal.len();
+        let queued = local.ready.len();
         let waiting = (queued + usize::from(holds_yielded)).saturating_sub(1);
-        shared.status.publish(activity, now, waiting, local.normal.movable_len());
+        shared.status.publish(activity, now, waiting, local.ready.movable_len());
         match self.activity {
             Activity::Idle => shared.counters.idle.add(elapsed),
             Activity::Busy => {
@@ -86,7 +86,7 @@ impl<'a> Meter<'a> {
                 shared.counters.busy.add(elapsed);
                 // No work is ever queued behind a thread that has its own core.
                 if !local.layout.dedicated.contains(class) {
-                    self.probes.advance(self.since, now, &local.normal, &shared.delays);
+                    self.probes.advance(self.since, now, &local.ready, &shared.delays);
                 }
             }
             Activity::Background | Activity::Callbacks => {}
@@ -101,25 +101,31 @@ impl<'a> Meter<'a> {
 /// it joins the back of the queue at the next upkeep. Its delay is recorded once all the work ahead
 /// of it has left. So a long turn yields as many samples as it would have delayed real arrivals.
 ///
-/// Each entry is a position in the queue, and the numbers of the probes that are waiting there.
+/// Each entry is a position, as a count of all the work that has been queued, and the numbers of the probes that are waiting there.
 #[derive(Default)]
-struct DelayProbes(VecDeque<(Position, RangeInclusive<u64>)>);
+struct DelayProbes(VecDeque<(u64, RangeInclusive<u64>)>);
 
 impl DelayProbes {
     /// Accounts for a busy period, from `since` until `now`.
     #[inline(always)]
-    fn advance(&mut self, since: Nanos, now: Nanos, queue: &RunQueue, delays: &Delays) {
+    fn advance(&mut self, since: Nanos, now: Nanos, queue: &ReadyQueue, delays: &Delays) {
         let arrived = (since >> PROBE_INTERVAL_BITS) + 1..=now >> PROBE_INTERVAL_BITS;
-        if !arrived.is_empty() || self.0.front().is_some_and(|it| queue.has_reached(it.0)) {
+        if !arrived.is_empty() || self.0.front().is_some_and(|it| has_reached(queue, it.0)) {
             self.update(arrived, now, queue, delays);
         }
     }
 
     #[inline(never)]
-    fn update(&mut self, new: RangeInclusive<u64>, now: Nanos, queue: &RunQueue, delays: &Delays) {
-        self.0.extend((!new.is_empty()).then(|| (queue.end(), new)));
+    fn update(
+        &mut self,
+        new: RangeInclusive<u64>,
+        now: Nanos,
+        queue: &ReadyQueue,
+        delays: &Delays,
+    ) {
+        self.0.extend((!new.is_empty()).then(|| (queue.added_to_all(), new)));
         while let Some((position, probes)) = self.0.front().cloned()
-            && queue.has_reached(position)
+            && has_reached(queue, position)
         {
             self.0.pop_front();
             let (first, last) = probes.into_inner();
@@ -130,4 +136,9 @@ impl DelayProbes {
             }
         }
     }
+}
+
+#[inline(always)]
+fn has_reached(queue: &ReadyQueue, position: u64) -> bool {
+    queue.added_to_all() - queue.len() as u64 >= position
 }

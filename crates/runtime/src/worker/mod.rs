@@ -43,7 +43,7 @@ use updates::Updates;
 use crate::context::{self, Runnable, WorkerDebugInfo, WorkerId};
 use crate::driver::Driver;
 use crate::ops::local::WorkerLocal;
-use crate::ops::wake;
+use crate::ops::{interrupt, wake};
 use crate::sched::{Activity, BACKLOG, Phase, Scheduler, Turns, WorkerShared};
 use crate::sys::clock::{self, MILLISECOND, NEVER, Nanos};
 use crate::sys::threads;
@@ -63,6 +63,7 @@ struct Worker<'a> {
     updates: Updates<'a>,
     trims: TrimSchedule,
     is_spare: bool,
+    sheds_load: bool,
     /// Where this worker records its turns, while a trace is on.
     trace: Option<Arc<Turns>>,
 }
@@ -113,6 +114,7 @@ impl<'a> Worker<'a> {
             updates: Updates::new(refs),
             trims: TrimSchedule::default(),
             is_spare,
+            sheds_load: refs.scheduler.settings.shed_above.is_some(),
             trace: None,
         }
     }
@@ -158,7 +160,8 @@ impl<'a> Worker<'a> {
         if self.refs.scheduler.process.is_ancestor() {
             return Break(());
         }
-        if yielded.is_none() && (self.idle.is_idle() || self.refs.local().normal.is_empty()) {
+        self.refs.local().settle_nested();
+        if yielded.is_none() && (self.idle.is_idle() || self.refs.local().ready.is_empty()) {
             // `find_work` comes next, and does the upkeep itself.
             return Continue(None);
         }
@@ -173,13 +176,25 @@ impl<'a> Worker<'a> {
         self.refs.shared.upkeep_at.store(next_upkeep, Relaxed);
         self.enter(Activity::Busy, now, yielded.is_some());
         let mut local = self.refs.local();
-        if local.normal.movable_len() >= BACKLOG && local.layout.assignments.len() > 1 {
+        if local.ready.movable_len() >= BACKLOG && local.layout.assignments.len() > 1 {
             local.refresh_layout();
             self.refs.scheduler.call_for_help(&local.layout, local.layout.classes.serves, now);
         }
         let next = local.next_after(yielded);
+        drop(local);
         self.record_turn(next.as_ref());
+        if self.refs.scheduler.is_in(Phase::Cancelling) {
+            self.cancel_before_turn(next.as_ref());
+        }
         Continue(next)
+    }
+
+    /// Shutdown itself finds only the threads that are blocked.
+    #[cold]
+    fn cancel_before_turn(&self, next: Option<&Runnable>) {
+        let thread = next.filter(|it| it.flags().is_started_thread()).map(Runnable::id);
+        thread.filter(|thread| !thread.is_cancelled()).into_iter().for_each(interrupt::cancel);
+        self.refs.shared.request_upkeep();
     }
 
     /// What busy and idle workers alike do every few microseconds. Breaks if the runtime has
@@ -228,8 +243,8 @@ impl<'a> Worker<'a> {
         self.trims.record(now, self.runner.turns(), is_done);
         if is_needed {
             let mut local = self.refs.local();
-            local.normal.shrink();
-            local.low.shrink();
+            local.ready.shrink();
+            local.background.shrink();
             if is_done {
                 local.outbox.trim();
             }
@@ -272,7 +287,7 @@ impl<'a> Worker<'a> {
         }
     }
 
-    /// Handles an empty run queue: steals, runs low-priority work, or spins for a hand-off. It
+    /// Handles an empty run queue: steals, runs background work, or spins for a hand-off. It
     /// returns once it has run or queued something, or when the worker should sleep.
     #[inline(never)]
     fn find_work(&mut self) -> Step {
@@ -280,7 +295,7 @@ impl<'a> Worker<'a> {
             clock::now()
         } else {
             self.inbound.collect();
-            if !self.refs.local().normal.is_empty() {
+            if !self.refs.local().ready.is_empty() {
                 return Step::Ran(None);
             }
             self.become_idle()
@@ -293,14 +308,14 @@ impl<'a> Worker<'a> {
                 return Step::Stopped;
             }
             self.idle.steal_if_due(now);
-            if !self.refs.local().normal.is_empty() {
+            if !self.refs.local().ready.is_empty() {
                 self.driver.poll_io_while_busy(now);
                 self.become_busy(now);
                 self.enter(Activity::Busy, now, false);
                 return Step::Ran(None);
             }
-            let low_priority = self.refs.local().low.pop();
-            if let Some(runnable) = low_priority {
+            let background = self.refs.local().background.pop();
+            if let Some(runnable) = background {
                 self.run_in_background(runnable, now);
                 return Step::Ran(None);
             }
@@ -346,7 +361,7 @@ impl<'a> Worker<'a> {
 
     #[inline(never)]
     fn run_in_background(&mut self, runnable: Runnable, now: Nanos) {
-        // Low-priority work may never run out, so descriptors are polled between its turns.
+        // Background work may never run out, so descriptors are polled between its turns.
         if self.driver.poll_io_while_idle(now) {
             self.dispatch_io_while_idle(now);
         }
@@ -401,7 +416,7 @@ impl<'a> Worker<'a> {
         self.updates.cancel_undeliverable();
         // A waker or a destructor may just have spawned work here.
         let mut local = self.refs.local();
-        while let Some(runnable) = local.normal.pop().or_else(|| local.low.pop()) {
+        while let Some(runnable) = local.ready.pop().or_else(|| local.background.pop()) {
             assert!(shared.mailbox.post(runnable).is_ok(), "only its own thread closes it");
         }
         local.outbox.wake_peers_with_unread_mail();
@@ -418,6 +433,9 @@ impl<'a> Worker<'a> {
     fn enter(&mut self, activity: Activity, now: Nanos, holds_yielded: bool) {
         self.refs.shared.counters.turns.set(self.runner.turns());
         self.meter.enter(activity, now, holds_yielded);
+        if self.sheds_load {
+            self.refs.local().mark_queues(activity, now);
+        }
         if activity == Activity::Busy {
             self.updates.request_first_core();
         }
@@ -455,7 +473,7 @@ impl<'a> Worker<'a> {
         loop {
             self.inbound.collect();
             let mut local = self.refs.local();
-            while let Some(runnable) = local.normal.pop().or_else(|| local.low.pop()) {
+            while let Some(runnable) = local.ready.pop().or_else(|| local.background.pop()) {
                 left.push(runnable);
             }
             local.outbox.recall_from_stopped();

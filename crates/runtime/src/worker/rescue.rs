@@ -18,7 +18,7 @@ pub(crate) struct Rescuer {
 impl Rescuer {
     /// Appends some of the victim's movable work to `taken`: the older half of a run queue, up to
     /// `limit`. If the victim is stuck, this also does its upkeep, and falls back on its inbox,
-    /// which can only be taken whole.
+    /// which can only be taken whole. Its last resort is the half of a join.
     pub(crate) fn take(
         &mut self,
         victim: &WorkerShared,
@@ -26,11 +26,15 @@ impl Rescuer {
         now: Nanos,
         taken: &mut Vec<Runnable>,
     ) {
+        let before = taken.len();
         if victim.status.is_stuck(now, StuckFor::STEALING) {
             self.do_upkeep_for(victim, now);
             self.take_movable(victim, limit, taken);
         } else {
-            take_from_queue(victim, limit, taken);
+            victim.stealable.steal(limit, taken);
+        }
+        if taken.len() == before {
+            taken.extend(victim.mailbox.forks.steal().map(Runnable::spread));
         }
     }
 
@@ -42,7 +46,7 @@ impl Rescuer {
         taken: &mut Vec<Runnable>,
     ) {
         let before = taken.len();
-        take_from_queue(victim, limit, taken);
+        victim.stealable.steal(limit, taken);
         if taken.len() == before {
             victim.mailbox.movable.take_all(taken);
         }
@@ -67,8 +71,8 @@ impl Rescuer {
         self.unload_lanes(victim);
         victim.mailbox.movable.take_all(taken);
         victim.mailbox.bound.take_all(taken);
-        while victim.stealable.iter().any(|queue| queue.len() > 0) {
-            take_from_queue(victim, usize::MAX, taken);
+        while victim.stealable.has_any() {
+            victim.stealable.steal(usize::MAX, taken);
         }
     }
 
@@ -86,12 +90,5 @@ impl Rescuer {
                 wake::post(victim.mailbox, runnable);
             }
         }
-    }
-}
-
-/// Takes from the queue of normal priority, or if that is empty, from the low-priority one.
-fn take_from_queue(victim: &WorkerShared, limit: usize, taken: &mut Vec<Runnable>) {
-    if let Some(queue) = victim.stealable.iter().find(|queue| queue.len() > 0) {
-        queue.steal(limit, taken);
     }
 }

@@ -125,8 +125,8 @@ impl<'a> Runner<'a> {
             out_of_line();
             return self.start_independent(thread, now);
         }
-        let entry = if flags.is_movable_thread() { UNTRACKED } else { thread.entry_point() };
-        if !flags.has(SchedFlags::BOUND | SchedFlags::SPREAD)
+        let entry = if flags.has(SchedFlags::MOVABLE) { UNTRACKED } else { thread.entry_point() };
+        if !flags.has(SchedFlags::BOUND | SchedFlags::SPREAD | SchedFlags::MOVABLE)
             && let Some(offset) = self.lifetimes.spread_offset(entry, now)
             && let Some(target) = self.spread_target(flags.class(), offset, now)
         {
@@ -247,7 +247,9 @@ impl<'a> Runner<'a> {
     #[cold]
     fn spread_target(&self, class: Class, offset: usize, now: Nanos) -> Option<WorkerId> {
         let local = self.refs.local();
-        let Route { spread_targets, unstarted_targets, .. } = local.layout.route(class)?;
+        // The inner threads of a tree live long only because they wait for the others.
+        let route = local.layout.route(class).filter(|_| !local.has_many_joiners());
+        let Route { spread_targets, unstarted_targets, .. } = route?;
         let own = spread_targets.iter().position(|&id| id == self.refs.id).unwrap_or(0);
         let index = (own + offset) % (spread_targets.len() + unstarted_targets);
         let Some(&target) = spread_targets.get(index) else {

@@ -8,7 +8,7 @@ use std::{io, mem, panic, process, thread};
 use super::{Exit, Worker, WorkerRefs};
 use crate::driver::{Driver, DriverHandle};
 use crate::ops::local::{self, WorkerLocal};
-use crate::queue::RunQueue;
+use crate::queue::{ReadyQueue, RunQueue};
 use crate::sched::{Mailbox, Scheduler, WorkerShared};
 use crate::stack::OverflowWatch;
 use crate::sys::affinity::Tid;
@@ -68,8 +68,8 @@ impl WorkerThread {
         let handle = DriverHandle::new();
         let driver = role.driver(&handle)?;
         let mailbox = Mailbox::acquire(handle.clone())?;
-        let queues = [RunQueue::new(), RunQueue::new()];
-        let stealable = queues.each_ref().map(RunQueue::stealable);
+        let queues = (ReadyQueue::new(), RunQueue::new());
+        let stealable = queues.0.stealable(&queues.1);
         let worker = Arc::new(WorkerShared::new(number, mailbox, handle, stealable));
         let local = WorkerLocal::new(Arc::clone(scheduler), worker, queues);
         spawn(&mut Some(Box::new(local)), driver, role).inspect_err(|_| {

@@ -83,7 +83,7 @@ impl<'a> Updates<'a> {
         let has_lost_a_class = !layout.classes.serves.covers(self.served);
         self.served = layout.classes.serves;
         if has_lost_a_class {
-            let pop = || local.normal.pop_movable().or_else(|| local.low.pop_movable());
+            let pop = || local.ready.pop_movable().or_else(|| local.background.pop_movable());
             let movable: Vec<_> = iter::from_fn(pop).collect();
             movable.into_iter().for_each(|runnable| local.admit(runnable));
         }

@@ -3,6 +3,7 @@
 //! [`serve`] is the one call that most servers need. For anything else, hand hyper's own builders
 //! an [`Executor`], a [`Timer`] and a stream from [`net`](crate::net).
 
+mod admitting;
 mod serve;
 mod shutdown_signal;
 

@@ -15,6 +15,7 @@ use hyper_util::server::conn::auto;
 use hyper_util::service::TowerToHyperService;
 use tower_service::Service;
 
+use super::admitting::Admitting;
 use super::shutdown_signal::ShutdownSignal;
 use super::{Executor, Timer};
 use crate::net::{TcpListener, TcpStream};
@@ -29,6 +30,9 @@ const IDLE_LIMIT: Duration = Duration::from_secs(30);
 
 /// Serves an axum `Router`, or any tower service, over HTTP/1.1 and HTTP/2, with a task for each
 /// connection and `TCP_NODELAY` set.
+///
+/// With [`shed_above`](crate::RuntimeBuilder::shed_above), it answers 503 to each request that
+/// [`admit`](crate::admit) refuses.
 ///
 /// When `shutdown` completes, the server stops listening, closes idle connections, and returns once
 /// the requests in progress have been answered. If this future is dropped, its connections shut
@@ -130,7 +134,7 @@ where
         .timer(Timer)
         .enable_connect_protocol()
         .keep_alive_interval(IDLE_LIMIT);
-    let service = TowerToHyperService::new(service);
+    let service = Admitting(TowerToHyperService::new(service));
     let mut connection = pin!(builder.serve_connection_with_upgrades(stream, service));
     if let Some(ended) = unless(closing, connection.as_mut()).await {
         return ended;

@@ -8,13 +8,13 @@
 use std::task::Poll;
 use std::{fmt, ptr};
 
-use crate::context::{Context, Tagged, current};
+use crate::context::{Context, SchedFlags, Tagged, current};
 use crate::sys::arch::prefetch_for_write;
 use crate::sys::atomics::MODELLED;
 use crate::sys::atomics::atomic::Ordering::Relaxed;
 
-/// Tells a note from a real link, in which this bit is never set.
-const NOTED: usize = 1 << (usize::BITS - 1);
+/// Tells a note from a real link, whose flags never include both of these bits.
+const NOTED: usize = ((SchedFlags::SPREAD.0 | SchedFlags::MOVABLE.0) as usize) << Tagged::SHIFT;
 const OBJECT: usize = (1 << Tagged::SHIFT) - 1;
 
 /// The kinds of thing that work can wait for. `AWAITED` in `gdb/arachne.py` lists them in the same

@@ -152,6 +152,36 @@ fn abort_against_park_cancels_once() {
 }
 
 #[test]
+fn cancel_against_a_wait_is_seen_or_wakes_once() {
+    for reason in [WakeReasons::NOTIFY, WakeReasons::SIGNAL] {
+        loom::model(move || {
+            let (runnable, _joiner) = new_thread(());
+            let id = runnable.id();
+            let canceller = thread::spawn(move || id.cancel().is_some());
+            let success = thread::spawn(move || id.wake(reason).is_some());
+            let has_parked = !id.is_cancelled() && runnable.park(reason, WORKER).is_none();
+            let wakes = [canceller, success].map(|it| usize::from(it.join().unwrap()));
+            assert_eq!(wakes[0] + wakes[1], usize::from(has_parked));
+            assert!(id.is_cancelled());
+        });
+    }
+}
+
+#[test]
+fn a_wait_that_consumes_a_cancellations_wake_up_sees_the_cancellation() {
+    loom::model(|| {
+        let waiter = as_kernel_thread(current::get);
+        let id = waiter.id();
+        let canceller = thread::spawn(move || assert!(id.cancel().is_none()));
+        // As a wait does: it takes the reason, checks, and pauses.
+        while (waiter.take(WakeReasons::NOTIFY), !waiter.is_cancelled()).1 {
+            waiter.pause(WakeReasons::NOTIFY);
+        }
+        canceller.join().unwrap();
+    });
+}
+
+#[test]
 fn a_joiner_is_ready_or_its_latest_waker_is_woken() {
     loom::model(|| {
         let (runnable, mut joiner) = new_thread(7);

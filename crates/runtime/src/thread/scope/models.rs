@@ -38,7 +38,7 @@ fn a_scope_outlasts_a_result_and_a_cancelled_closure() {
         let cancelling = spawn(move || drop(cancelled));
         state.wait(parent);
         assert!(in_result.get() && in_closure.get());
-        assert!(state.cancelled.load(Relaxed) && !state.panicked.load(Relaxed));
+        assert!(state.never_ran.load(Relaxed) && !state.panicked.load(Relaxed));
         [finishing, cancelling].into_iter().for_each(|thread| thread.join().unwrap());
     });
 }

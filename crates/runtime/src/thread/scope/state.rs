@@ -6,10 +6,12 @@ use std::ptr::NonNull;
 use std::task::Poll;
 use std::thread;
 
+use super::children::Children;
 use crate::Error;
 use crate::context::{Awaited, ContextId, WakeReasons};
+use crate::ops::interrupt::Interrupt;
 use crate::ops::wait::BlockingScope;
-use crate::ops::wake;
+use crate::ops::{nesting, wake};
 use crate::sys::atomics::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::sys::atomics::atomic::{AtomicBool, AtomicUsize};
 use crate::sys::fork::Process;
@@ -22,7 +24,10 @@ pub(super) struct ScopeState {
     /// Whether a thread panicked, and its result was dropped without a join.
     pub(super) panicked: AtomicBool,
     /// Whether a thread's closure was dropped without having run.
-    pub(super) cancelled: AtomicBool,
+    pub(super) never_ran: AtomicBool,
+    /// As `panicked`, for a thread that was cancelled or ran out of time.
+    pub(super) interrupted: AtomicBool,
+    pub(super) children: Children,
     parent: ContextId,
     process: Process,
 }
@@ -33,7 +38,9 @@ impl ScopeState {
         ScopeState {
             outstanding: AtomicUsize::new(0),
             panicked: AtomicBool::new(false),
-            cancelled: AtomicBool::new(false),
+            never_ran: AtomicBool::new(false),
+            interrupted: AtomicBool::new(false),
+            children: Children::default(),
             parent: parent.current().id(),
             process: Process::current(),
         }
@@ -58,18 +65,22 @@ impl ScopeState {
         }
     }
 
-    /// Blocks the parent until every [`ScopeRef`] has been dropped.
+    /// Blocks the parent until every [`ScopeRef`] has been dropped. If it is interrupted, it cancels
+    /// the threads.
     #[inline(always)]
     pub(super) fn wait(&self, parent: BlockingScope) {
         let all_ended = || self.outstanding.load(Acquire) == 0;
-        parent.until_ready(|_| {
+        let mut joining = None;
+        let poll = || {
             if all_ended() {
                 return Poll::Ready(());
             }
             // Unwinding keeps to C8: the threads of the parent process never run in this one.
             assert!(!self.process.is_ancestor(), "{}", Error::Forked);
+            joining.get_or_insert_with(nesting::begin_join);
             Awaited::Scope.pending(self)
-        });
+        };
+        parent.until_borrowers_end(|| self.children.cancel(), poll);
     }
 }
 
@@ -117,14 +128,16 @@ struct Closure<F>(F);
 
 impl<F> ReportUnused for Closure<F> {
     fn report(&self, state: &ScopeState) {
-        state.cancelled.store(true, Relaxed);
+        state.never_ran.store(true, Relaxed);
     }
 }
 
 impl<T> ReportUnused for thread::Result<T> {
     fn report(&self, state: &ScopeState) {
-        if self.is_err() {
-            state.panicked.store(true, Relaxed);
+        match self.as_ref().map_err(|payload| Interrupt::of(&**payload)) {
+            Ok(_) => {}
+            Err(Some(_)) => state.interrupted.store(true, Relaxed),
+            Err(None) => state.panicked.store(true, Relaxed),
         }
     }
 }

@@ -1,0 +1,92 @@
+//! Cancellation, deadlines and admission.
+
+use std::ffi::{c_int, c_void};
+use std::time::{Duration, Instant};
+
+use super::exit::{self, ENDED, PTHREAD};
+use super::id::{arachne_thread_id, thread_of};
+use crate::boundary::{Errno, INVALID, arachne_routine, error_number, or_else};
+use crate::runtime;
+
+/// Cancels a thread, and returns at once. Nothing is unwound. From then on, each of the thread's calls
+/// that has to wait fails with ECANCELED instead, and others sometimes do, so check their results: a
+/// lock that fails has not been taken. A condition variable's wait still returns with the mutex held,
+/// and a transfer that has begun returns a short count.
+///
+/// The calls that sleep, block or yield return early, with errno set to ECANCELED. arachne_thread_join(),
+/// arachne_close() and any call that has begun on another thread still finish.
+///
+/// Errors: ESRCH if the thread has ended, and EINVAL for a pthread.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_thread_cancel(id: Option<&arachne_thread_id>) -> c_int {
+    error_number(|| {
+        let thread = thread_of(id)?;
+        let flags = exit::flags(thread).filter(|flags| flags & ENDED == 0);
+        let is_pthread = flags.ok_or(Errno(libc::ESRCH))? & PTHREAD != 0;
+        (!is_pthread).then(|| thread.cancel()).ok_or(INVALID)
+    })
+}
+
+/// Returns 1 if the caller has been cancelled, and otherwise 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_is_cancelled() -> c_int {
+    arachne::is_cancelled().into()
+}
+
+/// Returns `routine(argument)`, which runs with cancellation and any outer deadline held back.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_shield(
+    routine: arachne_routine,
+    argument: *mut c_void,
+) -> *mut c_void {
+    // SAFETY: F1.
+    unsafe { call_inside(routine, argument, |call| arachne::shield(call)) }
+}
+
+/// Returns `routine(argument)`. Once this long has passed, its calls behave as those of a cancelled
+/// thread do. Deadlines nest, and the earliest holds.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_with_deadline(
+    nanoseconds: u64,
+    routine: arachne_routine,
+    argument: *mut c_void,
+) -> *mut c_void {
+    let deadline = Instant::now() + Duration::from_nanos(nanoseconds);
+    // SAFETY: F1.
+    unsafe { call_inside(routine, argument, |call| _ = arachne::with_deadline(deadline, call)) }
+}
+
+/// Leaves `errno` as the routine did.
+///
+/// # Safety
+/// F1.
+unsafe fn call_inside(
+    routine: arachne_routine,
+    argument: *mut c_void,
+    wrapper: impl FnOnce(&mut dyn FnMut()),
+) -> *mut c_void {
+    let mut result = std::ptr::null_mut();
+    if let Some(routine) = or_else(None, || routine.map(Some).ok_or(INVALID)) {
+        // SAFETY: F1.
+        wrapper(&mut || result = unsafe { routine(argument) });
+    }
+    result
+}
+
+/// Returns the nanoseconds until the caller's earliest deadline, or UINT64_MAX if it has none.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_time_left() -> u64 {
+    arachne::time_left().map_or(u64::MAX, |left| left.as_nanos() as u64)
+}
+
+/// Call it as a request starts. It returns 0 if the request should be served, and EBUSY if it should be
+/// refused because the program is overloaded. That happens only under --shedAbove.
+#[unsafe(no_mangle)]
+pub extern "C" fn arachne_admit() -> c_int {
+    error_number(|| {
+        let is_on_worker = arachne::internal::worker_number().is_some();
+        let verdict =
+            if is_on_worker { arachne::admit() } else { runtime::handle()?.enter(arachne::admit) };
+        verdict.map_err(|_| Errno(libc::EBUSY))
+    })
+}

@@ -1,0 +1,85 @@
+//! Threads that a blocked thread is waiting to join. They run newest first, so that a tree of threads
+//! is walked depth first, and needs stacks only for its depth.
+//!
+//! A thread does not say beforehand whether it will join what it spawns. So its spawns are *tentative*
+//! until its turn ends. If it has not blocked in a join by then, they go to the ordinary queue.
+
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+
+use crate::context::Runnable;
+use crate::sys::atomics::lock;
+use crate::sys::heap::Shrink;
+
+/// The side that other threads can reach.
+#[derive(Default)]
+pub(super) struct NestedStack {
+    /// The next to run is at the back.
+    threads: Mutex<VecDeque<Runnable>>,
+    len: AtomicUsize,
+}
+
+impl NestedStack {
+    fn edit<R>(&self, edit: impl FnOnce(&mut VecDeque<Runnable>) -> R) -> R {
+        let mut threads = lock(&self.threads);
+        let result = edit(&mut threads);
+        self.len.store(threads.len(), Relaxed);
+        result
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len.load(Relaxed)
+    }
+
+    /// Takes the oldest, which is nearest to the root. Where there are many, it takes a few.
+    pub(super) fn steal(&self, most: usize, taken: &mut Vec<Runnable>) {
+        self.edit(|threads| taken.extend(threads.drain(..threads.len().div_ceil(16).min(most))));
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Nested {
+    pub(super) stack: Arc<NestedStack>,
+    /// How many of the newest are tentative, unless they have been stolen.
+    tentative: usize,
+    /// How many have ever been added.
+    pub(super) added: u64,
+}
+
+impl Nested {
+    pub(super) fn push(&mut self, thread: Runnable, is_tentative: bool) {
+        self.stack.edit(|threads| threads.push_back(thread));
+        self.tentative += usize::from(is_tentative);
+        self.added += 1;
+    }
+
+    pub(super) fn pop(&mut self) -> Option<Runnable> {
+        (self.stack.len() > 0).then(|| self.stack.edit(VecDeque::pop_back))?
+    }
+
+    /// Keeps the tentative threads, to run in the order in which they were spawned.
+    pub(super) fn confirm(&mut self) {
+        self.take_tentative(|threads, first| {
+            (0..(threads.len() - first) / 2)
+                .for_each(|at| threads.swap(first + at, threads.len() - 1 - at));
+        });
+    }
+
+    /// Passes the tentative threads to `requeue`, oldest first.
+    pub(super) fn withdraw(&mut self, requeue: impl FnMut(Runnable)) {
+        self.take_tentative(|threads, first| threads.drain(first..).for_each(requeue));
+    }
+
+    /// `act` is given the index of the first.
+    fn take_tentative(&mut self, act: impl FnOnce(&mut VecDeque<Runnable>, usize)) {
+        if let count @ 1.. = std::mem::take(&mut self.tentative) {
+            self.stack.edit(|threads| act(threads, threads.len().saturating_sub(count)));
+        }
+    }
+
+    pub(super) fn shrink(&mut self) {
+        self.stack.edit(Shrink::shrink);
+    }
+}

@@ -1,0 +1,315 @@
+//! Cancelling a thread unwinds it from any wait, and loses nothing.
+
+use std::io::{Read, Write};
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use arachne::delegate::Delegate;
+use arachne::net::{TcpListener, UnixDatagram, UnixStream};
+use arachne::policy::StagePolicy;
+use arachne::stage::Stage;
+use arachne::sync::{Barrier, Condvar, Mutex, OnceCell, RwLock, Semaphore, channel};
+use arachne::{Builder, Error, scope, shield, sleep, spawn, task, with_deadline, yield_now};
+use support::child::isolated;
+use support::{PATIENCE, cores, fixed, hold_until, spin_for};
+
+const FOR_EVER: Duration = Duration::MAX;
+
+pub fn is_cancellation<T>(outcome: thread::Result<T>) -> bool {
+    outcome.is_err_and(|cause| matches!(cause.downcast_ref(), Some(Error::Cancelled)))
+}
+
+pub struct OnDrop<F: FnMut()>(pub F);
+
+impl<F: FnMut()> Drop for OnDrop<F> {
+    fn drop(&mut self) {
+        self.0();
+    }
+}
+
+macro_rules! waits {
+    ($($wait:expr,)*) => {
+        &[$((stringify!($wait), || _ = $wait),)*]
+    };
+}
+
+fn repeat(step: impl Fn()) {
+    let start = Instant::now();
+    while start.elapsed() < PATIENCE {
+        step();
+    }
+}
+
+/// Each of these waits for ever.
+const ENDLESS: &[(&str, fn())] = waits![
+    sleep(FOR_EVER),
+    sleep(PATIENCE),
+    arachne::block(),
+    arachne::block_timeout(PATIENCE),
+    repeat(yield_now),
+    repeat(arachne::checkpoint),
+    repeat(|| drop(Mutex::new(()).lock())),
+    arachne::wait(std::future::pending::<()>()),
+    arachne::wait(task::spawn(std::future::pending::<()>())),
+    [Mutex::new(())].map(|it| drop((it.lock(), it.lock()))),
+    [Mutex::new(())].map(|it| drop((it.lock(), it.lock_timeout(PATIENCE)))),
+    [RwLock::new(())].map(|it| drop((it.read(), it.write()))),
+    [RwLock::new(())].map(|it| drop((it.write(), it.read()))),
+    Semaphore::new(0).acquire(),
+    Condvar::new().wait(Mutex::new(()).lock()),
+    Condvar::new().wait_timeout(Mutex::new(()).lock(), PATIENCE),
+    Barrier::new(2).wait(),
+    OnceCell::new().get_or_init(arachne::block),
+    channel::unbounded::<()>().1.recv(),
+    channel::bounded::<()>(1).1.recv_timeout(PATIENCE),
+    channel::bounded(0).0.send(()),
+    [channel::oneshot::<()>()].map(|(_sender, receiver)| receiver.recv()),
+    UnixStream::pair().unwrap().0.read(&mut [0]),
+    UnixStream::pair().unwrap().0.write_all(&vec![0; 16 << 20]),
+    UnixDatagram::pair().unwrap().0.recv(&mut [0]),
+    TcpListener::bind("127.0.0.1:0").unwrap().accept(),
+    scope(|scope| drop(scope.spawn(arachne::block))),
+    scope(|scope| scope.spawn(arachne::block).join().is_err().then(arachne::block)),
+    scope(|scope| (drop(scope.spawn(arachne::block)), arachne::block())),
+    arachne::join(arachne::block, arachne::block),
+    arachne::join(|| (), arachne::block),
+    arachne::join(yield_now, arachne::block),
+    arachne::run_blocking(arachne::block),
+];
+
+#[test]
+fn every_wait_unwinds_before_or_after_it_has_begun() {
+    for builder in [Builder::new(), Builder::new().independent()] {
+        for runtime in [fixed(1), fixed(2)] {
+            for (&(name, wait), has_begun) in ENDLESS.iter().flat_map(|it| [(it, false), (it, true)])
+            {
+                println!("{name}, {builder:?}");
+                let (alive, dropped) = mpsc::channel::<()>();
+                let thread = builder.clone().spawn_on(&runtime.handle(), move || {
+                    let _alive = alive;
+                    wait();
+                });
+                let thread = thread.unwrap();
+                has_begun.then(|| thread::sleep(Duration::from_millis(2)));
+                (0..2).for_each(|_| thread.cancel());
+                assert!(is_cancellation(thread.join()), "{name}");
+                assert_eq!(dropped.try_recv(), Err(mpsc::TryRecvError::Disconnected));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_deadline_ends_every_wait() {
+    let runtime = fixed(2);
+    for (name, wait) in ENDLESS {
+        println!("{name}");
+        let deadline = Instant::now() + Duration::from_millis(2);
+        assert!(runtime.run(|| with_deadline(deadline, wait)).is_err(), "{name}");
+        assert!(Instant::now() >= deadline, "{name}");
+    }
+}
+
+#[test]
+fn a_thread_that_never_waits_again_or_has_ended_gives_its_result() {
+    fixed(1).run(|| {
+        let unstarted = spawn(arachne::is_cancelled);
+        unstarted.cancel();
+        assert!(unstarted.join().unwrap());
+        let ended = spawn(|| 7);
+        repeat_until(|| ended.is_finished());
+        ended.cancel();
+        assert_eq!(ended.join().unwrap(), 7);
+        // The next thread reuses that context.
+        assert!(!spawn(|| (yield_now(), arachne::is_cancelled()).1).join().unwrap());
+    });
+}
+
+fn repeat_until(condition: impl Fn() -> bool) {
+    while !condition() {
+        yield_now();
+    }
+}
+
+#[test]
+fn it_is_silent_and_recurs_when_caught() {
+    isolated(&[], || {
+        static HOOK_CALLS: AtomicUsize = AtomicUsize::new(0);
+        panic::set_hook(Box::new(|_| _ = HOOK_CALLS.fetch_add(1, SeqCst)));
+        let runtime = fixed(1);
+        let stubborn = runtime.spawn(|| [(); 3].map(|()| panic::catch_unwind(arachne::block)));
+        stubborn.cancel();
+        assert!(stubborn.join().unwrap().into_iter().all(is_cancellation));
+        assert_eq!(HOOK_CALLS.load(SeqCst), 0);
+    });
+}
+
+#[test]
+fn a_shield_and_a_destructor_finish_their_waits() {
+    fixed(1).run(|| {
+        let (sender, receiver) = channel::bounded(0);
+        let thread = spawn(move || {
+            let _last = OnDrop(|| sender.send("destructor").unwrap());
+            shield(|| (shield(yield_now), sleep(Duration::from_millis(1)), sender.send("shield")).2)
+                .unwrap();
+            _ = sender.send("unshielded");
+        });
+        thread.cancel();
+        assert_eq!(receiver.recv(), Ok("shield"));
+        sleep(Duration::from_millis(2));
+        assert_eq!((receiver.recv(), receiver.recv().ok()), (Ok("destructor"), None));
+        assert!(is_cancellation(thread.join()));
+    });
+}
+
+#[test]
+fn a_neighbour_that_is_blocked_while_it_unwinds_only_delays_it() {
+    fixed(1).run(|| {
+        let (release, released) = channel::bounded(0);
+        let unwinding = spawn(move || (OnDrop(|| released.recv().unwrap()), arachne::block()).1);
+        let earlier = spawn(arachne::block);
+        yield_now();
+        unwinding.cancel();
+        yield_now();
+        let later = spawn(|| sleep(FOR_EVER));
+        [&earlier, &later].into_iter().for_each(|thread| thread.cancel());
+        assert!(is_cancellation(earlier.join()));
+        release.send(()).unwrap();
+        assert!(is_cancellation(later.join()) && is_cancellation(unwinding.join()));
+    });
+}
+
+#[test]
+fn a_call_that_has_lent_a_borrow_outlasts_the_borrower() {
+    type Lend = fn(Stage, &(dyn Fn() + Sync));
+    let lenders: [Lend; 6] = [
+        |_, borrower| scope(|scope| drop(scope.spawn(borrower))),
+        |_, borrower| scope(|scope| (drop(scope.spawn(borrower)), arachne::block()).1),
+        |_, borrower| arachne::join(arachne::block, borrower).1,
+        |_, borrower| arachne::run_blocking(borrower),
+        |stage, borrower| stage.run(borrower),
+        |_, borrower| Delegate::designated(1, ()).unwrap().call(|()| borrower()),
+    ];
+    let mut policy = StagePolicy::new();
+    let stage = Stage::from(policy.add("stage"));
+    let runtime = cores(2, 2).policy(policy).build().unwrap();
+    for lend in lenders {
+        let (began, has_begun) = mpsc::channel();
+        let thread = runtime.spawn(move || {
+            let has_ended = AtomicBool::new(false);
+            let _check = OnDrop(|| began.send(has_ended.load(SeqCst)).unwrap());
+            lend(stage, &|| {
+                began.send(false).unwrap();
+                thread::sleep(Duration::from_millis(10));
+                has_ended.store(true, SeqCst);
+            });
+            arachne::block();
+        });
+        has_begun.recv().unwrap();
+        thread.cancel();
+        assert!(is_cancellation(thread.join()) && has_begun.recv().unwrap());
+    }
+}
+
+/// Cancels a thread in `take` at about the moment that `give` lets it succeed. Then, if it did not,
+/// another thread that waits behind it must.
+fn race(give: impl Fn() + Sync, take: impl Fn() + Sync) {
+    fixed(2).run(|| {
+        let mut random = fastrand::Rng::with_seed(17);
+        for _ in 0..1000 {
+            scope(|scope| {
+                let [first, second] = [(); 2].map(|()| scope.spawn(&take));
+                random.bool().then(yield_now);
+                spin_for(Duration::from_nanos(random.u64(..20_000)));
+                let mut steps: [&dyn Fn(); 2] = [&give, &|| first.cancel()];
+                random.shuffle(&mut steps);
+                steps.into_iter().for_each(|step| step());
+                first.join().is_ok().then(&give);
+                second.join().unwrap();
+            });
+        }
+    });
+}
+
+#[test]
+fn a_message_permit_byte_or_notification_that_races_a_cancellation_is_not_lost() {
+    for (sender, receiver) in [channel::unbounded(), channel::bounded(1)] {
+        race(|| sender.send(()).unwrap(), || receiver.recv().unwrap());
+        assert!(receiver.try_recv().is_err());
+    }
+    let (sender, receiver) = channel::bounded(0);
+    let give = || drop(spawn(|| ()).join().map(|()| receiver.recv().unwrap()));
+    race(give, || sender.send(()).unwrap());
+
+    let semaphore = Semaphore::new(0);
+    race(|| semaphore.add_permits(1), || semaphore.acquire().forget());
+    assert_eq!(semaphore.available_permits(), 0);
+
+    let (near, far) = UnixStream::pair().unwrap();
+    race(|| (&far).write_all(&[1]).unwrap(), || (&near).read_exact(&mut [0]).unwrap());
+
+    let (count, raised) = (Mutex::new(0), Condvar::new());
+    let give = || (*count.lock() += 1, raised.notify_one()).1;
+    race(give, || *raised.wait_while(count.lock(), |count| *count == 0) -= 1);
+    assert_eq!(*count.lock(), 0);
+}
+
+#[test]
+fn a_cancelled_party_leaves_a_barrier_and_a_once_cell_usable() {
+    fixed(1).run(|| {
+        let (barrier, once) = (Barrier::new(2), OnceCell::new());
+        scope(|scope| {
+            let party = scope.spawn(|| barrier.wait());
+            let initializer = scope.spawn(|| *once.get_or_init(|| (arachne::block(), 1).1));
+            let next = scope.spawn(|| *once.get_or_init(|| 2));
+            yield_now();
+            (party.cancel(), initializer.cancel());
+            assert!(is_cancellation(party.join()) && is_cancellation(initializer.join()));
+            assert_eq!(next.join().unwrap(), 2);
+            let other = scope.spawn(|| barrier.wait().is_leader());
+            assert_ne!(barrier.wait().is_leader(), other.join().unwrap());
+        });
+    });
+}
+
+#[test]
+fn it_poisons_a_std_mutex_that_the_thread_holds() {
+    let (runtime, mutex) = (fixed(1), Arc::new(std::sync::Mutex::new(())));
+    let held = Arc::clone(&mutex);
+    let thread = runtime.spawn(move || drop((held.lock(), arachne::block())));
+    thread.cancel();
+    assert!(is_cancellation(thread.join()) && mutex.is_poisoned());
+}
+
+#[test]
+fn a_panic_in_a_cancelled_scope_is_still_reported() {
+    fixed(1).run(|| {
+        let fail = || panic::catch_unwind(arachne::block).or_else(|_| -> Result<_, ()> { panic!("frayed") });
+        let thread = spawn(move || scope(|scope| drop(scope.spawn(AssertUnwindSafe(fail)))));
+        yield_now();
+        thread.cancel();
+        let cause = thread.join().unwrap_err();
+        assert!(!cause.is::<Error>(), "{:?}", cause.downcast_ref::<Error>());
+    });
+}
+
+#[test]
+fn shutdown_can_cancel_the_threads_that_remain() {
+    let runtime = cores(2, 2).cancel_at_shutdown(true).build().unwrap();
+    let [started, unwound] = [(); 2].map(|()| Arc::new(AtomicUsize::new(0)));
+    for &(_, wait) in ENDLESS.iter().filter(|(name, _)| !name.starts_with("repeat")) {
+        let (started, unwound) = (Arc::clone(&started), Arc::clone(&unwound));
+        runtime.spawn(move || {
+            started.fetch_add(1, SeqCst);
+            let _count = OnDrop(|| _ = unwound.fetch_add(1, SeqCst));
+            wait();
+        });
+    }
+    hold_until("all have started", || started.load(SeqCst) == ENDLESS.len() - 3);
+    runtime.shutdown_timeout(Duration::from_secs(4));
+    assert_eq!(unwound.load(SeqCst), started.load(SeqCst));
+}

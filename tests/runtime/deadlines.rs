@@ -1,0 +1,82 @@
+//! Deadlines nest, and pass to the threads that borrow from their caller.
+
+use std::panic;
+use std::time::{Duration, Instant};
+
+use arachne::sync::channel;
+use arachne::{block, scope, shield, sleep, spawn, time_left, with_deadline};
+use support::{PATIENCE, fixed, message};
+
+use crate::cancel::is_cancellation;
+
+fn soon() -> Instant {
+    Instant::now() + Duration::from_millis(2)
+}
+
+fn late() -> Instant {
+    Instant::now() + PATIENCE
+}
+
+#[test]
+fn the_earliest_holds_and_only_its_own_call_reports_it() {
+    fixed(1).run(|| {
+        assert!(with_deadline(late(), || with_deadline(soon(), block)).unwrap().is_err());
+        assert!(with_deadline(soon(), || with_deadline(late(), block)).is_err());
+        assert_eq!(time_left(), None);
+        sleep(Duration::from_millis(3));
+    });
+}
+
+#[test]
+fn a_result_that_is_there_is_returned_after_the_deadline() {
+    let (sender, receiver) = channel::unbounded();
+    sender.send(7).unwrap();
+    let outcome = fixed(1).run(|| with_deadline(Instant::now(), || (receiver.recv(), time_left())));
+    assert_eq!(outcome, Ok((Ok(7), Some(Duration::ZERO))));
+}
+
+#[test]
+fn borrowers_inherit_it_and_other_threads_do_not() {
+    let has_one = || time_left().is_some_and(|left| left <= PATIENCE);
+    let check = || {
+        assert!(scope(|outer| outer.spawn(|| scope(|s| s.spawn(has_one).join())).join()).unwrap().unwrap());
+        assert!(arachne::join(|| sleep(Duration::from_millis(1)), has_one).1);
+        assert!(arachne::run_blocking(has_one));
+        assert!(!spawn(has_one).join().unwrap() && !shield(has_one));
+    };
+    fixed(2).run(|| with_deadline(late(), check)).unwrap();
+}
+
+#[test]
+fn a_shield_holds_back_an_outer_deadline_but_not_an_inner_one() {
+    fixed(1).run(|| {
+        let mut inner = None;
+        let outer = with_deadline(Instant::now(), || {
+            shield(|| {
+                sleep(Duration::from_millis(1));
+                inner = Some(with_deadline(soon(), block));
+            });
+            block();
+        });
+        assert!(outer.is_err() && inner.unwrap().is_err());
+    });
+}
+
+#[test]
+fn a_panic_and_a_cancellation_pass_through_it() {
+    fixed(1).run(|| {
+        let panic = panic::catch_unwind(|| with_deadline(Instant::now(), || panic!("frayed")));
+        assert_eq!(message(&*panic.unwrap_err()), "frayed");
+        let thread = spawn(|| with_deadline(late(), block));
+        thread.cancel();
+        assert!(is_cancellation(thread.join()));
+    });
+}
+
+#[test]
+fn it_works_on_an_os_thread() {
+    let (_sender, receiver) = channel::unbounded::<()>();
+    assert!(with_deadline(soon(), || receiver.recv()).is_err());
+    let runtime = fixed(1);
+    assert!(with_deadline(soon(), || runtime.run(block)).is_err());
+}
