@@ -6,9 +6,12 @@ mod batch;
 mod caches;
 mod chart;
 mod connections;
+mod control;
+mod fork_join;
 mod generator;
 mod in_process;
 mod over_sockets;
+mod overload;
 mod report;
 mod service;
 mod stalls;
@@ -23,11 +26,15 @@ fn main() {
     support::subprocess::play();
     in_process::play_service();
     connections::play_server();
+    fork_join::play();
     two_cpus();
     let mut report = Report::new(profile_directory().with_file_name("servers"));
     over_sockets::run(&mut report);
     in_process::run(&mut report);
     stalls::run(&mut report);
+    control::run(&mut report);
+    overload::run(&mut report);
+    fork_join::run(&mut report);
     println!("{report}");
     if is_selected("nested waits") {
         let rounds = if is_quick() { "1" } else { "9" };

@@ -64,7 +64,7 @@ impl Service {
         on_cpus(cpus, || match name {
             TOKIO => {
                 let mut builder = tokio::runtime::Builder::new_multi_thread();
-                Service::Tokio(builder.worker_threads(cpus.len()).build().unwrap())
+                Service::Tokio(builder.worker_threads(cpus.len()).enable_io().build().unwrap())
             }
             OS_THREADS => {
                 let (sender, requests) = mpsc::channel::<Request>();
@@ -137,7 +137,7 @@ impl Service {
         outcome
     }
 
-    fn spawn(&self, request: impl FnOnce() + Send + 'static) {
+    pub fn spawn(&self, request: impl FnOnce() + Send + 'static) {
         match self {
             Service::Arachne(runtime) => drop(runtime.spawn(request)),
             Service::Tokio(runtime) => drop(runtime.spawn(async { request() })),

@@ -85,7 +85,8 @@ const ENDLESS: &[(&str, fn())] = waits![
 fn every_wait_unwinds_before_or_after_it_has_begun() {
     for builder in [Builder::new(), Builder::new().independent()] {
         for runtime in [fixed(1), fixed(2)] {
-            for (&(name, wait), has_begun) in ENDLESS.iter().flat_map(|it| [(it, false), (it, true)])
+            for (&(name, wait), has_begun) in
+                ENDLESS.iter().flat_map(|it| [(it, false), (it, true)])
             {
                 println!("{name}, {builder:?}");
                 let (alive, dropped) = mpsc::channel::<()>();
@@ -154,8 +155,10 @@ fn a_shield_and_a_destructor_finish_their_waits() {
         let (sender, receiver) = channel::bounded(0);
         let thread = spawn(move || {
             let _last = OnDrop(|| sender.send("destructor").unwrap());
-            shield(|| (shield(yield_now), sleep(Duration::from_millis(1)), sender.send("shield")).2)
-                .unwrap();
+            shield(|| {
+                (shield(yield_now), sleep(Duration::from_millis(1)), sender.send("shield")).2
+            })
+            .unwrap();
             _ = sender.send("unshielded");
         });
         thread.cancel();
@@ -194,8 +197,8 @@ fn a_call_that_has_lent_a_borrow_outlasts_the_borrower() {
         |stage, borrower| stage.run(borrower),
         |_, borrower| Delegate::designated(1, ()).unwrap().call(|()| borrower()),
     ];
-    let mut policy = StagePolicy::new();
-    let stage = Stage::from(policy.add("stage"));
+    let mut policy = StagePolicy::default();
+    let stage = Stage::add(&mut policy, "stage").unwrap();
     let runtime = cores(2, 2).policy(policy).build().unwrap();
     for lend in lenders {
         let (began, has_begun) = mpsc::channel();
@@ -242,8 +245,7 @@ fn a_message_permit_byte_or_notification_that_races_a_cancellation_is_not_lost()
         assert!(receiver.try_recv().is_err());
     }
     let (sender, receiver) = channel::bounded(0);
-    let give = || drop(spawn(|| ()).join().map(|()| receiver.recv().unwrap()));
-    race(give, || sender.send(()).unwrap());
+    race(|| receiver.recv().unwrap(), || sender.send(()).unwrap());
 
     let semaphore = Semaphore::new(0);
     race(|| semaphore.add_permits(1), || semaphore.acquire().forget());
@@ -288,7 +290,9 @@ fn it_poisons_a_std_mutex_that_the_thread_holds() {
 #[test]
 fn a_panic_in_a_cancelled_scope_is_still_reported() {
     fixed(1).run(|| {
-        let fail = || panic::catch_unwind(arachne::block).or_else(|_| -> Result<_, ()> { panic!("frayed") });
+        let fail = || {
+            panic::catch_unwind(arachne::block).or_else(|_| -> Result<_, ()> { panic!("frayed") })
+        };
         let thread = spawn(move || scope(|scope| drop(scope.spawn(AssertUnwindSafe(fail)))));
         yield_now();
         thread.cancel();

@@ -39,7 +39,11 @@ fn a_result_that_is_there_is_returned_after_the_deadline() {
 fn borrowers_inherit_it_and_other_threads_do_not() {
     let has_one = || time_left().is_some_and(|left| left <= PATIENCE);
     let check = || {
-        assert!(scope(|outer| outer.spawn(|| scope(|s| s.spawn(has_one).join())).join()).unwrap().unwrap());
+        assert!(
+            scope(|outer| outer.spawn(|| scope(|s| s.spawn(has_one).join())).join())
+                .unwrap()
+                .unwrap()
+        );
         assert!(arachne::join(|| sleep(Duration::from_millis(1)), has_one).1);
         assert!(arachne::run_blocking(has_one));
         assert!(!spawn(has_one).join().unwrap() && !shield(has_one));

@@ -47,8 +47,10 @@ fn what_is_spawned_inherits_it() {
                 scope(|scope| scope.spawn(current_priority).join().unwrap()),
                 arachne::join(yield_now, current_priority).1,
                 wait(task::spawn(async { spawn(current_priority).await.unwrap() })).unwrap(),
-                wait(task::spawn(async { task::spawn(async { current_priority() }).await.unwrap() }))
-                    .unwrap(),
+                wait(task::spawn(async {
+                    task::spawn(async { current_priority() }).await.unwrap()
+                }))
+                .unwrap(),
             ]
         });
         assert_eq!(seen.unwrap().join().unwrap(), [priority; 5]);
@@ -115,9 +117,15 @@ fn a_low_holder_of_a_lock_runs_beside_higher_work_that_never_ends() {
     fixed(1).run(|| {
         let guard = lock.lock();
         scope(|scope| {
-            at(Low).spawn_scoped(scope, || ((0..5).for_each(|_| yield_now()), drop(guard))).unwrap();
-            at(High).spawn_scoped(scope, || (drop(lock.lock()), is_over.store(true, SeqCst))).unwrap();
-            [High, High, Normal].map(|priority| at(priority).spawn_scoped(scope, busy).unwrap());
+            at(Low)
+                .spawn_scoped(scope, || ((0..5).for_each(|_| yield_now()), drop(guard)))
+                .unwrap();
+            at(High)
+                .spawn_scoped(scope, || (drop(lock.lock()), is_over.store(true, SeqCst)))
+                .unwrap();
+            for priority in [High, High, Normal] {
+                at(priority).spawn_scoped(scope, busy).unwrap();
+            }
         });
     });
 }

@@ -85,6 +85,15 @@ struct timespec;
 #define ARACHNE_CLASS_SOLITARY 3
 
 /**
+ * The priorities of a thread. See arachne_attr_setpriority().
+ */
+#define ARACHNE_PRIORITY_LOW -1
+
+#define ARACHNE_PRIORITY_NORMAL 0
+
+#define ARACHNE_PRIORITY_HIGH 1
+
+/**
  * Accept no core whose hypertwin another program has.
  */
 #define ARACHNE_ARBITER_NO_SHARED_HYPERTWINS 1
@@ -224,7 +233,9 @@ typedef struct arachne_attr_t {
   uint8_t is_movable;
   uint8_t is_detached;
   uint8_t is_independent;
-  uint64_t reserved[6];
+  uint8_t priority_plus_two;
+  uint8_t reserved_bytes[7];
+  uint64_t reserved[5];
 } arachne_attr_t;
 
 /**
@@ -317,6 +328,10 @@ typedef struct arachne_metrics {
    * Times that a spare kernel thread took over a core. See --takeoverAfter.
    */
   uint64_t takeovers;
+  /**
+   * Requests that arachne_admit() has refused.
+   */
+  uint64_t refusals;
 } arachne_metrics;
 
 /**
@@ -580,6 +595,13 @@ int arachne_attr_setstacksize(struct arachne_attr_t *attr, size_t bytes);
 int arachne_attr_setclass(struct arachne_attr_t *attr, int thread_class);
 
 /**
+ * Sets an ARACHNE_PRIORITY_ value. Without one, a thread has the priority of its creator. A core runs
+ * higher priorities first, but gives one turn in 32 to each lower one. Errors are as pthread_attr_init's.
+ */
+int arachne_attr_setpriority(struct arachne_attr_t *attr,
+                             int priority);
+
+/**
  * Keeps the thread on the held core at `index`, counted from 0 in the order in which the cores
  * were gained. -1 means any core. Errors are as pthread_attr_init's.
  */
@@ -615,6 +637,46 @@ int arachne_attr_setindependent(struct arachne_attr_t *attr,
  * As pthread_attr_setdetachstate, with 0 for joinable and 1 for detached.
  */
 int arachne_attr_setdetachstate(struct arachne_attr_t *attr, int state);
+
+/**
+ * Cancels a thread, and returns at once. Nothing is unwound. From then on, each of the thread's calls
+ * that has to wait fails with ECANCELED instead, and others sometimes do, so check their results: a
+ * lock that fails has not been taken. A condition variable's wait still returns with the mutex held,
+ * and a transfer that has begun returns a short count.
+ *
+ * The calls that sleep, block or yield return early, with errno set to ECANCELED. arachne_thread_join(),
+ * arachne_close() and any call that has begun on another thread still finish.
+ *
+ * Errors: ESRCH if the thread has ended, and EINVAL for a pthread.
+ */
+int arachne_thread_cancel(const struct arachne_thread_id *id);
+
+/**
+ * Returns 1 if the caller has been cancelled, and otherwise 0.
+ */
+int arachne_is_cancelled(void);
+
+/**
+ * Returns `routine(argument)`, which runs with cancellation and any outer deadline held back.
+ */
+void *arachne_shield(arachne_routine routine, void *argument);
+
+/**
+ * Returns `routine(argument)`. Once this long has passed, its calls behave as those of a cancelled
+ * thread do. Deadlines nest, and the earliest holds.
+ */
+void *arachne_with_deadline(uint64_t nanoseconds, arachne_routine routine, void *argument);
+
+/**
+ * Returns the nanoseconds until the caller's earliest deadline, or UINT64_MAX if it has none.
+ */
+uint64_t arachne_time_left(void);
+
+/**
+ * Call it as a request starts. It returns 0 if the request should be served, and EBUSY if it should be
+ * refused because the program is overloaded. That happens only under --shedAbove.
+ */
+int arachne_admit(void);
 
 /**
  * Starts a thread that runs `routine(argument)`, and discards its result. Any thread may call it.
@@ -692,6 +754,7 @@ void arachne_thread_join(struct arachne_thread_id *id);
  *
  * Errors: ESRCH if the thread has ended and has no result left, EINVAL if it is running but is not
  * joinable, EDEADLK if it is the caller, and ESHUTDOWN if the runtime stopped before it had ended.
+ * After ECANCELED the thread is still joinable.
  */
 int arachne_thread_join_result(const struct arachne_thread_id *id, void **result);
 
@@ -752,16 +815,18 @@ void arachne_thread_block_for(uint64_t nanoseconds);
 int arachne_thread_signal(const struct arachne_thread_id *id);
 
 /**
- * Blocks this thread for at least this long. Nothing ends it early.
+ * Blocks this thread for at least this long. Only cancellation or a deadline ends it early.
  */
 void arachne_sleep(uint64_t nanoseconds);
 
 /**
  * Calls `routine(argument)` on a pool of pthreads, where it may block in the kernel, and blocks
  * only this thread meanwhile. It returns the routine's result, and errno is as the routine left
- * it. On a plain pthread, the routine is called in place.
+ * it. On a plain pthread, the routine is called in place. If the thread has been cancelled, the routine is
+ * not called, and this returns NULL with errno set to ECANCELED.
  */
-void *arachne_run_blocking(arachne_routine routine, void *argument);
+void *arachne_run_blocking(arachne_routine routine,
+                           void *argument);
 
 /**
  * As recv, blocking only this thread.
@@ -839,13 +904,17 @@ int arachne_poll(struct pollfd *fds, nfds_t count, int milliseconds);
  *                                 that computes may be parked by SIGURG. 0 means never. By default
  *                                 it is off, and 200 once an independent thread has started.
  *   --independentThreads          Make every thread independent. See arachne_attr_setindependent().
+ *   --shedAbove MICROSECONDS      Have arachne_admit() refuse requests once their wait has stayed
+ *                                 above this. By default, or with 0, it refuses none.
+ *   --cancelAtShutdown            Cancel the threads that are unfinished at shutdown, and wait for them.
  *
  * Errors: EINVAL for a bad value, ECONNREFUSED if a required arbiter does not answer, or an error
  * from the kernel. The reason goes to the error stream, `argv` is unchanged, and the call may be
  * repeated. Once it has succeeded, further calls in that process fail with EALREADY, even after
  * shutdown.
  */
-int arachne_init(int *argc, const char **argv);
+int arachne_init(int *argc,
+                 const char **argv);
 
 /**
  * Asks the runtime to stop, and returns. Any thread may call it, any number of times, and so may a

@@ -41,7 +41,8 @@ fn under_overload_the_capacity_goes_to_requests_that_are_in_time() {
 
 #[test]
 fn it_waits_longer_while_a_core_may_come_and_stops_with_the_overload() {
-    let first_refusal = |has_room| serve(steadily(2.0, 1.0), has_room).iter().position(Option::is_none);
+    let first_refusal =
+        |has_room| serve(steadily(2.0, 1.0), has_room).iter().position(Option::is_none);
     assert!(first_refusal(true).unwrap() > 3 * first_refusal(false).unwrap());
 
     let afterwards = steadily(0.9, 1.0).map(|time| time + Duration::from_secs(1));
@@ -58,5 +59,8 @@ fn lower_priorities_are_refused_while_a_higher_one_is_shed() {
         arrival.priority = priority;
         shedder.admit(arrival)
     };
-    assert_eq!([Priority::High, Priority::Normal, Priority::Low].map(punctual), [true, true, false]);
+    assert_eq!(
+        [Priority::High, Priority::Normal, Priority::Low].map(punctual),
+        [true, true, false]
+    );
 }

@@ -60,7 +60,7 @@ impl<T> Sender<T> {
             blocking.linger(|| Some(self.0.buffer.len()) < self.0.capacity);
         }
         let mut sending = Sending::new(&self.0, message, Some(blocking.thread_waker()));
-        blocking.until_ready(|waker| sending.poll(waker))
+        sending.or_if_delivered(Ok(()), |it| blocking.until_ready(|waker| it.poll(waker)))
     }
 
     /// [`send`](Self::send) as a future. If it is dropped before the channel has taken the message,
@@ -82,7 +82,10 @@ impl<T> Sender<T> {
     pub fn send_timeout(&self, message: T, timeout: Duration) -> Result<(), SendTimeoutError<T>> {
         let blocking = BlockingScope::enter("send_timeout", "`time::timeout(.., send_async(..))`");
         let mut sending = Sending::new(&self.0, message, Some(blocking.thread_waker()));
-        match blocking.until_ready_by(clock::deadline_after(timeout), |waker| sending.poll(waker)) {
+        let deadline = clock::deadline_after(timeout);
+        let wait =
+            |it: &mut Sending<'_, T>| blocking.until_ready_by(deadline, |waker| it.poll(waker));
+        match sending.or_if_delivered(Some(Ok(())), wait) {
             Some(sent) => {
                 sent.map_err(|SendError(message)| SendTimeoutError::Disconnected(message))
             }

@@ -1,5 +1,6 @@
 //! The state that a channel's two ends share, and the state of one pending send.
 
+use std::panic::{self, AssertUnwindSafe};
 use std::task::{Poll, Waker};
 
 use crossbeam_utils::CachePadded;
@@ -8,6 +9,7 @@ use super::buffer::Buffer;
 use super::waiters::{ChannelWaiters, Supply, Waiter};
 use super::{RecvError, SendError, TrySendError};
 use crate::context::Awaited;
+use crate::ops::interrupt::Interrupt;
 use crate::ops::wake::ThreadWaker;
 use crate::sync::wait_queue::{WaitQueue, WaiterKey};
 use crate::sys::atomics::atomic::AtomicUsize;
@@ -253,6 +255,22 @@ impl<'a, T> Sending<'a, T> {
         };
         untaken.map_or(Poll::Pending, |untaken| {
             Poll::Ready(untaken.map(SendError).map_or(Ok(()), Err))
+        })
+    }
+
+    /// Calls `wait`. A receiver may take a rendezvous's message just as that is interrupted, and the
+    /// result is then `delivered`, so that the caller does not send it again.
+    pub(super) fn or_if_delivered<R>(
+        &mut self,
+        delivered: R,
+        wait: impl FnOnce(&mut Self) -> R,
+    ) -> R {
+        panic::catch_unwind(AssertUnwindSafe(|| wait(self))).unwrap_or_else(|payload| {
+            let is_interrupted = Interrupt::of(&*payload).is_some() && self.offer.is_some();
+            if !is_interrupted || self.withdraw().is_some() {
+                panic::resume_unwind(payload);
+            }
+            delivered
         })
     }
 

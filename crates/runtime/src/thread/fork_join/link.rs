@@ -82,8 +82,8 @@ mod models {
     use loom::thread::spawn;
 
     use super::*;
-    use crate::context::models::{as_kernel_thread, bounded, new_thread};
     use crate::context::Runnable;
+    use crate::context::models::{as_kernel_thread, bounded, new_thread};
     use crate::queue::{Fork, Forks};
 
     #[test]
