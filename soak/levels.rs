@@ -74,7 +74,9 @@ impl Levels {
 
     /// Some of a runtime's threads end just after it is dropped.
     pub fn when_settled() -> Levels {
-        hold_until("the runtime's threads have ended", || process::arachne_threads().is_empty());
+        // This starts the thread that drives timers outside any worker, which is the one that stays.
+        arachne::wait(arachne::time::sleep(Duration::from_millis(5)));
+        hold_until("the runtime's threads have ended", || process::arachne_threads().len() == 1);
         Levels::now()
     }
 
