@@ -1,6 +1,7 @@
 //! The pieces of work, and those of them that start, end and place threads and tasks.
 
 use std::cell::RefCell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
@@ -48,7 +49,10 @@ pub fn run_one(shared: Arc<Shared>, mut random: Rng, mut work: Work) {
         let (shared, random, inner) = (Arc::clone(&shared), random.fork(), work);
         work = Box::new(move || run_one(shared, random, inner));
     }
-    PIECES[random.usize(..PIECES.len())](&shared, &mut random, work);
+    let piece = random.usize(..PIECES.len());
+    let run = AssertUnwindSafe(|| PIECES[piece](&shared, &mut random, work));
+    // A stray cancellation unwinds without the panic hook.
+    assert!(catch_unwind(run).is_ok(), "piece {piece} was cancelled or ran out of time");
 }
 
 pub fn moment(random: &mut Rng) -> Duration {

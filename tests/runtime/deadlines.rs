@@ -7,7 +7,7 @@ use arachne::sync::channel;
 use arachne::{block, scope, shield, sleep, spawn, time_left, with_deadline};
 use support::{PATIENCE, fixed, message};
 
-use crate::cancel::is_cancellation;
+use crate::cancel::{OnDrop, is_cancellation};
 
 fn soon() -> Instant {
     Instant::now() + Duration::from_millis(2)
@@ -83,4 +83,42 @@ fn it_works_on_an_os_thread() {
     assert!(with_deadline(soon(), || receiver.recv()).is_err());
     let runtime = fixed(1);
     assert!(with_deadline(soon(), || runtime.run(block)).is_err());
+}
+
+/// The lender cancels its borrower when the deadline passes. A neighbour that is blocked while it
+/// unwinds must not make it pass that cancellation off as its own.
+#[test]
+fn a_borrower_that_is_cancelled_for_the_deadline_reports_the_deadline() {
+    type Lend = fn(&(dyn Fn() + Sync));
+    let lenders: [Lend; 3] = [
+        |borrower| arachne::run_blocking(borrower),
+        |borrower| arachne::join(arachne::yield_now, borrower).1,
+        |borrower| scope(|scope| drop(scope.spawn(borrower))),
+    ];
+    for lend in lenders {
+        fixed(1).run(|| {
+            let (release, released) = channel::unbounded();
+            let (has_begun, begun) = channel::unbounded();
+            let neighbour = spawn(move || {
+                (OnDrop(|| (has_begun.send(()).unwrap(), released.recv().unwrap()).1), block()).1
+            });
+            arachne::yield_now();
+            let outcome = with_deadline(soon(), || {
+                lend(&|| {
+                    shield(|| {
+                        while !arachne::is_cancelled() {
+                            sleep(Duration::from_micros(200));
+                        }
+                        neighbour.cancel();
+                        begun.recv().unwrap();
+                    });
+                    panic::resume_unwind(Box::new(arachne::Error::Cancelled));
+                });
+            });
+            // On a slow machine the deadline passes before the borrower starts.
+            neighbour.cancel();
+            release.send(()).unwrap();
+            assert!(outcome.is_err() && is_cancellation(neighbour.join()));
+        });
+    }
 }

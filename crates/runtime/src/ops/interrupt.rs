@@ -52,6 +52,9 @@ impl Interrupt {
 pub(crate) struct MayUnwind(bool);
 
 impl MayUnwind {
+    /// For a call that is about to unwind in any case.
+    pub(crate) const ANYWAY: MayUnwind = MayUnwind(true);
+
     #[inline(always)]
     pub(crate) fn now() -> MayUnwind {
         MayUnwind(!thread::panicking())
@@ -72,6 +75,15 @@ impl MayUnwind {
         }
         if current.may_be_interrupted() {
             check_slowly(self);
+        }
+    }
+
+    /// Call it with the payload that a borrower was unwound with. A borrower is interrupted when its
+    /// lender is, perhaps as cancelled for a deadline, and the lender's own interrupt takes its place.
+    #[cold]
+    pub(crate) fn check_after(self, payload: &(dyn Any + Send)) {
+        if Interrupt::of(payload).is_some() {
+            self.check(current::get());
         }
     }
 

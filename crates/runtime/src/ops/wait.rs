@@ -191,10 +191,11 @@ impl BlockingScope {
     #[inline(always)]
     pub(crate) fn until_borrowers_end<T>(
         self,
+        may_unwind: &mut MayUnwind,
         cancel_borrowers: impl FnOnce(),
         mut poll: impl FnMut() -> Poll<T>,
     ) -> T {
-        let (mut cancel_borrowers, mut may_unwind) = (Some(cancel_borrowers), MayUnwind::default());
+        let mut cancel_borrowers = Some(cancel_borrowers);
         loop {
             if let Poll::Ready(value) = poll() {
                 return value;
@@ -203,7 +204,7 @@ impl BlockingScope {
             }
             may_unwind.update();
             let paused = match cancel_borrowers.is_some() && self.0.may_be_interrupted() {
-                true => self.pause_until_next_check(WakeReasons::NOTIFY, NEVER, may_unwind),
+                true => self.pause_until_next_check(WakeReasons::NOTIFY, NEVER, *may_unwind),
                 false => Ok(false),
             };
             match paused {

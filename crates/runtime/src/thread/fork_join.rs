@@ -15,7 +15,7 @@ use link::Link;
 use super::scope::run_on;
 use crate::context::current::{self, Parent};
 use crate::context::{self, Origin, Runnable, ThreadOptions};
-use crate::ops::interrupt::{self, Interrupt};
+use crate::ops::interrupt::{self, Interrupt, MayUnwind};
 use crate::ops::wait::BlockingScope;
 use crate::ops::{ambient, nesting, spawn};
 use crate::queue::Fork;
@@ -175,7 +175,7 @@ impl<B: FnOnce() -> R + Send, R: Send> Half<B, R> {
             (Err(payload), _) => panic::resume_unwind(payload),
             (Ok(_), second) => {
                 let payload = second.and_then(Result::err).expect("it has run, and failed");
-                Interrupt::of(&*payload).inspect(|_| interrupt::check());
+                MayUnwind::ANYWAY.check_after(&*payload);
                 panic::resume_unwind(payload)
             }
         }

@@ -7,6 +7,7 @@ use std::{fmt, thread};
 use super::Thread;
 use crate::Error;
 use crate::context::{Failure, Joiner, Outcome};
+use crate::ops::interrupt::MayUnwind;
 use crate::ops::wait::BlockingScope;
 use crate::ops::{budget, interrupt, nesting, wake};
 
@@ -77,7 +78,11 @@ impl<T> RawJoinHandle<T> {
             (self.joiner().expect("it has not been joined").id(), blocking.waker());
         blocking.give_way_to(thread);
         let _joining = nesting::begin_join();
-        blocking.until_borrowers_end(|| interrupt::cancel(thread), || self.poll(&waker))
+        blocking.until_borrowers_end(
+            &mut MayUnwind::default(),
+            || interrupt::cancel(thread),
+            || self.poll(&waker),
+        )
     }
 
     pub(super) fn cancel(&self) {

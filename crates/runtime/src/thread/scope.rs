@@ -65,12 +65,12 @@ where
 {
     let state = ScopeState::new(blocking);
     let scope = Scope { scheduler, state, scope: PhantomData, env: PhantomData };
+    let mut may_unwind = MayUnwind::now();
     let result = panic::catch_unwind(AssertUnwindSafe(|| f(&scope)));
     if result.as_ref().is_err_and(|payload| Interrupt::of(&**payload).is_some()) {
         scope.state.children.cancel();
     }
-    let may_unwind = MayUnwind::now();
-    scope.state.wait(blocking);
+    scope.state.wait(blocking, &mut may_unwind);
     match result {
         Err(payload) => panic::resume_unwind(payload),
         Ok(_) if scope.state.panicked.load(Relaxed) => panic!("a scoped thread panicked"),
@@ -244,21 +244,24 @@ impl<T> ScopedJoinHandle<'_, T> {
     #[track_caller]
     pub fn join(mut self) -> thread::Result<T> {
         let blocking = BlockingScope::enter("join", "an unscoped thread and `join_async`");
-        Self::unpack(self.raw.wait(blocking))
+        let may_unwind = MayUnwind::now();
+        Self::unpack(self.raw.wait(blocking), may_unwind)
     }
 
     /// For a thread that does its joiner's work. An interrupt is passed on to it, so that any result that
-    /// it has by then is still returned.
+    /// it has by then is still returned. The caller must propagate an error.
     pub(crate) fn join_or_cancel(mut self) -> thread::Result<T> {
         let blocking = BlockingScope::enter_without_budget("join", "");
-        Self::unpack(self.raw.wait_or_cancel(blocking))
+        Self::unpack(self.raw.wait_or_cancel(blocking), MayUnwind::ANYWAY)
     }
 
     #[inline(always)]
-    fn unpack(outcome: Outcome<Tracked<thread::Result<T>>>) -> thread::Result<T> {
+    fn unpack(
+        outcome: Outcome<Tracked<thread::Result<T>>>,
+        may_unwind: MayUnwind,
+    ) -> thread::Result<T> {
         let result = into_result(outcome)?.take().expect("a result is taken once");
-        // A thread and its joiner reach their deadline together, and it is no error for the joiner to see.
-        result.inspect_err(|payload| _ = Interrupt::of(&**payload).inspect(|_| interrupt::check()))
+        result.inspect_err(|payload| may_unwind.check_after(&**payload))
     }
 
     /// As [`JoinHandle::cancel`](crate::JoinHandle::cancel). A cancelled thread does not make the scope

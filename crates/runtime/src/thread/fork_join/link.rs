@@ -6,6 +6,7 @@ use std::task::Poll;
 
 use crate::Error;
 use crate::context::{Awaited, ContextId, WakeReasons};
+use crate::ops::interrupt::MayUnwind;
 use crate::ops::wait::BlockingScope;
 use crate::ops::{interrupt, nesting, wake};
 use crate::sys::atomics::UnsafeCell;
@@ -69,7 +70,7 @@ impl Link {
                 Awaited::Scope.pending(self)
             }
         };
-        parent.until_borrowers_end(|| self.cancel(), poll)
+        parent.until_borrowers_end(&mut MayUnwind::default(), || self.cancel(), poll)
     }
 }
 

@@ -36,7 +36,7 @@ fn a_scope_outlasts_a_result_and_a_cancelled_closure() {
         let finishing = spawn(move || drop(finished()));
         let cancelled = state.track(move || second);
         let cancelling = spawn(move || drop(cancelled));
-        state.wait(parent);
+        state.wait(parent, &mut Default::default());
         assert!(in_result.get() && in_closure.get());
         assert!(state.never_ran.load(Relaxed) && !state.panicked.load(Relaxed));
         [finishing, cancelling].into_iter().for_each(|thread| thread.join().unwrap());
@@ -54,7 +54,7 @@ fn a_scope_waits_for_a_thread_that_its_thread_starts() {
             spawn(move || drop(grandchild()));
         });
         spawn(move || drop(child()));
-        state.wait(parent);
+        state.wait(parent, &mut Default::default());
         assert!(is_returned.get());
     });
 }

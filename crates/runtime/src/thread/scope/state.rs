@@ -9,7 +9,7 @@ use std::thread;
 use super::children::Children;
 use crate::Error;
 use crate::context::{Awaited, ContextId, WakeReasons};
-use crate::ops::interrupt::Interrupt;
+use crate::ops::interrupt::{Interrupt, MayUnwind};
 use crate::ops::wait::BlockingScope;
 use crate::ops::{nesting, wake};
 use crate::sys::atomics::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -68,7 +68,7 @@ impl ScopeState {
     /// Blocks the parent until every [`ScopeRef`] has been dropped. If it is interrupted, it cancels
     /// the threads.
     #[inline(always)]
-    pub(super) fn wait(&self, parent: BlockingScope) {
+    pub(super) fn wait(&self, parent: BlockingScope, may_unwind: &mut MayUnwind) {
         let all_ended = || self.outstanding.load(Acquire) == 0;
         let mut joining = None;
         let poll = || {
@@ -80,7 +80,7 @@ impl ScopeState {
             joining.get_or_insert_with(nesting::begin_join);
             Awaited::Scope.pending(self)
         };
-        parent.until_borrowers_end(|| self.children.cancel(), poll);
+        parent.until_borrowers_end(may_unwind, || self.children.cancel(), poll);
     }
 }
 
