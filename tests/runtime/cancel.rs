@@ -187,6 +187,25 @@ fn a_neighbour_that_is_blocked_while_it_unwinds_only_delays_it() {
 }
 
 #[test]
+fn a_loop_that_never_blocks_still_yields_to_a_neighbour_that_is_unwinding() {
+    let calls: [fn(); 2] = [arachne::checkpoint, || arachne::block_timeout(Duration::ZERO)];
+    for call in calls {
+        fixed(1).run(|| {
+            let (has_begun, has_ended) = (AtomicBool::new(false), AtomicBool::new(false));
+            let linger =
+                || (has_begun.store(true, SeqCst), yield_now(), has_ended.store(true, SeqCst)).0;
+            scope(|scope| {
+                scope.spawn(|| (OnDrop(linger), arachne::block()).1).cancel();
+                repeat_until(|| has_begun.load(SeqCst));
+                while !has_ended.load(SeqCst) {
+                    call();
+                }
+            });
+        });
+    }
+}
+
+#[test]
 fn a_call_that_has_lent_a_borrow_outlasts_the_borrower() {
     type Lend = fn(Stage, &(dyn Fn() + Sync));
     let lenders: [Lend; 6] = [

@@ -17,6 +17,7 @@ use std::task::{Context, Poll, Waker};
 
 use super::local::{borrow_local, calls_this_turn};
 use super::wake;
+use crate::context::{ContextId, current};
 use crate::sched::{CALLS_PER_TURN, StuckFor};
 use crate::sys::atomics::MODELLED;
 use crate::sys::clock::{self, MICROSECOND, Nanos};
@@ -71,6 +72,26 @@ pub(crate) fn has_turn_run_long() -> bool {
         calls.store(count + 1, Relaxed);
         count % CALLS_PER_READING == 0 && read_clock(calls)
     })
+}
+
+/// Whether a thread whose budget is spent may be made to yield.
+///
+/// It may be in a panic hook. If a neighbour then panicked, std would take that for a panic inside
+/// the hook, and abort. But `panicking` is also true while a neighbour is suspended as it unwinds,
+/// which may last until this thread yields. So it is spared only for more calls than a hook makes.
+pub(crate) fn may_force_yield() -> bool {
+    const MOST_CALLS_IN_A_HOOK: usize = 1024;
+    thread_local! {
+        static SPARED: Cell<Option<(ContextId, usize)>> = const { Cell::new(None) };
+    }
+    if !std::thread::panicking() {
+        return true;
+    }
+    let caller = current::get().id();
+    let calls = SPARED.get().filter(|(thread, _)| *thread == caller).map_or(0, |(_, calls)| calls);
+    let is_spared = calls < MOST_CALLS_IN_A_HOOK;
+    SPARED.set(is_spared.then_some((caller, calls + 1)));
+    !is_spared
 }
 
 /// Gives back a call that found nothing to do.

@@ -56,9 +56,7 @@ impl BlockingScope {
         #[cold]
         #[inline(never)]
         fn yield_turn() {
-            // The caller may be a panic hook. If another thread on this worker then panicked, std
-            // would take that for a panic inside the hook, and abort.
-            if !std::thread::panicking() {
+            if budget::may_force_yield() {
                 let may_unwind = MayUnwind::now();
                 current::yield_fiber();
                 may_unwind.check(current::get());

@@ -111,7 +111,7 @@ pub fn checkpoint() {
         "the `_async` form, `task::checkpoint().await`,",
     );
     let mut may_unwind = MayUnwind::default();
-    if budget::has_turn_run_long() && !std::thread::panicking() {
+    if budget::has_turn_run_long() && budget::may_force_yield() {
         may_unwind.update();
         current::yield_fiber();
     }
