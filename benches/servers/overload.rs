@@ -61,7 +61,11 @@ fn start(peer: &str) -> Service {
 /// A limit of as many requests as make a queue of `TARGET`. It counts only requests that are pending, so
 /// each yields before it works.
 fn limited(service: &Service) -> Option<BoxCloneSyncService<(), (), tower::BoxError>> {
-    let work = async |()| Ok::<_, Infallible>((tokio::task::yield_now().await, spin_for(WORK)).1);
+    let work = async |()| {
+        tokio::task::yield_now().await;
+        spin_for(WORK);
+        Ok::<_, Infallible>(())
+    };
     let most = TARGET.div_duration_f64(WORK) as usize;
     let limited = ServiceBuilder::new().load_shed().concurrency_limit(most).service_fn(work);
     matches!(service, Service::Tokio(_)).then(|| BoxCloneSyncService::new(limited))

@@ -288,7 +288,8 @@ fn a_cancelled_party_leaves_a_barrier_and_a_once_cell_usable() {
             let initializer = scope.spawn(|| *once.get_or_init(|| (arachne::block(), 1).1));
             let next = scope.spawn(|| *once.get_or_init(|| 2));
             yield_now();
-            (party.cancel(), initializer.cancel());
+            party.cancel();
+            initializer.cancel();
             assert!(is_cancellation(party.join()) && is_cancellation(initializer.join()));
             assert_eq!(next.join().unwrap(), 2);
             let other = scope.spawn(|| barrier.wait().is_leader());
@@ -309,9 +310,7 @@ fn it_poisons_a_std_mutex_that_the_thread_holds() {
 #[test]
 fn a_panic_in_a_cancelled_scope_is_still_reported() {
     fixed(1).run(|| {
-        let fail = || {
-            panic::catch_unwind(arachne::block).or_else(|_| -> Result<_, ()> { panic!("frayed") })
-        };
+        let fail = || panic::catch_unwind(arachne::block).map_err(|_| -> () { panic!("frayed") });
         let thread = spawn(move || scope(|scope| drop(scope.spawn(AssertUnwindSafe(fail)))));
         yield_now();
         thread.cancel();

@@ -156,7 +156,7 @@ fn a_delegate_still_runs_one_call_at_a_time() {
     static IS_INSIDE: AtomicBool = AtomicBool::new(false);
     let slowly = |count: &mut u32| {
         assert!(!IS_INSIDE.swap(true, SeqCst));
-        if *count % 2 == 0 {
+        if (*count).is_multiple_of(2) {
             sleep(A_WHILE / 30)
         } else {
             compute_for(A_WHILE / 30)

@@ -8,7 +8,7 @@ use loom::thread;
 use super::outbox::Outbox;
 use crate::context::models::{new_thread, run};
 use crate::context::{WakeReasons, WorkerId};
-use crate::driver::Driver;
+use crate::driver::DriverHandle;
 use crate::queue::{LaneReader, Message, ReadyQueue, RunQueue};
 use crate::sched::{Assignment, Layout, Mailbox, WorkerShared};
 
@@ -18,7 +18,7 @@ const RECEIVER: WorkerId = WorkerId(1);
 fn new_worker(id: WorkerId) -> Arc<WorkerShared> {
     let mailbox = Box::leak(Box::new(Mailbox::new(id)));
     let stealable = ReadyQueue::new().stealable(&RunQueue::new());
-    Arc::new(WorkerShared::new(id.index(), mailbox, Driver::new().unwrap().1, stealable))
+    Arc::new(WorkerShared::new(id.index(), mailbox, DriverHandle::new(), stealable))
 }
 
 /// The sender's outbox, and the receiver.
@@ -47,7 +47,10 @@ fn run_threads(messages: Vec<Message>) -> usize {
 fn send_and_stop(mut outbox: Outbox) -> usize {
     outbox.send(RECEIVER, new_thread(()).0);
     outbox.recall_from_stopped();
-    outbox.take_undeliverable().into_iter().map(|(_, runnable)| run(runnable)).count()
+    let returned = outbox.take_undeliverable();
+    let count = returned.len();
+    returned.into_iter().for_each(|(_, runnable)| run(runnable));
+    count
 }
 
 /// Stops the receiver. Returns how many threads it found in its lanes.

@@ -118,7 +118,7 @@ mod models {
         bounded(3, || {
             let forks = Rc::new(Forks::new());
             let victim = Rc::clone(&forks);
-            let thief = spawn(move || drop((victim.steal(), victim.steal())));
+            let thief = spawn(move || _ = (victim.steal(), victim.steal()));
             let halves = [(); 2].map(|()| Half(Fork { into_thread }, Cell::new(0)));
             let pointers = halves.each_ref().map(|half| NonNull::from(half).cast());
             // SAFETY: H3, as above.
