@@ -335,3 +335,63 @@ fn shutdown_can_cancel_the_threads_that_remain() {
     runtime.shutdown_timeout(Duration::from_secs(4));
     assert_eq!(unwound.load(SeqCst), started.load(SeqCst));
 }
+
+#[test]
+fn shutdown_spares_the_borrowers_of_a_shielded_thread() {
+    type Lend = fn(&(dyn Fn() + Sync));
+    let lenders: [Lend; 3] = [
+        |borrower| scope(|scope| drop(scope.spawn(borrower))),
+        |borrower| arachne::join(yield_now, borrower).1,
+        |borrower| arachne::join(yield_now, || scope(|scope| drop(scope.spawn(borrower)))).1,
+    ];
+    let runtime = cores(1, 1).cancel_at_shutdown(true).build().unwrap();
+    let [started, committed] = [(); 2].map(|()| Arc::new(AtomicUsize::new(0)));
+    let witness = Arc::new(runtime.spawn(|| sleep(FOR_EVER)));
+    for lend in lenders {
+        let (started, committed, witness) = (started.clone(), committed.clone(), witness.clone());
+        let commit = move || {
+            started.fetch_add(1, SeqCst);
+            repeat_until(|| witness.is_finished());
+            sleep(Duration::from_millis(5));
+            committed.fetch_add(1, SeqCst);
+        };
+        runtime.spawn(move || shield(|| lend(&commit)));
+    }
+    hold_until("all have started", || started.load(SeqCst) == lenders.len());
+    runtime.shutdown_timeout(Duration::from_secs(4));
+    assert_eq!(committed.load(SeqCst), lenders.len());
+}
+
+#[test]
+fn shutdown_cancels_a_background_thread_that_never_blocks() {
+    let runtime = cores(1, 1).cancel_at_shutdown(true).build().unwrap();
+    let (started, has_started) = channel::oneshot();
+    let background = Builder::new().class(arachne::Class::BACKGROUND);
+    let body = || (started.send(()), repeat_until(|| false)).1;
+    let thread = runtime.run(|| background.spawn(body).unwrap());
+    has_started.recv().unwrap();
+    runtime.shutdown_timeout(Duration::from_secs(4));
+    assert!(is_cancellation(thread.join()));
+}
+
+#[test]
+fn what_a_cancelled_call_drops_unused_finishes_its_destructor() {
+    let flushed = AtomicUsize::new(0);
+    let flush = || OnDrop(|| (sleep(Duration::from_micros(50)), flushed.fetch_add(1, SeqCst)).0);
+    fixed(1).run(|| {
+        let (for_half, for_scope) = (flush(), flush());
+        let elapsed = with_deadline(Instant::now(), arachne::block).unwrap_err();
+        let unwind = || panic::resume_unwind(Box::new(elapsed));
+        assert!(
+            with_deadline(Instant::now(), || arachne::join(unwind, || drop(for_half))).is_err()
+        );
+        assert_eq!(flushed.load(SeqCst), 1);
+        let _ = with_deadline(Instant::now(), || {
+            scope(|scope| {
+                let thread = scope.spawn(|| for_scope);
+                shield(|| repeat_until(|| thread.is_finished()));
+            })
+        });
+    });
+    assert_eq!(flushed.into_inner(), 2);
+}

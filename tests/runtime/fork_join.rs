@@ -150,3 +150,18 @@ fn independent_requests_stay_in_order_beside_many_joiners() {
     });
     assert!(order.into_inner().unwrap().into_iter().eq(0..200));
 }
+
+#[test]
+fn the_second_half_still_starts_during_shutdown() {
+    let runtime = fixed(1);
+    let (started, has_started) = channel::oneshot();
+    let thread = runtime.spawn(|| {
+        started.send(()).unwrap();
+        while arachne::spawn(|| ()).join().is_ok() {}
+        let (sender, receiver) = channel::bounded(0);
+        join(|| receiver.recv(), || sender.send(7)).0
+    });
+    has_started.recv().unwrap();
+    runtime.shutdown_timeout(support::PATIENCE);
+    assert_eq!(thread.join().unwrap(), Ok(7));
+}

@@ -90,6 +90,12 @@ pub(crate) fn cancellable<T>(wait: impl FnOnce() -> T) -> Result<T> {
     without_panic(|| Ok(wait()))
 }
 
+/// Waits even if the caller is cancelled, since it may be about to free what the awaited work is using.
+#[inline(always)]
+pub(crate) fn to_the_end<T>(mut wait: impl FnMut() -> T) -> T {
+    cancellable(&mut wait).unwrap_or_else(|_| arachne::shield(wait))
+}
+
 /// Returns the result of `body`, or sets `errno` and returns `failure`.
 #[inline(always)]
 pub(crate) fn or_else<T>(failure: T, body: impl FnOnce() -> Result<T>) -> T {

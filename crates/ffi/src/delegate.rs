@@ -10,7 +10,7 @@ use arachne::Error;
 use arachne::delegate::Delegate;
 use arachne::sync::channel::{self, Receiver, Sender};
 
-use crate::boundary::{INVALID, Opaque, Result, no_result, or_else, status};
+use crate::boundary::{INVALID, Opaque, Result, no_result, or_else, status, to_the_end};
 use crate::runtime;
 
 /// One or more values, called shards. One core, the shard's server, owns each, and other threads
@@ -139,7 +139,7 @@ pub unsafe extern "C" fn arachne_delegate_destroy(delegate: *mut arachne_delegat
         let closed = closing.closed.clone();
         // SAFETY: F4; `delegate` came from `create`, and this call consumes C's reference.
         drop(unsafe { Arc::from_raw(delegate) });
-        let _ = closed.recv();
+        let _ = arachne::shield(|| closed.recv());
     });
 }
 
@@ -223,7 +223,8 @@ pub extern "C" fn arachne_delegate_finish(
     result: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> c_int {
     status(|| {
-        let value = arachne::wait(pending.ok_or(INVALID)?.0);
+        let mut operation = pending.ok_or(INVALID)?.0;
+        let value = to_the_end(|| arachne::wait(operation.as_mut()));
         result.map(|result| result.write(value.get()));
         Ok(())
     })

@@ -6,8 +6,11 @@ use std::mem::MaybeUninit;
 use arachne::stage::Stage;
 use arachne::{Builder, Class};
 
-use crate::boundary::{Errno, INVALID, Opaque, arachne_routine, class_of, or_else, status};
+use crate::boundary::{
+    Errno, INVALID, Opaque, arachne_routine, cancellable, class_of, or_else, status,
+};
 use crate::{runtime, thread};
+use arachne::internal::join_in_place;
 
 /// Moves the calling thread, which must be movable, to a stage, where it also resumes after each
 /// wake-up. Returns the stage or class that it was in before, which is 0 for a normal thread. To
@@ -38,13 +41,18 @@ pub unsafe extern "C" fn arachne_stage_run(
         let (class, main) = (class_of(stage)?, thread::thread_body(routine, argument)?);
         let class =
             Some(class).filter(|class| Class::OWN.contains(&class.number())).ok_or(INVALID)?;
-        let thread = arachne::internal::spawn(
+        let mut thread = arachne::internal::spawn(
             runtime::handle()?,
             Builder::new().class(class),
             main,
             thread::spawn_hooks(routine, drop),
         )?;
-        let value: Opaque = thread.join().map_err(|_| Errno(libc::ESHUTDOWN))?;
+        // The routine may be using the caller's stack, so it is cancelled in turn, and waited for.
+        let joined = cancellable(|| join_in_place(&mut thread)).unwrap_or_else(|_| {
+            thread.cancel();
+            arachne::shield(|| thread.join())
+        });
+        let value: Opaque = joined.map_err(|_| Errno(libc::ESHUTDOWN))?;
         result.map(|result| result.write(value.get()));
         Ok(())
     })

@@ -51,6 +51,39 @@ CASE(a_deadline_fails_the_waits_inside_it) {
     CHECK(finish(start(run_out_of_time, ends)) == ends);
 }
 
+static void *finish_late(void *count) {
+    arachne_sleep(UINT64_MAX);
+    arachne_shield(sleep_a_little, NULL);
+    ++*(int *)count;
+    return count;
+}
+
+static void *count_slowly(void *count, void *argument) {
+    usleep(2000);
+    ++*(int *)count;
+    return argument;
+}
+
+static int stage;
+
+static void *lend_the_stack(void *argument) {
+    int count = 0;
+    CHECK(arachne_stage_run(stage, finish_late, &count, NULL) == 0 && count == 1);
+    arachne_delegate *delegate = arachne_delegate_designated(0, &count);
+    CHECK(arachne_delegate_finish(arachne_delegate_begin(delegate, 0, count_slowly, NULL), NULL) == 0);
+    CHECK(count == 2 && arachne_delegate_send(delegate, 0, count_slowly, NULL) == 0);
+    arachne_delegate_destroy(delegate);
+    CHECK(count == 3);
+    return argument;
+}
+
+CASE(a_cancelled_call_outlasts_the_work_that_uses_its_argument) {
+    stage = arachne_stage_create("late");
+    init_one_core();
+    arachne_thread_id thread = start(lend_the_stack, ends);
+    CHECK(arachne_thread_cancel(&thread) == 0 && finish(thread) == ends);
+}
+
 static char order[4];
 
 static void *note(void *letter) {

@@ -9,7 +9,7 @@ use arachne::internal::{RawThread, join_in_place};
 use super::exit::{self, CLAIMED, ENDED, JOINABLE, PTHREAD};
 use super::id::{arachne_thread_id, thread_of};
 use crate::boundary::{
-    CANCELLED, Errno, INVALID, Opaque, Result, cancellable, error_number, or_else,
+    CANCELLED, Errno, INVALID, Opaque, Result, cancellable, error_number, or_else, to_the_end,
 };
 use crate::runtime;
 
@@ -34,12 +34,6 @@ pub unsafe extern "C" fn arachne_thread_join(id: *mut arachne_thread_id) {
             Err(_) => to_the_end(|| exit::wait(thread)).then_some(()).ok_or(STOPPED_FIRST),
         }
     });
-}
-
-/// Waits even if the caller is cancelled, since it may be about to free what the thread is using.
-#[inline(always)]
-fn to_the_end<T>(mut wait: impl FnMut() -> T) -> T {
-    cancellable(&mut wait).unwrap_or_else(|_| arachne::shield(wait))
 }
 
 /// As pthread_join, for a joinable thread of arachne_thread_spawn(). `result` may be NULL.

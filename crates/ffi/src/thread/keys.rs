@@ -63,7 +63,7 @@ impl Drop for Values {
 #[inline(always)]
 pub(super) fn run_destructors() {
     if arachne::internal::may_have_locals() {
-        VALUES.with(Values::destroy);
+        arachne::shield(|| VALUES.with(Values::destroy));
     }
 }
 

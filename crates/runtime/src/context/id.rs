@@ -60,6 +60,12 @@ impl ContextId {
         state.has(ABORT) && state.generation() == self.generation
     }
 
+    /// Whether shutdown must leave the thread to the one that it borrows from, which cannot end without
+    /// it, and which cancels it when it is cancelled itself. Of work that has ended, it says nothing.
+    pub(crate) fn ends_with_lender(self) -> bool {
+        self.context.cold.ends_with_lender.load(Relaxed)
+    }
+
     pub(crate) fn is_finished(self) -> bool {
         let state = self.context.state.load();
         state.has(DONE) || state.generation() != self.generation

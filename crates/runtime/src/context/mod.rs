@@ -70,7 +70,7 @@ pub(crate) use pool::{
 };
 pub(crate) use runnable::{Ran, Runnable, Unstarted, has_bound_a_movable_thread};
 pub(crate) use state::{WakeReasons, WorkerId};
-pub(crate) use vacant::{MayMove, ThreadOptions, Vacant};
+pub(crate) use vacant::{Inherited, MayMove, ThreadOptions, Vacant};
 
 use crate::stack::StackSize;
 use crate::sys::atomics::UnsafeCell;
@@ -101,6 +101,8 @@ struct Cold {
     signal_route: AtomicU64,
     locals: UnsafeCell<Option<Box<locals::Locals>>>,
     stack_size: UnsafeCell<Option<StackSize>>,
+    /// See [`ContextId::ends_with_lender`].
+    ends_with_lender: std::sync::atomic::AtomicBool,
     /// A forked child must not wait for, or reuse, a context of its parent.
     process: Process,
     /// The futex on which the context of a kernel thread sleeps. Each wake-up increments it.
@@ -135,6 +137,7 @@ impl Context {
                 name: UnsafeCell::new(None),
                 locals: UnsafeCell::new(None),
                 stack_size: UnsafeCell::new(None),
+                ends_with_lender: false.into(),
                 futex: futex::Word::new(0),
                 process: Process::current(),
                 embedder: 0.into(),

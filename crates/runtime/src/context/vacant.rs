@@ -35,6 +35,7 @@ impl Vacant {
         if last.has(EXTRAS) {
             // SAFETY: C2.
             unsafe { context.rename(None) };
+            context.cold.ends_with_lender.store(false, Relaxed);
         }
         if last.generation() as u16 == u16::MAX {
             context.forget_signal_route();
@@ -116,10 +117,14 @@ impl Vacant {
     /// Stores `options`, and returns `flags` with theirs added.
     #[inline(always)]
     fn apply(&self, mut flags: SchedFlags, options: ThreadOptions) -> SchedFlags {
-        let ThreadOptions { name, stack_size, movable, is_independent, deadline } = options;
-        if let Some(deadline) = deadline {
+        let ThreadOptions { name, stack_size, movable, is_independent, inherited } = options;
+        if let Some(deadline) = inherited.deadline {
             // SAFETY: C2.
             unsafe { locals::set_controls(self.0, Controls { deadline, ..Controls::default() }) };
+        }
+        if inherited.ends_with_lender {
+            self.0.cold.ends_with_lender.store(true, Relaxed);
+            self.0.state.set(EXTRAS);
         }
         if is_independent {
             flags = flags | SchedFlags::INDEPENDENT;
@@ -185,7 +190,15 @@ pub(crate) struct ThreadOptions {
     pub(crate) stack_size: Option<StackSize>,
     pub(crate) movable: Option<MayMove>,
     pub(crate) is_independent: bool,
+    pub(crate) inherited: Inherited,
+}
+
+/// What a thread takes from the one that it borrows from.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Inherited {
     pub(crate) deadline: Option<Nanos>,
+    /// See [`ContextId::ends_with_lender`](super::ContextId::ends_with_lender).
+    pub(crate) ends_with_lender: bool,
 }
 
 /// Proof that a thread's author has made the promise of S3.

@@ -246,8 +246,11 @@ impl StuckWorkers {
 
     /// Whether work is waiting that no other worker will get to soon, and a spare would.
     fn needs_spare(&mut self, index: usize, rescue: Rescue<'_>) -> bool {
+        if rescue.stuck.serves.is_empty() {
+            return false;
+        }
         let (own, peers) = (rescue.stuck.worker.movable_waiting(), rescue.backlog_of_peers());
-        if rescue.stuck.serves.is_empty() || own + peers == 0 || rescue.has_helpers(is_idle) {
+        if own + peers == 0 || rescue.has_helpers(is_idle) {
             return false;
         }
         // If the helpers are busy and the job is computing, a spare adds no CPU. It can only take one
@@ -283,6 +286,8 @@ impl StuckWorkers {
             controller.take_over(worker.id(), false, now)
         };
         if matches!(outcome, Err(NoSpare::AtCap)) && self.may_be_deadlocked(index, rescue) {
+            // Other work is still refused, though there may never be a check that finds only that.
+            self.log.refused(&self.scheduler, &NoSpare::AtCap, now);
             outcome = controller.take_over(worker.id(), true, now);
         }
         self.alert_until = now + ALERT_FOR;

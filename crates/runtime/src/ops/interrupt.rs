@@ -9,7 +9,7 @@ use std::thread;
 
 use super::wake;
 use crate::context::current::{self, Current};
-use crate::context::{ContextId, Controls};
+use crate::context::{ContextId, Controls, Inherited};
 use crate::error::{Elapsed, Error};
 use crate::sys::clock::{self, MILLISECOND, NEVER, Nanos};
 
@@ -111,14 +111,29 @@ pub(crate) fn cancel(thread: ContextId) {
     wake::schedule(thread.cancel());
 }
 
-/// The deadline of threads that borrow from the caller. A destructor's threads have none, since the
-/// destructor itself is not interrupted.
-#[inline(always)]
-pub(crate) fn deadline_to_inherit(current: Current) -> Option<Nanos> {
-    if !current.may_be_interrupted() {
-        return None;
+/// Cancels a thread for a runtime that is shutting down.
+pub(crate) fn cancel_for_shutdown(thread: ContextId) {
+    if !thread.is_cancelled() && !thread.ends_with_lender() {
+        cancel(thread);
     }
-    Some(current.controls().deadline).filter(|&it| it != NEVER && !thread::panicking())
+}
+
+/// What threads that borrow from the caller inherit. Whatever cannot interrupt the caller, in a shield
+/// or a destructor, must not interrupt them.
+#[inline(always)]
+pub(crate) fn inheritance(current: Current) -> Inherited {
+    #[cold]
+    #[inline(never)]
+    fn of(current: Current) -> Inherited {
+        let (controls, is_unwinding) = (current.controls(), thread::panicking());
+        Inherited {
+            deadline: Some(controls.deadline).filter(|&it| it != NEVER && !is_unwinding),
+            ends_with_lender: controls.is_shielded
+                || is_unwinding
+                || current.id().ends_with_lender(),
+        }
+    }
+    if current.may_be_interrupted() { of(current) } else { Inherited::default() }
 }
 
 /// Runs `body` with this deadline and shield, and then restores the caller's.

@@ -49,7 +49,7 @@ fn send_and_stop(mut outbox: Outbox) -> usize {
     outbox.recall_from_stopped();
     let returned = outbox.take_undeliverable();
     let count = returned.len();
-    returned.into_iter().for_each(|(_, runnable)| run(runnable));
+    returned.into_iter().for_each(|(_, runnable)| _ = run(runnable));
     count
 }
 

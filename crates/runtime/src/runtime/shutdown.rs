@@ -213,7 +213,7 @@ fn evict_parked_tasks(layout: &Layout) {
 
 fn cancel_parked_threads(layout: &Layout) {
     let parked = context::parked_threads(|worker_id| layout.assignment(worker_id).is_some());
-    parked.into_iter().filter(|thread| !thread.is_cancelled()).for_each(interrupt::cancel);
+    parked.into_iter().for_each(interrupt::cancel_for_shutdown);
 }
 
 fn is_quiet(layout: &Layout) -> bool {

@@ -55,7 +55,7 @@ pub(crate) trait CoreControl: Send + Sync {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Phase {
     Running,
-    /// Only started threads run. All other work is cancelled.
+    /// Only started threads run, and those that end with their lenders. All other work is cancelled.
     Closing,
     /// As `Closing`, and each thread is cancelled before its next turn.
     Cancelling,

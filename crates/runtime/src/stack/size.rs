@@ -1,9 +1,11 @@
 //! The sizes that a stack can have.
 
+use std::num::NonZeroU8;
+
 /// The usable size of a stack: a power of two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct StackSize {
-    doublings: u8,
+    log2: NonZeroU8,
 }
 
 impl StackSize {
@@ -13,26 +15,30 @@ impl StackSize {
     const LARGEST: usize = 1 << 30;
     pub(crate) const COUNT: usize = (Self::LARGEST / Self::SMALLEST).ilog2() as usize + 1;
 
-    pub(crate) const DEFAULT: StackSize = StackSize { doublings: 2 };
+    pub(crate) const DEFAULT: StackSize = StackSize::of(256 << 10);
     /// Requests outside this range are taken for mistakes, such as a count of kibibytes.
     pub(crate) const ACCEPTED: std::ops::RangeInclusive<usize> = 4096..=Self::LARGEST;
 
     pub(crate) fn at_least(bytes: usize) -> Option<StackSize> {
-        Self::ACCEPTED.contains(&bytes).then(|| StackSize {
-            doublings: bytes.div_ceil(Self::SMALLEST).next_power_of_two().ilog2() as u8,
-        })
+        Self::ACCEPTED
+            .contains(&bytes)
+            .then(|| StackSize::of(bytes.max(Self::SMALLEST).next_power_of_two()))
+    }
+
+    const fn of(power_of_two: usize) -> StackSize {
+        StackSize { log2: NonZeroU8::new(power_of_two.ilog2() as u8).unwrap() }
     }
 
     pub(crate) fn bytes(self) -> usize {
-        Self::SMALLEST << self.doublings
+        1 << self.log2.get()
     }
 
     pub(crate) fn index(self) -> usize {
-        self.doublings.into()
+        usize::from(self.log2.get()) - Self::SMALLEST.ilog2() as usize
     }
 
     /// Every size, in the order of [`index`](Self::index).
     pub(crate) fn all() -> impl Iterator<Item = StackSize> {
-        (0..Self::COUNT as u8).map(|doublings| StackSize { doublings })
+        (0..Self::COUNT).map(|index| StackSize::of(Self::SMALLEST << index))
     }
 }

@@ -176,7 +176,7 @@ impl Builder {
             stack_size,
             movable: self.movable,
             is_independent: self.is_independent,
-            deadline: None,
+            inherited: Default::default(),
         };
         let stack = stack_size.map_or(StackNeed::Usual, StackNeed::Sized);
         let placement = SpawnOptions {

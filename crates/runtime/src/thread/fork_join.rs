@@ -14,7 +14,7 @@ use link::Link;
 
 use super::scope::run_on;
 use crate::context::current::{self, Parent};
-use crate::context::{self, Origin, Runnable, ThreadOptions};
+use crate::context::{self, Inherited, Origin, Runnable, ThreadOptions};
 use crate::ops::interrupt::{self, Interrupt, MayUnwind};
 use crate::ops::wait::BlockingScope;
 use crate::ops::{ambient, nesting, spawn};
@@ -83,7 +83,7 @@ fn join_in_thread<RA, B: FnOnce() -> RB + Send, RB: Send>(
     let half = Half {
         fork: Fork { into_thread: Half::<B, RB>::into_thread },
         parent: blocking.current().as_parent(),
-        deadline: interrupt::deadline_to_inherit(blocking.current()),
+        deadline: interrupt::inheritance(blocking.current()).deadline,
         is_independent: donor::is_lent(),
         origin,
         link: Link::new(),
@@ -134,8 +134,9 @@ impl<B: FnOnce() -> R + Send, R: Send> Half<B, R> {
         let (runnable, joiner) = unsafe {
             let &Half { parent, deadline, is_independent, origin, .. } = stolen.half.as_ref();
             let stack_size = parent.stack_size();
+            let inherited = Inherited { deadline, ends_with_lender: true };
             let options =
-                ThreadOptions { stack_size, deadline, is_independent, ..Default::default() };
+                ThreadOptions { stack_size, inherited, is_independent, ..Default::default() };
             let run = move || stolen.run();
             let made = context::take_vacant().borrowing_thread(parent.flags(), options, run);
             origin.label(&made.0);
@@ -164,7 +165,7 @@ impl<B: FnOnce() -> R + Send, R: Send> Half<B, R> {
             match has_run {
                 true => Some((*self.result.get()).assume_init_read()),
                 false if is_interrupted => {
-                    contain(|| drop(self.take_closure()));
+                    interrupt::shield(|| contain(|| drop(self.take_closure())));
                     None
                 }
                 false => Some(panic::catch_unwind(AssertUnwindSafe(self.take_closure()))),

@@ -176,7 +176,7 @@ impl<'scope> Scope<'scope, '_> {
     {
         let main = self.state.track(f);
         let options =
-            ThreadOptions { deadline: interrupt::deadline_to_inherit(current::get()), ..options };
+            ThreadOptions { inherited: interrupt::inheritance(current::get()), ..options };
         // SAFETY: C8; the scope waits for the thread's `ScopeRef`, which is dropped after the
         // closure and the result.
         unsafe { vacant.borrowing_thread(flags, options, main) }

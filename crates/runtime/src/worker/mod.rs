@@ -193,7 +193,7 @@ impl<'a> Worker<'a> {
     #[cold]
     fn cancel_before_turn(&self, next: Option<&Runnable>) {
         let thread = next.filter(|it| it.flags().is_started_thread()).map(Runnable::id);
-        thread.filter(|thread| !thread.is_cancelled()).into_iter().for_each(interrupt::cancel);
+        thread.into_iter().for_each(interrupt::cancel_for_shutdown);
         self.refs.shared.request_upkeep();
     }
 
@@ -368,6 +368,9 @@ impl<'a> Worker<'a> {
         self.idle.interrupt();
         self.enter(Activity::Background, now, false);
         self.record_turn(Some(&runnable));
+        if self.refs.scheduler.is_in(Phase::Cancelling) {
+            self.cancel_before_turn(Some(&runnable));
+        }
         if let Some(yielded) = self.runner.give_turn(runnable, now) {
             self.refs.local().admit(yielded);
         }

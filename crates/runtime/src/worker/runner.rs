@@ -116,7 +116,8 @@ impl<'a> Runner<'a> {
 
     #[inline(always)]
     fn start(&mut self, thread: Unstarted<'_>, now: Nanos) -> Option<Runnable> {
-        if !self.refs.scheduler.is_in(Phase::Running) {
+        if !self.refs.scheduler.is_in(Phase::Running) && !self.starts_in_shutdown(thread.runnable())
+        {
             self.cancel(thread.into_runnable());
             return None;
         }
@@ -155,6 +156,11 @@ impl<'a> Runner<'a> {
                 None
             }
         }
+    }
+
+    #[cold]
+    fn starts_in_shutdown(&self, thread: &Runnable) -> bool {
+        thread.id().ends_with_lender() && !self.refs.scheduler.is_in(Phase::Stopped)
     }
 
     #[inline(always)]

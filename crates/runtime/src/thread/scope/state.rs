@@ -8,8 +8,8 @@ use std::thread;
 
 use super::children::Children;
 use crate::Error;
-use crate::context::{Awaited, ContextId, WakeReasons};
-use crate::ops::interrupt::{Interrupt, MayUnwind};
+use crate::context::{Awaited, ContextId, WakeReasons, current};
+use crate::ops::interrupt::{self, Interrupt, MayUnwind};
 use crate::ops::wait::BlockingScope;
 use crate::ops::{nesting, wake};
 use crate::sys::atomics::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -160,6 +160,10 @@ impl<V: ReportUnused> Drop for Tracked<V> {
     fn drop(&mut self) {
         if let (Some(value), Some(scope_ref)) = (self.take(), &self.scope_ref) {
             value.report(scope_ref.state());
+            // An interrupt would be caught here, with the destructor left half done.
+            if current::get().may_be_interrupted() {
+                return interrupt::shield(|| contain(|| drop(value)));
+            }
             contain(|| drop(value));
         }
     }
