@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::mpsc;
 use std::task::{Poll, Waker};
 use std::time::Instant;
@@ -168,10 +168,10 @@ fn wakes(count: usize, spawn: impl FnOnce(Waiter)) -> Vec<f64> {
     send_signals(count, || waker.wake_by_ref(), || assert!(reports.recv().is_err()))
 }
 
-/// Only the one receiving core writes the count.
+/// A spare may run some of a batch, so the count can have two writers.
 #[inline(always)]
 fn finish() {
-    FINISHED.0.store(FINISHED.0.load(Relaxed) + 1, Release);
+    FINISHED.0.fetch_add(1, Release);
 }
 
 /// Each batch is timed until its last thread has run.
