@@ -139,6 +139,28 @@ fn a_std_mutex_can_be_held_across_a_block_with_ten_times_as_many_rivals_as_spare
 }
 
 #[test]
+fn the_holder_of_a_std_mutex_can_wake_on_a_replaced_worker_when_no_spare_is_left() {
+    isolated(&[], || {
+        let (log, runtime) = (support::log::capture(), independent(1));
+        let (lock, is_held) = (Arc::new(Mutex::new(())), Arc::new(Semaphore::new(0)));
+        let holder = runtime.spawn({
+            let (lock, is_held) = (Arc::clone(&lock), Arc::clone(&is_held));
+            move || {
+                let _held = lock.lock().unwrap();
+                is_held.add_permits(1);
+                arachne::block();
+            }
+        });
+        drop(is_held.acquire());
+        let rivals =
+            [&lock; 300].map(Arc::clone).map(|it| runtime.spawn(move || it.lock().is_ok()));
+        hold_until("the cap is logged", || log.text().contains("limit of 256 spare workers"));
+        holder.thread().signal();
+        assert!(rivals.into_iter().all(|rival| rival.join().unwrap()));
+    });
+}
+
+#[test]
 fn surplus_thread_locals_are_destroyed_and_the_rest_at_shutdown() {
     static LIVE: AtomicUsize = AtomicUsize::new(0);
     struct Counted;

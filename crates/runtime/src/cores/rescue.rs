@@ -23,12 +23,14 @@ pub(super) struct Rescue<'a> {
 }
 
 impl<'a> Rescue<'a> {
+    fn is_stuck(self, other: &Assignment) -> bool {
+        other.worker.status.is_stuck(self.now, self.limit)
+    }
+
     /// The other workers that take new work and are not stuck.
     fn helpers(self) -> impl Iterator<Item = &'a Assignment> {
         self.layout.assignments.iter().filter(move |it| {
-            !it.serves.is_empty()
-                && it.worker != self.stuck.worker
-                && !it.worker.status.is_stuck(self.now, self.limit)
+            !it.serves.is_empty() && it.worker != self.stuck.worker && !self.is_stuck(it)
         })
     }
 
@@ -50,7 +52,7 @@ impl<'a> Rescue<'a> {
         let is_victim = |it: &&Assignment| {
             it.worker != self.stuck.worker
                 && self.stuck.serves.covers(it.serves)
-                && (!it.serves.is_empty() || it.worker.status.is_stuck(self.now, self.limit))
+                && (!it.serves.is_empty() || self.is_stuck(it))
         };
         self.layout
             .assignments
@@ -78,9 +80,20 @@ impl<'a> Rescue<'a> {
     }
 
     /// Moves the started threads among the stuck worker's movable work to the front, and returns
-    /// whether there are any.
+    /// whether there are any. A thread wakes where it last ran, so this also collects the work of
+    /// stuck workers that have lost their places.
     pub(super) fn promote_started_threads(self, rescuer: &mut Rescuer) -> bool {
         let mut waiting = self.take(rescuer, usize::MAX);
+        let replaced = self.layout.assignments.iter().filter(|it| it.serves.is_empty());
+        for peer in replaced.filter(|it| self.is_stuck(it)) {
+            for runnable in (Rescue { stuck: peer, ..self }).take(rescuer, usize::MAX) {
+                if self.stuck.serves.contains(runnable.flags().class()) {
+                    waiting.push(runnable);
+                } else {
+                    wake::post(peer.worker.mailbox, runnable);
+                }
+            }
+        }
         waiting.sort_by_key(|runnable| !runnable.flags().is_started_thread());
         let has_started = waiting.first().is_some_and(|first| first.flags().is_started_thread());
         waiting.into_iter().for_each(|runnable| wake::post(self.stuck.worker.mailbox, runnable));

@@ -301,7 +301,7 @@ impl StuckWorkers {
         }
     }
 
-    /// Whether this worker is blocked, no other can help, and a started thread is waiting here. That
+    /// Whether this worker is blocked, no other can help, and a started thread is waiting. That
     /// thread may hold the lock that the workers are blocked on, so it is put first.
     fn may_be_deadlocked(&mut self, index: usize, rescue: Rescue<'_>) -> bool {
         let is_due =
