@@ -55,8 +55,10 @@ fn a_stuck_thread_is_evicted_without_force_and_later_gets_the_core_again() {
 fn a_spare_runs_on_the_granted_core_and_leaves_it_when_that_is_recalled() {
     let (daemon, cpu) = one_core(&NO_FORCE);
     let after = Some(Duration::from_micros(100));
-    let humble = daemon.runtime().priority(6).min_cores(1).takeover_after(after).build().unwrap();
     for how in STALLS {
+        // In a runtime that has been used, the job could land on a spare whose takeover is about to end.
+        let humble =
+            daemon.runtime().priority(6).min_cores(1).takeover_after(after).build().unwrap();
         let (stalls, (report, reported)) = (Stalls::default(), mpsc::channel());
         let job = stalls.job(how);
         humble.spawn(move || (await_running_on(cpu), report.send(kernel_thread()).unwrap(), job()));

@@ -121,7 +121,9 @@ fn a_runtime_that_cannot_start_a_worker_grows_once_it_can() {
             assert_eq!(runtime.metrics().cores(), 2);
         });
         hold_until("it has grown", || runtime.metrics().cores() > 2);
-        assert_eq!(log.text().matches("ulimit -u").count(), 1, "{}", log.text());
+        let log = log.text();
+        let refusals: Vec<_> = log.lines().filter(|it| it.contains("another core")).collect();
+        assert!(matches!(refusals[..], [only] if only.contains("ulimit -u")), "{log}");
     });
 }
 
