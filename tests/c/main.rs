@@ -26,7 +26,7 @@ fn install() -> TempDir {
     prefix
 }
 
-fn run_cases(flags: &[&str], link: impl IntoIterator<Item = PathBuf>) {
+fn run_cases(flags: &[&str], link: impl IntoIterator<Item = PathBuf>, is_wanted: fn(&str) -> bool) {
     let folder = tempfile::tempdir().unwrap();
     let program = folder.path().join("cases");
     let files = fs::read_dir(in_repository("tests/c/cases")).unwrap().map(|it| it.unwrap().path());
@@ -40,7 +40,7 @@ fn run_cases(flags: &[&str], link: impl IntoIterator<Item = PathBuf>) {
         .arg(&program));
     let cases = run(&mut Command::new(&program));
     assert!(cases.lines().count() > 20, "{cases}");
-    for case in cases.lines() {
+    for case in cases.lines().filter(|case| is_wanted(case)) {
         let daemon = case
             .starts_with("the_arbiter")
             .then(|| Daemon::start(env!("CARGO_BIN_EXE_player"), &[]));
@@ -56,7 +56,7 @@ fn run_cases(flags: &[&str], link: impl IntoIterator<Item = PathBuf>) {
 
 #[test]
 fn the_cases_pass_with_the_static_library_under_lto() {
-    run_cases(&["-O2", "-flto"], static_link_flags());
+    run_cases(&["-O2", "-flto"], static_link_flags(), |_| true);
 }
 
 #[test]
@@ -72,13 +72,16 @@ fn the_cases_pass_with_the_shared_library() {
             "-lpthread".into(),
         ]
         .map(PathBuf::from),
+        |_| true,
     );
 }
 
 #[test]
 fn the_cases_pass_under_address_sanitizer() {
     tools::require("libasan");
-    run_cases(&["-O1", "-g", "-fsanitize=address"], static_link_flags());
+    // gcc 12's sanitizer does not lock its allocator for a fork, so a child can hang in `malloc`.
+    let is_wanted = |case: &str| !case.contains("fork");
+    run_cases(&["-O1", "-g", "-fsanitize=address"], static_link_flags(), is_wanted);
 }
 
 #[test]

@@ -129,4 +129,4 @@ static void *close_in_a_child(void *unused) {
     return unused;
 }
 
-CASE(a_childs_close_leaves_the_parents_wait_alone) { on_one_core(close_in_a_child); }
+CASE(a_forked_childs_close_leaves_the_parents_wait_alone) { on_one_core(close_in_a_child); }
