@@ -150,6 +150,13 @@ impl Controller {
         }
     }
 
+    /// Tells the policy of a backlog that the monitor has just seen for itself.
+    pub(super) fn request_core(&self) {
+        if let Some(mut state) = self.running() {
+            state.request_core(&self.scheduler, None);
+        }
+    }
+
     /// Has a spare stand in for a worker that is stuck.
     pub(super) fn take_over(
         &self,
@@ -179,14 +186,9 @@ impl CoreControl for Controller {
     fn report_backlog(&self, reporter: Option<WorkerId>) {
         let Some(mut state) = self.running() else { return };
         // The report may be out of date: a burst of short jobs is often over before it arrives.
-        if state.backlog_refused || !has_unserved_backlog(&self.scheduler.layout()) {
-            return;
+        if has_unserved_backlog(&self.scheduler.layout()) {
+            state.request_core(&self.scheduler, reporter);
         }
-        let gained = state.cores_gained;
-        state.planner.backlog();
-        state.trade_cores(&self.scheduler);
-        state.backlog_refused = state.cores_gained == gained;
-        state.reconcile(&self.scheduler, reporter);
     }
 
     fn admit_tenant(&self, class: Class) -> Result<(Tenant, WorkerId), Error> {

@@ -28,13 +28,13 @@ pub(super) struct State {
     /// The index in `pool` of the coreless worker that takes work while no core is open.
     pub(super) fallback_worker: usize,
     /// The last report of a backlog won no core, so further reports wait for the next sample.
-    pub(super) backlog_refused: bool,
+    backlog_refused: bool,
     /// The kernel has refused a worker, so the next attempt waits for the next sample.
     worker_refused: bool,
     worker_refusal_logged: bool,
     policy_failure_logged: bool,
     pub(super) is_stopped: bool,
-    pub(super) cores_gained: u64,
+    cores_gained: u64,
     cores_released: u64,
 }
 
@@ -108,6 +108,18 @@ impl State {
                 return;
             }
         }
+    }
+
+    /// Tells the policy of a backlog, unless the last such report won no core.
+    pub(super) fn request_core(&mut self, scheduler: &Arc<Scheduler>, reporter: Option<WorkerId>) {
+        if self.backlog_refused {
+            return;
+        }
+        let gained = self.cores_gained;
+        self.planner.backlog();
+        self.trade_cores(scheduler);
+        self.backlog_refused = self.cores_gained == gained;
+        self.reconcile(scheduler, reporter);
     }
 
     fn gain(&mut self, core: CoreId) {

@@ -223,10 +223,8 @@ impl StuckWorkers {
                     controller.replace_fallback_worker(now);
                 }
             }
-            let current = self.scheduler.layout();
-            let rescue = rescue_of(&current, index, limit, now);
-            if may_take_over && self.needs_spare(index, rescue) {
-                self.take_over(index, rescue, controller);
+            if may_take_over {
+                self.take_over_if_needed(index, controller, check);
             }
         }
         layout = self.scheduler.layout();
@@ -241,6 +239,20 @@ impl StuckWorkers {
             || self.turns[index].as_mut().is_some_and(|it| it.look(rescue.now) == Doing::Blocked);
         if mailbox.forks.has_any() && (rescue.has_helpers(is_idle) || is_blocked()) {
             mailbox.forks.steal().into_iter().for_each(|thread| wake::post(mailbox, thread));
+        }
+    }
+
+    fn take_over_if_needed(&mut self, index: usize, controller: &Controller, check: Check<'_>) {
+        let (Check { limit, now, .. }, mut layout) = (check, self.scheduler.layout());
+        let mut is_needed = self.needs_spare(index, rescue_of(&layout, index, limit, now));
+        if is_needed && layout.core_requester.is_some() {
+            // A new core comes first, wherever the work is waiting.
+            controller.request_core();
+            layout = self.scheduler.layout();
+            is_needed = self.needs_spare(index, rescue_of(&layout, index, limit, now));
+        }
+        if is_needed {
+            self.take_over(index, rescue_of(&layout, index, limit, now), controller);
         }
     }
 
