@@ -10,10 +10,12 @@ use support::{fixed, hold_until, process};
 fn assert_comes_back(name: &str) {
     isolated(&[], || {
         let (_, burst) = bursts::ALL.into_iter().find(|&(it, _)| it == name).unwrap();
-        let (runtime, before) = (fixed(2), used());
-        let taken = runtime.run(burst) - before;
+        // The program's code is paged in as it first runs, megabytes at a time, and stays.
+        let data = || used() - process::memory("RssFile");
+        let (runtime, before) = (fixed(2), data());
+        let taken = runtime.run(burst) - process::memory("RssFile") - before;
         assert!(taken > 20 << 20, "it took only {taken} bytes");
-        hold_until("the memory is back", || used() <= before + taken / 10);
+        hold_until("the memory is back", || data() <= before + taken / 10);
         hold_until("nothing wakes for 300 ms", || {
             let before = process::arachne_sleeps();
             std::thread::sleep(Duration::from_millis(300));
