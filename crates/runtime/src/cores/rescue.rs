@@ -95,9 +95,11 @@ impl<'a> Rescue<'a> {
             }
         }
         waiting.sort_by_key(|runnable| !runnable.flags().is_started_thread());
-        let has_started = waiting.first().is_some_and(|first| first.flags().is_started_thread());
+        let started = waiting.partition_point(|runnable| runnable.flags().is_started_thread());
+        // A lock's holder has only just woken, and each rival ahead of it would cost another spare.
+        waiting[..started].reverse();
         waiting.into_iter().for_each(|runnable| wake::post(self.stuck.worker.mailbox, runnable));
-        has_started
+        started > 0
     }
 
     fn take(self, rescuer: &mut Rescuer, limit: usize) -> Vec<Runnable> {
