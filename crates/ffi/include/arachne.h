@@ -232,9 +232,10 @@ typedef struct arachne_attr_t {
   uint8_t class_number;
   uint8_t is_movable;
   uint8_t is_detached;
+  uint8_t padding;
   uint8_t is_independent;
   uint8_t priority_plus_two;
-  uint8_t reserved_bytes[7];
+  uint8_t reserved_bytes[6];
   uint64_t reserved[5];
 } arachne_attr_t;
 
