@@ -113,6 +113,13 @@ pub(crate) fn get() -> Current {
     Current(running().unwrap_or_else(kernel_thread), PhantomData)
 }
 
+/// As [`get`], but makes no context for a kernel thread that has none.
+#[inline(always)]
+pub(crate) fn existing() -> Option<Current> {
+    let own = || KERNEL_THREAD.get().map(|context| Tagged::new(context, SchedFlags::KERNEL.0));
+    running().or_else(own).map(|tagged| Current(tagged, PhantomData))
+}
+
 #[cold]
 #[inline(never)]
 fn kernel_thread() -> Tagged {

@@ -45,6 +45,15 @@ impl Parker {
     }
 }
 
+/// Counts wake-ups, for a thread that is in a `join`. There, loom takes an unpark for the join's end.
+struct WakeUps(AtomicUsize);
+
+impl Wake for WakeUps {
+    fn wake(self: Arc<Self>) {
+        self.0.fetch_add(1, Relaxed);
+    }
+}
+
 fn spawn<T: 'static>(shared: &Arc<T>, body: impl FnOnce(&T) + 'static) -> thread::JoinHandle<()> {
     let shared = Arc::clone(shared);
     thread::spawn(move || body(&shared))
@@ -114,8 +123,9 @@ fn a_backup_takes_a_lock_that_was_meant_for_a_waiter_that_cannot_run() {
                 guard = mutex.try_lock().unwrap();
                 assert!(poll_once(slow.as_mut()).is_pending());
             }
-            let (waker, _) = Parker::for_this_thread();
-            let (mut backup, mut cx) = (Box::pin(mutex.lock_async()), Context::from_waker(waker));
+            let wake_ups = Arc::new(WakeUps(AtomicUsize::new(0)));
+            let waker = Waker::from(Arc::clone(&wake_ups));
+            let (mut backup, mut cx) = (Box::pin(mutex.lock_async()), Context::from_waker(&waker));
             assert!(backup.as_mut().poll(&mut cx).is_pending());
             drop(guard);
             let timer = spawn(&mutex, |mutex| mutex.raw.waiters.expire_watchdog());
@@ -123,7 +133,8 @@ fn a_backup_takes_a_lock_that_was_meant_for_a_waiter_that_cannot_run() {
                 spawn(&mutex, |it| it.try_lock().iter().for_each(|it| it.set(it.get() + 1)));
             let early = backup.as_mut().poll(&mut cx).map(|count| count.set(count.get() + 1));
             [timer, barger].into_iter().for_each(|thread| thread.join().unwrap());
-            assert!(early.is_ready() || backup.as_mut().poll(&mut cx).is_ready());
+            let is_woken = wake_ups.0.load(Relaxed) > 0;
+            assert!(early.is_ready() || (is_woken && backup.as_mut().poll(&mut cx).is_ready()));
             assert!(poll_once(slow.as_mut()).is_ready());
         });
     }

@@ -161,7 +161,7 @@ impl<V: ReportUnused> Drop for Tracked<V> {
         if let (Some(value), Some(scope_ref)) = (self.take(), &self.scope_ref) {
             value.report(scope_ref.state());
             // An interrupt would be caught here, with the destructor left half done.
-            if current::get().may_be_interrupted() {
+            if current::existing().is_some_and(|it| it.may_be_interrupted()) {
                 return interrupt::shield(|| contain(|| drop(value)));
             }
             contain(|| drop(value));
