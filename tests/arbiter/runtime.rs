@@ -14,10 +14,12 @@ use support::stall::{STALLS, Stalls};
 
 use crate::{NO_FORCE, PLAYER, one_core};
 
+fn is_running_on(cpu: CpuList) -> bool {
+    cpus_allowed_for(0) == cpu && current_core().is_some_and(|core| cpu.contains(core.number()))
+}
+
 fn await_running_on(cpu: CpuList) {
-    hold_until("the worker is on the core that it is told it has", || {
-        cpus_allowed_for(0) == cpu && current_core().is_some_and(|core| cpu.contains(core.number()))
-    });
+    hold_until("the worker is on the core that it is told it has", || is_running_on(cpu));
 }
 
 #[test]
@@ -55,16 +57,17 @@ fn a_stuck_thread_is_evicted_without_force_and_later_gets_the_core_again() {
 fn a_spare_runs_on_the_granted_core_and_leaves_it_when_that_is_recalled() {
     let (daemon, cpu) = one_core(&NO_FORCE);
     let after = Some(Duration::from_micros(100));
+    let humble = daemon.runtime().priority(6).min_cores(1).takeover_after(after).build().unwrap();
     for how in STALLS {
-        // In a runtime that has been used, the job could land on a spare whose takeover is about to end.
-        let humble =
-            daemon.runtime().priority(6).min_cores(1).takeover_after(after).build().unwrap();
+        // One job cannot wait for the core, since it may be on a spare whose takeover has ended.
+        hold_until("work runs on the core", || humble.run(|| is_running_on(cpu)));
         let (stalls, (report, reported)) = (Stalls::default(), mpsc::channel());
         let job = stalls.job(how);
-        humble.spawn(move || (await_running_on(cpu), report.send(kernel_thread()).unwrap(), job()));
+        humble.spawn(move || (report.send(kernel_thread()).unwrap(), job()));
         let stuck = reported.recv().unwrap();
-        let spare = humble.run(|| (await_running_on(cpu), kernel_thread()).1);
-        assert_ne!(spare, stuck);
+        hold_until("another worker runs on the core", || {
+            humble.run(|| is_running_on(cpu) && kernel_thread() != stuck)
+        });
 
         let urgent = daemon.runtime().priority(1).min_cores(1).build().unwrap();
         hold_until("the core has moved", || urgent.metrics().cores() == 1);
@@ -73,6 +76,25 @@ fn a_spare_runs_on_the_granted_core_and_leaves_it_when_that_is_recalled() {
         });
         hold_until("work goes on with no core", || humble.run(current_core).is_none());
     }
+}
+
+#[test]
+fn a_stuck_thread_gets_its_core_back_from_a_spare_that_has_gone_idle() {
+    let (daemon, cpu) = one_core(&NO_FORCE);
+    let runtime = daemon.runtime().min_cores(1).build().unwrap();
+    hold_until("it has the core", || runtime.metrics().cores() == 1);
+    let job = {
+        let (handle, (report, reported)) = (runtime.handle(), mpsc::channel());
+        move || {
+            hold_until("a spare runs on the core", || {
+                let report = report.clone();
+                handle.spawn(move || report.send(is_running_on(cpu)));
+                reported.recv().unwrap()
+            });
+            await_running_on(cpu);
+        }
+    };
+    Builder::new().on_core(0).spawn_on(&runtime.handle(), job).unwrap().join().unwrap();
 }
 
 #[test]

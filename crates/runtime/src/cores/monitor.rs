@@ -19,7 +19,7 @@ use super::stuck::StuckWorkers;
 use crate::driver::DriverHandle;
 use crate::inspect::{StallSettings, StallWatch};
 use crate::sched::{
-    Activity, Assignment, Layout, Phase, Scheduler, WorkerShared, deferring_unparks,
+    Activity, Assignment, CoreControl, Layout, Phase, Scheduler, WorkerShared, deferring_unparks,
 };
 use crate::sys::affinity::Tid;
 use crate::sys::clock::{self, MICROSECOND, MILLISECOND, Nanos};
@@ -34,6 +34,8 @@ const SLOW_TICK: Nanos = 5 * MILLISECOND;
 /// the monitor probably shares that worker's CPU.
 const SINGLE_WORKER_TICK: Nanos = 20 * MILLISECOND;
 const IDLE_AFTER: Nanos = 10 * MILLISECOND;
+/// How long a stand-in may leave the arbiter's core idle.
+const DISMISS_AFTER: Nanos = 100 * MILLISECOND;
 const MIN_SAMPLE_INTERVAL: Nanos = 100 * MICROSECOND;
 
 /// What the monitor does last. It is given a function that makes one tick.
@@ -188,6 +190,7 @@ impl Monitor {
         self.stalls.check(layout, now);
         if may_sample && now >= self.sampled_at.saturating_add(self.interval) {
             self.sample(layout, now);
+            self.dismiss_idle_stand_ins(layout, now);
         }
         self.inherited_pins.iter_mut().for_each(|pins| pins.check(layout, now, false));
         if self.reclaimer.step(&self.scheduler.stacks, now) {
@@ -196,6 +199,19 @@ impl Monitor {
         let sample_at = Some(self.sampled_at.saturating_add(self.interval)).filter(|&at| at > now);
         let sample_at = sample_at.unwrap_or(now + MIN_SAMPLE_INTERVAL);
         (now + tick_for(layout)).min(sample_at).min(self.scheduler.donors.trim(now))
+    }
+
+    /// The arbiter lets one worker at a time use a core. So a stand-in that has nothing to do gives it back
+    /// to the stuck worker, until more work waits.
+    fn dismiss_idle_stand_ins(&self, layout: &Layout, now: Nanos) {
+        for owner in layout.assignments.iter().filter(|_| layout.has_arbiter) {
+            if let Some(stand_in) = owner.stand_in.and_then(|spare| layout.assignment(spare))
+                && stand_in.worker.status.activity() == Activity::Idle
+                && stand_in.worker.status.age(now) >= DISMISS_AFTER
+            {
+                self.controller.end_takeover(owner.worker.id());
+            }
+        }
     }
 
     fn sample(&mut self, layout: &Layout, now: Nanos) {
