@@ -13,6 +13,11 @@ pub fn output(variables: &[(&str, &str)], body: impl FnOnce()) -> Option<Output>
         body();
         return None;
     }
+    Some(command().envs(variables.iter().copied()).output().unwrap())
+}
+
+/// The command that [`output`] runs.
+pub fn command() -> Command {
     let thread = std::thread::current();
     let test = thread.name().expect("the harness names each thread after its test");
     // A program for another architecture needs its emulator again.
@@ -20,8 +25,8 @@ pub fn output(variables: &[(&str, &str)], body: impl FnOnce()) -> Option<Output>
     let mut words = runner.split_whitespace().map(PathBuf::from).chain(env::current_exe());
     let mut command = Command::new(words.next().unwrap());
     command.args(words);
-    command.args([test, "--exact", "--nocapture"]).env(MARKER, "1").envs(variables.iter().copied());
-    Some(command.output().unwrap())
+    command.args([test, "--exact", "--nocapture"]).env(MARKER, "1");
+    command
 }
 
 /// As [`output`], for a body that should pass.

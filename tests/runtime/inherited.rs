@@ -1,6 +1,8 @@
 //! The state of the process: what the runtime finds there, and what it passes on.
 
-use std::process::Command;
+use std::env;
+use std::io::{self, Read};
+use std::process::{Command, Stdio};
 
 use arachne::policy::FixedPolicy;
 use arachne::signal::{Signal, Signals};
@@ -63,6 +65,35 @@ fn a_thread_or_child_that_a_pinned_worker_starts_gets_every_cpu_back() {
         thread.join().unwrap();
         hold_until("the child is unpinned", || cpus_of(child.id() as i32) == all);
         child.kill().and_then(|()| child.wait()).unwrap();
+    });
+}
+
+#[test]
+fn the_workers_of_another_runtime_stay_pinned_in_this_process_and_in_a_child() {
+    const IS_INNER: &str = "ARACHNE_TEST_INNER";
+    isolated(&[], || {
+        let is_pinned = |runtime: &Runtime| runtime.run(allowed_cpus).len() == 1;
+        if let Ok(count) = env::var(IS_INNER) {
+            hold_until("it is unpinned", || allowed_cpus().len().to_string() == count);
+            let runtime = greedy(true);
+            eprintln!("built");
+            io::stdin().read_to_end(&mut Vec::new()).unwrap();
+            return assert!(is_pinned(&runtime));
+        }
+        let (all, runtime) = (allowed_cpus(), greedy(true));
+        let await_a_sweep = || {
+            let all = all.clone();
+            let wait = move || hold_until("it is unpinned", || allowed_cpus() == all);
+            runtime.run(|| std::thread::spawn(wait)).join().unwrap();
+        };
+        let mut inner = support::child::command();
+        inner.env(IS_INNER, all.len().to_string()).stdin(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = runtime.run(|| inner.stdout(Stdio::null()).spawn().unwrap());
+        child.stderr.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+        let neighbour = greedy(true);
+        (0..2).for_each(|_| await_a_sweep());
+        assert!(is_pinned(&neighbour));
+        assert!(child.wait().unwrap().success());
     });
 }
 

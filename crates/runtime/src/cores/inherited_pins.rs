@@ -6,6 +6,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::fs;
 
+use crate::context::WorkerDebugInfo;
 use crate::sched::Layout;
 use crate::sys::affinity::{CpuMask, Tid};
 use crate::sys::clock::{MILLISECOND, Nanos};
@@ -46,10 +47,12 @@ impl InheritedPins {
         let mut seen = HashSet::new();
         while let Some(thread) = unvisited.pop() {
             let is_worker = workers.contains(&thread);
-            let has_inherited = seen.insert(thread)
-                && !is_worker
-                && !self.judged.contains(&thread)
-                && self.has_inherited_pin(thread);
+            let is_new = seen.insert(thread) && !is_worker && !self.judged.contains(&thread);
+            let verdict = if is_new { self.has_inherited_pin(thread) } else { Some(false) };
+            let Some(has_inherited) = verdict else {
+                seen.remove(&thread);
+                continue;
+            };
             if has_inherited {
                 let _ = shared.apply_to(thread);
             }
@@ -63,10 +66,23 @@ impl InheritedPins {
         self.judged = seen;
     }
 
-    fn has_inherited_pin(&self, thread: Tid) -> bool {
+    /// Returns `None` if that cannot be told yet.
+    fn has_inherited_pin(&self, thread: Tid) -> Option<bool> {
         let cpus = CpuMask::of_thread(thread).map(|mask| mask.cpus()).unwrap_or_default();
-        matches!(cpus[..], [only] if self.pinned_cpus.contains(&only)) && pin_mark::is_on(thread)
+        let is_pinned = matches!(cpus[..], [only] if self.pinned_cpus.contains(&only));
+        Some(is_pinned && pin_mark::is_on(thread)? && !belongs_to_another_runtime(thread))
     }
+}
+
+/// The workers of other runtimes have the mark too, and their pins are their own.
+fn belongs_to_another_runtime(thread: Tid) -> bool {
+    let Tid(id) = thread;
+    if fs::exists(format!("/proc/self/task/{id}")).unwrap_or(true) {
+        return WorkerDebugInfo::is_worker(thread);
+    }
+    // `exec` replaces the name that a child inherits, so only its own runtime can have given it this one.
+    let name = fs::read_to_string(format!("/proc/{id}/comm")).unwrap_or_default();
+    name.trim_end().strip_prefix("arachne-").is_some_and(|number| number.parse::<usize>().is_ok())
 }
 
 fn threads_of(process: &str) -> Vec<Tid> {

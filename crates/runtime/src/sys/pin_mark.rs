@@ -30,10 +30,11 @@ pub(super) fn without(mut mask: SigSet) -> SigSet {
     mask
 }
 
-pub(crate) fn is_on(Tid(thread): Tid) -> bool {
+/// Returns `None` if the thread blocks every signal, as it does until libc has finished starting it.
+pub(crate) fn is_on(Tid(thread): Tid) -> Option<bool> {
     let status = fs::read_to_string(format!("/proc/{thread}/status")).unwrap_or_default();
     let blocked = status.lines().find_map(|line| line.strip_prefix("SigBlk:"));
     let blocked = blocked.and_then(|hex| u64::from_str_radix(hex.trim(), 16).ok()).unwrap_or(0);
     let blocks = |signal: Signal| blocked >> (signal as u32 - 1) & 1 != 0;
-    blocks(MARK) && !blocks(NEVER_BLOCKED_ALONE)
+    (!blocks(NEVER_BLOCKED_ALONE)).then(|| blocks(MARK))
 }

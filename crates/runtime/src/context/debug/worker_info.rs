@@ -41,6 +41,11 @@ impl WorkerDebugInfo {
         &WORKER_DEBUG_INFO[worker_id.index()]
     }
 
+    /// Whether this thread is a worker of any runtime in the process. It may search the whole table.
+    pub(crate) fn is_worker(thread: Tid) -> bool {
+        WORKER_DEBUG_INFO.iter().any(|entry| entry.tid() == thread)
+    }
+
     /// Records that the calling kernel thread is the worker that this entry describes.
     pub(crate) fn assign_to_caller(&self, number: usize) {
         self.tid.store(Tid::current().0 as usize, Relaxed);
