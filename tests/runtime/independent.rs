@@ -118,10 +118,14 @@ fn a_std_mutex_can_be_held_across_a_block_with_ten_times_as_many_rivals_as_spare
     const RIVALS: usize = 2560;
     isolated(&[], || {
         let (log, runtime) = (support::log::capture(), independent(1));
-        let (count, holds) = (Mutex::new(0), Semaphore::new(0));
+        let (count, started, holds) = (Mutex::new(0), Semaphore::new(0), Semaphore::new(0));
         run_many(&runtime, 1 + RIVALS, |number| {
+            // Once they have all started, any of them might be the holder.
             if number > 0 {
+                started.add_permits(1);
                 drop(holds.acquire());
+            } else {
+                (0..RIVALS).for_each(|_| started.acquire().forget());
             }
             let mut count = count.lock().unwrap();
             *count += 1;
@@ -130,6 +134,8 @@ fn a_std_mutex_can_be_held_across_a_block_with_ten_times_as_many_rivals_as_spare
                 while !log.text().contains("limit of 256 spare workers") {
                     arachne::sleep(BRIEFLY * 200);
                 }
+                let workers = runtime.metrics().workers().len();
+                assert!(workers < RIVALS / 2, "finding the holder took {workers} workers");
             } else if number % 256 == 0 {
                 arachne::sleep(BRIEFLY);
             }

@@ -209,7 +209,7 @@ impl Payload {
     }
 
     #[inline(always)]
-    unsafe fn place<T>(payload: *mut Payload) -> *mut T {
+    pub(super) unsafe fn place<T>(payload: *mut Payload) -> *mut T {
         // SAFETY: the caller's right (C3); for a type that does not fit, `put` stored a pointer.
         if Self::fits::<T>() { payload.cast() } else { unsafe { payload.cast::<*mut T>().read() } }
     }

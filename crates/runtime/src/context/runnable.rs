@@ -14,6 +14,7 @@ use crate::stack::{Call, Fiber, StackSize, Step, Suspended};
 use crate::sys::arch::prefetch_for_write;
 use crate::sys::atomics::atomic::AtomicPtr;
 use crate::sys::atomics::{UnsafeCell, out_of_line};
+use crate::sys::clock::{self, NEVER, Nanos};
 use crate::sys::donor::Donor;
 
 thread_local!(static HAS_BOUND_A_MOVABLE_THREAD: Cell<bool> = const { Cell::new(false) });
@@ -117,6 +118,17 @@ impl Runnable {
     #[inline(always)]
     fn with(self, more: SchedFlags) -> Runnable {
         Runnable(self.0.with_tag_bits(more.0))
+    }
+
+    /// When an independent thread began the wait that has now ended, or [`NEVER`] if it only yielded.
+    /// It is zero for a movable thread, and `None` for work that is not a started thread.
+    pub(crate) fn paused_at(&self) -> Option<Nanos> {
+        let read = |payload| {
+            // SAFETY: C3; a started thread that is not running has its fiber in the payload.
+            let fiber = unsafe { &*Payload::place::<Suspended>(payload) };
+            if fiber.is_independent() { fiber.paused_at() } else { 0 }
+        };
+        self.flags().is_started_thread().then(|| self.context().with_payload(read))
     }
 
     #[inline(always)]
@@ -275,8 +287,15 @@ impl Runnable {
             Step::Paused(mut fiber, waits) => {
                 if !self.flags().has(SchedFlags::BOUND) {
                     out_of_line();
-                    self =
-                        self.with_latest_class(at_end_of_turn).unbind_unless_panicking(&mut fiber);
+                    self = self.with_latest_class(at_end_of_turn);
+                    if !fiber.is_independent() {
+                        self = self.unbind_unless_panicking(&mut fiber);
+                    } else if WakeReasons(waits) == WakeReasons::NONE {
+                        // Reading the clock would be a large part of the cost of a yield.
+                        fiber.set_paused_at(NEVER);
+                    } else {
+                        fiber.set_paused_at(clock::now());
+                    }
                 }
                 // SAFETY: C3; the closure has left the payload, and no outcome has come.
                 context.with_payload(|payload| unsafe { Payload::put(payload, fiber) });
@@ -303,9 +322,6 @@ impl Runnable {
     /// Lets a movable thread that has just suspended resume on any worker.
     #[inline(always)]
     fn unbind_unless_panicking(self, fiber: &mut Suspended) -> Runnable {
-        if fiber.is_independent() {
-            return self;
-        }
         // std counts panics in progress for each kernel thread. A thread that moved while unwinding
         // would leave its count behind, so it is bound from now on.
         if std::thread::panicking() {

@@ -84,6 +84,8 @@ pub(super) fn layout_of(
         }
         layout.routes.push(route);
     }
+    let is_serving = |&index: &usize| !layout.assignments[index].serves.is_empty();
+    layout.serving = (0..layout.assignments.len()).filter(is_serving).collect();
     let holder_if_open =
         |&core: &CoreId| holder_of(core).filter(|_| plan.use_of(core) == Some(CoreUse::Open));
     layout.cores = plan.cores().iter().map(holder_if_open).collect();

@@ -1,5 +1,7 @@
 //! Moving work from a worker that cannot run it to workers that can.
 
+use std::cmp::Reverse;
+
 use arachne_policy::Class;
 
 use crate::context::Runnable;
@@ -29,9 +31,7 @@ impl<'a> Rescue<'a> {
 
     /// The other workers that take new work and are not stuck.
     fn helpers(self) -> impl Iterator<Item = &'a Assignment> {
-        self.layout.assignments.iter().filter(move |it| {
-            !it.serves.is_empty() && it.worker != self.stuck.worker && !self.is_stuck(it)
-        })
+        self.layout.serving().filter(move |it| it.worker != self.stuck.worker && !self.is_stuck(it))
     }
 
     fn helpers_for(self, class: Class) -> impl Iterator<Item = &'a WorkerShared> {
@@ -94,12 +94,11 @@ impl<'a> Rescue<'a> {
                 }
             }
         }
-        waiting.sort_by_key(|runnable| !runnable.flags().is_started_thread());
-        let started = waiting.partition_point(|runnable| runnable.flags().is_started_thread());
-        // A lock's holder has only just woken, and each rival ahead of it would cost another spare.
-        waiting[..started].reverse();
+        // A thread that last ran before a lock was taken cannot hold it, and would only use up a spare.
+        waiting.sort_by_cached_key(|runnable| Reverse(runnable.paused_at()));
+        let has_started = waiting.first().is_some_and(|it| it.flags().is_started_thread());
         waiting.into_iter().for_each(|runnable| wake::post(self.stuck.worker.mailbox, runnable));
-        started > 0
+        has_started
     }
 
     fn take(self, rescuer: &mut Rescuer, limit: usize) -> Vec<Runnable> {
@@ -119,10 +118,9 @@ impl<'a> Rescue<'a> {
 /// Each takeover gives spawns an empty worker to fill. So that `try_spawn` still pushes back, this
 /// makes every worker look full while the movable work that is waiting would fill them all.
 pub(super) fn keep_back_pressure(layout: &Layout) {
-    let serving = || layout.assignments.iter().filter(|it| !it.serves.is_empty());
     let waiting: usize = layout.workers().map(|worker| worker.movable_waiting()).sum();
-    if waiting >= 2 * FULL * serving().count() {
-        serving().for_each(|it| it.worker.status.set_displaced(FULL));
+    if waiting >= 2 * FULL * layout.serving().len() {
+        layout.serving().for_each(|it| it.worker.status.set_displaced(FULL));
     }
 }
 

@@ -287,10 +287,8 @@ impl StuckWorkers {
             Err(NoSpare::TooManyComputing(limit))
         } else {
             // The job is parked first, or it might preempt the monitor half way through.
-            let serving =
-                rescue.layout.assignments.iter().filter(|it| !it.serves.is_empty()).count();
             if self.scheduler.takeover.is_full()
-                && computing + serving >= rescue.layout.shared_cpus()
+                && computing + rescue.layout.serving().len() >= rescue.layout.shared_cpus()
             {
                 self.turn(index).park();
                 thread_state::step_aside();

@@ -95,7 +95,7 @@ fn admit_from_outside(scheduler: &Scheduler, level: Level) -> bool {
         return true;
     };
     let (layout, mut shedder) = (scheduler.layout(), lock(shedder));
-    let serving = layout.assignments.iter().filter(|it| !it.serves.is_empty());
+    let serving = layout.serving();
     let since = serving.map(|it| it.worker.status.oldest_arrival()).max().unwrap_or(NEVER);
     let now = clock::now();
     let is_admitted = shedder.admit(arrival(now, now.saturating_sub(since), level, &layout));

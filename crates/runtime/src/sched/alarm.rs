@@ -137,7 +137,7 @@ fn next_long_turn(layout: &Layout, after: Nanos, now: Nanos) -> Nanos {
         Activity::Idle => now,
         _ => worker.status.since(),
     };
-    let serving = layout.assignments.iter().filter(|it| !it.serves.is_empty()).map(|it| &it.worker);
+    let serving = layout.serving().map(|it| &it.worker);
     let awake = serving.filter(|worker| !worker.mailbox.sleep.is_asleep());
     let deadlines = awake.map(|worker| earliest_start(worker).saturating_add(after));
     deadlines.filter(|&deadline| deadline > now).min().unwrap_or(NEVER)

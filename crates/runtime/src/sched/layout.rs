@@ -14,6 +14,8 @@ use crate::sys::clock::Nanos;
 pub(crate) struct Layout {
     /// Every worker that has been started, oldest first.
     pub(crate) assignments: Vec<Assignment>,
+    /// The indexes of the assignments that serve some class. There may be hundreds of others.
+    pub(crate) serving: Vec<usize>,
     /// One more than the highest number that a worker has, or is reserved for one. Spares have
     /// higher numbers still.
     pub(crate) worker_numbers: usize,
@@ -142,6 +144,11 @@ impl Layout {
 
     pub(crate) fn workers(&self) -> impl Iterator<Item = &Arc<WorkerShared>> {
         self.assignments.iter().map(|assignment| &assignment.worker)
+    }
+
+    /// The workers that take new work.
+    pub(crate) fn serving(&self) -> impl ExactSizeIterator<Item = &Assignment> {
+        self.serving.iter().map(|&index| &self.assignments[index])
     }
 
     /// The total of all workers' turns. If it has not changed, nothing has run.

@@ -22,6 +22,7 @@ use corosensei::{Coroutine, CoroutineResult, Yielder};
 use super::StackSize;
 use super::slab::Stack;
 use crate::sys::atomics::out_of_line;
+use crate::sys::clock::Nanos;
 use crate::sys::donor::{self, Donor};
 use crate::sys::heap;
 use crate::sys::thread_word::{ThreadWord, kernel_thread_key};
@@ -75,6 +76,8 @@ struct Parts {
     entry_key: usize,
     /// The job always runs with this donor's thread pointer, if it is independent.
     donor: Option<Donor>,
+    /// See [`Suspended::paused_at`].
+    paused_at: Nanos,
 }
 
 const _: () = assert!(size_of::<Parts>() >= 14 * 8, "the gdb script reads this many words");
@@ -169,6 +172,7 @@ impl Fiber {
             bound_to: ANY_KERNEL_THREAD,
             entry_key: 0,
             donor: None,
+            paused_at: 0,
         };
         let mut fiber = Suspended(NonNull::from(Box::leak(Box::new(parts))));
         let header = fiber.0.as_ptr().cast::<Header>();
@@ -267,6 +271,16 @@ impl Suspended {
     #[inline(always)]
     pub(crate) fn is_independent(&self) -> bool {
         self.parts().donor.is_some()
+    }
+
+    /// The time that was last passed to [`set_paused_at`](Self::set_paused_at).
+    pub(crate) fn paused_at(&self) -> Nanos {
+        self.parts().paused_at
+    }
+
+    #[inline(always)]
+    pub(crate) fn set_paused_at(&mut self, time: Nanos) {
+        self.parts_mut().paused_at = time;
     }
 
     /// Lets any kernel thread resume the job.
