@@ -291,13 +291,9 @@ impl Monitor {
 }
 
 fn tick_for(layout: &Layout) -> Nanos {
-    let is_parking_or_asleep = |assignment: &Assignment| {
-        !assignment.serves.is_empty() && assignment.worker.mailbox.sleep.is_parking_or_asleep()
-    };
+    let is_parking_or_asleep = |it: &Assignment| it.worker.mailbox.sleep.is_parking_or_asleep();
     let is_busy = layout.workers().any(|worker| worker.status.activity() != Activity::Idle);
-    if is_busy
-        && (layout.core_requester.is_some() || layout.assignments.iter().any(is_parking_or_asleep))
-    {
+    if is_busy && (layout.core_requester.is_some() || layout.serving().any(is_parking_or_asleep)) {
         FAST_TICK
     } else if is_busy || layout.assignments.len() > 1 || layout.has_arbiter {
         SLOW_TICK

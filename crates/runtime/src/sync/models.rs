@@ -16,7 +16,7 @@ use super::channel::waiters::{ChannelWaiters, Supply};
 use super::condvar::SlotWait;
 use super::wait_queue::WaitQueue;
 use super::{Condvar, Mutex, Semaphore};
-use crate::context::models::bounded;
+use crate::context::models::{Count, bounded};
 use crate::ops::wake::ThreadWaker;
 
 fn poll_once<F: Future>(future: std::pin::Pin<&mut F>) -> Poll<F::Output> {
@@ -42,15 +42,6 @@ impl Parker {
         while !is_ready() {
             thread::park();
         }
-    }
-}
-
-/// Counts wake-ups, for a thread that is in a `join`. There, loom takes an unpark for the join's end.
-struct WakeUps(AtomicUsize);
-
-impl Wake for WakeUps {
-    fn wake(self: Arc<Self>) {
-        self.0.fetch_add(1, Relaxed);
     }
 }
 
@@ -123,7 +114,8 @@ fn a_backup_takes_a_lock_that_was_meant_for_a_waiter_that_cannot_run() {
                 guard = mutex.try_lock().unwrap();
                 assert!(poll_once(slow.as_mut()).is_pending());
             }
-            let wake_ups = Arc::new(WakeUps(AtomicUsize::new(0)));
+            // Not a `Parker`: in the `join` below, loom would take an unpark for the join's end.
+            let wake_ups = Arc::new(Count::default());
             let waker = Waker::from(Arc::clone(&wake_ups));
             let (mut backup, mut cx) = (Box::pin(mutex.lock_async()), Context::from_waker(&waker));
             assert!(backup.as_mut().poll(&mut cx).is_pending());

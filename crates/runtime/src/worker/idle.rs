@@ -174,10 +174,8 @@ impl Idle<'_> {
     /// Call it when the layout has changed.
     pub(super) fn choose_victims(&mut self) {
         let layout = &self.refs.local.borrow().layout;
-        let victims = layout.assignments.iter().filter(|other| {
-            other.worker.id() != self.refs.id
-                && !other.serves.is_empty()
-                && layout.classes.serves.covers(other.serves)
+        let victims = layout.serving().filter(|other| {
+            other.worker.id() != self.refs.id && layout.classes.serves.covers(other.serves)
         });
         self.victims = victims.map(|victim| Arc::clone(&victim.worker)).collect();
     }

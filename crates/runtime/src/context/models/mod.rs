@@ -49,11 +49,11 @@ pub(crate) fn bounded(preemptions: usize, model: impl Fn() + Send + Sync + 'stat
 
 /// Counts wake-ups as a `Waker`, or drops through [`CountsDrop`].
 #[derive(Default)]
-struct Count(AtomicUsize);
+pub(crate) struct Count(pub(crate) AtomicUsize);
 
 impl Wake for Count {
     fn wake(self: Arc<Self>) {
-        self.0.fetch_add(1, SeqCst);
+        self.0.fetch_add(1, Relaxed);
     }
 }
 
