@@ -30,8 +30,6 @@ pub(super) struct WorkerEntry {
     pub(super) kind: WorkerKind,
     /// Its classes and its watch stay empty here. They are filled in for each layout.
     pub(super) assignment: Assignment,
-    /// The core that it last borrowed as a stand-in. It stays pinned there, with any long job of its own.
-    pub(super) last_borrowed: Option<CoreId>,
     /// It is a spare whose thread has exited, or is about to. So its kernel id must not be used.
     pub(super) is_retired: bool,
     /// The fraction of the last sample interval for which it was busy.
@@ -138,7 +136,6 @@ impl WorkerPool {
             thread,
             kind,
             assignment,
-            last_borrowed: None,
             is_retired: false,
             utilization: 0.0,
         });
@@ -215,13 +212,10 @@ impl WorkerPool {
         pin_for: impl Fn(CoreId) -> Option<usize>,
         shared: impl Fn() -> CpuMask,
     ) {
-        let general = self.entries.iter().filter(|entry| entry.kind == WorkerKind::General);
-        let shared_cores: Vec<CoreId> = general.filter_map(WorkerEntry::core).collect();
         // Unpin first, so that a core's old and new holders are never both pinned to it.
         for is_pinning in [false, true] {
             for entry in self.entries.iter_mut().filter(|entry| !entry.is_retired) {
-                entry.last_borrowed.take_if(|core| !shared_cores.contains(core));
-                let cpu = entry.core().or(entry.last_borrowed).and_then(&pin_for);
+                let cpu = entry.core().or(entry.assignment.last_borrowed).and_then(&pin_for);
                 if cpu == entry.assignment.pinned_to || cpu.is_some() != is_pinning {
                     continue;
                 }

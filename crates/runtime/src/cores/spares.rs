@@ -103,17 +103,21 @@ impl WorkerPool {
         may_retire.then_some(index)
     }
 
-    /// Ends the takeovers of workers that no longer have a place, and tells each stand-in its core.
-    pub(super) fn update_stand_ins(&mut self, fallback_worker: usize) {
+    /// Ends the takeovers of workers that no longer have a place, and tells each stand-in its core. A former
+    /// stand-in stays on its core, unless there is an arbiter, which has one thread at a time on each.
+    pub(super) fn update_stand_ins(&mut self, fallback_worker: usize, has_arbiter: bool) {
+        let general = self.entries.iter().filter(|entry| entry.kind == WorkerKind::General);
+        let shared_cores: Vec<_> = general.filter_map(WorkerEntry::core).collect();
         let mut lent = Vec::new();
         for (index, WorkerEntry { assignment, .. }) in self.entries.iter_mut().enumerate() {
             assignment.stand_in.take_if(|_| assignment.core.is_none() && index != fallback_worker);
             assignment.borrowed_core = None;
+            assignment.last_borrowed.take_if(|core| has_arbiter || !shared_cores.contains(core));
             lent.extend(assignment.stand_in.map(|spare| (spare, assignment.core)));
         }
         for (spare, core) in lent {
             let entry = self.entry_mut(spare).expect("a stand-in is in the pool");
-            (entry.assignment.borrowed_core, entry.last_borrowed) = (core, core);
+            (entry.assignment.borrowed_core, entry.assignment.last_borrowed) = (core, core);
         }
     }
 

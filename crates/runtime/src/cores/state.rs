@@ -72,7 +72,7 @@ impl State {
             self.fallback_worker =
                 self.pool.entries.iter().position(WorkerEntry::is_coreless).unwrap_or(0);
         }
-        self.pool.update_stand_ins(self.fallback_worker);
+        self.pool.update_stand_ins(self.fallback_worker, self.arbiter.is_some());
         let wanted = plan.requested().min(self.core_limit());
         if self.arbiter.is_none() {
             self.pool.pin(|core| self.embedded.pin_for(core), || scheduler.settings.threads.cpus());

@@ -91,12 +91,13 @@ pub(crate) fn worker_number() -> Option<usize> {
     with_local(|local| local.map(|local| local.shared.number))
 }
 
-/// The core that the caller's worker holds.
+/// The core that the caller's worker holds, or as a spare was last given.
 pub(crate) fn core() -> Option<arachne_policy::CoreId> {
     with_local(|local| {
         let local = local?;
         local.refresh_layout();
-        local.layout.assignment(local.id)?.core_in_use()
+        let own = local.layout.assignment(local.id)?;
+        own.core.or(own.last_borrowed)
     })
 }
 

@@ -62,6 +62,8 @@ pub(crate) struct Assignment {
     pub(crate) is_spare: bool,
     /// The core of the worker that this spare is standing in for.
     pub(crate) borrowed_core: Option<CoreId>,
+    /// The core that it last borrowed. It stays there, with any job that it has begun.
+    pub(crate) last_borrowed: Option<CoreId>,
 }
 
 impl Assignment {
@@ -78,6 +80,7 @@ impl Assignment {
             stand_in: None,
             is_spare: false,
             borrowed_core: None,
+            last_borrowed: None,
         }
     }
 
