@@ -52,7 +52,8 @@ pub struct Sample {
     pub now: Duration,
     /// The load on each core that was in use.
     pub cores: Vec<(CoreId, Load)>,
-    /// The load of threads that had to stay on workers with no core. It is unmet demand.
+    /// The load of threads that had to stay on workers with no core, which is unmet demand, and
+    /// that of the workers of a hosted tokio runtime, which hold no core themselves.
     pub coreless: Load,
     /// For each class that ran: the mean number of its threads and tasks that were running or
     /// waiting to run. Where classes share a core, the core's count is divided among them in

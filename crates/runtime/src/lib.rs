@@ -11,7 +11,7 @@
 //!
 //! | To | Use |
 //! |---|---|
-//! | start and configure a runtime | [`run`], [`Runtime`], [`RuntimeBuilder`] |
+//! | start and configure a runtime | `#[arachne::main]`, [`run`], [`Runtime`], [`RuntimeBuilder`] |
 //! | start a thread | [`spawn`], [`try_spawn`], [`scope`], [`Builder`] |
 //! | wait | [`JoinHandle::join`], [`block`] and [`Thread::signal`], [`sleep`], [`yield_now`], [`checkpoint`] |
 //! | compute in parallel | [`join`] |
@@ -20,7 +20,7 @@
 //! | share data, pass messages, set timers | [`sync`], [`sync::channel`], [`time`] |
 //! | use sockets, files, signals and child processes | [`net`], [`io`], [`fs`], [`signal`], [`process`] |
 //! | call something that blocks in the kernel | [`spawn_blocking`], [`run_blocking`] |
-//! | use hyper, axum and tokio's libraries | [`compat`] |
+//! | use hyper, axum and tokio's libraries | [`RuntimeBuilder::tokio`], [`compat`] |
 //! | decide what runs where | [`Class`], [`policy`], [`stage`], [`delegate`] |
 //! | see what it is doing | [`inspect`], [`Metrics`] |
 //!
@@ -81,11 +81,19 @@ mod runtime;
 
 pub mod compat;
 #[doc(hidden)]
+pub mod entry;
+#[doc(hidden)]
 pub mod internal;
 
 #[cfg(doctest)]
 mod compile_fail;
 
+#[cfg(feature = "macros")]
+#[doc = include_str!("entry/main.md")]
+pub use arachne_macros::main;
+#[cfg(feature = "macros")]
+#[doc = include_str!("entry/test.md")]
+pub use arachne_macros::test;
 #[doc(inline)]
 pub use arachne_policy as policy;
 pub use arachne_policy::{Class, Priority};

@@ -46,6 +46,15 @@ impl fmt::Display for Signal {
     }
 }
 
+/// Completes when `SIGINT` arrives. It listens from its first poll until it is dropped, so a second
+/// Ctrl-C ends the process.
+///
+/// # Errors
+/// If the kernel refuses a descriptor.
+pub async fn ctrl_c() -> io::Result<()> {
+    Signals::new([Signal::Interrupt])?.recv_async().await.map(drop)
+}
+
 /// Receives a set of signals, from when it is made until it is dropped. If several `Signals` listen
 /// for the same signal, each receives it. A signal that arrives again before it has been received
 /// counts only once.

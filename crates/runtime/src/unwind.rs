@@ -1,5 +1,7 @@
 //! Keeps the panics of user code out of the scheduler.
 
+use std::any::Any;
+use std::io::{self, Write};
 use std::mem;
 use std::panic::{self, AssertUnwindSafe};
 
@@ -10,6 +12,22 @@ pub(crate) fn contain(user_code: impl FnOnce()) {
     if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(user_code)) {
         discard(payload);
     }
+}
+
+/// Call it with the payload of a thread's or task's panic. If that is tokio's complaint that it has no
+/// runtime, this says which setting gives it one.
+#[cold]
+#[inline(never)]
+pub(crate) fn explain(mut payload: Box<dyn Any + Send>) -> Box<dyn Any + Send> {
+    const COMPLAINT: &str = "must be called from the context of a Tokio 1.x runtime";
+    const ADVICE: &str = "under Arachne, tokio's calls need `Runtime::builder().tokio(true)`, and \
+                          the feature `tokio` of arachne-runtime";
+    if let Some(text) = payload.downcast_mut::<String>().filter(|text| text.ends_with(COMPLAINT)) {
+        // The panic hook has printed the complaint, and the payload may never be looked at.
+        let _ = writeln!(io::stderr(), "note: {ADVICE}");
+        *text = format!("{text}; {ADVICE}");
+    }
+    payload
 }
 
 #[cold]

@@ -3,10 +3,12 @@
 //!
 //! | Feature | Gives |
 //! |---|---|
-//! | `futures-io` | `AsyncRead` and `AsyncWrite` of the futures crates, on streams and `Waitable` |
+//! | `futures-io` | `AsyncRead` and `AsyncWrite` of the futures crates, on streams, files and `Waitable` |
 //! | `tokio-io` | tokio's `AsyncRead` and `AsyncWrite`, on the same types |
+//! | `stream` | `into_stream` on listeners, receivers, intervals and signals |
 //! | `hyper` | hyper's `Read` and `Write` on streams, and the module `hyper` |
-//! | `tokio-bridge` | The module `tokio`, for futures that need tokio's reactor |
+//! | `rustls` | TLS in that module's server |
+//! | `tokio` | [`RuntimeBuilder::tokio`](crate::RuntimeBuilder::tokio), the module `tokio`, `tokio-io` and `stream` |
 
 #[cfg(feature = "futures-io")]
 mod futures_io;
@@ -14,7 +16,9 @@ mod futures_io;
 pub mod hyper;
 #[cfg(any(feature = "futures-io", feature = "hyper", feature = "tokio-io"))]
 mod polled;
-#[cfg(feature = "tokio-bridge")]
+#[cfg(feature = "stream")]
+mod stream;
+#[cfg(feature = "tokio")]
 pub mod tokio;
 #[cfg(feature = "tokio-io")]
 mod tokio_io;

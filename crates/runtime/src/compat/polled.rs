@@ -1,10 +1,7 @@
 //! The code that the streams' implementations of the futures, tokio and hyper I/O traits share.
 
-use std::io::{self, ErrorKind, IoSlice};
-use std::net::Shutdown;
+use std::io::{self, IoSlice};
 use std::task::{Context, Poll};
-
-use socket2::SockRef;
 
 use crate::driver::Direction;
 use crate::net::{Stream, calls};
@@ -36,22 +33,15 @@ pub(super) fn write_vectored(
     stream.socket().watched.poll(cx, Direction::Write, calls::write_vectored(slices))
 }
 
-/// Shuts down the writing half. `NotConnected` counts as success: the peer has gone, so nothing is
-/// left to close.
-pub(super) fn close(stream: &impl Stream) -> Poll<io::Result<()>> {
-    Poll::Ready(match SockRef::from(stream).shutdown(Shutdown::Write) {
-        Err(error) if error.kind() == ErrorKind::NotConnected => Ok(()),
-        closed => closed,
-    })
-}
-
-/// Implements `$trait`, with the methods in `$body`, for each stream type and its reference.
+/// Implements `$trait`, with the methods in `$body`, for each stream type, its reference, and its
+/// owned `$half`.
 macro_rules! impl_for_streams {
-    ($trait:path, $body:tt) => {
+    ($trait:path, $half:ident, $body:tt) => {
         impl $trait for TcpStream $body
         impl $trait for &TcpStream $body
         impl $trait for UnixStream $body
         impl $trait for &UnixStream $body
+        impl<S: crate::net::Stream> $trait for crate::net::$half<S> $body
     };
 }
 pub(super) use impl_for_streams;
@@ -60,7 +50,7 @@ pub(super) use impl_for_streams;
 /// name of the method that closes, `$close`, and in the extra methods in `$more`.
 macro_rules! write_streams {
     ($trait:path, $close:ident, { $($more:item)* }) => {
-        polled::impl_for_streams!($trait, {
+        polled::impl_for_streams!($trait, OwnedWriteHalf, {
             fn poll_write(
                 self: Pin<&mut Self>,
                 cx: &mut Context<'_>,
@@ -82,7 +72,7 @@ macro_rules! write_streams {
             }
 
             fn $close(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-                polled::close(self.as_stream())
+                Poll::Ready(crate::net::end_writing(self.as_stream()))
             }
 
             $($more)*
@@ -91,8 +81,8 @@ macro_rules! write_streams {
 }
 pub(super) use write_streams;
 
-/// Lets one method body serve both `Pin<&mut S>` and `Pin<&mut &S>`: in `self.as_stream()`,
-/// auto-deref finds the `&S` in either.
+/// Lets one method body serve a stream, a reference and a half: in `self.as_stream()`, auto-deref
+/// finds the stream in each.
 pub(super) trait AsStream: Stream {
     fn as_stream(&self) -> &Self {
         self

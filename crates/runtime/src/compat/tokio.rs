@@ -1,7 +1,8 @@
-//! Awaiting libraries that need tokio's reactor, such as reqwest and most database drivers.
+//! Awaiting libraries that need tokio's reactor, in a runtime that may not
+//! [host](crate::RuntimeBuilder::tokio) one. A program that builds its own runtime has no need of this.
 //!
 //! A [`bridge`]d future is still polled by whoever awaits it, but inside the context of a tokio
-//! runtime. That runtime, on a thread of its own, watches the future's sockets and timers and runs
+//! runtime. That runtime, on threads of its own, watches the future's sockets and timers and runs
 //! whatever it spawns. Each wait therefore costs one more wake-up than under tokio alone.
 //!
 //! ```
@@ -13,20 +14,21 @@
 //! arachne::run(|| arachne::wait(nap));
 //! ```
 
+use std::io;
 use std::pin::Pin;
-use std::sync::Mutex;
+use std::sync::{Mutex, Weak};
 use std::task::{Context, Poll};
-use std::{future, io, thread};
 
-use tokio::runtime::{Builder, Handle};
+use tokio::runtime::Handle;
 
 use crate::context::current;
-use crate::ops::budget;
+use crate::ops::{ambient, budget};
+use crate::runtime::tokio::Tokio;
 use crate::sys::atomics::lock;
 use crate::sys::fork::PerProcess;
 
-/// Lets `future` use a tokio runtime that the whole process shares. That runtime starts on first
-/// use, and sleeps while it has nothing to do.
+/// Lets `future` use the tokio runtime that the caller's runtime hosts, or else one that the whole
+/// process shares. That has one worker, starts on first use, and sleeps while it has nothing to do.
 ///
 /// Blocking calls panic inside the future, as they do in a task. tokio keeps its context in a
 /// thread-local, which must not stay set while the worker runs another thread.
@@ -54,16 +56,18 @@ pub fn bridge_on<F: IntoFuture>(handle: Handle, future: F) -> Bridged<F::IntoFut
 /// A handle to the tokio runtime that [`bridge`] uses. Starts that runtime if it is not running
 /// yet.
 pub fn handle() -> io::Result<Handle> {
-    static SHARED: PerProcess<Mutex<Option<Handle>>> = PerProcess::new();
-    let mut shared = lock(SHARED.get_or_init(Mutex::default));
-    if let Some(handle) = &*shared {
-        return Ok(handle.clone());
+    static SHARED: PerProcess<Mutex<Option<Tokio>>> = PerProcess::new();
+    let mut hosted = None;
+    if let Some(scheduler) = ambient::scheduler().filter(|it| !it.process.is_ancestor()) {
+        scheduler.tokio.get().inspect(|it| it.enter(&mut || hosted = Some(Handle::current())));
     }
-    let runtime = Builder::new_current_thread().enable_all().build()?;
-    let handle = runtime.handle().clone();
-    let builder = thread::Builder::new().name("arachne-tokio".to_owned());
-    crate::spawn_os_thread(builder, move || runtime.block_on(future::pending::<()>()))?;
-    Ok(shared.insert(handle).clone())
+    hosted.map(Ok).unwrap_or_else(|| match &mut *lock(SHARED.get_or_init(Mutex::default)) {
+        Some(shared) => Ok(shared.handle.clone()),
+        not_started => {
+            let started = Tokio::start(Weak::new(), ambient::thread_factory()?, 1)?;
+            Ok(not_started.insert(started).handle.clone())
+        }
+    })
 }
 
 /// Runs `body` with `handle` as the current tokio runtime, and with blocking calls forbidden.

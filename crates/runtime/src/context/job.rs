@@ -9,7 +9,7 @@ use std::task::{self, Poll};
 
 use super::Context;
 use super::join::{Ending, finish};
-use crate::unwind::contain;
+use crate::unwind::{contain, explain};
 
 pub(crate) type Outcome<T> = Result<T, Failure>;
 
@@ -130,7 +130,7 @@ unsafe fn run_routine<F: FnOnce() -> T, T>(context: *const (), payload: *const (
 unsafe fn run_to_end<T>(context: *const (), body: impl FnOnce() -> T) -> u8 {
     let outcome = panic::catch_unwind(AssertUnwindSafe(body));
     // SAFETY: C3; the payload has been taken.
-    unsafe { finish(&*context.cast(), outcome.map_err(Failure::Panicked)) as u8 }
+    unsafe { finish(&*context.cast(), outcome.map_err(explain).map_err(Failure::Panicked)) as u8 }
 }
 
 unsafe fn poll<F: Future>(context: &'static Context, cx: &mut task::Context<'_>) -> Poll<Ending> {
@@ -143,7 +143,7 @@ unsafe fn poll<F: Future>(context: &'static Context, cx: &mut task::Context<'_>)
     let outcome = match polled {
         Ok(Poll::Pending) => return Poll::Pending,
         Ok(Poll::Ready(value)) => Ok(value),
-        Err(payload) => Err(Failure::Panicked(payload)),
+        Err(payload) => Err(Failure::Panicked(explain(payload))),
     };
     // SAFETY: C3; the payload is still an `F`.
     Poll::Ready(unsafe { replace_with_outcome::<F, _>(context, outcome) })

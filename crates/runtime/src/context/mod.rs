@@ -34,6 +34,9 @@
 //!   closure and outcome have been dropped. If the thread is abandoned, the lender waits for ever.
 //! - **C9.** Data that is kept only for dumps and debuggers is atomic, and points only to things
 //!   that live for ever. It may be stale.
+//! - **C10.** A future that is not `Send` is made by code that cannot leave its kernel thread while
+//!   it holds such a value. It is polled and dropped only on that thread, or else leaked. So its
+//!   output is made there, and stays there, since a `Joiner` is `Send` only if the output is.
 
 #![allow(unsafe_code)]
 
@@ -43,6 +46,7 @@ mod flags;
 mod id;
 mod job;
 mod join;
+mod local_task;
 mod locals;
 #[cfg(all(test, loom))]
 pub(crate) mod models;
@@ -58,12 +62,15 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use arachne_policy::Class;
-pub(crate) use debug::{Awaited, ContextSnapshot, Origin, Site, WorkerDebugInfo, snapshot_all};
+pub(crate) use debug::{
+    Awaited, ContextSnapshot, Origin, Site, WorkerDebugInfo, snapshot_all, snapshot_parked,
+};
 pub use debug::{Kind, State, Wait};
 pub(crate) use flags::{Level, SchedFlags};
 pub(crate) use id::{ContextId, Woken};
 pub(crate) use job::{Failure, Job, Outcome};
 pub(crate) use join::{Detached, Ended, Joiner};
+pub(crate) use local_task::has_local_tasks;
 pub(crate) use locals::Controls;
 pub(crate) use pool::{
     ContextCache, parked_threads, release, seize_parked, take_vacant, trim_pool,

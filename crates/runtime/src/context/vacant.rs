@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::job::{Entry, Payload, Routine};
+use super::local_task::LocalFuture;
 use super::state::{ABANDONED, EXTRAS, HANDLE};
 use super::{Context, ContextId, Controls, Joiner, Runnable, SchedFlags, locals};
 use crate::stack::StackSize;
@@ -154,6 +155,20 @@ impl Vacant {
     {
         // SAFETY: C3; the entry polls an `F` and leaves its output.
         unsafe { self.occupy(flags | SchedFlags::TASK, Entry::of_task::<F>(), future) }
+    }
+
+    /// As [`task`](Self::task), for a future that is bound to the caller's worker.
+    ///
+    /// # Safety
+    /// C10.
+    pub(crate) unsafe fn local_task<F: Future + 'static>(
+        self,
+        flags: SchedFlags,
+        future: F,
+    ) -> (Runnable, Joiner<F::Output>) {
+        let flags = flags | SchedFlags::TASK | SchedFlags::BOUND;
+        // SAFETY: C3, as in `task`. `LocalFuture` keeps the rest of C10.
+        unsafe { self.occupy(flags, Entry::of_task::<LocalFuture<F>>(), LocalFuture::new(future)) }
     }
 
     /// Makes the context of a kernel thread that the runtime did not start.

@@ -85,17 +85,18 @@ impl Controller {
         matches!(self.state.try_lock(), Err(TryLockError::WouldBlock))
     }
 
-    /// Gives the policy the load of each worker, oldest first, and of each class. Returns the time
-    /// until it wants the next sample.
+    /// Gives the policy the load of each worker, oldest first, of tokio's together, and of each class.
+    /// Returns the time until it wants the next sample.
     pub(super) fn sample(
         &self,
         now: Nanos,
         loads: &[Load],
+        of_tokio: Load,
         classes: Vec<(Class, f64)>,
     ) -> Duration {
         let Some(mut guard) = self.running() else { return Duration::MAX };
         let state = &mut *guard;
-        let mut sample = Sample::new(Duration::from_nanos(now), Vec::new(), Load::default());
+        let mut sample = Sample::new(Duration::from_nanos(now), Vec::new(), of_tokio);
         sample.classes = classes;
         for (entry, &load) in state.pool.entries.iter_mut().zip(loads) {
             entry.utilization = load.utilization;

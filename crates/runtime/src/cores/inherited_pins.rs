@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::fs;
 
 use crate::context::WorkerDebugInfo;
-use crate::sched::Layout;
+use crate::sched::Scheduler;
 use crate::sys::affinity::{CpuMask, Tid};
 use crate::sys::clock::{MILLISECOND, Nanos};
 use crate::sys::pin_mark;
@@ -16,8 +16,8 @@ const SWEEP_PERIOD: Nanos = 100 * MILLISECOND;
 
 #[derive(Default)]
 pub(super) struct InheritedPins {
-    /// The CPUs that workers have been pinned to.
-    pinned_cpus: BTreeSet<usize>,
+    /// The sets of CPUs that workers have been pinned to. Only tokio's have more than one.
+    pins: BTreeSet<Vec<usize>>,
     /// Each thread is judged once, so that it can pin itself afterwards.
     judged: HashSet<Tid>,
     /// A worker has held a core since the last sweep.
@@ -26,23 +26,32 @@ pub(super) struct InheritedPins {
 }
 
 impl InheritedPins {
+    /// Records the CPUs that tokio's workers have been given.
+    pub(super) fn note(&mut self, cpus: &CpuMask) {
+        self.pins.insert(cpus.cpus());
+        self.may_have_new = true;
+    }
+
     /// Call it on each tick of a runtime that pins its workers. It must sweep at once if the monitor
     /// `is_about_to_sleep`.
-    pub(super) fn check(&mut self, layout: &Layout, now: Nanos, is_about_to_sleep: bool) {
-        for core in layout.assignments.iter().filter_map(|assignment| assignment.core) {
-            self.pinned_cpus.insert(core.number());
+    pub(super) fn check(&mut self, scheduler: &Scheduler, now: Nanos, is_about_to_sleep: bool) {
+        for core in scheduler.layout().assignments.iter().filter_map(|assignment| assignment.core) {
+            self.pins.insert(vec![core.number()]);
             self.may_have_new = true;
         }
         if self.may_have_new && (is_about_to_sleep || now >= self.swept_at + SWEEP_PERIOD) {
             (self.may_have_new, self.swept_at) = (false, now);
-            self.sweep(layout);
+            self.sweep(scheduler);
         }
     }
 
-    fn sweep(&mut self, layout: &Layout) {
+    fn sweep(&mut self, scheduler: &Scheduler) {
         // The monitor is never pinned, so its own mask is the one to give.
         let Ok(shared) = CpuMask::of_thread(Tid::current()) else { return };
-        let workers: HashSet<Tid> = layout.workers().map(|it| it.debug_info.tid()).collect();
+        let mut workers: HashSet<Tid> =
+            scheduler.layout().workers().map(|it| it.debug_info.tid()).collect();
+        workers
+            .extend(scheduler.tokio.get().iter().flat_map(|it| it.threads()).map(|(tid, _)| tid));
         let mut unvisited = threads_of("self");
         let mut seen = HashSet::new();
         while let Some(thread) = unvisited.pop() {
@@ -69,8 +78,11 @@ impl InheritedPins {
     /// Returns `None` if that cannot be told yet.
     fn has_inherited_pin(&self, thread: Tid) -> Option<bool> {
         let cpus = CpuMask::of_thread(thread).map(|mask| mask.cpus()).unwrap_or_default();
-        let is_pinned = matches!(cpus[..], [only] if self.pinned_cpus.contains(&only));
-        Some(is_pinned && pin_mark::is_on(thread)? && !belongs_to_another_runtime(thread))
+        Some(
+            self.pins.contains(&cpus)
+                && pin_mark::is_on(thread)?
+                && !belongs_to_another_runtime(thread),
+        )
     }
 }
 

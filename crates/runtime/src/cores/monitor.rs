@@ -16,6 +16,7 @@ use super::backoff::Backoff;
 use super::inherited_pins::InheritedPins;
 use super::reclaim::Reclaimer;
 use super::stuck::StuckWorkers;
+use super::tokio::TokioWatch;
 use crate::driver::DriverHandle;
 use crate::inspect::{StallSettings, StallWatch};
 use crate::sched::{
@@ -77,6 +78,7 @@ pub(crate) struct Monitor {
     reclaimer: Reclaimer,
     /// `None` unless workers may be pinned.
     inherited_pins: Option<InheritedPins>,
+    tokio: Option<TokioWatch>,
     /// The workers' totals of runnable time for each class, at the last sample.
     by_class: [u64; Class::LIMIT as usize],
     sampled_at: Nanos,
@@ -112,6 +114,7 @@ impl Monitor {
             sampled_turns: 0,
             reclaimer: Reclaimer::default(),
             inherited_pins: scheduler.settings.may_pin.then(InheritedPins::default),
+            tokio: scheduler.tokio.get().cloned().map(TokioWatch::new),
             by_class: [0; Class::LIMIT as usize],
             sampled_at: clock::now(),
             interval: clock::span(controller.sample_interval()),
@@ -192,13 +195,19 @@ impl Monitor {
             self.sample(layout, now);
             self.dismiss_idle_stand_ins(layout, now);
         }
-        self.inherited_pins.iter_mut().for_each(|pins| pins.check(layout, now, false));
+        self.check_pins(now, false);
         if self.reclaimer.step(&self.scheduler.stacks, now) {
             return now;
         }
         let sample_at = Some(self.sampled_at.saturating_add(self.interval)).filter(|&at| at > now);
         let sample_at = sample_at.unwrap_or(now + MIN_SAMPLE_INTERVAL);
         (now + tick_for(layout)).min(sample_at).min(self.scheduler.donors.trim(now))
+    }
+
+    fn check_pins(&mut self, now: Nanos, is_about_to_sleep: bool) {
+        let Some(pins) = &mut self.inherited_pins else { return };
+        self.tokio.iter().for_each(|tokio| pins.note(&tokio.confine(&self.scheduler.layout())));
+        pins.check(&self.scheduler, now, is_about_to_sleep);
     }
 
     /// The arbiter lets one worker at a time use a core. So a stand-in that has nothing to do gives it back
@@ -245,7 +254,8 @@ impl Monitor {
                     .then(|| (Class::new(class as u8), gained as f64 / elapsed.max(1) as f64)),
             );
         }
-        let interval = self.controller.sample(now, &loads, classes);
+        let of_tokio = self.tokio.as_mut().map(|tokio| tokio.sample(elapsed)).unwrap_or_default();
+        let interval = self.controller.sample(now, &loads, of_tokio, classes);
         self.interval = clock::span(interval).max(MIN_SAMPLE_INTERVAL);
     }
 
@@ -253,12 +263,14 @@ impl Monitor {
     fn has_gone_idle(&mut self) -> bool {
         let (layout, now) = (self.scheduler.layout(), clock::now());
         let turns = layout.turns();
-        if turns != self.turns || layout.workers().any(|w| w.status.activity() != Activity::Idle) {
+        let is_busy = layout.workers().any(|worker| worker.status.activity() != Activity::Idle);
+        if self.tokio.as_mut().is_some_and(TokioWatch::has_worked) || turns != self.turns || is_busy
+        {
             (self.turns, self.worked_at, self.idle_reported) = (turns, now, false);
         }
         let is_idle = now - self.worked_at >= IDLE_AFTER;
         if is_idle && !std::mem::replace(&mut self.idle_reported, true) {
-            self.inherited_pins.iter_mut().for_each(|pins| pins.check(&layout, now, true));
+            self.check_pins(now, true);
             self.controller.report_idle();
         }
         is_idle
@@ -273,6 +285,7 @@ impl Monitor {
         self.is_asleep = layout.workers().all(|worker| worker.mailbox.sleep.is_asleep())
             && !wake_sleepers_with_mail(&layout)
             && layout.turns() == self.turns
+            && !self.tokio.as_mut().is_some_and(TokioWatch::has_worked)
             && state.commit();
         if !self.is_asleep {
             state.wake_up();
@@ -286,6 +299,10 @@ impl Monitor {
             let now = clock::now();
             (self.sampled_at, self.worked_at, self.idle_reported) = (now, now, false);
             (self.next_tick, self.backoff) = (now + FAST_TICK, Backoff::default());
+            // tokio's workers may have gone to sleep on a core that has been given back since.
+            if self.tokio.is_some() {
+                self.check_pins(now, false);
+            }
         }
     }
 }

@@ -99,6 +99,10 @@ impl StuckWorkers {
         events: &[usize],
         now: Nanos,
     ) -> Nanos {
+        if self.scheduler.settings.simulation.is_some() {
+            // A rescue would make the order of its turns depend on the time.
+            return NEVER;
+        }
         let (layout, after) = (self.scheduler.layout(), self.scheduler.takeover.after());
         let check =
             Check { controller, after, limit: StuckFor(after.min(StuckFor::RESCUE.0)), now };

@@ -14,8 +14,8 @@ use std::time::Duration;
 
 use io::IoDriver;
 pub(crate) use io::{Direction, Edge, EventBuffers, Reactor, Source, WaiterKey};
-pub(crate) use timer::Timer;
 use timer::Timers;
+pub(crate) use timer::{TIMER_RESOLUTION, Timer};
 
 use crate::sys::atomics::lock;
 use crate::sys::clock::{self, NEVER, Nanos};

@@ -1,5 +1,6 @@
 //! An open file.
 
+use std::fmt;
 use std::fs::{Metadata, OpenOptions};
 use std::io::{self, IoSlice, IoSliceMut, Read, Seek, SeekFrom, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
@@ -16,8 +17,16 @@ use crate::thread::{offload, run_blocking_as};
 /// The futures own their buffers, because the call continues on the pool if its future is dropped.
 /// Reading as a future takes an explicit offset, so that a dropped future cannot move the file's
 /// cursor past bytes that nobody received.
-#[derive(Debug)]
-pub struct File(Arc<std::fs::File>);
+///
+/// With the feature `futures-io` or `tokio-io` it has those crates' traits, which use the cursor. A write
+/// through them is ready only once it is done. After dropping one of their futures, flush the file
+/// before using its own methods.
+pub struct File {
+    file: Arc<std::fs::File>,
+    /// The mutex is never locked. It only keeps the file `Sync`.
+    #[cfg(any(feature = "futures-io", feature = "tokio-io"))]
+    polled: std::sync::Mutex<super::polled::PolledFile>,
+}
 
 /// Forwards each listed method of `std::fs::File` to the blocking pool, as a blocking method and as
 /// a future.
@@ -28,12 +37,12 @@ macro_rules! as_in_std_file {
         pub fn $name(&self $(, $argument: $type)?) -> io::Result<$result> {
             let instead = concat!("`", stringify!($future), "(..).await`");
             let blocking = BlockingScope::enter(stringify!($name), instead);
-            run_blocking_as(blocking, || self.0.$name($($argument)?))
+            run_blocking_as(blocking, || self.file.$name($($argument)?))
         }
 
         #[doc = concat!("[`", stringify!($name), "`](Self::", stringify!($name), ") as a future.")]
         pub async fn $future(&self $(, $argument: $type)?) -> io::Result<$result> {
-            let file = Arc::clone(&self.0);
+            let file = Arc::clone(&self.file);
             offload(move || file.$name($($argument)?)).await
         }
     )*};
@@ -94,7 +103,7 @@ impl File {
 
     /// Reads up to `most` bytes from `offset`. It returns fewer only at the end of the file.
     pub async fn read_at_async(&self, most: usize, offset: u64) -> io::Result<Vec<u8>> {
-        let file = Arc::clone(&self.0);
+        let file = Arc::clone(&self.file);
         offload(move || {
             let mut bytes = Vec::new();
             ReadAt(&file, offset).take(most as u64).read_to_end(&mut bytes).map(|_| bytes)
@@ -108,13 +117,13 @@ impl File {
         bytes: impl Into<Vec<u8>>,
         offset: u64,
     ) -> io::Result<()> {
-        let (file, bytes) = (Arc::clone(&self.0), bytes.into());
+        let (file, bytes) = (Arc::clone(&self.file), bytes.into());
         offload(move || file.write_all_at(&bytes, offset)).await
     }
 
     /// [`Write::write_all`] as a future.
     pub async fn write_all_async(&self, bytes: impl Into<Vec<u8>>) -> io::Result<()> {
-        let (file, bytes) = (Arc::clone(&self.0), bytes.into());
+        let (file, bytes) = (Arc::clone(&self.file), bytes.into());
         offload(move || (&*file).write_all(&bytes)).await
     }
 
@@ -123,7 +132,18 @@ impl File {
     /// # Errors
     /// If a dropped future's call is still using the file, and the descriptor cannot be duplicated.
     pub fn into_std(self) -> io::Result<std::fs::File> {
-        Arc::try_unwrap(self.0).or_else(|shared| shared.try_clone())
+        Arc::try_unwrap(self.file).or_else(|shared| shared.try_clone())
+    }
+
+    #[cfg(any(feature = "futures-io", feature = "tokio-io"))]
+    pub(crate) fn polled(&mut self) -> (&mut super::polled::PolledFile, &Arc<std::fs::File>) {
+        (self.polled.get_mut().expect("it is never locked"), &self.file)
+    }
+}
+
+impl fmt::Debug for File {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("File").field(&self.file).finish()
     }
 }
 
@@ -138,7 +158,11 @@ impl Read for ReadAt<'_> {
 
 impl From<std::fs::File> for File {
     fn from(file: std::fs::File) -> File {
-        File(Arc::new(file))
+        File {
+            file: Arc::new(file),
+            #[cfg(any(feature = "futures-io", feature = "tokio-io"))]
+            polled: Default::default(),
+        }
     }
 }
 
@@ -146,13 +170,13 @@ impl Read for &File {
     #[track_caller]
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let blocking = BlockingScope::enter("read", "`read_at_async(..).await`");
-        run_blocking_as(blocking, || (&*self.0).read(buffer))
+        run_blocking_as(blocking, || (&*self.file).read(buffer))
     }
 
     #[track_caller]
     fn read_vectored(&mut self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
         let blocking = BlockingScope::enter("read_vectored", "`read_at_async(..).await`");
-        run_blocking_as(blocking, || (&*self.0).read_vectored(buffers))
+        run_blocking_as(blocking, || (&*self.file).read_vectored(buffers))
     }
 }
 
@@ -160,13 +184,13 @@ impl Write for &File {
     #[track_caller]
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let blocking = BlockingScope::enter("write", "`write_all_async(..).await`");
-        run_blocking_as(blocking, || (&*self.0).write(bytes))
+        run_blocking_as(blocking, || (&*self.file).write(bytes))
     }
 
     #[track_caller]
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         let blocking = BlockingScope::enter("write_vectored", "`write_all_async(..).await`");
-        run_blocking_as(blocking, || (&*self.0).write_vectored(slices))
+        run_blocking_as(blocking, || (&*self.file).write_vectored(slices))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -180,13 +204,13 @@ impl FileExt for File {
     #[track_caller]
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         let blocking = BlockingScope::enter("read_at", "`read_at_async(..).await`");
-        run_blocking_as(blocking, || self.0.read_at(buffer, offset))
+        run_blocking_as(blocking, || self.file.read_at(buffer, offset))
     }
 
     #[track_caller]
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<usize> {
         let blocking = BlockingScope::enter("write_at", "`write_all_at_async(..).await`");
-        run_blocking_as(blocking, || self.0.write_at(bytes, offset))
+        run_blocking_as(blocking, || self.file.write_at(bytes, offset))
     }
 }
 
@@ -194,7 +218,7 @@ impl FileExt for File {
 /// blocking pool.
 impl Seek for &File {
     fn seek(&mut self, position: SeekFrom) -> io::Result<u64> {
-        (&*self.0).seek(position)
+        (&*self.file).seek(position)
     }
 }
 
@@ -206,12 +230,12 @@ impl Seek for File {
 
 impl AsFd for File {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.file.as_fd()
     }
 }
 
 impl AsRawFd for File {
     fn as_raw_fd(&self) -> RawFd {
-        self.0.as_raw_fd()
+        self.file.as_raw_fd()
     }
 }

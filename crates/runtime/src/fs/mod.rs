@@ -19,6 +19,8 @@
 //! ```
 
 mod file;
+#[cfg(any(feature = "futures-io", feature = "tokio-io"))]
+mod polled;
 
 use std::fs::{DirEntry, Metadata, Permissions};
 use std::io;

@@ -7,6 +7,7 @@ use arachne_policy::CoreId;
 
 use crate::ThreadId;
 use crate::context::{self, ContextSnapshot, Kind, Site, State};
+use crate::sched::Layout;
 
 /// Lists the threads, tasks and blocking jobs of every runtime in the process.
 ///
@@ -20,7 +21,15 @@ use crate::context::{self, ContextSnapshot, Kind, Site, State};
 /// assert!(dump.to_string().contains("running on worker"));
 /// ```
 pub fn dump() -> Dump {
-    let mut all = context::snapshot_all();
+    sorted(context::snapshot_all())
+}
+
+/// The work that is blocked on one runtime's workers.
+pub(crate) fn dump_of(layout: &Layout) -> Dump {
+    sorted(context::snapshot_parked(|worker| layout.assignment(worker).is_some()))
+}
+
+fn sorted(mut all: Vec<ContextSnapshot>) -> Dump {
     all.sort_by_key(|seen| {
         (seen.state != State::Running, seen.state != State::Runnable, seen.site.order())
     });
@@ -110,7 +119,7 @@ impl fmt::Display for Entry {
         if let State::Blocked(wait) = self.0.state {
             write!(f, "; waits for {wait}")?;
         }
-        if self.0.kind == Kind::Callback {
+        if matches!(self.0.kind, Kind::Callback | Kind::TokioTask) {
             return Ok(());
         }
         let verb = if self.spawned_at().is_some() { "spawned at" } else { "runs" };
@@ -125,6 +134,7 @@ impl Kind {
             Kind::Task => "task",
             Kind::BlockingJob => "blocking job",
             Kind::Callback => "waker, destructor or policy",
+            Kind::TokioTask => "tokio task",
         }
     }
 }

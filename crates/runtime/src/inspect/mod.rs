@@ -14,6 +14,7 @@ mod stall;
 mod takeover;
 mod trace;
 
+pub(crate) use dump::dump_of;
 pub use dump::{Dump, Entry, dump};
 pub use stall::Stall;
 pub(crate) use stall::{StallSettings, StallWatch};

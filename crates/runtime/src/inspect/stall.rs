@@ -6,8 +6,9 @@ use std::time::Duration;
 use std::{fmt, thread};
 
 use super::Entry;
-use crate::context::ContextSnapshot;
-use crate::sched::{Layout, Scheduler, StuckFor, WorkerShared};
+use crate::context::{ContextSnapshot, Kind};
+use crate::sched::{Layout, Scheduler, StuckFor, TokioProgress};
+use crate::sys::affinity::Tid;
 use crate::sys::clock::{self, Nanos};
 
 /// A thread or task that has kept its worker for longer than
@@ -35,7 +36,8 @@ impl Stall {
     }
 
     /// Its stack, one frame to a line. This is `None` unless the runtime was built with
-    /// `stall_backtraces` and the stall lasted until the backtrace had been taken.
+    /// `stall_backtraces` and the stall lasted until the backtrace had been taken. For a
+    /// [task of tokio's](Kind::TokioTask), it has the stack of each of tokio's workers that is awake.
     pub fn backtrace(&self) -> Option<&str> {
         self.backtrace.as_deref()
     }
@@ -73,6 +75,7 @@ pub(crate) struct StallWatch {
     scheduler: Arc<Scheduler>,
     /// One for each worker, in the order in which the workers were created.
     long_turns: Vec<LongTurn>,
+    of_tokio: Vec<TokioBatch>,
 }
 
 /// The latest turn on one worker that seemed long enough to be a stall.
@@ -87,12 +90,22 @@ struct LongTurn {
     reporter: Option<thread::JoinHandle<()>>,
 }
 
+/// The batch of polls that one of tokio's workers is in. It counts as one turn.
+#[derive(Default)]
+struct TokioBatch {
+    progress: TokioProgress,
+    /// When that was first seen.
+    since: Nanos,
+    long_turn: LongTurn,
+}
+
 impl StallWatch {
     pub(crate) fn new(settings: StallSettings, scheduler: Arc<Scheduler>) -> StallWatch {
-        StallWatch { settings, scheduler, long_turns: Vec::new() }
+        StallWatch { settings, scheduler, long_turns: Vec::new(), of_tokio: Vec::new() }
     }
 
     pub(crate) fn check(&mut self, layout: &Layout, now: Nanos) {
+        self.check_tokio(now);
         self.long_turns.resize_with(layout.assignments.len(), LongTurn::default);
         for (worker, long_turn) in layout.workers().zip(&mut self.long_turns) {
             let (since, debug_info) = (worker.status.since(), worker.debug_info);
@@ -101,49 +114,92 @@ impl StallWatch {
             {
                 continue;
             }
-            // An old status does not prove a stall: the time may span many turns, or the process
-            // may have been stopped. So first request an upkeep, which renews the status as soon as
-            // the current turn ends. Report only if a later check finds it unchanged.
-            if since != long_turn.since {
-                (long_turn.since, long_turn.is_reported) = (since, false);
-                worker.request_upkeep();
-            } else if !long_turn.is_reported
-                && long_turn.reporter.as_ref().is_none_or(thread::JoinHandle::is_finished)
-                && let Some(culprit) = Some(
-                    debug_info
-                        .snapshot()
-                        .unwrap_or_else(|| ContextSnapshot::of_callback(debug_info)),
-                )
-                .filter(|_| worker.status.since() == since)
+            // An upkeep renews the status as soon as the current turn ends.
+            worker.request_upkeep();
+            if long_turn.is_due(since) {
+                let callback = || ContextSnapshot::of_other(Kind::Callback, Some(debug_info));
+                let (culprit, worker) =
+                    (debug_info.snapshot().unwrap_or_else(callback), worker.clone());
+                let suspects = move || {
+                    Vec::from_iter((worker.status.since() == since).then(|| debug_info.tid()))
+                };
+                long_turn.report(&self.scheduler, &self.settings, culprit, now, suspects);
+            }
+        }
+    }
+
+    fn check_tokio(&mut self, now: Nanos) {
+        let Some(tokio) = self.scheduler.tokio.get() else { return };
+        let workers = tokio.workers();
+        self.of_tokio
+            .resize_with(workers.len(), || TokioBatch { since: now, ..Default::default() });
+        for (index, (progress, batch)) in workers.into_iter().zip(&mut self.of_tokio).enumerate() {
+            if progress != batch.progress || !progress.is_awake() {
+                (batch.progress, batch.since) = (progress, now);
+            } else if now - batch.since >= clock::span(self.settings.after)
+                && batch.long_turn.is_due(batch.since)
             {
-                let duration = Duration::from_nanos(now.saturating_sub(since));
-                let stall = Stall { culprit: Entry(culprit), duration, backtrace: None };
-                let (settings, worker) = (self.settings.clone(), Arc::clone(worker));
-                let builder = thread::Builder::new().name("arachne-stall".to_owned());
-                let main = move || settings.deliver(stall, &worker, since);
-                self.scheduler.stalls.fetch_add(1, Relaxed);
-                long_turn.is_reported = true;
-                long_turn.reporter = self.scheduler.settings.threads.spawn(builder, main).ok();
+                let (culprit, tokio) =
+                    (ContextSnapshot::of_other(Kind::TokioTask, None), tokio.clone());
+                let suspects = move || {
+                    let is_stalled = tokio.workers()[index] == progress;
+                    let awake = tokio.threads().into_iter().filter(|(_, is_parked)| !is_parked);
+                    awake.filter(|_| is_stalled).map(|(tid, _)| tid).collect()
+                };
+                batch.long_turn.report(&self.scheduler, &self.settings, culprit, now, suspects);
             }
         }
     }
 }
 
+impl LongTurn {
+    /// Whether the turn that began at `since` should be reported now. One look does not prove a stall:
+    /// the time may span many turns, or the process may have been stopped.
+    fn is_due(&mut self, since: Nanos) -> bool {
+        let is_new = std::mem::replace(&mut self.since, since) != since;
+        self.is_reported &= !is_new;
+        !is_new
+            && !self.is_reported
+            && self.reporter.as_ref().is_none_or(thread::JoinHandle::is_finished)
+    }
+
+    fn report(
+        &mut self,
+        scheduler: &Scheduler,
+        settings: &StallSettings,
+        culprit: ContextSnapshot,
+        now: Nanos,
+        suspects: impl Fn() -> Vec<Tid> + Send + 'static,
+    ) {
+        if suspects().is_empty() {
+            return;
+        }
+        let duration = Duration::from_nanos(now.saturating_sub(self.since));
+        let stall = Stall { culprit: Entry(culprit), duration, backtrace: None };
+        let (settings, builder) = (settings.clone(), thread::Builder::new());
+        let main = move || settings.deliver(stall, suspects);
+        scheduler.stalls.fetch_add(1, Relaxed);
+        self.is_reported = true;
+        self.reporter =
+            scheduler.settings.threads.spawn(builder.name("arachne-stall".to_owned()), main).ok();
+    }
+}
+
 impl StallSettings {
+    /// `suspects` gives the kernel threads that the culprit may be on, and none once the stall is over.
     #[cfg(feature = "backtrace")]
-    fn deliver(self, stall: Stall, worker: &WorkerShared, since: Nanos) {
+    fn deliver(self, stall: Stall, suspects: impl Fn() -> Vec<Tid>) {
         use super::backtrace::{describe_stack, of_kernel_thread};
-        let is_unchanged = || worker.status.since() == since;
-        let backtrace = (self.takes_backtraces && is_unchanged())
-            .then(|| of_kernel_thread(worker.debug_info.tid().0))
-            .flatten()
-            .filter(|_| is_unchanged())
-            .map(|addresses| describe_stack(&addresses));
+        let threads = if self.takes_backtraces { suspects() } else { Vec::new() };
+        let stacks: Vec<_> =
+            threads.into_iter().filter_map(|Tid(id)| of_kernel_thread(id)).collect();
+        let backtrace = (!stacks.is_empty() && !suspects().is_empty())
+            .then(|| Vec::from_iter(stacks.iter().map(|it| describe_stack(it))).join("\n"));
         (self.report)(&Stall { backtrace, ..stall });
     }
 
     #[cfg(not(feature = "backtrace"))]
-    fn deliver(self, stall: Stall, _: &WorkerShared, _: Nanos) {
+    fn deliver(self, stall: Stall, _: impl Fn() -> Vec<Tid>) {
         (self.report)(&stall);
     }
 }

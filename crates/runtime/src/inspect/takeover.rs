@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use super::Entry;
-use crate::context::ContextSnapshot;
+use crate::context::{ContextSnapshot, Kind};
 use crate::sched::{Scheduler, WorkerShared};
 use crate::sys::clock::{MILLISECOND, Nanos};
 
@@ -37,7 +37,8 @@ impl TakeoverLog {
         length: Nanos,
         now: Nanos,
     ) {
-        let culprit = culprit.unwrap_or_else(|| ContextSnapshot::of_callback(worker.debug_info));
+        let culprit = culprit
+            .unwrap_or_else(|| ContextSnapshot::of_other(Kind::Callback, Some(worker.debug_info)));
         scheduler.record_takeover(worker, culprit.site);
         self.takeovers.log(scheduler, now, || {
             let length = Duration::from_nanos(length);

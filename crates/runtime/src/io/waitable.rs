@@ -10,8 +10,9 @@ use nix::sys::uio::{readv, writev};
 
 use super::{Watched, plain};
 use crate::driver::Direction;
+use crate::ops::timer_clock;
 use crate::ops::wait::BlockingScope;
-use crate::sys::clock::{self, NEVER};
+use crate::sys::clock::NEVER;
 use crate::sys::poller;
 use crate::sys::socket::{MOST_SLICES, set_nonblocking};
 
@@ -105,7 +106,12 @@ impl<T: AsFd> Waitable<T> {
         call: impl FnMut(&T) -> io::Result<R>,
     ) -> io::Result<R> {
         let blocking = BlockingScope::enter("read_with_timeout", "`read_with_async(..).await`");
-        self.watched.block(blocking, Direction::Read, clock::deadline_after(timeout), plain(call))
+        self.watched.block(
+            blocking,
+            Direction::Read,
+            timer_clock::deadline_after(timeout),
+            plain(call),
+        )
     }
 
     /// [`read_with`](Self::read_with) as a future.
@@ -155,7 +161,12 @@ impl<T: AsFd> Waitable<T> {
         call: impl FnMut(&T) -> io::Result<R>,
     ) -> io::Result<R> {
         let blocking = BlockingScope::enter("write_with_timeout", "`write_with_async(..).await`");
-        self.watched.block(blocking, Direction::Write, clock::deadline_after(timeout), plain(call))
+        self.watched.block(
+            blocking,
+            Direction::Write,
+            timer_clock::deadline_after(timeout),
+            plain(call),
+        )
     }
 
     /// [`write_with`](Self::write_with) as a future.

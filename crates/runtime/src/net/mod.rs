@@ -35,6 +35,7 @@ mod listener;
 mod lookup;
 mod requests;
 mod socket;
+mod split;
 mod stream;
 mod tcp;
 mod udp;
@@ -42,6 +43,9 @@ mod unix;
 
 pub use lookup::{ToSocketAddrs, lookup_host, lookup_host_async};
 pub use requests::{Connection, thread_per_request, thread_per_request_or};
+#[cfg(any(feature = "futures-io", feature = "hyper", feature = "tokio-io"))]
+pub(crate) use split::end_writing;
+pub use split::{OwnedReadHalf, OwnedWriteHalf};
 pub use stream::Stream;
 #[cfg(any(feature = "futures-io", feature = "hyper", feature = "tokio-io"))]
 pub(crate) use stream::calls;

@@ -14,6 +14,7 @@ use socket2::SockRef;
 
 use crate::driver::{Direction, Source};
 use crate::io::{Call, Watched, retry_interrupted};
+use crate::ops::timer_clock;
 use crate::ops::wait::BlockingScope;
 use crate::sys::atomics::lock;
 use crate::sys::clock::{self, NEVER};
@@ -135,7 +136,7 @@ impl<T: AsFd> Socket<T> {
             return retry_interrupted(|| call(self.get())).map(|progress| progress.value);
         }
         let blocking = BlockingScope::enter(name, instead);
-        let deadline = self.timeout(direction).map_or(NEVER, clock::deadline_after);
+        let deadline = self.timeout(direction).map_or(NEVER, timer_clock::deadline_after);
         self.watched.block(blocking, direction, deadline, call)
     }
 

@@ -14,6 +14,7 @@ use super::local::with_local;
 use crate::context::current;
 use crate::sched::Scheduler;
 use crate::sys::affinity::{CpuMask, Tid};
+use crate::sys::donor;
 use crate::sys::threads::ThreadFactory;
 
 /// Only its address is used, as the key under which a context stores the runtime that it has
@@ -28,7 +29,7 @@ fn with_entered<R>(access: impl FnOnce(&Cell<Option<Arc<Scheduler>>>) -> R) -> R
 /// spawn skips the look-up in its context.
 static ENTERED_ON_WORKERS: CachePadded<AtomicUsize> = CachePadded::new(AtomicUsize::new(0));
 
-/// Makes `scheduler` the caller's runtime during `body`.
+/// Makes `scheduler`, and any tokio runtime that it hosts, the caller's runtime during `body`.
 pub(crate) fn enter<R>(scheduler: &Arc<Scheduler>, body: impl FnOnce() -> R) -> R {
     struct Restore {
         outer: Option<Arc<Scheduler>>,
@@ -48,7 +49,18 @@ pub(crate) fn enter<R>(scheduler: &Arc<Scheduler>, body: impl FnOnce() -> R) -> 
     }
     let outer = with_entered(|entered| entered.replace(Some(Arc::clone(scheduler))));
     let _restore = Restore { outer, is_on_worker };
-    body()
+    // tokio's context is a thread-local, which a light thread shares with its neighbours.
+    let owns_thread_locals = !is_on_worker || current::get().is_task() || donor::is_lent();
+    let Some(tokio) = scheduler.tokio.get().filter(|_| owns_thread_locals) else { return body() };
+    let (mut body, mut result) = (Some(body), None);
+    tokio.enter(&mut || result = body.take().map(|body| body()));
+    result.expect("it has been called")
+}
+
+/// Makes `scheduler` the runtime of a kernel thread that is not a worker, until that exits.
+#[cfg(feature = "tokio")]
+pub(crate) fn enter_for_life(scheduler: Arc<Scheduler>) {
+    with_entered(|entered| entered.set(Some(scheduler)));
 }
 
 /// Whether the caller has entered a runtime, which then takes precedence over its worker's. The

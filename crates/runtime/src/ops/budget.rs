@@ -63,7 +63,9 @@ pub(crate) fn has_turn_run_long() -> bool {
         let count = calls.load(Relaxed);
         calls.store(count.checked_sub(CALLS_PER_READING).unwrap_or(count), Relaxed);
         borrow_local().is_some_and(|local| {
-            let is_long = local.shared.status.is_stuck(clock::now(), StuckFor::CHECKPOINT);
+            // A simulation's order must not depend on the time.
+            let is_long = local.shared.status.is_stuck(clock::now(), StuckFor::CHECKPOINT)
+                || local.scheduler.settings.simulation.is_some();
             is_long.then(|| local.shared.request_upkeep()).is_some()
         })
     }
@@ -124,13 +126,26 @@ fn must_refuse(waker: &Waker) -> bool {
         }
         return refuses;
     }
-    let Some(spent) = POLL_BUDGET.get().filter(|it| clock::now() >= it.spent_at) else {
+    let Some(spent) = POLL_BUDGET.get() else { return has_spent_tokios_budget(waker) };
+    if clock::now() < spent.spent_at {
         return false;
-    };
+    }
     let refuses = spent.refusals < limit;
     let counted = PollBudget { refusals: spent.refusals + 1, ..spent };
     POLL_BUDGET.set(Some(if refuses { counted } else { PollBudget::new() }));
     refuses
+}
+
+/// In a task of tokio's, the call counts against that task's budget.
+#[cfg(feature = "tokio")]
+fn has_spent_tokios_budget(waker: &Waker) -> bool {
+    let proceeds = tokio::task::coop::poll_proceed(&mut Context::from_waker(waker));
+    proceeds.map(|call| call.made_progress()).is_pending()
+}
+
+#[cfg(not(feature = "tokio"))]
+fn has_spent_tokios_budget(_: &Waker) -> bool {
+    false
 }
 
 impl PollBudget {

@@ -7,11 +7,11 @@ use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
 use std::thread;
 
-use super::wake;
+use super::{timer_clock, wake};
 use crate::context::current::{self, Current};
 use crate::context::{ContextId, Controls, Inherited};
 use crate::error::{Elapsed, Error};
-use crate::sys::clock::{self, MILLISECOND, NEVER, Nanos};
+use crate::sys::clock::{MILLISECOND, NEVER, Nanos};
 
 /// How often a thread that cannot be unwound yet looks again.
 const RETRY_PERIOD: Nanos = 5 * MILLISECOND;
@@ -92,12 +92,16 @@ impl MayUnwind {
         let Controls { deadline, is_shielded, .. } = current.controls();
         let due = if current.is_cancelled() && !is_shielded {
             Interrupt::Cancelled
-        } else if deadline != NEVER && clock::now() >= deadline {
+        } else if deadline != NEVER && timer_clock::now() >= deadline {
             Interrupt::Elapsed
         } else {
             return Ok(deadline);
         };
-        if self.0 || !thread::panicking() { Err(due) } else { Ok(clock::now() + RETRY_PERIOD) }
+        if self.0 || !thread::panicking() {
+            Err(due)
+        } else {
+            Ok(timer_clock::now() + RETRY_PERIOD)
+        }
     }
 }
 
@@ -162,7 +166,7 @@ pub(crate) fn with_deadline<R>(deadline: Nanos, body: impl FnOnce() -> R) -> Res
     }
     let run = AssertUnwindSafe(|| limited(deadline, outer.is_shielded, body));
     panic::catch_unwind(run).map_err(|payload| match Interrupt::of(&*payload) {
-        Some(Interrupt::Elapsed) if clock::now() >= deadline => Elapsed(()),
+        Some(Interrupt::Elapsed) if timer_clock::now() >= deadline => Elapsed(()),
         _ => panic::resume_unwind(payload),
     })
 }

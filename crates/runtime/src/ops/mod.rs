@@ -10,6 +10,8 @@ pub(crate) mod local;
 mod models;
 pub(crate) mod nesting;
 mod outbox;
+pub(crate) mod scoped;
 pub(crate) mod spawn;
+pub(crate) mod timer_clock;
 pub(crate) mod wait;
 pub(crate) mod wake;

@@ -156,6 +156,24 @@ pub(crate) fn spawn_plain<W, T>(
     }
 }
 
+/// Spawns work on the caller's own worker, whatever the policy says.
+///
+/// # Panics
+/// Off a worker.
+pub(crate) fn spawn_here<T>(
+    priority: Option<Priority>,
+    origin: Origin,
+    fill: impl FnOnce(Vacant, SchedFlags) -> (Runnable, Joiner<T>),
+) -> Joiner<T> {
+    let mut local = borrow_local().expect("the caller is on a worker");
+    let flags = SpawnOptions { priority, ..SpawnOptions::default() }.flags();
+    let (runnable, joiner) = fill(local.contexts.take(), flags);
+    origin.label(&runnable);
+    local.shared.counters.spawned.add(1);
+    local.keep(runnable);
+    joiner
+}
+
 #[cold]
 #[track_caller]
 pub(crate) fn panic_with(refusal: Refusal) -> ! {

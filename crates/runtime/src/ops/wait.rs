@@ -10,7 +10,7 @@ use std::task::{Poll, Waker};
 use super::interrupt::{Interrupt, MayUnwind};
 use super::local::{WorkerLocal, borrow_local, with_local};
 use super::wake::ThreadWaker;
-use super::{budget, wake};
+use super::{budget, timer_clock, wake};
 use crate::context::current::Current;
 use crate::context::{Awaited, ContextId, WakeReasons, current};
 use crate::driver::{DriverHandle, Reactor, Timer, fallback};
@@ -244,7 +244,7 @@ impl BlockingScope {
                 may_unwind.check(self.0);
                 return arrived;
             }
-            if clock::now() >= deadline {
+            if timer_clock::now() >= deadline {
                 return WakeReasons::NONE;
             }
             Awaited::Timer.note(0);
@@ -266,7 +266,7 @@ impl BlockingScope {
                 return Some(value);
             } else if deadline == NEVER {
                 self.wait_for(WakeReasons::NOTIFY, &mut may_unwind);
-            } else if clock::now() >= deadline {
+            } else if timer_clock::now() >= deadline {
                 return None;
             } else {
                 self.pause_by(WakeReasons::NOTIFY, deadline, &mut timer, &mut may_unwind);
@@ -318,7 +318,10 @@ pub(crate) fn keep_timer(timer: &mut Option<Timer>, deadline: Nanos, waker: &Wak
     }
     // Cloning a waker is user code, so it comes before the worker's state is borrowed.
     let clone = waker.clone();
-    *timer = with_driver(deadline, |driver| driver.set_timer(deadline, clone)).ok();
+    *timer = match timer_clock::simulation() {
+        Some(simulation) => Some(simulation.set_timer(deadline, clone)),
+        None => with_driver(deadline, |driver| driver.set_timer(deadline, clone)).ok(),
+    };
     if timer.is_none() {
         sleep_and_wake(deadline, waker);
     }

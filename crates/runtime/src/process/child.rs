@@ -2,11 +2,12 @@
 
 use std::io::{self, ErrorKind};
 use std::ops::{Deref, DerefMut};
+use std::os::fd::AsFd;
 use std::process::{self, Command, ExitStatus};
 use std::time::Duration;
 
 use crate::driver::Direction;
-use crate::io::{Watched, plain};
+use crate::io::{Waitable, Watched, plain};
 use crate::ops::budget;
 use crate::ops::wait::BlockingScope;
 use crate::sys::pidfd;
@@ -64,10 +65,34 @@ impl Child {
         wait_for(self).await
     }
 
+    /// Takes the pipe to its standard input, as one that has the async traits and blocks only its caller.
+    ///
+    /// # Errors
+    /// If the command did not ask for a pipe there, or it has been taken.
+    pub fn take_stdin(&mut self) -> io::Result<Waitable<process::ChildStdin>> {
+        waitable(self.stdin.take(), "stdin")
+    }
+
+    /// As [`take_stdin`](Self::take_stdin), for its standard output.
+    pub fn take_stdout(&mut self) -> io::Result<Waitable<process::ChildStdout>> {
+        waitable(self.stdout.take(), "stdout")
+    }
+
+    /// As [`take_stdin`](Self::take_stdin), for its standard error.
+    pub fn take_stderr(&mut self) -> io::Result<Waitable<process::ChildStderr>> {
+        waitable(self.stderr.take(), "stderr")
+    }
+
     /// Converts this to std's type, which the caller must then wait for.
     pub fn into_std(mut self) -> process::Child {
         self.0.take().expect("it is there until the drop")
     }
+}
+
+fn waitable<T: AsFd>(pipe: Option<T>, name: &str) -> io::Result<Waitable<T>> {
+    let missing =
+        || format!("the child's {name} has been taken, or was not set to `Stdio::piped()`");
+    Waitable::new(pipe.ok_or_else(|| io::Error::new(ErrorKind::InvalidInput, missing()))?)
 }
 
 impl From<process::Child> for Child {

@@ -7,8 +7,7 @@
 //! which also keeps the fork from holding up a worker. Under an arbiter that isolates cores, the
 //! child gets the shared CPUs.
 //!
-//! Wrap a child's pipes in [`Waitable`](crate::io::Waitable) to make them block only the calling
-//! thread.
+//! [`Child::take_stdout`] and the like give pipes that block only the calling thread, or can be awaited.
 //!
 //! ```
 //! use std::process::Command;

@@ -19,7 +19,7 @@ use crate::Error;
 use crate::cores::{Controller, Embedded, Monitor, Reconnector};
 use crate::inspect::{Stall, StallSettings};
 use crate::ops::{ambient, fork};
-use crate::sched::{BlockingPool, CoreControl, Scheduler, Settings, TakeoverSetting};
+use crate::sched::{BlockingPool, CoreControl, Scheduler, Settings, Simulation, TakeoverSetting};
 use crate::stack::StackSize;
 use crate::sys::affinity::{self, CpuMask};
 use crate::sys::clock;
@@ -56,6 +56,9 @@ pub struct RuntimeBuilder {
     independent_threads: bool,
     shed_above: Option<Duration>,
     cancels_at_shutdown: bool,
+    hosts_tokio: bool,
+    /// For `#[arachne::test]`.
+    pub(crate) simulation: Option<Arc<Simulation>>,
 }
 
 impl RuntimeBuilder {
@@ -178,6 +181,17 @@ impl RuntimeBuilder {
         Self { cancels_at_shutdown: cancels, ..self }
     }
 
+    /// Hosts a tokio runtime, so that tokio's libraries work in every thread and task with no wrapper, and
+    /// this runtime's spawns and futures work in tokio's tasks. It needs the feature `tokio`.
+    ///
+    /// tokio gets a worker for each core that this runtime may hold. Their load counts as demand for
+    /// cores, they stay on its CPUs, and their stalls are reported. They are not
+    /// [taken over](Self::takeover_after). At shutdown tokio's tasks are dropped, after this runtime's
+    /// threads have had their time to finish.
+    pub fn tokio(self, hosts_tokio: bool) -> Self {
+        Self { hosts_tokio, ..self }
+    }
+
     /// How long a thread or task may keep its worker before that is reported as a [`Stall`]. The
     /// default is 1 s, and `Duration::MAX` reports none. It is noticed up to about 10 ms later.
     pub fn stall_after(mut self, limit: Duration) -> Self {
@@ -228,6 +242,10 @@ impl RuntimeBuilder {
         if self.shed_above == Some(Duration::ZERO) {
             return Err(InvalidSetting::new("shed_above", "0 s", "it must be above zero").into());
         }
+        if self.hosts_tokio && !cfg!(feature = "tokio") {
+            let reason = "it needs the Cargo feature `tokio` of arachne-runtime";
+            return Err(InvalidSetting::new("tokio", true, reason).into());
+        }
         if self.independent_threads {
             check_independent("independent_threads")?;
         }
@@ -264,6 +282,7 @@ impl RuntimeBuilder {
             has_only_independent_threads: self.independent_threads,
             shed_above: self.shed_above,
             cancels_at_shutdown: self.cancels_at_shutdown,
+            simulation: self.simulation,
             has_smt: affinity::has_hypertwins(),
             carries_spans: self.carries_spans.unwrap_or_else(subscriber_tracks_spans),
         };
@@ -275,6 +294,11 @@ impl RuntimeBuilder {
                 Arc::clone(&factory),
             ),
         );
+        #[cfg(feature = "tokio")]
+        if self.hosts_tokio {
+            let workers = max.min(source.capacity());
+            super::tokio::host(&scheduler, workers).map_err(Error::os("start tokio"))?;
+        }
         let controller = Controller::new(&scheduler, planner, source);
 
         // From here on, a failure drops the runtime, which stops whatever has started.
@@ -303,6 +327,14 @@ impl RuntimeBuilder {
             threads.controller.await_arbiter();
         }
         Ok(runtime)
+    }
+
+    #[track_caller]
+    pub(crate) fn build_or_panic(self) -> Runtime {
+        match self.build() {
+            Ok(runtime) => runtime,
+            Err(error) => panic!("could not start Arachne: {error}"),
+        }
     }
 
     fn takeover(

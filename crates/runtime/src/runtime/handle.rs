@@ -1,7 +1,7 @@
 //! Using a runtime from any thread.
 
 use std::fmt;
-use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::panic::{self, AssertUnwindSafe, RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 
 use super::{Metrics, Runtime};
@@ -10,6 +10,7 @@ use crate::inspect::Trace;
 use crate::ops::wait::BlockingScope;
 use crate::ops::{ambient, spawn};
 use crate::sched::Scheduler;
+use crate::unwind::explain;
 use crate::{Builder, Error, Full, JoinHandle, task, thread};
 
 /// A reference to a [`Runtime`] that any thread may clone and use.
@@ -91,7 +92,8 @@ impl Handle {
     #[track_caller]
     pub fn block_on<F: IntoFuture>(&self, future: F) -> F::Output {
         let blocking = BlockingScope::enter("block_on", "the `_async` form, `.await`,");
-        self.enter(|| thread::wait_as(blocking, future))
+        let wait = AssertUnwindSafe(|| self.enter(|| thread::wait_as(blocking, future)));
+        panic::catch_unwind(wait).unwrap_or_else(|payload| panic::resume_unwind(explain(payload)))
     }
 
     /// Calls `f` with this as the current runtime, so that a plain OS thread can use

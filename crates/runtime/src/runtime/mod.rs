@@ -9,6 +9,8 @@ mod limits;
 mod metrics;
 mod report;
 mod shutdown;
+#[cfg(feature = "tokio")]
+pub(crate) mod tokio;
 
 use std::fmt;
 use std::time::Duration;
@@ -34,12 +36,9 @@ where
     F: FnOnce() -> T + Send,
     T: Send,
 {
-    let mut runtime = match Runtime::new() {
-        Ok(runtime) => runtime,
-        Err(error) => panic!("could not start Arachne: {error}"),
-    };
+    let runtime = Runtime::builder().build_or_panic();
     let result = runtime.run(f);
-    runtime.shut_down(WAIT_ON_DROP, MayBlock::Yes);
+    runtime.shut_down_and_wait();
     result
 }
 
@@ -145,6 +144,11 @@ impl Runtime {
     /// some never yield. Inside a task, or on this same runtime, it returns at once.
     pub fn shutdown_timeout(mut self, timeout: Duration) {
         self.shut_down(WaitUntil::Finished(timeout), MayBlock::Yes);
+    }
+
+    /// As a drop, for a call that may block.
+    pub(crate) fn shut_down_and_wait(mut self) {
+        self.shut_down(WAIT_ON_DROP, MayBlock::Yes);
     }
 
     fn shut_down(&mut self, until: WaitUntil, may_block: MayBlock) {

@@ -79,7 +79,11 @@ impl RuntimeThreads {
         shutdown.scheduler.enter(Phase::Closing);
         shutdown.scheduler.pools().for_each(|pool| pool.close());
         // Without a monitor the build has failed, and there is no work.
-        let Some(monitor) = self.monitor else { return shutdown.run(&mut || ()) };
+        let Some(monitor) = self.monitor else {
+            // The caller may be a task of tokio's, in which tokio refuses to wait.
+            shutdown.scheduler.tokio.get().inspect(|tokio| tokio.shut_down(Duration::ZERO));
+            return shutdown.run(&mut || ());
+        };
         let ((finish, mut finished), job) = (channel::oneshot::<()>(), Arc::clone(&shutdown));
         let monitor = monitor.end_with(move |tick| {
             job.run(tick);
@@ -124,6 +128,7 @@ impl Shutdown {
         self.cancel_for_stuck_workers();
         let deadline = self.deadline.max(clock::now() + MIN_EXIT_WAIT);
         let left = || clock::until(deadline).unwrap_or(Duration::MAX);
+        self.scheduler.tokio.get().inspect(|tokio| tokio.shut_down(left()));
         let stuck = workers.into_iter().map(|thread| thread.wait(left())).filter(|ended| !ended);
         let all_have_stopped = stuck.count() == 0;
         if self.scheduler.layout().workers().any(|worker| worker.is_retired()) {

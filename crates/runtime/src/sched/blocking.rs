@@ -35,6 +35,8 @@ struct State {
     /// The spawn site of each job that is running. The other threads will look at the queue before
     /// they sleep or exit.
     running: Slab<Option<Site>>,
+    /// How many jobs have been submitted, and have yet to wake their joiners.
+    unfinished: usize,
     closed: bool,
 }
 
@@ -66,6 +68,7 @@ impl BlockingPool {
             unreachable!("only new threads are submitted")
         };
         state.queue.push_back(job);
+        state.unfinished += 1;
         let free_threads = state.threads - state.running.len();
         let grows = state.queue.len() > free_threads && state.threads < self.max_threads;
         state.threads += usize::from(grows);
@@ -88,6 +91,7 @@ impl BlockingPool {
         state.threads -= 1;
         let stranded =
             if state.threads == 0 { mem::take(&mut state.queue) } else { VecDeque::new() };
+        state.unfinished -= stranded.len();
         drop(state);
         for job in stranded {
             conclude(job.into_runnable().fail(Failure::Panicked(Box::new(error()))));
@@ -122,6 +126,7 @@ impl BlockingPool {
             lock(&self.state).running.remove(key);
             conclude(ended);
             (state, keep_alive) = (lock(&self.state), self.keep_alive);
+            state.unfinished -= 1;
         }
         state.threads -= 1;
         drop(state);
@@ -139,6 +144,10 @@ impl BlockingPool {
         let queued = mem::take(&mut lock(&self.state).queue);
         queued.iter().for_each(|job| self.given_up.record(job.runnable()));
         queued.into_iter().for_each(|job| conclude(job.into_runnable().cancel()));
+    }
+
+    pub(crate) fn is_busy(&self) -> bool {
+        lock(&self.state).unfinished > 0
     }
 
     pub(crate) fn threads(&self) -> usize {

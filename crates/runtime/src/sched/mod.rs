@@ -10,8 +10,10 @@ pub(crate) mod placement;
 mod recorder;
 mod scheduler;
 mod shared;
+mod simulation;
 mod stats;
 mod takeover;
+mod tokio;
 
 pub(crate) use blocking::BlockingPool;
 pub(crate) use given_up::{Fate, GivenUpCounts};
@@ -20,5 +22,7 @@ pub(crate) use mailbox::{CALLS_PER_TURN, Mailbox, deferring_unparks};
 pub(crate) use recorder::{Events, Recorder, Turns};
 pub(crate) use scheduler::{BACKLOG, CoreControl, Phase, Scheduler, Settings};
 pub(crate) use shared::WorkerShared;
+pub(crate) use simulation::{DEADLOCKED_AFTER, Simulation};
 pub(crate) use stats::{Activity, Delays, StuckFor, Times};
 pub(crate) use takeover::{NAP, Takeover, TakeoverSetting};
+pub(crate) use tokio::{HostedTokio, TokioProgress};

@@ -12,7 +12,8 @@ use crossbeam_utils::CachePadded;
 use super::alarm::Alarm;
 use super::donors::DonorPool;
 use super::{
-    BlockingPool, ClassSet, Layout, Recorder, Takeover, TakeoverSetting, Turns, WorkerShared,
+    BlockingPool, ClassSet, HostedTokio, Layout, Recorder, Simulation, Takeover, TakeoverSetting,
+    Turns, WorkerShared,
 };
 use crate::Error;
 use crate::context::{Site, WorkerId};
@@ -78,6 +79,7 @@ pub(crate) struct Settings {
     pub(crate) has_only_independent_threads: bool,
     pub(crate) shed_above: Option<Duration>,
     pub(crate) cancels_at_shutdown: bool,
+    pub(crate) simulation: Option<Arc<Simulation>>,
 }
 
 pub(crate) struct Scheduler {
@@ -98,6 +100,7 @@ pub(crate) struct Scheduler {
     pub(crate) takeover: Takeover,
     pub(crate) donors: DonorPool,
     pub(crate) control: OnceLock<Weak<dyn CoreControl>>,
+    pub(crate) tokio: OnceLock<Arc<dyn HostedTokio>>,
     pub(crate) settings: Settings,
     pub(crate) blocking_pool: Arc<BlockingPool>,
     /// Collects the output of child processes. It has no bound, since a child may run for any time.
@@ -136,6 +139,7 @@ impl Scheduler {
             takeover: Takeover::new(settings.takeover),
             donors: DonorPool::default(),
             control: OnceLock::new(),
+            tokio: OnceLock::new(),
             child_pool: BlockingPool::new(Some(usize::MAX), None, Arc::clone(&settings.threads)),
             settings,
             blocking_pool,
@@ -333,7 +337,9 @@ impl Scheduler {
 
 impl Drop for Scheduler {
     fn drop(&mut self) {
-        if !self.process.is_ancestor() {
+        if self.process.is_ancestor() {
+            std::mem::forget(self.tokio.take());
+        } else {
             self.retire();
         }
     }

@@ -9,9 +9,9 @@ use super::wait_queue::{LazyQueue, QueueGuard, WaiterKey};
 use super::waiter_slot::{QUEUED, State, WaiterSlot};
 use super::{Mutex, MutexGuard};
 use crate::context::Awaited;
+use crate::ops::timer_clock;
 use crate::ops::wait::BlockingScope;
 use crate::ops::wake::ThreadWaker;
-use crate::sys::clock;
 
 /// Lets a holder of a [`Mutex`] wait until another holder has changed the value. Waiters are woken
 /// in the order in which they began to wait. The value may have changed again by then, so wait in a
@@ -94,7 +94,7 @@ impl Condvar {
         );
         let mut wait = self.enqueue(Waker::noop());
         let mutex = MutexGuard::unlock(guard);
-        let deadline = clock::deadline_after(timeout);
+        let deadline = timer_clock::deadline_after(timeout);
         // Consume budget, so that a loop whose timeouts are too short to block still yields to the
         // notifier.
         blocking.consume_budget();

@@ -42,6 +42,7 @@ mod condvar;
 mod models;
 mod mutex;
 mod once;
+mod owned;
 mod raw_mutex;
 mod rwlock;
 mod semaphore;
@@ -53,6 +54,9 @@ pub use barrier::{Barrier, BarrierWaitResult};
 pub use condvar::{Condvar, WaitTimeoutResult};
 pub use mutex::{Mutex, MutexGuard};
 pub use once::OnceCell;
+pub use owned::{
+    OwnedMutexGuard, OwnedRwLockReadGuard, OwnedRwLockWriteGuard, OwnedSemaphorePermit,
+};
 pub use rwlock::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 pub use semaphore::{Semaphore, SemaphorePermit};
 pub use spin::{SpinLock, SpinLockGuard};

@@ -10,16 +10,15 @@ use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
 use super::raw_mutex::RawMutex;
-use crate::ops::budget;
 use crate::ops::wait::BlockingScope;
-use crate::sys::clock;
+use crate::ops::{budget, timer_clock};
 
 /// A lock that gives one thread or task at a time access to a value. Its guard may be held across a
 /// blocking call or an `.await`.
 #[repr(C)] // Keeps `raw` first, so that the address that a dump shows is the mutex's own.
 pub struct Mutex<T: ?Sized> {
     pub(super) raw: RawMutex,
-    value: UnsafeCell<T>,
+    pub(super) value: UnsafeCell<T>,
 }
 
 // SAFETY: L1.
@@ -75,7 +74,7 @@ impl<T: ?Sized> Mutex<T> {
         let blocking = BlockingScope::enter("lock_timeout", "`time::timeout(.., lock_async())`");
         let mut acquisition = self.raw.acquire();
         blocking
-            .until_ready_by(clock::deadline_after(timeout), |waker| acquisition.poll(waker))
+            .until_ready_by(timer_clock::deadline_after(timeout), |waker| acquisition.poll(waker))
             .map(|()| self.guard())
     }
 

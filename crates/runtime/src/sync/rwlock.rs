@@ -9,17 +9,17 @@ use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
 use super::{Semaphore, SemaphorePermit};
+use crate::ops::timer_clock;
 use crate::ops::wait::BlockingScope;
-use crate::sys::clock;
 
-const ALL: usize = Semaphore::MAX_PERMITS;
+pub(super) const ALL: usize = Semaphore::MAX_PERMITS;
 
 /// A lock that admits many readers or one writer. Requests are served in order, so a waiting writer
 /// holds up later readers, and a thread that takes a second read lock can deadlock.
 #[repr(C)] // Keeps `permits` first, so that the address that a dump shows is the lock's own.
 pub struct RwLock<T: ?Sized> {
-    permits: Semaphore,
-    value: UnsafeCell<T>,
+    pub(super) permits: Semaphore,
+    pub(super) value: UnsafeCell<T>,
 }
 
 // SAFETY: L1.
@@ -62,7 +62,7 @@ macro_rules! access {
             pub fn $timeout(&self, timeout: Duration) -> Option<$guard<'_, T>> {
                 let instead = concat!("`time::timeout(.., ", $what, "_async())`");
                 let blocking = BlockingScope::enter(stringify!($timeout), instead);
-                let permit = self.permits.acquire_by(blocking, $permits, clock::deadline_after(timeout))?;
+                let permit = self.permits.acquire_by(blocking, $permits, timer_clock::deadline_after(timeout))?;
                 Some($guard { lock: self, _permit: permit })
             }
 

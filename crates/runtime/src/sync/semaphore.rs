@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use super::wait_queue::{Status, WaiterKey, WatchedGuard, WatchedQueue};
 use crate::context::Awaited;
-use crate::ops::budget;
 use crate::ops::wait::BlockingScope;
+use crate::ops::{budget, timer_clock};
 use crate::sys::atomics::atomic::AtomicUsize;
 use crate::sys::atomics::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use crate::sys::clock::{self, NEVER, Nanos};
+use crate::sys::clock::{NEVER, Nanos};
 
 /// Set while there are waiters, so that new requests queue behind them. It changes only under the
 /// queue's lock.
@@ -71,7 +71,7 @@ impl Semaphore {
     pub fn acquire_timeout(&self, timeout: Duration) -> Option<SemaphorePermit<'_>> {
         let blocking =
             BlockingScope::enter("acquire_timeout", "`time::timeout(.., acquire_async())`");
-        self.acquire_by(blocking, 1, clock::deadline_after(timeout))
+        self.acquire_by(blocking, 1, timer_clock::deadline_after(timeout))
     }
 
     #[inline]
@@ -138,7 +138,7 @@ impl Semaphore {
     }
 
     #[inline]
-    fn release(&self, permits: usize) {
+    pub(super) fn release(&self, permits: usize) {
         if self.state.fetch_add(permits * PERMIT, AcqRel) & QUEUED != 0 {
             self.assign_permits(&mut self.waiters.lock());
         }

@@ -19,10 +19,8 @@ pub(crate) fn now() -> Nanos {
     span(ORIGIN.elapsed())
 }
 
-/// The present, for public types that speak in `Instant`s.
-#[inline]
-pub(crate) fn instant() -> Instant {
-    Instant::now()
+pub(crate) fn instant_at(moment: Nanos) -> Instant {
+    *ORIGIN + Duration::from_nanos(moment)
 }
 
 /// Converts an `Instant`. One from before the origin becomes zero.

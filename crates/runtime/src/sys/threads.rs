@@ -7,7 +7,7 @@ use std::ffi::c_void;
 use std::os::unix::thread::JoinHandleExt;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, OnceLock, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::{io, ptr, thread};
 
 use nix::errno::Errno;
@@ -28,6 +28,7 @@ pub(crate) struct ThreadFactory {
     /// with the rest of the process, and an isolating arbiter keeps it off the granted cores.
     reference_thread: AtomicI32,
     signal_mask: SigSet,
+    on_start: OnceLock<Arc<dyn Fn() + Send + Sync>>,
 }
 
 impl ThreadFactory {
@@ -37,7 +38,25 @@ impl ThreadFactory {
             cpus: Mutex::new(cpus),
             reference_thread: AtomicI32::new(NO_THREAD),
             signal_mask: pin_mark::without(SigSet::thread_get_mask().expect("the call is valid")),
+            on_start: OnceLock::new(),
         }
+    }
+
+    /// Has each thread call `hook` first. Only the first hook counts.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn on_start(&self, hook: impl Fn() + Send + Sync + 'static) {
+        self.on_start.get_or_init(|| Arc::new(hook));
+    }
+
+    /// Gives the runtime's CPUs and signal mask to a thread that a library has started.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn adopt_caller(&self) {
+        let _ = self.signal_mask.thread_set_mask();
+        let _ = self.cpus_for_new_thread().apply_to(Tid::current());
+    }
+
+    fn cpus_for_new_thread(&self) -> CpuMask {
+        self.reference_cpus().unwrap_or_else(|| self.cpus())
     }
 
     pub(crate) fn cpus(&self) -> CpuMask {
@@ -71,16 +90,17 @@ impl ThreadFactory {
         // might wait long before it could set its own. The child waits for that, so that it cannot
         // exit before the call that names it.
         let (placed, wait_until_placed) = mpsc::sync_channel::<()>(0);
-        let signal_mask = self.signal_mask;
+        let (signal_mask, on_start) = (self.signal_mask, self.on_start.get().cloned());
         // Until it has its own mask, the child must not take a signal that is meant for others.
         let callers_mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
         let spawned = builder.spawn(move || {
             let _ = signal_mask.thread_set_mask();
             let _ = wait_until_placed.recv();
+            on_start.into_iter().for_each(|hook| hook());
             main()
         });
         callers_mask.thread_set_mask()?;
-        let (handle, cpus) = (spawned?, self.reference_cpus().unwrap_or_else(|| self.cpus()));
+        let (handle, cpus) = (spawned?, self.cpus_for_new_thread());
         if CpuMask::of_thread(Tid::current()).is_ok_and(|inherited| inherited != cpus) {
             cpus.apply_to_pthread(handle.as_pthread_t() as _);
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arachne_policy::{Class, Priority};
+use arachne_policy::{Class, InvalidSetting, Priority};
 
 use super::JoinHandle;
 use crate::Error;
@@ -63,6 +63,22 @@ impl Builder {
         F: Future<Output: Send + 'static> + Send + 'static,
     {
         self.spawn_with(None, future)
+    }
+
+    /// Starts the task as [`spawn_local`](super::spawn_local) does, and panics where that would.
+    ///
+    /// # Errors
+    /// If it has been given a class, since it cannot go where the policy would put that.
+    #[track_caller]
+    pub fn spawn_local<F>(self, future: F) -> Result<JoinHandle<F::Output>, Error>
+    where
+        F: Future<Output: 'static> + 'static,
+    {
+        if self.class != Class::NORMAL {
+            let reason = "a local task stays on its spawner's worker";
+            return Err(InvalidSetting::new("class", self.class, reason).into());
+        }
+        Ok(super::local::spawn_local_with(self.name, self.priority, future))
     }
 
     #[track_caller]

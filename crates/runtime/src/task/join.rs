@@ -40,10 +40,7 @@ impl<T> Future for JoinHandle<T> {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        self.0.poll_as_future(cx.waker()).map_err(|failure| match failure {
-            Failure::Panicked(payload) => JoinError(Some(Mutex::new(payload))),
-            Failure::Cancelled => JoinError(None),
-        })
+        self.0.poll_as_future(cx.waker()).map_err(JoinError::of)
     }
 }
 
@@ -74,6 +71,13 @@ impl AbortHandle {
 pub struct JoinError(Option<Mutex<Box<dyn Any + Send>>>);
 
 impl JoinError {
+    pub(super) fn of(failure: Failure) -> JoinError {
+        match failure {
+            Failure::Panicked(payload) => JoinError(Some(Mutex::new(payload))),
+            Failure::Cancelled => JoinError(None),
+        }
+    }
+
     /// Whether the task was aborted, or its runtime shut down.
     pub fn is_cancelled(&self) -> bool {
         self.0.is_none()

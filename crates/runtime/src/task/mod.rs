@@ -17,6 +17,9 @@
 
 mod builder;
 mod join;
+mod join_set;
+mod local;
+mod scoped;
 
 use std::future;
 use std::sync::Arc;
@@ -24,6 +27,9 @@ use std::task::Poll;
 
 pub use builder::Builder;
 pub use join::{AbortHandle, JoinError, JoinHandle};
+pub use join_set::JoinSet;
+pub use local::spawn_local;
+pub use scoped::{AccessError, LocalKey, Scoped};
 
 use crate::context::Origin;
 use crate::ops::budget;

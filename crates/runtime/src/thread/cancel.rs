@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use crate::context::current;
 use crate::error::Elapsed;
-use crate::ops::interrupt;
+use crate::ops::{interrupt, timer_clock};
 use crate::sys::clock;
 
 /// Runs `f`, and unwinds it if it is still waiting in any of Arachne's calls at `deadline`, or waits
@@ -32,7 +32,7 @@ pub fn with_deadline<T>(deadline: Instant, f: impl FnOnce() -> T) -> Result<T, E
 /// The time until the caller's earliest [deadline](with_deadline), if it has one. It is zero once that
 /// has passed.
 pub fn time_left() -> Option<Duration> {
-    clock::until(current::get().controls().deadline)
+    timer_clock::until(current::get().controls().deadline)
 }
 
 /// Whether the calling thread has been [cancelled](crate::JoinHandle::cancel), even if it is shielded.

@@ -47,6 +47,14 @@ impl<T> RawJoinHandle<T> {
         Poll::Ready(self.joiner.take().and_then(wake::release).expect("the work has ended"))
     }
 
+    /// Ready once [`poll`](Self::poll) would be. It leaves the outcome in place.
+    #[track_caller]
+    pub(crate) fn poll_finished(&mut self, waker: &Waker) -> Poll<()> {
+        self.polled = true;
+        let joiner = self.joiner.as_mut().expect("a join handle was polled after it was ready");
+        if joiner.is_inherited() { Poll::Ready(()) } else { joiner.poll_finished(waker) }
+    }
+
     /// As [`poll`](Self::poll), for a future. Work that has ended before the first poll makes
     /// nobody wait, so its join consumes budget.
     #[inline]

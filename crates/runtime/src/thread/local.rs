@@ -8,17 +8,20 @@ use crate::context::current;
 /// Declares storage that is separate for each thread or task, as `thread_local!` does for kernel
 /// threads. Threads on one worker share their `thread_local!` values, but not these.
 ///
+/// A value lasts as long as its thread or task, which may serve many requests. For a value that belongs
+/// to one request, use [`task_local!`](crate::task_local).
+///
 /// ```
 /// use std::cell::Cell;
 ///
 /// arachne::local! {
-///     static REQUEST_ID: Cell<u64> = Cell::new(0);
+///     static CALLS: Cell<u64> = Cell::new(0);
 /// }
 ///
 /// arachne::run(|| {
-///     REQUEST_ID.with(|id| id.set(7));
-///     assert_eq!(arachne::spawn(|| REQUEST_ID.with(Cell::get)).join().unwrap(), 0);
-///     assert_eq!(REQUEST_ID.with(Cell::get), 7);
+///     CALLS.with(|calls| calls.set(7));
+///     assert_eq!(arachne::spawn(|| CALLS.with(Cell::get)).join().unwrap(), 0);
+///     assert_eq!(CALLS.with(Cell::get), 7);
 /// });
 /// ```
 #[macro_export]

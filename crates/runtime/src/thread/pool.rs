@@ -7,11 +7,12 @@ use super::{JoinHandle, RawJoinHandle, scope};
 use crate::Error;
 use crate::context::{self, Origin, ThreadOptions, current};
 use crate::ops::wait::BlockingScope;
-use crate::ops::{ambient, interrupt, spawn};
+use crate::ops::{ambient, interrupt, scoped, spawn};
 use crate::sched::{BlockingPool, Scheduler};
 use crate::sys::fork::PerProcess;
 
-/// Runs `f` on an OS thread outside the workers, where it may block in the kernel.
+/// Runs `f` on an OS thread outside the workers, where it may block in the kernel. It sees the caller's
+/// `tracing` span and [`task_local!`](crate::task_local) values.
 ///
 /// The pool has at most [`max_blocking_threads`](crate::RuntimeBuilder::max_blocking_threads)
 /// threads. While they are all busy, further jobs wait in a queue. If it has none and cannot start
@@ -37,6 +38,7 @@ where
 {
     scheduler.assert_not_inherited();
     let pool = Arc::clone(&scheduler.blocking_pool);
+    let f = scoped::carry(f);
     submit(&pool, move || ambient::enter(&scheduler, f))
 }
 

@@ -25,7 +25,7 @@ use crate::context::{
 use crate::ops::interrupt::{self, Interrupt, MayUnwind};
 use crate::ops::spawn::{SpawnOptions, SpawnSlot};
 use crate::ops::wait::BlockingScope;
-use crate::ops::{ambient, spawn};
+use crate::ops::{ambient, scoped, spawn};
 use crate::sched::Scheduler;
 use crate::sys::atomics::atomic::Ordering::Relaxed;
 
@@ -105,6 +105,7 @@ pub(super) fn run_on_pool<T: Send>(
     f: impl FnOnce() -> T + Send,
 ) -> Option<T> {
     let result = scope_on(scheduler, blocking, |scope| {
+        let f = scoped::carry(f);
         let job = || ambient::enter(&scope.scheduler, f);
         let (flags, options) = (current::priority(), ThreadOptions::default());
         let (runnable, joiner) = scope.fill(context::take_vacant(), flags, options, job);

@@ -7,8 +7,7 @@ use std::time::Duration;
 use crate::context::{ContextId, WakeReasons, current};
 use crate::ops::interrupt::MayUnwind;
 use crate::ops::wait::BlockingScope;
-use crate::ops::{budget, wake};
-use crate::sys::clock;
+use crate::ops::{budget, timer_clock, wake};
 
 /// Blocks until this thread is [signalled](crate::Thread::signal), or returns at once if a signal
 /// is already pending. Like `std::thread::park`, it may return spuriously, so call it in a loop
@@ -51,7 +50,7 @@ pub fn block() {
 /// Inside a task.
 #[track_caller]
 pub fn block_timeout(timeout: Duration) {
-    let deadline = clock::deadline_after(timeout);
+    let deadline = timer_clock::deadline_after(timeout);
     let blocking = BlockingScope::enter(
         "block_timeout",
         "an `_async` wait from `sync`, or the task's `Waker`,",
@@ -66,7 +65,7 @@ pub fn block_timeout(timeout: Duration) {
 /// Inside a task.
 #[track_caller]
 pub fn sleep(duration: Duration) {
-    let deadline = clock::deadline_after(duration);
+    let deadline = timer_clock::deadline_after(duration);
     let blocking = BlockingScope::enter("sleep", "the `_async` form, `time::sleep(..).await`,");
     blocking.wait_until(WakeReasons::NONE, deadline);
 }

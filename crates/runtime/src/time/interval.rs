@@ -4,12 +4,12 @@ use std::time::{Duration, Instant};
 
 use super::sleep::later_by;
 use super::sleep_until;
-use crate::sys::clock;
+use crate::ops::timer_clock;
 
 /// Creates an interval that ticks now, and then every `period`. With a period of zero, every tick
 /// is ready at once.
 pub fn interval(period: Duration) -> Interval {
-    interval_at(clock::instant(), period)
+    interval_at(timer_clock::instant(), period)
 }
 
 /// Creates an interval that ticks at `start`, and then every `period`.
@@ -43,7 +43,7 @@ impl Interval {
     /// no tick.
     pub async fn tick(&mut self) -> Instant {
         sleep_until(self.next).await;
-        let (due, now) = (self.next, clock::instant());
+        let (due, now) = (self.next, timer_clock::instant());
         let late = now - due;
         let from = match self.on_miss {
             _ if late < self.period || self.period.is_zero() => due,
@@ -59,7 +59,7 @@ impl Interval {
 
     /// Puts the next tick one period from now.
     pub fn reset(&mut self) {
-        self.next = later_by(clock::instant(), self.period);
+        self.next = later_by(timer_clock::instant(), self.period);
     }
 
     /// The time between ticks.

@@ -17,7 +17,15 @@ mod sleep;
 mod timeout;
 
 pub use interval::{Interval, MissedTickBehavior, interval, interval_at};
+#[cfg(feature = "hyper")]
+pub(crate) use sleep::CENTURY;
 pub use sleep::{Sleep, sleep, sleep_until};
 pub use timeout::{Timeout, timeout, timeout_at};
 
 pub use crate::error::Elapsed;
+
+/// The present, as timers and deadlines see it. It is `Instant::now`, except in a test whose clock is
+/// paused.
+pub fn now() -> std::time::Instant {
+    crate::ops::timer_clock::instant()
+}

@@ -7,17 +7,17 @@ use std::time::{Duration, Instant};
 
 use crate::context::Awaited;
 use crate::driver::Timer;
-use crate::ops::{budget, wait};
+use crate::ops::{budget, timer_clock, wait};
 use crate::sys::clock;
 
 /// Longer durations are capped at this, so that a deadline always fits in an `Instant`.
-const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+pub(crate) const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 /// Completes when `duration` has passed.
 #[inline]
 pub fn sleep(duration: Duration) -> Sleep {
     Sleep {
-        deadline: later_by(clock::instant(), duration),
+        deadline: later_by(timer_clock::instant(), duration),
         timer: None,
         budget: budget::consume(),
         is_distant: duration >= Duration::from_millis(100),
@@ -60,8 +60,8 @@ impl Sleep {
 
     /// Polls the deadline without consuming budget.
     #[inline]
-    pub(super) fn poll_deadline(&mut self, cx: &Context<'_>) -> Poll<()> {
-        if !std::mem::take(&mut self.is_distant) && clock::instant() >= self.deadline {
+    pub(crate) fn poll_deadline(&mut self, cx: &Context<'_>) -> Poll<()> {
+        if !std::mem::take(&mut self.is_distant) && timer_clock::instant() >= self.deadline {
             self.timer = None;
             return Poll::Ready(());
         }

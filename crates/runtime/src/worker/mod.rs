@@ -22,6 +22,7 @@ mod lifetimes;
 mod meter;
 mod rescue;
 mod runner;
+mod simulation;
 mod thread;
 mod trim;
 mod updates;

@@ -77,9 +77,12 @@ impl<'a> Runner<'a> {
         self.lifetimes.has_live_threads()
     }
 
-    /// Whether any thread needs this worker's kernel thread to live on.
+    /// Whether any thread or task needs this worker's kernel thread to live on.
     pub(super) fn is_needed(&self) -> bool {
-        self.has_bound_threads() || context::has_bound_a_movable_thread() || self.retry_at != NEVER
+        self.has_bound_threads()
+            || context::has_bound_a_movable_thread()
+            || context::has_local_tasks()
+            || self.retry_at != NEVER
     }
 
     /// Starts, resumes or polls `runnable`. Returns it if it must be queued again. `now` may be a

@@ -166,7 +166,10 @@ fn run_worker(local: WorkerLocal, driver: Driver, role: Role) -> Option<AfterSto
     let mut worker = Worker::new(refs, driver, role != Role::Permanent);
     let ran = panic::catch_unwind(panic::AssertUnwindSafe(|| {
         local::install(local, || {
-            let exit = worker.run();
+            let exit = match &scheduler.settings.simulation {
+                Some(simulation) if shared.number == 0 => worker.simulate(simulation),
+                _ => worker.run(),
+            };
             match exit {
                 _ if scheduler.process.is_ancestor() => {}
                 Exit::Stop => worker.cancel_remaining_work(),

@@ -1,13 +1,19 @@
-//! Answering 503 to the requests that [`admit`](crate::admit) refuses.
+//! Answering 503 to the requests that [`admit`](crate::admit) refuses, or that take too long.
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use hyper::body::{Body, Frame, SizeHint};
 use hyper::service::Service;
 use hyper::{Response, StatusCode};
 
-pub(super) struct Admitting<S>(pub(super) S);
+use crate::time::{self, Sleep};
+
+pub(super) struct Admitting<S> {
+    pub(super) service: S,
+    pub(super) timeout: Option<Duration>,
+}
 
 impl<R, B, S: Service<R, Response = Response<B>>> Service<R> for Admitting<S> {
     type Response = Response<MaybeBody<B>>;
@@ -15,7 +21,8 @@ impl<R, B, S: Service<R, Response = Response<B>>> Service<R> for Admitting<S> {
     type Future = Admission<S::Future>;
 
     fn call(&self, request: R) -> Self::Future {
-        Admission { response: self.0.call(request), is_admitted: false }
+        let limit = self.timeout.map(time::sleep);
+        Admission { response: self.service.call(request), is_admitted: false, limit }
     }
 }
 
@@ -26,6 +33,7 @@ pin_project_lite::pin_project! {
         #[pin]
         response: F,
         is_admitted: bool,
+        limit: Option<Sleep>,
     }
 }
 
@@ -34,14 +42,18 @@ impl<B, E, F: Future<Output = Result<Response<B>, E>>> Future for Admission<F> {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        if !std::mem::replace(this.is_admitted, true) && crate::admit().is_err() {
-            let mut refusal = Response::new(MaybeBody { body: None });
-            *refusal.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
-            return Poll::Ready(Ok(refusal));
+        if std::mem::replace(this.is_admitted, true) || crate::admit().is_ok() {
+            let answer = this.response.poll(cx);
+            if answer.is_ready()
+                || this.limit.as_mut().is_none_or(|it| it.poll_deadline(cx).is_pending())
+            {
+                return answer
+                    .map_ok(|response| response.map(|body| MaybeBody { body: Some(body) }));
+            }
         }
-        this.response
-            .poll(cx)
-            .map_ok(|response| response.map(|body| MaybeBody { body: Some(body) }))
+        let mut refusal = Response::new(MaybeBody { body: None });
+        *refusal.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
+        Poll::Ready(Ok(refusal))
     }
 }
 

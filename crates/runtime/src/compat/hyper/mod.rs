@@ -1,10 +1,12 @@
 //! hyper on Arachne, and with it axum, tonic and other tower services.
 //!
-//! [`serve`] is the one call that most servers need. For anything else, hand hyper's own builders
+//! [`serve`] is the one call that most servers need, and [`Server`] has its settings. Otherwise, hand hyper's own builders
 //! an [`Executor`], a [`Timer`] and a stream from [`net`](crate::net).
 
 mod admitting;
+mod connection;
 mod serve;
+mod settings;
 mod shutdown_signal;
 
 use std::io;
@@ -14,6 +16,7 @@ use std::time::{Duration, Instant};
 
 use hyper::rt::{self, ReadBufCursor};
 pub use serve::{serve, serve_each};
+pub use settings::Server;
 
 use super::polled::{self, AsStream, impl_for_streams, write_streams};
 use crate::net::{TcpStream, UnixStream};
@@ -77,7 +80,7 @@ impl rt::Timer for Timer {
     }
 }
 
-impl_for_streams!(rt::Read, {
+impl_for_streams!(rt::Read, OwnedReadHalf, {
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,

@@ -1,35 +1,25 @@
-//! An HTTP server with graceful shutdown.
+//! Accepting an HTTP server's connections, and shutting it down gracefully.
 
 use std::convert::Infallible;
-use std::error::Error;
-use std::future::poll_fn;
+use std::future::{self, poll_fn};
 use std::io;
 use std::net::SocketAddr;
-use std::pin::{Pin, pin};
-use std::task::Poll;
-use std::time::Duration;
+use std::pin::pin;
+use std::sync::Arc;
 
 use hyper::body::{Body, Incoming};
 use hyper::{Request, Response};
-use hyper_util::server::conn::auto;
-use hyper_util::service::TowerToHyperService;
 use tower_service::Service;
 
-use super::admitting::Admitting;
+use super::Server;
+use super::connection::{self, AnyError, unless};
 use super::shutdown_signal::ShutdownSignal;
-use super::{Executor, Timer};
-use crate::net::{TcpListener, TcpStream};
-use crate::sync::channel;
-use crate::{task, time};
-
-type AnyError = Box<dyn Error + Send + Sync>;
-
-/// How long a new connection may send nothing before it is closed, and the interval between HTTP/2
-/// keep-alive pings. hyper's own timeout covers only the head of an HTTP/1 request.
-const IDLE_LIMIT: Duration = Duration::from_secs(30);
+use crate::net::TcpListener;
+use crate::sync::{Semaphore, channel};
+use crate::task;
 
 /// Serves an axum `Router`, or any tower service, over HTTP/1.1 and HTTP/2, with a task for each
-/// connection and `TCP_NODELAY` set.
+/// connection and `TCP_NODELAY` set. [`Server`] has settings for timeouts, limits and TLS.
 ///
 /// With [`shed_above`](crate::RuntimeBuilder::shed_above), it answers 503 to each request that
 /// [`admit`](crate::admit) refuses.
@@ -65,7 +55,7 @@ where
     S::Error: Into<AnyError>,
     B: Body<Data: Send, Error: Into<AnyError>> + Send + 'static,
 {
-    serve_each(listener, move |_| service.clone(), shutdown).await
+    Server::new().serve(listener, service, shutdown).await
 }
 
 /// As [`serve`], but calls `service_for` with the peer's address to make a service for each
@@ -81,77 +71,104 @@ where
     S::Error: Into<AnyError>,
     B: Body<Data: Send, Error: Into<AnyError>> + Send + 'static,
 {
-    // Nothing is ever sent. Each connection holds a sender, so the channel disconnects when the
-    // last one ends.
-    let (alive, all_ended) = channel::unbounded::<Infallible>();
-    let closing = ShutdownSignal::default();
-    let mut shutdown = pin!(shutdown);
-    let outcome = loop {
-        match unless(shutdown.as_mut(), listener.accept_async()).await {
-            None => break Ok(()),
-            Some(Ok((stream, peer))) => {
-                let connection = serve_connection(stream, service_for(peer), closing.listen());
-                let alive = alive.clone();
-                task::spawn(async move {
-                    let _alive = alive;
-                    if let Err(error) = connection.await {
-                        tracing::debug!(%peer, %error, "an HTTP connection failed");
-                    }
-                });
+    Server::new().accept(listener, |peer| future::ready(Ok(service_for(peer))), shutdown).await
+}
+
+impl Server {
+    /// As [`serve`], with these settings.
+    ///
+    /// # Errors
+    /// Also if a setting is out of range.
+    pub async fn serve<S, B>(
+        self,
+        listener: TcpListener,
+        service: S,
+        shutdown: impl Future<Output = ()>,
+    ) -> io::Result<()>
+    where
+        S: Service<Request<Incoming>, Response = Response<B>> + Clone + Send + 'static,
+        S::Future: Send,
+        S::Error: Into<AnyError>,
+        B: Body<Data: Send, Error: Into<AnyError>> + Send + 'static,
+    {
+        self.accept(listener, move |_| future::ready(Ok(service.clone())), shutdown).await
+    }
+
+    /// As [`serve`](Self::serve), but `make_service` is given each peer's address, and makes that
+    /// connection's service. For axum's `ConnectInfo`, pass
+    /// `router.into_make_service_with_connect_info::<SocketAddr>()`.
+    pub async fn serve_with_connect_info<M, S, B>(
+        self,
+        listener: TcpListener,
+        make_service: M,
+        shutdown: impl Future<Output = ()>,
+    ) -> io::Result<()>
+    where
+        S: Service<Request<Incoming>, Response = Response<B>> + Clone + Send + 'static,
+        S::Future: Send,
+        S::Error: Into<AnyError>,
+        B: Body<Data: Send, Error: Into<AnyError>> + Send + 'static,
+        M: Service<SocketAddr, Response = S, Error: Into<AnyError>, Future: Send>,
+        M: Clone + Send + 'static,
+    {
+        let service_for = move |peer| {
+            let mut make_service = make_service.clone();
+            async move {
+                poll_fn(|cx| make_service.poll_ready(cx)).await.map_err(Into::<AnyError>::into)?;
+                make_service.call(peer).await.map_err(Into::into)
             }
-            Some(Err(error)) if error.kind() == io::ErrorKind::InvalidInput => break Err(error),
-            Some(Err(error)) => tracing::warn!(%error, "could not accept a connection"),
-        }
-    };
-    drop((listener, closing, alive));
-    let _ = all_ended.recv_async().await;
-    outcome
-}
-
-/// Serves one connection until it ends. Once `closing` completes, shuts it down gracefully.
-async fn serve_connection<S, B>(
-    stream: TcpStream,
-    service: S,
-    closing: impl Future<Output = ()>,
-) -> Result<(), AnyError>
-where
-    S: Service<Request<Incoming>, Response = Response<B>> + Clone + Send + 'static,
-    S::Future: Send,
-    S::Error: Into<AnyError>,
-    B: Body<Data: Send, Error: Into<AnyError>> + Send + 'static,
-{
-    stream.set_nodelay(true)?;
-    let mut closing = pin!(closing);
-    match unless(closing.as_mut(), time::timeout(IDLE_LIMIT, stream.readable_async())).await {
-        Some(readable) => readable??,
-        None => return Ok(()),
+        };
+        self.accept(listener, service_for, shutdown).await
     }
-    let mut builder = auto::Builder::new(Executor::current());
-    builder
-        .http1()
-        .timer(Timer)
-        .http2()
-        .timer(Timer)
-        .enable_connect_protocol()
-        .keep_alive_interval(IDLE_LIMIT);
-    let service = Admitting(TowerToHyperService::new(service));
-    let mut connection = pin!(builder.serve_connection_with_upgrades(stream, service));
-    if let Some(ended) = unless(closing, connection.as_mut()).await {
-        return ended;
-    }
-    connection.as_mut().graceful_shutdown();
-    connection.await
-}
 
-/// The output of `future`, or `None` if `stop` completes first.
-async fn unless<T>(
-    mut stop: Pin<&mut impl Future<Output = ()>>,
-    future: impl Future<Output = T>,
-) -> Option<T> {
-    let mut future = pin!(future);
-    poll_fn(|cx| match stop.as_mut().poll(cx) {
-        Poll::Ready(()) => Poll::Ready(None),
-        Poll::Pending => future.as_mut().poll(cx).map(Some),
-    })
-    .await
+    async fn accept<F, S, B>(
+        self,
+        listener: TcpListener,
+        mut service_for: impl FnMut(SocketAddr) -> F,
+        shutdown: impl Future<Output = ()>,
+    ) -> io::Result<()>
+    where
+        S: Service<Request<Incoming>, Response = Response<B>> + Clone + Send + 'static,
+        S::Future: Send,
+        S::Error: Into<AnyError>,
+        B: Body<Data: Send, Error: Into<AnyError>> + Send + 'static,
+        F: Future<Output = Result<S, AnyError>> + Send + 'static,
+    {
+        self.validate()?;
+        let room = self.max_connections.unwrap_or(usize::MAX).min(Semaphore::MAX_PERMITS);
+        let (server, room) = (Arc::new(self), Arc::new(Semaphore::new(room)));
+        // Nothing is ever sent. Each connection holds a sender, so the channel disconnects when the
+        // last one ends.
+        let (alive, all_ended) = channel::unbounded::<Infallible>();
+        let closing = ShutdownSignal::default();
+        let mut shutdown = pin!(shutdown);
+        let outcome = loop {
+            let next = async {
+                (Arc::clone(&room).acquire_owned_async().await, listener.accept_async().await)
+            };
+            match unless(shutdown.as_mut(), next).await {
+                None => break Ok(()),
+                Some((place, Ok((stream, peer)))) => {
+                    let (server, service) = (Arc::clone(&server), service_for(peer));
+                    let (held, closing) = ((place, alive.clone()), closing.listen());
+                    task::spawn(async move {
+                        let _held = held;
+                        let served = async {
+                            connection::serve(&server, stream, service.await?, closing).await
+                        };
+                        if let Err(error) = served.await {
+                            tracing::debug!(%peer, %error, "an HTTP connection failed");
+                        }
+                    });
+                }
+                Some((_, Err(error))) if error.kind() == io::ErrorKind::InvalidInput => {
+                    break Err(error);
+                }
+                Some((_, Err(error))) => tracing::warn!(%error, "could not accept a connection"),
+            }
+        };
+        drop((listener, closing, alive));
+        let _ = all_ended.recv_async().await;
+        outcome
+    }
 }

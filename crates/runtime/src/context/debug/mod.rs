@@ -11,5 +11,5 @@ pub use awaited::Wait;
 pub use origin::Kind;
 pub(crate) use origin::{Origin, Site};
 pub use snapshot::State;
-pub(crate) use snapshot::{ContextSnapshot, snapshot_all};
+pub(crate) use snapshot::{ContextSnapshot, snapshot_all, snapshot_parked};
 pub(crate) use worker_info::WorkerDebugInfo;

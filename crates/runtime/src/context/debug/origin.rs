@@ -27,6 +27,9 @@ pub enum Kind {
     /// A waker, destructor or policy that a worker called between turns. Only a
     /// [`Stall`](crate::inspect::Stall) has this kind, and its spawn site is inside the runtime.
     Callback,
+    /// A task of the [hosted](crate::RuntimeBuilder::tokio) tokio runtime, which does not say which. Only
+    /// a [`Stall`](crate::inspect::Stall) has this kind, and its spawn site is inside the runtime.
+    TokioTask,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -12,7 +12,7 @@ use super::worker_info::WORKER_DEBUG_INFO;
 use crate::context::state::{ABANDONED, DONE};
 use crate::context::{
     Awaited, Context, ContextId, Kind, Runnable, SchedFlags, Site, Wait, WakeReasons,
-    WorkerDebugInfo, current, pool,
+    WorkerDebugInfo, WorkerId, current, pool,
 };
 
 /// What a thread or task is doing.
@@ -53,6 +53,17 @@ pub(crate) fn snapshot_all() -> Vec<ContextSnapshot> {
     pool::all().filter_map(|context| snapshot(context, running_on(context))).collect()
 }
 
+/// The threads and tasks that are parked on a worker that `is_wanted`.
+pub(crate) fn snapshot_parked(is_wanted: impl Fn(WorkerId) -> bool) -> Vec<ContextSnapshot> {
+    let is_parked_there = |context: &&Context| {
+        let state = context.state.load();
+        state.waits() != WakeReasons::NONE
+            && !state.flags().has(SchedFlags::KERNEL)
+            && is_wanted(state.parked_on())
+    };
+    pool::all().filter(is_parked_there).filter_map(|context| snapshot(context, None)).collect()
+}
+
 impl WorkerDebugInfo {
     /// Describes the work that this worker is running, if any.
     pub(crate) fn snapshot(&'static self) -> Option<ContextSnapshot> {
@@ -61,16 +72,16 @@ impl WorkerDebugInfo {
 }
 
 impl ContextSnapshot {
-    /// Stands for a callback that `worker` is running, which has no context. It borrows the id of the
-    /// calling kernel thread, which no thread or task has.
-    pub(crate) fn of_callback(worker: &WorkerDebugInfo) -> ContextSnapshot {
+    /// Stands for running work that has no context. It borrows the id of the calling kernel thread,
+    /// which no thread or task has.
+    pub(crate) fn of_other(kind: Kind, worker: Option<&WorkerDebugInfo>) -> ContextSnapshot {
         ContextSnapshot {
             id: current::get().id(),
-            kind: Kind::Callback,
+            kind,
             site: Site::Source(Location::caller()),
             name: None,
             state: State::Running,
-            place: Some((worker.number(), worker.core())),
+            place: worker.map(|worker| (worker.number(), worker.core())),
         }
     }
 }

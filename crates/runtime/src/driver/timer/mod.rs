@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
+pub(crate) use wheel::TIMER_RESOLUTION;
 use wheel::{Key, Wheel};
 
 use super::io::wake_all;

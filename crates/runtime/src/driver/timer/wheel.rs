@@ -8,6 +8,7 @@ use crate::paged_slab::PagedSlab;
 use crate::sys::clock::{NEVER, Nanos};
 
 const TICK_BITS: u32 = 10;
+pub(crate) const TIMER_RESOLUTION: Nanos = 1 << TICK_BITS;
 const SLOT_BITS: u32 = 6;
 const SLOTS: usize = 1 << SLOT_BITS;
 const LEVELS: usize = (Nanos::BITS - TICK_BITS).div_ceil(SLOT_BITS) as usize;
@@ -56,7 +57,7 @@ impl<T> Wheel<T> {
 
     pub(super) fn insert(&mut self, deadline: Nanos, value: T) -> Key {
         // Rounding up is what keeps a timer from firing early.
-        let tick = deadline.div_ceil(1 << TICK_BITS).clamp(self.tick, NEVER >> TICK_BITS);
+        let tick = deadline.div_ceil(TIMER_RESOLUTION).clamp(self.tick, NEVER >> TICK_BITS);
         let entry = Entry {
             value: Some(value),
             tick,

@@ -8,9 +8,8 @@ use std::time::Duration;
 
 use super::shared::{Channel, Sending};
 use super::{RecvError, RecvTimeoutError, SendError, SendTimeoutError, TryRecvError, TrySendError};
-use crate::ops::budget;
 use crate::ops::wait::BlockingScope;
-use crate::sys::clock;
+use crate::ops::{budget, timer_clock};
 
 /// Creates a channel that buffers up to `capacity` messages. With 0 it is a rendezvous: each send
 /// waits for a receiver.
@@ -82,7 +81,7 @@ impl<T> Sender<T> {
     pub fn send_timeout(&self, message: T, timeout: Duration) -> Result<(), SendTimeoutError<T>> {
         let blocking = BlockingScope::enter("send_timeout", "`time::timeout(.., send_async(..))`");
         let mut sending = Sending::new(&self.0, message, Some(blocking.thread_waker()));
-        let deadline = clock::deadline_after(timeout);
+        let deadline = timer_clock::deadline_after(timeout);
         let wait =
             |it: &mut Sending<'_, T>| blocking.until_ready_by(deadline, |waker| it.poll(waker));
         match sending.or_if_delivered(Some(Ok(())), wait) {
@@ -159,7 +158,7 @@ impl<T> Receiver<T> {
     pub fn recv_timeout(&self, timeout: Duration) -> Result<T, RecvTimeoutError> {
         let blocking = BlockingScope::enter("recv_timeout", "`time::timeout(.., recv_async())`");
         let mut waiter = self.0.receiver(Some(blocking.thread_waker()));
-        let received = blocking.until_ready_by(clock::deadline_after(timeout), |waker| {
+        let received = blocking.until_ready_by(timer_clock::deadline_after(timeout), |waker| {
             self.0.poll_receive(&mut waiter, waker)
         });
         received

@@ -9,9 +9,9 @@ use std::time::Duration;
 use super::{RecvError, RecvTimeoutError, SendError, TryRecvError};
 use crate::context::Awaited;
 use crate::ops::budget::{self, ConsumeBudget};
+use crate::ops::timer_clock;
 use crate::ops::wait::BlockingScope;
 use crate::sync::wait_queue::{WaitQueue, WaiterKey};
-use crate::sys::clock;
 
 /// The state that the two ends share, under the lock of the queue in which the receiver waits.
 struct Slot<T> {
@@ -84,7 +84,7 @@ impl<T> OneshotReceiver<T> {
     /// As [`recv`](Self::recv), for at most `timeout`.
     #[track_caller]
     pub fn recv_timeout(&mut self, timeout: Duration) -> Result<T, RecvTimeoutError> {
-        let deadline = clock::deadline_after(timeout);
+        let deadline = timer_clock::deadline_after(timeout);
         let blocking = BlockingScope::enter("recv_timeout", "`time::timeout(.., recv_async())`");
         let received = blocking.until_ready_by(deadline, |waker| self.poll_with(waker));
         received

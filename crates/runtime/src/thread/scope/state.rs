@@ -15,7 +15,7 @@ use crate::ops::{nesting, wake};
 use crate::sys::atomics::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::sys::atomics::atomic::{AtomicBool, AtomicUsize};
 use crate::sys::fork::Process;
-use crate::unwind::contain;
+use crate::unwind::{contain, explain};
 
 /// What a scope shares with its threads. It lives on the parent's stack.
 pub(super) struct ScopeState {
@@ -60,7 +60,7 @@ impl ScopeState {
         let mut closure = Tracked::new(Closure(f), Some(ScopeRef(NonNull::from(self))));
         move || {
             let Closure(f) = closure.take().expect("a thread runs once");
-            let result = panic::catch_unwind(AssertUnwindSafe(f));
+            let result = panic::catch_unwind(AssertUnwindSafe(f)).map_err(explain);
             Tracked::new(result, closure.scope_ref.take())
         }
     }

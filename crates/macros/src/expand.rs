@@ -1,0 +1,84 @@
+//! Rewrites a function so that its body runs on a new runtime.
+
+use proc_macro2::TokenStream;
+use quote::{ToTokens, quote, quote_spanned};
+use syn::spanned::Spanned;
+use syn::{Error, ItemFn, ReturnType, Type, parse_quote, parse_quote_spanned};
+
+use crate::Attribute;
+use crate::settings::Settings;
+
+pub(crate) fn expand(
+    attribute: Attribute,
+    settings: TokenStream,
+    item: TokenStream,
+) -> TokenStream {
+    let function: ItemFn = match syn::parse2(item) {
+        Ok(function) => function,
+        Err(error) => return error.into_compile_error(),
+    };
+    // The function is still emitted after an error, so that no second error says it is missing.
+    let (settings, error) =
+        match check(attribute, &function).and(Settings::parse(attribute, settings)) {
+            Ok(settings) => (settings, None),
+            Err(error) => (Settings::default(), Some(error.into_compile_error())),
+        };
+    let mark = (attribute == Attribute::Test && error.is_none())
+        .then(|| quote!(#[::core::prelude::v1::test]));
+    let function = rewrite(attribute, settings, function);
+    quote!(#error #mark #function)
+}
+
+fn check(attribute: Attribute, function: &ItemFn) -> syn::Result<()> {
+    let second = function.attrs.iter().find(|it| it.path().is_ident("test"));
+    if let Some(second) = second.filter(|_| attribute == Attribute::Test) {
+        Err(Error::new_spanned(second, "remove this: `#[arachne::test]` includes it"))
+    } else if function.sig.ident == "main" && !function.sig.inputs.is_empty() {
+        Err(Error::new_spanned(&function.sig.inputs, "`main` cannot take arguments"))
+    } else {
+        Ok(())
+    }
+}
+
+fn rewrite(attribute: Attribute, settings: Settings, mut function: ItemFn) -> ItemFn {
+    let Settings { of_builder, start_paused, seed, runtime_crate } = &settings;
+    let (block, entry) = (&function.block, quote!(#runtime_crate::entry));
+    let (output, is_unit) = match &function.sig.output {
+        ReturnType::Default => (quote!(()), true),
+        ReturnType::Type(_, named) => match &**named {
+            Type::ImplTrait(_) | Type::Never(_) => (quote!(_), false),
+            Type::Tuple(unit) if unit.elems.is_empty() => (quote!(()), true),
+            named => (named.to_token_stream(), false),
+        },
+    };
+    let mut body = match function.sig.asyncness.take() {
+        Some(_) => quote!(move || #entry::wait_as_task::<#output>(async move #block)),
+        None => quote!(move || -> #output #block),
+    };
+    // An error such as `Box<dyn Error>` cannot leave the body's thread, so it is reported there.
+    let is_entry_point = attribute == Attribute::Test || function.sig.ident == "main";
+    let diverges =
+        matches!(&function.sig.output, ReturnType::Type(_, it) if matches!(**it, Type::Never(_)));
+    let reports = is_entry_point && !is_unit && !diverges;
+    if reports {
+        body = quote_spanned!(function.sig.output.span()=> #entry::reporting(#body));
+        function.sig.output = parse_quote!(-> ::std::process::ExitCode);
+    }
+
+    let is_simulated = settings.is_simulated();
+    let calls = of_builder.iter().map(|(name, value)| quote!(.#name(#value)));
+    let builder = quote!(#entry::builder(#is_simulated) #(#calls)*);
+    // With this span, a runtime that cannot be built panics at the user's function.
+    let span = function.sig.ident.span();
+    function.block = if is_simulated {
+        let is_paused = start_paused.as_ref().map_or(quote!(false), ToTokens::to_token_stream);
+        let seed = match seed {
+            Some(seed) => quote!(::core::option::Option::Some(#seed)),
+            None => quote!(::core::option::Option::None),
+        };
+        parse_quote_spanned!(span=> { #entry::simulate(#builder, #is_paused, #seed, #body) })
+    } else {
+        parse_quote_spanned!(span=> { #entry::run(#builder, #body) })
+    };
+    function
+}

@@ -1,0 +1,56 @@
+//! Values that are set for the length of a call, and carrying them and the current `tracing` span to a
+//! blocking job.
+
+use std::any::Any;
+use std::cell::RefCell;
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use tracing::Span;
+
+use crate::context::current;
+
+pub(crate) type Value = Arc<dyn Any + Send + Sync>;
+
+/// Each key and its value, innermost last.
+type Bindings = Vec<(usize, Value)>;
+
+/// Only its address is used, as the key under which a context stores its [`Bindings`].
+static BINDINGS: AtomicBool = AtomicBool::new(false);
+
+fn with_bindings<R>(access: impl FnOnce(&mut Bindings) -> R) -> R {
+    let key = ptr::from_ref(&BINDINGS).addr();
+    current::get().with_local(key, RefCell::default, |it| access(&mut it.borrow_mut()))
+}
+
+/// As [`with_bindings`], but gives a context that has no locals none.
+fn read_bindings<R: Default>(read: impl FnOnce(&Bindings) -> R) -> R {
+    if current::get().may_have_locals() { with_bindings(|it| read(it)) } else { R::default() }
+}
+
+/// Runs `body` with these keys set.
+pub(crate) fn bind<R>(
+    bindings: impl IntoIterator<Item = (usize, Value)>,
+    body: impl FnOnce() -> R,
+) -> R {
+    struct Restore(usize);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            // A value's destructor may read a key, so it runs after the borrow has ended.
+            while let Some(_value) = with_bindings(|it| (it.len() > self.0).then(|| it.pop())) {}
+        }
+    }
+    let _restore = with_bindings(|all| (Restore(all.len()), all.extend(bindings)).0);
+    body()
+}
+
+pub(crate) fn get(key: usize) -> Option<Value> {
+    read_bindings(|all| all.iter().rfind(|(it, _)| *it == key).map(|(_, value)| Arc::clone(value)))
+}
+
+/// Wraps `job` so that it runs with the caller's values, and in the caller's span.
+pub(crate) fn carry<T, F: FnOnce() -> T>(job: F) -> impl FnOnce() -> T + use<T, F> {
+    let (bindings, span) = (read_bindings(Bindings::clone), Span::current());
+    move || span.in_scope(|| if bindings.is_empty() { job() } else { bind(bindings, job) })
+}

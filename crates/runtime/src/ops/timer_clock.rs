@@ -1,0 +1,48 @@
+//! The time by which a program's timers and deadlines go. It is the real time, except on the worker of
+//! a test that has paused its clock.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::local::borrow_local;
+use crate::sched::Simulation;
+use crate::sys::clock::{self, NEVER, Nanos};
+
+static HAS_SIMULATIONS: AtomicBool = AtomicBool::new(false);
+
+/// Call it before starting a simulation's workers.
+pub(crate) fn allow_simulations() {
+    HAS_SIMULATIONS.store(true, Relaxed);
+}
+
+/// The simulation that the caller is part of.
+#[inline(always)]
+pub(super) fn simulation() -> Option<Arc<Simulation>> {
+    #[cold]
+    #[inline(never)]
+    fn of_worker() -> Option<Arc<Simulation>> {
+        borrow_local().filter(|local| !local.has_stopped)?.scheduler.settings.simulation.clone()
+    }
+    (cfg!(feature = "macros") && HAS_SIMULATIONS.load(Relaxed)).then(of_worker)?
+}
+
+#[inline]
+pub(crate) fn now() -> Nanos {
+    simulation().map_or_else(clock::now, |simulation| simulation.now())
+}
+
+#[inline]
+pub(crate) fn instant() -> Instant {
+    simulation().map_or_else(Instant::now, |simulation| clock::instant_at(simulation.now()))
+}
+
+pub(crate) fn deadline_after(duration: Duration) -> Nanos {
+    now().saturating_add(clock::span(duration))
+}
+
+/// The time left until `deadline`, or `None` if it is [`NEVER`].
+pub(crate) fn until(deadline: Nanos) -> Option<Duration> {
+    (deadline != NEVER).then(|| Duration::from_nanos(deadline.saturating_sub(now())))
+}

@@ -1,0 +1,64 @@
+//! The state of a runtime that a test has given a paused clock or a seed. `worker::simulation` has its
+//! loop.
+
+use std::collections::BTreeSet;
+use std::sync::Mutex;
+use std::task::Waker;
+
+use crate::driver::{DriverHandle, TIMER_RESOLUTION, Timer};
+use crate::sys::atomics::lock;
+use crate::sys::clock::{self, MILLISECOND, NEVER, Nanos};
+
+/// A thread outside the runtime may be about to wake some work, so a deadlock must last this long.
+pub(crate) const DEADLOCKED_AFTER: Nanos = 500 * MILLISECOND;
+
+pub(crate) struct Simulation {
+    pub(crate) seed: Option<u64>,
+    paused: Option<Mutex<PausedClock>>,
+    /// The timers of the test's own work. The runtime's housekeeping stays on the worker's.
+    pub(crate) timers: DriverHandle,
+    pub(crate) on_deadlock: Box<dyn Fn() + Send + Sync>,
+}
+
+struct PausedClock {
+    now: Nanos,
+    /// The deadlines that timers have been set for. The timers themselves keep them rounded up.
+    deadlines: BTreeSet<Nanos>,
+}
+
+impl Simulation {
+    pub(crate) fn new(
+        is_paused: bool,
+        seed: Option<u64>,
+        on_deadlock: impl Fn() + Send + Sync + 'static,
+    ) -> Simulation {
+        // Starting on a tick makes the rounding, and so the order of close timers, repeat.
+        let now = clock::now().next_multiple_of(TIMER_RESOLUTION);
+        let paused = is_paused.then(|| Mutex::new(PausedClock { now, deadlines: BTreeSet::new() }));
+        Simulation { seed, paused, timers: DriverHandle::new(), on_deadlock: Box::new(on_deadlock) }
+    }
+
+    pub(crate) fn now(&self) -> Nanos {
+        self.paused.as_ref().map_or_else(clock::now, |clock| lock(clock).now)
+    }
+
+    pub(crate) fn set_timer(&self, deadline: Nanos, waker: Waker) -> Timer {
+        self.paused.iter().for_each(|clock| _ = lock(clock).deadlines.insert(deadline));
+        self.timers.set_timer(deadline, waker)
+    }
+
+    /// When the next timer fires. One for a deadline that never comes does not count.
+    pub(crate) fn next_timer(&self) -> Option<Nanos> {
+        Some(self.timers.next_deadline()).filter(|&at| at < NEVER - TIMER_RESOLUTION)
+    }
+
+    /// Moves the clock to the exact deadline of the timer that fires at `rounded`. Returns false if
+    /// the clock is not paused.
+    pub(crate) fn jump_to(&self, rounded: Nanos) -> bool {
+        let Some(mut clock) = self.paused.as_ref().map(lock) else { return false };
+        let passed = clock.now.max(rounded.saturating_sub(TIMER_RESOLUTION));
+        clock.deadlines = clock.deadlines.split_off(&(passed + 1));
+        clock.now = clock.deadlines.first().copied().filter(|&at| at <= rounded).unwrap_or(passed);
+        true
+    }
+}
