@@ -6,6 +6,7 @@ pub mod child;
 pub mod cpuset;
 pub mod daemon;
 pub mod log;
+pub mod postgres;
 pub mod process;
 pub mod random_policy;
 pub mod redis;

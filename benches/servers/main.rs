@@ -8,7 +8,9 @@ mod chart;
 mod connections;
 mod control;
 mod fork_join;
+mod from_tokio;
 mod generator;
+mod http_clients;
 mod in_process;
 mod over_sockets;
 mod overload;
@@ -35,6 +37,7 @@ fn main() {
     control::run(&mut report);
     overload::run(&mut report);
     fork_join::run(&mut report);
+    from_tokio::run(&mut report);
     println!("{report}");
     if is_selected("nested waits") {
         let rounds = if is_quick() { "1" } else { "9" };
@@ -49,9 +52,14 @@ fn profile_directory() -> PathBuf {
 
 /// Builds an example, and returns its path.
 fn example(name: &str) -> PathBuf {
+    build(&["--example", name]).join("examples").join(name)
+}
+
+/// Builds what these flags of Cargo's select, and returns the profile's folder.
+fn build(selection: &[&str]) -> PathBuf {
     let target = profile_directory().with_file_name("");
     let mut build = Command::new(env!("CARGO"));
-    build.args(["build", "--quiet", "--release", "--example", name, "--target-dir"]).arg(&target);
-    assert!(build.status().unwrap().success(), "could not build the example {name}");
-    target.join("release/examples").join(name)
+    build.args(["build", "--quiet", "--release", "--target-dir"]).arg(&target).args(selection);
+    assert!(build.status().unwrap().success(), "could not build {selection:?}");
+    target.join("release")
 }
