@@ -1,5 +1,6 @@
 //! The daemon and its clients, on this machine. Each test has its own daemon, socket and processes.
 
+mod hosted_tokio;
 mod isolation;
 mod library;
 mod misbehaviour;

@@ -18,14 +18,14 @@ use support::{fixed, message};
 use tonic_health::pb::health_client::HealthClient;
 use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus};
 
-struct Serving {
-    address: SocketAddr,
-    stop: channel::OneshotSender<()>,
-    server: task::JoinHandle<io::Result<()>>,
+pub(crate) struct Serving {
+    pub(crate) address: SocketAddr,
+    pub(crate) stop: channel::OneshotSender<()>,
+    pub(crate) server: task::JoinHandle<io::Result<()>>,
 }
 
 impl Serving {
-    fn start(router: Router) -> Serving {
+    pub(crate) fn start(router: Router) -> Serving {
         let (listener, (stop, stopped)) =
             (TcpListener::bind("127.0.0.1:0").unwrap(), channel::oneshot());
         let address = listener.local_addr().unwrap();
@@ -36,7 +36,7 @@ impl Serving {
         }
     }
 
-    fn finish(self) {
+    pub(crate) fn finish(self) {
         self.stop.send(()).unwrap();
         wait(self.server).unwrap().unwrap();
     }

@@ -3,11 +3,21 @@
 #![cfg(any(test, doctest))]
 
 #[cfg(test)]
+mod attributes;
+#[cfg(test)]
 mod blocking_clients;
 #[cfg(test)]
 mod channels;
 #[cfg(test)]
+mod hosting;
+#[cfg(test)]
 mod http;
+#[cfg(test)]
+mod libraries;
+#[cfg(test)]
+mod ported;
+#[cfg(test)]
+mod server;
 #[cfg(test)]
 mod tls;
 

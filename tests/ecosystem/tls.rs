@@ -8,20 +8,26 @@ use rustls::pki_types::PrivatePkcs8KeyDer;
 use rustls::{ClientConfig, ClientConnection, RootCertStore, ServerConfig, StreamOwned};
 use tokio::io::AsyncWriteExt;
 
-#[test]
-fn a_blocking_client_talks_to_a_task_over_tls() {
+/// It lacks post-quantum ciphers, which a test does not miss, and builds far sooner than the default.
+fn ring() -> Arc<rustls::crypto::CryptoProvider> {
+    #[allow(deprecated)]
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+/// The settings of a server for `localhost`, and the certificate that a client must trust.
+pub(crate) fn server_config() -> (ServerConfig, rcgen::Certificate) {
     let identity = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
     let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
-    let mut roots = RootCertStore::empty();
-    roots.add(identity.cert.der().clone()).unwrap();
-    // It lacks post-quantum ciphers, which a test does not miss, and builds far sooner than the
-    // default.
-    #[allow(deprecated)]
-    let ring = Arc::new(rustls::crypto::ring::default_provider());
-    let server = ServerConfig::builder_with_provider(Arc::clone(&ring));
+    let server = ServerConfig::builder_with_provider(ring());
     let server = server.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
-    let server = server.with_single_cert(vec![identity.cert.der().clone()], key.into()).unwrap();
-    let client = ClientConfig::builder_with_provider(ring).with_safe_default_protocol_versions();
+    (server.with_single_cert(vec![identity.cert.der().clone()], key.into()).unwrap(), identity.cert)
+}
+
+#[test]
+fn a_blocking_client_talks_to_a_task_over_tls() {
+    let ((server, certificate), mut roots) = (server_config(), RootCertStore::empty());
+    roots.add(certificate.der().clone()).unwrap();
+    let client = ClientConfig::builder_with_provider(ring()).with_safe_default_protocol_versions();
     let client = client.unwrap().with_root_certificates(roots).with_no_client_auth();
 
     support::fixed(1).run(|| {

@@ -200,3 +200,25 @@ fn a_cpu_quota_on_a_parent_group_caps_the_cores() {
     drop(program);
     groups.iter().for_each(|group| fs::remove_dir(group).unwrap());
 }
+
+#[test]
+#[ignore = "runs in the guest"]
+fn a_hosted_tokio_asks_for_cores_and_its_workers_follow_them() {
+    let daemon = isolating_daemon();
+    let runtime = daemon.runtime().max_cores(3).priority(6).tokio(true).build().unwrap();
+    let (report, reports) = std::sync::mpsc::sync_channel(0);
+    for report in vec![report; 3] {
+        let task = async move { while report.send(cpus_allowed_for(0)).is_ok() {} };
+        runtime.handle().enter(|| tokio::spawn(task));
+    }
+    let await_cores = |count| {
+        hold_until("tokio's workers are on the granted cores", || {
+            let granted = daemon.cpus_of(std::process::id() as i32);
+            granted.len() == count && reports.iter().take(9).all(|cpus| cpus == granted)
+        });
+    };
+    await_cores(3);
+    let _urgent = join(&daemon, &["1", "6"]);
+    await_cores(1);
+    drop(reports);
+}

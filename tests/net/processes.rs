@@ -35,6 +35,15 @@ fn every_listener_hears_a_signal_and_with_none_it_is_fatal_again() {
 }
 
 #[test]
+fn ctrl_c_completes_on_an_interrupt() {
+    child::isolated(&[], || {
+        let interrupt = async { raise(signal::SIGINT) };
+        let (heard, sent) = wait(futures::future::join(arachne::signal::ctrl_c(), interrupt));
+        assert!(heard.is_ok() && sent.is_ok());
+    });
+}
+
+#[test]
 fn a_child_does_not_inherit_a_workers_pin() {
     let count = || {
         let mut command = support::tools::command("nproc");

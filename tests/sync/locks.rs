@@ -177,3 +177,28 @@ fn a_notification_survives_a_waker_that_blocks_inside_the_wait() {
     support::hold_until("the wait has ended", || waiter.is_finished());
     waiter.join().unwrap();
 }
+
+#[test]
+fn owned_guards_and_permits_hold_their_lock_in_another_thread() {
+    use arachne::sync::{Mutex, RwLock, Semaphore};
+    use std::sync::Arc;
+
+    support::fixed(2).run(|| {
+        let (mutex, lock, permits) =
+            (Arc::new(Mutex::new(0)), Arc::new(RwLock::new(0)), Arc::new(Semaphore::new(3)));
+        let (mut first, mut second) =
+            (mutex.clone().lock_owned(), arachne::wait(lock.clone().write_owned_async()));
+        let two = arachne::wait(permits.clone().acquire_many_owned_async(2));
+        permits.clone().acquire_owned().forget();
+        assert!(
+            mutex.clone().try_lock_owned().is_none() && lock.clone().try_read_owned().is_none()
+        );
+        assert!(permits.clone().try_acquire_owned().is_none());
+        arachne::spawn(move || (*first, *second, _) = (1, 2, drop(two)));
+        let reader = lock.clone().read_owned();
+        assert_eq!((*arachne::wait(mutex.lock_owned_async()), *reader, *lock.read()), (1, 2, 2));
+        assert!(lock.clone().try_write_owned().is_none());
+        assert!((drop(reader), lock.try_write()).1.is_some());
+        assert_eq!(permits.available_permits(), 2);
+    });
+}

@@ -184,10 +184,10 @@ impl RuntimeBuilder {
     /// Hosts a tokio runtime, so that tokio's libraries work in every thread and task with no wrapper, and
     /// this runtime's spawns and futures work in tokio's tasks. It needs the feature `tokio`.
     ///
-    /// tokio gets a worker for each core that this runtime may hold. Their load counts as demand for
-    /// cores, they stay on its CPUs, and their stalls are reported. They are not
-    /// [taken over](Self::takeover_after). At shutdown tokio's tasks are dropped, after this runtime's
-    /// threads have had their time to finish.
+    /// tokio gets a worker for each core that this runtime may hold, or `TOKIO_WORKER_THREADS` if that is
+    /// fewer. Their load counts as demand for cores, they stay on its CPUs, and their stalls are reported.
+    /// They are not [taken over](Self::takeover_after). At shutdown tokio's tasks are dropped, after this
+    /// runtime's threads have had their time to finish.
     pub fn tokio(self, hosts_tokio: bool) -> Self {
         Self { hosts_tokio, ..self }
     }
@@ -296,7 +296,7 @@ impl RuntimeBuilder {
         );
         #[cfg(feature = "tokio")]
         if self.hosts_tokio {
-            let workers = max.min(source.capacity());
+            let workers = max.min(source.capacity()).min(limits::tokio_workers()?);
             super::tokio::host(&scheduler, workers).map_err(Error::os("start tokio"))?;
         }
         let controller = Controller::new(&scheduler, planner, source);

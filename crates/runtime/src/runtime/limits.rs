@@ -72,3 +72,12 @@ pub(super) fn resolve(
         _ => Ok((least, max.map_or(cpus, |max| max.value.min(cpus)))),
     }
 }
+
+/// The limit that tokio's own environment variable sets on its workers.
+#[cfg(feature = "tokio")]
+pub(super) fn tokio_workers() -> Result<usize, InvalidSetting> {
+    match ConfiguredValue::from("", None, "TOKIO_WORKER_THREADS")? {
+        Some(set) if set.value == 0 => Err(set.invalid("it must be at least 1".to_owned())),
+        set => Ok(set.map_or(usize::MAX, |set| set.value)),
+    }
+}

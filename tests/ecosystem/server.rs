@@ -1,0 +1,158 @@
+//! The HTTP server's settings.
+
+use std::io::{self, Read, Write};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arachne::compat::hyper::Server;
+use arachne::net::{TcpListener, TcpStream};
+use arachne::sync::channel;
+use arachne::{task, time, wait};
+use axum::Router;
+use axum::extract::ConnectInfo;
+use axum::http::Version;
+use axum::routing::get;
+
+use crate::http::Serving;
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+fn start(server: Server) -> Serving {
+    let router = Router::new()
+        .route("/", get(async |ConnectInfo(peer): ConnectInfo<SocketAddr>| peer.to_string()))
+        .route("/version", get(async |version: Version| format!("{version:?}")))
+        .route("/never", get(std::future::pending::<()>));
+    let (listener, (stop, stopped)) =
+        (TcpListener::bind("127.0.0.1:0").unwrap(), channel::oneshot());
+    let (address, make) = (
+        listener.local_addr().unwrap(),
+        router.into_make_service_with_connect_info::<SocketAddr>(),
+    );
+    let server =
+        task::spawn(server.serve_with_connect_info(listener, make, async { _ = stopped.await }));
+    Serving { address, stop, server }
+}
+
+fn send(serving: &Serving, text: &str) -> TcpStream {
+    let mut client = TcpStream::connect(serving.address).unwrap();
+    client.write_all(text.as_bytes()).unwrap();
+    client
+}
+
+fn request(path: &str) -> String {
+    format!("GET {path} HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n")
+}
+
+#[arachne::test]
+fn a_handler_sees_its_peers_address() {
+    let serving = start(Server::new());
+    let client = send(&serving, &request("/"));
+    assert!(
+        io::read_to_string(&client).unwrap().ends_with(&client.local_addr().unwrap().to_string())
+    );
+    serving.finish();
+}
+
+#[arachne::test]
+fn a_client_that_stops_at_any_point_is_closed_after_the_idle_timeout() {
+    let timeout = Duration::from_millis(20);
+    let serving = start(Server::new().idle_timeout(Some(timeout)));
+    for sent in ["", "P", "GET / HTTP/1.1\r\n", "GET / HTTP/1.1\r\nHost: x\r\n\r\n"] {
+        let (began, client) = (time::now(), send(&serving, sent));
+        // The default would take 30 s.
+        client.set_read_timeout(Some(Duration::from_secs(25))).unwrap();
+        let ended = io::read_to_string(client).map_err(|error| error.kind());
+        assert!(matches!(ended, Ok(_) | Err(io::ErrorKind::ConnectionReset)), "{sent:?}");
+        assert!(began.elapsed() >= timeout);
+    }
+    serving.finish();
+}
+
+#[arachne::test(start_paused = true)]
+fn the_idle_timeout_can_be_turned_off() {
+    for timeout in [None, Some(Duration::MAX)] {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut client = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let server = Server::new().idle_timeout(timeout);
+        task::spawn(server.serve(
+            TcpListener::from_std(listener).unwrap(),
+            Router::new(),
+            std::future::pending(),
+        ));
+        for _ in 0..2 {
+            arachne::sleep(HOUR);
+            client.write_all(b"GET / HTTP/1.1\r\nHost: x\r\n\r\n").unwrap();
+            assert!(arachne::run_blocking(|| client.read(&mut [0; 1000])).unwrap() > 0);
+        }
+    }
+}
+
+#[arachne::test]
+fn a_slow_request_gets_503_and_a_large_head_431() {
+    let serving =
+        start(Server::new().request_timeout(Some(Duration::from_millis(5))).max_header_bytes(8192));
+    for (path, status) in
+        [("/never".to_owned(), b"HTTP/1.1 503"), ("/x".repeat(5000), b"HTTP/1.1 431")]
+    {
+        let mut answer = [0; 12];
+        send(&serving, &request(&path)).read_exact(&mut answer).unwrap();
+        assert_eq!(&answer, status);
+    }
+    serving.finish();
+}
+
+#[arachne::test]
+fn connections_past_the_limit_wait_and_shutdown_gives_up_on_a_request() {
+    let serving =
+        start(Server::new().max_connections(1).shutdown_timeout(Some(Duration::from_millis(5))));
+    let first = send(&serving, "");
+    let mut second =
+        send(&serving, &format!("GET / HTTP/1.1\r\nHost: x\r\n\r\n{}", request("/never")));
+    second.set_read_timeout(Some(Duration::from_millis(50))).unwrap();
+    assert_eq!(second.read(&mut [0]).unwrap_err().kind(), io::ErrorKind::WouldBlock);
+    drop(first);
+    second.set_read_timeout(None).and_then(|()| second.read_exact(&mut [0])).unwrap();
+    serving.finish();
+}
+
+#[arachne::test]
+fn a_bad_setting_is_named() {
+    for (server, name) in [
+        (Server::new().max_connections(0), "max_connections"),
+        (Server::new().max_header_bytes(100), "max_header_bytes"),
+        (Server::new().idle_timeout(Some(Duration::ZERO)), "idle_timeout"),
+    ] {
+        assert!(wait(start(server).server).unwrap().unwrap_err().to_string().contains(name));
+    }
+}
+
+#[arachne::test]
+fn curl_talks_https_in_both_versions_after_a_failed_handshake() {
+    let (config, certificate) = crate::tls::server_config();
+    let serving = start(Server::new().tls(Arc::new(config)));
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    file.write_all(certificate.pem().as_bytes()).unwrap();
+    let _ = send(&serving, &request("/")).read_to_end(&mut Vec::new());
+    for (flag, version) in [("--http1.1", "HTTP/1.1"), ("--http2", "HTTP/2.0")] {
+        let (mut curl, port) = (support::tools::command("curl"), serving.address.port());
+        curl.args([
+            "-q",
+            "-sS",
+            "--noproxy",
+            "*",
+            flag,
+            "--resolve",
+            &format!("localhost:{port}:127.0.0.1"),
+        ]);
+        curl.arg("--cacert").arg(file.path()).arg(format!("https://localhost:{port}/version"));
+        let output = arachne::process::output(&mut curl).unwrap();
+        assert_eq!(
+            output.stdout,
+            version.as_bytes(),
+            "{}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+    }
+    serving.finish();
+}
