@@ -47,5 +47,5 @@ fn an_error_from_main_is_reported_as_under_tokio() {
 fn a_runtime_that_cannot_start_points_at_main() {
     let output = Command::new(PROGRAMS[1]).env("ARACHNE_MAX_CORES", "many").output().unwrap();
     let text = String::from_utf8(output.stderr).unwrap();
-    assert!(text.contains("on_arachne.rs:4") && text.contains("ARACHNE_MAX_CORES"), "{text}");
+    assert!(text.contains("on_arachne.rs:3") && text.contains("ARACHNE_MAX_CORES"), "{text}");
 }

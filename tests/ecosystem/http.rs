@@ -26,8 +26,9 @@ pub(crate) struct Serving {
 
 impl Serving {
     pub(crate) fn start(router: Router) -> Serving {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let (listener, (stop, stopped)) =
-            (TcpListener::bind("127.0.0.1:0").unwrap(), channel::oneshot());
+            (TcpListener::from_std(listener).unwrap(), channel::oneshot());
         let address = listener.local_addr().unwrap();
         Serving {
             address,

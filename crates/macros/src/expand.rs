@@ -3,7 +3,7 @@
 use proc_macro2::TokenStream;
 use quote::{ToTokens, quote, quote_spanned};
 use syn::spanned::Spanned;
-use syn::{Error, ItemFn, ReturnType, Type, parse_quote, parse_quote_spanned};
+use syn::{Error, ItemFn, ReturnType, Type, parse_quote};
 
 use crate::Attribute;
 use crate::settings::Settings;
@@ -68,17 +68,15 @@ fn rewrite(attribute: Attribute, settings: Settings, mut function: ItemFn) -> It
     let is_simulated = settings.is_simulated();
     let calls = of_builder.iter().map(|(name, value)| quote!(.#name(#value)));
     let builder = quote!(#entry::builder(#is_simulated) #(#calls)*);
-    // With this span, a runtime that cannot be built panics at the user's function.
-    let span = function.sig.ident.span();
     function.block = if is_simulated {
         let is_paused = start_paused.as_ref().map_or(quote!(false), ToTokens::to_token_stream);
         let seed = match seed {
             Some(seed) => quote!(::core::option::Option::Some(#seed)),
             None => quote!(::core::option::Option::None),
         };
-        parse_quote_spanned!(span=> { #entry::simulate(#builder, #is_paused, #seed, #body) })
+        parse_quote!({ #entry::simulate(#builder, #is_paused, #seed, #body) })
     } else {
-        parse_quote_spanned!(span=> { #entry::run(#builder, #body) })
+        parse_quote!({ #entry::run(#builder, #body) })
     };
     function
 }
