@@ -224,7 +224,7 @@ fn no_way_of_ending_or_nesting_leaks_a_thread_or_a_descriptor() {
     };
     let dropped_by_its_own_task = || {
         let (runtime, (done, is_done)) = (hosting(1), mpsc::channel());
-        runtime.handle().enter(|| tokio::spawn(async move { done.send(drop(runtime)) }));
+        runtime.handle().enter(|| tokio::spawn(async move { (drop(runtime), done.send(())) }));
         is_done.recv_timeout(PATIENCE).unwrap();
     };
     let ours_in_tokio = || {

@@ -74,6 +74,21 @@ async fn a_file_has_both_families_of_traits_and_loses_nothing_to_a_dropped_read(
 }
 
 #[arachne::test(tokio = false)]
+async fn a_write_is_made_once_whoever_sees_it_end() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let (mut reader, mut writer) = tokio::io::split(File::from(file.reopen().unwrap()));
+    let reading = task::spawn(async move { while reader.read(&mut [0]).await.is_ok() {} });
+    for byte in 0..200 {
+        if writer.write(&[byte]).now_or_never().is_none() {
+            writer.flush().await.unwrap();
+            writer.write_all(&[byte]).await.unwrap();
+        }
+    }
+    reading.abort();
+    assert_eq!(std::fs::read(file).unwrap(), Vec::from_iter(0..200));
+}
+
+#[arachne::test(tokio = false)]
 async fn a_childs_pipes_have_the_traits() {
     let mut command = Command::new("cat");
     command.stdin(Stdio::piped()).stdout(Stdio::piped());

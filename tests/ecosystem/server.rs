@@ -156,3 +156,23 @@ fn curl_talks_https_in_both_versions_after_a_failed_handshake() {
     }
     serving.finish();
 }
+
+#[arachne::test]
+fn shutdown_does_not_wait_for_a_service_to_be_made() {
+    let (listener, (asked, asks)) =
+        (TcpListener::bind("127.0.0.1:0").unwrap(), channel::unbounded());
+    let _client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    let make = tower::service_fn(move |peer: SocketAddr| {
+        asked.send(peer).unwrap();
+        std::future::pending::<std::io::Result<Router>>()
+    });
+    let (server, stop) = (Server::new().idle_timeout(None), async { _ = asks.recv_async().await });
+    arachne::wait(server.serve_with_connect_info(listener, make, stop)).unwrap();
+}
+
+#[arachne::test(start_paused = true)]
+fn hypers_timer_reads_the_paused_clock() {
+    use hyper::rt::Timer;
+    arachne::sleep(HOUR);
+    assert_eq!(arachne::compat::hyper::Timer::new().now(), arachne::time::now());
+}

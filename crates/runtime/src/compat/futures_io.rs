@@ -1,6 +1,6 @@
 //! The I/O traits of the futures crates.
 
-use std::io::{self, Seek, SeekFrom};
+use std::io::{self, SeekFrom};
 use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -79,6 +79,7 @@ impl AsyncSeek for File {
         position: SeekFrom,
     ) -> Poll<io::Result<u64>> {
         ready!(self.as_mut().poll_flush(cx))?;
-        Poll::Ready(self.get_mut().seek(position))
+        let (polled, file) = self.get_mut().polled();
+        Poll::Ready(polled.seek(file, position))
     }
 }

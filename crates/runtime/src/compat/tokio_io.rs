@@ -74,7 +74,8 @@ impl AsyncWrite for File {
 /// Callers await `poll_complete` before `start_seek`, so no call is on the pool then.
 impl AsyncSeek for File {
     fn start_seek(self: Pin<&mut Self>, position: SeekFrom) -> io::Result<()> {
-        self.get_mut().seek(position).map(drop)
+        let (polled, file) = self.get_mut().polled();
+        polled.seek(file, position).map(drop)
     }
 
     fn poll_complete(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<u64>> {

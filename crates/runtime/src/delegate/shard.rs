@@ -12,6 +12,7 @@ use super::request::{self, Request};
 use super::ring::{AfterPush, ConsumerGuard, Ring};
 use crate::Error;
 use crate::context::current;
+use crate::ops::scoped;
 use crate::ops::wait::BlockingScope;
 use crate::sync::channel;
 use crate::sys::atomics::lock;
@@ -201,11 +202,17 @@ impl Batch {
     }
 }
 
-/// Runs up to `BATCH` requests under the rules of a task, and then wakes their blocked callers.
+/// Runs `body` as the server would, whoever calls: under the rules of a task, and with no task-local value.
+#[inline(always)]
+fn as_server<R>(body: impl FnOnce() -> R) -> R {
+    scoped::hide(|| current::as_task(body))
+}
+
+/// Runs up to `BATCH` requests, and then wakes their blocked callers.
 #[inline(never)]
 pub(super) fn serve_batch<T>(guard: &mut ShardGuard<'_, T>) -> Batch {
     let (mut callers, mut count) = ([None; BATCH], 0);
-    current::as_task(|| {
+    as_server(|| {
         while count < BATCH
             && let Some(request) = guard.pop()
         {
@@ -231,7 +238,7 @@ struct ShortCut<'a, T> {
 impl<T> ShortCut<'_, T> {
     #[inline(always)]
     fn run<R>(mut self, f: impl FnOnce(&mut T) -> R) -> R {
-        current::as_task(|| self.guard.as_mut().expect("it has not been dropped").with_value(f))
+        as_server(|| self.guard.as_mut().expect("it has not been dropped").with_value(f))
     }
 }
 

@@ -3,9 +3,9 @@
 
 use std::any::Any;
 use std::cell::RefCell;
-use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::{mem, ptr};
 
 use tracing::Span;
 
@@ -45,12 +45,32 @@ pub(crate) fn bind<R>(
     body()
 }
 
+/// Runs `body` with no key set, for code that may belong to another request.
+#[inline(always)]
+pub(crate) fn hide<R>(body: impl FnOnce() -> R) -> R {
+    struct Restore(Bindings);
+    impl Drop for Restore {
+        #[cold]
+        fn drop(&mut self) {
+            with_bindings(|all| mem::swap(all, &mut self.0));
+        }
+    }
+    let _restore = current::get().may_have_locals().then(|| Restore(with_bindings(mem::take)));
+    body()
+}
+
 pub(crate) fn get(key: usize) -> Option<Value> {
     read_bindings(|all| all.iter().rfind(|(it, _)| *it == key).map(|(_, value)| Arc::clone(value)))
 }
 
-/// Wraps `job` so that it runs with the caller's values, and in the caller's span.
+/// Wraps `job` so that it runs with the caller's values.
+pub(crate) fn carry_values<T, F: FnOnce() -> T>(job: F) -> impl FnOnce() -> T + use<T, F> {
+    let bindings = read_bindings(Bindings::clone);
+    move || if bindings.is_empty() { job() } else { bind(bindings, job) }
+}
+
+/// As [`carry_values`], and in the caller's span.
 pub(crate) fn carry<T, F: FnOnce() -> T>(job: F) -> impl FnOnce() -> T + use<T, F> {
-    let (bindings, span) = (read_bindings(Bindings::clone), Span::current());
-    move || span.in_scope(|| if bindings.is_empty() { job() } else { bind(bindings, job) })
+    let (job, span) = (carry_values(job), Span::current());
+    move || span.in_scope(job)
 }

@@ -125,12 +125,15 @@ impl Shutdown {
         self.stop_workers();
         let workers = mem::take(&mut *lock(&self.stopped_workers));
         workers.iter().for_each(|thread| thread.worker.driver.close_io());
+        let left = |deadline| clock::until(deadline).unwrap_or(Duration::MAX);
+        // The workers go first, since a local task that is cancelled from here must be leaked.
+        let soon = clock::now() + MIN_EXIT_WAIT;
+        let stuck: Vec<_> = workers.into_iter().filter_map(|it| it.wait(left(soon))).collect();
         self.cancel_for_stuck_workers();
-        let deadline = self.deadline.max(clock::now() + MIN_EXIT_WAIT);
-        let left = || clock::until(deadline).unwrap_or(Duration::MAX);
-        self.scheduler.tokio.get().inspect(|tokio| tokio.shut_down(left()));
-        let stuck = workers.into_iter().map(|thread| thread.wait(left())).filter(|ended| !ended);
-        let all_have_stopped = stuck.count() == 0;
+        let deadline = self.deadline.max(soon);
+        self.scheduler.tokio.get().inspect(|tokio| tokio.shut_down(left(deadline)));
+        let all_have_stopped =
+            stuck.into_iter().filter_map(|it| it.wait(left(deadline))).count() == 0;
         if self.scheduler.layout().workers().any(|worker| worker.is_retired()) {
             // A spare may have been retiring when that was first done.
             self.cancel_for_stuck_workers();

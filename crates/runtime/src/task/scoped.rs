@@ -13,8 +13,8 @@ use crate::ops::scoped::{self, Value};
 ///
 /// Use it, and not [`local!`](crate::local), for whatever belongs to a request: one thread or task may
 /// serve many requests in turn, or several at once. The value carries into
-/// [`run_blocking`](crate::run_blocking) and [`spawn_blocking`](crate::spawn_blocking), so it must be
-/// `Sync`. It does not carry into other spawns, or the second closure of a [`join`](crate::join).
+/// [`run_blocking`](crate::run_blocking), [`spawn_blocking`](crate::spawn_blocking) and
+/// [`join`](crate::join), so it must be `Sync`. It does not carry into other spawns, or delegated calls.
 ///
 /// ```
 /// arachne::task_local! {

@@ -17,7 +17,7 @@ use crate::context::current::{self, Parent};
 use crate::context::{self, Inherited, Origin, Runnable, ThreadOptions};
 use crate::ops::interrupt::{self, Interrupt, MayUnwind};
 use crate::ops::wait::BlockingScope;
-use crate::ops::{ambient, nesting, spawn};
+use crate::ops::{ambient, nesting, scoped, spawn};
 use crate::queue::Fork;
 use crate::sys::clock::Nanos;
 use crate::sys::donor;
@@ -28,8 +28,8 @@ use crate::unwind::contain;
 ///
 /// The caller runs `a`, and then `b` too, for a few nanoseconds more than two calls. `b` becomes a
 /// thread only if another worker steals it, or if `a` blocks or yields. It then has the caller's
-/// priority, deadline and stack size, is cancelled with the caller, and has its own
-/// [`local!`](crate::local) values.
+/// priority, deadline, stack size and [`task_local!`](crate::task_local) values, is cancelled with the
+/// caller, and has its own [`local!`](crate::local) values.
 ///
 /// ```
 /// fn sum(numbers: &[u64]) -> u64 {
@@ -58,8 +58,20 @@ where
     let blocking = BlockingScope::enter_without_budget("join", "the futures crate's `join!`");
     if blocking.current().is_kernel_thread() {
         return join_from_outside(a, b);
+    } else if blocking.current().may_have_locals() {
+        return join_with_values(blocking, Origin::caller(), a, b);
     }
     join_in_thread(blocking, Origin::caller(), a, b)
+}
+
+#[inline(never)]
+fn join_with_values<RA, RB: Send>(
+    blocking: BlockingScope,
+    origin: Origin,
+    a: impl FnOnce() -> RA,
+    b: impl FnOnce() -> RB + Send,
+) -> (RA, RB) {
+    join_in_thread(blocking, origin, a, scoped::carry_values(b))
 }
 
 #[cold]
@@ -70,7 +82,7 @@ fn join_from_outside<RA: Send, RB: Send>(
     b: impl FnOnce() -> RB + Send,
 ) -> (RA, RB) {
     let Some(scheduler) = ambient::scheduler() else { spawn::no_runtime() };
-    run_on(&scheduler, || join(a, b))
+    run_on(&scheduler, scoped::carry_values(|| join(a, b)))
 }
 
 #[inline(always)]

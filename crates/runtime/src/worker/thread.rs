@@ -90,15 +90,16 @@ impl WorkerThread {
         Some(started.map(|thread| *self = thread).inspect_err(|_| self.worker.driver.close_io()))
     }
 
-    /// Waits for a worker that has been told to stop. One that is still in a turn after `timeout` is
-    /// left to stop by itself, and the result is false.
-    pub(crate) fn wait(self, timeout: Duration) -> bool {
-        let received = || self.stopped.recv_timeout(timeout);
-        let stopped = self.retired.map_or_else(received, |local| Ok(AfterStop::Retire(local)));
-        if let Ok(AfterStop::Exit | AfterStop::Retire(_)) = stopped {
-            let _ = self.handle.join();
+    /// Waits for a worker that has been told to stop. Gives back one that is still in a turn after
+    /// `timeout`, which will stop by itself.
+    pub(crate) fn wait(mut self, timeout: Duration) -> Option<WorkerThread> {
+        let retired = self.retired.take().map(AfterStop::Retire);
+        match retired.or_else(|| self.stopped.recv_timeout(timeout).ok()) {
+            Some(AfterStop::Exit | AfterStop::Retire(_)) => _ = self.handle.join(),
+            Some(_) => {}
+            None => return Some(self),
         }
-        stopped.is_ok()
+        None
     }
 }
 

@@ -22,7 +22,7 @@ pub(super) type AnyError = Box<dyn Error + Send + Sync>;
 pub(super) async fn serve<S, B>(
     server: &Server,
     stream: TcpStream,
-    service: S,
+    service: impl Future<Output = Result<S, AnyError>>,
     closing: impl Future<Output = ()>,
 ) -> Result<(), AnyError>
 where
@@ -34,10 +34,11 @@ where
     stream.set_nodelay(true)?;
     let mut closing = pin!(closing);
     // hyper's buffers are made only once there is something to read.
-    match unless(closing.as_mut(), within(server.idle_timeout, stream.readable_async())).await {
-        Some(readable) => readable??,
+    let ready = async { Ok::<_, AnyError>((service.await?, stream.readable_async().await?).0) };
+    let service = match unless(closing.as_mut(), within(server.idle_timeout, ready)).await {
+        Some(service) => service??,
         None => return Ok(()),
-    }
+    };
     #[cfg(feature = "rustls")]
     if let Some(config) = server.tls.clone() {
         // It is boxed so that a plain connection's future is no larger for it.

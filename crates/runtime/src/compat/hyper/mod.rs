@@ -72,6 +72,10 @@ impl rt::Timer for Timer {
         Box::pin(time::sleep_until(deadline))
     }
 
+    fn now(&self) -> Instant {
+        time::now()
+    }
+
     fn reset(&self, sleep: &mut Pin<Box<dyn rt::Sleep>>, deadline: Instant) {
         match sleep.as_mut().downcast_mut_pin::<time::Sleep>() {
             Some(ours) => ours.get_mut().reset(deadline),

@@ -153,10 +153,9 @@ impl Server {
                     let (held, closing) = ((place, alive.clone()), closing.listen());
                     task::spawn(async move {
                         let _held = held;
-                        let served = async {
-                            connection::serve(&server, stream, service.await?, closing).await
-                        };
-                        if let Err(error) = served.await {
+                        if let Err(error) =
+                            connection::serve(&server, stream, service, closing).await
+                        {
                             tracing::debug!(%peer, %error, "an HTTP connection failed");
                         }
                     });
