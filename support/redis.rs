@@ -26,6 +26,12 @@ impl Redis {
         log.any(|line| line.unwrap().contains("Ready to accept")).then_some(redis)
     }
 
+    pub fn set(&self, key: &str, value: &str) {
+        let mut client = crate::tools::command("redis-cli");
+        let reply = crate::c::run(client.args(["-p", &self.port.to_string(), "SET", key, value]));
+        assert_eq!(reply, "OK\n");
+    }
+
     pub fn url(&self) -> String {
         format!("redis://127.0.0.1:{}", self.port)
     }

@@ -1,8 +1,10 @@
 //! The C library, statically linked, beside the Rust interface and pthreads.
 
+mod porting;
+
 use std::cell::RefCell;
 use std::io::{BufRead, BufReader, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use support::bench::clock::{arrive, hand_offs};
@@ -11,14 +13,14 @@ use support::bench::{Comparison, Goal, Table, on_cpu, scaled, two_cpus};
 use support::c::{ROOT, compiler, run, static_link_flags};
 use support::process::confine_to;
 
-/// The C program, which sleeps between requests and exits when its input ends.
+/// The C or C++ program, which sleeps between requests and exits when its input ends.
 struct Sampler(RefCell<Child>);
 
 impl Sampler {
-    fn start(program: &Path, cores: usize) -> Sampler {
+    fn start(program: &Path, cores: usize, options: &[&str]) -> Sampler {
         let mut command = Command::new(program);
         command.args([format!("--minNumCores={cores}"), format!("--maxNumCores={cores}")]);
-        command.args(["--pinWorkers=1", "--enableArbiter=0"]);
+        command.args(["--pinWorkers=1", "--enableArbiter=0"]).args(options);
         Sampler(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap().into())
     }
 
@@ -36,27 +38,56 @@ impl Drop for Sampler {
     }
 }
 
+/// Builds a source file of the repository into `folder`.
+fn build(folder: &Path, source: &str, libraries: &[&str]) -> PathBuf {
+    let program = folder.join(source.replace(['/', '.'], "-"));
+    let mut command = compiler(if source.ends_with(".cc") { "c++" } else { "cc" });
+    command.args(["-O2", "-fstack-clash-protection"]).arg(Path::new(ROOT).join(source));
+    run(command.args(static_link_flags()).args(libraries).arg("-o").arg(&program));
+    program
+}
+
+fn compare_primitives(folder: &Path) {
+    let [c, cpp] = ["benches/c/samples.c", "benches/c/samples.cc"].map(|it| build(folder, it, &[]));
+    let (rust, two_cores) = (pinned(2), [&c, &cpp].map(|it| Sampler::start(it, 2, &[])));
+    // Pthreads are at their best on one CPU too.
+    let on_one_core = |it, options| on_cpu(two_cpus()[0], || Sampler::start(it, 1, options));
+    let one_core = [&c, &cpp].map(|it| on_one_core(it, &[]));
+    let independent = on_one_core(&c, &["--independentThreads"]);
+    let spawns = || on_first_core(&rust, || hand_offs(FAST, || arachne::spawn(arrive)));
+
+    let mut table = Table::new(&["C", "C++", "Rust", "pthreads", "floor"]);
+    let mut comparison = Comparison::default();
+    (comparison.remote("remote create", Goal::Peer("Rust", Some(1.15))))
+        .with("C", || two_cores[0].take("create", FAST))
+        .with("Rust", spawns);
+    (comparison.remote("remote create, two arguments", Goal::Peer("Rust", Some(1.15))))
+        .with("C++", || two_cores[1].take("create", FAST))
+        .with("Rust", spawns);
+    (comparison.remote("remote signal", Goal::Peer("Rust", Some(1.1))))
+        .with("C", || two_cores[0].take("signal", FAST))
+        .with("Rust", || signals(&rust));
+    for (name, kind) in [("yield", "yield"), ("yield, one thread inside catch", "catch")] {
+        (comparison.local(name, Goal::Peer("C", Some(1.25))))
+            .with("C++", || one_core[1].take(kind, 100))
+            .with("C", || one_core[0].take("yield", 100));
+    }
+    for (name, ours) in
+        [("create and join", &one_core[0]), ("create and join, independent", &independent)]
+    {
+        (comparison.local(name, Goal::Peer("pthreads", Some(0.02))))
+            .with("C", || ours.take("join", 100))
+            .with("pthreads", || one_core[0].take("pthreads", 40));
+    }
+    comparison.run(41, &mut table);
+    println!("{table}");
+}
+
 fn main() {
     confine_to(&two_cpus());
     let folder = tempfile::tempdir().unwrap();
-    let (source, program) =
-        (Path::new(ROOT).join("benches/c/samples.c"), folder.path().join("samples"));
-    run(compiler("cc").arg("-O2").arg(source).args(static_link_flags()).arg("-o").arg(&program));
-    let (rust, two_cores) = (pinned(2), Sampler::start(&program, 2));
-    // Pthreads are at their best on one CPU too.
-    let one_core = on_cpu(two_cpus()[0], || Sampler::start(&program, 1));
-
-    let mut table = Table::new(&["C", "Rust", "pthreads", "floor"]);
-    let mut comparison = Comparison::default();
-    (comparison.remote("remote create", Goal::Peer("Rust", Some(1.1))))
-        .with("C", || two_cores.take("create", FAST))
-        .with("Rust", || on_first_core(&rust, || hand_offs(FAST, || arachne::spawn(arrive))));
-    (comparison.remote("remote signal", Goal::Peer("Rust", Some(1.1))))
-        .with("C", || two_cores.take("signal", FAST))
-        .with("Rust", || signals(&rust));
-    (comparison.local("create and join", Goal::Peer("pthreads", Some(0.02))))
-        .with("C", || one_core.take("join", 100))
-        .with("pthreads", || one_core.take("pthreads", 40));
-    comparison.run(41, &mut table);
-    println!("{table}");
+    compare_primitives(folder.path());
+    porting::compare(|step| {
+        build(folder.path(), &format!("examples/c/porting/{step}.c"), &["-lhiredis"])
+    });
 }

@@ -11,12 +11,15 @@
  *   ESHUTDOWN        The call needs the runtime, and arachne_shutdown has been called, or this
  *                    process was forked after arachne_init.
  *   ENOTRECOVERABLE  The call would block where that is forbidden, or the library found a fault in
- *                    itself. A message has been printed that says which.
+ *                    itself.
+ *
+ * The cause of each goes to the error stream, up to 100 times. See arachne_set_errorstream().
  *
  * Locks, keys, sleeps, signals and I/O need no runtime, and work on plain pthreads too.
  *
  * errno belongs to the calling thread across every call here, blocking or not, and changes only as
- * documented. A movable thread must use arachne_errno() instead.
+ * documented. A movable thread must use arachne_errno() instead. The C++ exceptions that a thread is
+ * handling stay its own too.
  *
  * A function that the library calls must return: no longjmp, exception or pthread_exit may leave
  * it.
@@ -34,15 +37,22 @@
 #include <stdio.h>
 #include <sys/socket.h>
 #include <sys/types.h>
+#include <sys/uio.h>
 #include <time.h>
 
 /* Strict C99 does not declare it. */
 struct timespec;
 
 #define ARACHNE_MUTEX_INITIALIZER { { 0 } }
+#define ARACHNE_RECURSIVE_MUTEX_INITIALIZER { { 0, 0, 0, 0, 0, 0, 0, 1 } }
 #define ARACHNE_COND_INITIALIZER { { 0 } }
 #define ARACHNE_RWLOCK_INITIALIZER { { 0 } }
 #define ARACHNE_SEM_INITIALIZER(value) { (value), { 0 } }
+
+#define ARACHNE_VERSION "0.1.0"
+#define ARACHNE_VERSION_MAJOR 0
+#define ARACHNE_VERSION_MINOR 1
+#define ARACHNE_VERSION_PATCH 0
 
 /**
  * The core takes new threads. Every core arrives open.
@@ -254,14 +264,22 @@ typedef struct arachne_thread_id {
 typedef void *(*arachne_routine)(void*);
 
 /**
+ * Arguments that are copied to a new thread.
+ */
+typedef struct arachne_arguments {
+  uint64_t words[4];
+} arachne_arguments;
+
+/**
  * The key of a thread-specific value, as pthread_key_t is.
  */
 typedef uint32_t arachne_key_t;
 
 /**
- * A mutex that is not recursive, and may be held across calls that block. Initialise it with
- * ARACHNE_MUTEX_INITIALIZER, arachne_mutex_init() or zeros. Like the other locks, it works between
- * Arachne threads and pthreads, within one process.
+ * A mutex that may be held across calls that block. Initialise it with ARACHNE_MUTEX_INITIALIZER,
+ * arachne_mutex_init() or zeros. For a recursive one, use ARACHNE_RECURSIVE_MUTEX_INITIALIZER or
+ * arachne_mutex_init_recursive(). Like the other locks, it works between Arachne threads and pthreads,
+ * within one process.
  */
 typedef struct arachne_mutex_t {
   uint64_t opaque[8];
@@ -333,6 +351,12 @@ typedef struct arachne_metrics {
    * Requests that arachne_admit() has refused.
    */
   uint64_t refusals;
+  /**
+   * The values of --minNumCores, --maxNumCores and --stackSize that are in force.
+   */
+  uint64_t min_cores;
+  uint64_t max_cores;
+  uint64_t stack_bytes;
 } arachne_metrics;
 
 /**
@@ -377,6 +401,12 @@ extern "C" {
 #endif // __cplusplus
 
 /**
+ * Sends warnings, and the reasons for errors, to `stream`, which must stay open until it is replaced.
+ * They go to the standard error by default, and nowhere if `stream` is NULL.
+ */
+void arachne_set_errorstream(FILE *stream);
+
+/**
  * Returns the calling thread's errno. A movable thread must use this instead of errno itself:
  * compilers cache errno's address across calls, and that address is stale once the thread has
  * moved to another kernel thread.
@@ -387,12 +417,6 @@ int arachne_errno(void);
  * Sets the calling thread's errno. See arachne_errno().
  */
 void arachne_set_errno(int value);
-
-/**
- * Sends warnings, and the reasons for failures of arachne_init, to `stream`, which must stay open
- * until it is replaced. They go to the standard error by default, and nowhere if `stream` is NULL.
- */
-void arachne_set_errorstream(FILE *stream);
 
 /**
  * Installs a policy written in C, in place of the default one and of any stages or core sets. NULL
@@ -699,6 +723,16 @@ int arachne_thread_create_with_class(struct arachne_thread_id *id,
                                      int thread_class);
 
 /**
+ * As arachne_thread_create_with_class(), but `routine` is given a pointer to the thread's own copy of
+ * `*arguments`, so the caller need not allocate one. `core` is as for arachne_attr_setcore().
+ */
+int arachne_thread_create_with_copy(struct arachne_thread_id *id,
+                                    arachne_routine routine,
+                                    const struct arachne_arguments *arguments,
+                                    int thread_class,
+                                    int core);
+
+/**
  * As pthread_create. `attr` may be NULL. Unless `attr` makes it detached, the thread must later be
  * joined or detached. Unlike arachne_thread_create(), it does not fail when the core is busy.
  */
@@ -722,9 +756,11 @@ int arachne_thread_equal(struct arachne_thread_id first, struct arachne_thread_i
  * Returns the index of the kernel thread that the caller is running on, or -1 on a plain pthread.
  * Threads with one index never run at the same time.
  *
- * Indexes count from 0. They are below the sum of the most cores that the program may hold and the
- * most exclusive threads that it has had at once. So they are always below twice --maxNumCores,
- * and below twice the number of CPUs. With takeover on, spare kernel threads have higher ones.
+ * Indexes count from 0, and are below the most cores that the program may hold, however often cores
+ * come and go. An exclusive thread borrows one of those kernel threads. It gets a further one only if
+ * no other would be left, if each holds a started thread, or if the program has made a delegate on a
+ * shared core. So indexes are always below twice --maxNumCores, and below twice the number of CPUs.
+ * With takeover on, every exclusive thread gets a further one, and spares have higher indexes still.
  */
 int arachne_thread_getid(void);
 
@@ -832,17 +868,26 @@ void *arachne_run_blocking(arachne_routine routine,
 /**
  * As recv, blocking only this thread.
  *
- * On an Arachne thread, the calls from here to arachne_close() wait even if the descriptor has
+ * On an Arachne thread, the calls from here to arachne_connect() wait even if the descriptor has
  * O_NONBLOCK. They honour SO_RCVTIMEO and SO_SNDTIMEO, do not wait under MSG_DONTWAIT, and never
- * fail with EINTR. A descriptor that they have used must be closed with arachne_close(). On a
- * plain pthread they make the ordinary system call.
+ * fail with EINTR. On a plain pthread they make the ordinary system call.
  */
 ssize_t arachne_recv(int fd, void *buffer, size_t size, int flags);
 
 /**
- * As send, blocking only this thread until all is sent. It never raises SIGPIPE.
+ * As recvfrom, blocking only this thread.
  */
-ssize_t arachne_send(int fd, const void *buffer, size_t size, int flags);
+ssize_t arachne_recvfrom(int fd,
+                         void *buffer,
+                         size_t size,
+                         int flags,
+                         struct sockaddr *address,
+                         socklen_t *address_size);
+
+/**
+ * As recvmsg, blocking only this thread.
+ */
+ssize_t arachne_recvmsg(int fd, struct msghdr *message, int flags);
 
 /**
  * As read, blocking only this thread. Anything but a socket is read on the pool of
@@ -851,10 +896,53 @@ ssize_t arachne_send(int fd, const void *buffer, size_t size, int flags);
 ssize_t arachne_read(int fd, void *buffer, size_t size);
 
 /**
+ * As readv, blocking only this thread. See arachne_read().
+ */
+ssize_t arachne_readv(int fd, const struct iovec *buffers, int buffer_count);
+
+/**
+ * As send, blocking only this thread until all is sent. No call that sends to a socket raises SIGPIPE.
+ */
+ssize_t arachne_send(int fd,
+                     const void *buffer,
+                     size_t size,
+                     int flags);
+
+/**
+ * As sendto, blocking only this thread until all is sent.
+ */
+ssize_t arachne_sendto(int fd,
+                       const void *buffer,
+                       size_t size,
+                       int flags,
+                       const struct sockaddr *address,
+                       socklen_t address_size);
+
+/**
+ * As sendmsg, blocking only this thread until all is sent.
+ */
+ssize_t arachne_sendmsg(int fd, const struct msghdr *message, int flags);
+
+/**
  * As write, blocking only this thread until all is written. A socket is treated as in
  * arachne_send(), and any other descriptor as in arachne_read().
  */
 ssize_t arachne_write(int fd, const void *buffer, size_t size);
+
+/**
+ * As writev, blocking only this thread until all is written. See arachne_write().
+ */
+ssize_t arachne_writev(int fd, const struct iovec *buffers, int buffer_count);
+
+/**
+ * As sendfile, blocking only this thread until all is sent, or the file ends. A socket has O_NONBLOCK
+ * during each system call. Pages that are not in memory hold up the core while they are read, as in a
+ * page fault. Any other `to` is treated as in arachne_write().
+ */
+ssize_t arachne_sendfile(int to,
+                         int from,
+                         off_t *offset,
+                         size_t size);
 
 /**
  * As accept, blocking only this thread. It leaves O_NONBLOCK set on the listener. After EMFILE or
@@ -863,23 +951,28 @@ ssize_t arachne_write(int fd, const void *buffer, size_t size);
 int arachne_accept(int fd, struct sockaddr *address, socklen_t *size);
 
 /**
+ * As accept4. See arachne_accept().
+ */
+int arachne_accept4(int fd, struct sockaddr *address, socklen_t *size, int flags);
+
+/**
  * As connect, blocking only this thread. When SO_SNDTIMEO expires it fails with EINPROGRESS, or
  * on a Unix socket, with EAGAIN.
  */
 int arachne_connect(int fd, const struct sockaddr *address, socklen_t size);
 
 /**
- * As close. Threads that are waiting for the descriptor in these calls fail with EBADF, and the
- * last of them to return closes it. A read or write that is running on the pool of
- * arachne_run_blocking() is not interrupted. If no thread is using the descriptor and SO_LINGER
- * makes the close wait, only this thread blocks.
+ * As close. A plain close does as well, unless another thread may be using the descriptor.
+ *
+ * Threads that are waiting for it in these calls fail with EBADF, and the last of them to return closes
+ * it. A read or write that is running on the pool of arachne_run_blocking() is not interrupted. If
+ * SO_LINGER makes the close wait, only the thread that makes it blocks.
  */
 int arachne_close(int fd);
 
 /**
  * As poll, blocking only this thread. It fails with EBADF if one of the descriptors is given to
- * arachne_close() meanwhile. Events such as POLLPRI and POLLRDHUP can be up to 10 ms late, unless
- * POLLIN is requested with them.
+ * arachne_close() meanwhile.
  */
 int arachne_poll(struct pollfd *fds, nfds_t count, int milliseconds);
 
@@ -889,11 +982,14 @@ int arachne_poll(struct pollfd *fds, nfds_t count, int milliseconds);
  *
  * It removes the options below from `argv`, up to any "--", and leaves the other arguments in
  * order. If `argc` or `argv` is NULL there are no options. A value may also follow an equals sign.
+ * Letter case does not matter. A size may have a unit, as in 8M, and so may a time, as in 2ms.
  *
- *   --minNumCores N               Cores held even when idle. Default: ARACHNE_MIN_CORES, or 0.
+ *   --minNumCores N               Cores held even when idle. Default: ARACHNE_MIN_CORES, or 0. It is
+ *                                 lowered, with a warning, to the number that the process may use.
  *   --maxNumCores N               The most cores held. Default: ARACHNE_MAX_CORES, or all that the
  *                                 process may use.
- *   --stackSize BYTES             The size of a thread's stack. Default: 1 MiB.
+ *   --stackSize BYTES             The size of a thread's stack. Default: 1M, or 8M with
+ *                                 --independentThreads.
  *   --enableArbiter 0|1           0 never uses the arbiter, and 1 requires it. By default it is
  *                                 used if it answers.
  *   --coreArbiterSocketPath PATH  The arbiter's socket. Default: ARACHNE_SOCKET, or else the
@@ -919,7 +1015,7 @@ int arachne_init(int *argc,
 
 /**
  * Asks the runtime to stop, and returns. Any thread may call it, any number of times, and so may a
- * signal handler.
+ * signal handler. So before arachne_init(), it sets errno to ENXIO but writes no message.
  *
  * Threads that have not started never will. Started ones go on for up to a second, as long as they
  * are runnable. A thread that is blocked, or unfinished after that, never runs again, so first
@@ -938,6 +1034,12 @@ void arachne_wait_termination(void);
  * As pthread_mutex_init, with no attributes.
  */
 int arachne_mutex_init(struct arachne_mutex_t *mutex);
+
+/**
+ * As pthread_mutex_init, with PTHREAD_MUTEX_RECURSIVE. The mutex belongs to the Arachne thread that locks
+ * it, and not to its kernel thread. A wait on a condition variable releases it at any depth.
+ */
+int arachne_mutex_init_recursive(struct arachne_mutex_t *mutex);
 
 /**
  * As pthread_mutex_destroy, with EBUSY if it is locked. A lock of any kind may own a little
@@ -962,7 +1064,7 @@ int arachne_mutex_trylock(struct arachne_mutex_t *mutex);
 int arachne_mutex_timedlock(struct arachne_mutex_t *mutex, const struct timespec *deadline);
 
 /**
- * As pthread_mutex_unlock, with EPERM if it is not locked.
+ * As pthread_mutex_unlock, with EPERM if it is not locked, or is recursive and another thread's.
  */
 int arachne_mutex_unlock(struct arachne_mutex_t *mutex);
 
@@ -987,6 +1089,16 @@ int arachne_cond_wait(struct arachne_cond_t *cond, struct arachne_mutex_t *mutex
 int arachne_cond_timedwait(struct arachne_cond_t *cond,
                            struct arachne_mutex_t *mutex,
                            const struct timespec *deadline);
+
+/**
+ * As arachne_cond_timedwait(), with a lock of any kind, for at most this long. UINT64_MAX means no limit.
+ * It calls `unlock(lock)` once the wait has begun, and before any other thread can run on this core.
+ * The caller must lock it again, unless the error is EINVAL or ENOTRECOVERABLE.
+ */
+int arachne_cond_wait_unlocking(struct arachne_cond_t *cond,
+                                void (*unlock)(void *lock),
+                                void *lock,
+                                uint64_t nanoseconds);
 
 /**
  * As pthread_cond_signal.
@@ -1255,6 +1367,12 @@ int arachne_stage_enter(int stage);
  * it. `result` may be NULL.
  */
 int arachne_stage_run(int stage, arachne_routine routine, void *argument, void **result);
+
+/**
+ * Returns the version of the library that is running, such as "1.2.3". ARACHNE_VERSION is that of the
+ * header with which the program was compiled.
+ */
+const char *arachne_version(void);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -6,7 +6,7 @@ use std::ptr::{self, NonNull};
 
 use ::arachne_arbiter::{Client, Core, CoreThread, Error, Options, Priority};
 
-use crate::boundary::{Errno, INVALID, no_result, or_else, status};
+use crate::boundary::{Errno, Required, invalid, misuse, no_result, or_else, status};
 use crate::{clock, log};
 
 /// Accept no core whose hypertwin another program has.
@@ -50,7 +50,9 @@ pub unsafe extern "C" fn arachne_arbiter_connect(
 ) -> *mut arachne_arbiter {
     or_else(ptr::null_mut(), || {
         if flags & !(ARACHNE_ARBITER_NO_SHARED_HYPERTWINS | ARACHNE_ARBITER_ONE_NUMA_NODE) != 0 {
-            return Err(INVALID);
+            return Err(invalid(format_args!(
+                "{flags:#x} has a flag that is no ARACHNE_ARBITER_ value"
+            )));
         }
         let mut options = Options::new()
             .no_shared_hypertwins(flags & ARACHNE_ARBITER_NO_SHARED_HYPERTWINS != 0)
@@ -81,12 +83,11 @@ pub extern "C" fn arachne_arbiter_request(
     cores: usize,
     priority: c_int,
 ) -> c_int {
-    let priority = u8::try_from(priority).ok().and_then(Priority::new);
     status(|| {
-        arbiter
-            .zip(priority)
-            .map(|(arbiter, priority)| arbiter.0.request(cores, priority))
-            .ok_or(INVALID)
+        let level = u8::try_from(priority).ok().and_then(Priority::new);
+        let level =
+            level.ok_or_else(|| invalid(format_args!("priority {priority} is not from 0 to 7")))?;
+        arbiter.map(|arbiter| arbiter.0.request(cores, level)).required("the arbiter")
     })
 }
 
@@ -98,9 +99,10 @@ pub extern "C" fn arachne_arbiter_enroll(
 ) -> *mut arachne_arbiter_thread {
     or_else(ptr::null_mut(), || {
         if arachne::internal::worker_number().is_some() {
-            return Err(Errno(libc::EPERM));
+            return Err(misuse(libc::EPERM, "only a plain pthread can be enrolled"));
         }
-        let thread = arbiter.ok_or(INVALID)?.0.enroll_current_thread().map_err(log_error)?;
+        let thread =
+            arbiter.required("the arbiter")?.0.enroll_current_thread().map_err(log_error)?;
         let thread = NonNull::from(Box::leak(Box::new(thread)));
         Ok(Box::into_raw(Box::new(arachne_arbiter_thread { core: None, thread })))
     })
@@ -115,7 +117,7 @@ pub extern "C" fn arachne_arbiter_wait(
     milliseconds: c_int,
 ) -> c_int {
     or_else(-1, || {
-        let thread = thread.ok_or(INVALID)?;
+        let thread = thread.required("the enrolled thread")?;
         thread.core = None;
         // SAFETY: F4; `core` was the only borrower of the `CoreThread`, which outlives the new
         // borrow.
@@ -136,7 +138,7 @@ pub extern "C" fn arachne_arbiter_must_release(thread: Option<&arachne_arbiter_t
 /// Gives back the thread's core, if it has one.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_arbiter_release(thread: Option<&mut arachne_arbiter_thread>) -> c_int {
-    status(|| thread.map(|thread| thread.core = None).ok_or(INVALID))
+    status(|| thread.map(|thread| thread.core = None).required("the enrolled thread"))
 }
 
 /// Releases any core, ends the enrolment and frees `thread`. NULL is allowed. It waits, for up to

@@ -2,9 +2,11 @@
 //! unwind into C, and reports errors in one of C's conventions.
 //!
 //! Threads on one worker share its `errno`, so the wrappers also save it before the body and
-//! restore it afterwards, in case the body blocks and another thread runs.
+//! restore it afterwards, in case the body blocks and another thread runs. They do the same for C++
+//! exceptions.
 
 use std::ffi::{c_int, c_void};
+use std::fmt::Display;
 use std::hint::black_box;
 use std::io;
 use std::panic::{self, AssertUnwindSafe};
@@ -12,17 +14,68 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use arachne::Class;
 
+use crate::exceptions::Exceptions;
+use crate::{log, sanitizers};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Errno(pub(crate) c_int);
 
 pub(crate) type Result<T> = std::result::Result<T, Errno>;
 
+/// An answer to a question, such as one about an index past the end. A mistake is [`invalid`] instead.
 pub(crate) const INVALID: Errno = Errno(libc::EINVAL);
 pub(crate) const CANCELLED: Errno = Errno(libc::ECANCELED);
+
+/// Logs a mistake in a call, and returns the error for it.
+#[cold]
+#[track_caller]
+pub(crate) fn misuse(errno: c_int, cause: impl Display) -> Errno {
+    log::report_misuse(cause);
+    Errno(errno)
+}
+
+#[cold]
+#[track_caller]
+pub(crate) fn invalid(cause: impl Display) -> Errno {
+    misuse(libc::EINVAL, cause)
+}
+
+/// An argument that must not be NULL.
+pub(crate) trait Required<T> {
+    fn required(self, what: &str) -> Result<T>;
+}
+
+impl<T> Required<T> for Option<T> {
+    #[inline(always)]
+    #[track_caller]
+    fn required(self, what: &str) -> Result<T> {
+        #[cold]
+        #[track_caller]
+        fn is_null(what: &str) -> Errno {
+            invalid(format_args!("{what} is NULL"))
+        }
+        match self {
+            Some(value) => Ok(value),
+            None => Err(is_null(what)),
+        }
+    }
+}
 
 impl Errno {
     pub(crate) fn last() -> Errno {
         Errno(arachne_errno())
+    }
+
+    pub(crate) fn of(error: &arachne::Error) -> Errno {
+        use arachne::Error::*;
+        Errno(match error {
+            NoRuntime => libc::ENXIO,
+            ShutDown | Forked => libc::ESHUTDOWN,
+            NoCoreAvailable(_) | CoreNotOpen(_) | StacksExhausted => libc::EAGAIN,
+            Arbiter(_) => libc::ECONNREFUSED,
+            Os { source, .. } => source.raw_os_error().unwrap_or(libc::EIO),
+            _ => libc::EINVAL,
+        })
     }
 }
 
@@ -34,15 +87,11 @@ impl From<io::Error> for Errno {
 
 impl From<arachne::Error> for Errno {
     fn from(error: arachne::Error) -> Errno {
-        use arachne::Error::*;
-        Errno(match error {
-            NoRuntime => libc::ENXIO,
-            ShutDown | Forked => libc::ESHUTDOWN,
-            NoCoreAvailable(_) | CoreNotOpen(_) | StacksExhausted => libc::EAGAIN,
-            Arbiter(_) => libc::ECONNREFUSED,
-            Os { source, .. } => return source.into(),
-            _ => libc::EINVAL,
-        })
+        match Errno::of(&error) {
+            // A shortage is no mistake.
+            Errno(libc::EAGAIN) => Errno(libc::EAGAIN),
+            Errno(errno) => misuse(errno, error),
+        }
     }
 }
 
@@ -84,6 +133,23 @@ fn without_panic<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     })
 }
 
+/// Runs the body of an exported function that may block.
+#[inline(always)]
+fn enter<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+    let exceptions = Exceptions::take();
+    let result = enter_without_blocking(body);
+    exceptions.into_iter().for_each(Exceptions::put_back);
+    result
+}
+
+#[inline(always)]
+fn enter_without_blocking<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+    sanitizers::as_library(
+        #[inline(always)]
+        || without_panic(body),
+    )
+}
+
 /// Runs a wait, for a caller that has something to finish if the wait is cancelled.
 #[inline(always)]
 pub(crate) fn cancellable<T>(wait: impl FnOnce() -> T) -> Result<T> {
@@ -100,8 +166,7 @@ pub(crate) fn to_the_end<T>(mut wait: impl FnMut() -> T) -> T {
 #[inline(always)]
 pub(crate) fn or_else<T>(failure: T, body: impl FnOnce() -> Result<T>) -> T {
     let before = Errno::last();
-    let (value, errno) =
-        without_panic(body).map_or_else(|errno| (failure, errno), |it| (it, before));
+    let (value, errno) = enter(body).map_or_else(|errno| (failure, errno), |it| (it, before));
     arachne_set_errno(errno.0);
     value
 }
@@ -116,14 +181,14 @@ pub(crate) fn status(body: impl FnOnce() -> Result<()>) -> c_int {
 /// it.
 #[inline(always)]
 pub(crate) fn fast_status(body: impl FnOnce() -> Result<()>) -> c_int {
-    without_panic(body).map_err(|errno| arachne_set_errno(errno.0)).map_or(-1, |()| 0)
+    enter_without_blocking(body).map_err(|errno| arachne_set_errno(errno.0)).map_or(-1, |()| 0)
 }
 
 /// Returns 0 or an error number, as the pthread functions do, and leaves `errno` unchanged.
 #[inline(always)]
 pub(crate) fn error_number(body: impl FnOnce() -> Result<()>) -> c_int {
     let before = Errno::last();
-    let result = without_panic(body);
+    let result = enter(body);
     arachne_set_errno(before.0);
     result.err().map_or(0, |errno| errno.0)
 }
@@ -142,7 +207,18 @@ pub(crate) fn no_result(body: impl FnOnce()) {
 }
 
 pub(crate) fn class_of(number: c_int) -> Result<Class> {
-    u8::try_from(number).ok().filter(|&number| number < Class::LIMIT).map(Class::new).ok_or(INVALID)
+    let class = u8::try_from(number).ok().filter(|&number| number < Class::LIMIT).map(Class::new);
+    class.ok_or_else(|| {
+        invalid(format_args!("class {number} is not from 0 to {}", Class::LIMIT - 1))
+    })
+}
+
+/// As [`class_of`], for the classes that a program may define.
+pub(crate) fn own_class_of(number: c_int) -> Result<Class> {
+    let class = Some(class_of(number)?).filter(|class| Class::OWN.contains(&class.number()));
+    class.ok_or_else(|| {
+        invalid(format_args!("class {number} is built in; a program's own start at 8"))
+    })
 }
 
 /// What a thread runs.

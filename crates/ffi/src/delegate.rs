@@ -10,8 +10,14 @@ use arachne::Error;
 use arachne::delegate::Delegate;
 use arachne::sync::channel::{self, Receiver, Sender};
 
-use crate::boundary::{INVALID, Opaque, Result, no_result, or_else, status, to_the_end};
-use crate::runtime;
+use crate::boundary::{Opaque, Required, Result, no_result, or_else, status, to_the_end};
+use crate::{runtime, sanitizers};
+
+/// For ThreadSanitizer, one key orders all operations. A delegate may be freed before its last is seen.
+fn order() -> usize {
+    static KEY: u64 = 0;
+    ptr::from_ref(&KEY).addr()
+}
 
 /// One or more values, called shards. One core, the shard's server, owns each, and other threads
 /// use it by sending operations to that core.
@@ -67,7 +73,7 @@ unsafe fn share(delegate: *const arachne_delegate) -> Result<Arc<arachne_delegat
         Arc::increment_strong_count(delegate);
         Arc::from_raw(delegate)
     };
-    (!delegate.is_null()).then(shared).ok_or(INVALID)
+    (!delegate.is_null()).then(shared).required("the delegate")
 }
 
 /// Creates a delegate that serves `value` from a core of its own. Errors: EAGAIN if no core can be
@@ -96,9 +102,8 @@ pub unsafe extern "C" fn arachne_delegate_flat(
     argument: *mut c_void,
 ) -> *mut arachne_delegate {
     create(|wrap| {
-        // SAFETY: F1.
-        make.map(|make| Delegate::flat(|shard| wrap(unsafe { make(shard, argument) })))
-            .ok_or(INVALID)
+        let make = to_maker(make, argument)?;
+        Ok(Delegate::flat(|shard| wrap(make(shard))))
     })
 }
 
@@ -111,10 +116,18 @@ pub unsafe extern "C" fn arachne_delegate_elastic(
     argument: *mut c_void,
 ) -> *mut arachne_delegate {
     create(|wrap| {
-        // SAFETY: F1.
-        make.map(|make| Delegate::elastic(shards, |shard| wrap(unsafe { make(shard, argument) })))
-            .ok_or(INVALID)
+        let make = to_maker(make, argument)?;
+        Ok(Delegate::elastic(shards, |shard| wrap(make(shard))))
     })
+}
+
+fn to_maker(
+    make: Option<unsafe extern "C" fn(usize, *mut c_void) -> *mut c_void>,
+    argument: *mut c_void,
+) -> Result<impl Fn(usize) -> *mut c_void> {
+    let make = make.required("the function that makes the shards")?;
+    // SAFETY: F1.
+    Ok(move |shard| sanitizers::serve(order(), || unsafe { make(shard, argument) }))
 }
 
 /// Returns the number of shards, or 0 for NULL.
@@ -140,6 +153,7 @@ pub unsafe extern "C" fn arachne_delegate_destroy(delegate: *mut arachne_delegat
         // SAFETY: F4; `delegate` came from `create`, and this call consumes C's reference.
         drop(unsafe { Arc::from_raw(delegate) });
         let _ = arachne::shield(|| closed.recv());
+        sanitizers::acquire(order());
     });
 }
 
@@ -147,9 +161,14 @@ fn to_closure(
     operation: arachne_operation,
     argument: *mut c_void,
 ) -> Result<impl FnOnce(&mut Value) -> Opaque + Send + use<>> {
-    let (operation, argument) = (operation.ok_or(INVALID)?, Opaque(argument));
-    // SAFETY: F1.
-    Ok(move |value: &mut Value| Opaque(unsafe { operation(value.pointer.get(), argument.get()) }))
+    let (operation, argument) = (operation.required("the operation")?, Opaque(argument));
+    sanitizers::release(order());
+    Ok(move |value: &mut Value| {
+        // SAFETY: F1.
+        Opaque(sanitizers::serve(order(), || unsafe {
+            operation(value.pointer.get(), argument.get())
+        }))
+    })
 }
 
 /// Makes `operation` hold a reference to the delegate, so that it can submit further operations
@@ -173,8 +192,12 @@ pub unsafe extern "C" fn arachne_delegate_call(
     result: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> c_int {
     status(|| {
-        let value =
-            delegate.ok_or(INVALID)?.values.shard(key).call(to_closure(operation, argument)?);
+        let value = delegate
+            .required("the delegate")?
+            .values
+            .shard(key)
+            .call(to_closure(operation, argument)?);
+        sanitizers::acquire(order());
         result.map(|result| result.write(value.get()));
         Ok(())
     })
@@ -223,8 +246,9 @@ pub extern "C" fn arachne_delegate_finish(
     result: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> c_int {
     status(|| {
-        let mut operation = pending.ok_or(INVALID)?.0;
+        let mut operation = pending.required("the pending operation")?.0;
         let value = to_the_end(|| arachne::wait(operation.as_mut()));
+        sanitizers::acquire(order());
         result.map(|result| result.write(value.get()));
         Ok(())
     })

@@ -7,7 +7,7 @@ use std::ptr::{self, NonNull};
 use arachne::inspect::{Trace, dump};
 use libc::FILE;
 
-use crate::boundary::{INVALID, Result, no_result, or_else, status};
+use crate::boundary::{Required, Result, no_result, or_else, status};
 use crate::runtime;
 
 /// A recording of which thread ran when, and on which core.
@@ -49,7 +49,7 @@ pub unsafe extern "C" fn arachne_trace_write(
     stream: *mut FILE,
 ) -> c_int {
     // SAFETY: F1.
-    status(|| Ok(trace.ok_or(INVALID)?.0.write_to(unsafe { Stream::new(stream) }?)?))
+    status(|| Ok(trace.required("the trace")?.0.write_to(unsafe { Stream::new(stream) }?)?))
 }
 
 /// Ends the recording, and frees it. NULL is allowed.
@@ -64,7 +64,7 @@ impl Stream {
     /// # Safety
     /// F1, for as long as the result lives.
     unsafe fn new(stream: *mut FILE) -> Result<Stream> {
-        NonNull::new(stream).map(Stream).ok_or(INVALID)
+        NonNull::new(stream).map(Stream).required("the stream")
     }
 
     /// Writes `text` and flushes. It makes one `fwrite`, so no other thread's output is

@@ -10,15 +10,22 @@
 //!   lock. It does not move, and is not destroyed, while it is in use.
 //! - **F4.** A handle that the library allocates is freed once, by the call that the header names,
 //!   and C does not use it afterwards.
+//! - **F5.** A function of the C++ runtime or of a sanitizer, if it is linked, has the signature and the
+//!   contract that their public headers give.
 
 // Types have C's names, and rule F1 is the safety contract of every exported function.
 #![allow(non_camel_case_types, clippy::missing_safety_doc, unreachable_pub)]
 
 // From the bottom up. Each module imports only from those before it, and the header declares the
 // functions in this order.
+mod log;
+mod weak;
+
+mod exceptions;
+mod sanitizers;
+
 mod boundary;
 mod clock;
-mod log;
 mod runtime;
 
 mod options;
@@ -39,3 +46,4 @@ mod delegate;
 mod inspect;
 mod metrics;
 mod stage;
+mod version;

@@ -8,25 +8,28 @@ use std::{io, ptr, slice};
 use arachne::internal::PerProcess;
 use arachne::{Error, Runtime};
 
-use crate::boundary::{Errno, INVALID, Result, lock, or_else, status};
+use crate::boundary::{Errno, Required, Result, invalid, lock, misuse, or_else, status};
 use crate::options::{Options, option_for};
 use crate::runtime::{
     FORKED, HANDLE, PHASE, RUNNING, STOPPED, STOPPING, UNSTARTED, await_phase, check_unstarted,
-    forked_error, wake_phase_waiters,
+    not_running, wake_phase_waiters,
 };
 use crate::thread::exit;
-use crate::{fork, log, policy, stalls};
+use crate::{fork, log, policy, sanitizers, stalls};
 
 /// Starts the runtime. Its threads inherit the caller's signal mask. A forked child cannot use its
 /// parent's runtime, and may call this to start its own.
 ///
 /// It removes the options below from `argv`, up to any "--", and leaves the other arguments in
 /// order. If `argc` or `argv` is NULL there are no options. A value may also follow an equals sign.
+/// Letter case does not matter. A size may have a unit, as in 8M, and so may a time, as in 2ms.
 ///
-///   --minNumCores N               Cores held even when idle. Default: ARACHNE_MIN_CORES, or 0.
+///   --minNumCores N               Cores held even when idle. Default: ARACHNE_MIN_CORES, or 0. It is
+///                                 lowered, with a warning, to the number that the process may use.
 ///   --maxNumCores N               The most cores held. Default: ARACHNE_MAX_CORES, or all that the
 ///                                 process may use.
-///   --stackSize BYTES             The size of a thread's stack. Default: 1 MiB.
+///   --stackSize BYTES             The size of a thread's stack. Default: 1M, or 8M with
+///                                 --independentThreads.
 ///   --enableArbiter 0|1           0 never uses the arbiter, and 1 requires it. By default it is
 ///                                 used if it answers.
 ///   --coreArbiterSocketPath PATH  The arbiter's socket. Default: ARACHNE_SOCKET, or else the
@@ -53,13 +56,14 @@ pub unsafe extern "C" fn arachne_init(argc: *mut c_int, argv: *mut *const c_char
         let (Some(count), false) = (unsafe { argc.as_mut() }, argv.is_null()) else {
             return start(Options::default());
         };
+        let length = (*count).try_into().map_err(|_| invalid("argc is negative"))?;
         // SAFETY: F1.
-        let argv =
-            unsafe { slice::from_raw_parts_mut(argv, (*count).try_into().map_err(|_| INVALID)?) };
+        let argv = unsafe { slice::from_raw_parts_mut(argv, length) };
         // SAFETY: F1.
         let text =
             |&it: &*const c_char| (!it.is_null()).then(|| unsafe { CStr::from_ptr(it) }.to_bytes());
-        let arguments = argv.iter().map(text).collect::<Option<Vec<_>>>().ok_or(INVALID)?;
+        let arguments =
+            argv.iter().map(text).collect::<Option<Vec<_>>>().required("an element of argv")?;
         let (options, kept) =
             Options::parse(&arguments).map_err(|invalid| log_error(invalid.into()))?;
         start(options)?;
@@ -75,6 +79,7 @@ fn start(options: Options) -> Result<()> {
     let _alone = lock(STARTING.get_or_init(Mutex::default));
     check_unstarted()?;
     log::start();
+    sanitizers::install_hooks();
     let ignores_load = options.ignores_load;
     let runtime = policy::choose(stalls::apply(options.into_builder()), ignores_load)
         .build()
@@ -100,7 +105,7 @@ fn log_error(error: Error) -> Errno {
     } else {
         log::report(&error);
     }
-    error.into()
+    Errno::of(&error)
 }
 
 fn stop_when_asked(runtime: Runtime) {
@@ -112,7 +117,7 @@ fn stop_when_asked(runtime: Runtime) {
 }
 
 /// Asks the runtime to stop, and returns. Any thread may call it, any number of times, and so may a
-/// signal handler.
+/// signal handler. So before arachne_init(), it sets errno to ENXIO but writes no message.
 ///
 /// Threads that have not started never will. Started ones go on for up to a second, as long as they
 /// are runnable. A thread that is blocked, or unfinished after that, never runs again, so first
@@ -134,11 +139,11 @@ pub extern "C" fn arachne_shutdown() {
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_wait_termination() {
     or_else((), || match (PHASE.load(Acquire), arachne::internal::worker_number()) {
-        (UNSTARTED, _) => Err(Errno(libc::ENXIO)),
-        (FORKED, _) => Err(forked_error()),
-        (_, Some(_)) => Err(Errno(libc::EDEADLK)),
+        (phase @ (UNSTARTED | FORKED), _) => Err(not_running(phase)),
+        (_, Some(_)) => Err(misuse(libc::EDEADLK, "an Arachne thread cannot wait for termination")),
         _ => {
             await_phase(STOPPED);
+            sanitizers::acquire_all();
             Ok(())
         }
     });

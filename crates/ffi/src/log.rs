@@ -1,40 +1,65 @@
 //! Sends the runtime's warnings to a C stream.
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Display, Write};
-use std::sync::Mutex;
+use std::panic::Location;
+use std::sync::atomic::AtomicPtr;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use libc::FILE;
 use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level, Metadata, Subscriber};
 
-use crate::boundary::{Opaque, lock};
+/// A loop that ignores an error must not fill a disk.
+const MOST_REPEATS: u32 = 100;
 
-/// The `FILE` for warnings. `None` means standard error, and a null pointer discards them.
-static STREAM: Mutex<Option<Opaque>> = Mutex::new(None);
+struct Log {
+    /// `None` means standard error, and a null pointer discards the lines.
+    stream: Option<AtomicPtr<FILE>>,
+    repeats: BTreeMap<&'static Location<'static>, u32>,
+}
 
-/// Sends warnings, and the reasons for failures of arachne_init, to `stream`, which must stay open
-/// until it is replaced. They go to the standard error by default, and nowhere if `stream` is NULL.
+fn log() -> MutexGuard<'static, Log> {
+    static LOG: Mutex<Log> = Mutex::new(Log { stream: None, repeats: BTreeMap::new() });
+    LOG.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Sends warnings, and the reasons for errors, to `stream`, which must stay open until it is replaced.
+/// They go to the standard error by default, and nowhere if `stream` is NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_set_errorstream(stream: *mut FILE) {
-    *lock(&STREAM) = Some(Opaque(stream.cast()));
+    log().stream = Some(stream.into());
 }
 
 pub(crate) fn report(message: impl Display) {
     let line = format!("arachne: {message}\n");
-    match *lock(&STREAM) {
+    match log().stream.as_mut().map(|stream| *stream.get_mut()) {
         None => _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes()),
-        Some(Opaque(stream)) if stream.is_null() => {}
+        Some(stream) if stream.is_null() => {}
         // SAFETY: F1 and F2; the lock keeps the stream from being replaced during the write.
-        Some(Opaque(stream)) => unsafe {
-            libc::fwrite(line.as_ptr().cast(), 1, line.len(), stream.cast());
-            libc::fflush(stream.cast());
+        Some(stream) => unsafe {
+            libc::fwrite(line.as_ptr().cast(), 1, line.len(), stream);
+            libc::fflush(stream);
         },
     }
 }
 
+/// As [`report`], for a mistake that a program may make again and again.
+#[cold]
+#[track_caller]
+pub(crate) fn report_misuse(message: impl Display) {
+    let site = Location::caller();
+    let count = *log().repeats.entry(site).and_modify(|it| *it = it.saturating_add(1)).or_insert(1);
+    match count {
+        ..MOST_REPEATS => report(message),
+        MOST_REPEATS => report(format_args!("{message} (repeats of this will not be logged)")),
+        _ => {}
+    }
+}
+
 pub(crate) fn lock_for_fork() -> impl Sized {
-    lock(&STREAM)
+    log()
 }
 
 pub(crate) fn start() {

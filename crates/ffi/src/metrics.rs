@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
 use std::time::Duration;
 
-use crate::boundary::{INVALID, Result, status};
+use crate::boundary::{INVALID, Required, Result, status};
 use crate::runtime;
 
 /// The runtime's state and running totals. Later versions may add fields at the end.
@@ -28,6 +28,10 @@ pub struct arachne_metrics {
     pub takeovers: u64,
     /// Requests that arachne_admit() has refused.
     pub refusals: u64,
+    /// The values of --minNumCores, --maxNumCores and --stackSize that are in force.
+    pub min_cores: u64,
+    pub max_cores: u64,
+    pub stack_bytes: u64,
 }
 
 /// One worker's state and running totals. Later versions may add fields at the end.
@@ -56,7 +60,9 @@ pub struct arachne_worker_metrics {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_get_metrics(metrics: *mut arachne_metrics, size: usize) -> c_int {
     status(|| {
-        let all = runtime::handle()?.metrics();
+        let handle = runtime::handle()?;
+        let (all, (min_cores, max_cores, stack_bytes)) =
+            (handle.metrics(), arachne::internal::limits(handle));
         let figures = arachne_metrics {
             cores: all.cores() as u64,
             workers: all.workers().len() as u64,
@@ -69,6 +75,9 @@ pub unsafe extern "C" fn arachne_get_metrics(metrics: *mut arachne_metrics, size
             stalls: all.stalls(),
             takeovers: all.takeovers(),
             refusals: all.refusals(),
+            min_cores: min_cores as u64,
+            max_cores: max_cores as u64,
+            stack_bytes: stack_bytes as u64,
         };
         // SAFETY: F1.
         unsafe { copy_out(&figures, metrics.cast(), size) }
@@ -109,7 +118,7 @@ pub unsafe extern "C" fn arachne_get_worker_metrics(
 /// # Safety
 /// F1.
 unsafe fn copy_out<T>(figures: &T, out: *mut c_void, size: usize) -> Result<()> {
-    let out = NonNull::new(out).ok_or(INVALID)?.cast::<u8>();
+    let out = NonNull::new(out).required("the place for the metrics")?.cast::<u8>();
     // SAFETY: F1.
     unsafe {
         out.write_bytes(0, size);

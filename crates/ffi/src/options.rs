@@ -9,6 +9,8 @@ use arachne::policy::InvalidSetting;
 use arachne::{RuntimeBuilder, UseArbiter};
 
 const DEFAULT_STACK: usize = 1 << 20;
+/// What a pthread usually has. Independent threads run code that was written for those.
+const PTHREAD_STACK: usize = 8 << 20;
 
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Options {
@@ -18,9 +20,9 @@ pub(crate) struct Options {
     uses_arbiter: Option<bool>,
     socket: Option<PathBuf>,
     pins: bool,
-    takeover_micros: Option<usize>,
+    takeover_after: Option<Duration>,
     independent_threads: bool,
-    shed_micros: Option<usize>,
+    shed_above: Option<Duration>,
     cancels_at_shutdown: bool,
     pub(crate) ignores_load: bool,
 }
@@ -39,26 +41,19 @@ impl Options {
                 let value = halves.next().or_else(|| rest.next().map(|(_, next)| next));
                 value.ok_or_else(|| InvalidSetting::new(&name, "(nothing)", "it needs a value"))
             };
-            match &*name {
-                "--minNumCores" => options.min_cores = Some(number(&name, value()?)?),
-                "--maxNumCores" => options.max_cores = Some(number(&name, value()?)?),
-                "--stackSize" => options.stack_bytes = Some(number(&name, value()?)?),
-                "--enableArbiter" => options.uses_arbiter = Some(switch(&name, value()?)?),
-                "--coreArbiterSocketPath" => {
-                    options.socket = Some(OsStr::from_bytes(value()?).into())
-                }
-                "--pinWorkers" => options.pins = switch(&name, value()?)?,
-                "--takeoverAfter" => options.takeover_micros = Some(number(&name, value()?)?),
-                "--independentThreads" => {
-                    options.independent_threads =
-                        halves.next().map_or(Ok(true), |it| switch(&name, it))?
-                }
-                "--shedAbove" => options.shed_micros = Some(number(&name, value()?)?),
-                "--cancelAtShutdown" => {
-                    options.cancels_at_shutdown =
-                        halves.next().map_or(Ok(true), |it| switch(&name, it))?
-                }
-                _ if argument == b"--disableLoadEstimation" => options.ignores_load = true,
+            let (name, own) = (&*name, &mut options);
+            match &*name.trim().to_ascii_lowercase() {
+                "--minnumcores" => own.min_cores = Some(number(name, value()?)?),
+                "--maxnumcores" => own.max_cores = Some(number(name, value()?)?),
+                "--stacksize" => own.stack_bytes = Some(size(name, value()?)?),
+                "--enablearbiter" => own.uses_arbiter = Some(switch(name, value()?)?),
+                "--corearbitersocketpath" => own.socket = Some(OsStr::from_bytes(value()?).into()),
+                "--pinworkers" => own.pins = switch(name, value()?)?,
+                "--takeoverafter" => own.takeover_after = Some(time(name, value()?)?),
+                "--shedabove" => own.shed_above = Some(time(name, value()?)?),
+                "--independentthreads" => own.independent_threads = flag(name, halves.next())?,
+                "--cancelatshutdown" => own.cancels_at_shutdown = flag(name, halves.next())?,
+                "--disableloadestimation" => own.ignores_load = flag(name, halves.next())?,
                 _ => kept.push(position),
             }
         }
@@ -67,9 +62,10 @@ impl Options {
     }
 
     pub(crate) fn into_builder(self) -> RuntimeBuilder {
-        let mut builder = arachne::internal::without_default_takeover(RuntimeBuilder::default())
+        let default_stack = if self.independent_threads { PTHREAD_STACK } else { DEFAULT_STACK };
+        let mut builder = arachne::internal::for_c(RuntimeBuilder::default())
             .independent_threads(self.independent_threads)
-            .stack_size(self.stack_bytes.unwrap_or(DEFAULT_STACK))
+            .stack_size(self.stack_bytes.unwrap_or(default_stack))
             .cancel_at_shutdown(self.cancels_at_shutdown)
             .pin(self.pins)
             .arbiter(match self.uses_arbiter {
@@ -83,12 +79,11 @@ impl Options {
         if let Some(cores) = self.max_cores {
             builder = builder.max_cores(cores);
         }
-        if let Some(micros) = self.takeover_micros {
-            builder =
-                builder.takeover_after((micros > 0).then(|| Duration::from_micros(micros as u64)));
+        if let Some(time) = self.takeover_after {
+            builder = builder.takeover_after(Some(time).filter(|time| !time.is_zero()));
         }
-        if let Some(micros @ 1..) = self.shed_micros {
-            builder = builder.shed_above(Duration::from_micros(micros as u64));
+        if let Some(time) = self.shed_above.filter(|time| !time.is_zero()) {
+            builder = builder.shed_above(time);
         }
         self.socket.into_iter().fold(builder, RuntimeBuilder::socket)
     }
@@ -105,22 +100,48 @@ pub(crate) fn option_for(setting: &str) -> Option<&'static str> {
     }
 }
 
-fn number(name: &str, value: &[u8]) -> Result<usize, InvalidSetting> {
+/// Parses a value, whatever its letter case, and the spaces or comma after it.
+fn parse<T>(
+    name: &str,
+    value: &[u8],
+    wanted: &str,
+    parser: impl FnOnce(&str) -> Option<T>,
+) -> Result<T, InvalidSetting> {
     let text = String::from_utf8_lossy(value);
-    let invalid = |_| InvalidSetting::new(name, format!("{text:?}"), "it must be a whole number");
-    text.trim().parse().map_err(invalid)
+    parser(text.trim().trim_end_matches(',').trim_end().to_lowercase().as_str()).ok_or_else(|| {
+        InvalidSetting::new(name, format!("{text:?}"), format!("it must be {wanted}"))
+    })
+}
+
+fn number(name: &str, value: &[u8]) -> Result<usize, InvalidSetting> {
+    parse(name, value, "a whole number", |text| text.parse().ok())
+}
+
+fn size(name: &str, value: &[u8]) -> Result<usize, InvalidSetting> {
+    parse(name, value, "a number of bytes, or a size such as 512K or 8M", |text| {
+        let bytes =
+            || parse_size::Config::new().with_binary().parse_size(text).ok()?.try_into().ok();
+        text.parse().ok().or_else(bytes)
+    })
+}
+
+fn time(name: &str, value: &[u8]) -> Result<Duration, InvalidSetting> {
+    parse(name, value, "a number of microseconds, or a time such as 200us or 2ms", |text| {
+        text.parse().map(Duration::from_micros).or_else(|_| humantime::parse_duration(text)).ok()
+    })
 }
 
 fn switch(name: &str, value: &[u8]) -> Result<bool, InvalidSetting> {
-    match value.trim_ascii() {
-        b"0" | b"false" => Ok(false),
-        b"1" | b"true" => Ok(true),
-        _ => Err(InvalidSetting::new(
-            name,
-            format!("\"{}\"", value.escape_ascii()),
-            "it must be 0 or 1",
-        )),
-    }
+    parse(name, value, "0 or 1", |text| match text {
+        "0" | "false" | "no" | "off" => Some(false),
+        "1" | "true" | "yes" | "on" => Some(true),
+        _ => None,
+    })
+}
+
+/// A switch that needs no value.
+fn flag(name: &str, value: Option<&[u8]>) -> Result<bool, InvalidSetting> {
+    value.map_or(Ok(true), |value| switch(name, value))
 }
 
 /// Asserts what must hold of parsing any command line, for the tests and the fuzzer. Zero bytes
@@ -130,10 +151,12 @@ pub(crate) fn check(line: &[u8]) {
     let arguments: Vec<_> = line.split(|&byte| byte == 0).collect();
     let kept = match Options::parse(&arguments) {
         Ok((_, kept)) => kept,
-        Err(invalid) => return assert!(invalid.setting().starts_with("--")),
+        Err(invalid) => return assert!(invalid.setting().trim().starts_with("--")),
     };
     assert!(kept[0] == 0 && kept.is_sorted_by(|first, second| first < second));
-    let is_ours = |at: usize| arguments[at].starts_with(b"--") && arguments[at].len() > 8;
+    let is_ours = |at: usize| {
+        String::from_utf8_lossy(arguments[at]).trim().starts_with("--") && arguments[at].len() > 8
+    };
     let mut taken = (0..arguments.len()).filter(|at| !kept.contains(at));
     assert!(taken.all(|at| is_ours(at) || is_ours(at - 1)));
     let rest: Vec<_> = kept.iter().map(|&at| arguments[at]).collect();
@@ -162,11 +185,32 @@ mod tests {
     }
 
     #[test]
+    fn values_are_taken_as_people_type_them() {
+        let same = |name: &str, values: &[&str]| {
+            let options = |name: &str, value: &str| {
+                Options::parse(&[b"p", name.as_bytes(), value.as_bytes()]).unwrap()
+            };
+            for value in values {
+                assert_eq!(options(name, value), options(name, values[0]), "{value}");
+                assert_eq!(options(&name.to_uppercase(), value), options(name, values[0]));
+            }
+        };
+        same("--stackSize", &["8388608", "8M", "8m", "8MB", " 8 MiB ", "8192k", "8M,"]);
+        same("--stackSize", &["1572864", "1.5M"]);
+        same("--takeoverAfter", &["2000", "2ms", "2 MS", "2000us", "2000\u{b5}s"]);
+        same("--maxNumCores", &["4", " 4", "4,", "+4"]);
+        same("--pinWorkers", &["1", "TRUE", "Yes", "on "]);
+        assert_eq!(parse("p --disableLoadEstimation=0").unwrap(), parse("p").unwrap());
+    }
+
+    #[test]
     fn an_error_names_the_option_and_the_value() {
         assert_eq!(
-            parse("p --stackSize 1M").unwrap_err(),
-            "invalid --stackSize = \"1M\": it must be a whole number"
+            parse("p --maxNumCores 1M").unwrap_err(),
+            "invalid --maxNumCores = \"1M\": it must be a whole number"
         );
+        assert!(parse("p --stackSize big").unwrap_err().contains("such as 512K"));
+        assert!(parse("p --stackSize -1").is_err() && parse("p --takeoverAfter soon").is_err());
         assert!(parse("p --minNumCores").unwrap_err().contains("needs a value"));
         assert!(parse("p --enableArbiter 2").unwrap_err().contains("0 or 1"));
     }
@@ -187,6 +231,8 @@ mod tests {
             "99999999999999999999",
             "--minNumCores",
             "--pinWorkers",
+            "--stackSize",
+            "M",
             "--takeoverAfter",
             "--independentThreads",
             "--shedAbove",

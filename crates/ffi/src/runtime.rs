@@ -3,15 +3,14 @@
 
 use std::ffi::c_int;
 use std::ptr;
-use std::sync::Once;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Acquire;
 
 use arachne::Handle;
 use arachne::internal::PerProcess;
 
-use crate::boundary::{Errno, Result};
-use crate::log;
+use crate::boundary::{Errno, Result, misuse};
+use crate::sanitizers;
 
 pub(crate) const UNSTARTED: u32 = 0;
 pub(crate) const RUNNING: u32 = 1;
@@ -27,33 +26,36 @@ pub(crate) static HANDLE: PerProcess<Handle> = PerProcess::new();
 
 #[inline(always)]
 pub(crate) fn handle() -> Result<&'static Handle> {
-    match PHASE.load(Acquire) {
-        RUNNING => HANDLE.get().ok_or(Errno(libc::ENXIO)),
-        UNSTARTED => Err(Errno(libc::ENXIO)),
-        FORKED => Err(forked_error()),
-        _ => Err(Errno(libc::ESHUTDOWN)),
+    let phase = PHASE.load(Acquire);
+    HANDLE.get().filter(|_| phase == RUNNING).ok_or_else(|| not_running(phase))
+}
+
+/// The error for a call that needs the runtime, in a phase that has none.
+#[cold]
+pub(crate) fn not_running(phase: u32) -> Errno {
+    match phase {
+        UNSTARTED => misuse(libc::ENXIO, "this call needs the runtime; call arachne_init first"),
+        FORKED => misuse(
+            libc::ESHUTDOWN,
+            "a fork copies none of the runtime's threads, so this process cannot use its parent's; \
+             call arachne_init after the fork",
+        ),
+        _ => misuse(
+            libc::ESHUTDOWN,
+            "this call needs the runtime, which arachne_shutdown has stopped",
+        ),
     }
 }
 
 pub(crate) fn check_unstarted() -> Result<()> {
     match PHASE.load(Acquire) {
         UNSTARTED | FORKED => Ok(()),
-        _ => Err(Errno(libc::EALREADY)),
+        RUNNING => Err(Errno(libc::EALREADY)),
+        _ => Err(misuse(
+            libc::EALREADY,
+            "the runtime cannot be started again after arachne_shutdown",
+        )),
     }
-}
-
-/// The error for using the parent's runtime. The first one in each process is logged, since a
-/// program that became a daemon too late may not check for it.
-#[cold]
-pub(crate) fn forked_error() -> Errno {
-    static LOGGED: PerProcess<Once> = PerProcess::new();
-    LOGGED.get_or_init(Once::new).call_once(|| {
-        log::report(
-            "a fork copies none of the runtime's threads, so this process cannot use its \
-             parent's; call arachne_init after the fork",
-        );
-    });
-    Errno(libc::ESHUTDOWN)
 }
 
 /// Blocks the kernel thread until the phase is `wanted` or later.
@@ -62,6 +64,10 @@ pub(crate) fn await_phase(wanted: u32) {
         let (phase, no_limit) = (PHASE.load(Acquire), ptr::null::<libc::timespec>());
         if phase >= wanted {
             return;
+        } else if sanitizers::has_thread_sanitizer() {
+            // SAFETY: F2. The sanitizer holds a signal back until a call that it knows, such as this.
+            unsafe { libc::usleep(10_000) };
+            continue;
         }
         let operation = libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG;
         // SAFETY: F2.

@@ -3,12 +3,13 @@
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
+use arachne::Builder;
 use arachne::stage::Stage;
-use arachne::{Builder, Class};
 
 use crate::boundary::{
-    Errno, INVALID, Opaque, arachne_routine, cancellable, class_of, or_else, status,
+    Errno, Opaque, arachne_routine, cancellable, class_of, misuse, or_else, own_class_of, status,
 };
+use crate::sanitizers::{self, Event};
 use crate::{runtime, thread};
 use arachne::internal::join_in_place;
 
@@ -21,7 +22,9 @@ pub extern "C" fn arachne_stage_enter(stage: c_int) -> c_int {
         let previous = arachne::internal::current_class();
         match Stage::from(class_of(stage)?).enter() {
             Ok(guard) => std::mem::forget(guard),
-            Err(arachne::Error::NotMovable) => return Err(Errno(libc::EPERM)),
+            Err(arachne::Error::NotMovable) => {
+                return Err(misuse(libc::EPERM, "only a movable thread can enter a stage"));
+            }
             Err(error) => return Err(error.into()),
         }
         Ok(previous.number().into())
@@ -38,21 +41,17 @@ pub unsafe extern "C" fn arachne_stage_run(
     result: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> c_int {
     status(|| {
-        let (class, main) = (class_of(stage)?, thread::thread_body(routine, argument)?);
-        let class =
-            Some(class).filter(|class| Class::OWN.contains(&class.number())).ok_or(INVALID)?;
-        let mut thread = arachne::internal::spawn(
-            runtime::handle()?,
-            Builder::new().class(class),
-            main,
-            thread::spawn_hooks(routine, drop),
-        )?;
+        let (builder, mut end) = (Builder::new().class(own_class_of(stage)?), 0);
+        let hooks = thread::spawn_hooks(routine, |thread| end = Event::End.of(thread))?;
+        let main = thread::thread_body(argument);
+        let mut thread = arachne::internal::spawn(runtime::handle()?, builder, main, hooks)?;
         // The routine may be using the caller's stack, so it is cancelled in turn, and waited for.
         let joined = cancellable(|| join_in_place(&mut thread)).unwrap_or_else(|_| {
             thread.cancel();
             arachne::shield(|| thread.join())
         });
         let value: Opaque = joined.map_err(|_| Errno(libc::ESHUTDOWN))?;
+        sanitizers::acquire(end);
         result.map(|result| result.write(value.get()));
         Ok(())
     })

@@ -4,16 +4,20 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
+use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
+use std::time::Duration;
 
+pub use crate::context::CFunction;
 use crate::context::{Awaited, ContextId, Joiner, Origin, Runnable, ThreadOptions, current};
-pub use crate::io::watched::skip_linger_on_worker;
 use crate::ops::spawn::{FailOn, Refusal, SpawnOptions, SpawnSlot};
 use crate::ops::{ambient, interrupt, spawn, wake};
+use crate::sync::Condvar;
 pub use crate::sys::fork::PerProcess;
+pub use crate::sys::hooks::Hooks;
 use crate::thread::{RawJoinHandle, with_lease};
-use crate::{Builder, Class, Error, Handle, JoinHandle, RuntimeBuilder};
+use crate::{Builder, Class, Error, Handle, JoinHandle, RuntimeBuilder, stack};
 
 /// A thread's identity as plain data. It is still safe to use after the thread has ended.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -83,8 +87,8 @@ impl RawThread {
 
 /// The C library's callbacks for the start and end of one of its threads.
 pub struct SpawnHooks<A, E> {
-    /// The C start routine, which a dump shows in place of a spawn site.
-    pub routine: *const c_void,
+    /// The C start routine, which the thread's closure is given. A dump shows it in place of a spawn site.
+    pub routine: CFunction,
     /// Is given the new thread's identity before the thread can start. It must not call the
     /// runtime.
     pub announce: A,
@@ -96,27 +100,17 @@ impl<A: FnOnce(RawThread), E: FnOnce() + Send + 'static> SpawnHooks<A, E> {
     #[inline(always)]
     fn fill<T: Send + 'static>(
         self,
-        f: impl FnOnce() -> T + Send + 'static,
+        f: impl FnOnce(CFunction) -> T + Send + 'static,
         SpawnSlot { vacant, flags, lease }: SpawnSlot,
         options: ThreadOptions,
     ) -> (Runnable, Joiner<T>) {
-        fn followed_by<T>(f: impl FnOnce() -> T, last: impl FnOnce()) -> impl FnOnce() -> T {
-            move || (f(), last()).0
-        }
-        (self.announce)(RawThread(vacant.next_id()));
+        let SpawnHooks { routine, announce, at_end } = self;
+        announce(RawThread(vacant.next_id()));
         match lease {
-            None => vacant.routine_thread(
-                flags,
-                options,
-                self.routine.addr(),
-                followed_by(f, self.at_end),
-            ),
-            Some(lease) => vacant.routine_thread(
-                flags,
-                options,
-                self.routine.addr(),
-                followed_by(with_lease(lease, f), self.at_end),
-            ),
+            None => vacant.routine_thread(flags, options, routine, |it| (f(it), at_end()).0),
+            Some(lease) => vacant.routine_thread(flags, options, routine, |it| {
+                (with_lease(lease, || f(it))(), at_end()).0
+            }),
         }
     }
 }
@@ -126,27 +120,27 @@ impl<A: FnOnce(RawThread), E: FnOnce() + Send + 'static> SpawnHooks<A, E> {
 pub fn spawn<T: Send + 'static>(
     handle: &Handle,
     builder: Builder,
-    f: impl FnOnce() -> T + Send + 'static,
+    f: impl FnOnce(CFunction) -> T + Send + 'static,
     hooks: SpawnHooks<impl FnOnce(RawThread), impl FnOnce() + Send + 'static>,
 ) -> Result<JoinHandle<T>, Error> {
-    let origin = Origin::routine(hooks.routine);
+    let origin = Origin::routine(hooks.routine as *const c_void);
     let fill = |f, slot, options| hooks.fill(f, slot, options);
     Ok(JoinHandle(RawJoinHandle::new(builder.launch(Some(&handle.scheduler), origin, f, fill)?)))
 }
 
-/// As `spawn`, with back-pressure and no option but a class. The error is `None` if the core is
+/// As `spawn`, with back-pressure and no options but a class and a core. The error is `None` if the core is
 /// full.
 #[inline(always)]
 pub fn try_spawn<T: Send + 'static>(
     handle: &Handle,
-    class: Class,
-    f: impl FnOnce() -> T + Send + 'static,
+    (class, core): (Class, Option<usize>),
+    f: impl FnOnce(CFunction) -> T + Send + 'static,
     hooks: SpawnHooks<impl FnOnce(RawThread), impl FnOnce() + Send + 'static>,
 ) -> Result<JoinHandle<T>, Option<Error>> {
     let spawned = spawn::spawn(
         Some(&handle.scheduler),
-        SpawnOptions { class, fail_on: FailOn::Backlog, ..SpawnOptions::default() },
-        Origin::routine(hooks.routine),
+        SpawnOptions { class, core, fail_on: FailOn::Backlog, ..SpawnOptions::default() },
+        Origin::routine(hooks.routine as *const c_void),
         f,
         #[inline(always)]
         move |f, slot| hooks.fill(f, slot, ThreadOptions::default()),
@@ -169,10 +163,32 @@ pub fn join_in_place<T>(handle: &mut JoinHandle<T>) -> std::thread::Result<T> {
     handle.join_in_place()
 }
 
-/// Leaves takeover off, unless it is asked for or an independent thread starts.
-pub fn without_default_takeover(mut builder: RuntimeBuilder) -> RuntimeBuilder {
-    builder.has_no_default_takeover = true;
+/// Makes a runtime suit C programs, and those written for the original Arachne:
+///
+/// - Takeover is off, unless it is asked for or an independent thread starts.
+/// - An exclusive thread borrows a general worker if it can.
+/// - A minimum of more cores than there are is lowered.
+/// - The guards between stacks are large.
+pub fn for_c(mut builder: RuntimeBuilder) -> RuntimeBuilder {
+    builder.is_for_c = true;
     builder
+}
+
+/// The least and the most cores that the runtime holds, and the size of its stacks.
+pub fn limits(handle: &Handle) -> (usize, usize, usize) {
+    let layout = handle.scheduler.layout();
+    (layout.min_cores, layout.max_cores, handle.scheduler.settings.stack_size.bytes())
+}
+
+/// The addresses of the caller's stack, if it is an Arachne thread.
+pub fn current_stack() -> Option<Range<usize>> {
+    stack::current_stack()
+}
+
+/// Waits on `condvar` for a lock of the caller's own, which `unlock` releases. Nothing switches threads
+/// before that. Returns false if `timeout` passes first.
+pub fn wait_unlocking(condvar: &Condvar, timeout: Duration, unlock: impl FnOnce()) -> bool {
+    condvar.wait_unlocking(timeout, unlock)
 }
 
 /// The index of the caller's worker in [`Metrics::workers`](crate::Metrics::workers).

@@ -30,6 +30,10 @@
 
 #define MILLISECOND 1000000
 
+#ifdef __cplusplus
+extern "C" {
+#endif
+
 void add_case(const char *name, void (*run)(void));
 
 /* Calls arachne_init() with these words, which end with NULL. */
@@ -39,5 +43,12 @@ void init_one_core(void);
 arachne_thread_id start(arachne_routine routine, void *argument);
 void *finish(arachne_thread_id id);
 struct timespec in_milliseconds(long count);
+
+/* Runs `body` in a child process, which must abort. Returns what that wrote to its standard error. */
+const char *report_of_abort(void (*body)(void));
+
+#ifdef __cplusplus
+}
+#endif
 
 #endif

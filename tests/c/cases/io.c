@@ -1,9 +1,7 @@
 /* System calls that block only the thread. There is one core, so any that blocked it would hang. */
-#include "check.h"
+#include "sockets.h"
 
-#include <arpa/inet.h>
 #include <fcntl.h>
-#include <sys/time.h>
 #include <sys/wait.h>
 
 enum { BULK = 4 << 20 };
@@ -38,7 +36,6 @@ static void *use_tcp(void *unused) {
         CHECK(arachne_read(fd, received, 1) == 0 && finish(client) == NULL);
         while (arachne_write(fd, "x", 1) == 1) {}
         FAILS(arachne_write(fd, "x", 1), EPIPE);
-        /* The next accept reuses the number, and copes with the plain call. */
         CHECK(close(fd) == 0);
     }
     return unused;
@@ -111,6 +108,23 @@ static void *read_beside_a_poll(void *unused) {
 }
 
 CASE(a_poll_for_a_hang_up_hides_no_data_from_a_reader) { on_one_core(read_beside_a_poll); }
+
+static void *await_urgent_data(void *unused) {
+    struct pollfd fd = {ends[0], POLLPRI, 0};
+    CHECK(arachne_poll(&fd, 1, -1) == 1 && fd.revents == POLLPRI);
+    return unused;
+}
+
+CASE(a_poll_for_urgent_data_sleeps_until_it_comes) {
+    arachne_worker_metrics worker;
+    init_one_core();
+    connect_pair(TCP, ends);
+    CHECK(write(ends[1], "unread", 6) == 6);
+    arachne_thread_id watcher = start(await_urgent_data, NULL);
+    usleep(200000);
+    CHECK(send(ends[1], "!", 1, MSG_OOB) == 1 && finish(watcher) == NULL);
+    CHECK(arachne_get_worker_metrics(0, &worker, sizeof worker) == 0 && worker.turns <= 4);
+}
 
 static void *read_one(void *unused) {
     CHECK(arachne_read(ends[0], received, 1) == 1);

@@ -102,52 +102,6 @@ CASE(the_programs_own_signal_handlers_still_run) {
     CHECK(finish(id) == NULL && *trap == 1);
 }
 
-static volatile int keeps_going = 1;
-
-__attribute__((no_sanitize_address)) static void *recurse(void *outer) {
-    volatile char frame[1000] = {0};
-    return keeps_going && recurse((void *)frame) ? outer : NULL;
-}
-
-CASE(a_stack_overflow_is_reported) {
-    int ends[2], status;
-    char report[500] = "";
-    CHECK(pipe(ends) == 0);
-    pid_t child = fork();
-    if (child == 0) {
-        arachne_attr_t attr;
-        arachne_thread_id id;
-        dup2(ends[1], STDERR_FILENO);
-        init_one_core();
-        CHECK(arachne_attr_init(&attr) == 0 && arachne_attr_setname(&attr, "abyss") == 0);
-        CHECK(arachne_thread_spawn(&id, &attr, recurse, NULL) == 0);
-        finish(id);
-    }
-    CHECK(waitpid(child, &status, 0) == child && WIFSIGNALED(status) && WTERMSIG(status) == SIGABRT);
-    CHECK(read(ends[0], report, sizeof report - 1) > 0);
-    CHECK(strstr(report, "'abyss' overflowed its 1024 KiB") && strstr(report, "--stackSize"));
-}
-
-CASE(null_pointers_are_refused) {
-    arachne_thread_id id;
-    init_one_core();
-    FAILS(arachne_thread_create(NULL, same, NULL), EINVAL);
-    FAILS(arachne_thread_create(&id, NULL, NULL), EINVAL);
-    FAILS(arachne_thread_create_with_class(&id, same, NULL, 300), EINVAL);
-    FAILS(arachne_thread_create_with_class(&id, same, NULL, 9), EINVAL);
-    SETS(arachne_thread_join(NULL), EINVAL);
-    SETS(arachne_run_blocking(NULL, NULL), EINVAL);
-    FAILS(arachne_thread_signal(NULL), EINVAL);
-    FAILS(arachne_sem_post(NULL), EINVAL);
-    FAILS(arachne_get_metrics(NULL, 8), EINVAL);
-    FAILS(arachne_plan_request(NULL, 1), EINVAL);
-    FAILS(arachne_arbiter_wait(NULL, 0), EINVAL);
-    CHECK(arachne_thread_join_result(NULL, NULL) == EINVAL && arachne_thread_detach(NULL) == EINVAL);
-    CHECK(arachne_attr_init(NULL) == EINVAL && arachne_key_create(NULL, NULL) == EINVAL);
-    CHECK(arachne_mutex_lock(NULL) == EINVAL && arachne_cond_wait(NULL, NULL) == EINVAL);
-    CHECK(arachne_rwlock_rdlock(NULL) == EINVAL);
-}
-
 static void *block_for_ever(void *argument) {
     while (argument == NULL) arachne_thread_block();
     return NULL;

@@ -104,3 +104,36 @@ CASE(a_lock_may_be_freed_as_soon_as_it_has_been_released) {
         free(errand);
     }
 }
+
+static arachne_mutex_t recursive = ARACHNE_RECURSIVE_MUTEX_INITIALIZER;
+static arachne_cond_t turn_changed;
+static int inside, has_had_turn;
+
+static void *lock_again_and_again(void *unused) {
+    struct timespec past = in_milliseconds(0);
+    CHECK(arachne_mutex_unlock(&recursive) == EPERM && arachne_cond_wait(&turn_changed, &recursive) == EPERM);
+    CHECK(arachne_mutex_lock(&recursive) == 0 && arachne_mutex_lock(&recursive) == 0 && ++inside == 1);
+    CHECK(arachne_mutex_trylock(&recursive) == 0 && arachne_mutex_timedlock(&recursive, &past) == 0);
+    for (int depth = 4; depth > 1; depth--) {
+        CHECK(arachne_mutex_unlock(&recursive) == 0);
+        arachne_sleep(MILLISECOND);
+    }
+    CHECK(inside-- == 1 && arachne_cond_signal(&turn_changed) == 0);
+    has_had_turn = 1;
+    CHECK(arachne_mutex_unlock(&recursive) == 0 && arachne_mutex_unlock(&recursive) == EPERM);
+    return unused;
+}
+
+CASE(a_recursive_mutex_belongs_to_a_thread_and_not_to_its_core) {
+    init_one_core();
+    for (int round = 0; round < 2; round++) {
+        arachne_thread_id threads[3];
+        CHECK(arachne_mutex_lock(&recursive) == 0 && arachne_mutex_lock(&recursive) == 0);
+        for (int at = 0; at < 3; at++) threads[at] = start(lock_again_and_again, NULL);
+        for (has_had_turn = 0; !has_had_turn;) CHECK(arachne_cond_wait(&turn_changed, &recursive) == 0);
+        CHECK(arachne_mutex_unlock(&recursive) == 0 && arachne_mutex_destroy(&recursive) == EBUSY);
+        CHECK(arachne_mutex_unlock(&recursive) == 0);
+        for (int at = 0; at < 3; at++) finish(threads[at]);
+        CHECK(arachne_mutex_destroy(&recursive) == 0 && arachne_mutex_init_recursive(&recursive) == 0);
+    }
+}

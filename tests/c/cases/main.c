@@ -1,12 +1,14 @@
 /* Runs the case that is named, or lists them all. */
 #include "check.h"
 
+#include <signal.h>
 #include <stdarg.h>
+#include <sys/wait.h>
 
 static struct {
     const char *name;
     void (*run)(void);
-} cases[100];
+} cases[200];
 static size_t case_count;
 
 void add_case(const char *name, void (*run)(void)) {
@@ -45,6 +47,21 @@ struct timespec in_milliseconds(long count) {
     time.tv_sec += time.tv_nsec / 1000000000;
     time.tv_nsec %= 1000000000;
     return time;
+}
+
+const char *report_of_abort(void (*body)(void)) {
+    static char report[1000];
+    int ends[2], status;
+    CHECK(pipe(ends) == 0);
+    pid_t child = fork();
+    if (child == 0) {
+        dup2(ends[1], STDERR_FILENO);
+        body();
+        _exit(0);
+    }
+    CHECK(waitpid(child, &status, 0) == child && WIFSIGNALED(status) && WTERMSIG(status) == SIGABRT);
+    CHECK(read(ends[0], memset(report, 0, sizeof report), sizeof report - 1) > 0);
+    return report;
 }
 
 int main(int argc, char **argv) {

@@ -1,4 +1,6 @@
 //! The table of descriptors that Arachne threads have used, with each one's epoll registration.
+//!
+//! A plain `close` leaves its entry, which then serves the next file that has the number.
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
@@ -9,6 +11,7 @@ use std::{io, mem};
 
 use arachne::io::Waitable;
 
+use super::system::{close, option};
 use crate::boundary::{Errno, Result, lock};
 
 const SHARDS: usize = 64;
@@ -24,9 +27,18 @@ pub(super) struct Descriptor {
     /// `close` is put off until the last has left, so that none can reach a new file with the same
     /// number.
     is_closing: AtomicBool,
+    /// With the cookie of the socket that had it.
+    kept_error: Mutex<Option<(u64, Errno)>>,
+    /// Held while the descriptor has `O_NONBLOCK` only for one system call.
+    pub(super) flags: Mutex<()>,
 }
 
 impl Descriptor {
+    /// Keeps a socket's error for its next call, since the kernel reports one only once.
+    pub(super) fn keep_error(&self, error: Errno) {
+        *lock(&self.kept_error) = cookie(self.fd).map(|owner| (owner, error));
+    }
+
     pub(super) fn check_open(&self) -> io::Result<()> {
         if self.is_closing.load(Acquire) {
             Err(io::Error::from_raw_os_error(libc::EBADF))
@@ -46,9 +58,8 @@ impl AsFd for Descriptor {
 impl Drop for Descriptor {
     fn drop(&mut self) {
         if *self.is_closing.get_mut() {
-            arachne::internal::skip_linger_on_worker(self.as_fd());
             // SAFETY: F1; the program called `arachne_close` on this descriptor.
-            unsafe { libc::close(self.fd) };
+            let _ = unsafe { close(self.fd) };
         }
     }
 }
@@ -58,19 +69,24 @@ fn shard(fd: RawFd) -> &'static Mutex<BTreeMap<RawFd, Entry>> {
 }
 
 pub(super) fn entry(fd: RawFd) -> Result<Entry> {
-    let new = || Arc::new(Waitable::unchanged(Descriptor { fd, is_closing: false.into() }));
+    let new = || {
+        let (is_closing, kept_error, flags) = Default::default();
+        Arc::new(Waitable::unchanged(Descriptor { fd, is_closing, kept_error, flags }))
+    };
     (fd >= 0)
         .then(|| Arc::clone(lock(shard(fd)).entry(fd).or_insert_with(new)))
         .ok_or(Errno(libc::EBADF))
 }
 
-/// Removes the entry for `fd`, unless it is in use. Called when `fd` may be a new file, since a
-/// plain `close` of the old one would have left a stale entry.
-pub(super) fn forget(fd: RawFd) {
-    let mut entries = lock(shard(fd));
-    if entries.get(&fd).is_some_and(|entry| Arc::strong_count(entry) == 1) {
-        entries.remove(&fd);
-    }
+/// Takes the error that [`Descriptor::keep_error`] has kept for the socket `fd`.
+pub(super) fn take_error(fd: RawFd) -> Option<Errno> {
+    let (owner, error) = lock(&lock(shard(fd)).get(&fd)?.get_ref().kept_error).take()?;
+    (cookie(fd) == Some(owner)).then_some(error)
+}
+
+/// A number that no other socket has had.
+fn cookie(fd: RawFd) -> Option<u64> {
+    option(fd, libc::SO_COOKIE, 0).ok()
 }
 
 /// Removes the entry for `fd`, and returns whether the caller should close it. If it has waiters,

@@ -2,15 +2,15 @@
 
 use std::ffi::c_int;
 use std::future::poll_fn;
-use std::io;
 use std::os::fd::AsRawFd;
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
 use std::time::Duration;
+use std::{io, mem};
 
-use arachne::internal::worker_number;
 use arachne::time::Sleep;
 
+use super::system::{is_unix, option};
 use super::table::{self, Descriptor, Entry};
 use crate::boundary::{Errno, Result, cancellable};
 
@@ -20,17 +20,6 @@ const PAUSE: Duration = Duration::from_millis(1);
 pub(super) enum Direction {
     Read,
     Write,
-}
-
-/// Whether the caller runs on a worker. If not, blocking in the kernel holds up no other thread, so
-/// it can make the ordinary system call.
-pub(super) fn is_arachne_thread() -> bool {
-    worker_number().is_some()
-}
-
-/// Converts the return value of a system call, reading `errno` if it is negative.
-pub(super) fn checked(result: isize) -> io::Result<usize> {
-    usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(Errno::last().0))
 }
 
 /// Retries `call` until it does not return `WouldBlock`. Fails with `EBADF` once the program has
@@ -53,28 +42,34 @@ pub(super) async fn attempt<R>(
 pub(super) struct Operation {
     pub(super) entry: Entry,
     direction: Direction,
+    has_waited: bool,
     /// The socket's timeout, if it has one. It is read at the first wait.
     limit: Option<Option<Sleep>>,
 }
 
 impl Operation {
     pub(super) fn begin(fd: c_int, direction: Direction) -> Result<Operation> {
-        Ok(Operation { entry: table::entry(fd)?, direction, limit: None })
+        Ok(Operation { entry: table::entry(fd)?, direction, has_waited: false, limit: None })
     }
 
     /// Blocks this thread in [`attempt`], and fails with `EAGAIN` when the timeout expires.
     pub(super) fn step<R>(&mut self, call: impl FnMut() -> io::Result<R>) -> Result<R> {
-        let Operation { entry, direction, limit } = self;
+        let Operation { entry, direction, has_waited, limit } = self;
         let mut attempt = pin!(attempt(entry, *direction, call));
         wait(poll_fn(|cx| match attempt.as_mut().poll(cx) {
             Poll::Ready(result) => Poll::Ready(result.map_err(Errno::from)),
-            Poll::Pending => poll_limit(limit, entry, *direction, cx).map(Err),
+            Poll::Pending => {
+                if !mem::replace(has_waited, true) {
+                    entry.renew(*direction == Direction::Write)?;
+                }
+                poll_limit(limit, entry, *direction, cx).map(Err)
+            }
         }))
     }
 
     /// Waits briefly, for a change that epoll does not report. It fails as a [`step`](Self::step) does.
     pub(super) fn pause(&mut self) -> Result<()> {
-        let Operation { entry, direction, limit } = self;
+        let Operation { entry, direction, limit, .. } = self;
         let mut pause = arachne::time::sleep(PAUSE);
         wait(poll_fn(|cx| match poll_limit(limit, entry, *direction, cx) {
             Poll::Ready(expired) => Poll::Ready(Err(expired)),
@@ -83,8 +78,12 @@ impl Operation {
         Ok(entry.get_ref().check_open()?)
     }
 
-    /// Gives the next step the whole timeout again, if this is a Unix socket. The kernel does that
-    /// for each part of a send.
+    /// Gives the next step the whole timeout again.
+    pub(super) fn restart_timeout(&mut self) {
+        self.limit = None;
+    }
+
+    /// The kernel times each part of a send on a Unix socket afresh.
     pub(super) fn restart_timeout_if_unix(&mut self) {
         self.limit.take_if(|limit| limit.is_some() && is_unix(self.entry.as_raw_fd()));
     }
@@ -108,33 +107,9 @@ fn poll_limit(
     }
 }
 
-pub(super) fn is_unix(fd: c_int) -> bool {
-    option(fd, libc::SO_DOMAIN, 0).is_ok_and(|domain: c_int| domain == libc::AF_UNIX)
-}
-
 fn timeout(fd: c_int, direction: Direction) -> Option<Duration> {
     let name = if direction == Direction::Read { libc::SO_RCVTIMEO } else { libc::SO_SNDTIMEO };
     let time = option(fd, name, libc::timeval { tv_sec: 0, tv_usec: 0 }).ok()?;
     Some(Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000))
         .filter(|time| !time.is_zero())
-}
-
-/// Reads a socket option into `value`. `T` must be the option's type, and valid for any bytes.
-pub(super) fn option<T>(fd: c_int, name: c_int, mut value: T) -> io::Result<T> {
-    let mut size = size_of::<T>() as libc::socklen_t;
-    // SAFETY: F2.
-    checked(unsafe {
-        libc::getsockopt(fd, libc::SOL_SOCKET, name, (&raw mut value).cast(), &mut size)
-    } as isize)?;
-    Ok(value)
-}
-
-pub(super) fn status_flags(fd: c_int) -> io::Result<c_int> {
-    // SAFETY: F2.
-    checked(unsafe { libc::fcntl(fd, libc::F_GETFL) } as isize).map(|flags| flags as c_int)
-}
-
-pub(super) fn set_status_flags(fd: c_int, flags: c_int) -> io::Result<()> {
-    // SAFETY: F2.
-    checked(unsafe { libc::fcntl(fd, libc::F_SETFL, flags) } as isize).map(drop)
 }

@@ -2,12 +2,13 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::time::Duration;
 
 use arachne::policy::{CoreId, InvalidSetting, Load, Plan, Policy, Sample, Tenant};
 
 use super::plan::arachne_plan;
+use crate::sanitizers;
 
 /// The load on one core over an interval.
 #[repr(C)]
@@ -95,10 +96,16 @@ impl Custom {
     }
 }
 
+/// The key by which ThreadSanitizer learns that the calls come one at a time.
+static ORDER: u64 = 0;
+
 macro_rules! call {
     ($policy:expr, $function:ident, $plan:ident $(, $argument:expr)*) => {
-        // SAFETY: F1.
-        $policy.0.$function.map(|it| unsafe { it($policy.0.context, arachne_plan::from_plan($plan) $(, $argument)*) })
+        $policy.0.$function.map(|function| {
+            let (context, plan) = ($policy.0.context, arachne_plan::from_plan($plan));
+            // SAFETY: F1.
+            sanitizers::serve(ptr::from_ref(&ORDER).addr(), || unsafe { function(context, plan $(, $argument)*) })
+        })
     };
 }
 

@@ -8,13 +8,13 @@ use std::ffi::{CStr, c_char, c_int};
 use std::ptr::NonNull;
 use std::sync::Mutex;
 
+use arachne::RuntimeBuilder;
 use arachne::policy::{DefaultPolicy, Estimator, SetsPolicy, StagePolicy};
-use arachne::{Class, RuntimeBuilder};
 use custom::{Custom, arachne_policy};
 use tuning::{BuiltinOptions, Tuned};
 
-use crate::boundary::{Errno, INVALID, Result, class_of, lock, or_else};
-use crate::{log, runtime};
+use crate::boundary::{Errno, Required, Result, invalid, lock, or_else, own_class_of};
+use crate::runtime;
 
 enum Kind {
     Default,
@@ -37,10 +37,9 @@ fn edit_choice(choose: impl FnOnce(&mut Kind, &mut BuiltinOptions) -> Result<c_i
 }
 
 fn conflicting_policy() -> Errno {
-    log::report(
+    invalid(
         "a program can have stages, sets of cores or a policy of its own, but only one of those",
-    );
-    INVALID
+    )
 }
 
 /// Installs a policy written in C, in place of the default one and of any stages or core sets. NULL
@@ -51,7 +50,13 @@ pub unsafe extern "C" fn arachne_set_policy(policy: *const arachne_policy, size:
     edit_choice(|kind, _| {
         *kind = match NonNull::new(policy.cast_mut()) {
             // SAFETY: F1.
-            Some(policy) => Kind::Custom(unsafe { Custom::copy(policy, size) }.ok_or(INVALID)?),
+            Some(policy) => {
+                Kind::Custom(unsafe { Custom::copy(policy, size) }.ok_or_else(|| {
+                    invalid(format_args!(
+                        "{size} is not the size of a policy that this version knows"
+                    ))
+                })?)
+            }
             None => Kind::Default,
         };
         Ok(0)
@@ -64,10 +69,7 @@ pub unsafe extern "C" fn arachne_set_policy(policy: *const arachne_policy, size:
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_add_core_set(thread_class: c_int) -> c_int {
     edit_choice(|kind, _| {
-        let class = class_of(thread_class)
-            .ok()
-            .filter(|it| Class::OWN.contains(&it.number()))
-            .ok_or(INVALID)?;
+        let class = own_class_of(thread_class)?;
         let sets = match kind {
             Kind::Default => SetsPolicy::new(Estimator::new()),
             Kind::Sets(sets) => sets.clone(),
@@ -86,14 +88,14 @@ pub extern "C" fn arachne_add_core_set(thread_class: c_int) -> c_int {
 pub unsafe extern "C" fn arachne_stage_create(name: *const c_char) -> c_int {
     edit_choice(|kind, _| {
         // SAFETY: F1.
-        let name =
-            unsafe { CStr::from_ptr(NonNull::new(name.cast_mut()).ok_or(INVALID)?.as_ptr()) };
+        let name = unsafe {
+            CStr::from_ptr(NonNull::new(name.cast_mut()).required("the stage's name")?.as_ptr())
+        };
         if let Kind::Default = kind {
             *kind = Kind::Stages(StagePolicy::default());
         }
         let Kind::Stages(stages) = kind else { return Err(conflicting_policy()) };
-        let class = stages.add(&name.to_string_lossy()).map_err(log::report);
-        class.map(|class| class.number().into()).map_err(|()| INVALID)
+        Ok(stages.add(&name.to_string_lossy()).map_err(invalid)?.number().into())
     })
 }
 

@@ -6,7 +6,7 @@ use std::{ptr, slice};
 
 use arachne::policy::{CoreId, CoreUse, Plan, Priority, Tenant};
 
-use crate::boundary::{Errno, INVALID, Result, class_of, or_else, status};
+use crate::boundary::{Errno, INVALID, Required, Result, class_of, invalid, or_else, status};
 
 /// The core takes new threads. Every core arrives open.
 pub const ARACHNE_CORE_OPEN: c_int = 0;
@@ -37,7 +37,8 @@ unsafe fn query(
 ) -> c_int {
     or_else(-1, || {
         // SAFETY: F1; `plan` came from `from_plan`.
-        question(unsafe { plan.cast::<Plan>().as_mut() }.ok_or(INVALID)?).map(|it| it as c_int)
+        question(unsafe { plan.cast::<Plan>().as_mut() }.required("the plan")?)
+            .map(|it| it as c_int)
     })
 }
 
@@ -45,7 +46,7 @@ unsafe fn query(
 /// F1.
 unsafe fn edit(plan: *mut arachne_plan, edit: impl FnOnce(&mut Plan) -> Result<()>) -> c_int {
     // SAFETY: F1; `plan` came from `from_plan`.
-    status(|| edit(unsafe { plan.cast::<Plan>().as_mut() }.ok_or(INVALID)?))
+    status(|| edit(unsafe { plan.cast::<Plan>().as_mut() }.required("the plan")?))
 }
 
 /// Checks that the program holds `core`.
@@ -131,7 +132,8 @@ pub unsafe extern "C" fn arachne_plan_tenant(
     unsafe {
         edit(plan, |plan| {
             let found = plan.tenants().get(index as usize).copied();
-            tenant.zip(found).map(|(out, found)| _ = out.write(found.number())).ok_or(INVALID)
+            let place = tenant.required("the place for the tenant")?;
+            found.map(|found| _ = place.write(found.number())).ok_or(INVALID)
         })
     }
 }
@@ -164,7 +166,9 @@ pub unsafe extern "C" fn arachne_plan_request(plan: *mut arachne_plan, cores: c_
     // SAFETY: F1.
     unsafe {
         edit(plan, |plan| {
-            usize::try_from(cores).map(|cores| plan.request(cores)).map_err(|_| INVALID)
+            usize::try_from(cores)
+                .map(|cores| plan.request(cores))
+                .map_err(|_| invalid("a request for cores is negative"))
         })
     }
 }
@@ -197,7 +201,7 @@ pub unsafe extern "C" fn arachne_plan_share_on(
         edit(plan, |plan| {
             let cores = match count {
                 0 => &[],
-                _ if cores.is_null() => return Err(INVALID),
+                _ if cores.is_null() => return Err(invalid("the array of cores is NULL")),
                 _ => slice::from_raw_parts(cores, count),
             };
             let cores = cores.iter().map(|&core| held(plan, core)).collect::<Result<Vec<_>>>()?;
@@ -220,7 +224,7 @@ pub unsafe extern "C" fn arachne_plan_dedicate(
                 .ok()
                 .filter(|_| thread_class != 0)
                 .map(|class| plan.dedicate(class))
-                .ok_or(INVALID)
+                .ok_or_else(|| invalid(format_args!("class {thread_class} cannot be dedicated")))
         })
     }
 }
@@ -255,7 +259,7 @@ pub unsafe extern "C" fn arachne_plan_set_core_use(
                 ARACHNE_CORE_OPEN => Plan::reopen,
                 ARACHNE_CORE_CLOSED => Plan::close,
                 ARACHNE_CORE_IDLE => Plan::drain,
-                _ => return Err(INVALID),
+                _ => return Err(invalid("a core can be set only to open, closed or idle")),
             };
             held(plan, core).map(|core| change(plan, core))
         })

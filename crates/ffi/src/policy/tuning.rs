@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use arachne::policy::{Class, CoreId, Estimator, InvalidSetting, Plan, Policy, Sample, Tenant};
 
-use crate::boundary::{INVALID, lock, or_else};
-use crate::log;
+use crate::boundary::{invalid, lock, or_else};
 
 /// New thresholds from C, which the policy adopts at its next sample.
 pub(super) static PENDING_ESTIMATOR: Mutex<Option<Estimator>> = Mutex::new(None);
@@ -38,7 +37,7 @@ pub extern "C" fn arachne_set_delay_target(nanoseconds: u64) {
 
 fn set_pending_estimator(estimator: Estimator) {
     or_else((), || {
-        estimator.validate().map_err(log::report).map_err(|()| INVALID)?;
+        estimator.validate().map_err(invalid)?;
         *lock(&PENDING_ESTIMATOR) = Some(estimator);
         Ok(())
     });

@@ -14,11 +14,13 @@ use std::{sync::atomic::AtomicU64, thread::yield_now};
 #[cfg(all(test, loom))]
 use loom::{sync::atomic::AtomicU64, thread::yield_now};
 
-use crate::boundary::{INVALID, Result};
+use crate::boundary::{Required, Result, invalid};
 
 /// The `opaque` field of each C struct. It is larger than today's values need, so that they can
 /// grow without changing the ABI.
 type Storage = [u64; 8];
+
+pub(super) const LOCK: &str = "the pointer to a lock, condition variable or semaphore";
 
 const UNINITIALIZED: u64 = 0;
 const INITIALIZING: u64 = 1;
@@ -45,7 +47,7 @@ impl<T> LazyInPlace<T> {
             )
         };
         // SAFETY: F3; `Self` fits in the storage, and any bytes are a valid `LazyInPlace`.
-        unsafe { storage.cast::<Self>().as_ref() }.ok_or(INVALID)
+        unsafe { storage.cast::<Self>().as_ref() }.required(LOCK)
     }
 
     #[inline(always)]
@@ -64,7 +66,11 @@ impl<T> LazyInPlace<T> {
                 Ok(_) => break,
                 Err(INITIALIZED) => return Ok(()),
                 Err(INITIALIZING) => yield_now(),
-                Err(_) => return Err(INVALID),
+                Err(_) => {
+                    return Err(invalid(
+                        "a lock, condition variable or semaphore has not been initialised",
+                    ));
+                }
             }
         }
         // SAFETY: F3; the exchange made this the only writer, and nobody reads yet.
@@ -89,5 +95,5 @@ impl<T> LazyInPlace<T> {
 /// F1.
 pub(super) unsafe fn clear<S>(object: *mut S) -> Result<()> {
     // SAFETY: F1.
-    NonNull::new(object).map(|object| unsafe { object.write_bytes(0, 1) }).ok_or(INVALID)
+    NonNull::new(object).map(|object| unsafe { object.write_bytes(0, 1) }).required(LOCK)
 }

@@ -7,5 +7,7 @@
 
 mod lazy_in_place;
 mod mutex;
+
+mod cond;
 mod rwlock;
 mod semaphore;

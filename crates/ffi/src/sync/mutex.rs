@@ -1,61 +1,92 @@
-//! The mutex, and the condition variable that goes with it.
+//! The mutex.
 
 use std::cell::Cell;
 use std::ffi::c_int;
-use std::sync::Arc;
+use std::ptr;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
-use arachne::sync::{Condvar, Mutex, MutexGuard};
+use arachne::internal::RawThread;
+use arachne::sync::{Mutex, MutexGuard};
 use libc::timespec;
 
 use super::lazy_in_place::{LazyInPlace, clear};
 use crate::boundary::{Errno, Result, cancellable, error_number};
-use crate::clock;
+use crate::{clock, sanitizers};
 
-/// A mutex that is not recursive, and may be held across calls that block. Initialise it with
-/// ARACHNE_MUTEX_INITIALIZER, arachne_mutex_init() or zeros. Like the other locks, it works between
-/// Arachne threads and pthreads, within one process.
+/// A mutex that may be held across calls that block. Initialise it with ARACHNE_MUTEX_INITIALIZER,
+/// arachne_mutex_init() or zeros. For a recursive one, use ARACHNE_RECURSIVE_MUTEX_INITIALIZER or
+/// arachne_mutex_init_recursive(). Like the other locks, it works between Arachne threads and pthreads,
+/// within one process.
 #[repr(C)]
 pub struct arachne_mutex_t {
     opaque: [u64; 8],
 }
 
-/// A condition variable. Initialise it with ARACHNE_COND_INITIALIZER, arachne_cond_init() or zeros.
-#[repr(C)]
-pub struct arachne_cond_t {
-    opaque: [u64; 8],
-}
+/// This word of the storage is 1 in a recursive mutex. It lies beyond the [`Lock`].
+const KIND: usize = 7;
+const _: () = assert!(size_of::<LazyInPlace<Lock>>() <= KIND * 8);
+
+const NOBODY: u64 = 0;
+const NOT_HELD: Errno = Errno(libc::EPERM);
 
 type Guard = MutexGuard<'static, ()>;
 
+/// Only the holder touches the cells (F3).
 #[derive(Default)]
 #[repr(C)]
-struct Lock {
+pub(super) struct Lock {
     mutex: Mutex<()>,
-    /// The guard, kept here between C's lock and unlock calls. Only the holder touches it (F3).
+    /// The guard, kept here between C's lock and unlock calls.
     guard: Cell<Option<Guard>>,
+    /// Who holds a recursive mutex. A thread finds itself here only if it wrote that, so no order is needed.
+    holder: AtomicU64,
+    /// How many more times the holder has locked it.
+    depth: Cell<u32>,
+    is_recursive: bool,
 }
 
 impl Lock {
     /// # Safety
     /// F1.
     #[inline(always)]
-    unsafe fn at(mutex: *mut arachne_mutex_t) -> Result<&'static Lock> {
-        // SAFETY: F1.
-        unsafe { LazyInPlace::at(mutex.cast()) }?.get(Lock::default)
+    pub(super) unsafe fn at(mutex: *mut arachne_mutex_t) -> Result<&'static Lock> {
+        // SAFETY: F1; nothing writes the kind while the mutex is in use.
+        unsafe {
+            LazyInPlace::at(mutex.cast())?
+                .get(|| Lock { is_recursive: (*mutex).opaque[KIND] == 1, ..Lock::default() })
+        }
     }
 
-    /// Keeps `guard` until the unlock, or fails with `otherwise` if the lock was not acquired.
     #[inline(always)]
-    fn store_guard(&self, guard: Option<Guard>, otherwise: c_int) -> Result<()> {
-        self.guard.set(Some(guard.ok_or(Errno(otherwise))?));
+    fn lock(
+        &'static self,
+        acquire: impl FnOnce(&'static Mutex<()>) -> Result<Guard>,
+    ) -> Result<()> {
+        if self.is_recursive && self.holder.load(Relaxed) == caller() {
+            self.depth.set(self.depth.get().checked_add(1).ok_or(Errno(libc::EAGAIN))?);
+        } else {
+            self.store_guard(acquire(&self.mutex)?);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn unlock(&self) -> Result<()> {
+        self.check_holder()?;
+        match self.is_recursive.then(|| self.depth.get().checked_sub(1)).flatten() {
+            Some(depth) => self.depth.set(depth),
+            None => drop(self.take_guard()?),
+        }
         Ok(())
     }
 
     /// Runs a condition variable's `wait`, and keeps the guard that it returns. If it is cancelled, this
     /// locks the mutex again.
     #[inline(always)]
-    fn wait<T>(&'static self, wait: impl FnOnce(Guard) -> (Guard, T)) -> Result<T> {
-        let guard = self.take_guard()?;
+    pub(super) fn wait<T>(&'static self, wait: impl FnOnce(Guard) -> (Guard, T)) -> Result<T> {
+        self.check_holder()?;
+        let (guard, depth) = (self.take_guard()?, self.depth.take());
         let (guard, result) = match cancellable(|| wait(guard)) {
             Ok((guard, value)) => (guard, Ok(value)),
             Err(errno) => {
@@ -63,32 +94,50 @@ impl Lock {
                 (arachne::shield(|| (arachne::yield_now(), self.mutex.lock()).1), Err(errno))
             }
         };
-        self.guard.set(Some(guard));
+        self.store_guard(guard);
+        self.depth.set(depth);
         result
     }
 
     #[inline(always)]
-    fn take_guard(&self) -> Result<Guard> {
-        self.guard.take().ok_or(Errno(libc::EPERM))
+    fn check_holder(&self) -> Result<()> {
+        (!self.is_recursive || self.holder.load(Relaxed) == caller()).then_some(()).ok_or(NOT_HELD)
     }
+
+    #[inline(always)]
+    fn store_guard(&self, guard: Guard) {
+        self.guard.set(Some(guard));
+        if self.is_recursive {
+            self.holder.store(caller(), Relaxed);
+        }
+        sanitizers::acquire(ptr::from_ref(self).addr());
+    }
+
+    #[inline(always)]
+    fn take_guard(&self) -> Result<Guard> {
+        let guard = self.guard.take().ok_or(NOT_HELD)?;
+        self.holder.store(NOBODY, Relaxed);
+        sanitizers::release(ptr::from_ref(self).addr());
+        Ok(guard)
+    }
+}
+
+/// A number that no other live thread has. With part of the generation in it, the next thread in a context
+/// does not inherit a mutex that the last one left locked.
+fn caller() -> u64 {
+    let (context, generation) = RawThread::current().into_parts();
+    context.addr().get() as u64 | u64::from(generation) << 48
 }
 
 /// # Safety
 /// F1.
 #[inline(always)]
-unsafe fn with(
+unsafe fn lock_with(
     mutex: *mut arachne_mutex_t,
-    body: impl FnOnce(&'static Lock) -> Result<()>,
+    acquire: impl FnOnce(&'static Mutex<()>) -> Result<Guard>,
 ) -> c_int {
     // SAFETY: F1.
-    error_number(|| body(unsafe { Lock::at(mutex) }?))
-}
-
-/// # Safety
-/// F1.
-unsafe fn condvar(cond: *mut arachne_cond_t) -> Result<Arc<Condvar>> {
-    // SAFETY: F1.
-    unsafe { LazyInPlace::at(cond.cast()) }?.get(Arc::default).cloned()
+    error_number(|| unsafe { Lock::at(mutex) }?.lock(acquire))
 }
 
 /// As pthread_mutex_init, with no attributes.
@@ -96,6 +145,14 @@ unsafe fn condvar(cond: *mut arachne_cond_t) -> Result<Arc<Condvar>> {
 pub unsafe extern "C" fn arachne_mutex_init(mutex: *mut arachne_mutex_t) -> c_int {
     // SAFETY: F1.
     error_number(|| unsafe { clear(mutex) })
+}
+
+/// As pthread_mutex_init, with PTHREAD_MUTEX_RECURSIVE. The mutex belongs to the Arachne thread that locks
+/// it, and not to its kernel thread. A wait on a condition variable releases it at any depth.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_mutex_init_recursive(mutex: *mut arachne_mutex_t) -> c_int {
+    // SAFETY: F1.
+    error_number(|| unsafe { clear(mutex).map(|()| (*mutex).opaque[KIND] = 1) })
 }
 
 /// As pthread_mutex_destroy, with EBUSY if it is locked. A lock of any kind may own a little
@@ -113,14 +170,14 @@ pub unsafe extern "C" fn arachne_mutex_destroy(mutex: *mut arachne_mutex_t) -> c
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_mutex_lock(mutex: *mut arachne_mutex_t) -> c_int {
     // SAFETY: F1.
-    unsafe { with(mutex, |lock| lock.store_guard(Some(lock.mutex.lock()), 0)) }
+    unsafe { lock_with(mutex, |mutex| Ok(mutex.lock())) }
 }
 
 /// As pthread_mutex_trylock.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_mutex_trylock(mutex: *mut arachne_mutex_t) -> c_int {
     // SAFETY: F1.
-    unsafe { with(mutex, |lock| lock.store_guard(lock.mutex.try_lock(), libc::EBUSY)) }
+    unsafe { lock_with(mutex, |mutex| mutex.try_lock().ok_or(Errno(libc::EBUSY))) }
 }
 
 /// As pthread_mutex_timedlock. Like every deadline in this library, `deadline` is on
@@ -132,73 +189,15 @@ pub unsafe extern "C" fn arachne_mutex_timedlock(
 ) -> c_int {
     // SAFETY: F1.
     unsafe {
-        with(mutex, |lock| {
-            lock.store_guard(lock.mutex.lock_timeout(clock::until(deadline)?), libc::ETIMEDOUT)
+        lock_with(mutex, |mutex| {
+            mutex.lock_timeout(clock::until(deadline)?).ok_or(Errno(libc::ETIMEDOUT))
         })
     }
 }
 
-/// As pthread_mutex_unlock, with EPERM if it is not locked.
+/// As pthread_mutex_unlock, with EPERM if it is not locked, or is recursive and another thread's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_mutex_unlock(mutex: *mut arachne_mutex_t) -> c_int {
     // SAFETY: F1.
-    unsafe { with(mutex, |lock| lock.take_guard().map(drop)) }
-}
-
-/// As pthread_cond_init, with no attributes.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn arachne_cond_init(cond: *mut arachne_cond_t) -> c_int {
-    // SAFETY: F1.
-    error_number(|| unsafe { clear(cond) })
-}
-
-/// As pthread_cond_destroy.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn arachne_cond_destroy(cond: *mut arachne_cond_t) -> c_int {
-    // SAFETY: F1 and F3.
-    error_number(|| unsafe {
-        LazyInPlace::<Arc<Condvar>>::at(cond.cast()).map(|lazy| lazy.destroy())
-    })
-}
-
-/// As pthread_cond_wait, with EPERM if the mutex is not locked.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn arachne_cond_wait(
-    cond: *mut arachne_cond_t,
-    mutex: *mut arachne_mutex_t,
-) -> c_int {
-    // SAFETY: F1.
-    unsafe {
-        with(mutex, |lock| condvar(cond).and_then(|it| lock.wait(|guard| (it.wait(guard), ()))))
-    }
-}
-
-/// As pthread_cond_timedwait.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn arachne_cond_timedwait(
-    cond: *mut arachne_cond_t,
-    mutex: *mut arachne_mutex_t,
-    deadline: Option<&timespec>,
-) -> c_int {
-    error_number(|| {
-        // SAFETY: F1.
-        let (condvar, lock, limit) =
-            unsafe { (condvar(cond)?, Lock::at(mutex)?, clock::until(deadline)?) };
-        let result = lock.wait(|guard| condvar.wait_timeout(guard, limit))?;
-        if result.timed_out() { Err(Errno(libc::ETIMEDOUT)) } else { Ok(()) }
-    })
-}
-
-/// As pthread_cond_signal.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn arachne_cond_signal(cond: *mut arachne_cond_t) -> c_int {
-    // SAFETY: F1.
-    error_number(|| unsafe { condvar(cond) }.map(|it| it.notify_one()))
-}
-
-/// As pthread_cond_broadcast.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn arachne_cond_broadcast(cond: *mut arachne_cond_t) -> c_int {
-    // SAFETY: F1.
-    error_number(|| unsafe { condvar(cond) }.map(|it| it.notify_all()))
+    error_number(|| unsafe { Lock::at(mutex) }?.unlock())
 }

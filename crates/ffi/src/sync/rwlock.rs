@@ -10,6 +10,7 @@ use libc::timespec;
 use super::lazy_in_place::{LazyInPlace, clear};
 use super::semaphore::{Wait, take};
 use crate::boundary::{Errno, Result, error_number};
+use crate::sanitizers;
 
 const ALL: usize = 1 << 32;
 
@@ -41,11 +42,18 @@ unsafe fn acquire(rwlock: *mut arachne_rwlock_t, permits: usize, wait: Wait<'_>)
         // SAFETY: F1.
         let lock = unsafe { lock_at(rwlock) }?;
         take(&lock.permits, permits, wait, libc::EBUSY)?;
+        sanitizers::acquire(unlock_key(rwlock, true));
         if permits == ALL {
+            sanitizers::acquire(unlock_key(rwlock, false));
             lock.has_writer.store(true, Relaxed);
         }
         Ok(())
     })
+}
+
+/// ThreadSanitizer's key for the unlocks of writers, or of readers. Readers do not order each other.
+fn unlock_key(rwlock: *mut arachne_rwlock_t, of_writers: bool) -> usize {
+    rwlock.addr() + 8 * usize::from(of_writers)
 }
 
 /// As pthread_rwlock_init, with no attributes.
@@ -124,7 +132,9 @@ pub unsafe extern "C" fn arachne_rwlock_unlock(rwlock: *mut arachne_rwlock_t) ->
         if lock.permits.available_permits() == ALL {
             return Err(Errno(libc::EPERM));
         }
-        lock.permits.add_permits(if lock.has_writer.swap(false, Relaxed) { ALL } else { 1 });
+        let is_writer = lock.has_writer.swap(false, Relaxed);
+        sanitizers::release(unlock_key(rwlock, is_writer));
+        lock.permits.add_permits(if is_writer { ALL } else { 1 });
         Ok(())
     })
 }

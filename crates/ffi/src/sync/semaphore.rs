@@ -7,9 +7,9 @@ use std::sync::Arc;
 use arachne::sync::Semaphore;
 use libc::timespec;
 
-use super::lazy_in_place::LazyInPlace;
-use crate::boundary::{Errno, INVALID, Result, status};
-use crate::clock;
+use super::lazy_in_place::{LOCK, LazyInPlace};
+use crate::boundary::{Errno, Required, Result, invalid, status};
+use crate::{clock, sanitizers};
 
 const MAX_VALUE: usize = c_int::MAX as usize;
 
@@ -67,6 +67,14 @@ unsafe fn with(sem: *mut arachne_sem_t, body: impl FnOnce(&Arc<Semaphore>) -> Re
     })
 }
 
+/// # Safety
+/// F1.
+unsafe fn take_one(sem: *mut arachne_sem_t, wait: Wait<'_>) -> c_int {
+    let take = |it: &Arc<Semaphore>| take(&Arc::clone(it), 1, wait, libc::EAGAIN);
+    // SAFETY: F1.
+    unsafe { with(sem, |it| take(it).map(|()| sanitizers::acquire(sem.addr()))) }
+}
+
 /// As sem_init, within one process.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_sem_init(
@@ -75,7 +83,10 @@ pub extern "C" fn arachne_sem_init(
 ) -> c_int {
     let fresh = arachne_sem_t { initial: value, opaque: [0; 8] };
     status(|| {
-        sem.filter(|_| value as usize <= MAX_VALUE).map(|sem| _ = sem.write(fresh)).ok_or(INVALID)
+        if value as usize > MAX_VALUE {
+            return Err(invalid(format_args!("a semaphore's value can be at most {MAX_VALUE}")));
+        }
+        sem.map(|sem| _ = sem.write(fresh)).required(LOCK)
     })
 }
 
@@ -90,14 +101,14 @@ pub unsafe extern "C" fn arachne_sem_destroy(sem: *mut arachne_sem_t) -> c_int {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_sem_wait(sem: *mut arachne_sem_t) -> c_int {
     // SAFETY: F1.
-    unsafe { with(sem, |it| take(&Arc::clone(it), 1, Wait::Forever, libc::EAGAIN)) }
+    unsafe { take_one(sem, Wait::Forever) }
 }
 
 /// As sem_trywait.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_sem_trywait(sem: *mut arachne_sem_t) -> c_int {
     // SAFETY: F1.
-    unsafe { with(sem, |it| take(it, 1, Wait::Never, libc::EAGAIN)) }
+    unsafe { take_one(sem, Wait::Never) }
 }
 
 /// As sem_timedwait.
@@ -107,13 +118,14 @@ pub unsafe extern "C" fn arachne_sem_timedwait(
     deadline: Option<&timespec>,
 ) -> c_int {
     // SAFETY: F1.
-    unsafe { with(sem, |it| take(&Arc::clone(it), 1, Wait::Until(deadline), libc::EAGAIN)) }
+    unsafe { take_one(sem, Wait::Until(deadline)) }
 }
 
 /// As sem_post, except that a signal handler must not call it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_sem_post(sem: *mut arachne_sem_t) -> c_int {
     let post = |it: &Arc<Semaphore>| {
+        sanitizers::release(sem.addr());
         (it.available_permits() < MAX_VALUE)
             .then(|| Arc::clone(it).add_permits(1))
             .ok_or(Errno(libc::EOVERFLOW))
@@ -132,5 +144,5 @@ pub unsafe extern "C" fn arachne_sem_getvalue(
         value.map(|out| _ = out.write(it.available_permits().min(MAX_VALUE) as c_int))
     };
     // SAFETY: F1.
-    unsafe { with(sem, |it| get(it).ok_or(INVALID)) }
+    unsafe { with(sem, |it| get(it).required("the place for the value")) }
 }

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 
 use arachne::{Builder, Class, Priority};
 
-use crate::boundary::{Errno, INVALID, Result, class_of, error_number};
+use crate::boundary::{Required, Result, class_of, error_number, invalid, misuse};
 
 /// The thread shares cores with other normal threads.
 pub const ARACHNE_CLASS_NORMAL: c_int = 0;
@@ -21,6 +21,7 @@ pub const ARACHNE_PRIORITY_LOW: c_int = -1;
 pub const ARACHNE_PRIORITY_NORMAL: c_int = 0;
 pub const ARACHNE_PRIORITY_HIGH: c_int = 1;
 
+const ATTRIBUTES: &str = "the pointer to the attributes";
 const PRIORITIES: [Priority; 3] = [Priority::Low, Priority::Normal, Priority::High];
 
 const _: () = assert!(
@@ -83,14 +84,14 @@ fn edit(
     attr: Option<&mut arachne_attr_t>,
     edit: impl FnOnce(&mut arachne_attr_t) -> Result<()>,
 ) -> c_int {
-    error_number(|| edit(attr.ok_or(INVALID)?))
+    error_number(|| edit(attr.required(ATTRIBUTES)?))
 }
 
 /// As pthread_attr_init: a joinable thread of the normal class, with the default stack, on any
 /// core.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_attr_init(attr: Option<&mut MaybeUninit<arachne_attr_t>>) -> c_int {
-    error_number(|| attr.map(|attr| _ = attr.write(arachne_attr_t::default())).ok_or(INVALID))
+    error_number(|| attr.map(|attr| _ = attr.write(arachne_attr_t::default())).required(ATTRIBUTES))
 }
 
 /// As pthread_attr_destroy. It need not be called.
@@ -107,9 +108,11 @@ pub unsafe extern "C" fn arachne_attr_setname(
 ) -> c_int {
     edit(attr, |attr| {
         // SAFETY: F1.
-        let name = unsafe { CStr::from_ptr(name.as_ref().map(|_| name).ok_or(INVALID)?) };
+        let name =
+            unsafe { CStr::from_ptr(name.as_ref().map(|_| name).required("the thread's name")?) };
         let name = name.to_bytes_with_nul();
-        attr.name.get_mut(..name.len()).ok_or(Errno(libc::ERANGE))?.copy_from_slice(name);
+        let too_long = || misuse(libc::ERANGE, "a thread's name can have at most 31 bytes");
+        attr.name.get_mut(..name.len()).ok_or_else(too_long)?.copy_from_slice(name);
         Ok(())
     })
 }
@@ -121,7 +124,9 @@ pub extern "C" fn arachne_attr_setstacksize(
     bytes: usize,
 ) -> c_int {
     edit(attr, |attr| {
-        (1 << 12..=1 << 30).contains(&bytes).then(|| attr.stack_bytes = bytes).ok_or(INVALID)
+        let refusal =
+            || invalid(format_args!("a stack of {bytes} bytes is not from 4 KiB to 1 GiB"));
+        (1 << 12..=1 << 30).contains(&bytes).then(|| attr.stack_bytes = bytes).ok_or_else(refusal)
     })
 }
 
@@ -147,7 +152,8 @@ pub extern "C" fn arachne_attr_setpriority(
             priority,
             ARACHNE_PRIORITY_LOW | ARACHNE_PRIORITY_NORMAL | ARACHNE_PRIORITY_HIGH
         );
-        is_known.then(|| attr.priority_plus_two = (priority + 2) as u8).ok_or(INVALID)
+        let refusal = || invalid(format_args!("{priority} is not an ARACHNE_PRIORITY_ value"));
+        is_known.then(|| attr.priority_plus_two = (priority + 2) as u8).ok_or_else(refusal)
     })
 }
 
@@ -156,8 +162,14 @@ pub extern "C" fn arachne_attr_setpriority(
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_attr_setcore(attr: Option<&mut arachne_attr_t>, index: c_int) -> c_int {
     edit(attr, |attr| {
-        (index >= -1).then(|| attr.core_plus_one = (index as u32).wrapping_add(1)).ok_or(INVALID)
+        core_of(index).map(|core| attr.core_plus_one = core.map_or(0, |it| it as u32 + 1))
     })
+}
+
+pub(super) fn core_of(index: c_int) -> Result<Option<usize>> {
+    let refusal =
+        || invalid(format_args!("the index of a core is {index}, and must be -1 or more"));
+    (index >= -1).then(|| index.try_into().ok()).ok_or_else(refusal)
 }
 
 /// Lets the thread move to another kernel thread wherever it blocks or yields, so that it follows
@@ -205,5 +217,8 @@ pub extern "C" fn arachne_attr_setdetachstate(
     attr: Option<&mut arachne_attr_t>,
     state: c_int,
 ) -> c_int {
-    edit(attr, |attr| matches!(state, 0 | 1).then(|| attr.is_detached = state as u8).ok_or(INVALID))
+    let refusal = || invalid(format_args!("the detach state is {state}, and must be 0 or 1"));
+    edit(attr, |attr| {
+        matches!(state, 0 | 1).then(|| attr.is_detached = state as u8).ok_or_else(refusal)
+    })
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::exit::{self, ENDED, PTHREAD};
 use super::id::{arachne_thread_id, thread_of};
-use crate::boundary::{Errno, INVALID, arachne_routine, error_number, or_else};
+use crate::boundary::{Errno, Required, arachne_routine, error_number, invalid, or_else};
 use crate::runtime;
 
 /// Cancels a thread, and returns at once. Nothing is unwound. From then on, each of the thread's calls
@@ -23,7 +23,9 @@ pub extern "C" fn arachne_thread_cancel(id: Option<&arachne_thread_id>) -> c_int
         let thread = thread_of(id)?;
         let flags = exit::flags(thread).filter(|flags| flags & ENDED == 0);
         let is_pthread = flags.ok_or(Errno(libc::ESRCH))? & PTHREAD != 0;
-        (!is_pthread).then(|| thread.cancel()).ok_or(INVALID)
+        (!is_pthread)
+            .then(|| thread.cancel())
+            .ok_or_else(|| invalid("a pthread cannot be cancelled"))
     })
 }
 
@@ -66,7 +68,7 @@ unsafe fn call_inside(
     wrapper: impl FnOnce(&mut dyn FnMut()),
 ) -> *mut c_void {
     let mut result = std::ptr::null_mut();
-    if let Some(routine) = or_else(None, || routine.map(Some).ok_or(INVALID)) {
+    if let Some(routine) = or_else(None, || routine.map(Some).required("the routine")) {
         // SAFETY: F1.
         wrapper(&mut || result = unsafe { routine(argument) });
     }

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use arachne::internal::{RawThread, worker_number};
 
 use super::exit;
-use crate::boundary::{Errno, INVALID, Result, or_else};
+use crate::boundary::{Errno, Required, Result, or_else};
 
 /// The library's record of a thread.
 pub struct arachne_thread_context {
@@ -32,7 +32,7 @@ impl From<RawThread> for arachne_thread_id {
 
 #[inline(always)]
 pub(super) fn thread_of(id: Option<&arachne_thread_id>) -> Result<RawThread> {
-    let id = id.ok_or(INVALID)?;
+    let id = id.required("the pointer to a thread's id")?;
     let context = NonNull::new(id.context).ok_or(Errno(libc::ESRCH))?;
     // SAFETY: F1; the library made the id.
     Ok(unsafe { RawThread::from_parts(context.cast(), id.generation) })
@@ -63,9 +63,11 @@ pub extern "C" fn arachne_thread_equal(
 /// Returns the index of the kernel thread that the caller is running on, or -1 on a plain pthread.
 /// Threads with one index never run at the same time.
 ///
-/// Indexes count from 0. They are below the sum of the most cores that the program may hold and the
-/// most exclusive threads that it has had at once. So they are always below twice --maxNumCores,
-/// and below twice the number of CPUs. With takeover on, spare kernel threads have higher ones.
+/// Indexes count from 0, and are below the most cores that the program may hold, however often cores
+/// come and go. An exclusive thread borrows one of those kernel threads. It gets a further one only if
+/// no other would be left, if each holds a started thread, or if the program has made a delegate on a
+/// shared core. So indexes are always below twice --maxNumCores, and below twice the number of CPUs.
+/// With takeover on, every exclusive thread gets a further one, and spares have higher indexes still.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_thread_getid() -> c_int {
     worker_number().map_or(-1, |number| number as c_int)
@@ -88,7 +90,7 @@ pub unsafe extern "C" fn arachne_thread_getname(
     crate::boundary::error_number(|| {
         let thread = arachne::current();
         let name = [thread.name().unwrap_or_default().as_bytes(), &[0]].concat();
-        let buffer = NonNull::new(buffer).ok_or(INVALID)?;
+        let buffer = NonNull::new(buffer).required("the buffer for the name")?;
         if name.len() > size {
             return Err(Errno(libc::ERANGE));
         }

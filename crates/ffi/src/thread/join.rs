@@ -9,9 +9,11 @@ use arachne::internal::{RawThread, join_in_place};
 use super::exit::{self, CLAIMED, ENDED, JOINABLE, PTHREAD};
 use super::id::{arachne_thread_id, thread_of};
 use crate::boundary::{
-    CANCELLED, Errno, INVALID, Opaque, Result, cancellable, error_number, or_else, to_the_end,
+    CANCELLED, Errno, INVALID, Opaque, Result, cancellable, error_number, invalid, misuse, or_else,
+    to_the_end,
 };
-use crate::runtime;
+use crate::runtime::{FORKED, not_running};
+use crate::sanitizers::{self, Event};
 
 const STOPPED_FIRST: Errno = Errno(libc::ESHUTDOWN);
 
@@ -30,9 +32,12 @@ pub unsafe extern "C" fn arachne_thread_join(id: *mut arachne_thread_id) {
             Ok(mut handle) => {
                 to_the_end(|| join_in_place(&mut handle)).map(drop).map_err(|_| STOPPED_FIRST)
             }
-            Err(_) if exit::flags(thread).is_some_and(|flags| flags & PTHREAD != 0) => Err(INVALID),
+            Err(_) if exit::flags(thread).is_some_and(|flags| flags & PTHREAD != 0) => {
+                Err(invalid("the id is that of a pthread, which only pthread_join can wait for"))
+            }
             Err(_) => to_the_end(|| exit::wait(thread)).then_some(()).ok_or(STOPPED_FIRST),
         }
+        .map(|()| sanitizers::acquire(Event::End.of(thread)))
     });
 }
 
@@ -55,6 +60,7 @@ pub extern "C" fn arachne_thread_join_result(
             return Err(CANCELLED);
         };
         let value = joined.map_err(|_| STOPPED_FIRST)?;
+        sanitizers::acquire(Event::End.of(thread));
         result.map(|result| result.write(value.get()));
         Ok(())
     })
@@ -70,8 +76,10 @@ pub extern "C" fn arachne_thread_detach(id: Option<&arachne_thread_id>) -> c_int
 /// own id, and for a thread of the parent process.
 fn other_thread(id: Option<&arachne_thread_id>) -> Result<RawThread> {
     match thread_of(id)? {
-        thread if thread.is_inherited() => Err(runtime::forked_error()),
-        thread if thread == RawThread::current() => Err(Errno(libc::EDEADLK)),
+        thread if thread.is_inherited() => Err(not_running(FORKED)),
+        thread if thread == RawThread::current() => {
+            Err(misuse(libc::EDEADLK, "a thread cannot join itself"))
+        }
         thread => Ok(thread),
     }
 }

@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::Mutex;
 
-use crate::boundary::{Errno, INVALID, Opaque, error_number, lock, or_else};
+use crate::boundary::{Errno, Opaque, Required, error_number, invalid, lock, or_else};
 
 /// The key of a thread-specific value, as pthread_key_t is.
 pub type arachne_key_t = u32;
@@ -76,7 +76,7 @@ pub extern "C" fn arachne_key_create(
     destructor: Option<unsafe extern "C" fn(*mut c_void)>,
 ) -> c_int {
     error_number(|| {
-        let (key, mut keys) = (key.ok_or(INVALID)?, lock(&KEYS));
+        let (key, mut keys) = (key.required("the place for the new key")?, lock(&KEYS));
         keys.last = keys.last.checked_add(1).ok_or(Errno(libc::EAGAIN))?;
         let key = *key.write(keys.last);
         keys.live.insert(key, destructor);
@@ -87,7 +87,7 @@ pub extern "C" fn arachne_key_create(
 /// As pthread_key_delete.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_key_delete(key: arachne_key_t) -> c_int {
-    error_number(|| lock(&KEYS).live.remove(&key).map(drop).ok_or(INVALID))
+    error_number(|| lock(&KEYS).live.remove(&key).map(drop).ok_or_else(|| unknown(key)))
 }
 
 /// As pthread_getspecific.
@@ -109,11 +109,15 @@ pub extern "C" fn arachne_setspecific(key: arachne_key_t, value: *const c_void) 
             match values.iter_mut().find(|(it, _)| *it == key) {
                 Some((_, old)) => *old = value,
                 None if is_live() => values.push((key, value)),
-                None => return Err(INVALID),
+                None => return Err(unknown(key)),
             }
             Ok(())
         })
     })
+}
+
+fn unknown(key: arachne_key_t) -> Errno {
+    invalid(format_args!("key {key} has been deleted, or was never created"))
 }
 
 pub(crate) fn lock_for_fork() -> impl Sized {

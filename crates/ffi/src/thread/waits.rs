@@ -3,17 +3,28 @@
 use std::ffi::{c_int, c_void};
 use std::time::Duration;
 
+use arachne::internal::RawThread;
+
 use super::exit::{self, ENDED};
 use super::id::{arachne_thread_id, thread_of};
 use crate::boundary::{
-    Errno, INVALID, Opaque, arachne_routine, arachne_set_errno, cancellable, fast_status,
+    Errno, Opaque, Required, arachne_routine, arachne_set_errno, cancellable, fast_status,
     no_result, or_else,
 };
+use crate::sanitizers::{self, Event};
 
 /// A cancelled thread's waits end at once. It yields instead, so that a loop of them holds up no other.
 #[inline(always)]
 fn wait(body: impl FnOnce()) {
     or_else((), || cancellable(body).inspect_err(|_| arachne::shield(arachne::yield_now)));
+}
+
+#[inline(always)]
+fn await_signal(body: impl FnOnce()) {
+    wait(body);
+    if sanitizers::has_thread_sanitizer() {
+        no_result(|| sanitizers::acquire(Event::Signal.of(RawThread::current())));
+    }
 }
 
 /// Lets the other threads that can run on this core go first.
@@ -33,13 +44,13 @@ pub extern "C" fn arachne_checkpoint() {
 /// returns at once. It may also return spuriously, so call it in a loop that checks a condition.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_thread_block() {
-    wait(arachne::block);
+    await_signal(arachne::block);
 }
 
 /// As arachne_thread_block(), for at most this long.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_thread_block_for(nanoseconds: u64) {
-    wait(|| arachne::block_timeout(Duration::from_nanos(nanoseconds)));
+    await_signal(|| arachne::block_timeout(Duration::from_nanos(nanoseconds)));
 }
 
 /// Wakes a thread from arachne_thread_block(), or if it is not blocked there, makes its next such
@@ -50,6 +61,7 @@ pub extern "C" fn arachne_thread_signal(id: Option<&arachne_thread_id>) -> c_int
     fast_status(|| {
         let thread = thread_of(id)?;
         exit::flags(thread).filter(|flags| flags & ENDED == 0).ok_or(Errno(libc::ESRCH))?;
+        sanitizers::release(Event::Signal.of(thread));
         thread.signal();
         Ok(())
     })
@@ -72,14 +84,15 @@ pub unsafe extern "C" fn arachne_run_blocking(
 ) -> *mut c_void {
     let (argument, mut errno) = (Opaque(argument), Errno::last());
     let result = or_else(None, || {
-        let routine = routine.ok_or(INVALID)?;
-        Ok(Some(arachne::run_blocking(|| {
+        let (routine, key) = (routine.required("the routine")?, (&raw const errno).addr());
+        let call = || {
             arachne_set_errno(errno.0);
             // SAFETY: F1.
-            let result = Opaque(unsafe { routine(argument.get()) });
+            let result = Opaque(sanitizers::serve(key, || unsafe { routine(argument.get()) }));
             errno = Errno::last();
             result
-        })))
+        };
+        Ok(Some(sanitizers::request(key, || arachne::run_blocking(call))))
     });
     result.inspect(|_| arachne_set_errno(errno.0)).map_or(std::ptr::null_mut(), Opaque::get)
 }

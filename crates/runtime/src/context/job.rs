@@ -1,6 +1,7 @@
 //! A closure or a future with its type erased, and the code that runs it to an outcome.
 
 use std::any::Any;
+use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::panic::{self, AssertUnwindSafe};
 use std::pin::Pin;
@@ -43,11 +44,14 @@ pub(super) struct Entry {
     is_routine: bool,
 }
 
-/// A closure that calls a C function. All such closures have one type, so the function's address is
-/// stored with each, to tell them apart.
+/// What a thread of the C library runs.
+pub type CFunction = unsafe extern "C" fn(*mut c_void) -> *mut c_void;
+
+/// A C function, and a closure that calls it. Such closures all have one type, so the function is what
+/// tells them apart.
 #[repr(C)]
 pub(super) struct Routine<F> {
-    pub(super) address: usize,
+    pub(super) function: CFunction,
     pub(super) closure: F,
 }
 
@@ -67,7 +71,7 @@ impl Job {
     /// The caller may read `job`, which is that of a thread that has not started.
     #[inline(always)]
     pub(super) unsafe fn entry_point(job: *const Job) -> usize {
-        // SAFETY: C3 or H2, by the caller's promise. A `Routine` begins with its address.
+        // SAFETY: C3 or H2, by the caller's promise. A `Routine` begins with its function.
         unsafe {
             let entry = (*job).entry;
             if entry.is_routine { (*job).payload.0[0].assume_init() } else { entry.run as usize }
@@ -96,7 +100,7 @@ impl Entry {
     }
 
     #[inline(always)]
-    pub(super) fn of_routine<F: FnOnce() -> T, T>() -> &'static Entry {
+    pub(super) fn of_routine<F: FnOnce(CFunction) -> T, T>() -> &'static Entry {
         &const {
             let is_routine = Payload::fits::<Routine<F>>();
             Entry {
@@ -119,9 +123,14 @@ unsafe fn run<F: FnOnce() -> T, T>(context: *const (), payload: *const ()) -> u8
     unsafe { run_to_end(context, || Payload::take::<F>(payload.cast())()) }
 }
 
-unsafe fn run_routine<F: FnOnce() -> T, T>(context: *const (), payload: *const ()) -> u8 {
+unsafe fn run_routine<F: FnOnce(CFunction) -> T, T>(context: *const (), payload: *const ()) -> u8 {
     // SAFETY: as in `run`, for a `Routine<F>`.
-    unsafe { run_to_end(context, || (Payload::take::<Routine<F>>(payload.cast()).closure)()) }
+    unsafe {
+        run_to_end(context, || {
+            let Routine { function, closure } = Payload::take::<Routine<F>>(payload.cast());
+            closure(function)
+        })
+    }
 }
 
 /// # Safety

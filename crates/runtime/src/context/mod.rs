@@ -68,6 +68,7 @@ pub(crate) use debug::{
 pub use debug::{Kind, State, Wait};
 pub(crate) use flags::{Level, SchedFlags};
 pub(crate) use id::{ContextId, Woken};
+pub use job::CFunction;
 pub(crate) use job::{Failure, Job, Outcome};
 pub(crate) use join::{Detached, Ended, Joiner};
 pub(crate) use local_task::has_local_tasks;

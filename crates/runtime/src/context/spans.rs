@@ -8,6 +8,7 @@ use tracing::Span;
 
 use super::current;
 use crate::stack;
+use crate::sys::hooks;
 use crate::unwind::contain;
 
 /// The most spans to exit. Without a limit, the loop would never end under a subscriber whose
@@ -16,7 +17,7 @@ const DEEPEST: usize = 1024;
 
 /// Exits the caller's spans, suspends, and enters them again. Returns false, without doing so,
 /// unless the caller's fiber [uses the slow path](stack::uses_slow_path), as all do in a runtime
-/// that carries spans.
+/// that carries spans or has [`hooks`].
 #[cold]
 #[inline(never)]
 pub(super) fn suspend_outside_spans(reason: u8) -> bool {
@@ -32,7 +33,10 @@ pub(super) fn suspend_outside_spans(reason: u8) -> bool {
             spans.push(span);
         }
     });
-    stack::suspend_from_slow_path(reason);
+    match hooks::installed() {
+        Some(hooks) => (hooks.around_switch)(&mut || stack::suspend_from_slow_path(reason)),
+        None => stack::suspend_from_slow_path(reason),
+    }
     if !spans.is_empty() {
         call_subscriber(&mut || {
             for span in spans.drain(..).rev() {

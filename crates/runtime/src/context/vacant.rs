@@ -4,7 +4,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::job::{Entry, Payload, Routine};
+use super::job::{CFunction, Entry, Payload, Routine};
 use super::local_task::LocalFuture;
 use super::state::{ABANDONED, EXTRAS, HANDLE};
 use super::{Context, ContextId, Controls, Joiner, Runnable, SchedFlags, locals};
@@ -94,25 +94,23 @@ impl Vacant {
         unsafe { self.occupy(flags, Entry::of_thread::<F, T>(), closure) }
     }
 
-    /// As [`thread`](Self::thread), for a closure that only calls the C function at `routine`. The
+    /// As [`thread`](Self::thread), for a closure that is given `function`, and calls it. The
     /// thread's [entry point](super::Unstarted::entry_point) is that function.
     #[inline(always)]
     pub(crate) fn routine_thread<F, T>(
         self,
         flags: SchedFlags,
         options: ThreadOptions,
-        routine: usize,
+        function: CFunction,
         closure: F,
     ) -> (Runnable, Joiner<T>)
     where
-        F: FnOnce() -> T + Send + 'static,
+        F: FnOnce(CFunction) -> T + Send + 'static,
         T: Send + 'static,
     {
         let flags = self.apply(flags, options);
         // SAFETY: C3; the entry takes a `Routine<F>` and leaves a `T`.
-        unsafe {
-            self.occupy(flags, Entry::of_routine::<F, T>(), Routine { address: routine, closure })
-        }
+        unsafe { self.occupy(flags, Entry::of_routine::<F, T>(), Routine { function, closure }) }
     }
 
     /// Stores `options`, and returns `flags` with theirs added.

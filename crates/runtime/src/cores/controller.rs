@@ -171,6 +171,25 @@ impl Controller {
         Ok(())
     }
 
+    /// Gives `tenant` a worker, and returns its index.
+    fn find_worker<'a>(
+        &'a self,
+        mut state: MutexGuard<'a, State>,
+        tenant: Tenant,
+    ) -> Result<usize, Error> {
+        let mut tried = Vec::new();
+        while let Some(loan) = state.lend_worker(tenant, &tried, &self.scheduler) {
+            drop(state);
+            if loan.is_accepted(&self.scheduler) {
+                return Ok(loan.index);
+            }
+            tried.push(loan.index);
+            state = self.running().ok_or(Error::ShutDown)?;
+            state.free_worker_of(tenant);
+        }
+        state.dedicate_worker(tenant, &self.scheduler)
+    }
+
     /// Gives back every core, and returns the workers' threads. Call it before those exit, since
     /// the controller pins them by their kernel ids, which the kernel reuses.
     pub(crate) fn stop(&self) -> Vec<WorkerThread> {
@@ -198,15 +217,8 @@ impl CoreControl for Controller {
         if plan.tenants().len() >= plan.max_cores() {
             return Err(Error::NoCoreAvailable(class));
         }
-        let vacant = WorkerKind::Dedicated(None);
-        let index = match state.pool.position(vacant) {
-            Some(index) => index,
-            None => state.pool.add(&self.scheduler, vacant)?,
-        };
         let tenant = state.planner.tenant_arrived(class);
-        state.pool.entries[index].kind = WorkerKind::Dedicated(Some(tenant));
-        state.reconcile(&self.scheduler, None);
-        drop(state);
+        let index = self.find_worker(state, tenant).inspect_err(|_| self.remove_tenant(tenant))?;
         // While the arbiter hangs, the tenant starts on its own worker, and gets a core later.
         let has_answer = self.await_arbiter();
         let mut state = self.running().ok_or(Error::ShutDown)?;

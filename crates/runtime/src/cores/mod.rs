@@ -22,6 +22,7 @@ mod source;
 mod spares;
 mod state;
 mod stuck;
+mod tenants;
 mod tokio;
 
 pub(crate) use controller::Controller;

@@ -97,8 +97,11 @@ impl WorkerPool {
         WorkerPool { entries: Vec::new(), reserved_numbers: 0..max_cores, next_number: max_cores }
     }
 
+    /// It counts those that are lent to tenants.
     pub(super) fn general_workers(&self) -> usize {
-        self.entries.iter().filter(|entry| entry.kind == WorkerKind::General).count()
+        let is_general =
+            |it: &&WorkerEntry| it.kind == WorkerKind::General || it.assignment.is_lent;
+        self.entries.iter().filter(is_general).count()
     }
 
     /// Starts a worker, and returns its index.

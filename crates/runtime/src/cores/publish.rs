@@ -89,7 +89,7 @@ pub(super) fn layout_of(
     let holder_if_open =
         |&core: &CoreId| holder_of(core).filter(|_| plan.use_of(core) == Some(CoreUse::Open));
     layout.cores = plan.cores().iter().map(holder_if_open).collect();
-    (layout.max_cores, layout.room) = (plan.max_cores(), room);
+    (layout.min_cores, layout.max_cores, layout.room) = (plan.min_cores(), plan.max_cores(), room);
     if layout.routes.iter().flatten().any(|route| !route.by_node.is_empty()) {
         let cpus = plan.machine().last().map_or(0, |last| last.number() + 1);
         layout.nodes = (0..cpus).map(|cpu| plan.node_of(CoreId::new(cpu))).collect();

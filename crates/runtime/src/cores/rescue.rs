@@ -124,6 +124,18 @@ pub(super) fn keep_back_pressure(layout: &Layout) {
     }
 }
 
+/// Passes on the threads that were sent by name to a worker just as it was lent, if it is now stuck in its
+/// tenant's turn.
+pub(super) fn forward_late_threads(lent: &WorkerShared, layout: &Layout) {
+    let mut mail = Vec::new();
+    lent.mailbox.bound.take_all(&mut mail);
+    for runnable in mail {
+        let other = layout.route_or_normal(runnable.flags().class()).workers[0];
+        let stays = layout.stays_on_lent_worker(&runnable);
+        wake::post(if stays { lent.mailbox } else { Mailbox::at(other) }, runnable);
+    }
+}
+
 /// Passes on the mail of a spare that has retired. Work that last ran there is still sent there.
 pub(super) fn forward_mail(retired: &WorkerShared, layout: &Layout, rescuer: &mut Rescuer) {
     let (sleep, mut mail) = (&retired.mailbox.sleep, Vec::new());

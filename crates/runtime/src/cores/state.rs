@@ -4,7 +4,7 @@
 use std::mem;
 use std::sync::Arc;
 
-use arachne_policy::{CoreId, Planner, Tenant};
+use arachne_policy::{CoreId, Planner};
 
 use super::pool::{WorkerEntry, WorkerKind, WorkerPool};
 use super::publish::layout_of;
@@ -69,8 +69,9 @@ impl State {
         self.pool.assign(plan, preferred, arbiters_choice, clock::now());
         if !self.pool.entries[self.fallback_worker].is_coreless() {
             // If every general worker has a core but none is open, a closed core must do.
+            let coreless = self.pool.entries.iter().position(WorkerEntry::is_coreless);
             self.fallback_worker =
-                self.pool.entries.iter().position(WorkerEntry::is_coreless).unwrap_or(0);
+                coreless.or(self.pool.position(WorkerKind::General)).unwrap_or(0);
         }
         self.pool.update_stand_ins(self.fallback_worker, self.arbiter.is_some());
         let wanted = plan.requested().min(self.core_limit());
@@ -257,14 +258,6 @@ impl State {
         self.pool.assign(self.planner.plan(), None, |_| None, clock::now());
         self.embedded.forget_affinity();
         (self.arbiter, self.backlog_refused) = (arbiter, false);
-        self.reconcile(scheduler, None);
-    }
-
-    pub(super) fn remove_tenant(&mut self, tenant: Tenant, scheduler: &Arc<Scheduler>) {
-        if let Some(index) = self.pool.position(WorkerKind::Dedicated(Some(tenant))) {
-            self.pool.entries[index].kind = WorkerKind::Dedicated(None);
-        }
-        self.planner.tenant_left(tenant);
         self.reconcile(scheduler, None);
     }
 }

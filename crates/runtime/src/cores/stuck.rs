@@ -15,7 +15,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::Controller;
 use super::long_jobs::LongJobs;
 use super::long_turn::{Doing, LongTurn};
-use super::rescue::{Rescue, forward_mail, keep_back_pressure};
+use super::rescue::{Rescue, forward_late_threads, forward_mail, keep_back_pressure};
 use super::spares::NoSpare;
 use crate::inspect::TakeoverLog;
 use crate::ops::wake;
@@ -218,6 +218,9 @@ impl StuckWorkers {
             controller.poll_arbiter();
         }
         self.rescuer.do_upkeep_for(&worker, now);
+        if layout.assignments[index].is_lent {
+            forward_late_threads(&worker, &layout);
+        }
         worker.mailbox.spend_budget();
         self.offer_half(index, rescue_of(&layout, index, limit, now));
         if let Some(controller) = check.controller {

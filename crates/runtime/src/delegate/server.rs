@@ -5,6 +5,7 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Context, Poll};
 
 use super::autoscaler::Autoscaler;
@@ -60,6 +61,7 @@ impl<T: Send + 'static> Server<T> {
         let class = if matches!(placement, Placement::Dedicated) {
             Class::EXCLUSIVE
         } else {
+            ambient::scheduler().inspect(|scheduler| scheduler.has_delegates.store(true, SeqCst));
             Class::NORMAL
         };
         let server = Server {

@@ -55,6 +55,7 @@ fn start() -> io::Result<Fallback> {
     let (handle, (upgrade, upgrades)) = (DriverHandle::new(), mpsc::channel());
     let mut driver = Driver::without_epoll(&handle);
     thread::Builder::new().name("arachne-driver".to_owned()).spawn(move || {
+        crate::sys::hooks::on_kernel_thread();
         poller::sharpen_timeouts();
         loop {
             driver.fire_timers(clock::now());

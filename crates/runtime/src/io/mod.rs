@@ -3,6 +3,7 @@
 
 #[macro_use]
 mod macros;
+mod foreign;
 mod waitable;
 mod waiters;
 pub(crate) mod watched;

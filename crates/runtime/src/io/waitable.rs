@@ -39,7 +39,7 @@ use crate::sys::socket::{MOST_SLICES, set_nonblocking};
 pub struct Waitable<T: AsFd> {
     pub(crate) watched: Watched<T>,
     /// Whether `O_NONBLOCK` was already set, in which case `into_inner` leaves it alone.
-    was_nonblocking: bool,
+    pub(super) was_nonblocking: bool,
 }
 
 impl<T: AsFd> Waitable<T> {
@@ -55,23 +55,9 @@ impl<T: AsFd> Waitable<T> {
         Ok(Waitable { watched: Watched::of_socket(inner), was_nonblocking })
     }
 
-    /// As [`new`](Self::new), but neither checks the descriptor nor changes its flags. The caller's
-    /// calls must avoid blocking in some other way, such as `MSG_DONTWAIT`.
-    #[doc(hidden)] // For the C library, like `internal`.
-    pub fn unchanged(inner: T) -> Waitable<T> {
-        Waitable { watched: Watched::new(inner), was_nonblocking: true }
-    }
-
     /// The wrapped value.
     pub fn get_ref(&self) -> &T {
         self.watched.get()
-    }
-
-    /// Wakes every waiter and makes it repeat its call, for example so that the call can notice a
-    /// flag that has just been set.
-    #[doc(hidden)] // For the C library, like `internal`.
-    pub fn wake_waiters(&self) {
-        self.watched.source().wake_waiters();
     }
 
     /// Returns the wrapped value, with `O_NONBLOCK` restored to what it was before.

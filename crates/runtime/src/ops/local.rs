@@ -98,17 +98,27 @@ pub(crate) struct LayoutCache {
     /// Some worker has a thread that is waiting for a stack.
     pub(crate) is_short_of_stacks: bool,
     pub(crate) has_core: bool,
+    pub(crate) is_lent: bool,
     pub(crate) classes: Classes,
 }
 
 /// What one worker does with the work of each class.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(crate) struct Classes {
     /// The classes whose movable work it runs.
     pub(crate) serves: ClassSet,
     background: ClassSet,
     /// Those whose priority is low or high.
     prioritised: ClassSet,
+    /// It runs work that has one of these flags, whatever the class.
+    always: SchedFlags,
+}
+
+impl Default for Classes {
+    fn default() -> Classes {
+        let (serves, background, prioritised) = Default::default();
+        Classes { serves, background, prioritised, always: SchedFlags::BOUND | SchedFlags::SPREAD }
+    }
 }
 
 impl LayoutCache {
@@ -116,8 +126,10 @@ impl LayoutCache {
         // The version comes first, so that any change during this call causes another load.
         let (version, layout) = (scheduler.layout_version(), scheduler.layout());
         let (own, is_short_of_stacks) = (layout.assignment(worker), scheduler.is_short_of_stacks());
+        let is_lent = own.is_some_and(|own| own.is_lent);
         LayoutCache {
             version,
+            is_lent,
             accepts_spawns: scheduler.is_in(Phase::Running) && !is_short_of_stacks,
             is_short_of_stacks,
             has_core: own.is_some_and(|own| own.core_in_use().is_some()),
@@ -125,6 +137,7 @@ impl LayoutCache {
                 serves: own.map(|own| own.serves).unwrap_or_default(),
                 background: layout.background,
                 prioritised: layout.background.union(layout.high_priority),
+                always: if is_lent { SchedFlags::NONE } else { Classes::default().always },
             },
             layout,
         }
@@ -135,7 +148,7 @@ impl Classes {
     /// Whether this worker may run such work, or must send it to one that serves its class.
     #[inline(always)]
     pub(crate) fn belongs_here(self, flags: SchedFlags) -> bool {
-        flags.has(SchedFlags::BOUND | SchedFlags::SPREAD) || self.serves.contains(flags.class())
+        flags.has(self.always) || self.serves.contains(flags.class())
     }
 
     #[inline(always)]
@@ -268,12 +281,12 @@ impl WorkerLocal {
         }
     }
 
-    /// Sends movable work to a worker that serves its class.
+    /// Sends work to a worker that serves its class. Only a lent worker brings bound work here.
     #[inline(never)]
     fn reroute(&mut self, runnable: Runnable) {
         // After shutdown, keep the work, so that this worker cancels it as it stops. Another
         // worker may be stuck, and then nobody would.
-        if self.scheduler.is_in(Phase::Stopped) {
+        if self.scheduler.is_in(Phase::Stopped) || self.layout.stays_on_lent_worker(&runnable) {
             return self.enqueue(runnable);
         }
         self.refresh_layout();

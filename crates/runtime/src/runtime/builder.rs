@@ -51,8 +51,8 @@ pub struct RuntimeBuilder {
     stalls: StallSettings,
     carries_spans: Option<bool>,
     takeover_after: Option<Option<Duration>>,
-    /// For the C library.
-    pub(crate) has_no_default_takeover: bool,
+    /// See [`internal::for_c`](crate::internal::for_c).
+    pub(crate) is_for_c: bool,
     independent_threads: bool,
     shed_above: Option<Duration>,
     cancels_at_shutdown: bool,
@@ -263,6 +263,8 @@ impl RuntimeBuilder {
             cpus = CpuMask::of(session.allowed().iter());
         }
         let source = Embedded::new(&cpus, max.map(|max| max.value), self.pin, self.oversubscribe);
+        let min =
+            min.map(|min| if self.is_for_c { min.at_most(source.capacity(), max) } else { min });
         let (min, max) = limits::resolve(min, max, source.cpu_count(), source.capacity())?;
         let policy = self.policy.unwrap_or_else(|| Box::new(DefaultPolicy::default()));
         let topology = Topology::of_this_machine(cpus.cpus().into_iter().collect());
@@ -275,6 +277,7 @@ impl RuntimeBuilder {
         let factory = Arc::new(ThreadFactory::new(cpus));
         let settings = Settings {
             stack_size,
+            is_for_c: self.is_for_c,
             idle_spin: self.idle_spin,
             threads: Arc::clone(&factory),
             may_pin: self.pin || session.is_some(),
@@ -342,7 +345,7 @@ impl RuntimeBuilder {
         max_cores: Option<ConfiguredValue>,
     ) -> Result<TakeoverSetting, InvalidSetting> {
         // With one core, a program may count on one job running at a time.
-        let is_off = self.has_no_default_takeover || max_cores.is_some_and(|max| max.value == 1);
+        let is_off = self.is_for_c || max_cores.is_some_and(|max| max.value == 1);
         Ok(match self.takeover_after {
             Some(Some(Duration::ZERO)) => {
                 let reason = "it must be above zero; None turns takeover off";

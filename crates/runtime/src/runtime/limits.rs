@@ -42,6 +42,19 @@ impl ConfiguredValue {
         }
     }
 
+    /// Lowers a minimum to the cores that can be had. One above `max` is left, to be refused.
+    pub(super) fn at_most(self, grantable: usize, max: Option<ConfiguredValue>) -> ConfiguredValue {
+        if self.value <= grantable || max.is_some_and(|max| self.value > max.value) {
+            return self;
+        }
+        tracing::warn!(
+            "the minimum of {} cores is lowered to {grantable}, which is all that the CPU affinity mask \
+             and cgroup quota allow",
+            self.value
+        );
+        ConfiguredValue { value: grantable, ..self }
+    }
+
     pub(super) fn invalid(self, reason: String) -> InvalidSetting {
         InvalidSetting::new(self.name, self.value, reason)
     }

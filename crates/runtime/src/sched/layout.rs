@@ -7,7 +7,7 @@ use arachne_arbiter::internal::Watch;
 use arachne_policy::{Class, CoreId};
 
 use super::WorkerShared;
-use crate::context::WorkerId;
+use crate::context::{Runnable, SchedFlags, WorkerId};
 use crate::sys::clock::Nanos;
 
 #[derive(Default, PartialEq)]
@@ -33,6 +33,7 @@ pub(crate) struct Layout {
     pub(crate) core_requester: Option<WorkerId>,
     /// The NUMA node of each CPU. Empty unless some class stays on its spawner's node.
     pub(crate) nodes: Vec<usize>,
+    pub(crate) min_cores: usize,
     pub(crate) max_cores: usize,
     /// How many more cores the runtime could be granted.
     pub(crate) room: usize,
@@ -60,6 +61,8 @@ pub(crate) struct Assignment {
     /// The spare that takes this worker's movable work, until its long turn ends.
     pub(crate) stand_in: Option<WorkerId>,
     pub(crate) is_spare: bool,
+    /// It is a general worker that is running a tenant for now, and so starts no other thread.
+    pub(crate) is_lent: bool,
     /// The core of the worker that this spare is standing in for.
     pub(crate) borrowed_core: Option<CoreId>,
     /// The core that it last borrowed. It stays there, with any job that it has begun.
@@ -79,6 +82,7 @@ impl Assignment {
             pinned_to: None,
             stand_in: None,
             is_spare: false,
+            is_lent: false,
             borrowed_core: None,
             last_borrowed: None,
         }
@@ -133,6 +137,13 @@ impl Layout {
     /// policy has since dropped or dedicated its class.
     pub(crate) fn route_or_normal(&self, class: Class) -> &Route {
         self.route(class).or_else(|| self.route(Class::NORMAL)).expect("normal work has a route")
+    }
+
+    /// Whether a worker that has been lent to a tenant must keep this work, or may send it on.
+    pub(crate) fn stays_on_lent_worker(&self, runnable: &Runnable) -> bool {
+        runnable.flags().has(SchedFlags::BOUND)
+            && (!runnable.is_unstarted_thread()
+                || self.dedicated.contains(runnable.flags().class()))
     }
 
     pub(crate) fn assignment(&self, worker_id: WorkerId) -> Option<&Assignment> {

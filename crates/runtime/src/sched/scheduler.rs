@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, Weak};
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use super::{
 use crate::Error;
 use crate::context::{Site, WorkerId};
 use crate::queue::{AfterNotify, SleepState};
-use crate::stack::{StackPool, StackSize};
+use crate::stack::{GuardSize, StackPool, StackSize};
 use crate::sys::atomics::lock;
 use crate::sys::clock::{MICROSECOND, Nanos};
 use crate::sys::donor::Donor;
@@ -67,6 +67,8 @@ pub(crate) enum Phase {
 /// The settings that workers need.
 pub(crate) struct Settings {
     pub(crate) stack_size: StackSize,
+    /// The runtime is the C library's.
+    pub(crate) is_for_c: bool,
     /// How long an idle worker spins. `None` adapts that to the load.
     pub(crate) idle_spin: Option<Duration>,
     pub(crate) threads: Arc<ThreadFactory>,
@@ -99,6 +101,8 @@ pub(crate) struct Scheduler {
     pub(crate) alarm: Alarm,
     pub(crate) takeover: Takeover,
     pub(crate) donors: DonorPool,
+    /// A delegate has had a server on a shared core.
+    pub(crate) has_delegates: AtomicBool,
     pub(crate) control: OnceLock<Weak<dyn CoreControl>>,
     pub(crate) tokio: OnceLock<Arc<dyn HostedTokio>>,
     pub(crate) settings: Settings,
@@ -141,9 +145,14 @@ impl Scheduler {
             control: OnceLock::new(),
             tokio: OnceLock::new(),
             child_pool: BlockingPool::new(Some(usize::MAX), None, Arc::clone(&settings.threads)),
+            has_delegates: AtomicBool::new(false),
+            stacks: StackPool::new(if settings.is_for_c {
+                GuardSize::for_c()
+            } else {
+                GuardSize::FOR_RUST
+            }),
             settings,
             blocking_pool,
-            stacks: StackPool::new(),
             short_of_stacks: Default::default(),
             retired: OnceLock::new(),
             process: Process::current(),

@@ -31,6 +31,9 @@ pub(crate) struct WorkerShared {
     long_job: AtomicU16,
     /// It is a spare whose thread has exited. The monitor forwards its mail.
     is_retired: AtomicBool,
+    /// While it is lent: the version of the last layout that it has acted on, and whether it had any
+    /// thread of its own then.
+    pub(crate) answer_to_loan: Mutex<(u64, bool)>,
     /// The count of turns at which its next upkeep is due.
     pub(crate) upkeep_at: CachePadded<AtomicU64>,
     /// Set, under the lock, when a lane is opened or closed.
@@ -70,6 +73,7 @@ impl WorkerShared {
             should_request_core: AtomicBool::new(false),
             long_job: AtomicU16::new(NO_JOB),
             is_retired: AtomicBool::new(false),
+            answer_to_loan: Mutex::default(),
             upkeep_at: CachePadded::default(),
             lanes_have_changed: atomic::AtomicBool::new(false),
             lanes: CachePadded::default(),

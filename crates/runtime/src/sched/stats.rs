@@ -21,6 +21,8 @@ impl StuckFor {
     pub(crate) const RESCUE: StuckFor = StuckFor(500 * MICROSECOND);
     /// The worker is skipped when long-lived threads are spread.
     pub(crate) const SPREADING: StuckFor = StuckFor(MILLISECOND);
+    /// The worker is not lent to a tenant. This allows for one that the kernel has only preempted.
+    pub(crate) const LENDING: StuckFor = StuckFor(50 * MILLISECOND);
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

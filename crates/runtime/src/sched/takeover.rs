@@ -50,6 +50,12 @@ impl Takeover {
         !self.has_independent_threads.swap(true, Relaxed)
     }
 
+    /// Whether there are no spares and no independent threads, so far.
+    pub(crate) fn is_unused(&self) -> bool {
+        matches!(self.setting, TakeoverSetting::Never | TakeoverSetting::Off)
+            && !self.has_independent_threads.load(Relaxed)
+    }
+
     /// Whether workers may be signalled, and the monitor is woken for each long turn.
     pub(crate) fn is_full(&self) -> bool {
         match self.setting {

@@ -96,6 +96,13 @@ pub(super) fn running() -> *const Header {
     ThreadWord::Fiber.get::<Header>().map_addr(|word| word & !NO_SUSPEND)
 }
 
+/// The usable addresses of the fiber's stack that the caller is on.
+pub(crate) fn current_stack() -> Option<Range<usize>> {
+    // SAFETY: S4.
+    let Header { guard, size, .. } = unsafe { running().as_ref() }?;
+    Some(guard.end..guard.end + size.bytes())
+}
+
 /// Switches to the worker's stack, passing it `reason`, and returns true once the job is resumed.
 /// Returns false, without switching, outside a fiber or if [`SLOW_PATH`] or [`NO_SUSPEND`] is set.
 #[inline(always)]

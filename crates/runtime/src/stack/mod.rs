@@ -20,9 +20,9 @@ mod slab;
 
 pub(crate) use cache::FiberCache;
 pub(crate) use fiber::{
-    Call, Fiber, Step, Suspended, forbid_suspending, suspend, suspend_from_slow_path,
-    uses_slow_path, without_suspending,
+    Call, Fiber, Step, Suspended, current_stack, forbid_suspending, suspend,
+    suspend_from_slow_path, uses_slow_path, without_suspending,
 };
 pub(crate) use overflow::OverflowWatch;
 pub(crate) use size::StackSize;
-pub(crate) use slab::StackPool;
+pub(crate) use slab::{GuardSize, StackPool};

@@ -19,23 +19,35 @@ use crate::sys::atomics::lock;
 use crate::sys::clock::{self, MILLISECOND, Nanos};
 use crate::sys::memory::{self, Mapping};
 
-/// One page would not be enough. Rust probes each page of a large frame, but C may jump past a
-/// small guard, and glibc's frames reach 64 KiB. This is also a whole number of pages at every page
-/// size.
-const GUARD_BYTES: usize = 64 << 10;
 const SLAB_BYTES: usize = 32 << 20;
-/// In this many slabs of each stack size, every guard is a mapping of its own, because `gcore`
-/// leaves out a mapping that has a guard inside it. That covers about 4,000 stacks of the default
-/// size. Later slabs keep their guards inside where the kernel can, to save mappings.
-const SPLIT_SLABS: usize = 40;
+/// For about this many stacks of each size, every guard is a mapping of its own, because `gcore`
+/// leaves out a mapping that has a guard inside it. Later slabs keep their guards inside where the
+/// kernel can, to save mappings.
+const SPLIT_STACKS: usize = 4096;
 /// Under a limit on address space, stacks leave this much for the heap. A thread can wait for a
 /// stack, but a failed allocation aborts the process.
 const HEAP_RESERVE: usize = 64 << 20;
 /// A slab is trimmed once none of its stacks has been freed for this long.
 const SETTLED_AFTER: Nanos = 20 * MILLISECOND;
 
+/// The distance between stacks. It is a whole number of pages at every page size.
+#[derive(Clone, Copy)]
+pub(crate) struct GuardSize(usize);
+
+impl GuardSize {
+    /// Rust probes each page of a large frame, but glibc does not, and its frames reach 64 KiB.
+    pub(crate) const FOR_RUST: GuardSize = GuardSize(64 << 10);
+
+    /// C probes only if its compiler is told to, and may have any frame that fits a pthread's stack.
+    /// Such guards take no memory, but would soon use up a limit on address space.
+    pub(crate) fn for_c() -> GuardSize {
+        if memory::has_address_limit() { GuardSize::FOR_RUST } else { GuardSize(8 << 20) }
+    }
+}
+
 /// One runtime's stacks.
 pub(crate) struct StackPool {
+    guard: GuardSize,
     sizes: [Mutex<Slabs>; StackSize::COUNT],
 }
 
@@ -59,19 +71,24 @@ struct Slab {
 }
 
 impl StackPool {
-    pub(crate) fn new() -> Arc<StackPool> {
-        Arc::new(StackPool { sizes: array::from_fn(|_| Mutex::default()) })
+    pub(crate) fn new(guard: GuardSize) -> Arc<StackPool> {
+        Arc::new(StackPool { guard, sizes: array::from_fn(|_| Mutex::default()) })
     }
 
     pub(super) fn take(self: &Arc<Self>, size: StackSize) -> io::Result<Stack> {
-        let take = || lock(&self.sizes[size.index()]).take(size);
+        let shape = self.shape(size);
+        let take = || lock(&self.sizes[size.index()]).take(shape);
         // Slabs of other sizes may be empty, and hold the addresses that this one needs.
         let low = take().or_else(|_| {
             self.trim_settled(Nanos::MAX, Nanos::MAX);
             take()
         })?;
-        let high = StackPointer::new(low + with_guard(size)).expect("it is above `low`");
+        let high = StackPointer::new(low + shape.bytes()).expect("it is above `low`");
         Ok(Stack { low, high, size, pool: Arc::clone(self) })
+    }
+
+    fn shape(&self, size: StackSize) -> Shape {
+        Shape { guard: self.guard.0, usable: size.bytes() }
     }
 
     /// Whether a thread that needs a stack of `size` can expect to get one, if only when another
@@ -98,7 +115,7 @@ impl StackPool {
                 if clock::now() >= deadline {
                     return false;
                 }
-                trim_slab(slabs, start, size, settled);
+                trim_slab(slabs, start, self.shape(size), settled);
             }
         }
         true
@@ -106,7 +123,7 @@ impl StackPool {
 }
 
 /// Makes its system calls without the lock, which workers need to start threads.
-fn trim_slab(slabs: &Mutex<Slabs>, start: usize, size: StackSize, settled: Nanos) {
+fn trim_slab(slabs: &Mutex<Slabs>, start: usize, shape: Shape, settled: Nanos) {
     let mut locked = lock(slabs);
     let Some(slab) = locked.all.get_mut(&start).filter(|slab| slab.last_freed <= settled) else {
         return;
@@ -127,7 +144,7 @@ fn trim_slab(slabs: &Mutex<Slabs>, start: usize, size: StackSize, settled: Nanos
     locked.untrimmed.remove(&start);
     drop(locked);
     // SAFETY: S1 and S2; the stacks are free, and in no list.
-    dirty.iter().for_each(|&low| unsafe { memory::discard(usable(low, size)) });
+    dirty.iter().for_each(|&low| unsafe { memory::discard(shape.usable(low)) });
     let Slabs { all, with_room, untrimmed } = &mut *lock(slabs);
     if let Some(slab) = all.get_mut(&start).filter(|_| !dirty.is_empty()) {
         slab.in_use -= dirty.len();
@@ -139,26 +156,26 @@ fn trim_slab(slabs: &Mutex<Slabs>, start: usize, size: StackSize, settled: Nanos
 
 impl Slabs {
     /// Returns a stack's lowest address. Always using the same slabs first lets the others empty.
-    fn take(&mut self, size: StackSize) -> io::Result<usize> {
+    fn take(&mut self, shape: Shape) -> io::Result<usize> {
         let start = match self.with_room.last() {
             Some(&start) => start,
-            None => self.grow(with_guard(size))?,
+            None => self.grow(shape)?,
         };
-        let prefer_split = self.all.len() <= SPLIT_SLABS;
+        let prefer_split = self.all.len() * shape.stacks_per_slab() <= SPLIT_STACKS;
         let slab = self.all.get_mut(&start).expect("a slab with room is listed");
         let low =
-            slab.take(size, prefer_split).inspect_err(|_| _ = self.untrimmed.insert(start))?;
+            slab.take(shape, prefer_split).inspect_err(|_| _ = self.untrimmed.insert(start))?;
         if !slab.has_room() {
             self.with_room.remove(&start);
         }
         Ok(low)
     }
 
-    fn grow(&mut self, stack_bytes: usize) -> io::Result<usize> {
-        let mapping = Mapping::for_stacks((SLAB_BYTES / stack_bytes).max(1) * stack_bytes);
+    fn grow(&mut self, shape: Shape) -> io::Result<usize> {
+        let mapping = Mapping::for_stacks(shape.stacks_per_slab() * shape.bytes());
         // Without a first stack no thread could run, so that one is worth taking the last room for.
         let mapping = if self.all.is_empty() {
-            mapping.or_else(|_| Mapping::for_stacks(stack_bytes))?
+            mapping.or_else(|_| Mapping::for_stacks(shape.bytes()))?
         } else {
             mapping.and_then(|mapping| Mapping::for_stacks(HEAP_RESERVE).map(|_| mapping))?
         };
@@ -185,19 +202,19 @@ impl Slab {
         !self.clean.is_empty() || !self.dirty.is_empty() || !self.uncarved.is_empty()
     }
 
-    fn take(&mut self, size: StackSize, prefer_split: bool) -> io::Result<usize> {
+    fn take(&mut self, shape: Shape, prefer_split: bool) -> io::Result<usize> {
         let low = if let Some(low) = self.clean.pop() {
             low
         } else if let Some(low) = self.dirty.pop() {
             // Otherwise a light load could keep for ever what one deep thread once touched.
             // SAFETY: S1 and S2; the stack is free.
-            unsafe { memory::discard(usable(low, size)) };
+            unsafe { memory::discard(shape.usable(low)) };
             low
         } else {
             let low = self.uncarved.start;
             // SAFETY: S1; no stack has been made from these addresses.
-            unsafe { self.mapping.install_guard(low..low + GUARD_BYTES, prefer_split) }?;
-            self.uncarved.start += with_guard(size);
+            unsafe { self.mapping.install_guard(shape.guard(low), prefer_split) }?;
+            self.uncarved.start += shape.bytes();
             low
         };
         self.in_use += 1;
@@ -205,12 +222,29 @@ impl Slab {
     }
 }
 
-fn with_guard(size: StackSize) -> usize {
-    size.bytes() + GUARD_BYTES
+/// The sizes of a stack's two parts.
+#[derive(Clone, Copy)]
+struct Shape {
+    guard: usize,
+    usable: usize,
 }
 
-fn usable(low: usize, size: StackSize) -> Range<usize> {
-    low + GUARD_BYTES..low + with_guard(size)
+impl Shape {
+    fn bytes(self) -> usize {
+        self.guard + self.usable
+    }
+
+    fn stacks_per_slab(self) -> usize {
+        (SLAB_BYTES / self.bytes()).max(1)
+    }
+
+    fn guard(self, low: usize) -> Range<usize> {
+        low..low + self.guard
+    }
+
+    fn usable(self, low: usize) -> Range<usize> {
+        low + self.guard..low + self.bytes()
+    }
 }
 
 pub(super) struct Stack {
@@ -226,11 +260,11 @@ impl Stack {
     }
 
     pub(super) fn guard(&self) -> Range<usize> {
-        self.low..self.low + GUARD_BYTES
+        self.pool.shape(self.size).guard(self.low)
     }
 
     pub(super) fn usable(&self) -> Range<usize> {
-        usable(self.low, self.size)
+        self.pool.shape(self.size).usable(self.low)
     }
 }
 

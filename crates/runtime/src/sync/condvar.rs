@@ -5,15 +5,15 @@ use std::future::poll_fn;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
+use super::MutexGuard;
 use super::wait_queue::{LazyQueue, QueueGuard, WaiterKey};
 use super::waiter_slot::{QUEUED, State, WaiterSlot};
-use super::{Mutex, MutexGuard};
 use crate::context::Awaited;
 use crate::ops::timer_clock;
 use crate::ops::wait::BlockingScope;
 use crate::ops::wake::ThreadWaker;
 
-/// Lets a holder of a [`Mutex`] wait until another holder has changed the value. Waiters are woken
+/// Lets a holder of a [`Mutex`](super::Mutex) wait until another holder has changed the value. Waiters are woken
 /// in the order in which they began to wait. The value may have changed again by then, so wait in a
 /// loop.
 pub struct Condvar {
@@ -102,6 +102,18 @@ impl Condvar {
         let wait = notified.map(move |()| wait);
         let guard = mutex.lock_as(blocking);
         (guard, WaitTimeoutResult(wait.map(|mut wait| wait.must_pass_on = false).is_none()))
+    }
+
+    /// See [`internal::wait_unlocking`](crate::internal::wait_unlocking).
+    pub(crate) fn wait_unlocking(&self, timeout: Duration, unlock: impl FnOnce()) -> bool {
+        let blocking = BlockingScope::enter_without_budget("wait", "`wait_async(..).await`");
+        let mut wait = self.enqueue(Waker::noop());
+        unlock();
+        let deadline = timer_clock::deadline_after(timeout);
+        blocking.consume_budget();
+        let notified = blocking.until_ready_by(deadline, |waker| wait.poll(self, waker));
+        wait.must_pass_on = false;
+        notified.is_some()
     }
 
     /// Waits for as long as `condition` holds.
@@ -202,10 +214,11 @@ struct Wait<'a> {
 }
 
 impl Wait<'_> {
+    /// A dump shows the address of `lock`.
     #[inline]
-    fn poll<T: ?Sized>(&mut self, mutex: &Mutex<T>, waker: &Waker) -> Poll<()> {
+    fn poll<L: ?Sized>(&mut self, lock: &L, waker: &Waker) -> Poll<()> {
         let Some(by_notify_one) = self.condvar.waiters.lock().poll(&mut self.key, waker) else {
-            return Awaited::Condvar.pending(mutex);
+            return Awaited::Condvar.pending(lock);
         };
         self.must_pass_on = by_notify_one;
         Poll::Ready(())

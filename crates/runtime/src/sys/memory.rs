@@ -10,9 +10,12 @@ use std::{fs, io};
 
 use nix::errno::Errno;
 use nix::sys::mman::{self, MapFlags, MmapAdvise, ProtFlags};
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
 /// The advice that makes pages a guard without splitting their mapping. It is new in Linux 6.13.
 const MADV_GUARD_INSTALL: libc::c_int = 102;
+/// That advice needs page tables for all that it covers, so it is given for no more than this.
+const MOST_ADVISED: usize = 64 << 10;
 const DEFAULT_MAX_MAP_COUNT: usize = 65_530;
 
 /// How many guards in the process are mappings of their own. Each adds two to the count of mappings.
@@ -44,11 +47,12 @@ impl Mapping {
         self.start..self.start + self.len
     }
 
-    /// Makes every access to `pages` fault.
+    /// Makes `pages` the guard of the stack above them.
     ///
-    /// `MADV_GUARD_INSTALL` does that within the mapping. `mprotect` splits the mapping instead,
-    /// which uses two more of the limited number that a process may have. `prefer_split` tries
-    /// `mprotect` first. Otherwise it is only the fallback, for kernels before Linux 6.13.
+    /// `mprotect` makes them all fault, and splits the mapping, which uses two more of the limited
+    /// number that a process may have. `MADV_GUARD_INSTALL` works within the mapping, and leaves all but
+    /// the highest pages as unused memory. `prefer_split` tries `mprotect` first. Otherwise it is only
+    /// the fallback, for kernels before Linux 6.13.
     ///
     /// # Safety
     /// The pages belong to this mapping and hold nothing.
@@ -66,8 +70,10 @@ impl Mapping {
             SPLIT_GUARDS.fetch_add(1, Relaxed);
             Ok(())
         };
+        let advised = len.min(MOST_ADVISED);
+        let highest = pointer_to(pages.end - advised).as_ptr();
         // SAFETY: as above.
-        let advise = || unsafe { libc::madvise(start.as_ptr(), len, MADV_GUARD_INSTALL) } == 0;
+        let advise = || unsafe { libc::madvise(highest, advised, MADV_GUARD_INSTALL) } == 0;
         if (prefer_split && split().is_ok()) || advise() { Ok(()) } else { split() }
     }
 }
@@ -91,6 +97,10 @@ fn may_split_another() -> bool {
         ALLOWED.store((limit - limit / 8) / 2, Relaxed);
     }
     SPLIT_GUARDS.load(Relaxed) < ALLOWED.load(Relaxed)
+}
+
+pub(crate) fn has_address_limit() -> bool {
+    getrlimit(Resource::RLIMIT_AS).is_ok_and(|(soft, _)| soft != RLIM_INFINITY)
 }
 
 /// Returns the memory behind `pages` to the kernel. They read as zero afterwards.

@@ -29,6 +29,7 @@ pub(crate) mod fork;
 #[cfg_attr(all(test, loom), path = "modelled_futex.rs")]
 pub(crate) mod futex;
 pub(crate) mod heap;
+pub(crate) mod hooks;
 #[cfg(feature = "backtrace")]
 pub(crate) mod interrupt;
 pub(crate) mod memory;

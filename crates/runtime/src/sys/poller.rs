@@ -134,13 +134,17 @@ impl Poller {
         Ok(self.epoll.add(fd, interest.event(key))?)
     }
 
+    /// If `fd` has come to name a file that is not in the set, this adds it.
     pub(crate) fn modify(
         &self,
         fd: BorrowedFd<'_>,
         key: usize,
         interest: Interest,
     ) -> io::Result<()> {
-        Ok(self.epoll.modify(fd, &mut interest.event(key))?)
+        match self.epoll.modify(fd, &mut interest.event(key)) {
+            Err(Errno::ENOENT) => self.add(fd, key, interest),
+            modified => Ok(modified?),
+        }
     }
 
     pub(crate) fn remove(&self, fd: BorrowedFd<'_>) -> io::Result<()> {

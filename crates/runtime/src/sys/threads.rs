@@ -17,7 +17,7 @@ use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use super::affinity::{CpuMask, Tid};
 use super::atomics::lock;
 use super::memory::Mapping;
-use super::pin_mark;
+use super::{hooks, pin_mark};
 
 const NO_THREAD: i32 = 0;
 
@@ -94,6 +94,7 @@ impl ThreadFactory {
         // Until it has its own mask, the child must not take a signal that is meant for others.
         let callers_mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
         let spawned = builder.spawn(move || {
+            hooks::on_kernel_thread();
             let _ = signal_mask.thread_set_mask();
             let _ = wait_until_placed.recv();
             on_start.into_iter().for_each(|hook| hook());

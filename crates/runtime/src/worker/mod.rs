@@ -225,6 +225,7 @@ impl<'a> Worker<'a> {
     #[cold]
     fn apply_updates(&mut self) {
         self.updates.apply();
+        self.updates.answer_loan(|| self.runner.is_needed());
         self.idle.choose_victims();
         self.trace = self.refs.scheduler.recording_of(self.refs.shared);
         self.runner.share_stacks_if_short();

@@ -21,6 +21,7 @@ use crate::sched::{Assignment, Phase, Route, StuckFor};
 use crate::stack::{Fiber, FiberCache, StackSize};
 use crate::sys::atomics::out_of_line;
 use crate::sys::clock::{MILLISECOND, NEVER, Nanos};
+use crate::sys::hooks;
 use crate::unwind::contain;
 
 /// The entry-point key for movable and independent threads, which [`LifetimeStats`] does not count.
@@ -52,7 +53,7 @@ impl<'a> Runner<'a> {
             refs,
             turns: refs.shared.counters.turns.get(),
             calls_this_turn: &refs.shared.mailbox.calls_this_turn,
-            fibers: FiberCache::new(stacks, settings.carries_spans),
+            fibers: FiberCache::new(stacks, settings.carries_spans || hooks::installed().is_some()),
             default_stack_size: settings.stack_size,
             lifetimes: LifetimeStats::default(),
             stack_waiters: Default::default(),

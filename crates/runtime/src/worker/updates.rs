@@ -10,6 +10,7 @@ use super::WorkerRefs;
 use crate::context::WorkerId;
 use crate::ops::wake;
 use crate::sched::{ClassSet, Layout, Mailbox, Phase};
+use crate::sys::atomics::lock;
 
 pub(super) struct Updates<'a> {
     refs: WorkerRefs<'a>,
@@ -82,10 +83,21 @@ impl<'a> Updates<'a> {
         }
         let has_lost_a_class = !layout.classes.serves.covers(self.served);
         self.served = layout.classes.serves;
-        if has_lost_a_class {
-            let pop = || local.ready.pop_movable().or_else(|| local.background.pop_movable());
-            let movable: Vec<_> = iter::from_fn(pop).collect();
-            movable.into_iter().for_each(|runnable| local.admit(runnable));
+        let (ready, background) = (&mut local.ready, &mut local.background);
+        let doubtful: Vec<_> = if layout.is_lent {
+            iter::from_fn(|| ready.pop().or_else(|| background.pop())).collect()
+        } else if has_lost_a_class {
+            iter::from_fn(|| ready.pop_movable().or_else(|| background.pop_movable())).collect()
+        } else {
+            return;
+        };
+        doubtful.into_iter().for_each(|runnable| local.admit(runnable));
+    }
+
+    /// If the layout lends this worker to a tenant, tells the controller whether threads live here.
+    pub(super) fn answer_loan(&self, has_threads: impl FnOnce() -> bool) {
+        if self.refs.local.borrow().layout.is_lent {
+            *lock(&self.refs.shared.answer_to_loan) = (self.layout_version, has_threads());
         }
     }
 

@@ -109,7 +109,15 @@ impl Reactor {
     ) -> Result<usize, Refusal> {
         self.with(|open| {
             let key = open.sources.insert(Arc::clone(source));
-            let added = open.poller.add(fd, key, interest);
+            let added = match open.poller.add(fd, key, interest) {
+                // The entry is left from a time when this number named this file before.
+                Err(error)
+                    if error.kind() == io::ErrorKind::AlreadyExists && source.may_be_replaced() =>
+                {
+                    open.poller.modify(fd, key, interest)
+                }
+                added => added,
+            };
             added.map(|()| key).inspect_err(|_| drop(open.sources.remove(key)))
         })
     }

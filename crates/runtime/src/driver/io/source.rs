@@ -17,6 +17,7 @@
 //! usually local. A descriptor that never makes anyone wait is never added to an epoll set.
 
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
@@ -56,7 +57,11 @@ pub(crate) enum WaiterKey {
 }
 
 #[derive(Default)]
-pub(crate) struct Source(Mutex<[Side; 2]>);
+pub(crate) struct Source {
+    sides: Mutex<[Side; 2]>,
+    /// The descriptor is a C program's, which may close it unseen and reuse its number.
+    may_be_replaced: AtomicBool,
+}
 
 #[derive(Default)]
 struct Side {
@@ -95,7 +100,7 @@ impl Source {
     ) -> Poll<io::Result<Edge>> {
         // Declared first, because a waker's destructor is user code and must run without the lock.
         let _replaced;
-        let mut sides = lock(&self.0);
+        let mut sides = lock(&self.sides);
         let side = &sides[direction as usize];
         if !side.is_blocked {
             // An edge removes every waiter, so there is usually nothing left to `leave`.
@@ -120,33 +125,84 @@ impl Source {
     /// the first time. That another call has blocked says nothing certain about this one, which may
     /// ask for less. `None` if the side is a stream that is known to be empty.
     pub(crate) fn edge_for_new_call(&self, direction: Direction) -> Option<Edge> {
-        let side = &lock(&self.0)[direction as usize];
+        let side = &lock(&self.sides)[direction as usize];
         (!side.is_drained).then_some(Edge(side.edges))
     }
 
     /// Reports that a call failed with `WouldBlock`. `edge` is from before the call.
     pub(crate) fn set_blocked(&self, direction: Direction, edge: Edge) {
-        let side = &mut lock(&self.0)[direction as usize];
+        let side = &mut lock(&self.sides)[direction as usize];
         side.is_blocked |= side.edges == edge.0;
     }
 
     /// Reports that a read of a byte stream did not fill its buffer, so the next would block.
     /// `edge` is from before the read.
     pub(crate) fn set_drained(&self, edge: Edge) {
-        let side = &mut lock(&self.0)[Direction::Read as usize];
+        let side = &mut lock(&self.sides)[Direction::Read as usize];
         side.is_drained |= side.edges == edge.0 && !side.has_had_exception;
         side.is_blocked |= side.is_drained;
     }
 
     /// Lets the next call be made without an edge, which a side that no reactor watches never gets.
     pub(crate) fn assume_ready(&self, direction: Direction) {
-        let side = &mut lock(&self.0)[direction as usize];
+        let side = &mut lock(&self.sides)[direction as usize];
         (side.is_blocked, side.is_drained) = (false, false);
+    }
+
+    pub(crate) fn allow_replacement(&self) {
+        self.may_be_replaced.store(true, Relaxed);
+    }
+
+    pub(super) fn may_be_replaced(&self) -> bool {
+        self.may_be_replaced.load(Relaxed)
+    }
+
+    /// Makes sure that a side's reactor watches the file which `fd` names now. If that is ready, there is
+    /// an edge.
+    pub(crate) fn renew(&self, fd: BorrowedFd<'_>, direction: Direction) -> io::Result<()> {
+        let sides = lock(&self.sides);
+        let Some(own) = &sides[direction as usize].registration else { return Ok(()) };
+        let is_there =
+            |side: &Side| side.registration.as_ref().is_some_and(|it| it.is(&own.reactor));
+        let interest =
+            if sides.iter().all(is_there) { Interest::Both } else { direction.interest() };
+        match own.reactor.modify(fd, own.key, interest) {
+            Err(Refusal::Os(error)) => Err(error),
+            Ok(()) | Err(Refusal::Closed) => Ok(()),
+        }
+    }
+
+    /// The count of a side's edges so far.
+    pub(crate) fn last_edge(&self, direction: Direction) -> Edge {
+        Edge(lock(&self.sides)[direction as usize].edges)
+    }
+
+    /// As [`poll_ready`](Self::poll_ready), but ready only once there has been an edge since `seen`. So
+    /// the caller need not report that a call would block, which others would believe.
+    pub(crate) fn poll_edge(
+        self: &Arc<Self>,
+        fd: BorrowedFd<'_>,
+        (direction, seen): (Direction, Edge),
+        key: &mut WaiterKey,
+        waker: &Waker,
+        nearest: impl FnOnce(Option<&Arc<Reactor>>) -> io::Result<Option<Arc<Reactor>>>,
+    ) -> Poll<io::Result<()>> {
+        let _replaced;
+        let mut sides = lock(&self.sides);
+        let side = &sides[direction as usize];
+        if side.edges != seen.0 {
+            return Poll::Ready(Ok(()));
+        }
+        if let Some(reactor) = nearest(side.registration.as_ref().map(|it| &it.reactor))? {
+            self.register(&mut sides, fd, direction, reactor)?;
+        }
+        _replaced = sides[direction as usize].add_waiter(key, waker);
+        Poll::Pending
     }
 
     /// Removes a waiter that has given up.
     pub(crate) fn leave(&self, direction: Direction, key: WaiterKey) {
-        let mut sides = lock(&self.0);
+        let mut sides = lock(&self.sides);
         let side = &mut sides[direction as usize];
         let found = side.waiters.iter().position(|&(taken, _)| taken == key);
         let waiter = found.map(|at| side.waiters.swap_remove(at));
@@ -157,14 +213,14 @@ impl Source {
     /// Makes both sides ready, so that every waiter tries its call again.
     pub(crate) fn wake_waiters(&self) {
         let mut wakers = Vec::new();
-        lock(&self.0).iter_mut().for_each(|side| side.set_ready(&mut wakers));
+        lock(&self.sides).iter_mut().for_each(|side| side.set_ready(&mut wakers));
         wake_all(&mut wakers);
     }
 
     /// Takes the descriptor out of every reactor, and wakes whoever still waits for it.
     pub(crate) fn retire(&self, fd: BorrowedFd<'_>) {
         let mut wakers = Vec::new();
-        let mut sides = lock(&self.0);
+        let mut sides = lock(&self.sides);
         let [reader, writer] = sides.each_mut().map(|side| {
             side.set_ready(&mut wakers);
             side.registration.take()
@@ -179,7 +235,7 @@ impl Source {
     }
 
     pub(super) fn set_ready(&self, readiness: Readiness, wakers: &mut Vec<Waker>) {
-        let [reader, writer] = &mut *lock(&self.0);
+        let [reader, writer] = &mut *lock(&self.sides);
         reader.has_had_exception |= readiness.is_exceptional();
         if readiness.may_read() {
             reader.set_ready(wakers);
@@ -191,7 +247,7 @@ impl Source {
 
     /// Drops the registrations with `reactor`, which has closed, and collects their waiters.
     pub(super) fn forget(&self, reactor: &Reactor, wakers: &mut Vec<Waker>) {
-        for side in &mut *lock(&self.0) {
+        for side in &mut *lock(&self.sides) {
             if side.registration.as_ref().is_some_and(|registration| registration.is(reactor)) {
                 side.set_ready(wakers);
                 side.registration = None;

@@ -1,0 +1,29 @@
+//! Calls by which the C library follows the runtime's kernel threads and stack switches, so that it can
+//! tell a sanitizer of them.
+
+use std::sync::OnceLock;
+
+static HOOKS: OnceLock<Hooks> = OnceLock::new();
+
+/// They hold for the whole process, and must be set before a runtime is built.
+pub struct Hooks {
+    /// Runs first on each kernel thread that this crate starts.
+    pub on_kernel_thread: fn(),
+    /// Must call its argument once, which suspends a light thread until it is resumed.
+    pub around_switch: fn(&mut dyn FnMut()),
+}
+
+impl Hooks {
+    /// Only the first call counts.
+    pub fn install(self) {
+        HOOKS.get_or_init(|| self);
+    }
+}
+
+pub(crate) fn installed() -> Option<&'static Hooks> {
+    HOOKS.get()
+}
+
+pub(crate) fn on_kernel_thread() {
+    installed().inspect(|hooks| (hooks.on_kernel_thread)());
+}
