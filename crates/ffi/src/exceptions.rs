@@ -4,6 +4,7 @@
 //! that may block takes the list away first, and puts it back afterwards. Each switch then finds it
 //! empty, and the runtime need not know of it.
 
+use std::cell::Cell;
 use std::ffi::{c_uint, c_void};
 use std::{mem, ptr};
 
@@ -28,8 +29,8 @@ impl Exceptions {
     /// `None` if the caller is handling no exception, or the program has no C++ runtime.
     #[inline(always)]
     pub(crate) fn take() -> Option<Exceptions> {
-        // SAFETY: F5; the result is valid, and only this kernel thread uses it.
-        let current = unsafe { &mut *OF_KERNEL_THREAD?() };
+        // SAFETY: F5; the list lives as long as these thread-locals, and only their user touches it.
+        let current = unsafe { OF_KERNEL_THREAD.and_then(|_| current_list().as_mut()) }?;
         let none = Exceptions { caught: ptr::null_mut(), uncaught: 0 };
         (current.caught.addr() | current.uncaught as usize != 0)
             .then(|| mem::replace(current, none))
@@ -39,8 +40,20 @@ impl Exceptions {
     #[cold]
     pub(crate) fn put_back(self) {
         // SAFETY: F5, as in `take`.
-        OF_KERNEL_THREAD.map(|current| unsafe { current().write(self) });
+        unsafe { current_list().write(self) };
     }
+}
+
+/// Asking a shared C++ runtime each time would add a quarter to a yield. It is never inlined, so that
+/// the address of its thread-local is not kept across a switch.
+#[inline(never)]
+fn current_list() -> *mut Exceptions {
+    thread_local!(static LIST: Cell<*mut Exceptions> = const { Cell::new(ptr::null_mut()) });
+    if let Some(find) = OF_KERNEL_THREAD.filter(|_| LIST.get().is_null()) {
+        // SAFETY: F5.
+        LIST.set(unsafe { find() });
+    }
+    LIST.get()
 }
 
 /// Calls a thread's routine. If anything unwinds out of it, the program ends as it would for `std::thread`.
@@ -57,8 +70,10 @@ pub(crate) unsafe fn call_or_terminate(routine: CFunction, argument: *mut c_void
             log::report(
                 "a thread's routine must return, but an exception or pthread_exit has left it",
             );
-            // SAFETY: F5.
-            TERMINATE.map(|terminate| unsafe { terminate() });
+            if let Some(terminate) = TERMINATE {
+                // SAFETY: F5.
+                unsafe { terminate() };
+            }
             std::process::abort();
         }
     }

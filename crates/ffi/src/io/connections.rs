@@ -32,8 +32,8 @@ pub unsafe extern "C" fn arachne_accept4(
     size: *mut socklen_t,
     flags: c_int,
 ) -> c_int {
-    // SAFETY: F1.
     let accept = || {
+        // SAFETY: F1.
         checked(unsafe { libc::accept4(fd, address, size, flags) } as isize).map(|new| new as c_int)
     };
     or_else(-1, || {

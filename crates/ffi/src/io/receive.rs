@@ -117,8 +117,8 @@ pub unsafe extern "C" fn arachne_readv(
         // SAFETY: F1.
         let buffers = unsafe { Vectors::new(buffers, buffer_count as usize, libc::EINVAL) }?;
         let recvmsg = |done, flags| {
-            // SAFETY: F1.
             buffers.in_message(plain_header(), done, |it| {
+                // SAFETY: F1.
                 checked(unsafe { libc::recvmsg(fd, it, flags) })
             })
         };

@@ -80,9 +80,8 @@ pub unsafe extern "C" fn arachne_write(fd: c_int, buffer: *const c_void, size: u
     // SAFETY: F1.
     let send = |done, flags| checked(unsafe { libc::send(fd, rest(done), size - done, flags) });
     // SAFETY: F1.
-    count(|| {
-        write(fd, size, send, |done| checked(unsafe { libc::write(fd, rest(done), size - done) }))
-    })
+    let to_file = |done| checked(unsafe { libc::write(fd, rest(done), size - done) });
+    count(|| write(fd, size, send, to_file))
 }
 
 /// As writev, blocking only this thread until all is written. See arachne_write().

@@ -48,17 +48,14 @@ fn conflicting_policy() -> Errno {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_set_policy(policy: *const arachne_policy, size: usize) -> c_int {
     edit_choice(|kind, _| {
-        *kind = match NonNull::new(policy.cast_mut()) {
-            // SAFETY: F1.
-            Some(policy) => {
-                Kind::Custom(unsafe { Custom::copy(policy, size) }.ok_or_else(|| {
-                    invalid(format_args!(
-                        "{size} is not the size of a policy that this version knows"
-                    ))
-                })?)
-            }
-            None => Kind::Default,
-        };
+        let refusal =
+            || invalid(format_args!("{size} is not the size of a policy that this version knows"));
+        // SAFETY: F1.
+        let copy = |policy| unsafe { Custom::copy(policy, size) }.ok_or_else(refusal);
+        *kind = NonNull::new(policy.cast_mut())
+            .map(copy)
+            .transpose()?
+            .map_or(Kind::Default, Kind::Custom);
         Ok(0)
     })
 }

@@ -45,16 +45,20 @@ pub(super) struct Roots(Range<usize>);
 
 impl Roots {
     fn add(memory: Range<usize>) -> Roots {
-        // SAFETY: F5.
-        ADD_ROOTS.map(|add| unsafe { add(memory.start, memory.len()) });
+        if let Some(add) = ADD_ROOTS {
+            // SAFETY: F5.
+            unsafe { add(memory.start, memory.len()) };
+        }
         Roots(memory)
     }
 }
 
 impl Drop for Roots {
     fn drop(&mut self) {
-        // SAFETY: F5; `add` registered this range.
-        REMOVE_ROOTS.map(|remove| unsafe { remove(self.0.start, self.0.len()) });
+        if let Some(remove) = REMOVE_ROOTS {
+            // SAFETY: F5; `add` registered this range.
+            unsafe { remove(self.0.start, self.0.len()) };
+        }
     }
 }
 

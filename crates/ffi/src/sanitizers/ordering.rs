@@ -17,14 +17,18 @@ pub(crate) fn has_thread_sanitizer() -> bool {
 /// What follows happens after all that came before each earlier [`release`] of `key`.
 #[inline(always)]
 pub(crate) fn acquire(key: usize) {
-    // SAFETY: F5.
-    ACQUIRE.map(|acquire| unsafe { acquire(key) });
+    if let Some(acquire) = ACQUIRE {
+        // SAFETY: F5.
+        unsafe { acquire(key) };
+    }
 }
 
 #[inline(always)]
 pub(crate) fn release(key: usize) {
-    // SAFETY: F5.
-    RELEASE.map(|release| unsafe { release(key) });
+    if let Some(release) = RELEASE {
+        // SAFETY: F5.
+        unsafe { release(key) };
+    }
 }
 
 /// Something that happens to a thread.

@@ -41,8 +41,10 @@ pub(super) struct Fiber(*mut c_void);
 
 impl Drop for Fiber {
     fn drop(&mut self) {
-        // SAFETY: F5.
-        DESTROY_FIBER.map(|destroy| unsafe { destroy(self.0) });
+        if let Some(destroy) = DESTROY_FIBER {
+            // SAFETY: F5.
+            unsafe { destroy(self.0) };
+        }
     }
 }
 
@@ -87,8 +89,10 @@ fn set_ignoring(ignores: bool) -> bool {
     if before != ignores {
         release(ptr::from_ref(&EVERY_THREAD).addr());
         let annotate = if ignores { BEGIN_IGNORING } else { END_IGNORING };
-        // SAFETY: F5.
-        annotate.map(|annotate| unsafe { annotate(c"arachne".as_ptr(), 0) });
+        if let Some(annotate) = annotate {
+            // SAFETY: F5.
+            unsafe { annotate(c"arachne".as_ptr(), 0) };
+        }
     }
     before
 }
