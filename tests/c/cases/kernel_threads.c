@@ -118,3 +118,24 @@ CASE(no_thread_is_left_behind_an_exclusive_one) {
     is_over = 1;
     CHECK(pthread_join(sender, NULL) == 0);
 }
+
+/* The harness runs a daemon at ARACHNE_SOCKET for this one. The main thread is also a rival program. */
+CASE(the_arbiter_may_take_cores_and_add_no_kernel_thread) {
+    arachne_thread_id exclusive;
+    arachne_metrics metrics;
+    CHECK(init_with("--enableArbiter=1", "--minNumCores=2", "--maxNumCores=2", NULL) == 0 && pipe(ends) == 0);
+    CHECK(arachne_get_metrics(&metrics, sizeof metrics) == 0 && metrics.has_arbiter);
+    CHECK(arachne_thread_create_with_class(&exclusive, block_in_the_kernel, NULL, ARACHNE_CLASS_EXCLUSIVE) == 0);
+    arachne_arbiter *arbiter = arachne_arbiter_connect(NULL, 0);
+    arachne_arbiter_thread *rival = arachne_arbiter_enroll(arbiter);
+    for (int round = 0; round < 20; round++) {
+        CHECK(arachne_arbiter_request(arbiter, round % 2, 0) == 0);
+        CHECK(round % 2 ? arachne_arbiter_wait(rival, -1) >= 0 : arachne_arbiter_release(rival) == 0);
+        for (int job = 0; job < 10; job++) finish(start(note, NULL));
+    }
+    CHECK(write(ends[1], "x", 1) == 1);
+    arachne_thread_join(&exclusive);
+    arachne_arbiter_leave(rival);
+    arachne_arbiter_disconnect(arbiter);
+    CHECK(kernel_threads == 2 && highest_id == 1);
+}
