@@ -581,8 +581,8 @@ void arachne_set_delay_target(uint64_t nanoseconds);
 
 /**
  * Sets when a stall is reported. A thread that runs for `nanoseconds` without blocking or yielding
- * is reported to the error stream, unless it is exclusive. The default is a second, and 0 turns
- * reports off.
+ * is reported to the error stream, unless it is exclusive. 0 turns reports off. The default is a
+ * second, or with --independentThreads, 0.
  *
  * Unless `with_backtrace` is 0, the report includes the thread's stack. To take it, the library
  * sends SIGURG to the thread's kernel thread, so a call that the kernel does not restart, such as
@@ -988,8 +988,8 @@ int arachne_poll(struct pollfd *fds, nfds_t count, int milliseconds);
  *                                 lowered, with a warning, to the number that the process may use.
  *   --maxNumCores N               The most cores held. Default: ARACHNE_MAX_CORES, or all that the
  *                                 process may use.
- *   --stackSize BYTES             The size of a thread's stack. Default: 1M, or 8M with
- *                                 --independentThreads.
+ *   --stackSize BYTES             The size of a thread's stack, which is rounded up to a power of two.
+ *                                 Default: 1M, or 8M with --independentThreads.
  *   --enableArbiter 0|1           0 never uses the arbiter, and 1 requires it. By default it is
  *                                 used if it answers.
  *   --coreArbiterSocketPath PATH  The arbiter's socket. Default: ARACHNE_SOCKET, or else the
@@ -997,9 +997,10 @@ int arachne_poll(struct pollfd *fds, nfds_t count, int milliseconds);
  *   --disableLoadEstimation       Hold the minimum, or one core, whatever the load.
  *   --pinWorkers 0|1              Pin each worker to a CPU, even without the arbiter. Default: 0.
  *   --takeoverAfter MICROSECONDS  Give the core to a spare kernel thread when a thread has run or
- *                                 blocked in the kernel for this long, and others wait. A thread
- *                                 that computes may be parked by SIGURG. 0 means never. By default
- *                                 it is off, and 200 once an independent thread has started.
+ *                                 blocked in the kernel for this long, and others wait. 0 means never.
+ *                                 By default it is off, and 200 once an independent thread has
+ *                                 started. If it is given, a thread that computes may also be parked
+ *                                 by SIGURG, so a call such as poll can fail with EINTR.
  *   --independentThreads          Make every thread independent. See arachne_attr_setindependent().
  *   --shedAbove MICROSECONDS      Have arachne_admit() refuse requests once their wait has stayed
  *                                 above this. By default, or with 0, it refuses none.

@@ -9,7 +9,7 @@ use arachne::internal::PerProcess;
 use arachne::{Error, Runtime};
 
 use crate::boundary::{Errno, Required, Result, invalid, lock, misuse, or_else, status};
-use crate::options::{Options, option_for};
+use crate::options::{Options, option_for, resembled_by};
 use crate::runtime::{
     FORKED, HANDLE, PHASE, RUNNING, STOPPED, STOPPING, UNSTARTED, await_phase, check_unstarted,
     not_running, wake_phase_waiters,
@@ -28,8 +28,8 @@ use crate::{fork, log, policy, sanitizers, stalls};
 ///                                 lowered, with a warning, to the number that the process may use.
 ///   --maxNumCores N               The most cores held. Default: ARACHNE_MAX_CORES, or all that the
 ///                                 process may use.
-///   --stackSize BYTES             The size of a thread's stack. Default: 1M, or 8M with
-///                                 --independentThreads.
+///   --stackSize BYTES             The size of a thread's stack, which is rounded up to a power of two.
+///                                 Default: 1M, or 8M with --independentThreads.
 ///   --enableArbiter 0|1           0 never uses the arbiter, and 1 requires it. By default it is
 ///                                 used if it answers.
 ///   --coreArbiterSocketPath PATH  The arbiter's socket. Default: ARACHNE_SOCKET, or else the
@@ -37,9 +37,10 @@ use crate::{fork, log, policy, sanitizers, stalls};
 ///   --disableLoadEstimation       Hold the minimum, or one core, whatever the load.
 ///   --pinWorkers 0|1              Pin each worker to a CPU, even without the arbiter. Default: 0.
 ///   --takeoverAfter MICROSECONDS  Give the core to a spare kernel thread when a thread has run or
-///                                 blocked in the kernel for this long, and others wait. A thread
-///                                 that computes may be parked by SIGURG. 0 means never. By default
-///                                 it is off, and 200 once an independent thread has started.
+///                                 blocked in the kernel for this long, and others wait. 0 means never.
+///                                 By default it is off, and 200 once an independent thread has
+///                                 started. If it is given, a thread that computes may also be parked
+///                                 by SIGURG, so a call such as poll can fail with EINTR.
 ///   --independentThreads          Make every thread independent. See arachne_attr_setindependent().
 ///   --shedAbove MICROSECONDS      Have arachne_admit() refuse requests once their wait has stayed
 ///                                 above this. By default, or with 0, it refuses none.
@@ -66,6 +67,12 @@ pub unsafe extern "C" fn arachne_init(argc: *mut c_int, argv: *mut *const c_char
             argv.iter().map(text).collect::<Option<Vec<_>>>().required("an element of argv")?;
         let (options, kept) =
             Options::parse(&arguments).map_err(|invalid| log_error(invalid.into()))?;
+        let own = kept.iter().map(|&at| arguments[at]).take_while(|&it| it != b"--");
+        for option in own.filter_map(resembled_by) {
+            log::report(format_args!(
+                "an argument is left to the program, since it is not spelt {option}"
+            ));
+        }
         start(options)?;
         kept.iter().enumerate().for_each(|(to, &from)| argv[to] = argv[from]);
         argv[kept.len()..].fill(ptr::null());

@@ -73,6 +73,10 @@ impl Options {
                 Some(true) => UseArbiter::Required,
                 Some(false) => UseArbiter::Never,
             });
+        if self.independent_threads {
+            // Such threads are expected to block in the kernel.
+            builder = builder.stall_after(Duration::MAX);
+        }
         if let Some(cores) = self.min_cores {
             builder = builder.min_cores(cores);
         }
@@ -98,6 +102,16 @@ pub(crate) fn option_for(setting: &str) -> Option<&'static str> {
         "independent_threads" => Some("--independentThreads"),
         _ => None,
     }
+}
+
+/// The option that one of the program's own arguments would be, but for its dashes or a plural.
+pub(crate) fn resembled_by(argument: &[u8]) -> Option<&'static str> {
+    let letters =
+        |text: &str| text.replace(['-', '_'], "").to_lowercase().trim_end_matches('s').to_owned();
+    let name = str::from_utf8(argument).ok()?.strip_prefix('-')?.split('=').next()?;
+    // Programs often have a --stack-size of their own.
+    let distinctive = ["--minNumCores", "--maxNumCores", "--takeoverAfter", "--independentThreads"];
+    distinctive.into_iter().find(|option| letters(option) == letters(name))
 }
 
 /// Parses a value, whatever its letter case, and the spaces or comma after it.
@@ -201,6 +215,14 @@ mod tests {
         same("--maxNumCores", &["4", " 4", "4,", "+4"]);
         same("--pinWorkers", &["1", "TRUE", "Yes", "on "]);
         assert_eq!(parse("p --disableLoadEstimation=0").unwrap(), parse("p").unwrap());
+    }
+
+    #[test]
+    fn a_near_miss_is_recognised() {
+        for typed in ["--independent-threads", "-independentThreads", "--independentThread=1"] {
+            assert_eq!(resembled_by(typed.as_bytes()), Some("--independentThreads"));
+        }
+        assert_eq!(resembled_by(b"--threads"), None);
     }
 
     #[test]

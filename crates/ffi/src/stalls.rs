@@ -18,8 +18,8 @@ struct Choice {
 static CHOICE: Mutex<Option<Choice>> = Mutex::new(None);
 
 /// Sets when a stall is reported. A thread that runs for `nanoseconds` without blocking or yielding
-/// is reported to the error stream, unless it is exclusive. The default is a second, and 0 turns
-/// reports off.
+/// is reported to the error stream, unless it is exclusive. 0 turns reports off. The default is a
+/// second, or with --independentThreads, 0.
 ///
 /// Unless `with_backtrace` is 0, the report includes the thread's stack. To take it, the library
 /// sends SIGURG to the thread's kernel thread, so a call that the kernel does not restart, such as

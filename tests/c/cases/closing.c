@@ -97,3 +97,19 @@ CASE(shutting_a_datagram_socket_down_ends_its_wait) {
         CHECK(shutdown(ends[0], SHUT_RD) == 0 && finish(reader) == NULL && finish(start(receive_the_end, NULL)) == NULL);
     }
 }
+
+static void *reuse_a_number_for_a_file(void *unused) {
+    connect_pair(SOCK_STREAM, ends);
+    wait_in_some_way(0);
+    CHECK(dup2(open("/dev/null", O_RDONLY | O_NONBLOCK), ends[0]) == ends[0]);
+    /* Some of these use up the turn, and so yield as if they had to wait. */
+    for (int call = 0; call < 500; call++) CHECK(arachne_read(ends[0], &(char){0}, 1) == 0);
+    struct pollfd fds[] = {{ends[0], 0, 0}, {open("/dev/null", O_RDONLY), POLLPRI, 0}};
+    CHECK(arachne_poll(fds, 2, 2) == 0);
+    return unused;
+}
+
+CASE(a_file_that_epoll_refuses_may_take_a_sockets_number) {
+    init_one_core();
+    finish(start(reuse_a_number_for_a_file, NULL));
+}

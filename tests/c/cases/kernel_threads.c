@@ -139,3 +139,21 @@ CASE(the_arbiter_may_take_cores_and_add_no_kernel_thread) {
     arachne_arbiter_disconnect(arbiter);
     CHECK(kernel_threads == 2 && highest_id == 1);
 }
+
+static void *start_and_stop_traces(void *unused) {
+    while (!is_over) arachne_trace_stop(arachne_trace_start());
+    return unused;
+}
+
+CASE(a_trace_does_not_hold_up_an_exclusive_thread) {
+    pthread_t tracer;
+    if (!init_two_cores("2")) return;
+    CHECK(pthread_create(&tracer, NULL, start_and_stop_traces, NULL) == 0);
+    for (int round = 0; round < 300; round++) {
+        arachne_thread_id id;
+        CHECK(arachne_thread_create_with_class(&id, note, NULL, ARACHNE_CLASS_EXCLUSIVE) == 0);
+        arachne_thread_join(&id);
+    }
+    is_over = 1;
+    CHECK(pthread_join(tracer, NULL) == 0);
+}

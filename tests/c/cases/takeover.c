@@ -103,3 +103,21 @@ CASE(a_checkpoint_lets_a_neighbour_run) {
     finish(start(release, NULL));
     finish(computer);
 }
+
+enum { CONNECTIONS = 400 };
+static arachne_sem_t arrived;
+
+static void *wait_in_the_kernel(void *fd) {
+    CHECK(arachne_sem_post(&arrived) == 0 && read(*(int *)fd, &(char){0}, 1) == 0);
+    return NULL;
+}
+
+CASE(hundreds_of_independent_threads_may_block_in_the_kernel) {
+    int idle[2];
+    arachne_thread_id threads[CONNECTIONS];
+    CHECK(init_with("--independentThreads", NULL) == 0 && pipe(idle) == 0);
+    for (int at = 0; at < CONNECTIONS; at++) threads[at] = start(wait_in_the_kernel, idle);
+    for (int at = 0; at < CONNECTIONS; at++) CHECK(arachne_sem_wait(&arrived) == 0);
+    CHECK(close(idle[1]) == 0);
+    for (int at = 0; at < CONNECTIONS; at++) finish(threads[at]);
+}

@@ -63,6 +63,20 @@ CASE(any_callable_and_arguments_reach_the_thread) {
     CHECK(account.balance == 11111 && amount == 99 && shared.use_count() == 1);
 }
 
+CASE(an_argument_keeps_its_alignment) {
+    struct alignas(256) Aligned {
+        char byte;
+    };
+    init_one_core();
+    for (int round = 0; round < 20; round++) {
+        const auto check = [](const Aligned& own) {
+            const volatile uintptr_t address = reinterpret_cast<uintptr_t>(&own);
+            CHECK(address % 256 == 0);
+        };
+        Arachne::join(Arachne::createThread(check, Aligned()));
+    }
+}
+
 CASE(slots_are_reused) {
     const auto total = std::make_shared<std::atomic<int>>(0);
     init_one_core();

@@ -64,6 +64,17 @@ COUNTING_CASE(a_delegate, delegate = arachne_delegate_designated(0, &total),
               arachne_delegate_call(delegate, 0, add_to, NULL, NULL))
 COUNTING_CASE(a_socket, CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0 && write(ends[1], "x", 1) == 1), char token;
               CHECK(arachne_read(ends[0], &token, 1) == 1); total++; CHECK(arachne_write(ends[1], &token, 1) == 1))
+COUNTING_CASE(a_pipe, CHECK(pipe(ends) == 0 && write(ends[1], "x", 1) == 1), char token;
+              CHECK(arachne_read(ends[0], &token, 1) == 1); total++; CHECK(write(ends[1], &token, 1) == 1))
+
+static void *sleep_in_the_kernel(void *unused) { return usleep(20000), unused; }
+
+CASE(a_spare_that_has_retired_is_no_leak) {
+    init();
+    for (int at = 0; at < 8; at++) start(sleep_in_the_kernel, NULL);
+    usleep(900000);
+    exit(0);
+}
 
 static _Thread_local long *scratch;
 static _Thread_local long on_this_worker;

@@ -89,6 +89,10 @@ async fn await_events(entry: Entry, direction: Direction, events: c_short) -> io
         if probe(fd, events).is_ok() {
             return Ok(());
         }
-        event.await?;
+        match event.await {
+            // A file that epoll refuses, such as a regular one, has no such events.
+            Err(error) if error.raw_os_error() == Some(libc::EPERM) => std::future::pending().await,
+            result => result?,
+        }
     }
 }

@@ -8,6 +8,7 @@ use libc::{O_NONBLOCK, POLLERR, POLLHUP, ssize_t};
 use super::system::{has_unread_bytes, is_arachne_thread, is_unix, probe, status_flags};
 use super::waiting::{Direction, Operation};
 use crate::boundary::{Errno, Result, cancellable, or_else};
+use crate::sanitizers;
 
 /// Returns the number of bytes from `body`, or sets `errno` and returns -1.
 pub(super) fn count(body: impl FnOnce() -> Result<usize>) -> ssize_t {
@@ -59,13 +60,15 @@ pub(super) fn on_file(
     } else if status_flags(operation.entry.as_raw_fd())? & O_NONBLOCK != 0 {
         operation.step(call)
     } else {
-        let entry = &operation.entry;
+        let (entry, key) = (&operation.entry, (&raw const call).addr());
         let uninterrupted = move || loop {
             match entry.get_ref().check_open().and_then(|()| call()) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 result => return result,
             }
         };
-        Ok(cancellable(|| arachne::run_blocking(uninterrupted))??)
+        // A pipe orders its writer before its reader, and the pool's thread must pass that on.
+        let on_pool = move || sanitizers::between(key, uninterrupted);
+        Ok(cancellable(|| sanitizers::request(key, || arachne::run_blocking(on_pool)))??)
     }
 }

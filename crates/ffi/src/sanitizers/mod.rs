@@ -63,9 +63,15 @@ pub(crate) fn request<T>(key: usize, submit: impl FnOnce() -> T) -> T {
     (submit(), acquire(key)).0
 }
 
-/// Calls a function of the program, after each earlier [`request`] and call that has this `key`.
+/// Runs `work` after each earlier [`request`] and piece of work that has this `key`, and before later ones.
+#[inline(always)]
+pub(crate) fn between<T>(key: usize, work: impl FnOnce() -> T) -> T {
+    acquire(key);
+    (work(), release(key)).0
+}
+
+/// As [`between`], for a function of the program.
 #[inline(always)]
 pub(crate) fn serve<T>(key: usize, call: impl FnOnce() -> T) -> T {
-    acquire(key);
-    (as_program(call), release(key)).0
+    between(key, || as_program(call))
 }

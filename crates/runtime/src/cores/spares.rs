@@ -13,13 +13,15 @@ use crate::sched::{Scheduler, StuckFor};
 use crate::sys::clock::Nanos;
 
 const MAX_SPARES: usize = 256;
+/// A C server that has only just left pthreads may keep a thread blocked in the kernel for each connection.
+const MAX_SPARES_FOR_PTHREADS_CODE: usize = 4096;
 /// An epoll set takes three descriptors. Later spares have none, and leave their sockets to the
 /// fallback driver.
 const SPARES_WITH_EPOLL: usize = 32;
 
 /// Why there is no spare to take over.
 pub(super) enum NoSpare {
-    AtCap,
+    AtCap(usize),
     /// As many long jobs are computing as the cores can usefully share.
     TooManyComputing(usize),
     Refused(Error),
@@ -28,7 +30,7 @@ pub(super) enum NoSpare {
 impl fmt::Display for NoSpare {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            NoSpare::AtCap => write!(f, "the limit of {MAX_SPARES} spare workers is reached"),
+            NoSpare::AtCap(cap) => write!(f, "the limit of {cap} spare workers is reached"),
             NoSpare::TooManyComputing(limit) => {
                 write!(f, "the limit of {limit} long jobs that compute is reached")
             }
@@ -79,10 +81,13 @@ impl WorkerPool {
             let worker = self.entries[at].worker();
             !worker.status.is_stuck(now, StuckFor::STEALING) && !self.is_standing_in(worker.id())
         };
+        let is_pthreads_code =
+            scheduler.settings.is_for_c && scheduler.settings.has_only_independent_threads;
+        let cap = if is_pthreads_code { MAX_SPARES_FOR_PTHREADS_CODE } else { MAX_SPARES };
         if let Some(free) = running().find(is_free) {
             return Ok(free);
-        } else if running().count() >= MAX_SPARES && !ignores_cap {
-            return Err(NoSpare::AtCap);
+        } else if running().count() >= cap && !ignores_cap {
+            return Err(NoSpare::AtCap(cap));
         }
         for (rank, &at) in spares.iter().enumerate() {
             if self.entries[at].is_retired

@@ -132,7 +132,7 @@ impl StuckWorkers {
         }
         self.checked_at = now;
 
-        let (layout, may_park) = (self.scheduler.layout(), self.scheduler.takeover.is_full());
+        let (layout, may_park) = (self.scheduler.layout(), self.scheduler.may_park_jobs());
         self.grow_to(&layout);
         self.long_jobs.share_cpus(&layout, &mut self.turns, may_park, now);
         if self.long_jobs.are_competing() {
@@ -294,7 +294,7 @@ impl StuckWorkers {
             Err(NoSpare::TooManyComputing(limit))
         } else {
             // The job is parked first, or it might preempt the monitor half way through.
-            if self.scheduler.takeover.is_full()
+            if self.scheduler.may_park_jobs()
                 && computing + rescue.layout.serving().len() >= rescue.layout.shared_cpus()
             {
                 self.turn(index).park();
@@ -302,9 +302,11 @@ impl StuckWorkers {
             }
             controller.take_over(worker.id(), false, now)
         };
-        if matches!(outcome, Err(NoSpare::AtCap)) && self.may_be_deadlocked(index, rescue) {
+        if let Err(at_cap @ NoSpare::AtCap(_)) = &outcome
+            && self.may_be_deadlocked(index, rescue)
+        {
             // Other work is still refused, though there may never be a check that finds only that.
-            self.log.refused(&self.scheduler, &NoSpare::AtCap, now);
+            self.log.refused(&self.scheduler, at_cap, now);
             outcome = controller.take_over(worker.id(), true, now);
         }
         self.alert_until = now + ALERT_FOR;

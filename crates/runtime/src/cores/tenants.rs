@@ -48,8 +48,10 @@ impl State {
         (entry.kind, entry.assignment.is_lent) = (WorkerKind::Dedicated(Some(tenant)), true);
         let worker = Arc::clone(entry.worker());
         self.reconcile(scheduler, None);
+        // The version may rise with no wake-up, so it is read before the worker is woken.
+        let layout_version = scheduler.layout_version();
         worker.mailbox.wake();
-        Some(Loan { index, worker, layout_version: scheduler.layout_version() })
+        Some(Loan { index, worker, layout_version })
     }
 
     /// One general worker must be left. Those without a core come first, and then the newest.

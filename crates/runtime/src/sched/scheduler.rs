@@ -213,6 +213,12 @@ impl Scheduler {
         lock(&self.recorder).upgrade().inspect(|it| it.record_takeover(stuck.number, site));
     }
 
+    /// Parking takes a signal, which can make a call fail with `EINTR`. C code may not expect that unless it
+    /// has asked for takeover.
+    pub(crate) fn may_park_jobs(&self) -> bool {
+        if self.settings.is_for_c { self.takeover.is_asked_for() } else { self.takeover.is_full() }
+    }
+
     /// Starts a donor. The first turns on the full form of takeover.
     pub(crate) fn start_donor(&self) -> io::Result<Donor> {
         if self.takeover.note_independent_thread() {

@@ -56,6 +56,10 @@ impl Takeover {
             && !self.has_independent_threads.load(Relaxed)
     }
 
+    pub(crate) fn is_asked_for(&self) -> bool {
+        matches!(self.setting, TakeoverSetting::After(_))
+    }
+
     /// Whether workers may be signalled, and the monitor is woken for each long turn.
     pub(crate) fn is_full(&self) -> bool {
         match self.setting {

@@ -66,6 +66,10 @@ impl Mapping {
             may_split_another().then_some(()).ok_or(Errno::ENOMEM)?;
             // SAFETY: K1, and the caller gives up the pages.
             unsafe { mman::mprotect(start, len, ProtFlags::PROT_NONE) }?;
+            if len > MOST_ADVISED {
+                // SAFETY: as above. Under `mlockall`, the kernel has made the pages resident.
+                unsafe { (_ = mman::munlock(start, len), discard(pages.clone())) };
+            }
             self.split_guards += 1;
             SPLIT_GUARDS.fetch_add(1, Relaxed);
             Ok(())

@@ -12,8 +12,8 @@ use crate::queue::{ReadyQueue, RunQueue};
 use crate::sched::{Mailbox, Scheduler, WorkerShared};
 use crate::stack::OverflowWatch;
 use crate::sys::affinity::Tid;
-use crate::sys::pin_mark;
 use crate::sys::thread_state::{Urgency, set_urgency};
+use crate::sys::{hooks, pin_mark};
 
 /// The stack that std gives a kernel thread by default.
 const STD_STACK_BYTES: usize = 2 << 20;
@@ -21,7 +21,8 @@ const STD_STACK_BYTES: usize = 2 << 20;
 pub(crate) struct WorkerThread {
     pub(crate) worker: Arc<WorkerShared>,
     pub(crate) tid: Tid,
-    handle: thread::JoinHandle<()>,
+    /// `None` if the thread is detached.
+    handle: Option<thread::JoinHandle<()>>,
     stopped: mpsc::Receiver<AfterStop>,
     /// The state of a spare that has retired, once that has been received.
     retired: Option<Box<WorkerLocal>>,
@@ -95,7 +96,9 @@ impl WorkerThread {
     pub(crate) fn wait(mut self, timeout: Duration) -> Option<WorkerThread> {
         let retired = self.retired.take().map(AfterStop::Retire);
         match retired.or_else(|| self.stopped.recv_timeout(timeout).ok()) {
-            Some(AfterStop::Exit | AfterStop::Retire(_)) => _ = self.handle.join(),
+            Some(AfterStop::Exit | AfterStop::Retire(_)) => {
+                _ = self.handle.map(thread::JoinHandle::join)
+            }
             Some(_) => {}
             None => return Some(self),
         }
@@ -149,7 +152,9 @@ fn spawn(
     if stack_bytes >= STD_STACK_BYTES {
         builder = builder.stack_size(stack_bytes + STD_STACK_BYTES);
     }
-    let handle = scheduler.settings.threads.spawn(builder, main)?;
+    // ThreadSanitizer would report a spare that had retired, and was not yet joined, as a leak.
+    let is_joined = role == Role::Permanent || hooks::installed().is_none();
+    let handle = is_joined.then_some(scheduler.settings.threads.spawn(builder, main)?);
     let tid = started.recv().map_err(io::Error::other)??;
     worker.set_retired(false);
     worker.mailbox.set_driver(worker.driver.clone());

@@ -146,8 +146,17 @@ struct Launcher {
     }
     template <class... Parts>
     void bySlot(std::false_type, Parts&&... parts) {
-        std::unique_ptr<Body> body(new Body(Indexes<>(), std::forward<Parts>(parts)...));
-        if (create(runFromHeap, body.get())) body.release();
+        std::unique_ptr<char[]> block(new char[sizeof(Body) + alignof(Body)]);
+        std::unique_ptr<Body, Destroy> body(::new (alignedIn(block.get())) Body(Indexes<>(), std::forward<Parts>(parts)...));
+        if (!create(runFromHeap, block.get())) return;
+        body.release();
+        block.release();
+    }
+
+    // Before C++17, `new` does not heed a large alignment.
+    static void* alignedIn(void* block) {
+        size_t size = sizeof(Body) + alignof(Body);
+        return std::align(alignof(Body), sizeof(Body), block, size);
     }
 
     bool create(arachne_routine routine, void* place) {
@@ -177,7 +186,8 @@ struct Launcher {
     }
 
     static void* runFromHeap(void* message) noexcept {
-        std::unique_ptr<Body>(placeIn<Body>(message))->run();
+        const std::unique_ptr<char[]> block(placeIn<char>(message));
+        std::unique_ptr<Body, Destroy>(static_cast<Body*>(alignedIn(block.get())))->run();
         return nullptr;
     }
 };

@@ -33,9 +33,11 @@ ThreadId create(int threadClass, int core, Parts&&... parts) {
 
 }  // namespace detail
 
-// Starts a thread that calls `function` with `arguments`. Both are copied or moved to the thread, as by
-// std::thread, so a reference needs std::ref. Up to 120 bytes of them need no allocation, unless about
-// a thousand such threads have yet to start. An exception that leaves `function` calls std::terminate.
+// Starts a thread that calls `function` with `arguments`. Both are copied or moved to the thread. As with
+// std::bind, a reference parameter gets the copy unless it is given std::ref. Up to 120 bytes of them
+// need no allocation, unless about a thousand such threads have yet to start.
+//
+// An exception that leaves `function` calls std::terminate.
 //
 // It returns NullThread, and sets errno, where arachne_thread_create() fails. That includes a core that
 // has too many threads waiting. Whatever was moved in has then been destroyed.

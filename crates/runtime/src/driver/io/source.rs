@@ -167,8 +167,9 @@ impl Source {
         let interest =
             if sides.iter().all(is_there) { Interest::Both } else { direction.interest() };
         match own.reactor.modify(fd, own.key, interest) {
-            Err(Refusal::Os(error)) => Err(error),
-            Ok(()) | Err(Refusal::Closed) => Ok(()),
+            // A file that epoll refuses, such as a regular one, never blocks.
+            Err(Refusal::Os(error)) if error.raw_os_error() != Some(libc::EPERM) => Err(error),
+            _ => Ok(()),
         }
     }
 
