@@ -9,11 +9,14 @@ use std::mem::{self, MaybeUninit};
 use std::ops::Range;
 use std::ptr;
 
+use arachne::internal::current_stack;
+
 use crate::weak::weak;
 
 weak! {
     static START_SWITCH = __sanitizer_start_switch_fiber(*mut *mut c_void, usize, usize);
     static FINISH_SWITCH = __sanitizer_finish_switch_fiber(*mut c_void, *mut usize, *mut usize);
+    static FAKE_STACK = __asan_get_current_fake_stack() -> *mut c_void;
     static FIND_FAKE_FRAME =
         __asan_addr_is_in_fake_stack(*mut c_void, MaybeUninit<usize>, *mut usize, *mut usize) -> usize;
     static ADD_ROOTS = __lsan_register_root_region(usize, usize);
@@ -80,8 +83,9 @@ pub(super) fn end(_stack: Roots) {
 /// `None` if the thread is before [`begin`] or after [`end`].
 #[inline(never)]
 pub(super) fn suspend() -> Option<Suspended> {
-    let stack = switch_to(HOST.take()?, true)?;
-    Some(Suspended { stack, _fake_frames: fake_frames(stack) })
+    // The frames are added first, since another thread may check for leaks at any moment.
+    let (host, _fake_frames) = (HOST.take()?, fake_frames()?);
+    Some(Suspended { stack: switch_to(host, true)?, _fake_frames })
 }
 
 pub(super) fn resume(suspended: Suspended) {
@@ -111,20 +115,21 @@ fn switch_to(next: Stack, will_return: bool) -> Option<Stack> {
 
 /// The live frames of the caller's fake stack. The real one, which the caller is on, points to each.
 #[inline(never)]
-fn fake_frames(stack: Stack) -> Vec<Roots> {
-    let Some(find) = FIND_FAKE_FRAME.filter(|_| !stack.fake.is_null()) else { return Vec::new() };
-    let in_use = (&raw const find).addr()..stack.start + stack.size;
+fn fake_frames() -> Option<Vec<Roots>> {
+    // SAFETY: F5.
+    let (fake, find) = (unsafe { FAKE_STACK?() }, FIND_FAKE_FRAME?);
+    let in_use = (&raw const find).addr()..if fake.is_null() { 0 } else { current_stack()?.end };
     let frame_at = |address| {
         let mut frame = 0..0;
         // SAFETY: F5. The word is on the caller's stack, and is only passed on.
         let real_frame = unsafe {
             let word = ptr::with_exposed_provenance::<MaybeUninit<usize>>(address).read_volatile();
-            find(stack.fake, word, &mut frame.start, &mut frame.end)
+            find(fake, word, &mut frame.start, &mut frame.end)
         };
         (real_frame != 0).then_some(frame)
     };
     let mut frames: Vec<_> = in_use.step_by(size_of::<usize>()).filter_map(frame_at).collect();
     frames.sort_by_key(|frame| frame.start);
     frames.dedup();
-    frames.into_iter().map(Roots::add).collect()
+    Some(frames.into_iter().map(Roots::add).collect())
 }

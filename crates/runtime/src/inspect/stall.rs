@@ -10,6 +10,7 @@ use crate::context::{ContextSnapshot, Kind};
 use crate::sched::{Layout, Scheduler, StuckFor, TokioProgress};
 use crate::sys::affinity::Tid;
 use crate::sys::clock::{self, Nanos};
+use crate::sys::threads::Detached;
 
 /// A thread or task that has kept its worker for longer than
 /// [`stall_after`](crate::RuntimeBuilder::stall_after), without blocking or yielding.
@@ -87,7 +88,7 @@ struct LongTurn {
     is_reported: bool,
     /// The thread that is delivering the last report. The callback may need a lock that the stalled
     /// work holds, so it must not run on the monitor's thread.
-    reporter: Option<thread::JoinHandle<()>>,
+    reporter: Option<Detached>,
 }
 
 /// The batch of polls that one of tokio's workers is in. It counts as one turn.
@@ -158,9 +159,7 @@ impl LongTurn {
     fn is_due(&mut self, since: Nanos) -> bool {
         let is_new = std::mem::replace(&mut self.since, since) != since;
         self.is_reported &= !is_new;
-        !is_new
-            && !self.is_reported
-            && self.reporter.as_ref().is_none_or(thread::JoinHandle::is_finished)
+        !is_new && !self.is_reported && self.reporter.as_ref().is_none_or(Detached::is_finished)
     }
 
     fn report(
@@ -180,8 +179,11 @@ impl LongTurn {
         let main = move || settings.deliver(stall, suspects);
         scheduler.stalls.fetch_add(1, Relaxed);
         self.is_reported = true;
-        self.reporter =
-            scheduler.settings.threads.spawn(builder.name("arachne-stall".to_owned()), main).ok();
+        self.reporter = scheduler
+            .settings
+            .threads
+            .spawn_detached(builder.name("arachne-stall".to_owned()), main)
+            .ok();
     }
 }
 

@@ -8,6 +8,7 @@ use super::Entry;
 use crate::context::{ContextSnapshot, Kind};
 use crate::sched::{Scheduler, WorkerShared};
 use crate::sys::clock::{MILLISECOND, Nanos};
+use crate::sys::threads::Detached;
 
 /// Each kind of line is logged at most this often.
 const LOG_PERIOD: Nanos = 10_000 * MILLISECOND;
@@ -24,7 +25,7 @@ struct RateLimit {
     skipped: u64,
     /// The thread that is writing the last line. The subscriber may need a lock that the stuck job
     /// holds, so the monitor leaves that to another thread if it can.
-    writer: Option<thread::JoinHandle<()>>,
+    writer: Option<Detached>,
 }
 
 impl TakeoverLog {
@@ -67,7 +68,8 @@ impl RateLimit {
             skipped => format!("{} ({skipped} more since the last report)", describe()),
         };
         let (builder, copy) = (thread::Builder::new().name("arachne-log".to_owned()), line.clone());
-        let spawned = scheduler.settings.threads.spawn(builder, move || tracing::warn!("{copy}"));
+        let spawned =
+            scheduler.settings.threads.spawn_detached(builder, move || tracing::warn!("{copy}"));
         self.writer = spawned.inspect_err(|_| tracing::warn!("{line}")).ok();
         self.next_at = now + LOG_PERIOD;
     }

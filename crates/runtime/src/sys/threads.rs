@@ -7,7 +7,7 @@ use std::ffi::c_void;
 use std::os::unix::thread::JoinHandleExt;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, OnceLock, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
 use std::{io, ptr, thread};
 
 use nix::errno::Errno;
@@ -107,6 +107,25 @@ impl ThreadFactory {
         }
         drop(placed);
         Ok(handle)
+    }
+
+    /// For a thread that nobody will join, which would otherwise keep its stack once it had ended.
+    pub(crate) fn spawn_detached(
+        &self,
+        builder: thread::Builder,
+        main: impl FnOnce() + Send + 'static,
+    ) -> io::Result<Detached> {
+        let alive = Arc::new(());
+        let detached = Detached(Arc::downgrade(&alive));
+        self.spawn(builder, move || (main(), drop(alive))).map(|_| detached)
+    }
+}
+
+pub(crate) struct Detached(Weak<()>);
+
+impl Detached {
+    pub(crate) fn is_finished(&self) -> bool {
+        self.0.strong_count() == 0
     }
 }
 
