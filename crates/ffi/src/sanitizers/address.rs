@@ -19,6 +19,7 @@ weak! {
     static FAKE_STACK = __asan_get_current_fake_stack() -> *mut c_void;
     static FIND_FAKE_FRAME =
         __asan_addr_is_in_fake_stack(*mut c_void, MaybeUninit<usize>, *mut usize, *mut usize) -> usize;
+    static GET_CONTEXT = getcontext(*mut libc::ucontext_t) -> libc::c_int;
     static ADD_ROOTS = __lsan_register_root_region(usize, usize);
     static REMOVE_ROOTS = __lsan_unregister_root_region(usize, usize);
 }
@@ -113,12 +114,18 @@ fn switch_to(next: Stack, will_return: bool) -> Option<Stack> {
     Some(last)
 }
 
-/// The live frames of the caller's fake stack. The real one, which the caller is on, points to each.
+/// The live frames of the caller's fake stack. A register, or the real stack, points to each.
 #[inline(never)]
 fn fake_frames() -> Option<Vec<Roots>> {
     // SAFETY: F5.
     let (fake, find) = (unsafe { FAKE_STACK?() }, FIND_FAKE_FRAME?);
-    let in_use = (&raw const find).addr()..if fake.is_null() { 0 } else { current_stack()?.end };
+    if fake.is_null() {
+        return Some(Vec::new());
+    }
+    let mut registers = MaybeUninit::zeroed();
+    // SAFETY: F2; the context is never resumed.
+    unsafe { GET_CONTEXT?(registers.as_mut_ptr()) };
+    let in_use = registers.as_ptr().expose_provenance()..current_stack()?.end;
     let frame_at = |address| {
         let mut frame = 0..0;
         // SAFETY: F5. The word is on the caller's stack, and is only passed on.
