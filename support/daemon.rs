@@ -1,8 +1,9 @@
 //! A private arbiter, and programs to be its clients, each in a process of its own.
 
 use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
 
 use arachne::{Runtime, RuntimeBuilder, UseArbiter};
 use arachne_arbiter::{Client, CpuList, Options};
@@ -36,7 +37,11 @@ impl Actor {
     /// Returns whether it then exits with success.
     pub fn end_with(&mut self, signal: Signal) -> bool {
         self.signal(signal);
-        self.child.wait().unwrap().success()
+        self.wait().success()
+    }
+
+    pub fn wait(&mut self) -> ExitStatus {
+        self.child.wait().unwrap()
     }
 
     /// Sends a line, and returns the line that comes back: empty, if the process has ended.
@@ -87,6 +92,16 @@ impl Daemon {
             assert!(!has_exited, "the daemon exited: {}", self.log());
             self.socket().exists() && self.run(&["status"]).is_some()
         });
+    }
+
+    /// Lets other users reach the socket.
+    pub fn open_to_all(&self) {
+        std::fs::set_permissions(&self.directory, PermissionsExt::from_mode(0o755)).unwrap();
+    }
+
+    /// What `restore` prints.
+    pub fn restore(&self) -> String {
+        self.run(&["restore", "--state-dir", self.directory.path().to_str().unwrap()]).unwrap()
     }
 
     pub fn socket(&self) -> PathBuf {

@@ -106,8 +106,23 @@ pub fn with_limit<R>(resource: Resource, limit: u64, body: impl FnOnce() -> R) -
 
 /// The ids of this process's kernel threads.
 pub fn kernel_threads() -> Vec<i32> {
-    let tasks = fs::read_dir("/proc/self/task").unwrap();
+    threads_of(std::process::id() as i32)
+}
+
+pub fn threads_of(pid: i32) -> Vec<i32> {
+    let tasks = fs::read_dir(format!("/proc/{pid}/task")).unwrap();
     tasks.map(|task| task.unwrap().file_name().to_str().unwrap().parse().unwrap()).collect()
+}
+
+/// The real-time priority of any thread on the machine. It is 0 in the usual class, and 1 if boosted.
+pub fn real_time_priority(thread: i32) -> u8 {
+    let stat = fs::read_to_string(format!("/proc/{thread}/stat")).unwrap_or_default();
+    let after_name = stat.rsplit(") ").next().unwrap_or_default();
+    after_name.split(' ').nth(37).map_or(0, |field| field.parse().unwrap())
+}
+
+pub fn boosted_threads(pid: i32) -> Vec<i32> {
+    threads_of(pid).into_iter().filter(|&thread| real_time_priority(thread) > 0).collect()
 }
 
 /// Confines every thread of this process to `cpus`, as `taskset --all-tasks` does.

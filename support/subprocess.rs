@@ -5,6 +5,7 @@
 
 use std::process::exit;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::mpsc;
 use std::time::Duration;
 use std::{env, io, thread};
 
@@ -12,27 +13,39 @@ use arachne::policy::FixedPolicy;
 use arachne::{Builder, Runtime, UseArbiter};
 use arachne_arbiter::{Client, CpuList, Priority};
 use nix::sched::sched_getcpu;
+use nix::unistd::{Uid, setuid};
 
-use crate::stall::{STALLS, Stalls};
+use crate::process::{self, kernel_thread};
+use crate::stall::{STALLS, Stall, Stalls};
 
 pub const FLAG: &str = "--role";
 
 /// If this process was started to play a role, does that and exits.
 pub fn play() {
     let arguments: Vec<String> = env::args().skip(1).collect();
-    match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        [FLAG, "arbiter", ..] => {
-            let code = arachne_arbiter::daemon::main(env::args_os().skip(2));
+    if let [FLAG, role @ ..] = &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        play_role(role);
+    }
+}
+
+fn play_role(role: &[&str]) {
+    match role {
+        // Another user may be unable to reach the program, so it changes user once it has started.
+        ["as", uid, role @ ..] => {
+            setuid(Uid::from_raw(uid.parse().unwrap())).unwrap();
+            play_role(role)
+        }
+        ["arbiter", ..] => {
+            let code = arachne_arbiter::daemon::main(role.iter().map(Into::into));
             exit(i32::from(code != std::process::ExitCode::SUCCESS));
         }
-        [FLAG, "holder", priority, manners] => {
-            holder(priority.parse().unwrap(), *manners == "polite")
-        }
-        [FLAG, "program", priority, cores, options @ ..] => {
+        ["service", priority] => service(priority.parse().unwrap()),
+        ["holder", priority, manners] => holder(priority.parse().unwrap(), *manners == "polite"),
+        ["program", priority, cores, options @ ..] => {
             program(priority.parse().unwrap(), cores.parse().unwrap(), options)
         }
-        [FLAG, "hog"] => hog(),
-        [FLAG, "greedy"] => answer_lines(greedy),
+        ["hog"] => hog(),
+        ["greedy"] => answer_lines(greedy),
         _ => {}
     }
 }
@@ -51,6 +64,32 @@ fn greedy(request: &str) -> String {
         stalls.await_started(STALLS.len());
     }
     runtime.run(|| runtime.metrics().cores().to_string())
+}
+
+/// A runtime that asks any daemon for one core, and logs to standard error. It answers with the kernel
+/// thread that runs its work, after doing there what it is asked.
+fn service(priority: u8) -> ! {
+    tracing_subscriber::fmt().with_writer(io::stderr).init();
+    let settings = Runtime::builder().priority(priority).min_cores(1).max_cores(1);
+    let (all, stalls) = (process::allowed_cpus(), Stalls::default());
+    let runtime = settings.idle_spin(Duration::ZERO).build().unwrap();
+    answer_lines(|request| {
+        if request == "stall" {
+            let started = stalls.started();
+            drop(runtime.spawn(stalls.job(Stall::Computing)));
+            stalls.await_started(started + 1);
+        }
+        let job = || match request {
+            "leave the core" => (process::confine_to(&all), kernel_thread()).1,
+            "start a thread" => {
+                let (report, reported) = mpsc::channel();
+                thread::spawn(move || (report.send(kernel_thread()), thread::sleep(Duration::MAX)));
+                reported.recv().unwrap()
+            }
+            _ => kernel_thread(),
+        };
+        runtime.run(job).to_string()
+    })
 }
 
 static LAST_CPU: AtomicUsize = AtomicUsize::new(usize::MAX);

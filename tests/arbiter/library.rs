@@ -184,6 +184,9 @@ fn an_ordinary_user_can_run_a_daemon_that_others_do_not_trust() {
     hold_until("root declines the daemon", || {
         matches!(connect(), Err(Error::Untrusted { uid: 65534, .. }))
     });
+    let mut status = Command::new(PLAYER);
+    status.args(["--role", "arbiter", "status", "--socket"]).arg(&socket);
+    assert!(status.output().unwrap().status.success(), "root may read its status");
     let mut own = Actor::start(as_nobody(&["program", "4", "1"]).env("ARACHNE_SOCKET", &socket));
     hold_until("its own user gets a core", || own.ask("").parse::<usize>().is_ok());
 }

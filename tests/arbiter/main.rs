@@ -1,10 +1,14 @@
 //! The daemon and its clients, on this machine. Each test has its own daemon, socket and processes.
 
+mod boost;
 mod hosted_tokio;
 mod isolation;
 mod library;
+mod metrics;
 mod misbehaviour;
+mod run;
 mod runtime;
+mod start_up;
 mod top;
 
 use arachne_arbiter::CpuList;
@@ -17,6 +21,22 @@ fn one_core(flags: &[&str]) -> (Daemon, CpuList) {
     let cpu = CpuList::from_iter(support::process::allowed_cpus().pop());
     let list = cpu.to_string();
     (Daemon::start(PLAYER, &[&["--cpus", &list, "--unmanaged", "0"], flags].concat()), cpu)
+}
+
+/// A daemon that boosts on one CPU and leaves another alone, and the first of those. A thread that spins
+/// there would hold up other tests, so those that need one run in the guest.
+fn boosting(flags: &[&str]) -> Option<(Daemon, CpuList)> {
+    let cpus = support::process::allowed_cpus();
+    let may_boost = || support::tools::command("chrt").args(["2", "true"]).output().unwrap().status;
+    (is_root() && can("two CPUs", cpus.len() > 1) && can("SCHED_RR", may_boost().success())).then(
+        || {
+            let list = format!("{},{}", cpus[0], cpus[cpus.len() - 1]);
+            let daemon = Daemon::start(PLAYER, &[&["--boost", "--cpus", &list], flags].concat());
+            daemon.open_to_all();
+            let cpu = daemon.connect().grantable_cpus();
+            (daemon, cpu)
+        },
+    )
 }
 
 /// On a busy machine even a willing client can miss the default 10 ms.

@@ -1,6 +1,8 @@
 //! Whole-machine isolation on eight CPUs: two NUMA nodes, each of two physical cores with two
 //! hypertwins. `tests/guest/run` boots that machine and runs these tests there, one at a time.
 
+mod boost;
+mod exclusive_cpus;
 mod journal;
 
 use std::fs;
@@ -145,12 +147,7 @@ fn other_processes_are_evicted_and_come_back_after_the_daemon_is_killed() {
 
     daemon.process.end_with(Signal::SIGKILL);
     assert_eq!(cpus_allowed_for(hog.pid()), all() - granted);
-    assert!(
-        daemon
-            .run(&["restore", "--state-dir", daemon.directory.path().to_str().unwrap()])
-            .unwrap()
-            .contains("undone")
-    );
+    assert!(daemon.restore().contains("undone"));
     assert_eq!(bystanders.map(cpus_allowed_for), [all(); 5]);
     assert!(
         !Path::new(ROOT).join("arachne.shared").exists()
@@ -162,6 +159,26 @@ fn other_processes_are_evicted_and_come_back_after_the_daemon_is_killed() {
     hold_until("isolation is back", || cpus_allowed_for(service.0.pid()) == all() - granted);
     drop(program);
     hold_until("idle cores are shared", || cpus_allowed_for(service.0.pid()) == all());
+}
+
+#[test]
+#[ignore = "runs in the guest"]
+fn a_group_that_copies_a_narrowed_parents_cpus_is_widened_with_it() {
+    let mut daemon = isolating_daemon();
+    let parent = Service::start("pods.slice", daemon.cast(&["hog"]));
+    for is_killed in [false, true] {
+        let mut program = join(&daemon, &["4", "5"]);
+        let [granted] = await_grants(&daemon, [(&mut program, 5)]);
+        hold_until("it has left", || cpus_allowed_for(parent.0.pid()) == all() - granted);
+        let pod = Service::start("pods.slice/pod", daemon.cast(&["hog"]));
+        assert_eq!(cpus_allowed_for(pod.0.pid()), all() - granted);
+        if is_killed {
+            daemon.process.end_with(Signal::SIGKILL);
+            daemon.restore();
+        }
+        drop(program);
+        hold_until("it has every CPU", || cpus_allowed_for(pod.0.pid()) == all());
+    }
 }
 
 #[test]

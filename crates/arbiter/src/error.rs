@@ -35,9 +35,23 @@ pub enum Error {
 
 impl Error {
     /// Whether no daemon is listening on the socket, as opposed to one that refused or was slow.
-    pub(crate) fn is_no_daemon(&self) -> bool {
+    #[doc(hidden)] // For the runtime, like `internal`.
+    pub fn is_no_daemon(&self) -> bool {
         use io::ErrorKind::{ConnectionRefused, NotFound};
         matches!(self, Error::Unreachable { source, .. } if matches!(source.kind(), NotFound | ConnectionRefused))
+    }
+
+    /// Whether trying again is of no use until something on the socket's path has changed.
+    pub(crate) fn lasts(&self) -> bool {
+        use io::ErrorKind::{InvalidInput, NotADirectory, PermissionDenied};
+        match self {
+            Error::Untrusted { .. } => true,
+            Error::Unreachable { source, .. } => {
+                self.is_no_daemon()
+                    || matches!(source.kind(), InvalidInput | NotADirectory | PermissionDenied)
+            }
+            _ => false,
+        }
     }
 }
 

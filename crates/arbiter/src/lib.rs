@@ -50,6 +50,7 @@ pub use priority::Priority;
 pub mod internal {
     pub use crate::client::{Grant, Rendezvous, Session, Watch};
     pub use crate::protocol::Slot;
+    pub use crate::sys::scheduling::unboost;
     pub use crate::topology::{Place, Topology};
 
     /// The daemon's allocator, a pure function, for tests and simulations.

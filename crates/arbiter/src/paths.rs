@@ -12,6 +12,11 @@ fn variable(name: &str) -> Option<PathBuf> {
     env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
+/// The last resort of a user who has no runtime directory.
+pub(crate) fn directory_in_tmp() -> PathBuf {
+    format!("/tmp/arachne-{}", geteuid()).into()
+}
+
 /// The sockets that a client tries, in order. A daemon listens on the last.
 pub(crate) fn default_sockets() -> Vec<PathBuf> {
     if let Some(socket) = variable("ARACHNE_SOCKET") {
@@ -20,7 +25,7 @@ pub(crate) fn default_sockets() -> Vec<PathBuf> {
     let mut directories = vec![PathBuf::from(SYSTEM_DIRECTORY)];
     if !geteuid().is_root() {
         let private = variable("XDG_RUNTIME_DIR").map(|directory| directory.join("arachne"));
-        directories.push(private.unwrap_or_else(|| format!("/tmp/arachne-{}", geteuid()).into()));
+        directories.push(private.unwrap_or_else(directory_in_tmp));
     }
     directories.into_iter().map(|directory| directory.join(FILE)).collect()
 }

@@ -16,7 +16,7 @@ const BINARY: &str = env!("CARGO_BIN_EXE_arachne-arbiter");
 fn arbiter(directory: &Path, arguments: &[&str]) -> Command {
     let mut command = Command::new(BINARY);
     command.args(arguments).env("ARACHNE_SOCKET", directory.join("socket"));
-    if arguments[0] != "status" {
+    if matches!(arguments[0], "serve" | "restore") {
         command.arg("--state-dir").arg(directory);
     }
     command
@@ -64,6 +64,12 @@ fn bad_settings() {
         (&["serve", "--cpus", ""], "none of the CPUs"),
         (&["serve", "--cpus", "1023"], "none of the CPUs"),
         (&["serve", "--unmanaged", "1024"], "--unmanaged 1024"),
+        (&["serve", "--unmanaged", " 1024\r"], "--unmanaged 1024"),
+        (&["serve", "--release-timeout-ms", "5 ,", "--cpus", ""], "none of the CPUs"),
+        (&["serve", "--boost", "--unmanaged", "0"], "with --boost, other processes need a CPU"),
+        (&["serve", "--metrics", "localhost:port"], "invalid --metrics"),
+        (&["run", "--min-cores", "3", "--max-cores", "2", "true"], "above --max-cores 2"),
+        (&["run", "--", "/no/such/program"], "cannot run \"/no/such/program\""),
         (&["serve", "--isolate", "--cgroup-root", not_a_cgroup], "not a cgroup"),
         (&["restore", "--cgroup-root", not_a_cgroup], "not a cgroup"),
         (&["status"], "no arbiter answers"),

@@ -1,9 +1,9 @@
 //! Finding the daemon, and talking on its socket.
 
-use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+use std::{fs, io};
 
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr, sockopt};
 use nix::sys::time::TimeVal;
@@ -51,7 +51,16 @@ impl Options {
     }
 }
 
-/// A socket connected to a daemon that is run by root or by this user.
+/// Whose daemon a caller accepts.
+#[derive(Clone, Copy, PartialEq)]
+enum Trust {
+    RootOrSelf,
+    /// For root, who is only going to read a status.
+    #[cfg(feature = "daemon")]
+    Anyone,
+}
+
+/// A socket connected to a daemon that the caller trusts.
 pub(crate) struct DaemonSocket {
     pub(super) socket: OwnedFd,
     path: PathBuf,
@@ -62,12 +71,20 @@ impl DaemonSocket {
         DaemonSocket::open_first(&options.sockets())
     }
 
+    #[cfg(feature = "daemon")]
+    pub(crate) fn open_for_status(options: &Options) -> Result<DaemonSocket, Error> {
+        match &options.sockets()[..] {
+            [path] if geteuid().is_root() => DaemonSocket::open_at(path, Trust::Anyone),
+            sockets => DaemonSocket::open_first(sockets),
+        }
+    }
+
     /// Connects to the first of `sockets` that works. If none does, any other failure is reported
     /// in preference to "no daemon", since a caller retries the two differently.
     pub(super) fn open_first(sockets: &[PathBuf]) -> Result<DaemonSocket, Error> {
         let mut failure: Option<Error> = None;
         for path in sockets {
-            match DaemonSocket::open_at(path) {
+            match DaemonSocket::open_at(path, Trust::RootOrSelf) {
                 Ok(daemon) => return Ok(daemon),
                 Err(error) => failure = failure.filter(|it| !it.is_no_daemon()).or(Some(error)),
             }
@@ -75,7 +92,7 @@ impl DaemonSocket {
         Err(failure.unwrap_or(Error::Disconnected))
     }
 
-    fn open_at(path: &Path) -> Result<DaemonSocket, Error> {
+    fn open_at(path: &Path, trust: Trust) -> Result<DaemonSocket, Error> {
         let timeout = TimeVal::new(DAEMON_TIMEOUT.as_secs() as _, 0);
         let connect = || {
             let socket = socket::socket(
@@ -90,7 +107,7 @@ impl DaemonSocket {
             Ok((socket::getsockopt(&socket, sockopt::PeerCredentials)?.uid(), socket))
         };
         match uninterrupted(connect) {
-            Ok((uid, socket)) if uid == 0 || uid == geteuid().as_raw() => {
+            Ok((uid, socket)) if trust != Trust::RootOrSelf || is_root_or_self(uid, path) => {
                 Ok(DaemonSocket { socket, path: path.to_owned() })
             }
             Ok((uid, _)) => Err(Error::Untrusted { uid }),
@@ -142,6 +159,19 @@ impl DaemonSocket {
     pub(super) fn close(&self) {
         let _ = socket::shutdown(self.socket.as_raw_fd(), socket::Shutdown::Both);
     }
+}
+
+/// In a user namespace, the machine's root cannot be told from its other users: all have the overflow id.
+/// So there that id passes too, except in `/tmp`, where anyone could have put the default socket.
+fn is_root_or_self(uid: u32, socket: &Path) -> bool {
+    let read = |path| fs::read_to_string(path).unwrap_or_default();
+    let is_outside_namespace = || {
+        read("/proc/sys/kernel/overflowuid").trim().parse() == Ok(uid)
+            && !read("/proc/self/uid_map").split_whitespace().eq(["0", "0", "4294967295"])
+    };
+    uid == 0
+        || uid == geteuid().as_raw()
+        || (!socket.starts_with(paths::directory_in_tmp()) && is_outside_namespace())
 }
 
 fn uninterrupted<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {

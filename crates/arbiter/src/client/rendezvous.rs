@@ -1,4 +1,4 @@
-//! Waiting for the daemon to disconnect, and for one to start again.
+//! Waiting for the daemon to disconnect, and for one to start.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -10,12 +10,15 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 
 use super::{Options, Session};
-use crate::CpuList;
+use crate::{CpuList, Error};
 
 /// The delay before connecting again, which doubles after each failure. It is used when inotify
 /// cannot tell when to retry: the daemon refused or timed out, or the watch could not be set.
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
+const LONGEST_PAUSE_WITH_NO_DAEMON: Duration = Duration::from_millis(800);
+/// A socket's file appears before anything listens there, and a service manager gives no later sign.
+const TIME_TO_LISTEN: Duration = Duration::from_millis(300);
 
 /// Waits for a daemon to go or to come, in a way that another thread can cancel.
 pub struct Rendezvous {
@@ -40,9 +43,16 @@ impl Rendezvous {
         self.wait(Some((session.socket(), PollFlags::empty())), None)
     }
 
-    /// Sleeps until a daemon accepts a connection. Returns `None` if cancelled.
-    pub fn await_daemon(&self, options: &Options, allowed: CpuList) -> Option<Session> {
+    /// Sleeps until a daemon accepts a connection from a process that may then use the `allowed` CPUs.
+    /// `on_failure` is told of each attempt that fails. Returns `None` if cancelled.
+    pub fn await_daemon(
+        &self,
+        options: &Options,
+        allowed: impl Fn() -> CpuList,
+        mut on_failure: impl FnMut(&Error),
+    ) -> Option<Session> {
         let (sockets, mut changes, mut pause) = (options.sockets(), None, FIRST_PAUSE);
+        let mut may_start_until = Instant::now();
         loop {
             changes = changes
                 .or_else(|| Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).ok());
@@ -51,18 +61,24 @@ impl Rendezvous {
             let watching = changes
                 .as_ref()
                 .filter(|changes| sockets.iter().all(|socket| watch_for(socket, changes)));
-            let retry_at = match Session::connect(options, allowed) {
+            let error = match Session::connect(options, allowed()) {
                 Ok(session) => return Some(session),
-                Err(error) if error.is_no_daemon() && watching.is_some() => None,
-                Err(_) => Some(Instant::now() + pause),
+                Err(error) => error,
             };
-            pause = retry_at.map_or(FIRST_PAUSE, |_| LONGEST_PAUSE.min(2 * pause));
+            on_failure(&error);
+            let is_settled =
+                error.lasts() && watching.is_some() && Instant::now() >= may_start_until;
+            let retry_at = (!is_settled).then(|| Instant::now() + pause);
+            let longest =
+                if error.is_no_daemon() { LONGEST_PAUSE_WITH_NO_DAEMON } else { LONGEST_PAUSE };
+            pause = retry_at.map_or(FIRST_PAUSE, |_| longest.min(2 * pause));
             while retry_at.is_none_or(|time| Instant::now() < time) {
                 let events = watching.map(|changes| (changes.as_fd(), PollFlags::POLLIN));
                 if !self.wait(events, retry_at) {
                     return None;
                 }
                 if watching.is_some_and(|changes| is_path_affected(&sockets, changes)) {
+                    may_start_until = Instant::now() + TIME_TO_LISTEN;
                     break;
                 }
             }
@@ -70,7 +86,11 @@ impl Rendezvous {
     }
 
     /// Sleeps until `other` is ready or `deadline` passes. Returns false if cancelled.
-    fn wait(&self, other: Option<(BorrowedFd<'_>, PollFlags)>, deadline: Option<Instant>) -> bool {
+    pub(crate) fn wait(
+        &self,
+        other: Option<(BorrowedFd<'_>, PollFlags)>,
+        deadline: Option<Instant>,
+    ) -> bool {
         let files = [(self.cancelled.as_fd(), PollFlags::POLLIN)].into_iter().chain(other);
         let mut files: Vec<_> = files.map(|(file, events)| PollFd::new(file, events)).collect();
         let left = || deadline.map(|time| time.saturating_duration_since(Instant::now()).into());

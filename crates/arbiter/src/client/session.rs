@@ -54,6 +54,7 @@ impl Session {
         let (answer, files) = daemon.request(&ClientMessage::Hello(Hello {
             no_shared_hypertwins,
             one_numa_node,
+            drops_boost: true,
             allowed,
         }))?;
         let (DaemonMessage::Welcome { grantable, allowed }, Ok([page, doorbell])) =
@@ -81,6 +82,19 @@ impl Session {
     /// Where the process's threads may run once the daemon has gone.
     pub fn allowed(&self) -> CpuList {
         self.allowed
+    }
+
+    /// Whether the daemon boosts a thread while it holds a core. If the daemon dies, the client must
+    /// [`unboost`](crate::internal::unboost) each before it unpins it.
+    pub fn may_boost(&self) -> bool {
+        self.page.may_boost()
+    }
+
+    /// Makes this client the wrapper of one of its children.
+    #[cfg(feature = "daemon")]
+    pub(crate) fn wrap(&self, program: i32) -> Result<(), Error> {
+        let _slots = self.slots.lock().unwrap_or_else(PoisonError::into_inner);
+        self.daemon.request(&ClientMessage::Wrap { program }).map(drop)
     }
 
     /// Lets the daemon set a thread's affinity. Returns the thread's slot, and the socket on which

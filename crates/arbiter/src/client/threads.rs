@@ -148,9 +148,17 @@ impl CoreThread {
             WakeUp::Woken => Ok(true),
             WakeUp::TimedOut => Ok(false),
             WakeUp::Closed => {
+                self.unboost();
                 sys::set_affinity(0, &self.session.allowed())?;
                 Err(Error::Disconnected)
             }
+        }
+    }
+
+    /// A daemon that has died cannot do this.
+    fn unboost(&self) {
+        if self.session.may_boost() {
+            sys::scheduling::unboost(0);
         }
     }
 
@@ -182,6 +190,7 @@ enum WakeUp {
 
 impl Drop for CoreThread {
     fn drop(&mut self) {
+        self.unboost();
         if self.session.leave(self.slot) {
             // The daemon resets the thread's affinity before it closes the socket. Wait for that,
             // or it could overwrite an affinity that the program sets next.

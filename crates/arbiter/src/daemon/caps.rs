@@ -29,8 +29,22 @@ impl FromStr for Cap {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Cap, String> {
-        Cap::parse(text, |name| Some(User::from_name(name).ok()??.uid.as_raw()))
+        Cap::parse(text, look_up)
     }
+}
+
+fn look_up(name: &str) -> Option<u32> {
+    Some(User::from_name(name).ok()??.uid.as_raw())
+}
+
+/// Takes a user's name or number.
+pub(super) fn parse_user(name: &str) -> Result<u32, String> {
+    uid_from(name.trim(), look_up)
+}
+
+fn uid_from(name: &str, uid_of: fn(&str) -> Option<u32>) -> Result<u32, String> {
+    let uid = name.parse().ok().or_else(|| uid_of(name)).or_else(|| uid_of(&name.to_lowercase()));
+    uid.ok_or(format!("there is no user {name:?}"))
 }
 
 impl Cap {
@@ -38,13 +52,13 @@ impl Cap {
         let (user, settings) = text.split_once(':').ok_or("expected USER:priority=P,cores=N")?;
         let user = match user.trim() {
             "*" => None,
-            name => {
-                let uid = name.parse().ok().or_else(|| uid_of(name));
-                Some(uid.ok_or(format!("there is no user {name:?}"))?)
-            }
+            name => Some(uid_from(name, uid_of)?),
         };
         let mut limits = Limits::NONE;
-        for setting in settings.split(',') {
+        let settings = settings.to_lowercase();
+        for setting in
+            settings.trim_end_matches(|it: char| it == ',' || it.is_whitespace()).split(',')
+        {
             match setting.split_once('=').map(|(key, value)| (key.trim(), value.trim())) {
                 Some(("priority", value)) => {
                     let priority = value.parse().ok().and_then(Priority::new);
@@ -87,6 +101,17 @@ impl Caps {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_cap_is_taken_as_people_type_it() {
+        let clean = "*:priority=4,cores=2".parse::<Cap>().unwrap();
+        for typed in
+            ["*:PRIORITY=4,Cores=2", "*:priority=4,cores=2,", " * : priority = 4 , cores=2, \r"]
+        {
+            assert_eq!(typed.parse().as_ref(), Ok(&clean), "{typed:?}");
+        }
+        assert!("*:".parse::<Cap>().is_err() && parse_user(" Root\r") == Ok(0));
+    }
 
     #[test]
     fn a_users_own_caps_replace_the_default_and_root_has_none() {

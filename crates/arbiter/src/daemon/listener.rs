@@ -1,66 +1,52 @@
-//! The daemon's listening socket, and the lock file that keeps two daemons from sharing it.
+//! The daemon's listening socket.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, Permissions};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
-use nix::fcntl::{Flock, FlockArg};
-use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr};
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr, sockopt};
 use nix::unistd::geteuid;
 
+use super::state_file::LockFile;
 use super::{Failure, failed};
-
-/// An exclusive `flock` on a file, which is removed on drop. If the process is killed, the file
-/// stays but the kernel releases the lock.
-pub(super) struct LockFile {
-    path: PathBuf,
-    _lock: Flock<File>,
-}
-
-impl LockFile {
-    /// Locks a file named as `guarded` with `.lock` added. `None` if another process holds it.
-    pub(super) fn beside(guarded: &Path) -> Result<Option<LockFile>, Failure> {
-        let mut path = guarded.to_owned();
-        path.as_mut_os_string().push(".lock");
-        loop {
-            let mut options = File::options();
-            let file = options
-                .create(true)
-                .append(true)
-                .mode(0o600)
-                .custom_flags(libc::O_NOFOLLOW)
-                .open(&path);
-            let Ok(lock) = Flock::lock(
-                file.map_err(failed("create", &path))?,
-                FlockArg::LockExclusiveNonblock,
-            ) else {
-                return Ok(None);
-            };
-            // The last holder may have removed the file between the open and the lock. A lock on a
-            // removed file excludes nobody, so try again.
-            if lock.metadata().map_err(failed("examine", &path))?.nlink() > 0 {
-                return Ok(Some(LockFile { path, _lock: lock }));
-            }
-        }
-    }
-}
-
-impl Drop for LockFile {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
-    }
-}
+use crate::sys;
 
 pub(super) struct Listener {
     socket: OwnedFd,
     path: PathBuf,
-    _lock: LockFile,
+    /// `None` if a service manager made the socket, and so keeps it.
+    lock: Option<LockFile>,
 }
 
 impl Listener {
+    /// The socket that a service manager has passed, if any.
+    pub(super) fn passed() -> Result<Option<Listener>, Failure> {
+        let mut files =
+            sys::passed_files().map_err(|error| format!("invalid LISTEN_FDS: {error}"))?;
+        let Some(socket) = files.pop() else { return Ok(None) };
+        let address = socket::getsockname::<UnixAddr>(socket.as_raw_fd()).ok();
+        let is_right = files.is_empty()
+            && socket::getsockopt(&socket, sockopt::SockType) == Ok(SockType::SeqPacket)
+            && socket::getsockopt(&socket, sockopt::AcceptConn) == Ok(true);
+        let Some(path) = address.as_ref().and_then(UnixAddr::path).filter(|_| is_right) else {
+            return Err(
+                "the service manager must pass one socket, as by ListenSequentialPacket=PATH"
+                    .to_owned(),
+            );
+        };
+        fcntl(&socket, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map_err(failed("listen on", path))?;
+        sys::refuse_files(socket.as_fd());
+        Ok(Some(Listener { socket, path: path.to_owned(), lock: None }))
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// Listens on `path`, replacing a stale socket. Root's socket is open to every user. Any other
     /// daemon can move only its own user's threads, so its socket is private.
     pub(super) fn bind(path: &Path) -> Result<Listener, Failure> {
@@ -74,6 +60,9 @@ impl Listener {
                 .mode(if is_root { 0o755 } else { 0o700 })
                 .create(directory)
                 .map_err(failed("create", directory))?;
+            if is_root && fs::metadata(directory).is_ok_and(|it| it.mode() & 0o011 == 0) {
+                tracing::warn!(folder = %directory.display(), "other users cannot reach the socket in this folder");
+            }
         }
         let in_use = || format!("another daemon is listening on {}", path.display());
         let lock = LockFile::beside(path)?.ok_or_else(in_use)?;
@@ -95,9 +84,9 @@ impl Listener {
             _ => fs::remove_file(path).map_err(failed("replace", path))?,
         }
         let socket = new_socket()?;
-        crate::sys::refuse_files(socket.as_fd());
+        sys::refuse_files(socket.as_fd());
         socket::bind(socket.as_raw_fd(), &address).map_err(failed("listen on", path))?;
-        let listener = Listener { socket, path: path.to_owned(), _lock: lock };
+        let listener = Listener { socket, path: path.to_owned(), lock: Some(lock) };
         socket::listen(&listener.socket, Backlog::MAXCONN).map_err(failed("listen on", path))?;
         // Clients that are waiting for a daemon connect when the mode changes, so set it last.
         fs::set_permissions(path, Permissions::from_mode(if is_root { 0o666 } else { 0o600 }))
@@ -114,6 +103,8 @@ impl AsFd for Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
+        if self.lock.is_some() {
+            let _ = fs::remove_file(&self.path);
+        }
     }
 }

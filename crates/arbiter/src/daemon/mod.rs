@@ -1,9 +1,11 @@
 //! The daemon. It trusts no client, and nothing that a client does can block it.
 //!
 //! The ledger decides who gets each core, with no I/O. The server feeds it events from one epoll
-//! loop and carries out its actions. Logging and isolation can take milliseconds, so each has a
-//! thread of its own.
+//! loop and carries out its actions. Logging, isolation, metrics and wrapped programs can take
+//! milliseconds, so each has a thread of its own.
 
+mod arguments;
+mod boost;
 mod caps;
 mod cli;
 #[cfg(any(test, fuzzing))]
@@ -12,12 +14,16 @@ mod isolation;
 mod ledger;
 mod listener;
 mod log;
+mod metrics;
 mod process;
+mod run;
+mod serve;
 mod server;
+mod state_file;
 mod status;
 mod top;
 
-pub use cli::main;
+pub use cli::{command, main};
 
 /// An error message of one line, for the operator.
 type Failure = String;

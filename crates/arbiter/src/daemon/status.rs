@@ -9,10 +9,14 @@ use crate::client::DaemonSocket;
 use crate::protocol::{ClientMessage, DaemonMessage};
 use crate::{CpuList, Error, Options, Priority};
 
+const LONGEST_REPORT: usize = 64 << 20;
+
 #[derive(Serialize, Deserialize)]
 pub(super) struct Status {
     pub(super) protocol: u16,
     pub(super) isolating: bool,
+    #[serde(default)]
+    pub(super) boosting: bool,
     pub(super) cpus: Vec<CpuStatus>,
     pub(super) clients: Vec<ClientStatus>,
 }
@@ -50,6 +54,8 @@ pub(super) struct ClientStatus {
     pub(super) forced_releases: u64,
     pub(super) no_shared_hypertwins: bool,
     pub(super) one_numa_node: bool,
+    #[serde(default)]
+    pub(super) may_boost: bool,
 }
 
 impl CpuState {
@@ -80,20 +86,24 @@ fn list_or_dash(numbers: impl Iterator<Item = usize>) -> String {
 impl Status {
     pub(super) fn fetch(options: &Options) -> Result<Status, Failure> {
         let read = || {
-            let (daemon, mut json) = (DaemonSocket::open(options)?, Vec::new());
+            let (daemon, mut json) = (DaemonSocket::open_for_status(options)?, Vec::new());
             let mut answer = daemon.request(&ClientMessage::Status)?.0;
             loop {
                 match answer {
                     DaemonMessage::Status(part) if part.is_empty() => return Ok(json),
-                    DaemonMessage::Status(part) => json.extend(part),
+                    DaemonMessage::Status(part) if json.len() < LONGEST_REPORT => json.extend(part),
                     _ => return Err(Error::Disconnected),
                 }
                 answer = daemon.receive()?.0;
             }
         };
-        let json = read().map_err(|error: Error| error.to_string())?;
-        serde_json::from_slice(&json)
-            .map_err(|error| format!("cannot read the daemon's status: {error}"))
+        // The daemon may be another user's, so its words must not reach a terminal as they are.
+        let printable = |text: &str| text.replace(char::is_control, "?");
+        let json = read().map_err(|error: Error| printable(&error.to_string()))?;
+        let mut status: Status = serde_json::from_slice(&json)
+            .map_err(|error| printable(&format!("cannot read the daemon's status: {error}")))?;
+        status.clients.iter_mut().for_each(|client| client.name = printable(&client.name));
+        Ok(status)
     }
 
     pub(super) fn to_json(&self) -> String {
@@ -101,9 +111,10 @@ impl Status {
     }
 
     pub(super) fn to_table(&self) -> String {
+        let [isolation, boost] =
+            [self.isolating, self.boosting].map(|is_on| if is_on { "on" } else { "off" });
         let mut text = format!(
-            "Isolation is {}.\n\nNODE  CPUS          STATE      PID\n",
-            if self.isolating { "on" } else { "off" }
+            "Isolation is {isolation}. Boost is {boost}.\n\nNODE  CPUS          STATE      PID\n"
         );
         for run in self.cpus.chunk_by(|a, b| (a.node, a.state, a.pid) == (b.node, b.state, b.pid)) {
             let (first, cpus) = (&run[0], run.iter().map(|status| status.cpu).collect::<CpuList>());

@@ -30,12 +30,18 @@ pub(crate) enum ClientMessage {
     Leave {
         slot: Slot,
     },
+    /// Makes the client a wrapper of this child of its own.
+    Wrap {
+        program: i32,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Hello {
     pub(crate) no_shared_hypertwins: bool,
     pub(crate) one_numa_node: bool,
+    /// The client drops a boost itself before it unpins a thread. The first release's do not.
+    pub(crate) drops_boost: bool,
     pub(crate) allowed: CpuList,
 }
 
@@ -87,8 +93,9 @@ impl ClientMessage {
         };
         match self {
             ClientMessage::Hello(hello) => {
-                let flags =
-                    u8::from(hello.no_shared_hypertwins) | u8::from(hello.one_numa_node) << 1;
+                let flags = u8::from(hello.no_shared_hypertwins)
+                    | u8::from(hello.one_numa_node) << 1
+                    | u8::from(hello.drops_boost) << 2;
                 [opening(1, &(VERSION..=VERSION)), vec![flags], cpu_bytes(&hello.allowed)].concat()
             }
             ClientMessage::Status => opening(2, &(VERSION..=VERSION)),
@@ -97,6 +104,7 @@ impl ClientMessage {
                 [&[3][..], &slot.0.to_le_bytes(), &thread.to_le_bytes()].concat()
             }
             ClientMessage::Leave { slot } => [&[4][..], &slot.0.to_le_bytes()].concat(),
+            ClientMessage::Wrap { program } => [&[5][..], &program.to_le_bytes()].concat(),
         }
     }
 
@@ -116,6 +124,7 @@ impl ClientMessage {
                 ClientMessage::Hello(Hello {
                     no_shared_hypertwins: flags & 1 != 0,
                     one_numa_node: flags & 2 != 0,
+                    drops_boost: flags & 4 != 0,
                     allowed,
                 })
             }
@@ -125,6 +134,7 @@ impl ClientMessage {
                 thread: i32::from_le_bytes(reader.bytes()?),
             },
             4 => ClientMessage::Leave { slot: Slot::new(reader.short()?)? },
+            5 => ClientMessage::Wrap { program: i32::from_le_bytes(reader.bytes()?) },
             _ => return None,
         })
     }
@@ -166,6 +176,7 @@ mod tests {
         let hello = Hello {
             no_shared_hypertwins: false,
             one_numa_node: true,
+            drops_boost: true,
             allowed: "1,900".parse().unwrap(),
         };
         let slot = Slot(2047);
@@ -175,6 +186,7 @@ mod tests {
             ClientMessage::Incompatible(2..=9),
             ClientMessage::Enroll { slot, thread: 70_000 },
             ClientMessage::Leave { slot },
+            ClientMessage::Wrap { program: 70_000 },
         ] {
             let bytes = question.encode();
             assert!(

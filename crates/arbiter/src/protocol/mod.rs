@@ -13,11 +13,18 @@
 //!
 //!    | -- Leave (slot) --------------------------------------> |
 //!    | <- the end of the wake-up socket ---------------------- |   its affinity is its own again
+//!
+//!    | -- Wrap (process id) ---------------------------------> |   the cores are for that child
+//!    | <- Enrolled ------------------------------------------- |
 //! ```
 //!
 //! The *page* is memory that both sides map: [`page`] describes its requests, ranks, replies and
 //! orders. A thread is *enrolled* from `Enroll` until `Leave`. Only the daemon sets the affinity of
 //! an enrolled thread, so the two sides never race over it.
+//!
+//! A *wrapper* takes cores for a program that knows nothing of this. It enrolls one thread, which gets
+//! every wake-up, and whose affinity shows the shared CPUs. Its slots from 1 up stand for cores, and
+//! have no thread. It sets the program's affinity itself.
 
 mod message;
 mod page;

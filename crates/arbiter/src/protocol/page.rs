@@ -10,6 +10,7 @@
 //!
 //!  the daemon writes
 //!    acknowledged   the last ring that it handled, and the number of cores then allocated
+//!    may_boost      that the client's threads are boosted while they hold cores
 //!    news[slot]     a number that changes when that thread should read the orders
 //!    orders[cpu]    that a CPU is granted, to which thread, and whether it must be released
 //! ```
@@ -38,6 +39,7 @@ const REQUESTS: usize = 8;
 const RANKS: usize = 64;
 const REPLIES: usize = RANKS + Slot::LIMIT;
 const ACKNOWLEDGED: usize = REPLIES + CpuList::LIMIT;
+const MAY_BOOST: usize = ACKNOWLEDGED + 1;
 const NEWS: usize = ACKNOWLEDGED + 64;
 const ORDERS: usize = NEWS + Slot::LIMIT;
 const WORDS: usize = ORDERS + CpuList::LIMIT;
@@ -144,6 +146,14 @@ impl Page {
 
     pub(crate) fn set_acknowledged(&self, rings: u32, allotted: usize) {
         self.word(ACKNOWLEDGED).store(u64::from(rings) << 32 | allotted as u64, Release);
+    }
+
+    pub(crate) fn may_boost(&self) -> bool {
+        self.word(MAY_BOOST).load(Acquire) != 0
+    }
+
+    pub(crate) fn set_may_boost(&self, may_boost: bool) {
+        self.word(MAY_BOOST).store(may_boost.into(), Release);
     }
 
     #[inline]

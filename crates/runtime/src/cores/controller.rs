@@ -3,6 +3,7 @@
 //! [`Controller`] has a method for each event that can change which cores the runtime holds. Each
 //! takes the one lock, tells the policy of the event, and ends in [`State::reconcile`].
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::time::Duration;
 
@@ -62,16 +63,20 @@ impl Controller {
         priority: Priority,
     ) -> Result<(), arachne_arbiter::Error> {
         let Some(mut state) = self.running() else { return Ok(()) };
+        self.scheduler.settings.may_pin.store(true, Relaxed);
         state.set_cpus(CpuMask::of(session.allowed().iter()), &self.scheduler);
         let mut arbiter = ArbiterCores::new(session, priority);
-        let enrolled = arbiter.enroll(&state.pool);
+        let monitor = self.scheduler.settings.threads.reference_thread();
+        let enrolled = arbiter.enroll(&state.pool).and_then(|()| arbiter.enroll_monitor(monitor));
         state.change_source(enrolled.is_ok().then_some(arbiter), &self.scheduler);
-        enrolled
+        enrolled.inspect(|()| tracing::info!("using the arbiter's cores"))
     }
 
     pub(super) fn leave_arbiter(&self) {
         if let Some(mut state) = self.running() {
-            state.pool.unpin_all(&self.scheduler.settings.threads.cpus());
+            let cpus = self.scheduler.settings.threads.cpus();
+            state.arbiter.iter().for_each(|arbiter| arbiter.undo_boosts(&state.pool, &cpus));
+            state.pool.unpin_all(&cpus);
             state.change_source(None, &self.scheduler);
         }
     }

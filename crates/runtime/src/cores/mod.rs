@@ -27,5 +27,5 @@ mod tokio;
 
 pub(crate) use controller::Controller;
 pub(crate) use monitor::{Monitor, MonitorHandle};
-pub(crate) use reconnector::Reconnector;
+pub(crate) use reconnector::{Reconnector, StartWatching};
 pub(crate) use source::Embedded;

@@ -11,19 +11,19 @@ use std::{io, thread};
 
 use arachne_policy::{Class, Load};
 
-use super::Controller;
 use super::backoff::Backoff;
 use super::inherited_pins::InheritedPins;
 use super::reclaim::Reclaimer;
 use super::stuck::StuckWorkers;
 use super::tokio::TokioWatch;
+use super::{Controller, StartWatching};
 use crate::driver::DriverHandle;
 use crate::inspect::{StallSettings, StallWatch};
 use crate::sched::{
     Activity, Assignment, CoreControl, Layout, Phase, Scheduler, WorkerShared, deferring_unparks,
 };
 use crate::sys::affinity::Tid;
-use crate::sys::clock::{self, MICROSECOND, MILLISECOND, Nanos};
+use crate::sys::clock::{self, MICROSECOND, MILLISECOND, NEVER, Nanos};
 use crate::sys::poller::{Events, Poller};
 use crate::sys::thread_state::{Urgency, set_urgency};
 
@@ -37,6 +37,7 @@ const SINGLE_WORKER_TICK: Nanos = 20 * MILLISECOND;
 const IDLE_AFTER: Nanos = 10 * MILLISECOND;
 /// How long a stand-in may leave the arbiter's core idle.
 const DISMISS_AFTER: Nanos = 100 * MILLISECOND;
+const WATCH_AFTER: Nanos = 250 * MILLISECOND;
 const MIN_SAMPLE_INTERVAL: Nanos = 100 * MICROSECOND;
 
 /// What the monitor does last. It is given a function that makes one tick.
@@ -76,8 +77,9 @@ pub(crate) struct Monitor {
     /// The workers' total of turns at the last sample.
     sampled_turns: u64,
     reclaimer: Reclaimer,
-    /// `None` unless workers may be pinned.
-    inherited_pins: Option<InheritedPins>,
+    inherited_pins: InheritedPins,
+    /// With the time at which it is due, unless the runtime goes idle first.
+    start_watching: Option<(StartWatching, Nanos)>,
     tokio: Option<TokioWatch>,
     /// The workers' totals of runnable time for each class, at the last sample.
     by_class: [u64; Class::LIMIT as usize],
@@ -97,6 +99,7 @@ impl Monitor {
         scheduler: &Arc<Scheduler>,
         controller: &Arc<Controller>,
         stalls: StallSettings,
+        start_watching: Option<StartWatching>,
     ) -> io::Result<MonitorHandle> {
         let driver = scheduler.alarm.driver.clone();
         let poller = driver.open_epoll()?;
@@ -113,7 +116,8 @@ impl Monitor {
             ticked_at: 0,
             sampled_turns: 0,
             reclaimer: Reclaimer::default(),
-            inherited_pins: scheduler.settings.may_pin.then(InheritedPins::default),
+            inherited_pins: InheritedPins::default(),
+            start_watching: start_watching.map(|it| (it, clock::now() + WATCH_AFTER)),
             tokio: scheduler.tokio.get().cloned().map(TokioWatch::new),
             by_class: [0; Class::LIMIT as usize],
             sampled_at: clock::now(),
@@ -127,13 +131,18 @@ impl Monitor {
         let builder = thread::Builder::new().name("arachne-monitor".to_owned());
         let (threads, (last_job, last_jobs)) =
             (Arc::clone(&scheduler.settings.threads), mpsc::channel::<LastJob>());
+        let (has_started, started) = mpsc::channel::<()>();
         let main = move || {
+            drop(has_started);
             monitor.run();
+            monitor.start_watching = None;
             last_jobs.recv().into_iter().for_each(|job| job(&mut || monitor.tick_now()));
             monitor.scheduler.alarm.driver.close_io();
         };
         let thread =
             scheduler.settings.threads.spawn(builder, move || threads.serve_as_reference(main))?;
+        // It must be the reference thread before the runtime joins an arbiter.
+        let _ = started.recv();
         Ok(MonitorHandle { thread, driver, last_job })
     }
 
@@ -191,6 +200,7 @@ impl Monitor {
     fn regular_tick(&mut self, layout: &Layout, may_sample: bool, now: Nanos) -> Nanos {
         wake_sleepers_with_mail(layout);
         self.stalls.check(layout, now);
+        self.start_watching_by(now);
         if may_sample && now >= self.sampled_at.saturating_add(self.interval) {
             self.sample(layout, now);
             self.dismiss_idle_stand_ins(layout, now);
@@ -204,8 +214,18 @@ impl Monitor {
         (now + tick_for(layout)).min(sample_at).min(self.scheduler.donors.trim(now))
     }
 
+    fn start_watching_by(&mut self, time: Nanos) {
+        self.start_watching
+            .take_if(|(_, due)| *due <= time)
+            .into_iter()
+            .for_each(|(it, _)| it.now());
+    }
+
     fn check_pins(&mut self, now: Nanos, is_about_to_sleep: bool) {
-        let Some(pins) = &mut self.inherited_pins else { return };
+        if !self.scheduler.may_pin() {
+            return;
+        }
+        let pins = &mut self.inherited_pins;
         self.tokio.iter().for_each(|tokio| pins.note(&tokio.confine(&self.scheduler.layout())));
         pins.check(&self.scheduler, now, is_about_to_sleep);
     }
@@ -272,6 +292,7 @@ impl Monitor {
         if is_idle && !std::mem::replace(&mut self.idle_reported, true) {
             self.check_pins(now, true);
             self.controller.report_idle();
+            self.start_watching_by(NEVER);
         }
         is_idle
     }

@@ -193,7 +193,7 @@ impl State {
     pub(super) fn set_cpus(&mut self, cpus: CpuMask, scheduler: &Scheduler) {
         scheduler.settings.threads.set_cpus(cpus);
         self.embedded.set_cpus(&cpus);
-        if scheduler.settings.may_pin {
+        if scheduler.may_pin() {
             self.pool.unpin_all(&cpus);
         }
         self.planner.raise_max_cores(self.embedded.max_cores());

@@ -23,7 +23,7 @@ extern "C" fn leave_worker() {
     let Some(worker) = local::borrow_local() else { return };
     // The loop checks for a fork at its upkeep.
     worker.shared.request_upkeep();
-    if worker.scheduler.settings.may_pin {
+    if worker.scheduler.may_pin() {
         pin_mark::clear_on_caller();
         let shared_cpus = worker.scheduler.settings.threads.reference_cpus();
         shared_cpus.inspect(|cpus| _ = cpus.apply_to(Tid::current()));

@@ -14,7 +14,7 @@ use crate::sys::affinity::CpuMask;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum UseArbiter {
-    /// Uses the daemon if it answers when the runtime is built.
+    /// Uses the daemon whenever one is running, even if it starts after the runtime.
     #[default]
     IfRunning,
     /// Building the runtime fails unless the daemon answers.
@@ -55,8 +55,8 @@ impl UseArbiter {
         match result {
             Ok(value) => return Ok(Some(value)),
             Err(error) if self == UseArbiter::Required => return Err(Error::Arbiter(error.into())),
-            Err(error @ arachne_arbiter::Error::Unreachable { .. }) => {
-                tracing::debug!(%error, "using embedded cores")
+            Err(error) if error.is_no_daemon() => {
+                tracing::info!(%error, "using embedded cores until an arbiter starts")
             }
             Err(error) => tracing::warn!(%error, "using embedded cores"),
         }

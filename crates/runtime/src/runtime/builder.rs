@@ -280,7 +280,7 @@ impl RuntimeBuilder {
             is_for_c: self.is_for_c,
             idle_spin: self.idle_spin,
             threads: Arc::clone(&factory),
-            may_pin: self.pin || session.is_some(),
+            may_pin: (self.pin || session.is_some()).into(),
             takeover,
             has_only_independent_threads: self.independent_threads,
             shed_above: self.shed_above,
@@ -314,18 +314,18 @@ impl RuntimeBuilder {
             reconnector: None,
         });
         threads.controller.start()?;
-        let monitor = Monitor::start(&threads.scheduler, &threads.controller, self.stalls);
+        let mut start_watching = None;
+        if arbiter != UseArbiter::Never {
+            let (controller, settings) =
+                (Arc::clone(&threads.controller), (self.arbiter_options, priority));
+            let started = Reconnector::start(controller, session.clone(), settings, &factory);
+            (threads.reconnector, start_watching) =
+                Some(started.map_err(Error::os("watch the arbiter"))?).unzip();
+        }
+        let monitor =
+            Monitor::start(&threads.scheduler, &threads.controller, self.stalls, start_watching);
         threads.monitor = Some(monitor.map_err(Error::os("start the monitor"))?);
         if let Some(session) = session {
-            let controller = Arc::clone(&threads.controller);
-            let reconnector = Reconnector::start(
-                controller,
-                Arc::clone(&session),
-                self.arbiter_options,
-                priority,
-                &factory,
-            );
-            threads.reconnector = Some(reconnector.map_err(Error::os("watch the arbiter"))?);
             arbiter.tolerate(threads.controller.join_arbiter(session, priority))?;
             threads.controller.await_arbiter();
         }

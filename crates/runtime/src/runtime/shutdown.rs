@@ -139,6 +139,8 @@ impl Shutdown {
             self.cancel_for_stuck_workers();
         }
         self.scheduler.donors.close(deadline);
+        let reconnector = lock(&self.reconnector).take();
+        reconnector.into_iter().for_each(|reconnector| reconnector.wait(left(deadline)));
         self.log();
         if all_have_stopped {
             self.scheduler.retire();
@@ -151,7 +153,7 @@ impl Shutdown {
     fn stop_workers(&self) {
         let mut stopped = lock(&self.stopped_workers);
         stopped.extend(self.controller.stop());
-        lock(&self.reconnector).take().into_iter().for_each(Reconnector::stop);
+        lock(&self.reconnector).iter().for_each(Reconnector::stop);
         self.scheduler.enter(Phase::Stopped);
         stopped.iter().for_each(|thread| thread.worker.mailbox.wake());
     }

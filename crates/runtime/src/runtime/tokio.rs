@@ -3,7 +3,7 @@
 //! tokio's scheduler and driver are private, so it keeps threads of its own. Its hooks make those
 //! part of this runtime, and every thread that this runtime starts enters its context.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, Weak};
@@ -113,10 +113,12 @@ impl Hooks {
 
     /// It enlists the caller as a worker, since `block_in_place` can make any of tokio's threads one.
     fn set_parked(&self, is_parked: bool) {
+        thread_local!(static IS_MARKED: Cell<bool> = const { Cell::new(false) });
+        if !IS_MARKED.get() && self.host.upgrade().is_some_and(|it| it.may_pin()) {
+            IS_MARKED.set(true);
+            pin_mark::set_on_caller();
+        }
         let enlist = || {
-            if self.host.upgrade().is_some_and(|scheduler| scheduler.settings.may_pin) {
-                pin_mark::set_on_caller();
-            }
             let worker = Arc::new(WorkerThread { tid: Tid::current(), is_parked: false.into() });
             lock(&self.workers).push(Arc::clone(&worker));
             worker

@@ -72,8 +72,8 @@ pub(crate) struct Settings {
     /// How long an idle worker spins. `None` adapts that to the load.
     pub(crate) idle_spin: Option<Duration>,
     pub(crate) threads: Arc<ThreadFactory>,
-    /// Workers are pinned to their cores, by the runtime or by the arbiter.
-    pub(crate) may_pin: bool,
+    /// Workers are pinned to their cores, by the runtime or by an arbiter that it has ever joined.
+    pub(crate) may_pin: AtomicBool,
     /// Some CPUs share a physical core, so a spinning worker should pause for its sibling's sake.
     pub(crate) has_smt: bool,
     pub(crate) carries_spans: bool,
@@ -211,6 +211,10 @@ impl Scheduler {
 
     pub(crate) fn record_takeover(&self, stuck: &WorkerShared, site: Site) {
         lock(&self.recorder).upgrade().inspect(|it| it.record_takeover(stuck.number, site));
+    }
+
+    pub(crate) fn may_pin(&self) -> bool {
+        self.settings.may_pin.load(Relaxed)
     }
 
     /// Parking takes a signal, which can make a call fail with `EINTR`. C code may not expect that unless it

@@ -25,7 +25,7 @@ pub(crate) struct ThreadFactory {
     /// The CPUs that the runtime may use.
     cpus: Mutex<CpuMask>,
     /// A thread that is never pinned, whose affinity new threads copy. An operator changes it along
-    /// with the rest of the process, and an isolating arbiter keeps it off the granted cores.
+    /// with the rest of the process, and an arbiter that isolates or boosts keeps it off the granted cores.
     reference_thread: AtomicI32,
     signal_mask: SigSet,
     on_start: OnceLock<Arc<dyn Fn() + Send + Sync>>,
@@ -52,10 +52,11 @@ impl ThreadFactory {
     #[cfg(feature = "tokio")]
     pub(crate) fn adopt_caller(&self) {
         let _ = self.signal_mask.thread_set_mask();
-        let _ = self.cpus_for_new_thread().apply_to(Tid::current());
+        let _ = self.current_cpus().apply_to(Tid::current());
     }
 
-    fn cpus_for_new_thread(&self) -> CpuMask {
+    /// Where a new thread may run.
+    pub(crate) fn current_cpus(&self) -> CpuMask {
         self.reference_cpus().unwrap_or_else(|| self.cpus())
     }
 
@@ -74,10 +75,13 @@ impl ThreadFactory {
         self.reference_thread.store(NO_THREAD, Relaxed);
     }
 
+    pub(crate) fn reference_thread(&self) -> Option<Tid> {
+        Some(self.reference_thread.load(Relaxed)).filter(|&tid| tid != NO_THREAD).map(Tid)
+    }
+
     /// The reference thread's affinity now. It is async-signal-safe.
     pub(crate) fn reference_cpus(&self) -> Option<CpuMask> {
-        let thread = Some(self.reference_thread.load(Relaxed)).filter(|&tid| tid != NO_THREAD)?;
-        CpuMask::of_thread(Tid(thread)).ok()
+        CpuMask::of_thread(self.reference_thread()?).ok()
     }
 
     pub(crate) fn spawn<T: Send + 'static>(
@@ -101,7 +105,7 @@ impl ThreadFactory {
             main()
         });
         callers_mask.thread_set_mask()?;
-        let (handle, cpus) = (spawned?, self.cpus_for_new_thread());
+        let (handle, cpus) = (spawned?, self.current_cpus());
         if CpuMask::of_thread(Tid::current()).is_ok_and(|inherited| inherited != cpus) {
             cpus.apply_to_pthread(handle.as_pthread_t() as _);
         }

@@ -130,7 +130,7 @@ fn spawn(
         if role != Role::Permanent && local.scheduler.takeover.is_full() {
             set_urgency(Tid::current(), Urgency::Spare);
         }
-        if local.scheduler.settings.may_pin {
+        if local.scheduler.may_pin() {
             pin_mark::set_on_caller();
         }
         let Some(after_stop) = run_worker(*local, driver, role) else {

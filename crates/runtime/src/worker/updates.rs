@@ -11,6 +11,7 @@ use crate::context::WorkerId;
 use crate::ops::wake;
 use crate::sched::{ClassSet, Layout, Mailbox, Phase};
 use crate::sys::atomics::lock;
+use crate::sys::pin_mark;
 
 pub(super) struct Updates<'a> {
     refs: WorkerRefs<'a>,
@@ -80,6 +81,8 @@ impl<'a> Updates<'a> {
         let watch = layout.assignment(self.refs.id).and_then(|own| own.watch.as_ref());
         if self.arbiter.as_ref() != watch {
             self.arbiter = watch.cloned();
+            // The runtime may have joined since this worker started.
+            pin_mark::set_on_caller();
         }
         let has_lost_a_class = !layout.classes.serves.covers(self.served);
         self.served = layout.classes.serves;

@@ -32,7 +32,7 @@ fn a_daemon_that_refuses_or_hangs_up_is_tried_again() {
     let listener = FakeListener::open();
     let options = listener.options();
     let joining = thread::spawn(move || {
-        Rendezvous::new().unwrap().await_daemon(&options, CpuList::ALL).is_some()
+        Rendezvous::new().unwrap().await_daemon(&options, || CpuList::ALL, |_| ()).is_some()
     });
     sys::send(listener.accept(), &DaemonMessage::Refusal("not yet".into()).encode(), &[]).unwrap();
     drop(listener.accept());

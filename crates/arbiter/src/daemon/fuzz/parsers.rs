@@ -16,6 +16,7 @@ pub fn message(bytes: &[u8]) {
             ClientMessage::Enroll { slot, .. } | ClientMessage::Leave { slot } => {
                 assert!(usize::from(slot.0) < Slot::LIMIT && bytes.starts_with(&encoded));
             }
+            ClientMessage::Wrap { .. } => assert!(bytes.starts_with(&encoded)),
             ClientMessage::Incompatible(versions) => assert!(!versions.contains(&VERSION)),
             ClientMessage::Hello(_) | ClientMessage::Status => {
                 assert!(bytes[1..].starts_with(b"arachne"))

@@ -74,13 +74,20 @@ impl Group {
         written.or_else(|failure| if self.exists() { Err(failure) } else { Ok(()) })
     }
 
-    /// Creates a child group that may use all the CPUs and memory nodes of this one.
-    pub(super) fn create(&self, name: &str) -> Result<(), Failure> {
+    /// Whether the kernel keeps the group's siblings off its CPUs: on cgroup v2, whether it is a
+    /// partition.
+    pub(super) fn is_exclusive(&self) -> bool {
+        let file = if self.is_v2 { "cpuset.cpus.partition" } else { "cpuset.cpu_exclusive" };
+        self.read(file).is_ok_and(|value| matches!(value.trim(), "1" | "root" | "isolated"))
+    }
+
+    /// Creates a child group that may use these CPUs, and all the memory nodes of this one.
+    pub(super) fn create(&self, name: &str, cpus: CpuList) -> Result<(), Failure> {
         let child = self.child(name);
         fs::create_dir(&child.path).map_err(failed("create", &child.path))?;
         if !self.is_v2 {
             child.write("cpuset.mems", self.read("cpuset.mems")?.trim())?;
-            child.set_cpus(self.cpus()?)?;
+            child.set_cpus(cpus)?;
         }
         Ok(())
     }

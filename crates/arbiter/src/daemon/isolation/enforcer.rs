@@ -8,7 +8,7 @@ use super::journal::{Confined, Journal};
 use super::root::{CLIENTS, IsolationRoot, SHARED};
 use super::threads::{Enrolled, OtherThreads};
 use crate::daemon::ledger::ClientId;
-use crate::daemon::listener::LockFile;
+use crate::daemon::state_file::{self, LockFile};
 use crate::daemon::{Failure, process};
 use crate::{CpuList, sys};
 
@@ -50,7 +50,7 @@ impl Enforcer {
         self.journal.enabled_controller =
             root.is_v2 && !root.read("cgroup.subtree_control")?.contains("cpuset");
         self.save()?;
-        self.journal.created.iter().try_for_each(|name| root.create(name))?;
+        self.journal.created.iter().try_for_each(|name| root.create(name, self.root.cpus()?))?;
         root.child(SHARED).attach_all_from(&root);
         if self.journal.enabled_controller {
             root.write("cgroup.subtree_control", "+cpuset")
@@ -60,7 +60,7 @@ impl Enforcer {
     }
 
     fn save(&self) -> Result<(), Failure> {
-        self.journal.save(&self.root.journal)
+        state_file::save(&self.journal, &self.root.journal)
     }
 
     pub(super) fn end(mut self) -> Result<(), Failure> {
@@ -140,36 +140,45 @@ impl Enforcer {
         self.clients.values_mut().for_each(|threads| threads.keep_off(unshared, &self.enrolled));
         let (root, shared) = (self.root.group.clone(), self.root.cpus()? - unshared);
         root.child(SHARED).attach_all_from(&root);
-        let groups = root.children().into_iter().filter(|group| *group != root.child(CLIENTS));
-        groups.map(|group| self.narrow(&group, shared, unshared)).fold(Ok(()), Result::and)
+        let groups = root
+            .children()
+            .into_iter()
+            .filter(|group| *group != root.child(CLIENTS) && !group.is_exclusive());
+        groups.map(|group| self.narrow(&group, shared, unshared, None)).fold(Ok(()), Result::and)
     }
 
     /// Restricts `group` to those of its original CPUs that are in `parents`, the CPUs that its
     /// parent will have. If there are none, it gets all of `parents`.
+    ///
+    /// Below the top level, `parent` has the parent's CPUs as they are, and as they first were.
     fn narrow(
         &mut self,
         group: &Group,
         parents: CpuList,
         unshared: CpuList,
+        parent: Option<(CpuList, CpuList)>,
     ) -> Result<(), Failure> {
         let Ok(present) = group.cpus() else { return Ok(()) };
         let recorded = self.journal.narrowed.get(&group.path).and_then(|cpus| cpus.parse().ok());
+        // A container runtime gives a new group its parent's CPUs, as they are at that moment.
+        let copied = parent.filter(|&(now, _)| now == present).map(|(_, at_first)| at_first);
+        let original = recorded.or(copied).unwrap_or(present);
         if recorded.is_none() {
             // An empty list means on cgroup v1 that the group is not in use yet, and on v2 that it
             // inherits every CPU.
             let is_clear = if present.is_empty() {
                 !group.is_v2 || unshared.is_empty()
             } else {
-                (present - parents).is_empty()
+                parent.is_none() && (present - parents).is_empty()
             };
             if is_clear {
                 return Ok(());
             }
             self.journal.narrowed.retain(|path, _| path.exists());
-            self.journal.narrowed.insert(group.path.clone(), present.to_string());
+            self.journal.narrowed.insert(group.path.clone(), original.to_string());
             self.save()?;
         }
-        let due = (recorded.unwrap_or(present) & parents).or_else(parents);
+        let due = (original & parents).or_else(parents);
         if !group.is_v2 {
             // cgroup v1 requires a group's CPUs to be within its parent's at every step. So widen
             // this group, change its children, and only then narrow it.
@@ -177,7 +186,7 @@ impl Enforcer {
             group
                 .children()
                 .iter()
-                .map(|child| self.narrow(child, due, unshared))
+                .map(|child| self.narrow(child, due, unshared, Some((present, original))))
                 .fold(Ok(()), Result::and)?;
         }
         group.set_cpus(due)

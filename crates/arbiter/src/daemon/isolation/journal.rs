@@ -4,19 +4,17 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
-use crate::daemon::{Failure, failed};
+use crate::daemon::Failure;
+use crate::daemon::state_file::{self, this_boot};
 
 const VERSION: u32 = 1;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Journal {
     version: u32,
-    /// The kernel's boot id. The cgroups and processes of an earlier boot no longer exist, so its
-    /// journal has nothing to undo.
     boot: String,
     /// Whether the daemon turned the cpuset controller on for the root's children.
     pub(super) enabled_controller: bool,
@@ -25,6 +23,10 @@ pub(super) struct Journal {
     /// The original CPU list of each narrowed group. Parents sort before their children, which is
     /// the order in which to widen them.
     pub(super) narrowed: BTreeMap<PathBuf, String>,
+    /// On cgroup v1, `narrowed` also has each group that was below one of those at the time, so any
+    /// other is newer. The first release did not write this.
+    #[serde(default)]
+    pub(super) lists_every_child: bool,
     /// Clients whose threads were confined, by process id.
     pub(super) confined: BTreeMap<i32, Confined>,
 }
@@ -37,10 +39,6 @@ pub(super) struct Confined {
     pub(super) moved: bool,
 }
 
-fn this_boot() -> String {
-    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
-}
-
 impl Journal {
     pub(super) fn new() -> Journal {
         let (created, narrowed, confined) = Default::default();
@@ -50,6 +48,7 @@ impl Journal {
             enabled_controller: false,
             created,
             narrowed,
+            lists_every_child: true,
             confined,
         }
     }
@@ -59,35 +58,7 @@ impl Journal {
     }
 
     pub(super) fn load(path: &Path) -> Result<Option<Journal>, Failure> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            version: u32,
-        }
-        let text = match fs::read(path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            text => text.map_err(failed("read", path))?,
-        };
-        match serde_json::from_slice(&text).map_err(failed("read the journal", path))? {
-            Versioned { version: VERSION } => {
-                serde_json::from_slice(&text).map_err(failed("read the journal", path))
-            }
-            Versioned { version } => Err(format!(
-                "the journal {} has version {version}, which needs a newer arachne-arbiter",
-                path.display()
-            )),
-        }
-    }
-
-    /// Replaces the file atomically, so a killed daemon leaves either the old journal or the new.
-    /// There is no `fsync`, because cgroups do not survive a power cut either.
-    pub(super) fn save(&self, path: &Path) -> Result<(), Failure> {
-        let (draft, text) = (
-            path.with_extension("draft"),
-            serde_json::to_vec_pretty(self).map_err(failed("write", path))?,
-        );
-        fs::write(&draft, text)
-            .and_then(|()| fs::rename(&draft, path))
-            .map_err(failed("write", path))
+        state_file::load(path, VERSION)
     }
 }
 
@@ -97,7 +68,7 @@ mod tests {
 
     fn load(text: &str) -> Result<Option<Journal>, Failure> {
         let file = tempfile::NamedTempFile::new().unwrap();
-        fs::write(&file, text).unwrap();
+        std::fs::write(&file, text).unwrap();
         Journal::load(file.path())
     }
 

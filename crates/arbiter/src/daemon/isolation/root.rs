@@ -8,7 +8,7 @@ use nix::unistd::{AccessFlags, access};
 use super::cgroup::Group;
 use super::journal::{Confined, Journal};
 use crate::CpuList;
-use crate::daemon::listener::LockFile;
+use crate::daemon::state_file::{LockFile, journal_name};
 use crate::daemon::{Failure, failed, process};
 
 /// The group in which clients run. Its cpuset is never narrowed.
@@ -35,24 +35,19 @@ impl IsolationRoot {
             None => mounted_hierarchy()
                 .ok_or("no cgroup hierarchy with the cpuset controller is mounted")?,
         };
-        // Each root has its own journal, named by a hash of its path. The hash is FNV-1a, because
-        // the name must be the same in every release.
-        let bytes = group.path.as_os_str().as_encoded_bytes().iter();
-        let hash = bytes.fold(0xcbf2_9ce4_8422_2325_u64, |hash, &byte| {
-            (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
-        });
-        Ok(IsolationRoot {
-            group,
-            journal: state_directory.join(format!("isolation-{hash:016x}.json")),
-        })
+        let journal = state_directory.join(journal_name("isolation", &group.path));
+        Ok(IsolationRoot { group, journal })
     }
 
     pub(super) fn path(&self) -> &Path {
         &self.group.path
     }
 
+    /// The CPUs that no group has to itself.
     pub(crate) fn cpus(&self) -> Result<CpuList, Failure> {
-        self.group.effective_cpus()
+        let exclusive = self.group.children().into_iter().filter(Group::is_exclusive);
+        let taken = exclusive.filter_map(|group| group.cpus().ok());
+        Ok(taken.fold(self.group.effective_cpus()?, |left, cpus| left - cpus))
     }
 
     pub(crate) fn check_rights(&self) -> Result<(), Failure> {
@@ -98,7 +93,7 @@ impl IsolationRoot {
                 journal
                     .narrowed
                     .iter()
-                    .map(|(path, cpus)| self.widen(&self.group.child(path), cpus)),
+                    .map(|(path, cpus)| self.widen(&self.group.child(path), cpus, journal)),
             );
             // Except at the top of the hierarchy, a cgroup v2 group can hold processes only while
             // it enables no controller for its children. So do this before moving any back.
@@ -123,14 +118,23 @@ impl IsolationRoot {
         fs::remove_file(&self.journal).map_err(failed("remove", &self.journal))
     }
 
-    fn widen(&self, group: &Group, original: &str) -> Result<(), Failure> {
-        let original: CpuList =
+    fn widen(&self, group: &Group, original: &str, journal: &Journal) -> Result<(), Failure> {
+        // A container runtime gives a new group its parent's CPUs, as they are at that moment.
+        let is_new_copy = |child: &Group| {
+            journal.lists_every_child
+                && !group.is_v2
+                && !journal.narrowed.contains_key(&child.path)
+                && child.cpus() == group.cpus()
+        };
+        let copies: Vec<_> = group.children().into_iter().filter(is_new_copy).collect();
+        let cpus: CpuList =
             original.parse().map_err(|error| format!("the journal has a bad CPU list: {error}"))?;
         // A cgroup v2 group that has processes cannot go back to an empty list, so if the write
         // fails, fall back on CPUs that the root has.
         group
-            .set_cpus(original)
-            .or_else(|_| group.set_cpus(original.or_else(self.cpus()?) & self.cpus()?))
+            .set_cpus(cpus)
+            .or_else(|_| group.set_cpus(cpus.or_else(self.cpus()?) & self.cpus()?))?;
+        copies.iter().try_for_each(|copy| self.widen(copy, original, journal))
     }
 
     fn remove_group(&self, group: &Group) -> Result<(), Failure> {

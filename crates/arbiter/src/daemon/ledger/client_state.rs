@@ -48,7 +48,7 @@ pub(crate) struct ClientState {
 
 impl ClientState {
     pub(crate) fn new(user: u32, hello: &Hello, limits: Limits) -> ClientState {
-        let &Hello { no_shared_hypertwins, one_numa_node, allowed } = hello;
+        let &Hello { no_shared_hypertwins, one_numa_node, allowed, .. } = hello;
         let nothing = Demand::new(user, 0, Priority::DEFAULT);
         ClientState {
             demand: Demand {

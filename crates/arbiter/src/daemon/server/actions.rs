@@ -4,10 +4,10 @@ use std::time::{Duration, Instant};
 
 use super::connection::{Connection, Phase};
 use super::{ClientId, Server};
+use crate::CpuList;
 use crate::daemon::ledger::{Action, PageSnapshot};
 use crate::daemon::process;
 use crate::protocol::{Order, Slot};
-use crate::{CpuList, sys};
 
 /// When the unshared CPUs change, every enrolled thread without a core needs a new mask. The event
 /// loop sets only this many per iteration, so that it can serve requests in between.
@@ -20,8 +20,8 @@ impl Server {
         let active = self.connections.get_mut(&id).and_then(Connection::active);
         let (Some(active), Some(state)) = (active, self.ledger.client(id)) else { return };
         active.rings_read = active.page.rings();
-        let snapshot = PageSnapshot::read(&active.page, state.held, active.threads.keys().copied());
-        let cost = 1 + active.threads.len() / 64;
+        let snapshot = PageSnapshot::read(&active.page, state.held, active.slots());
+        let cost = 1 + snapshot.ranks.len() / 64;
         self.ledger.update_client(id, snapshot);
         self.charge(id, cost, now);
     }
@@ -50,7 +50,7 @@ impl Server {
         self.apply_unshared();
     }
 
-    /// Pins the order's thread, if it has one. On failure, tells the ledger and returns false.
+    /// Pins and boosts the order's thread, if it has one. On failure, tells the ledger and returns false.
     fn pin(&mut self, id: ClientId, cpu: usize, order: Option<Order>) -> bool {
         let (Some(slot), Some(connection)) =
             (order.and_then(|order| order.slot), self.connections.get_mut(&id))
@@ -61,8 +61,14 @@ impl Server {
         let Some(thread) = connection.active().and_then(|active| active.threads.get(&slot)) else {
             return true;
         };
-        match process::move_thread(pid, thread.id, &CpuList::from_iter([cpu])) {
-            Ok(()) => return true,
+        let mask = CpuList::from_iter([cpu]);
+        match process::move_thread(pid, thread.id, &mask) {
+            Ok(()) => {
+                self.booster
+                    .iter_mut()
+                    .for_each(|booster| booster.boost(id, slot, thread.id, mask));
+                return true;
+            }
             Err(error) if error.raw_os_error() == Some(libc::ESRCH) => self.remove_thread(id, slot),
             Err(error) => {
                 tracing::warn!(client = id, cpu, %error, "cannot pin a thread, so this client will not get this CPU");
@@ -77,31 +83,30 @@ impl Server {
             return;
         };
         active.page.set_order(cpu, order);
-        if let Some((slot, thread)) =
-            wakes.and_then(|slot| Some((slot, active.threads.get(&slot)?)))
-        {
-            active.news_version += 1;
-            active.page.set_news(slot, active.news_version);
-            // A full socket already holds wake-ups for the thread, so a failed send loses nothing.
-            let _ = sys::send(&thread.wake_ups, &[0], &[]);
-        }
+        wakes.into_iter().for_each(|slot| active.wake(slot));
+        self.update_program(id);
     }
 
     /// Moves a thread to the shared CPUs, unless it has a core.
     pub(super) fn unpin(&mut self, id: ClientId, slot: Slot) {
-        let (Some(connection), Some(state)) = (self.connections.get(&id), self.ledger.client(id))
+        let (Some(connection), Some(state)) =
+            (self.connections.get_mut(&id), self.ledger.client(id))
         else {
             return;
         };
-        let Phase::Active(active) = &connection.phase else { return };
+        let Phase::Active(active) = &mut connection.phase else { return };
         if let Some(thread) =
             active.threads.get(&slot).filter(|_| !state.pinned.contains_key(&slot))
         {
+            self.booster.iter_mut().for_each(|booster| booster.unboost(id, slot));
             let shared = active.allowed - self.ledger.unshared();
             if shared.is_empty()
                 || process::move_thread(connection.pid, thread.id, &shared).is_err()
             {
                 let _ = process::move_thread(connection.pid, thread.id, &active.allowed);
+            }
+            if active.wrapped.is_some() {
+                active.wake(slot);
             }
         }
     }

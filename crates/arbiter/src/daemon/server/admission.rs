@@ -77,6 +77,10 @@ impl Server {
                 self.users.remove(&connection.uid);
             }
         }
+        self.booster.iter_mut().for_each(|booster| booster.dismiss(id));
+        if connection.program() != connection.pid {
+            self.programs.iter().for_each(|programs| programs.remove(id));
+        }
         connection.free_threads();
         if let Phase::Active(active) = &connection.phase {
             // The client shares this eventfd, so closing the daemon's copy would not remove it from

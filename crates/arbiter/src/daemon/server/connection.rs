@@ -55,6 +55,36 @@ pub(super) struct ActiveClient {
     pub(super) rings_read: u32,
     /// The count of rings and the number of allocated cores that were last written to the page.
     pub(super) acknowledged: (u32, usize),
+    pub(super) may_boost: bool,
+    pub(super) wrapped: Option<Wrapped>,
+}
+
+/// The program for which a wrapper takes cores.
+pub(super) struct Wrapped {
+    pub(super) pid: i32,
+    /// The most that it could be granted.
+    pub(super) cores: usize,
+    /// Those that the booster has been told of.
+    pub(super) cpus: CpuList,
+}
+
+impl ActiveClient {
+    /// The slots that can be granted a core.
+    pub(super) fn slots(&self) -> impl Iterator<Item = Slot> {
+        let cores = self.wrapped.as_ref().map_or(0, |wrapped| wrapped.cores);
+        self.threads.keys().copied().chain((1..=cores as u16).filter_map(Slot::new))
+    }
+
+    /// Wakes the thread in `slot` to read the orders. A wrapper's one thread stands for every slot.
+    pub(super) fn wake(&mut self, slot: Slot) {
+        let slot = if self.wrapped.is_some() { Slot(0) } else { slot };
+        if let Some(thread) = self.threads.get(&slot) {
+            self.news_version += 1;
+            self.page.set_news(slot, self.news_version);
+            // A full socket already holds wake-ups for the thread, so a failed send loses nothing.
+            let _ = sys::send(&thread.wake_ups, &[0], &[]);
+        }
+    }
 }
 
 pub(super) struct Thread {
@@ -71,18 +101,26 @@ impl Connection {
         if let Phase::Active(active) = &mut self.phase { Some(active) } else { None }
     }
 
+    /// The process that its cores are for.
+    pub(super) fn program(&self) -> i32 {
+        let Phase::Active(active) = &self.phase else { return self.pid };
+        active.wrapped.as_ref().map_or(self.pid, |wrapped| wrapped.pid)
+    }
+
     pub(super) fn threads(&self) -> Vec<i32> {
         let Phase::Active(active) = &self.phase else { return Vec::new() };
         active.threads.values().map(|thread| thread.id).collect()
     }
 
-    /// The descriptors that count against the user's limit: the socket, doorbell and pidfd, and a
-    /// socket for each thread. Connections that are not clients have a separate limit.
+    /// The descriptors that count against the user's limit: the socket, doorbell and pidfd, a
+    /// socket for each thread, and a wrapped program's pidfd. Connections that are not clients have a separate limit.
     pub(super) fn files(&self) -> usize {
         match &self.phase {
             Phase::AwaitingHello | Phase::Reporting(_) => 0,
             Phase::Admitting(_) => 3,
-            Phase::Active(active) => 3 + active.threads.len(),
+            Phase::Active(active) => {
+                3 + active.threads.len() + usize::from(active.wrapped.is_some())
+            }
         }
     }
 
@@ -131,6 +169,10 @@ impl Server {
             (Phase::Active(_), Ok((_, Some(ClientMessage::Leave { slot })))) => {
                 self.remove_thread(id, slot);
                 Ok(())
+            }
+            (Phase::Active(_), Ok((_, Some(ClientMessage::Wrap { program })))) => {
+                cost += 20;
+                self.wrap(id, program)
             }
             _ => Err("the message makes no sense".to_owned()),
         };
@@ -201,6 +243,10 @@ impl Server {
         let unfit =
             if hello.no_shared_hypertwins { self.with_unmanaged_twin } else { CpuList::EMPTY };
         let grantable = (allowed & self.ledger.managed()) - unfit;
+        let is_cramped = (allowed - self.ledger.managed()).is_empty();
+        let booster = self.booster.as_mut().filter(|_| hello.drops_boost);
+        let may_boost = booster.is_some_and(|booster| booster.admit(id, pid, uid, is_cramped));
+        page.set_may_boost(may_boost);
         let welcome = DaemonMessage::Welcome { grantable, allowed };
         sys::send(
             &connection.socket,
@@ -209,7 +255,7 @@ impl Server {
         )?;
 
         let (name, threads) = (process::name(pid), BTreeMap::new());
-        tracing::info!(client = id, pid, uid, name, "joined");
+        tracing::info!(client = id, pid, uid, name, may_boost, "joined");
         let active = ActiveClient {
             page,
             doorbell,
@@ -220,6 +266,8 @@ impl Server {
             news_version: 0,
             rings_read: 0,
             acknowledged: (0, 0),
+            may_boost,
+            wrapped: None,
         };
         connection.phase = Phase::Active(Box::new(active));
         self.ledger.add_client(
@@ -289,6 +337,7 @@ impl Server {
 
     pub(super) fn remove_thread(&mut self, id: ClientId, slot: Slot) {
         self.ledger.forget_thread(id, slot);
+        self.booster.iter_mut().for_each(|booster| booster.unboost(id, slot));
         let Some(connection) = self.connections.get_mut(&id) else { return };
         let pid = connection.pid;
         let Some(active) = connection.active() else { return };

@@ -5,6 +5,7 @@ mod admission;
 mod connection;
 mod rate_limit;
 mod report;
+mod wrappers;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -17,6 +18,7 @@ use nix::sys::signal::SigSet;
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 use super::Failure;
+use super::boost::{Booster, Programs};
 use super::caps::Caps;
 use super::isolation::Isolator;
 use super::ledger::{ClientId, Ledger};
@@ -25,6 +27,7 @@ use crate::CpuList;
 use crate::protocol::Slot;
 use crate::topology::Topology;
 use connection::Connection;
+use rate_limit::DutyCycle;
 
 /// What an epoll event is about. An event's token has this in its low three bits, and a
 /// connection's id above them.
@@ -65,6 +68,9 @@ pub(super) struct Server {
     with_unmanaged_twin: CpuList,
     caps: Caps,
     isolator: Option<Isolator>,
+    booster: Option<Booster>,
+    /// Started by the first wrapper.
+    programs: Option<Programs>,
     connections: BTreeMap<ClientId, Connection>,
     last_id: ClientId,
     /// Each user's connections, oldest first.
@@ -89,7 +95,7 @@ impl Server {
         ledger: Ledger,
         machine: Topology,
         caps: Caps,
-        isolator: Option<Isolator>,
+        (isolator, booster): (Option<Isolator>, Option<Booster>),
         stop_signals: &SigSet,
     ) -> io::Result<Server> {
         let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
@@ -114,6 +120,8 @@ impl Server {
             machine,
             caps,
             isolator,
+            booster,
+            programs: None,
             connections: BTreeMap::new(),
             last_id: 0,
             users: BTreeMap::new(),
@@ -128,6 +136,7 @@ impl Server {
     pub(super) fn run(mut self) -> Result<(), Failure> {
         let mut events = [EpollEvent::empty(); 64];
         let mut now = Instant::now();
+        let mut duty_cycle = self.booster.as_ref().map(|_| DutyCycle::new(now));
         loop {
             let count = self.epoll.wait(&mut events, self.timeout(now)).unwrap_or(0);
             now = Instant::now();
@@ -144,6 +153,10 @@ impl Server {
             }
             self.end_throttling(now);
             self.act(now);
+            self.booster.iter_mut().for_each(|booster| booster.check_if_due(now));
+            if let Some(pause) = duty_cycle.as_mut().and_then(|it| it.record(now, Instant::now())) {
+                std::thread::sleep(pause);
+            }
         }
     }
 
@@ -158,6 +171,7 @@ impl Server {
             .iter()
             .map(|&(until, _)| until)
             .chain(self.ledger.next_deadline())
+            .chain(self.booster.as_ref().and_then(Booster::next_check))
             .chain(polling)
             .min();
         let Some(deadline) = deadline else { return EpollTimeout::NONE };
@@ -165,10 +179,11 @@ impl Server {
         rounded_up.try_into().unwrap_or(EpollTimeout::MAX)
     }
 
-    /// Undoes isolation and unpins every thread. The connections close only afterwards, because
+    /// Undoes boosts and isolation, and unpins every thread. The connections close only afterwards, because
     /// clients then set their own affinities, which the daemon must not overwrite.
     fn stop(mut self) -> Result<(), Failure> {
         tracing::info!("stopping");
+        drop((self.programs.take(), self.booster.take()));
         let undone = self.isolator.take().map_or(Ok(()), Isolator::stop);
         drop(self.listener);
         self.connections.values().for_each(Connection::free_threads);

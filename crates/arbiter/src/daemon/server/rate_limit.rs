@@ -1,4 +1,4 @@
-//! Limits how much of the event loop's time one connection can take.
+//! Limits how much of the event loop's time one connection can take, and how much of its CPU the loop can.
 
 use std::time::{Duration, Instant};
 
@@ -26,5 +26,47 @@ impl RateLimiter {
         self.events += events;
         (self.events > EVENTS_PER_WINDOW)
             .then(|| now + WINDOW * (self.events / EVENTS_PER_WINDOW) as u32)
+    }
+}
+
+/// In a real-time class, the event loop would let a flood of connections starve its CPU. This keeps it to
+/// about half of each window.
+pub(super) struct DutyCycle {
+    window_ends: Instant,
+    busy: Duration,
+}
+
+impl DutyCycle {
+    pub(super) fn new(now: Instant) -> DutyCycle {
+        DutyCycle { window_ends: now + WINDOW, busy: Duration::ZERO }
+    }
+
+    /// Records work from `began` to `ended`, and returns how long to pause after it, if at all.
+    pub(super) fn record(&mut self, began: Instant, ended: Instant) -> Option<Duration> {
+        if began >= self.window_ends {
+            *self = DutyCycle::new(began);
+        }
+        self.busy += ended - began;
+        (self.busy > WINDOW / 2).then(|| self.busy.min(WINDOW))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_gets_half_of_the_time_and_a_trickle_is_never_held_up() {
+        let (start, work) = (Instant::now(), Duration::from_micros(100));
+        let paused_for = |gap| {
+            let (mut cycle, mut now, mut paused) = (DutyCycle::new(start), start, Duration::ZERO);
+            for _ in 0..10_000 {
+                let pause = cycle.record(now, now + work).unwrap_or_default();
+                (now, paused) = (now + work + pause + gap, paused + pause);
+            }
+            paused.as_millis()
+        };
+        assert!((990..=1000).contains(&paused_for(Duration::ZERO)));
+        assert_eq!(paused_for(2 * work), 0);
     }
 }

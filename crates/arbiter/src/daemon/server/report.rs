@@ -55,7 +55,7 @@ impl Server {
                 node,
                 physical_core,
                 state,
-                pid: holding.map(|held| self.connections[&held.client].pid),
+                pid: holding.map(|held| self.connections[&held.client].program()),
             }
         };
         let clients = self.connections.iter().filter_map(|(&id, connection)| {
@@ -65,7 +65,7 @@ impl Server {
             };
             Some(ClientStatus {
                 id,
-                pid: connection.pid,
+                pid: connection.program(),
                 uid: connection.uid,
                 name: active.name.clone(),
                 demand: state.requests.iter().sum(),
@@ -74,11 +74,13 @@ impl Server {
                 forced_releases: state.forced_releases,
                 no_shared_hypertwins: state.demand.no_shared_hypertwins,
                 one_numa_node: state.demand.one_numa_node,
+                may_boost: active.may_boost,
             })
         });
         Status {
             protocol: VERSION,
             isolating: self.isolator.is_some(),
+            boosting: self.booster.is_some(),
             cpus: self.machine.places().iter().map(cpu_status).collect(),
             clients: clients.collect(),
         }

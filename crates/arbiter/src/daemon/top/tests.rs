@@ -28,9 +28,10 @@ fn machine(cpus: usize, clients: usize, name: &str) -> Result<Status, Failure> {
         forced_releases: 7,
         no_shared_hypertwins: false,
         one_numa_node: true,
+        may_boost: false,
     };
     let (cpus, clients) = ((0..cpus).map(cpu).collect(), (0..clients).map(client).collect());
-    Ok(Status { protocol: 1, isolating: false, cpus, clients })
+    Ok(Status { protocol: 1, isolating: false, boosting: false, cpus, clients })
 }
 
 const USUAL: Option<Size> = Some(Size { columns: 80, rows: 24 });

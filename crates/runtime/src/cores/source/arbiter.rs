@@ -6,13 +6,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use arachne_arbiter::internal::{Grant, Session, Slot, Watch};
+use arachne_arbiter::internal::{Grant, Session, Slot, Watch, unboost};
 use arachne_arbiter::{Error, Priority};
 use arachne_policy::CoreId;
 
 use crate::context::WorkerId;
 use crate::cores::pool::{WorkerEntry, WorkerKind, WorkerPool};
 use crate::sched::Assignment;
+use crate::sys::affinity::{CpuMask, Tid};
 use crate::sys::clock::{self, Nanos};
 
 /// The daemon gives a new core to the worker of highest rank. A waiting tenant outranks all others.
@@ -23,6 +24,8 @@ pub(in crate::cores) struct ArbiterCores {
     priority: Priority,
     /// Each worker's slot in the memory shared with the daemon, by its index in the pool.
     slots: BTreeMap<usize, Slot>,
+    /// The monitor, if it is enrolled.
+    monitor: Option<Tid>,
     grants: BTreeMap<CoreId, Grant>,
     /// Cores that the runtime has given up. The daemon hears of them in the next report, which
     /// comes after the workers have a layout without them.
@@ -46,6 +49,7 @@ impl ArbiterCores {
             session,
             priority,
             slots: BTreeMap::new(),
+            monitor: None,
             grants: BTreeMap::new(),
             released: Vec::new(),
             rung_at: None,
@@ -62,6 +66,20 @@ impl ArbiterCores {
             entry.worker().driver.unpark_on_data(wake_ups)?;
         }
         Ok(())
+    }
+
+    /// A boosted worker would starve the monitor if they shared a CPU, and then nothing could take over
+    /// from it. The daemon keeps an enrolled thread that asks for no core off those that it grants.
+    pub(in crate::cores) fn enroll_monitor(&mut self, monitor: Option<Tid>) -> Result<(), Error> {
+        self.monitor = monitor.filter(|_| self.session.may_boost());
+        self.monitor.iter().try_for_each(|monitor| self.session.enroll(monitor.0).map(drop))
+    }
+
+    /// Call it when the daemon has gone, before any worker is unpinned.
+    pub(in crate::cores) fn undo_boosts(&self, pool: &WorkerPool, cpus: &CpuMask) {
+        let workers = self.slots.keys().filter(|_| self.session.may_boost());
+        workers.for_each(|&index| unboost(pool.entries[index].tid().0));
+        self.monitor.inspect(|&monitor| _ = cpus.apply_to(monitor));
     }
 
     /// A spare that has no epoll set could not hear the daemon, so it is left out.

@@ -5,8 +5,13 @@
 //!   manual page asks for, and a descriptor that it returns has no other owner.
 //! - **A2.** Shared memory is mapped only from a file that is sealed against shrinking, and is
 //!   used only as atomics, for which every bit pattern is valid.
+//! - **A3.** Between a fork and an exec, a child makes only calls that are async-signal-safe.
 
 #![allow(unsafe_code)]
+
+#[cfg(feature = "daemon")]
+mod for_daemon;
+pub(crate) mod scheduling;
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
@@ -16,6 +21,8 @@ use std::sync::atomic::AtomicU64;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 
+#[cfg(feature = "daemon")]
+pub(crate) use self::for_daemon::*;
 use crate::CpuList;
 use crate::cpus::Bits;
 
@@ -114,72 +121,4 @@ pub(crate) fn set_affinity(thread: i32, cpus: &CpuList) -> io::Result<()> {
         libc::syscall(libc::SYS_sched_setaffinity, thread, size_of_val(words), words.as_ptr())
     };
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
-}
-
-#[cfg(feature = "daemon")]
-pub(crate) use for_daemon::*;
-
-#[cfg(feature = "daemon")]
-mod for_daemon {
-    use super::*;
-
-    const SO_PEERPIDFD: libc::c_int = 77;
-    const SO_PASSRIGHTS: libc::c_int = 83;
-
-    /// Whether `thread` is a live thread of `process`. No signal is sent.
-    pub(crate) fn is_thread_of(process: i32, thread: i32) -> bool {
-        // SAFETY: A1.
-        let result = unsafe { libc::syscall(libc::SYS_tgkill, process, thread, 0) };
-        result == 0 || io::Error::last_os_error().raw_os_error() == Some(libc::EPERM)
-    }
-
-    /// A descriptor that becomes readable when the peer exits. `None` before Linux 5.3.
-    pub(crate) fn peer_pidfd(socket: BorrowedFd<'_>, pid: i32) -> io::Result<Option<OwnedFd>> {
-        let (mut file, mut size): (RawFd, _) = (-1, size_of::<RawFd>() as libc::socklen_t);
-        // SAFETY: A1.
-        unsafe {
-            if libc::getsockopt(
-                socket.as_raw_fd(),
-                libc::SOL_SOCKET,
-                SO_PEERPIDFD,
-                (&raw mut file).cast(),
-                &mut size,
-            ) != 0
-                && io::Error::last_os_error().raw_os_error() == Some(libc::ENOPROTOOPT)
-            {
-                file = libc::syscall(libc::SYS_pidfd_open, pid, 0) as RawFd;
-            }
-            match io::Error::last_os_error() {
-                _ if file >= 0 => Ok(Some(OwnedFd::from_raw_fd(file))),
-                error if matches!(error.raw_os_error(), Some(libc::ENOSYS | libc::EPERM)) => {
-                    Ok(None)
-                }
-                error => Err(error),
-            }
-        }
-    }
-
-    /// A terminal's columns and rows, if it knows them.
-    pub(crate) fn terminal_size(terminal: BorrowedFd<'_>) -> Option<(usize, usize)> {
-        let mut size = libc::winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
-        // SAFETY: A1.
-        unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCGWINSZ, &raw mut size) };
-        (size.ws_col > 0 && size.ws_row > 0).then_some((size.ws_col.into(), size.ws_row.into()))
-    }
-
-    /// Makes Linux 6.16 and later refuse descriptors that a peer sends. Earlier kernels close them
-    /// as the message is read.
-    pub(crate) fn refuse_files(socket: BorrowedFd<'_>) {
-        let (off, size) = (0 as libc::c_int, size_of::<libc::c_int>() as libc::socklen_t);
-        // SAFETY: A1.
-        unsafe {
-            libc::setsockopt(
-                socket.as_raw_fd(),
-                libc::SOL_SOCKET,
-                SO_PASSRIGHTS,
-                (&raw const off).cast(),
-                size,
-            )
-        };
-    }
 }

@@ -1,0 +1,248 @@
+//! The daemon's part in a wrapped program: it boosts the program's threads, and frees them if the wrapper
+//! dies. That takes many reads of `/proc`, so a separate thread does it.
+//!
+//! It touches only descendants of the wrapper whose real, effective and saved user are the wrapper's.
+//! Root's wrapper can confine a program that has become another user, so such a one is freed too.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, poll};
+
+use super::{
+    Booster, CHECK_PERIOD, Journal, Rest, boost_thread, is_within, unboost_process, unboost_thread,
+};
+use crate::daemon::ledger::ClientId;
+use crate::daemon::process::{self, ThreadStatus};
+use crate::sys::scheduling;
+use crate::{CpuList, sys};
+
+/// New processes are looked for this often.
+const SEARCH_PERIOD: Duration = Duration::from_millis(100);
+/// Each process takes a descriptor.
+const MOST_BOOSTED: usize = 256;
+
+/// The event loop's handle to that thread. Dropping it frees every program, and waits for that.
+pub(crate) struct Programs {
+    inbox: Arc<(Mutex<Inbox>, Condvar)>,
+    thread: Option<thread::JoinHandle<()>>,
+}
+
+#[derive(Default)]
+struct Inbox {
+    added: Vec<(ClientId, Program)>,
+    /// The latest cores of each, or `None` if its wrapper has gone.
+    changed: BTreeMap<ClientId, Option<CpuList>>,
+    is_closed: bool,
+}
+
+pub(crate) struct Program {
+    wrapper: i32,
+    uid: u32,
+    allowed: CpuList,
+    first: Process,
+    /// `None` if it may not be boosted.
+    journal: Option<Arc<Journal>>,
+    cpus: CpuList,
+    /// The processes that are in the journal, parents first.
+    boosted: Vec<Process>,
+    next_search: Instant,
+    rest: Rest,
+    has_been_refused: bool,
+}
+
+struct Process {
+    pid: i32,
+    pidfd: OwnedFd,
+}
+
+impl Programs {
+    pub(crate) fn start(is_boosting: bool) -> std::io::Result<Programs> {
+        let inbox = Arc::<(Mutex<Inbox>, Condvar)>::default();
+        let its_inbox = Arc::clone(&inbox);
+        let thread = thread::Builder::new().spawn(move || {
+            let _ = is_boosting.then(scheduling::run_above_boosted);
+            serve(&its_inbox);
+        })?;
+        Ok(Programs { inbox, thread: Some(thread) })
+    }
+
+    pub(crate) fn add(&self, id: ClientId, program: Program) {
+        self.post(|inbox| inbox.added.push((id, program)));
+    }
+
+    pub(crate) fn set_cpus(&self, id: ClientId, cpus: CpuList) {
+        self.post(|inbox| _ = inbox.changed.insert(id, Some(cpus)));
+    }
+
+    pub(crate) fn remove(&self, id: ClientId) {
+        self.post(|inbox| _ = inbox.changed.insert(id, None));
+    }
+
+    /// How many programs are waiting to be added. Each holds a descriptor.
+    pub(crate) fn backlog(&self) -> usize {
+        self.inbox.0.lock().unwrap_or_else(PoisonError::into_inner).added.len()
+    }
+
+    fn post(&self, edit: impl FnOnce(&mut Inbox)) {
+        edit(&mut self.inbox.0.lock().unwrap_or_else(PoisonError::into_inner));
+        self.inbox.1.notify_one();
+    }
+}
+
+impl Drop for Programs {
+    fn drop(&mut self) {
+        self.post(|inbox| inbox.is_closed = true);
+        self.thread.take().map(thread::JoinHandle::join);
+    }
+}
+
+fn serve((inbox, posted): &(Mutex<Inbox>, Condvar)) {
+    let (mut programs, mut timeout) = (BTreeMap::<_, Program>::new(), Duration::MAX);
+    loop {
+        let is_empty =
+            |it: &mut Inbox| it.added.is_empty() && it.changed.is_empty() && !it.is_closed;
+        let locked = inbox.lock().unwrap_or_else(PoisonError::into_inner);
+        let waited = posted.wait_timeout_while(locked, timeout, is_empty);
+        let Inbox { added, changed, is_closed } =
+            std::mem::take(&mut *waited.unwrap_or_else(PoisonError::into_inner).0);
+        let began = Instant::now();
+        programs.extend(added);
+        for (id, cpus) in changed {
+            match cpus {
+                Some(cpus) => programs.get_mut(&id).into_iter().for_each(|it| it.cpus = cpus),
+                None => programs.remove(&id).into_iter().for_each(Program::free),
+            }
+        }
+        if is_closed {
+            return programs.into_values().for_each(Program::free);
+        }
+        programs.values_mut().for_each(|program| program.check(began));
+        // It runs in a real-time class, and must leave most of its CPU to others.
+        thread::sleep(3 * began.elapsed());
+        let is_boosting = programs.values().any(Program::is_boosted);
+        timeout =
+            if is_boosting { CHECK_PERIOD.saturating_sub(began.elapsed()) } else { Duration::MAX };
+    }
+}
+
+impl Program {
+    /// `claimed` is the program's id in the PID namespace of its `wrapper`.
+    pub(crate) fn find(
+        wrapper: i32,
+        uid: u32,
+        claimed: i32,
+        allowed: CpuList,
+        booster: Option<&Booster>,
+    ) -> Option<Program> {
+        let (first, now) = (Process::hold(process::find_child(wrapper, claimed)?)?, Instant::now());
+        first.parent_and_status().filter(|(parent, _)| *parent == wrapper)?;
+        Some(Program {
+            wrapper,
+            uid,
+            allowed,
+            first,
+            journal: booster.map(|booster| Arc::clone(&booster.journal)),
+            cpus: CpuList::EMPTY,
+            boosted: Vec::new(),
+            next_search: now,
+            rest: Rest::new(now, false),
+            has_been_refused: false,
+        })
+    }
+
+    pub(crate) fn pid(&self) -> i32 {
+        self.first.pid
+    }
+
+    fn is_boosted(&self) -> bool {
+        self.journal.is_some() && !self.cpus.is_empty()
+    }
+
+    /// Gives the boost to the threads that may have it now, and takes it from the rest.
+    fn check(&mut self, now: Instant) {
+        for process in std::mem::take(&mut self.boosted) {
+            if self.is_boosted() && self.includes(&process) {
+                self.boosted.push(process);
+            } else {
+                self.forget(&process);
+            }
+        }
+        if !self.is_boosted() {
+            return self.next_search = now;
+        } else if now >= self.next_search {
+            self.next_search = now + SEARCH_PERIOD;
+            self.search();
+        }
+        let threads_of =
+            |&Process { pid, .. }: &Process| process::threads(pid).map(move |thread| (pid, thread));
+        let threads: Vec<_> = self.boosted.iter().flat_map(threads_of).collect();
+        let must_rest = self.rest.is_due(now, self.cpus.len(), threads.iter().copied());
+        for (pid, thread) in threads {
+            if must_rest || !is_within(thread, self.cpus) {
+                unboost_thread(pid, thread);
+            } else if scheduling::is_ordinary(thread)
+                && ThreadStatus::read(pid, thread).belongs_to(self.uid)
+            {
+                boost_thread(pid, thread, &mut self.has_been_refused);
+            }
+        }
+    }
+
+    fn search(&mut self) {
+        for (pid, _) in process::trees([self.wrapper]).into_iter().skip(1) {
+            if self.boosted.len() < MOST_BOOSTED
+                && self.boosted.iter().all(|known| known.pid != pid)
+                && let Some(process) = Process::hold(pid).filter(|it| self.includes(it))
+                && self.journal.as_ref().is_some_and(|journal| journal.add(pid))
+            {
+                self.boosted.push(process);
+            }
+        }
+    }
+
+    /// Whether `process` is the user's, and a child of the wrapper or of another such process.
+    fn includes(&self, process: &Process) -> bool {
+        process.parent_and_status().is_some_and(|(parent, status)| {
+            status.belongs_to(self.uid)
+                && (parent == self.wrapper || self.boosted.iter().any(|it| it.pid == parent))
+        })
+    }
+
+    fn forget(&self, process: &Process) {
+        if process.is_alive() {
+            unboost_process(process.pid);
+        }
+        self.journal.iter().for_each(|journal| journal.remove(process.pid));
+    }
+
+    /// Lets the program carry on with no boost, on all of its CPUs.
+    fn free(self) {
+        self.boosted.iter().for_each(|process| self.forget(process));
+        let roots = self.boosted.iter().chain([&self.first]).filter(|it| it.is_alive());
+        for (pid, threads) in process::trees(roots.map(|it| it.pid)) {
+            let is_users = |&thread: &i32| ThreadStatus::read(pid, thread).belongs_to(self.uid);
+            let may_move = threads.into_iter().filter(|thread| self.uid == 0 || is_users(thread));
+            may_move.for_each(|thread| _ = process::move_thread(pid, thread, &self.allowed));
+        }
+    }
+}
+
+impl Process {
+    fn hold(pid: i32) -> Option<Process> {
+        Some(Process { pid, pidfd: sys::pidfd(pid).ok()? })
+    }
+
+    fn is_alive(&self) -> bool {
+        poll(&mut [PollFd::new(self.pidfd.as_fd(), PollFlags::POLLIN)], 0u8) == Ok(0)
+    }
+
+    /// It is `None` once the process has ended, when `/proc` may describe another.
+    fn parent_and_status(&self) -> Option<(i32, ThreadStatus)> {
+        let status = ThreadStatus::read(self.pid, self.pid);
+        Some((status.parent()?, status)).filter(|_| self.is_alive())
+    }
+}
