@@ -39,7 +39,7 @@ fn play_role(role: &[&str]) {
             let code = arachne_arbiter::daemon::main(role.iter().map(Into::into));
             exit(i32::from(code != std::process::ExitCode::SUCCESS));
         }
-        ["service", priority] => service(priority.parse().unwrap()),
+        ["responder", priority] => responder(priority.parse().unwrap()),
         ["holder", priority, manners] => holder(priority.parse().unwrap(), *manners == "polite"),
         ["program", priority, cores, options @ ..] => {
             program(priority.parse().unwrap(), cores.parse().unwrap(), options)
@@ -68,9 +68,9 @@ fn greedy(request: &str) -> String {
 
 /// A runtime that asks any daemon for one core, and logs to standard error. It answers with the kernel
 /// thread that runs its work, after doing there what it is asked.
-fn service(priority: u8) -> ! {
+fn responder(priority: u8) -> ! {
     tracing_subscriber::fmt().with_writer(io::stderr).init();
-    let settings = Runtime::builder().priority(priority).min_cores(1).max_cores(1);
+    let settings = Runtime::builder().priority(priority).min_cores(1);
     let (all, stalls) = (process::allowed_cpus(), Stalls::default());
     let runtime = settings.idle_spin(Duration::ZERO).build().unwrap();
     answer_lines(|request| {

@@ -11,7 +11,7 @@ use support::{hold_until, tools};
 use crate::{NO_FORCE, PLAYER, boosting, can, is_root};
 
 fn service(daemon: &Daemon, uid: &str, priority: &str) -> Actor {
-    Actor::start(daemon.command(&["as", uid, "service", priority]).stderr(Stdio::null()))
+    Actor::start(daemon.command(&["as", uid, "responder", priority]).stderr(Stdio::null()))
 }
 
 /// Returns the worker.
@@ -130,7 +130,7 @@ fn a_daemon_that_the_kernel_refuses_says_why_and_still_grants() {
     let _daemon = Actor::start(serve.stderr(std::fs::File::create(&log).unwrap()));
     // Without that capability, a daemon can move only a process that has no more than it has.
     let mut client = tools::command("setpriv");
-    client.args(["--bounding-set", "-sys_nice", PLAYER, "--role", "service", "4"]);
+    client.args(["--bounding-set", "-sys_nice", PLAYER, "--role", "responder", "4"]);
     let mut client = Actor::start(client.env("ARACHNE_SOCKET", &socket).stderr(Stdio::null()));
     hold_until("it has a core", || cpus_allowed_for(client.ask("").parse().unwrap()).len() == 1);
     assert_eq!(boosted_threads(client.pid()), [0; 0]);

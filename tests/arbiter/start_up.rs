@@ -40,7 +40,7 @@ fn every_client_that_starts_with_the_daemon_joins_it() {
     let (mut daemon, _) = one_core(&[]);
     daemon.process.end_with(Signal::SIGTERM);
     let _clients = std::thread::scope(|scope| {
-        let mut command = daemon.command(&["service", "4"]);
+        let mut command = daemon.command(&["responder", "4"]);
         command.stderr(std::process::Stdio::null());
         let clients = scope.spawn(move || [(); 12].map(|()| Actor::start(&mut command)));
         daemon.restart();

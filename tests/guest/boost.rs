@@ -22,12 +22,13 @@ fn a_boosted_worker_in_any_cgroup_does_not_starve_its_spare() {
     // The second has no other CPU for its monitor.
     for cpus in ["0-7", "1"] {
         let mut command = std::process::Command::new("taskset");
-        command.args(["-c", cpus, "/player", "--role", "service", "4"]).stderr(Stdio::null());
+        command.args(["-c", cpus, "/player", "--role", "responder", "4"]).stderr(Stdio::null());
         let service = Actor::start(command.env("ARACHNE_SOCKET", daemon.socket()));
         let mut service = Service::start("pod.slice", service);
         let service = &mut service.0;
-        for request in ["", "stall", "stall"] {
-            service.ask(request);
+        let worker = service.ask("");
+        for _ in 0..2 {
+            assert_ne!(service.ask("stall"), worker, "a spare has taken over");
             hold_until("work runs boosted", || {
                 real_time_priority(service.ask("").parse().unwrap()) == 1
             });

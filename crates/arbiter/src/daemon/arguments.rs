@@ -109,7 +109,7 @@ pub(super) struct Wrap {
     /// Ask for this many cores even when the program is idle
     #[arg(long, value_name = "N", default_value_t = 0, value_parser = number::<usize>)]
     pub(super) min_cores: usize,
-    /// Never ask for more cores than this [default: no limit]
+    /// Never ask for more cores than this [default: what its CPU affinity and quota allow]
     #[arg(long, value_name = "N", value_parser = number::<NonZero<usize>>)]
     pub(super) max_cores: Option<NonZero<usize>>,
     /// From 0, the highest, to 7

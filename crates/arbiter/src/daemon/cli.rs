@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 use std::num::NonZero;
 use std::process::ExitCode;
+use std::thread;
 use std::time::Duration;
 
 use clap::{CommandFactory, Parser};
@@ -50,7 +51,9 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
 }
 
 fn run(Wrap { socket, min_cores, max_cores, priority, command }: Wrap) -> Result<(), Failure> {
-    let max_cores = max_cores.map_or(usize::MAX, NonZero::get);
+    // The kernel does not hold boosted threads to a CPU quota, so this does.
+    let allowed = || thread::available_parallelism().map_or(1, NonZero::get).max(min_cores);
+    let max_cores = max_cores.map_or_else(allowed, NonZero::get);
     if min_cores > max_cores {
         return Err(format!(
             "invalid --min-cores {min_cores}: it is above --max-cores {max_cores}"
