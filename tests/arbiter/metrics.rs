@@ -10,7 +10,7 @@ use support::hold_until;
 use crate::one_core;
 
 fn with_metrics() -> (Daemon, String) {
-    let (daemon, _) = one_core(&["--metrics", " 127.0.0.1:0\r"]);
+    let (daemon, _) = one_core(&["--metrics", " 127.0.0.1:0,\r"]);
     hold_until("it logs its address", || daemon.log().contains("listening"));
     let address = daemon.log().split("address=").nth(1).unwrap().lines().next().unwrap().to_owned();
     (daemon, address)

@@ -1,7 +1,7 @@
 //! `arachne-arbiter run`, with programs that know nothing of the daemon.
 
 use std::io::Write;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, Stdio};
 
 use arachne_arbiter::CpuList;
@@ -72,6 +72,38 @@ fn signals_reach_the_program_and_its_death_by_one_is_the_wrappers() {
     assert_eq!(wrapper.ask(""), "started");
     wrapper.signal(Signal::SIGTERM);
     assert_eq!(wrapper.wait().signal(), Some(libc::SIGTERM));
+}
+
+#[test]
+fn the_wrapper_stops_only_when_the_program_does() {
+    let (daemon, _) = one_core(&[]);
+    let script = "trap 'had=yes' TSTP; while read -r line; do eval $line; echo $had; done";
+    // The kernel discards SIGTSTP in a group that has no parent in its session.
+    let mut wrapper = Actor::start(wrap(&daemon, &[], &[], script).process_group(0));
+    assert_eq!(wrapper.ask(""), "");
+    wrapper.signal(Signal::SIGTSTP);
+    hold_until("it has had the signal", || wrapper.ask("") == "yes");
+    let stat = format!("/proc/{}/stat", wrapper.pid());
+    let is_stopped = || std::fs::read_to_string(&stat).unwrap().contains(") T ");
+    assert_eq!((wrapper.ask("trap - TSTP"), is_stopped()), ("yes".to_owned(), false));
+    wrapper.signal(Signal::SIGTSTP);
+    hold_until("the wrapper has stopped", is_stopped);
+    wrapper.signal(Signal::SIGCONT);
+    assert_eq!(wrapper.ask(""), "yes");
+}
+
+#[test]
+fn ignored_signals_and_other_descriptors_are_the_programs() {
+    let (daemon, _) = one_core(&[]);
+    // The last `read` ends only when the wrapper, too, has closed its copy of descriptor 3.
+    let script = r#"trap '' PIPE
+        exec 4<&0 5< <("$0" --role arbiter run -- bash -c 'trap -p PIPE >&3; exec 3>&-; read' 3>&1 >&2 <&4 &)
+        read -r ignored <&5; read -r _ <&5; echo "$ignored""#;
+    let mut shell = support::tools::command("bash");
+    shell.args(["-c", script, PLAYER]).env("ARACHNE_SOCKET", daemon.socket());
+    let mut shell = shell.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let _input = shell.stdin.take();
+    assert_eq!(shell.wait_with_output().unwrap().stdout, b"trap -- '' SIGPIPE\n");
 }
 
 #[test]

@@ -38,8 +38,11 @@ fn main() {
     assert!(runtime.metrics().has_arbiter(), "the runtime has fallen back to cores of its own");
 }
 
-/// Whether the kernel lets the calling thread run on `cpu` alone.
+/// Whether the kernel lets the calling thread run on `cpu` alone. It must not be boosted, since these clients
+/// would keep that if the daemon died.
 fn is_pinned_to(cpu: usize) -> bool {
+    let stat = fs::read_to_string("/proc/thread-self/stat").unwrap();
+    assert_eq!(stat.rsplit(") ").next().unwrap().split(' ').nth(37), Some("0"), "it is boosted");
     let status = fs::read_to_string("/proc/thread-self/status").unwrap();
     status.lines().any(|line| line == format!("Cpus_allowed_list:\t{cpu}"))
 }

@@ -2,12 +2,12 @@
 # What the scripts that run on the emulated machine share.
 grep -q arachne_guest= /proc/cmdline || { echo "run this with tests/deployment/run" >&2; exit 1; }
 set -euo pipefail
-trap '(($? == 0)) || journalctl --no-pager -n 60' EXIT
+trap '(($? == 0)) || journalctl --no-pager --no-hostname -n 40' EXIT
 printf '\nbooted\n'
 
 # Takes a description, and a command that must come to succeed.
 await() {
-    local deadline=$((SECONDS + 400))
+    local deadline=$((SECONDS + 200))
     until "${@:2}" &>/test/last; do
         ((SECONDS < deadline)) || { echo "FAILED: $1: $(</test/last)"; exit 1; }
         sleep 1
@@ -18,7 +18,7 @@ await() {
 # Takes a process's name. Prints the CPUs of each of its boosted threads, with no repeats.
 boosted_on() {
     local thread
-    ps -L -C "$1" -o tid=,cls= | awk '$2 == "RR" { print $1 }' | while read -r thread; do
+    ps -L -p "$(pgrep -x "$1")" -o tid=,cls= | awk '$2 == "RR" { print $1 }' | while read -r thread; do
         taskset -cp "$thread" | awk '{ print $NF }'
     done | sort -u | xargs
 }

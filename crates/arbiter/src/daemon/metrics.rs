@@ -31,7 +31,7 @@ struct Source {
 impl MetricsListener {
     /// A port alone is on loopback, and one after a colon is on every IPv4 address.
     pub(super) fn bind(address: &str) -> Result<MetricsListener, Failure> {
-        let full = match address.trim().to_lowercase() {
+        let full = match address.trim().trim_end_matches([',', ' ']).to_lowercase() {
             port if !port.contains(':') => format!("127.0.0.1:{port}"),
             port if port.starts_with(':') => format!("0.0.0.0{port}"),
             full => full,

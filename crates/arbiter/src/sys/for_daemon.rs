@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use nix::sys::signal::SigSet;
 
@@ -81,10 +82,36 @@ pub(crate) fn passed_files() -> io::Result<Vec<OwnedFd>> {
     Ok(sd_notify::listen_fds()?.map(|file| unsafe { OwnedFd::from_raw_fd(file) }).collect())
 }
 
-/// Has the child start with this signal mask, and not with its parent's.
-pub(crate) fn start_with_mask(command: &mut Command, mask: SigSet) {
+/// What `SIGPIPE` did when the process began. Rust's start-up overwrites that, so it is read earlier.
+static FIRST_SIGPIPE_ACTION: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
+
+// SAFETY: A1; the C library calls each pointer in this section once, before `main`.
+#[unsafe(link_section = ".init_array")]
+#[used]
+static READ_FIRST_SIGPIPE_ACTION: extern "C" fn() = {
+    extern "C" fn read() {
+        // SAFETY: A1; zeroes are a valid `sigaction`.
+        unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(libc::SIGPIPE, std::ptr::null(), &mut action);
+            FIRST_SIGPIPE_ACTION.store(action.sa_sigaction, Relaxed);
+        }
+    }
+    read
+};
+
+/// Has the child start with this signal mask, and ignore `SIGPIPE` if its parent began so, as services do.
+pub(crate) fn start_with_signals(command: &mut Command, mask: SigSet) {
+    let ignores_sigpipe = FIRST_SIGPIPE_ACTION.load(Relaxed) == libc::SIG_IGN;
+    let prepare = move || {
+        if ignores_sigpipe {
+            // SAFETY: A1; no handler is installed.
+            unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+        }
+        Ok(mask.thread_set_mask()?)
+    };
     // SAFETY: A3.
-    unsafe { command.pre_exec(move || Ok(mask.thread_set_mask()?)) };
+    unsafe { command.pre_exec(prepare) };
 }
 
 pub(crate) fn restore_default_action(signal: i32) {
@@ -98,10 +125,10 @@ pub(crate) fn send_signal(pid: i32, signal: i32) {
     unsafe { libc::kill(pid, signal) };
 }
 
-/// Reaps any child that has ended, and returns its id and raw status.
+/// The id and raw status of any child that has ended or stopped.
 pub(crate) fn reap() -> Option<(i32, i32)> {
     let mut status = 0;
     // SAFETY: A1.
-    let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
+    let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG | libc::WUNTRACED) };
     (pid > 0).then_some((pid, status))
 }

@@ -2,8 +2,9 @@
 
 use std::ffi::OsString;
 use std::fmt::Display;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::fd::RawFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{self, Command, ExitStatus};
 use std::thread;
@@ -11,7 +12,7 @@ use std::thread;
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::{dup2_stdin, dup2_stdout};
+use nix::unistd::{close, dup2_stdin, dup2_stdout};
 
 use crate::sys;
 
@@ -41,15 +42,38 @@ impl Signals {
             if signal != libc::SIGCHLD && !has_reached_program && !is_own {
                 sys::send_signal(program, signal);
             }
-            if matches!(signal, libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU) {
-                // A shell waits for the wrapper to stop.
-                sys::send_signal(process::id() as i32, libc::SIGSTOP);
+            for (_, status) in std::iter::from_fn(sys::reap).filter(|&(pid, _)| pid == program) {
+                match ExitStatus::from_raw(status).stopped_signal() {
+                    None => return ExitStatus::from_raw(status),
+                    // Whoever sent this will continue the program, and not the wrapper.
+                    Some(libc::SIGSTOP) => {}
+                    // A shell waits for the wrapper to stop.
+                    Some(_) => sys::send_signal(process::id() as i32, libc::SIGSTOP),
+                }
             }
-            if let Some((_, status)) =
-                std::iter::from_fn(sys::reap).find(|&(pid, _)| pid == program)
-            {
-                return ExitStatus::from_raw(status);
-            }
+        }
+    }
+}
+
+/// The descriptors that the wrapper began with, other than the standard streams.
+pub(super) struct Inherited(Vec<RawFd>);
+
+impl Inherited {
+    /// Call it before anything is opened.
+    pub(super) fn list() -> Inherited {
+        let entries = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+        let mut files: Vec<RawFd> =
+            entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+        // One of them was the listing's own.
+        files.retain(|&file| file > 2 && fs::read_link(format!("/proc/self/fd/{file}")).is_ok());
+        Inherited(files)
+    }
+
+    /// The other end of a pipe must see it close when the program closes it. Standard error stays, for warnings.
+    fn close(self) {
+        self.0.into_iter().for_each(|file| _ = close(file));
+        if let Ok(null) = File::options().read(true).write(true).open("/dev/null") {
+            let _ = (dup2_stdin(&null), dup2_stdout(&null));
         }
     }
 }
@@ -63,7 +87,7 @@ impl Child {
     /// If the command cannot be run, this exits as a shell would.
     pub(super) fn start(
         words: &[OsString],
-        signals: Signals,
+        (signals, inherited): (Signals, Inherited),
         on_end: impl FnOnce() + Send + 'static,
     ) -> io::Result<Child> {
         // Orphans then stay among the wrapper's descendants.
@@ -71,15 +95,12 @@ impl Child {
         // If it were ignored, the kernel would discard the program's status.
         sys::restore_default_action(libc::SIGCHLD);
         let mut command = Command::new(&words[0]);
-        sys::start_with_mask(command.args(&words[1..]), signals.first_mask);
+        sys::start_with_signals(command.args(&words[1..]), signals.first_mask);
         let pid = command.spawn().map(|child| child.id() as i32).unwrap_or_else(|error| {
             warn(format_args!("cannot run {:?}: {error}", words[0]));
             process::exit(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
         });
-        // The other end of a pipe must see it close when the program closes it.
-        if let Ok(null) = File::options().read(true).write(true).open("/dev/null") {
-            let _ = (dup2_stdin(&null), dup2_stdout(&null));
-        }
+        inherited.close();
         let waiter = thread::Builder::new().spawn(move || (signals.forward_to(pid), on_end()).0)?;
         Ok(Child { pid, waiter })
     }

@@ -13,10 +13,11 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use child::{Child, Signals};
+use child::{Child, Inherited, Signals};
 use demand::Demand;
 use nix::errno::Errno;
 use nix::poll::PollFlags;
+use nix::sys::resource::UsageWho;
 use nix::sys::socket::{MsgFlags, recv};
 use tree::Tree;
 
@@ -49,12 +50,12 @@ impl Run {
     /// Exits as the program does, unless that cannot be started.
     pub(super) fn run(&self) -> Result<(), Failure> {
         let cannot_start = |error| format!("cannot start: {error}");
-        let allowed = sys::affinity(0).map_err(cannot_start)?;
+        let (inherited, allowed) = (Inherited::list(), sys::affinity(0).map_err(cannot_start)?);
         let rendezvous = Arc::new(Rendezvous::new().map_err(cannot_start)?);
         let mut first = Some(Session::connect(&self.options, allowed).and_then(Link::new));
         let (signals, ended) = (Signals::block().map_err(cannot_start)?, Arc::clone(&rendezvous));
-        let child =
-            Child::start(&self.command, signals, move || ended.cancel()).map_err(cannot_start)?;
+        let child = Child::start(&self.command, (signals, inherited), move || ended.cancel())
+            .map_err(cannot_start)?;
 
         let (mut tree, mut has_warned) = (Tree::default(), false);
         let next = || rendezvous.await_daemon(&self.options, || allowed, |_| ()).map(Link::new);
@@ -90,15 +91,14 @@ impl Run {
         (1..=session.grantable().len() as u16).for_each(|slot| session.set_rank(Slot(slot), 1));
         let (mut demand, mut next_sample) = (Demand::default(), Instant::now());
         loop {
-            let now = Instant::now();
-            let mut must_ring = false;
-            if now >= next_sample {
+            let (now, used) = (Instant::now(), tree::usage(UsageWho::RUSAGE_THREAD));
+            let (is_sample, mut must_ring) = (now >= next_sample, false);
+            if is_sample {
                 let wanted = demand
                     .cores(now, tree.sample(now))
                     .clamp(*self.cores.start(), *self.cores.end());
                 let at_level = |level| if level == self.priority.index() { wanted } else { 0 };
                 must_ring = session.set_requests(std::array::from_fn(at_level));
-                next_sample = now + SAMPLE_PERIOD.max(REST_AFTER_SAMPLE * tree.cost());
             }
             let (recalled, kept): (Vec<_>, Vec<_>) =
                 session.grants().partition(|it| it.must_release);
@@ -108,6 +108,10 @@ impl Run {
             recalled.iter().for_each(|grant| session.release(grant));
             if must_ring || !recalled.is_empty() {
                 session.ring();
+            }
+            if is_sample {
+                let cost = tree::usage(UsageWho::RUSAGE_THREAD) - used;
+                next_sample = now + SAMPLE_PERIOD.max(REST_AFTER_SAMPLE * cost);
             }
             if !rendezvous.wait(Some((wake_ups.as_fd(), PollFlags::POLLIN)), Some(next_sample)) {
                 return Ok(());

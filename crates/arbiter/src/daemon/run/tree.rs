@@ -21,7 +21,6 @@ pub(super) struct Tree {
     /// The CPU time of the whole tree then. Unlike the threads', it includes processes that have ended.
     cpu_time: Duration,
     sampled_at: Option<Instant>,
-    cost: Duration,
     /// Where the threads have been put. `None` while they are left alone.
     mask: Option<CpuList>,
     may_be_boosted: bool,
@@ -32,7 +31,7 @@ pub(super) struct Tree {
 impl Tree {
     /// What the program has done since the last sample.
     pub(super) fn sample(&mut self, now: Instant) -> Sample {
-        let (began, processes) = (usage(UsageWho::RUSAGE_THREAD), descendants());
+        let processes = descendants();
         let read = |(pid, thread)| {
             Some(((pid, thread), process::run_and_wait_times(pid, thread)?.iter().sum()))
         };
@@ -43,7 +42,7 @@ impl Tree {
 
         let before = std::mem::replace(&mut self.threads, threads);
         let used = cpu_time.saturating_sub(std::mem::replace(&mut self.cpu_time, cpu_time));
-        (self.cost, self.needs_check) = (usage(UsageWho::RUSAGE_THREAD) - began, true);
+        self.needs_check = true;
         let Some(elapsed) = self.sampled_at.replace(now).map(|last| now - last) else {
             return Sample::default();
         };
@@ -63,11 +62,6 @@ impl Tree {
             runnable: of_processes.max(runnable),
             threads: threads.max(of_processes.ceil() as usize),
         }
-    }
-
-    /// The CPU time that the last sample took.
-    pub(super) fn cost(&self) -> Duration {
-        self.cost
     }
 
     /// Keeps the threads on the `held` cores, or if there are none, on the `shared` CPUs.
@@ -124,7 +118,7 @@ fn threads_of(processes: &[(i32, Vec<i32>)]) -> impl Iterator<Item = (i32, i32)>
     processes.iter().flat_map(|(pid, threads)| threads.iter().map(|&thread| (*pid, thread)))
 }
 
-fn usage(who: UsageWho) -> Duration {
+pub(super) fn usage(who: UsageWho) -> Duration {
     let total =
         getrusage(who).map_or(0, |it| (it.user_time() + it.system_time()).num_microseconds());
     Duration::from_micros(total as u64)
