@@ -12,6 +12,7 @@ use support::hold_until;
 use crate::generator;
 
 pub const STOCK: &str = "stock memcached";
+pub const WRAPPED: &str = "wrapped";
 pub const PER_REQUEST: &str = "thread per request";
 pub const PER_CONNECTION: &str = "thread per connection";
 pub const ALL: [&str; 3] = [PER_REQUEST, PER_CONNECTION, STOCK];
@@ -21,7 +22,7 @@ pub fn has_stock() -> bool {
 }
 
 pub struct Cache {
-    _process: Actor,
+    pub process: Actor,
     pub address: SocketAddr,
 }
 
@@ -30,20 +31,36 @@ impl Cache {
     pub fn start(name: &str, cpus: &[usize], connections: usize, arbiter: Option<&Path>) -> Cache {
         static OURS: LazyLock<PathBuf> = LazyLock::new(|| crate::example("memcached"));
         let address = TcpListener::bind("127.0.0.1:0").and_then(|it| it.local_addr()).unwrap();
-        let mut command = Command::new(if name == STOCK { Path::new("memcached") } else { &OURS });
+        let mut command = match name {
+            STOCK => Command::new("memcached"),
+            WRAPPED => Command::new(std::env::current_exe().unwrap()),
+            _ => Command::new(&*OURS),
+        };
+        if name == WRAPPED {
+            command.args([support::subprocess::FLAG, "arbiter", "run", "--", "memcached"]);
+        }
         command.arg(format!("--port={}", address.port())).arg("--listen=127.0.0.1");
-        if name == STOCK {
-            // The user matters only to root, and the backlog is Arachne's.
-            command.args(["--user=nobody", "--listen-backlog=65535"]);
+        if name == STOCK || name == WRAPPED {
+            // The user matters only to root, who must stay root to be boosted. The backlog is Arachne's.
+            command.args(["--user=root", "--listen-backlog=65535"]);
             command.arg(format!("--threads={}", cpus.len()));
             command.arg(format!("--conn-limit={}", connections + 1000));
         } else if name == PER_CONNECTION {
             command.arg("--thread-per-connection");
         }
         command.envs(arbiter.map(|socket| ("ARACHNE_SOCKET", socket)));
+        // The wrapper puts its program on the cores that it is granted.
+        let cpus = if name == WRAPPED { &support::process::allowed_cpus() } else { cpus };
         let process = on_cpus(cpus, || Actor::start(&mut command));
         hold_until("the cache listens", || TcpStream::connect(address).is_ok());
         generator::fill(address);
-        Cache { _process: process, address }
+        Cache { process, address }
+    }
+}
+
+impl Drop for Cache {
+    fn drop(&mut self) {
+        // A wrapper cannot pass on a kill.
+        self.process.end_with(nix::sys::signal::Signal::SIGTERM);
     }
 }

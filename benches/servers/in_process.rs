@@ -1,24 +1,16 @@
-//! The experiments that need no sockets: long requests among short ones, CPU time, and a batch job.
+//! The experiments that need no sockets: long requests among short ones, and CPU time.
 
-use std::env;
-use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use support::bench::{is_selected, on_cpus, show_nanos};
-use support::daemon::Actor;
-use support::process::{allowed_cpus, cpu_time_of};
-use support::subprocess::{FLAG, answer_lines};
+use support::bench::{is_selected, show_nanos};
+use support::process::allowed_cpus;
 
 use crate::arrivals::Outcome;
-use crate::batch::Batch;
 use crate::chart::Chart;
 use crate::report::{Report, Target, round_length, show_share};
 use crate::service::{ARACHNE, Generator, Service, TOKIO, Work};
 
 const PEERS: [(&str, &str); 2] = [(ARACHNE, ARACHNE), (TOKIO, TOKIO)];
-const ALONE: &str = "alone";
-const UNMANAGED: &str = "no arbiter";
-const ISOLATED: &str = "isolated";
 
 pub fn run(report: &mut Report) {
     let cpus = allowed_cpus();
@@ -28,12 +20,9 @@ pub fn run(report: &mut Report) {
     if is_selected("CPU time") {
         cpu_time(&cpus, report);
     }
-    if is_selected("batch job") {
-        batch_job(&cpus, report);
-    }
 }
 
-fn steady(busy_cores: f64, generator: Generator) -> Work {
+pub fn steady(busy_cores: f64, generator: Generator) -> Work {
     let (usual, long) = (Duration::from_micros(10), (0.0, Duration::ZERO));
     Work { usual, long, busy_cores, length: round_length(), spell: Duration::MAX, generator }
 }
@@ -77,49 +66,4 @@ fn cpu_time(cpus: &[usize], report: &mut Report) {
         chart.add(percent.into(), figures.scaled(0, 100.0));
     }
     report.save(&chart);
-}
-
-fn batch_job(cpus: &[usize], report: &mut Report) {
-    if !Batch::can_isolate(cpus) {
-        return eprintln!("Skipped the batch job: it needs root and a writable cpuset hierarchy.");
-    }
-    let (name, ways) = ("beside a batch job", [ISOLATED, UNMANAGED, ALONE].map(|way| (way, way)));
-    let figures = report.comparison(name, &ways, |&way| {
-        let batch = match way {
-            ISOLATED => Batch::start_isolated(cpus),
-            UNMANAGED => Some(Batch::start(cpus)),
-            _ => None,
-        };
-        serve_beside(batch.as_ref(), cpus)
-    });
-    report.latency_rows(name, &figures, Target::None, Target::AtMost(1.5));
-    report.row(name, "its share of the CPU left", &figures, 3, show_share, Target::Above(0.8));
-}
-
-/// The service's figures, and the batch job's share of the CPU time that the service left.
-fn serve_beside(batch: Option<&Batch>, cpus: &[usize]) -> [f64; 4] {
-    let mut command = Command::new(env::current_exe().unwrap());
-    command.args([FLAG, "service"]).args(env::args().skip(1));
-    command.envs(batch.and_then(Batch::arbiter).map(|socket| ("ARACHNE_SOCKET", socket)));
-    let mut service = on_cpus(cpus, || Actor::start(&mut command));
-    let pid = service.pid() as u32;
-    let clocks = || (cpu_time_of(pid), batch.map_or(Duration::ZERO, Batch::cpu_time));
-    let (began, before) = (Instant::now(), clocks());
-    let answer = service.ask("go");
-    let (all, after) = (began.elapsed() * cpus.len() as u32, clocks());
-    let share = (after.1 - before.1).div_duration_f64(all.saturating_sub(after.0 - before.0));
-    let figures: Vec<f64> = answer.split(' ').map(|word| word.parse().unwrap()).collect();
-    [figures[0], figures[1], figures[2], share]
-}
-
-/// If this process was started to be the service beside a batch job, does that and exits.
-pub fn play_service() {
-    if !env::args().skip(1).take(2).eq([FLAG, "service"]) {
-        return;
-    }
-    let cpus = allowed_cpus();
-    let service = Service::start(ARACHNE, &cpus);
-    let work = steady(0.15 * cpus.len() as f64, Generator::Among(&cpus));
-    let work = Work { length: 2 * work.length, spell: work.length / 4, ..work };
-    answer_lines(|_| service.offer(work).0.figures().map(|it| it.to_string()).join(" "))
 }

@@ -3,6 +3,7 @@
 
 mod arrivals;
 mod batch;
+mod beside_batch;
 mod caches;
 mod chart;
 mod connections;
@@ -26,13 +27,14 @@ use support::bench::{is_quick, is_selected, two_cpus};
 
 fn main() {
     support::subprocess::play();
-    in_process::play_service();
+    beside_batch::play_service();
     connections::play_server();
     fork_join::play();
     two_cpus();
     let mut report = Report::new(profile_directory().with_file_name("servers"));
     over_sockets::run(&mut report);
     in_process::run(&mut report);
+    beside_batch::run(&mut report);
     stalls::run(&mut report);
     control::run(&mut report);
     overload::run(&mut report);

@@ -5,6 +5,7 @@ use std::io::{IsTerminal, stderr};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use support::bench::steal::{self, unspoiled};
 use support::bench::{Table, is_quick, scaled, show_nanos};
 
 use crate::arrivals::Outcome;
@@ -24,7 +25,7 @@ pub fn show_share(share: f64) -> String {
 #[derive(Clone, Copy)]
 pub enum Target {
     None,
-    /// As a multiple of the last contender's.
+    /// As a multiple of the peer's.
     AtMost(f64),
     AtLeast(f64),
     /// On its own.
@@ -33,15 +34,23 @@ pub enum Target {
 }
 
 /// For each contender, the median of each of its figures.
-pub struct Figures<const N: usize>(Vec<(&'static str, [f64; N])>);
+pub struct Figures<const N: usize> {
+    all: Vec<(&'static str, [f64; N])>,
+    /// The contender that the first is compared with. At first it is the last.
+    peer: &'static str,
+}
 
 impl<const N: usize> Figures<N> {
     pub fn of(&self, contender: &str) -> [f64; N] {
-        self.0.iter().find(|(name, _)| *name == contender).unwrap().1
+        self.all.iter().find(|(name, _)| *name == contender).unwrap().1
+    }
+
+    pub fn against(&self, peer: &'static str) -> Figures<N> {
+        Figures { all: self.all.clone(), peer }
     }
 
     pub fn scaled(&self, at: usize, factor: f64) -> impl Iterator<Item = (String, f64)> {
-        self.0.iter().map(move |(name, figures)| (name.to_string(), figures[at] * factor))
+        self.all.iter().map(move |(name, figures)| (name.to_string(), figures[at] * factor))
     }
 }
 
@@ -79,7 +88,7 @@ impl Report {
             if stderr().is_terminal() {
                 eprint!("\r[{:count$}] {name}", "#".repeat(done));
             }
-            contenders.iter().map(|(_, contender)| measure(contender)).collect()
+            contenders.iter().map(|(_, contender)| unspoiled(|| measure(contender))).collect()
         };
         let rounds: Vec<_> = (0..count).map(round).collect();
         eprintln!("\r[{}] {name}", "#".repeat(count));
@@ -88,19 +97,20 @@ impl Report {
             *all.select_nth_unstable_by(count / 2, f64::total_cmp).1
         };
         let names = contenders.iter().map(|(name, _)| *name).enumerate();
-        Figures(names.map(|(it, name)| (name, std::array::from_fn(|at| median(it, at)))).collect())
+        let all = names.map(|(it, name)| (name, std::array::from_fn(|at| median(it, at))));
+        Figures { all: all.collect(), peer: contenders[contenders.len() - 1].0 }
     }
 
     pub fn row<const N: usize>(
         &mut self,
         name: &str,
         figure: &str,
-        Figures(figures): &Figures<N>,
+        compared @ Figures { all: figures, peer }: &Figures<N>,
         at: usize,
         show: fn(f64) -> String,
         target: Target,
     ) {
-        let ((_, ours), (peer, theirs)) = (figures[0], figures[figures.len() - 1]);
+        let (ours, theirs) = (figures[0].1, compared.of(peer));
         let ratio = ours[at] / theirs[at];
         let verdict = match target {
             Target::None => None,
@@ -139,6 +149,7 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.tables.iter().try_for_each(|(_, table)| writeln!(f, "{table}"))?;
+        writeln!(f, "{}", steal::summary())?;
         self.directory.iter().try_for_each(|it| writeln!(f, "Data and plots: {}", it.display()))
     }
 }

@@ -16,6 +16,7 @@ use crate::arrivals::{Outcome, poisson};
 
 pub const ARACHNE: &str = "Arachne";
 pub const TAKEOVER: &str = "takeover at 100 µs";
+pub const NO_SPIN: &str = "no idle spin";
 pub const NO_TAKEOVER: &str = "no takeover";
 pub const TOKIO: &str = "tokio";
 pub const OS_THREADS: &str = "OS threads";
@@ -77,6 +78,9 @@ impl Service {
                 let limit = (name == TAKEOVER).then_some(Duration::from_micros(100));
                 Service::Arachne(arachne::Runtime::builder().takeover_after(limit).build().unwrap())
             }
+            NO_SPIN => Service::Arachne(
+                arachne::Runtime::builder().idle_spin(Duration::ZERO).build().unwrap(),
+            ),
             _ => Service::Arachne(arachne::Runtime::new().unwrap()),
         })
     }
@@ -169,11 +173,11 @@ impl Results {
 
 /// Without the right to real-time priority, the generator is later, and reports that.
 fn wake_promptly() {
-    let (policy, lowest) =
-        (libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK, libc::sched_param { sched_priority: 1 });
-    // SAFETY: both calls change only the calling thread, and `lowest` outlives its call.
+    let policy = libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK;
+    let above_boosts = libc::sched_param { sched_priority: 3 };
+    // SAFETY: both calls change only the calling thread, and `above_boosts` outlives its call.
     unsafe {
         libc::prctl(libc::PR_SET_TIMERSLACK, 1 as libc::c_ulong);
-        libc::sched_setscheduler(0, policy, &lowest);
+        libc::sched_setscheduler(0, policy, &above_boosts);
     }
 }

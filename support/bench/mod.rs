@@ -8,6 +8,7 @@ pub mod floor;
 mod notes;
 pub mod paired;
 pub mod runtimes;
+pub mod steal;
 mod table;
 
 use std::sync::{LazyLock, OnceLock};

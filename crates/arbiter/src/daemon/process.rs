@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::RangeInclusive;
+use std::os::unix::fs::MetadataExt;
 use std::str::FromStr;
 use std::time::Duration;
 use std::{fs, io};
@@ -99,6 +100,12 @@ impl ThreadStatus {
 pub(super) fn threads(pid: i32) -> impl Iterator<Item = i32> {
     let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+/// It is much cheaper than listing them: the folder has a link for each, and two more.
+pub(super) fn thread_count(pid: i32) -> usize {
+    let links = fs::metadata(format!("/proc/{pid}/task")).map_or(0, |folder| folder.nlink());
+    (links as usize).saturating_sub(2)
 }
 
 /// A thread's id in each PID namespace, from the daemon's down to its own.

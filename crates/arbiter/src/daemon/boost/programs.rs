@@ -20,7 +20,7 @@ use crate::daemon::process::{self, ThreadStatus};
 use crate::sys::scheduling;
 use crate::{CpuList, sys};
 
-/// New processes are looked for this often.
+/// New processes, and changes of user, are looked for this often.
 const SEARCH_PERIOD: Duration = Duration::from_millis(100);
 /// Each process takes a descriptor.
 const MOST_BOOSTED: usize = 256;
@@ -49,6 +49,8 @@ pub(crate) struct Program {
     cpus: CpuList,
     /// The processes that are in the journal, parents first.
     boosted: Vec<Process>,
+    /// Their threads, each with its process.
+    threads: Vec<(i32, i32)>,
     next_search: Instant,
     rest: Rest,
     has_been_refused: bool,
@@ -102,6 +104,7 @@ impl Drop for Programs {
 
 fn serve((inbox, posted): &(Mutex<Inbox>, Condvar)) {
     let (mut programs, mut timeout) = (BTreeMap::<_, Program>::new(), Duration::MAX);
+    let mut rests_until = Instant::now();
     loop {
         let is_empty =
             |it: &mut Inbox| it.added.is_empty() && it.changed.is_empty() && !it.is_closed;
@@ -109,6 +112,8 @@ fn serve((inbox, posted): &(Mutex<Inbox>, Condvar)) {
         let waited = posted.wait_timeout_while(locked, timeout, is_empty);
         let Inbox { added, changed, is_closed } =
             std::mem::take(&mut *waited.unwrap_or_else(PoisonError::into_inner).0);
+        // It runs in a real-time class, and must leave most of its CPU to others.
+        thread::sleep(rests_until.saturating_duration_since(Instant::now()));
         let began = Instant::now();
         programs.extend(added);
         for (id, cpus) in changed {
@@ -121,8 +126,7 @@ fn serve((inbox, posted): &(Mutex<Inbox>, Condvar)) {
             return programs.into_values().for_each(Program::free);
         }
         programs.values_mut().for_each(|program| program.check(began));
-        // It runs in a real-time class, and must leave most of its CPU to others.
-        thread::sleep(3 * began.elapsed());
+        rests_until = began + 4 * began.elapsed();
         let is_boosting = programs.values().any(Program::is_boosted);
         timeout =
             if is_boosting { CHECK_PERIOD.saturating_sub(began.elapsed()) } else { Duration::MAX };
@@ -148,6 +152,7 @@ impl Program {
             journal: booster.map(|booster| Arc::clone(&booster.journal)),
             cpus: CpuList::EMPTY,
             boosted: Vec::new(),
+            threads: Vec::new(),
             next_search: now,
             rest: Rest::new(now, false),
             has_been_refused: false,
@@ -162,8 +167,35 @@ impl Program {
         self.journal.is_some() && !self.cpus.is_empty()
     }
 
-    /// Gives the boost to the threads that may have it now, and takes it from the rest.
+    /// Gives the boost to the threads that may have it now, and takes it from the rest. It preempts other
+    /// work a hundred times a second, so it reads `/proc` only for a search, or when something has changed.
     fn check(&mut self, now: Instant) {
+        let is_search = now >= self.next_search || !self.is_boosted();
+        if is_search {
+            self.next_search = if self.is_boosted() { now + SEARCH_PERIOD } else { now };
+            self.search();
+        }
+        let count = || self.boosted.iter().map(|it| process::thread_count(it.pid)).sum::<usize>();
+        if is_search || count() != self.threads.len() {
+            let threads_of =
+                |&Process { pid, .. }: &Process| process::threads(pid).map(move |it| (pid, it));
+            self.threads = self.boosted.iter().flat_map(threads_of).collect();
+        }
+        let must_rest = self.rest.is_due(now, self.cpus.len(), self.threads.iter().copied());
+        for &(pid, thread) in &self.threads {
+            if must_rest || !is_within(thread, self.cpus) {
+                unboost_thread(pid, thread);
+            } else if scheduling::is_ordinary(thread)
+                && ThreadStatus::read(pid, thread).belongs_to(self.uid)
+                && self.boosted.iter().any(|it| it.pid == pid && self.includes(it))
+            {
+                boost_thread(pid, thread, &mut self.has_been_refused);
+            }
+        }
+    }
+
+    /// Brings `boosted` up to date.
+    fn search(&mut self) {
         for process in std::mem::take(&mut self.boosted) {
             if self.is_boosted() && self.includes(&process) {
                 self.boosted.push(process);
@@ -172,27 +204,8 @@ impl Program {
             }
         }
         if !self.is_boosted() {
-            return self.next_search = now;
-        } else if now >= self.next_search {
-            self.next_search = now + SEARCH_PERIOD;
-            self.search();
+            return;
         }
-        let threads_of =
-            |&Process { pid, .. }: &Process| process::threads(pid).map(move |thread| (pid, thread));
-        let threads: Vec<_> = self.boosted.iter().flat_map(threads_of).collect();
-        let must_rest = self.rest.is_due(now, self.cpus.len(), threads.iter().copied());
-        for (pid, thread) in threads {
-            if must_rest || !is_within(thread, self.cpus) {
-                unboost_thread(pid, thread);
-            } else if scheduling::is_ordinary(thread)
-                && ThreadStatus::read(pid, thread).belongs_to(self.uid)
-            {
-                boost_thread(pid, thread, &mut self.has_been_refused);
-            }
-        }
-    }
-
-    fn search(&mut self) {
         for (pid, _) in process::trees([self.wrapper]).into_iter().skip(1) {
             if self.boosted.len() < MOST_BOOSTED
                 && self.boosted.iter().all(|known| known.pid != pid)
