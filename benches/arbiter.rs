@@ -32,10 +32,10 @@ fn main() {
         let wakes = |limit| Goal::Peer("wake floor", Some(limit));
 
         let mut comparison = Comparison::default();
-        (comparison.local("request until running on a free core", wakes(3.0)))
+        (comparison.local("request until running on a free core", wakes(2.5)))
             .with("arbiter", || grants(&one_managed, || ()))
             .with("wake floor", floor::wake);
-        (comparison.local("request until running on another process's core", wakes(5.0)))
+        (comparison.local("request until running on another process's core", wakes(3.5)))
             .with("arbiter", || grants_from_a_holder(&one_managed))
             .with("wake floor", floor::wake);
         comparison

@@ -2,8 +2,11 @@
 //! checks that each piece of work ran exactly once, and that nothing leaks.
 //!
 //! ```text
-//! soak [--seconds N] [--seed N] [--workers N]
+//! soak [--seconds N] [--operations N] [--seed N] [--workers N] [--all-on]
 //! ```
+//!
+//! It runs until it has reached both numbers. An operation is a spawn, or a turn of a thread or task. Each runtime
+//! has a random part of the features, unless `--all-on` gives it takeover, independent threads and the daemon.
 //!
 //! The seed fixes the work and the settings, though not how the kernel interleaves them.
 
@@ -39,12 +42,14 @@ struct Settings {
     length: Duration,
     seed: u64,
     workers: usize,
+    operations: u64,
+    is_all_on: bool,
 }
 
 fn main() {
     support::subprocess::play();
     let settings = Settings::parse().unwrap_or_else(|complaint| {
-        eprintln!("{complaint}\nusage: soak [--seconds N] [--seed N] [--workers N]");
+        eprintln!("{complaint}\nusage: soak [--seconds N] [--operations N] [--seed N] [--workers N] [--all-on]");
         process::exit(2)
     });
     println!("seed {}, {} workers", settings.seed, settings.workers);
@@ -52,7 +57,7 @@ fn main() {
     let mut daemon = chaos::start_daemon();
     let (mut random, began) = (Rng::with_seed(settings.seed), Instant::now());
     levels::fill_the_pool_of_contexts();
-    let (mut first, mut pieces, mut kills) = (None::<Levels>, 0, 0);
+    let (mut first, mut pieces, mut kills, mut operations) = (None::<Levels>, 0, 0, 0);
     for number in 0.. {
         let (runtime, stage) = build(number, &settings, &daemon, &mut random);
         let life = (settings.length / RUNTIMES).min(LONGEST_LIFE);
@@ -60,11 +65,19 @@ fn main() {
         kills += chaos::during(&mut daemon, &handle, seed, || {
             pieces += exercise(&runtime, stage, life, &mut random);
         });
-        drop((runtime, handle));
+        let metrics = runtime.metrics();
+        operations += metrics.spawned() + metrics.workers().iter().map(|it| it.turns).sum::<u64>();
+        drop((runtime, handle, metrics));
         let start = *first.get_or_insert_with(Levels::when_settled);
         let now = start.await_return();
-        println!("{:6.1?}: {pieces} pieces, {kills} daemons killed; {now}", began.elapsed());
-        if number + 1 >= RUNTIMES && began.elapsed() >= settings.length {
+        println!(
+            "{:6.1?}: {pieces} pieces, {operations} operations, {kills} daemons killed; {now}",
+            began.elapsed()
+        );
+        if number + 1 >= RUNTIMES
+            && began.elapsed() >= settings.length
+            && operations >= settings.operations
+        {
             return println!("passed");
         }
     }
@@ -72,13 +85,23 @@ fn main() {
 
 impl Settings {
     fn parse() -> Result<Settings, String> {
-        let mut settings =
-            Settings { length: Duration::from_secs(10), seed: 1, workers: allowed_cpus().len() };
+        let mut settings = Settings {
+            length: Duration::from_secs(10),
+            seed: 1,
+            workers: allowed_cpus().len(),
+            operations: 0,
+            is_all_on: false,
+        };
         let mut arguments = env::args().skip(1);
         while let Some(flag) = arguments.next() {
+            if flag == "--all-on" {
+                settings.is_all_on = true;
+                continue;
+            }
             let number = arguments.next().and_then(|text| text.parse::<u32>().ok());
             match (flag.as_str(), number) {
                 ("--seconds", Some(count)) => settings.length = Duration::from_secs(count.into()),
+                ("--operations", Some(count)) => settings.operations = count.into(),
                 ("--seed", Some(seed)) => settings.seed = seed.into(),
                 ("--workers", Some(count @ 1..)) => settings.workers = count as usize,
                 _ => return Err(format!("{flag} is unknown, or its number is missing or wrong")),
@@ -110,12 +133,14 @@ fn build(
 ) -> (Runtime, Option<Stage>) {
     let mut builder = cores(0, settings.workers).pin(random.bool()).carry_spans(random.bool());
     builder = match random.u8(..4) {
+        // Independent threads turn on the full form of takeover.
+        _ if settings.is_all_on => builder.independent_threads(true),
         0 => builder.takeover_after(None),
         1 => builder.takeover_after(Some(Duration::from_micros(random.u64(20..500)))),
         2 => builder.independent_threads(true),
         _ => builder,
     };
-    if number.is_multiple_of(2) {
+    if number.is_multiple_of(2) || settings.is_all_on {
         builder = builder.arbiter(UseArbiter::Required).socket(daemon.socket());
     }
     let mut stage = None;

@@ -138,16 +138,3 @@ fn cpu_set(cpus: &[usize]) -> CpuSet {
     cpus.iter().for_each(|&cpu| set.set(cpu).unwrap());
     set
 }
-
-/// Columns of `/proc/stat`.
-#[derive(Clone, Copy)]
-pub enum MachineTime {
-    Idle = 4,
-    Stolen = 8,
-}
-
-/// The total over all CPUs, in steps of 10 ms.
-pub fn machine_time(kind: MachineTime) -> Duration {
-    let stat = fs::read_to_string("/proc/stat").unwrap();
-    Duration::from_millis(10) * stat.split_whitespace().nth(kind as usize).unwrap().parse().unwrap()
-}

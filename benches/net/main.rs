@@ -1,4 +1,4 @@
-//! Sockets, beside tokio. Each server is a process on one CPU, and its client has the other.
+//! Sockets, beside tokio and Go. Each server is a process on one CPU, and its client has the other.
 
 mod clients;
 mod servers;
@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 
 use arachne::net::{UnixDatagram, UnixStream};
 use clients::{echo_round_trips, memory_for_each_connection, wrk};
+use support::bench::go::GO;
 use support::bench::runtimes::{named_spawns, pinned};
 use support::bench::{
-    Comparison, Figure, Goal, Notes, Table, is_selected, scaled, show_nanos, two_cpus,
+    Comparison, Figure, Goal, Notes, Table, is_selected, scaled, steal, two_cpus,
 };
 use support::process::{confine_to, raise_descriptor_limit};
 
@@ -24,7 +25,7 @@ fn main() {
         return;
     }
     confine_to(&two_cpus());
-    let mut table = Table::new(&["Arachne", "tokio", "thread per request", "bare epoll", "floor"]);
+    let mut table = Table::new(&["Arachne", "tokio", GO, "bare epoll", "floor"]);
     round_trips(&mut table);
     events_among_waiters(&mut table);
     if descriptors > scaled(MANY) + 100 {
@@ -36,14 +37,18 @@ fn main() {
             "Skipped all but the round trips: they need a limit on descriptors above {MANY}."
         );
     }
-    println!("{table}");
+    println!("{table}\n{}", steal::summary());
 }
 
 fn round_trips(table: &mut Table) {
     let cpu = Notes::new("server's CPU", |share| format!("{:.0}%", 100.0 * share));
     let mut comparison = Comparison::default();
-    let servers =
-        [("Arachne", "echo threads"), ("tokio", "echo tokio"), ("bare epoll", "echo bare")];
+    let servers = [
+        ("Arachne", "echo threads"),
+        ("tokio", "echo tokio"),
+        (GO, "Go echo"),
+        ("bare epoll", "echo bare"),
+    ];
     let row = comparison.local("echo round trip", Goal::Peer("tokio", Some(0.8)));
     for (column, server) in servers {
         let cpu = &cpu;
@@ -67,35 +72,36 @@ fn throughput(table: &mut Table) {
         return eprintln!("Skipped the HTTP rows: they need wrk (`apt install wrk`).");
     }
     let rate = Notes::new("requests a second", |rate| format!("{rate:.0}"));
-    let cpu = Notes::new("server's CPU for each", show_nanos);
-    let hyper = &[("Arachne", "hyper tasks"), ("tokio", "hyper tokio")][..];
-    let plain = &[
-        ("Arachne", "http threads"),
-        ("tokio", "http tokio"),
-        ("thread per request", "http requests"),
-    ][..];
-    for (name, connections, servers) in [
-        ("hyper, 64 connections", 64, hyper),
-        ("hyper, 10,000 connections", MANY, hyper),
-        ("thread per connection, 64", 64, plain),
-        ("thread per connection, 10,000", MANY, plain),
+    let show_share = |share| format!("{:.0}%", 100.0 * share);
+    let notes =
+        [rate, Notes::new("server's CPU", show_share), Notes::new("client's CPU", show_share)];
+    let hyper = &[("Arachne", "hyper tasks"), ("tokio", "hyper tokio"), (GO, "Go net/http")][..];
+    let plain = &[("Arachne", "http threads"), ("tokio", "http tokio"), (GO, "Go http")][..];
+    // With one request at a time, the client has as much to do as the server, and is as much the limit.
+    for (name, connections, depth, servers) in [
+        ("hyper, 64 connections, pipelined", 64, 16, hyper),
+        ("hyper, 10,000 connections", MANY, 1, hyper),
+        ("thread per connection, 64, pipelined", 64, 16, plain),
+        ("thread per connection, 10,000", MANY, 1, plain),
     ] {
         let mut comparison = Comparison::default();
-        let row = comparison.local(name, Goal::Peer("tokio", Some(1.0)));
+        let row = comparison.local(name, Goal::BestPeer((depth > 1).then_some(0.869)));
         for &(column, server) in servers {
             // It lasts for all rounds, so that only the first pays for its memory and descriptor
             // table.
-            let (server, rate, cpu) = (servers::start(server), &rate, &cpu);
+            let (server, notes) = (servers::start(server), &notes);
             row.with(column, move || {
-                let (per_second, cpu_for_each) = wrk(&server, scaled(connections));
-                rate.add(name, column, per_second);
-                cpu.add(name, column, cpu_for_each);
-                vec![1e9 / per_second]
+                let figures = steal::unspoiled(|| wrk(&server, scaled(connections), depth));
+                notes
+                    .iter()
+                    .zip(figures)
+                    .for_each(|(notes, figure)| notes.add(name, column, figure));
+                vec![1e9 / figures[0]]
             });
         }
-        comparison.run(if connections == MANY { ROUNDS + 2 } else { 3 * ROUNDS }, table);
+        comparison.run(if connections == MANY { 5 } else { ROUNDS }, table);
     }
-    [rate, cpu].iter().for_each(|notes| notes.report(table));
+    notes.iter().for_each(|notes| notes.report(table));
 }
 
 fn memory(table: &mut Table) {

@@ -3,6 +3,7 @@
 
 use std::convert::Infallible;
 use std::io::{self, BufRead, Read, Write};
+use std::iter::{RepeatN, repeat_n};
 use std::ops::ControlFlow;
 use std::process::Command;
 use std::{env, net};
@@ -13,7 +14,7 @@ use hyper::body::Bytes;
 use hyper::server::conn::http1;
 use hyper::{Response, rt};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
-use support::bench::{on_cpu, two_cpus};
+use support::bench::{go, on_cpu, two_cpus};
 use support::server::Server;
 
 const REQUEST: &str = "NET_SERVER";
@@ -21,7 +22,8 @@ const BUFFER: usize = 512;
 pub const REPLY: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 6\r\n\r\nhello\n";
 
 pub fn start(name: &str) -> Server {
-    let mut command = Command::new(env::current_exe().unwrap());
+    let own = || Command::new(env::current_exe().unwrap());
+    let mut command = name.strip_prefix("Go ").map_or_else(own, go::command);
     on_cpu(two_cpus()[1], || Server::start(command.env(REQUEST, name)))
 }
 
@@ -72,33 +74,34 @@ where
 }
 
 trait Protocol {
-    fn reply<'a>(&mut self, input: &'a [u8]) -> Option<&'a [u8]>;
+    fn replies<'a>(&mut self, input: &'a [u8]) -> RepeatN<&'a [u8]>;
 }
 
 struct Echo;
 
 impl Protocol for Echo {
-    fn reply<'a>(&mut self, input: &'a [u8]) -> Option<&'a [u8]> {
-        Some(input)
+    fn replies<'a>(&mut self, input: &'a [u8]) -> RepeatN<&'a [u8]> {
+        repeat_n(input, 1)
     }
 }
 
-/// Holds the last four bytes. The clients do not pipeline, so a request can end only where a read
-/// does.
+/// Holds the last four bytes.
 struct Http(u32);
 
 impl Protocol for Http {
-    fn reply<'a>(&mut self, input: &'a [u8]) -> Option<&'a [u8]> {
-        let tail = &input[input.len().saturating_sub(4)..];
-        self.0 = tail.iter().fold(self.0, |last, &byte| last << 8 | u32::from(byte));
-        (self.0.to_be_bytes() == *b"\r\n\r\n").then_some(REPLY)
+    fn replies<'a>(&mut self, input: &'a [u8]) -> RepeatN<&'a [u8]> {
+        let ends_request = |&&byte: &&u8| {
+            self.0 = self.0 << 8 | u32::from(byte);
+            self.0.to_be_bytes() == *b"\r\n\r\n"
+        };
+        repeat_n(REPLY, input.iter().filter(ends_request).count())
     }
 }
 
 fn converse(mut stream: TcpStream, mut protocol: impl Protocol) -> io::Result<()> {
     let mut buffer = [0; BUFFER];
     while let count @ 1.. = stream.read(&mut buffer)? {
-        if let Some(reply) = protocol.reply(&buffer[..count]) {
+        for reply in protocol.replies(&buffer[..count]) {
             stream.write_all(reply)?;
         }
     }
@@ -112,7 +115,7 @@ async fn converse_async(
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
     let mut buffer = [0; BUFFER];
     while let count @ 1.. = stream.read(&mut buffer).await? {
-        if let Some(reply) = protocol.reply(&buffer[..count]) {
+        for reply in protocol.replies(&buffer[..count]) {
             stream.write_all(reply).await?;
         }
     }
@@ -122,9 +125,11 @@ async fn converse_async(
 fn answer_each_request(stream: TcpStream) {
     let mut protocol = Http(0);
     thread_per_request(stream, move |connection| {
-        let is_whole = protocol.reply(connection.buffer()).is_some();
+        let count = protocol.replies(connection.buffer()).len();
         connection.consume(usize::MAX);
-        connection.write_all(if is_whole { REPLY } else { b"" }).map(ControlFlow::Continue)
+        // It could send them together, but the others do not.
+        let answer = |_| connection.write_all(REPLY).and_then(|()| connection.flush());
+        (0..count).try_for_each(answer).map(ControlFlow::Continue)
     });
 }
 

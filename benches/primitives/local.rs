@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use arachne::{Runtime, task};
 use support::bench::clock::{nanos, ticks};
+use support::bench::go::{self, GO};
 use support::bench::{Comparison, Goal, on_cpu, scaled, two_cpus};
 use support::laps;
 
@@ -71,6 +72,7 @@ pub fn enter<'a>(comparison: &mut Comparison<'a>, ours: &'a Runtime, peers: &'a 
     (comparison.local("yield", Goal::Peer("may", Some(0.5))))
         .with("Arachne", || yields_in(ours))
         .with("tokio", tokio_yields)
+        .with(GO, || go::samples("yield", &two_cpus()[..1], 100))
         .with("may", || in_may(|| thread_yields!(500, spawn_may, may::coroutine::yield_now)))
         .with("std", || {
             on_one_cpu(|| thread_yields!(20, std::thread::spawn, std::thread::yield_now))
@@ -92,6 +94,7 @@ pub fn enter<'a>(comparison: &mut Comparison<'a>, ours: &'a Runtime, peers: &'a 
     (comparison.local("local spawn+join", Goal::Peer("tokio", Some(0.25))))
         .with("Arachne", || ours.run(|| laps!(100, 200, 1, arachne::spawn(|| ()).join().unwrap())))
         .with("tokio", tokio_pairs)
+        .with(GO, || go::samples("spawn and join", &two_cpus()[..1], 100))
         .with("may", || in_may(|| laps!(100, 20, 1, spawn_may(|| ()).join().unwrap())))
         .with("std", || on_one_cpu(|| laps!(100, 2, 1, std::thread::spawn(|| ()).join().unwrap())));
     (comparison.local("local spawn+join, task", Goal::Peer("tokio", Some(0.4))))

@@ -39,7 +39,7 @@ fn main() {
         return;
     }
 
-    let mut table = Table::new(&["Arachne", "tokio", "may", "std", "floor"]);
+    let mut table = Table::new(&["Arachne", "tokio", "Go", "may", "std", "floor"]);
     // First, because may's threads never stop, and would count as the idle program's.
     elasticity::report(&mut table);
     {

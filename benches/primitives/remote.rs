@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use arachne::{Runtime, task};
 use support::bench::clock::{Laps, arrive, hand_offs};
+use support::bench::go::{self, GO};
 use support::bench::paired::Probe;
 use support::bench::runtimes::{
     FAST, STOP, await_signals, named_spawns, on_first_core, second_core, send_signals, signals,
@@ -59,9 +60,10 @@ pub fn enter<'a>(
     let tokio_wake = || from_first_cpu(|| wakes(SLOW, |waiter| drop(tokio.spawn(waiter))));
     let tokio_dispatch = || from_first_cpu(|| dispatch(2000, || tokio.spawn(async { finish() })));
 
-    (comparison.remote(NAMED, Goal::LineFloor(Some(1.35))))
+    (comparison.remote(NAMED, Goal::LineFloor(Some(1.3))))
         .with("Arachne", || named_spawns(ours))
         .with("tokio", tokio_spawn)
+        .with(GO, || go::samples("remote spawn", &two_cpus(), SLOW))
         .with("may", || from_first_cpu(|| hand_offs(SLOW, || spawn_may(arrive))))
         .with("std", std_spawns);
     (comparison.remote("remote spawn, placed by policy", Goal::LineFloor(Some(1.6))))
@@ -69,6 +71,7 @@ pub fn enter<'a>(
     (comparison.remote(SIGNAL, Goal::LineFloor(Some(1.25))))
         .with("Arachne", || signals(ours))
         .with("tokio", tokio_wake)
+        .with(GO, || go::samples("remote signal", &two_cpus(), SLOW))
         .with("may", may_signals)
         .with("std", std_signals);
     if let Some(crowd) = crowd {
@@ -78,12 +81,12 @@ pub fn enter<'a>(
             .remote("remote signal, 100,000 blocked on target", Goal::Row(SIGNAL, Some(1.1))))
         .with("Arachne", || signals(&crowd.runtime));
     }
-    (comparison.remote("remote spawn, task", Goal::LineFloor(None)))
+    (comparison.remote("remote spawn, task", Goal::LineFloor(Some(1.4))))
         .with("Arachne", || {
             on_first_core(ours, || hand_offs(FAST, || task::spawn(async { arrive() })))
         })
         .with("tokio", tokio_spawn);
-    (comparison.remote("remote wake, task", Goal::LineFloor(None)))
+    (comparison.remote("remote wake, task", Goal::LineFloor(Some(1.5))))
         .with("Arachne", || on_first_core(ours, || wakes(FAST, |waiter| drop(task::spawn(waiter)))))
         .with("tokio", tokio_wake);
     (comparison.remote("dispatch", Goal::Peer("tokio", Some(0.066))))
@@ -91,6 +94,7 @@ pub fn enter<'a>(
             on_first_core(ours, || dispatch(2000, || second_core().spawn(finish).unwrap()))
         })
         .with("tokio", tokio_dispatch)
+        .with(GO, || go::samples("dispatch", &two_cpus(), 20))
         .with("may", || from_first_cpu(|| dispatch(200, || spawn_may(finish))));
     (comparison.remote("dispatch, task placed by policy", Goal::Peer("tokio", None)))
         .with("Arachne", || {

@@ -49,6 +49,9 @@ pub struct Outcome {
     pub long_latency: Delays,
     /// From the first request until the last was answered.
     pub took: Duration,
+    /// Over sockets, how much of that the server ran for, and the generators found nothing to do for.
+    pub servers_cpu: Duration,
+    pub generators_idle: Duration,
 }
 
 impl Outcome {

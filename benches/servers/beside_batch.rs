@@ -4,14 +4,15 @@ use std::env;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use support::bench::steal::{MachineTime, machine_time};
 use support::bench::{is_selected, on_cpus, show_nanos};
 use support::daemon::Actor;
-use support::process::{MachineTime, allowed_cpus, cpu_time_of, machine_time};
+use support::process::{allowed_cpus, cpu_time_of};
 use support::subprocess::{FLAG, answer_lines};
 
 use crate::batch::Batch;
 use crate::caches::{self, Cache, STOCK, WRAPPED};
-use crate::generator::{Load, Pace, offer};
+use crate::generator::{Load, Pace, filled, offer};
 use crate::in_process::steady;
 use crate::report::{Report, Target, round_length, show_share};
 use crate::service::{Generator, NO_SPIN, Service, Work};
@@ -102,13 +103,13 @@ fn memcached(cpus: &[usize], report: &mut Report) {
         let batch = start_batch(way, servers);
         let (server, arbiter) =
             (if way == BOOSTED { WRAPPED } else { STOCK }, batch.as_ref().and_then(Batch::arbiter));
-        let cache = Cache::start(server, servers, load.connections, arbiter.as_deref());
+        let cache = filled(Cache::start(server, servers, load.connections, arbiter.as_deref()));
         let wrapper = || match server {
             WRAPPED => cpu_time_of(cache.process.pid() as u32),
             _ => Duration::ZERO,
         };
         let (began, before) = (Instant::now(), wrapper());
-        let [p50, p99, lateness] = offer(cache.address, generators, load).figures();
+        let [p50, p99, lateness] = offer(&cache, generators, load).figures();
         [p50, p99, lateness, (wrapper() - before).div_duration_f64(began.elapsed())]
     });
     report.latency_rows(name, &figures, Target::None, Target::AtMost(1.5));

@@ -9,8 +9,6 @@ use support::bench::on_cpus;
 use support::daemon::Actor;
 use support::hold_until;
 
-use crate::generator;
-
 pub const STOCK: &str = "stock memcached";
 pub const WRAPPED: &str = "wrapped";
 pub const PER_REQUEST: &str = "thread per request";
@@ -27,7 +25,7 @@ pub struct Cache {
 }
 
 impl Cache {
-    /// Returns once it holds every key. Stock memcached gets a worker for each CPU, as it advises.
+    /// Returns once it listens. Stock memcached gets a worker for each CPU, as it advises.
     pub fn start(name: &str, cpus: &[usize], connections: usize, arbiter: Option<&Path>) -> Cache {
         static OURS: LazyLock<PathBuf> = LazyLock::new(|| crate::example("memcached"));
         let address = TcpListener::bind("127.0.0.1:0").and_then(|it| it.local_addr()).unwrap();
@@ -53,7 +51,6 @@ impl Cache {
         let cpus = if name == WRAPPED { &support::process::allowed_cpus() } else { cpus };
         let process = on_cpus(cpus, || Actor::start(&mut command));
         hold_until("the cache listens", || TcpStream::connect(address).is_ok());
-        generator::fill(address);
         Cache { process, address }
     }
 }

@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use support::PATIENCE;
-use support::process::confine_to;
+use support::process::{confine_to, cpu_time_of};
 
 use crate::arrivals::{Outcome, poisson};
+use crate::caches::Cache;
 
 const KEYS: usize = 10_000;
 const VALUE: [u8; 100] = [b'v'; 100];
@@ -36,30 +37,33 @@ pub struct Load {
 }
 
 /// Stores every key, so that each `get` is a hit.
-pub fn fill(address: SocketAddr) {
-    let mut client = Client::connect(address, 1, 0);
+pub fn filled(cache: Cache) -> Cache {
+    let mut client = Client::connect(cache.address, 1, 0);
     for key in 0..KEYS {
         client.send_to(0, Instant::now(), key, true);
         client.drain();
     }
+    cache
 }
 
-pub fn offer(address: SocketAddr, cpus: &[usize], load: Load) -> Outcome {
+pub fn offer(cache: &Cache, cpus: &[usize], load: Load) -> Outcome {
     let ready = Barrier::new(cpus.len());
     let part = |cpu: usize| {
         confine_to(&[cpu]);
         let mut client =
-            Client::connect(address, load.connections.div_ceil(cpus.len()), cpu as u64);
+            Client::connect(cache.address, load.connections.div_ceil(cpus.len()), cpu as u64);
         client.run_closed(load.length / 10);
         client.outcome = Outcome::default();
         ready.wait();
+        let (began, used) = (Instant::now(), cpu_time_of(cache.process.pid() as u32));
         match load.pace {
             Pace::Open { per_second, skew } => {
                 client.run_open(per_second / cpus.len() as f64, skew, load.length);
             }
             Pace::Closed => client.run_closed(load.length),
         }
-        client.outcome
+        let servers_cpu = cpu_time_of(cache.process.pid() as u32) - used;
+        Outcome { took: began.elapsed(), servers_cpu, ..client.outcome }
     };
     thread::scope(|scope| {
         let parts: Vec<_> = cpus.iter().map(|&cpu| scope.spawn(move || part(cpu))).collect();
@@ -67,6 +71,8 @@ pub fn offer(address: SocketAddr, cpus: &[usize], load: Load) -> Outcome {
         for outcome in parts.into_iter().map(|part| part.join().unwrap()) {
             whole.latency.merge(&outcome.latency);
             whole.lateness.merge(&outcome.lateness);
+            whole.generators_idle += outcome.generators_idle;
+            (whole.took, whole.servers_cpu) = (outcome.took, outcome.servers_cpu);
         }
         whole
     })
@@ -182,7 +188,11 @@ impl Client {
     /// Reads what has come, and calls `on_idle` for each connection that then awaits nothing.
     fn receive(&mut self, on_idle: impl Fn(&mut Client, usize)) {
         let mut events = [EpollEvent::empty(); 32];
-        let count = self.epoll.wait(&mut events, EpollTimeout::ZERO).unwrap();
+        let (began, count) =
+            (Instant::now(), self.epoll.wait(&mut events, EpollTimeout::ZERO).unwrap());
+        if count == 0 {
+            self.outcome.generators_idle += began.elapsed();
+        }
         for at in events[..count].iter().map(|event| event.data() as usize) {
             self.check_replies(at);
             if self.connections[at].awaited.is_empty() {

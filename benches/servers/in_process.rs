@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use support::bench::go::GO;
 use support::bench::{is_selected, show_nanos};
 use support::process::allowed_cpus;
 
@@ -55,14 +56,23 @@ fn cpu_time(cpus: &[usize], report: &mut Report) {
     for percent in [1, 10, 50] {
         let work = steady(cpus.len() as f64 * f64::from(percent) / 100.0, generator);
         let name = format!("10 µs requests, {percent}% load");
-        let figures = report.comparison(&name, &PEERS, |peer| {
+        let peers = [ARACHNE, GO, TOKIO].map(|it| (it, it));
+        let figures = report.comparison(&name, &peers, |&peer| {
+            if peer == GO {
+                let [.., used, p50] = work.offer_to_go(cpus);
+                return [used / cpus.len() as f64, p50];
+            }
             let (outcome, used) = Service::start(peer, cpus).offer(work);
             let share = used.div_duration_f64(work.length) / cpus.len() as f64;
             [share, outcome.latency.percentile(50.0)]
         });
-        let target = if percent == 1 { Target::AtMost(2.0) } else { Target::None };
-        report.row(&name, "CPU", &figures, 0, show_share, target);
-        report.row(&name, "p50", &figures, 1, show_nanos, Target::None);
+        let (cpu, p50) = match percent {
+            1 => (Target::AtMost(2.0), Target::None),
+            50 => (Target::AtMost(1.2), Target::AtMost(0.85)),
+            _ => (Target::None, Target::None),
+        };
+        report.row(&name, "CPU", &figures, 0, show_share, cpu);
+        report.row(&name, "p50", &figures, 1, show_nanos, p50);
         chart.add(percent.into(), figures.scaled(0, 100.0));
     }
     report.save(&chart);

@@ -8,6 +8,8 @@ mod caches;
 mod chart;
 mod connections;
 mod control;
+mod fan_out;
+mod files;
 mod fork_join;
 mod from_tokio;
 mod generator;
@@ -38,6 +40,8 @@ fn main() {
     stalls::run(&mut report);
     control::run(&mut report);
     overload::run(&mut report);
+    fan_out::run(&mut report);
+    files::run(&mut report);
     fork_join::run(&mut report);
     from_tokio::run(&mut report);
     println!("{report}");

@@ -11,8 +11,8 @@ use support::process::{allowed_cpus, raise_descriptor_limit};
 use crate::batch::Batch;
 use crate::caches::{self, ALL, Cache, PER_REQUEST, STOCK};
 use crate::chart::Chart;
-use crate::generator::{Load, Pace, offer};
-use crate::report::{Report, Target, round_length};
+use crate::generator::{Load, Pace, filled, offer};
+use crate::report::{Report, Target, round_length, show_share};
 
 const FEW: usize = 100;
 const MOST: usize = 15_000;
@@ -51,7 +51,7 @@ pub fn run(report: &mut Report) {
         skew: option("skew", 0.0..=1.0).unwrap_or(0.0),
     };
     let caches = ALL.map(|name| {
-        (name, Cache::start(name, &rig.servers, scaled(MOST).max(rig.connections), None))
+        (name, filled(Cache::start(name, &rig.servers, scaled(MOST).max(rig.connections), None)))
     });
     let peak = rig.connections(&caches, report);
     rig.latency(&caches, peak, report);
@@ -80,6 +80,8 @@ impl Rig {
                 report.comparison(&name, caches, |cache| self.saturate(cache, connections));
             let rate = |rate| format!("{rate:.0}");
             report.row(&name, "requests a second", &figures, 0, rate, Target::AtLeast(1.0));
+            report.row(&name, "server's CPU", &figures, 1, show_share, Target::None);
+            report.row(&name, "client's time not idle", &figures, 2, show_share, Target::None);
             peak = peak.max(figures.of(STOCK)[0]);
             chart.add(connections as f64, figures.scaled(0, 1e-3));
         }
@@ -87,17 +89,24 @@ impl Rig {
         peak
     }
 
-    fn saturate(&self, cache: &Cache, connections: usize) -> [f64; 1] {
+    fn saturate(&self, cache: &Cache, connections: usize) -> [f64; 3] {
         let (connections, length) = (scaled(connections), round_length());
         let load = Load { connections, pace: Pace::Closed, length };
-        let answered = offer(cache.address, &self.generators, load).latency.count();
-        [answered as f64 / length.as_secs_f64()]
+        let outcome = offer(cache, &self.generators, load);
+        let share = |time: Duration, cpus: &[usize]| {
+            time.div_duration_f64(outcome.took) / cpus.len() as f64
+        };
+        [
+            outcome.latency.count() as f64 / length.as_secs_f64(),
+            share(outcome.servers_cpu, &self.servers),
+            1.0 - share(outcome.generators_idle, &self.generators),
+        ]
     }
 
     fn at_rate(&self, cache: &Cache, per_second: f64, skew: f64, length: Duration) -> [f64; 3] {
         let load =
             Load { connections: self.connections, pace: Pace::Open { per_second, skew }, length };
-        offer(cache.address, &self.generators, load).figures()
+        offer(cache, &self.generators, load).figures()
     }
 
     fn latency(&self, caches: &[(&'static str, Cache)], peak: f64, report: &mut Report) {
@@ -118,8 +127,8 @@ impl Rig {
     }
 
     fn skew(&self, peak: f64, report: &mut Report) {
-        let caches =
-            ALL.map(|name| (name, Cache::start(name, &self.servers, self.connections, None)));
+        let caches = ALL
+            .map(|name| (name, filled(Cache::start(name, &self.servers, self.connections, None))));
         let mut chart = Chart::new("skew", "% of load on hot connections", "p99 latency, µs");
         for percent in [0, 40, 80] {
             let (name, skew) = (format!("{percent}% skew"), f64::from(percent) / 100.0);
@@ -143,12 +152,12 @@ impl Rig {
                     STOCK => Batch::start(&self.servers),
                     _ => Batch::start_isolated(&self.servers).unwrap(),
                 };
-                let cache = Cache::start(
+                let cache = filled(Cache::start(
                     server,
                     &self.servers,
                     self.connections,
                     batch.arbiter().as_deref(),
-                );
+                ));
                 self.at_rate(&cache, peak / 4.0, self.skew, length)
             });
         report.latency_rows(name, &figures, Target::None, Target::None);

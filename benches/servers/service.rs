@@ -8,7 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use nix::time::{ClockId, clock_gettime};
-use support::bench::on_cpus;
+use support::bench::{go, on_cpus};
 use support::process::cpu_time;
 use support::{PATIENCE, compute_for};
 
@@ -57,6 +57,15 @@ impl Work<'_> {
         let (long_share, long) = self.long;
         let mean = self.usual.mul_f64(1.0 - long_share) + long.mul_f64(long_share);
         self.busy_cores / mean.as_secs_f64()
+    }
+
+    /// Returns the short requests' p99, the long ones' p50 and p99, requests a second, the CPUs used, and the
+    /// short ones' p50. Long requests take 1 ms, and the generator must be apart.
+    pub fn offer_to_go(&self, cpus: &[usize]) -> [f64; 6] {
+        let Generator::Apart(generator) = self.generator else { panic!("it must be apart") };
+        let [length, usual] = [self.length, self.usual].map(|it| it.as_nanos() as f64);
+        let numbers = [self.per_second(), length, generator as f64, usual, self.long.0];
+        on_cpus(cpus, || go::figures("long", &numbers))
     }
 }
 

@@ -1,12 +1,11 @@
-//! Short requests beside others that block in the kernel or compute. `go/main.go` is the Go peer.
+//! Short requests beside others that block in the kernel or compute.
 
-use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use support::bench::{is_selected, on_cpu, on_cpus, scaled, show_nanos, two_cpus};
+use support::bench::go::{self, GO};
+use support::bench::{is_selected, on_cpus, scaled, show_nanos, two_cpus};
 use support::process::cpu_time;
 use support::server::Server;
 
@@ -15,47 +14,25 @@ use crate::connections;
 use crate::report::{Report, Target, round_length, show_share};
 use crate::service::{ARACHNE, Generator, NO_TAKEOVER, OS_THREADS, Service, TAKEOVER, TOKIO, Work};
 
-pub const GO: &str = "Go";
-
 pub fn run(report: &mut Report) {
     let wanted =
         ["blocked", "computing", "long"].map(|part| is_selected(&format!("stalls {part}")));
     if !wanted.contains(&true) {
         return;
     }
-    let go = build_go_peer();
     let peers: Vec<_> = [ARACHNE, TOKIO, GO, OS_THREADS].into_iter().map(|it| (it, it)).collect();
     let [blocked, computing, long] = wanted;
-    blocked.then(|| beside_blocked_tasks(&peers, &go, report));
-    computing.then(|| beside_computing_connections(&peers, &go, report));
-    long.then(|| beside_long_requests(&go, report));
+    blocked.then(|| beside_blocked_tasks(&peers, report));
+    computing.then(|| beside_computing_connections(&peers, report));
+    long.then(|| beside_long_requests(report));
 }
 
-fn build_go_peer() -> PathBuf {
-    let program = crate::profile_directory().join("go-peer");
-    let mut build = support::tools::command("go");
-    build.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/servers/go"));
-    assert!(
-        build.args(["build", "-buildvcs=false", "-o"]).arg(&program).status().unwrap().success()
-    );
-    program
-}
-
-/// Runs the Go peer, which prints its figures.
-fn ask_go<const N: usize>(go: &Path, mode: &str, numbers: &[f64]) -> [f64; N] {
-    let output =
-        Command::new(go).arg(mode).args(numbers.iter().map(f64::to_string)).output().unwrap();
-    let text = String::from_utf8(output.stdout).unwrap();
-    let figures: Vec<f64> = text.split_whitespace().map(|word| word.parse().unwrap()).collect();
-    figures.try_into().unwrap_or_else(|_| panic!("{}", String::from_utf8_lossy(&output.stderr)))
-}
-
-fn beside_blocked_tasks(peers: &[(&'static str, &str)], go: &Path, report: &mut Report) {
+fn beside_blocked_tasks(peers: &[(&'static str, &str)], report: &mut Report) {
     let (name, length) =
         ("12 tasks blocked in the kernel", Duration::from_millis(scaled(300) as u64));
     let figures = report.comparison(name, peers, |&peer| {
         on_cpus(&two_cpus(), || match peer {
-            GO => ask_go(go, "blocking", &[length.as_nanos() as f64]),
+            GO => go::figures("blocking", &[length.as_nanos() as f64]),
             _ => sleep_and_probe(&Service::start(peer, &two_cpus()), length),
         })
     });
@@ -91,12 +68,12 @@ fn sleep_and_probe(service: &Service, length: Duration) -> [f64; 3] {
     [all.as_nanos() as f64, short.percentile(90.0), (cpu_time() - cpu_before).as_nanos() as f64]
 }
 
-fn beside_computing_connections(peers: &[(&'static str, &str)], go: &Path, report: &mut Report) {
+fn beside_computing_connections(peers: &[(&'static str, &str)], report: &mut Report) {
     let name = "four connections that compute";
     let figures = report.comparison(name, peers, |&peer| {
         on_cpus(&two_cpus(), || {
             let server = match peer {
-                GO => Server::start(Command::new(go).arg("serve")),
+                GO => Server::start(&mut go::command("serve")),
                 _ => connections::start_server(peer),
             };
             connections::measure(&server, 3 * round_length())
@@ -110,7 +87,7 @@ fn beside_computing_connections(peers: &[(&'static str, &str)], go: &Path, repor
 }
 
 /// One CPU serves, and the generator has the other.
-fn beside_long_requests(go: &Path, report: &mut Report) {
+fn beside_long_requests(report: &mut Report) {
     let [generator, server] = two_cpus();
     for percent in [10, 30, 60, 85] {
         let work = Work {
@@ -128,8 +105,8 @@ fn beside_long_requests(go: &Path, report: &mut Report) {
         let name = format!("one core, 1% long, {percent}% load");
         let figures = report.comparison(&name, &peers, |&peer| match peer {
             GO => {
-                let numbers = [work.per_second(), work.length.as_nanos() as f64, generator as f64];
-                on_cpu(server, || ask_go(go, "long", &numbers))
+                let [figures @ .., _] = work.offer_to_go(&[server]);
+                figures
             }
             _ => {
                 let (outcome, used) = Service::start(peer, &[server]).offer(work);

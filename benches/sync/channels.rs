@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use arachne::sync::channel;
+use support::bench::go::{self, GO};
 use support::bench::runtimes::{on_first_core, second_core};
 use support::bench::{Comparison, Goal, scaled};
 use support::laps;
@@ -38,7 +39,8 @@ pub fn enter<'a>(comparison: &mut Comparison<'a>, runtimes: &'a Runtimes) {
                 partner.join().map(|()| samples).unwrap()
             })
         })
-        .with("tokio", tokio_ping_pong);
+        .with("tokio", tokio_ping_pong)
+        .with(GO, || go::samples("ping-pong", &support::bench::two_cpus()[..1], 100));
 
     let count = scaled(200_000) as u64;
     let per_message = move |start: Instant, sum: u64| {

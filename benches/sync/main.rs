@@ -54,7 +54,7 @@ fn main() {
             .build()
             .unwrap(),
     };
-    let mut table = Table::new(&["Arachne", "tokio", "may", "std", "parking_lot", "floor"]);
+    let mut table = Table::new(&["Arachne", "tokio", "Go", "may", "std", "parking_lot", "floor"]);
     let spreads = Notes::new("spread of work", |spread| format!("{spread:.2}"));
     let mut comparison = Comparison::default();
     locks::enter(&mut comparison, &runtimes, &spreads);

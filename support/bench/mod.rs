@@ -5,6 +5,7 @@ pub mod clock;
 mod compare;
 mod figure;
 pub mod floor;
+pub mod go;
 mod notes;
 pub mod paired;
 pub mod runtimes;

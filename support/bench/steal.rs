@@ -32,5 +32,18 @@ pub fn summary() -> String {
 }
 
 fn stolen() -> Duration {
-    crate::process::machine_time(crate::process::MachineTime::Stolen)
+    machine_time(MachineTime::Stolen)
+}
+
+/// Columns of `/proc/stat`.
+#[derive(Clone, Copy)]
+pub enum MachineTime {
+    Idle = 4,
+    Stolen = 8,
+}
+
+/// The total over all CPUs, in steps of 10 ms.
+pub fn machine_time(kind: MachineTime) -> Duration {
+    let stat = std::fs::read_to_string("/proc/stat").unwrap();
+    Duration::from_millis(10) * stat.split_whitespace().nth(kind as usize).unwrap().parse().unwrap()
 }

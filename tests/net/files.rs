@@ -1,11 +1,15 @@
 //! Files, and descriptors that are not sockets.
 
 use std::io::{self, ErrorKind, Read, Seek, Write};
+use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use arachne::fs::{self, File};
 use arachne::io::Waitable;
 use arachne::wait;
+use nix::fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED;
+use nix::fcntl::posix_fadvise;
+use nix::sys::statfs::{EXT4_SUPER_MAGIC, fstatfs};
 use support::process::kernel_thread;
 use support::{fixed, message};
 
@@ -28,6 +32,34 @@ fn files_work_in_both_forms_and_fail_as_std_does() {
     });
     assert_eq!(fs::read_to_string(&other).unwrap(), "warp Weft");
     assert_eq!(wait(fs::read_async(&other)).unwrap(), b"warp Weft");
+}
+
+#[test]
+fn a_read_is_whole_however_much_of_it_is_cached_and_needs_no_pool_if_all_is() {
+    let bytes: Vec<u8> = (0..200_001u32).map(|at| (at % 251) as u8).collect();
+    let mut on_disk = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    on_disk.write_all(&bytes).and_then(|()| on_disk.as_file().sync_all()).unwrap();
+    let is_ext4 = fstatfs(&on_disk).unwrap().filesystem_type() == EXT4_SUPER_MAGIC;
+    let is_new_kernel = std::fs::read("/proc/sys/kernel/osrelease").unwrap()[0] >= b'6';
+    for cached in [1 << 20, 1 << 16, 0] {
+        let (runtime, file) = (fixed(1), File::from(on_disk.reopen().unwrap()));
+        let evict = || posix_fadvise(&file, cached, 0, POSIX_FADV_DONTNEED).unwrap();
+        runtime.run(|| {
+            let mut buffer = vec![0; 250_000];
+            evict();
+            assert_eq!((&file).read(&mut buffer).unwrap(), bytes.len());
+            assert!(buffer.starts_with(&bytes) && (&file).read(&mut buffer).unwrap() == 0);
+            evict();
+            assert_eq!(file.read_at(&mut buffer, 5).unwrap(), bytes.len() - 5);
+            assert!(buffer.starts_with(&bytes[5..]));
+            evict();
+            assert!(wait(file.read_at_async(250_000, 7)).unwrap() == bytes[7..]);
+        });
+        if cached == 1 << 20 && is_ext4 && is_new_kernel {
+            assert_eq!(runtime.metrics().blocking_threads(), 0);
+        }
+        assert!(file.read_at(&mut [0], u64::MAX).is_err(), "no offset stands for the cursor");
+    }
 }
 
 #[test]

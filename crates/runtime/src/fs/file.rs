@@ -8,11 +8,13 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::cached::{CachedReads, LARGEST_READ};
 use crate::ops::wait::BlockingScope;
+use crate::ops::{budget, interrupt};
 use crate::thread::{offload, run_blocking_as};
 
-/// An open file, whose calls go to the blocking pool. Wrap it in a `BufReader` or `BufWriter` for
-/// small reads and writes.
+/// An open file, whose calls go to the blocking pool, except for reads of cached data. Wrap it in a
+/// `BufWriter` for small writes.
 ///
 /// The futures own their buffers, because the call continues on the pool if its future is dropped.
 /// Reading as a future takes an explicit offset, so that a dropped future cannot move the file's
@@ -23,6 +25,7 @@ use crate::thread::{offload, run_blocking_as};
 /// before using its own methods.
 pub struct File {
     file: Arc<std::fs::File>,
+    cached: CachedReads,
     /// The mutex is never locked. It only keeps the file `Sync`.
     #[cfg(any(feature = "futures-io", feature = "tokio-io"))]
     polled: std::sync::Mutex<super::polled::PolledFile>,
@@ -103,12 +106,48 @@ impl File {
 
     /// Reads up to `most` bytes from `offset`. It returns fewer only at the end of the file.
     pub async fn read_at_async(&self, most: usize, offset: u64) -> io::Result<Vec<u8>> {
+        budget::consume().await;
+        let mut bytes = vec![0; if most <= LARGEST_READ { most } else { 0 }];
+        let read @ (Ok(count) | Err(count)) =
+            self.cached.read(&self.file, &mut bytes, Some(offset));
+        bytes.truncate(count);
+        if count < most / 2 {
+            bytes.shrink_to_fit();
+        }
+        if read.is_ok() {
+            return Ok(bytes);
+        }
         let file = Arc::clone(&self.file);
         offload(move || {
-            let mut bytes = Vec::new();
-            ReadAt(&file, offset).take(most as u64).read_to_end(&mut bytes).map(|_| bytes)
+            let mut rest = ReadAt(&file, offset + count as u64).take((most - count) as u64);
+            rest.read_to_end(&mut bytes).map(|_| bytes)
         })
         .await
+    }
+
+    /// One read at `offset`, or else at the cursor.
+    #[inline]
+    #[track_caller]
+    fn read_once(
+        &self,
+        blocking: BlockingScope,
+        buffer: &mut [u8],
+        offset: Option<u64>,
+    ) -> io::Result<usize> {
+        interrupt::check();
+        let count = match self.cached.read(&self.file, buffer, offset) {
+            Ok(count) => return Ok(count),
+            Err(count) => count,
+        };
+        let read_rest = || match offset {
+            Some(offset) => self.file.read_at(&mut buffer[count..], offset + count as u64),
+            None => (&*self.file).read(&mut buffer[count..]),
+        };
+        if count == 0 {
+            return run_blocking_as(blocking, read_rest);
+        }
+        // The bytes so far must reach the caller, whatever happens to the rest.
+        Ok(count + interrupt::shield(|| run_blocking_as(blocking, read_rest)).unwrap_or(0))
     }
 
     /// [`FileExt::write_all_at`] as a future.
@@ -160,6 +199,7 @@ impl From<std::fs::File> for File {
     fn from(file: std::fs::File) -> File {
         File {
             file: Arc::new(file),
+            cached: CachedReads::default(),
             #[cfg(any(feature = "futures-io", feature = "tokio-io"))]
             polled: Default::default(),
         }
@@ -170,7 +210,7 @@ impl Read for &File {
     #[track_caller]
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let blocking = BlockingScope::enter("read", "`read_at_async(..).await`");
-        run_blocking_as(blocking, || (&*self.file).read(buffer))
+        self.read_once(blocking, buffer, None)
     }
 
     #[track_caller]
@@ -204,7 +244,7 @@ impl FileExt for File {
     #[track_caller]
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         let blocking = BlockingScope::enter("read_at", "`read_at_async(..).await`");
-        run_blocking_as(blocking, || self.file.read_at(buffer, offset))
+        self.read_once(blocking, buffer, Some(offset))
     }
 
     #[track_caller]

@@ -5,6 +5,9 @@
 //! once for several calls in a row, pass a closure that uses `std::fs` to
 //! [`run_blocking`](crate::run_blocking) or [`spawn_blocking`](crate::spawn_blocking).
 //!
+//! A [`File`]'s reads of up to 256 KiB skip the pool if the data is in the page cache, and the file system
+//! can tell, as ext4, XFS and Btrfs can.
+//!
 //! Dropping a future does not stop a call that it has started.
 //!
 //! ```
@@ -18,6 +21,7 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
+mod cached;
 mod file;
 #[cfg(any(feature = "futures-io", feature = "tokio-io"))]
 mod polled;

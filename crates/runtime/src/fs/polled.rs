@@ -5,6 +5,8 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker, ready};
 
+use super::cached::{CachedReads, LARGEST_READ};
+use crate::ops::budget;
 use crate::sys::atomics::lock;
 use crate::thread::offload;
 
@@ -16,6 +18,7 @@ type Call = Pin<Box<dyn Future<Output = io::Result<Vec<u8>>> + Send>>;
 /// The call that is on the pool. It gives the bytes that it has read or written.
 #[derive(Default)]
 pub(crate) struct PolledFile {
+    cached: CachedReads,
     reading: Option<Call>,
     writing: Option<Call>,
     /// What a write wrote, if a read, flush or seek saw it end. The writer may yet come back for that.
@@ -46,6 +49,14 @@ impl PolledFile {
         take: impl FnOnce(&[u8]),
     ) -> Poll<io::Result<usize>> {
         ready!(self.poll_end_of_write(cx))?;
+        if self.unread.is_empty() && self.reading.is_none() {
+            ready!(budget::poll_proceed(cx.waker()));
+            let mut bytes = vec![0; room.min(LARGEST_READ)];
+            if let Ok(count) | Err(count @ 1..) = self.cached.read(file, &mut bytes, None) {
+                take(&bytes[..count]);
+                return Poll::Ready(Ok(count));
+            }
+        }
         if self.unread.is_empty() && room > 0 {
             self.reading.get_or_insert_with(|| {
                 let (file, mut bytes) = (Arc::clone(file), vec![0; room.min(LARGEST_CALL)]);

@@ -12,7 +12,7 @@ use super::stream::calls;
 use crate::context::Origin;
 use crate::driver::Direction;
 use crate::ops::admission;
-use crate::thread::spawn_on;
+use crate::thread::spawn_continuation;
 use crate::{Error, task, time};
 
 const BUFFER: usize = 8 << 10;
@@ -70,7 +70,7 @@ where
     task::spawn(async move {
         while session.0.await_request().await? {
             let input_age = admission::input_age();
-            let thread = spawn_on(None, Origin::at(caller), move || {
+            let thread = spawn_continuation(Origin::at(caller), move || {
                 admission::inherit_input_age(input_age);
                 let (connection, handler) = &mut *session;
                 (connection.run_handler(handler), session)

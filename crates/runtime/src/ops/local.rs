@@ -81,6 +81,8 @@ pub(crate) struct WorkerLocal {
     /// The last work that was both spawned and queued here. See
     /// [`give_way_to`](super::wait::BlockingScope::give_way_to).
     pub(super) last_kept: Option<ContextId>,
+    /// How much it has spawned onto other workers since it was last idle.
+    pub(crate) spawned_elsewhere: usize,
     pub(crate) contexts: ContextCache,
     /// Join handles that have been dropped. They are released in batches.
     pub(crate) detached: VecDeque<Detached>,
@@ -192,6 +194,7 @@ impl WorkerLocal {
             background,
             last_to_ask: None,
             last_kept: None,
+            spawned_elsewhere: 0,
             contexts: ContextCache::new(),
             detached: VecDeque::new(),
             has_stopped: false,

@@ -96,11 +96,21 @@ impl WorkerLocal {
         self.shared.request_upkeep();
     }
 
-    #[cold]
     fn queue_half(&mut self, thread: Runnable) {
-        let (classes, flags) = (self.layout.classes, thread.flags());
-        if classes.belongs_here(flags) && !classes.is_background(flags) {
-            self.ready.push_nested(thread.spread(), classes.level_of(flags), false);
+        let stays = self.may_queue_ahead(thread.flags());
+        self.queue_ahead(if stays { thread.spread() } else { thread });
+    }
+
+    fn may_queue_ahead(&self, flags: SchedFlags) -> bool {
+        self.layout.classes.belongs_here(flags) && !self.layout.classes.is_background(flags)
+    }
+
+    /// Queues a thread that has not started, to run before older work of its priority.
+    #[inline(never)]
+    pub(super) fn queue_ahead(&mut self, thread: Runnable) {
+        if self.may_queue_ahead(thread.flags()) {
+            let level = self.layout.classes.level_of(thread.flags());
+            self.ready.push_nested(thread, level, false);
         } else {
             self.admit(thread);
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::{mem, ptr};
 
-use crate::context::{ContextId, Runnable, WakeReasons, WorkerId};
+use crate::context::{ContextId, Runnable, SchedFlags, WakeReasons, WorkerId};
 use crate::queue::{AfterNotify, LaneSender, Message, ReadyQueue};
 use crate::sched::placement::{LoadReading, two_choices};
 use crate::sched::{BACKLOG, ClassSet, Layout, Mailbox, WorkerShared};
@@ -50,6 +50,8 @@ struct Peer {
     reading: LoadReading,
     sends_since_reading: usize,
     choices_since_reading: usize,
+    /// How many messages the lane had carried when it was last found to have none to take back.
+    sent_when_clear: u64,
 }
 
 impl Outbox {
@@ -81,6 +83,7 @@ impl Outbox {
                 reading: LoadReading::default(),
                 sends_since_reading: 0,
                 choices_since_reading: 0,
+                sent_when_clear: 0,
             });
             peer.serves = assignment.serves;
         }
@@ -215,6 +218,24 @@ impl Outbox {
         self.owner.counters.overflows.add(1);
         if let Err(refused) = Mailbox::at(to).post(runnable) {
             self.undeliverable.push((to, refused));
+        }
+    }
+
+    /// Takes back half of the `wanted` work that some peer has yet to read. A peer reads nothing during a turn,
+    /// so that work would wait there while this worker was idle.
+    pub(crate) fn take_back(
+        &mut self,
+        wanted: impl Fn(SchedFlags) -> bool,
+        taken: &mut Vec<Runnable>,
+    ) {
+        for Peer { lane, sent_when_clear, .. } in self.peers.iter_mut().flatten() {
+            if let Some(lane) = lane.as_ref().filter(|lane| lane.sent() != *sent_when_clear) {
+                lane.take_back(&wanted, taken);
+                if !taken.is_empty() {
+                    return;
+                }
+                *sent_when_clear = lane.sent();
+            }
         }
     }
 

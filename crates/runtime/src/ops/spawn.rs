@@ -24,6 +24,8 @@ pub(crate) struct SpawnOptions {
     pub(crate) priority: Option<Priority>,
     pub(crate) fail_on: FailOn,
     pub(crate) stack: StackNeed,
+    /// It carries on what its spawner has queued for already, so on the spawner's worker it does not queue again.
+    pub(crate) is_continuation: bool,
 }
 
 /// The stack that the work will need, for a spawn that may fail.
@@ -118,6 +120,8 @@ pub(crate) fn spawn<W, T>(
         local.shared.counters.spawned.add(1);
         if is_nested {
             local.nest(runnable);
+        } else if target == local.id && options.is_continuation && !local.ready.is_empty() {
+            local.queue_ahead(runnable);
         } else if target == local.id {
             local.keep(runnable);
         } else {
@@ -236,6 +240,7 @@ fn is_full(local: &mut WorkerLocal, target: WorkerId) -> bool {
 /// Takes the next spawn's cache misses now, when they no longer delay the work that was just sent.
 #[inline(never)]
 fn prepare_for_next_spawn(local: &mut WorkerLocal, last_sent_to: WorkerId) {
+    local.spawned_elsewhere += usize::from(last_sent_to != local.id);
     local.outbox.renew_stale_reading(last_sent_to);
     local.contexts.prefetch_ahead();
 }
@@ -253,11 +258,13 @@ fn spawn_by_inbox<W, T>(
     work: W,
     fill: impl FnOnce(W, SpawnSlot) -> (Runnable, Joiner<T>),
 ) -> Result<Joiner<T>, (Refusal, W)> {
-    let (slot, target) =
-        match reserve(runtime, SpawnOptions { class, core, priority, fail_on, stack }) {
-            Ok(reserved) => reserved,
-            Err(refusal) => return Err((refusal, work)),
-        };
+    let (slot, target) = match reserve(
+        runtime,
+        SpawnOptions { class, core, priority, fail_on, stack, is_continuation: false },
+    ) {
+        Ok(reserved) => reserved,
+        Err(refusal) => return Err((refusal, work)),
+    };
     let (runnable, joiner) = fill(work, slot);
     origin.label(&runnable);
     match target {

@@ -103,6 +103,27 @@ fn share_a_lane(take: fn(&LaneReader) -> Option<Arrival<'_>>) {
 }
 
 #[test]
+fn a_sender_takes_back_only_what_the_reader_has_not_taken() {
+    for take in [LaneReader::take_one, take_ahead] {
+        bounded(3, move || {
+            let ((mut sender, mut reader), inbox) = (Lane::open(), Arc::new(Inbox::new()));
+            let ((threads, joiners), overflow) = (numbered(3), Arc::clone(&inbox));
+            let sending = thread::spawn(move || {
+                let mut taken = Vec::new();
+                for thread in threads {
+                    send_or_overflow(&mut sender, &overflow, thread);
+                    sender.take_back(|_| true, &mut taken);
+                }
+                run_all(taken)
+            });
+            let mut ran = run_one(take(&reader)) + run_rest(&mut reader, &inbox);
+            ran += sending.join().unwrap() + run_rest(&mut reader, &inbox);
+            assert_each_ran_once(joiners, ran);
+        });
+    }
+}
+
+#[test]
 fn a_signal_in_a_lane_keeps_its_generation() {
     loom::model(|| {
         let (mut sender, reader) = Lane::open();

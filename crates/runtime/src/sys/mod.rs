@@ -33,6 +33,7 @@ pub(crate) mod hooks;
 #[cfg(feature = "backtrace")]
 pub(crate) mod interrupt;
 pub(crate) mod memory;
+pub(crate) mod page_cache;
 pub(crate) mod parking;
 pub(crate) mod pidfd;
 pub(crate) mod pin_mark;

@@ -185,6 +185,7 @@ impl Builder {
             priority: self.priority,
             fail_on: FailOn::Unavailable,
             stack,
+            is_continuation: false,
         };
         let spawned = spawn::spawn(
             runtime,

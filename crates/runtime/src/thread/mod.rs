@@ -28,6 +28,6 @@ pub use pool::{run_blocking, spawn_blocking};
 pub(crate) use scope::run_on;
 pub use scope::{Scope, ScopedJoinHandle, scope};
 pub use spawn::{Full, spawn, spawn_os_thread, try_spawn};
-pub(crate) use spawn::{spawn_on, try_spawn_on};
+pub(crate) use spawn::{spawn_continuation, spawn_on, try_spawn_on};
 pub(crate) use waits::wait_as;
 pub use waits::{block, block_timeout, checkpoint, sleep, wait, yield_now};

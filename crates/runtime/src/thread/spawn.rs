@@ -52,6 +52,15 @@ where
     }))
 }
 
+/// As [`spawn`], for a thread that is to finish what the caller has begun while that is still in the cache.
+pub(crate) fn spawn_continuation<T: Send + 'static>(
+    origin: Origin,
+    f: impl FnOnce() -> T + Send + 'static,
+) -> JoinHandle<T> {
+    let options = SpawnOptions { is_continuation: true, ..SpawnOptions::default() };
+    JoinHandle(RawJoinHandle::new(spawn::spawn_plain(None, options, origin, f, fill_plain)))
+}
+
 #[inline(always)]
 fn fill_plain<F, T>(f: F, slot: SpawnSlot) -> (Runnable, Joiner<T>)
 where

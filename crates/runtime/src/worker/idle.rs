@@ -1,14 +1,14 @@
 //! What a worker does while it has no work: how long it spins, when it steals, and how it sleeps.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::WorkerRefs;
 use super::rescue::Rescuer;
-use crate::context::{Runnable, WorkerId};
+use super::spin_limit::SpinLimit;
+use crate::context::{Runnable, SchedFlags, WorkerId};
 use crate::driver::Driver;
 use crate::sched::{Activity, BACKLOG, NAP, Phase, StuckFor, WorkerShared};
-use crate::sys::clock::{self, MICROSECOND, Nanos};
+use crate::sys::clock::{self, MICROSECOND, NEVER, Nanos};
 use crate::sys::heap::Shrink;
 use crate::sys::parking;
 
@@ -19,15 +19,15 @@ const MOST_STOLEN: usize = 64;
 /// How long a worker keeps checking for mail after it has announced that it will sleep. That gives
 /// a sender's store buffer time to drain: see [`SleepState`](crate::queue::SleepState).
 const STORE_BUFFER_GRACE: Nanos = MICROSECOND;
-/// The longest that an adaptive worker spins. It is several times the cost of a sleep and wake-up.
-const LONGEST_SPIN: Nanos = 50 * MICROSECOND;
-/// An adaptive worker spins only if this many of its last 16 idle periods were that short.
-const SHORT_PERIODS_NEEDED: u32 = 12;
+/// A worker that has been busy for this long on a hand-off can afford to look for more at once.
+const WORTH_SHARING: Nanos = 2 * MICROSECOND;
 
 pub(super) struct Idle<'a> {
     refs: WorkerRefs<'a>,
     /// When the worker ran out of work. `None` while it has some.
     since: Option<Nanos>,
+    /// When a hand-off ended the last idle period, or [`NEVER`] if something else did.
+    handed_off_at: Nanos,
     spin: SpinLimit,
     /// The workers to steal from: those whose movable work could all run here. The monitor looks
     /// after the others.
@@ -48,6 +48,7 @@ impl<'a> Idle<'a> {
         Idle {
             refs,
             since: None,
+            handed_off_at: NEVER,
             spin: SpinLimit::new(refs.scheduler.settings.idle_spin),
             victims: Vec::new(),
             // Workers start at different victims, so that they do not all read the same one.
@@ -73,13 +74,20 @@ impl<'a> Idle<'a> {
     #[inline(always)]
     pub(super) fn begin(&mut self, now: Nanos) {
         (self.since, self.has_napped) = (Some(now), false);
+        let has_fanned_out = self.refs.local.borrow().spawned_elsewhere > 1;
+        if has_fanned_out || now.saturating_sub(self.handed_off_at) >= WORTH_SHARING {
+            self.share_parts(now);
+        } else {
+            self.refs.local().spawned_elsewhere = 0;
+        }
     }
 
     /// Ends the idle period, because work of normal priority has come.
     #[inline(always)]
-    pub(super) fn end(&mut self, now: Nanos) {
+    pub(super) fn end(&mut self, now: Nanos, is_hand_off: bool) {
         if let Some(since) = self.since.take() {
-            self.spin.record_idle_period(now - since);
+            self.handed_off_at = if is_hand_off { now } else { NEVER };
+            self.spin.record_idle_period(now - since, is_hand_off);
         }
     }
 
@@ -183,19 +191,40 @@ impl Idle<'_> {
     #[inline(always)]
     pub(super) fn steal_if_due(&mut self, now: Nanos) {
         if now >= self.next_steal_at && self.refs.local().ready.is_empty() {
-            self.steal_from_next(now);
+            self.steal_from_next(now, BACKLOG);
         }
     }
 
-    /// Steals from the next victim in rotation, but only if it has a backlog, is stuck, or is in a join. Otherwise
-    /// it will reach its own work sooner than a thief could.
+    /// A request that has fanned out ends with its last part. So a worker that has spawned or run such parts
+    /// takes a share of those that are waiting as soon as it is idle, however few they are.
     #[inline(never)]
-    fn steal_from_next(&mut self, now: Nanos) {
+    fn share_parts(&mut self, now: Nanos) {
+        let mut local = self.refs.local();
+        let (serves, stays) = (local.layout.classes.serves, SchedFlags::BOUND | SchedFlags::SPREAD);
+        let is_wanted = |flags: SchedFlags| !flags.has(stays) && serves.contains(flags.class());
+        if !local.layout.has_core {
+            return local.spawned_elsewhere = 0;
+        } else if local.spawned_elsewhere > 1 {
+            local.outbox.take_back(is_wanted, &mut self.stolen);
+        }
+        drop(local);
+        if !self.admit_stolen() {
+            // A worker's figure includes the work that it took next.
+            self.steal_from_next(now, 2);
+        }
+        let mut local = self.refs.local();
+        local.spawned_elsewhere *= usize::from(!local.ready.is_empty());
+    }
+
+    /// Steals from the next victim in rotation, but only if it has this `backlog`, is stuck, or is in a join.
+    /// Otherwise it will reach its own work sooner than a thief could.
+    #[inline(never)]
+    fn steal_from_next(&mut self, now: Nanos, backlog: usize) {
         self.next_steal_at = now + STEAL_PERIOD;
         self.next_victim = self.next_victim.wrapping_add(1);
         let Some(at) = self.next_victim.checked_rem(self.victims.len()) else { return };
         let WorkerShared { status, mailbox, .. } = &*self.victims[at];
-        if status.movable() >= BACKLOG
+        if status.movable() >= backlog
             || status.is_stuck(now, StuckFor::STEALING)
             || mailbox.forks.is_in_use()
         {
@@ -213,56 +242,14 @@ impl Idle<'_> {
 
     fn steal_from(&mut self, victim: usize, now: Nanos) -> bool {
         self.rescuer.take(&self.victims[victim], MOST_STOLEN, now, &mut self.stolen);
+        self.admit_stolen()
+    }
+
+    /// Returns whether there is work here now.
+    fn admit_stolen(&mut self) -> bool {
         self.refs.shared.counters.stolen.add(self.stolen.len() as u64);
         let mut local = self.refs.local();
         self.stolen.drain(..).for_each(|runnable| local.admit(runnable));
         !local.ready.is_empty() || !local.background.is_empty()
-    }
-}
-
-/// How long an idle worker spins before it sleeps.
-enum SpinLimit {
-    Fixed(Nanos),
-    /// One bit for each of the last 16 idle periods, set if a spin would have outlasted it.
-    Adaptive(u16),
-}
-
-impl SpinLimit {
-    fn new(setting: Option<Duration>) -> SpinLimit {
-        setting.map_or(SpinLimit::Adaptive(u16::MAX), |spin| SpinLimit::Fixed(clock::span(spin)))
-    }
-
-    #[inline(always)]
-    fn limit(&self) -> Nanos {
-        match *self {
-            SpinLimit::Fixed(spin) => spin,
-            SpinLimit::Adaptive(short) if short.count_ones() >= SHORT_PERIODS_NEEDED => {
-                LONGEST_SPIN
-            }
-            SpinLimit::Adaptive(_) => 0,
-        }
-    }
-
-    #[inline(always)]
-    fn record_idle_period(&mut self, length: Nanos) {
-        if let SpinLimit::Adaptive(short) = self {
-            *short = *short << 1 | u16::from(length <= LONGEST_SPIN);
-        }
-    }
-}
-
-#[cfg(all(test, not(loom)))]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn spins_only_while_most_idle_periods_are_short() {
-        let mut spin = SpinLimit::new(None);
-        (0..5).for_each(|_| spin.record_idle_period(1000 * MICROSECOND));
-        assert_eq!(spin.limit(), 0);
-        [10, 200].repeat(16).into_iter().for_each(|us| spin.record_idle_period(us * MICROSECOND));
-        assert_eq!(spin.limit(), 0);
-        (0..12).for_each(|_| spin.record_idle_period(20 * MICROSECOND));
-        assert_eq!(spin.limit(), LONGEST_SPIN);
     }
 }

@@ -26,6 +26,7 @@ pub(super) struct Inbound<'a> {
     lanes: Vec<LaneReader>,
     /// How long the last spin that found nothing took.
     spin_time: Nanos,
+    had_hand_off: bool,
     /// These two are empty between calls, and are kept only to save allocations.
     messages: Vec<Message>,
     runnables: Vec<Runnable>,
@@ -43,12 +44,18 @@ pub(super) enum Spun {
 impl<'a> Inbound<'a> {
     pub(super) fn new(refs: WorkerRefs<'a>) -> Inbound<'a> {
         let (lanes, messages, runnables) = Default::default();
-        Inbound { refs, lanes, spin_time: 0, messages, runnables }
+        Inbound { refs, lanes, spin_time: 0, had_hand_off: false, messages, runnables }
     }
 
     pub(super) fn has_mail(&mut self) -> bool {
         self.refs.shared.claim_lanes(&mut self.lanes);
         self.lanes.iter().any(|lane| !lane.is_empty()) || !self.refs.shared.mailbox.is_empty()
+    }
+
+    /// Whether a lane has brought mail to be queued since the last call.
+    #[inline(always)]
+    pub(super) fn take_had_hand_off(&mut self) -> bool {
+        std::mem::take(&mut self.had_hand_off)
     }
 
     pub(super) fn return_lanes(&mut self) {
@@ -75,6 +82,7 @@ impl<'a> Inbound<'a> {
     #[inline(never)]
     fn queue_mail(&mut self) {
         let (mut local, mailbox) = (self.refs.local(), self.refs.shared.mailbox);
+        self.had_hand_off |= !self.messages.is_empty();
         self.messages.drain(..).for_each(|message| local.receive(message));
         if !mailbox.is_empty() {
             // Reading a long inbox is slow, so empty the lanes now and then meanwhile. If they

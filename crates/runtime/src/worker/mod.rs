@@ -23,6 +23,7 @@ mod meter;
 mod rescue;
 mod runner;
 mod simulation;
+mod spin_limit;
 mod thread;
 mod trim;
 mod updates;
@@ -312,7 +313,9 @@ impl<'a> Worker<'a> {
             self.idle.steal_if_due(now);
             if !self.refs.local().ready.is_empty() {
                 self.driver.poll_io_while_busy(now);
-                self.become_busy(now);
+                let is_hand_off =
+                    self.inbound.take_had_hand_off() || self.idle.since() == Some(now);
+                self.become_busy(now, is_hand_off);
                 self.enter(Activity::Busy, now, false);
                 return Step::Ran(None);
             }
@@ -333,7 +336,7 @@ impl<'a> Worker<'a> {
             // Under a trace, all work goes through the queue, where its turns are recorded.
             match self.inbound.spin(&mut self.runner, now, self.trace.is_none()) {
                 Spun::Ran { waited, yielded } => {
-                    self.become_busy(now + waited);
+                    self.become_busy(now + waited, true);
                     return Step::Ran(yielded);
                 }
                 Spun::Until(later) => now = later,
@@ -351,12 +354,13 @@ impl<'a> Worker<'a> {
         self.enter(Activity::Idle, now, false);
         self.refs.debug_info.clear();
         self.record_turn(None);
+        self.inbound.take_had_hand_off();
         self.idle.begin(now);
         now
     }
 
-    fn become_busy(&mut self, now: Nanos) {
-        self.idle.end(now);
+    fn become_busy(&mut self, now: Nanos, is_hand_off: bool) {
+        self.idle.end(now, is_hand_off);
         self.meter.leave_idle(now);
         self.refs.shared.request_upkeep();
     }

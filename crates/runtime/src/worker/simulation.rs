@@ -63,7 +63,7 @@ impl Worker<'_> {
 
     fn simulate_turn(&mut self, runnable: Runnable, now: Nanos) {
         if self.idle.is_idle() {
-            self.become_busy(now);
+            self.become_busy(now, false);
         }
         self.enter(Activity::Busy, now, true);
         self.record_turn(Some(&runnable));

@@ -13,8 +13,6 @@ use std::task::{Poll, Waker};
 use crate::ops::wake::ThreadWaker;
 use crate::sync::wait_queue::{Status, WaiterKey, WatchedGuard, WatchedQueue};
 use crate::sync::waiter_slot::{ASLEEP, QUEUED, SLEEPERS, State, WaiterSlot};
-use crate::sys::atomics::atomic::Ordering::SeqCst;
-use crate::sys::atomics::atomic::fence;
 use crate::sys::atomics::fence_after_update;
 
 /// What one side of a channel waits for: messages, or room.
@@ -45,9 +43,12 @@ impl ChannelWaiters {
     }
 
     /// Wakes the waiters that can now succeed. Call this after any change that adds to `supply`.
+    ///
+    /// The change must take effect in a read-modify-write, or under a lock. A queue's push and pop do: once
+    /// one has claimed its place, the other side waits for it to finish, and does not report empty or full.
     #[inline(always)]
     pub(crate) fn notify(&self, supply: impl Supply) {
-        fence(SeqCst);
+        fence_after_update();
         if self.slot.load().has(ASLEEP | SLEEPERS) {
             self.wake(supply);
         }

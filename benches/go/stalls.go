@@ -1,4 +1,5 @@
-// The Go peer of the stall benchmarks. Each mode does what its Rust counterpart in stalls.rs does.
+// The peers of benches/servers/stalls.rs and in_process.rs.
+
 package main
 
 import (
@@ -7,68 +8,16 @@ import (
 	"io"
 	"math/rand"
 	"net"
-	"os"
 	"runtime"
-	"sort"
-	"strconv"
 	"sync"
 	"syscall"
 	"time"
 	"unsafe"
 )
 
-func main() {
-	switch os.Args[1] {
-	case "serve":
-		serve()
-	case "blocking":
-		blocking(time.Duration(argument(2)))
-	case "long":
-		long(argument(2), time.Duration(argument(3)), int(argument(4)))
-	}
-}
-
-func argument(at int) float64 {
-	return must(strconv.ParseFloat(os.Args[at], 64))
-}
-
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
-
-// computeFor does not count the time for which it is off its CPU.
-func computeFor(left time.Duration) {
-	start, last := time.Now(), time.Duration(0)
-	for left > 0 {
-		now := time.Since(start)
-		if step := now - last; step < 2*time.Microsecond {
-			left -= step
-		}
-		last = now
-	}
-}
-
-func percentile(samples []time.Duration, percent int) int64 {
-	if len(samples) == 0 {
-		return 0
-	}
-	sort.Slice(samples, func(a, b int) bool { return samples[a] < samples[b] })
-	return samples[(len(samples)-1)*percent/100].Nanoseconds()
-}
-
-func cpuTime(who int) int64 {
-	var usage syscall.Rusage
-	must(0, syscall.Getrusage(who, &usage))
-	return usage.Utime.Nano() + usage.Stime.Nano()
-}
-
 // Each request is a number of microseconds to compute for, and is echoed.
 func serve() {
-	listener := must(net.Listen("tcp", "127.0.0.1:0"))
-	fmt.Println(listener.Addr())
+	listener := listen()
 	for {
 		go func(connection net.Conn) {
 			request := make([]byte, 4)
@@ -116,7 +65,7 @@ func receive(from chan time.Duration, count int) (all []time.Duration) {
 }
 
 // The process starts on the server's CPU. The generator moves to its own, and keeps one of two Ps.
-func long(perSecond float64, length time.Duration, generatorsCPU int) {
+func long(perSecond float64, length time.Duration, generatorsCPU int, usual time.Duration, longShare float64) {
 	const thisThread = 1
 	runtime.GOMAXPROCS(2)
 	startThreads()
@@ -133,13 +82,13 @@ func long(perSecond float64, length time.Duration, generatorsCPU int) {
 	for due := time.Duration(0); due < length && sent < room; sent++ {
 		for time.Since(began) < due {
 		}
-		isLong[sent] = random.Float64() < 0.01
+		isLong[sent] = random.Float64() < longShare
 		requests.Add(1)
 		go func(at int, due time.Duration) {
 			if isLong[at] {
 				computeFor(time.Millisecond)
 			} else {
-				computeFor(time.Microsecond)
+				computeFor(usual)
 			}
 			latencies[at] = time.Since(began) - due
 			requests.Done()
@@ -154,7 +103,7 @@ func long(perSecond float64, length time.Duration, generatorsCPU int) {
 		byKind[isLong[at]] = append(byKind[isLong[at]], latency)
 	}
 	fmt.Println(percentile(byKind[false], 99), percentile(byKind[true], 50), percentile(byKind[true], 99),
-		float64(sent)/took.Seconds(), float64(used)/float64(took))
+		float64(sent)/took.Seconds(), float64(used)/float64(took), percentile(byKind[false], 50))
 }
 
 // startThreads leaves the runtime with idle threads, so that none starts on the generator's CPU.
