@@ -8,6 +8,8 @@ use crate::sys::atomics::atomic::Ordering::{Relaxed, Release};
 use crate::sys::futex;
 
 pub(super) const NO_ROUTE: u64 = u64::MAX;
+/// Set in the route of a task, which only says where it last parked.
+const IS_HINT: u64 = 1 << 15;
 
 /// Identifies one thread or task by its context and generation. No id is reused, so using one after
 /// its work has ended is harmless.
@@ -22,6 +24,14 @@ pub(crate) struct ContextId {
 pub(crate) struct Woken {
     pub(crate) runnable: Runnable,
     pub(crate) worker_id: WorkerId,
+}
+
+/// The worker that has a waiting context in its cache.
+#[derive(Clone, Copy)]
+pub(crate) struct WakeRoute {
+    pub(crate) worker_id: WorkerId,
+    /// It is a thread that can run nowhere else.
+    pub(crate) is_bound: bool,
 }
 
 impl ContextId {
@@ -92,6 +102,22 @@ impl ContextId {
         }
     }
 
+    /// Records where a task that can move is parking. Any worker may deliver its wake-up, so a stale route
+    /// costs only time.
+    #[inline]
+    pub(super) fn set_route_of_task(self, worker_id: WorkerId) {
+        let route = u64::from(self.generation) << 16 | IS_HINT | u64::from(worker_id.0);
+        if self.context.cold.signal_route.load(Relaxed) != route {
+            self.context.cold.signal_route.store(route, Relaxed);
+        }
+    }
+
+    /// Whether this is the work that is running on the caller's kernel thread.
+    #[inline(always)]
+    pub(crate) fn is_caller(self) -> bool {
+        super::current::running().is_some_and(|it| ptr::eq(it.context(), self.context))
+    }
+
     /// Packs the id into one word, for a `Waker`. Only 16 bits of the generation fit, so one in
     /// 65,536 stale wake-ups reaches a later thread or task, as a spurious wake-up.
     #[inline]
@@ -99,19 +125,19 @@ impl ContextId {
         Tagged::new(self.context, self.generation as u16).0.as_ptr().cast()
     }
 
-    /// The full id and the [signal route](Self::signal_route) of the thread that `word` names, if
-    /// it has a route.
+    /// The full id and the route of the work that `word` names, if it has a route.
     ///
     /// # Safety
     /// `word` came from [`to_word`](Self::to_word).
     #[inline]
-    pub(crate) unsafe fn route_of_word(word: *const ()) -> Option<(ContextId, WorkerId)> {
+    pub(crate) unsafe fn route_of_word(word: *const ()) -> Option<(ContextId, WakeRoute)> {
         // SAFETY: C1; the word is a `Tagged`.
         let tagged = Tagged(unsafe { NonNull::new_unchecked(word.cast_mut().cast()) });
         let (context, route) = (tagged.context(), tagged.context().cold.signal_route.load(Relaxed));
         let generation =
             u32::try_from(route >> 16).ok().filter(|&full| full as u16 == tagged.tag())?;
-        Some((ContextId { context, generation }, WorkerId(route as u16)))
+        let (worker_id, is_bound) = (WorkerId((route % IS_HINT) as u16), route & IS_HINT == 0);
+        Some((ContextId { context, generation }, WakeRoute { worker_id, is_bound }))
     }
 
     /// As [`wake`](Self::wake), for an id that is packed in a word.

@@ -67,7 +67,7 @@ pub(crate) use debug::{
 };
 pub use debug::{Kind, State, Wait};
 pub(crate) use flags::{Level, SchedFlags};
-pub(crate) use id::{ContextId, Woken};
+pub(crate) use id::{ContextId, WakeRoute, Woken};
 pub use job::CFunction;
 pub(crate) use job::{Failure, Job, Outcome};
 pub(crate) use join::{Detached, Ended, Joiner};
@@ -104,7 +104,7 @@ struct Cold {
     origin: std::sync::atomic::AtomicPtr<()>,
     name: UnsafeCell<Option<Arc<String>>>,
     joiner: UnsafeCell<Option<Waker>>,
-    /// A generation, and the worker that its thread is bound to: see [`ContextId::signal_route`].
+    /// A generation, and the worker that its thread is bound to, or its task last parked on: see [`ContextId::signal_route`].
     /// It is written once for each generation, so a repeated signaller finds it in its own cache.
     signal_route: AtomicU64,
     locals: UnsafeCell<Option<Box<locals::Locals>>>,

@@ -101,6 +101,8 @@ impl Runnable {
             && self.flags().has(SchedFlags::BOUND)
         {
             self.id().set_signal_route(worker_id);
+        } else if self.flags().is_task() && !self.flags().has(SchedFlags::BOUND) {
+            self.id().set_route_of_task(worker_id);
         }
         (!self.context().state.park(waits, self.flags(), worker_id)).then_some(self)
     }

@@ -336,7 +336,7 @@ impl WorkerLocal {
     }
 }
 
-/// Wakes a thread on its own worker, for another worker that asked for that through a lane.
+/// Wakes work on the worker where it parked, for another worker that asked for that through a lane.
 #[inline(always)]
 pub(crate) fn deliver_signal(id: ContextId, reason: WakeReasons) -> Option<Woken> {
     if reason == WakeReasons::NOTIFY {

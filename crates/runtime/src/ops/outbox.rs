@@ -186,8 +186,8 @@ impl Outbox {
         }
     }
 
-    /// Asks the worker of a bound thread to wake it. Returns false if no lane has room, and the
-    /// caller must wake the thread itself.
+    /// Asks a worker to wake work that has parked there. Returns false if no lane has room, and the
+    /// caller must wake it itself.
     #[inline(always)]
     pub(super) fn try_signal(&mut self, to: WorkerId, id: ContextId, reason: WakeReasons) -> bool {
         self.send_by_lane(to, Message::Signal(id, reason)).is_ok()

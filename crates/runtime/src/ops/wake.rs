@@ -10,9 +10,11 @@ use std::sync::atomic::Ordering::Release;
 use std::task::{RawWaker, RawWakerVTable, Waker};
 
 use super::local::{WorkerLocal, borrow_local, with_local};
+use super::outbox::Outbox;
 use crate::context;
 use crate::context::{
-    ContextId, Detached, Ended, Joiner, Outcome, Runnable, Vacant, WakeReasons, Woken, WorkerId,
+    ContextId, Detached, Ended, Joiner, Outcome, Runnable, Vacant, WakeReasons, WakeRoute, Woken,
+    WorkerId,
 };
 use crate::sched::Mailbox;
 use crate::unwind::contain;
@@ -83,16 +85,20 @@ fn signal_directly(id: ContextId) {
     schedule(id.wake(WakeReasons::SIGNAL));
 }
 
-/// Asks the `worker` that a thread is bound to to wake it. Returns false unless the caller is
+/// Asks the worker on which some work has parked to wake it. Returns false unless the caller is
 /// another worker, with room in its lane.
 #[inline(always)]
-fn try_wake_by_lane(id: ContextId, worker: WorkerId, reason: WakeReasons) -> bool {
+fn try_wake_by_lane(id: ContextId, route: WakeRoute, reason: WakeReasons) -> bool {
     #[inline(never)]
-    fn send(local: &mut WorkerLocal, id: ContextId, to: WorkerId, reason: WakeReasons) -> bool {
-        local.outbox.try_signal(to, id, reason)
+    fn send(local: &mut WorkerLocal, id: ContextId, route: WakeRoute, reason: WakeReasons) -> bool {
+        let WakeRoute { worker_id, is_bound } = route;
+        let is_serving =
+            |outbox: &mut Outbox| outbox.served_by(worker_id).is_some_and(|it| !it.is_empty());
+        (is_bound || (!id.is_caller() && is_serving(&mut local.outbox)))
+            && local.outbox.try_signal(worker_id, id, reason)
     }
     borrow_local()
-        .is_some_and(|mut local| local.id != worker && send(&mut local, id, worker, reason))
+        .is_some_and(|mut local| local.id != route.worker_id && send(&mut local, id, route, reason))
 }
 
 /// Frees the context of work that has ended, and wakes its joiner.
@@ -179,7 +185,8 @@ pub(crate) fn is_future_waker(waker: &Waker) -> bool {
 pub(crate) fn bound_worker(waker: &Waker) -> Option<WorkerId> {
     let is_ours = is_future_waker(waker) || std::ptr::eq(waker.vtable(), &NOTIFY);
     // SAFETY: C1; only `future_waker` and `notify_waker` pair a word with these vtables.
-    is_ours.then(|| unsafe { ContextId::route_of_word(waker.data()) })?.map(|(_, worker)| worker)
+    let (_, route) = is_ours.then(|| unsafe { ContextId::route_of_word(waker.data()) })??;
+    route.is_bound.then_some(route.worker_id)
 }
 
 /// Whether `waker` is one that does nothing. Those of std and of the futures crate have no data.
@@ -259,7 +266,7 @@ unsafe fn wake<const IS_NOTIFY: bool>(word: *const ()) {
     // SAFETY: C1; only `future_waker` and `notify_waker` pair a word with these vtables.
     unsafe {
         if !ContextId::route_of_word(word)
-            .is_some_and(|(id, worker_id)| try_wake_by_lane(id, worker_id, reason))
+            .is_some_and(|(id, route)| try_wake_by_lane(id, route, reason))
         {
             schedule(ContextId::wake_word(word, reason));
         }

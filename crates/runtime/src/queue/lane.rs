@@ -46,7 +46,7 @@ const CLAIMED_AHEAD: u64 = 1 << 63;
 pub(crate) enum Message {
     /// Work for the receiver to run.
     Ready(Runnable),
-    /// Asks the receiver to wake one of its bound threads. The receiver has the context in its
+    /// Asks the receiver to wake work that has parked there. The receiver has the context in its
     /// cache, whereas the sender would take a miss.
     Signal(ContextId, WakeReasons),
 }

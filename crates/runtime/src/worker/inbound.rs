@@ -180,7 +180,7 @@ fn run_or_queue(
             runnable.prefetch();
             runnable
         }
-        // A signal comes by lane only if its thread is bound to this worker, so it runs here.
+        // A signal comes by lane only for a thread that is bound here, or a task that can move.
         Arrival::Other(Message::Signal(id, reason)) => deliver_signal(id, reason)?.runnable,
     };
     if !runs_now(&runnable) {

@@ -82,8 +82,8 @@ impl Rescuer {
         for message in self.messages.drain(..) {
             let runnable = match message {
                 Message::Ready(runnable) => Some(runnable),
-                // A signal goes by lane only to the worker that its thread is bound to, so the
-                // victim's inbox is the right place for the woken thread.
+                // Bound work is signalled only through its own worker's lanes, so the victim's inbox is
+                // the right place for what is woken.
                 Message::Signal(id, reason) => id.wake(reason).map(|woken| woken.runnable),
             };
             if let Some(runnable) = runnable {

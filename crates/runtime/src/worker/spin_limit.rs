@@ -8,8 +8,10 @@ use std::time::Duration;
 
 use crate::sys::clock::{self, MICROSECOND, Nanos};
 
-/// About the cost of a sleep and a wake-up.
-const BRIEF_SPIN: Nanos = 8 * MICROSECOND;
+/// It allows one round of checks, which takes about as much CPU time as a sleep.
+const BRIEF_SPIN: Nanos = MICROSECOND;
+/// A sleep and a wake-up would take about this long, so such a period is always worth a spin.
+const BRIEF_PERIOD: Nanos = 8 * MICROSECOND;
 const LONG_SPIN: Nanos = 50 * MICROSECOND;
 const PERIODS_NEEDED: u32 = 12;
 
@@ -45,7 +47,8 @@ impl SpinLimit {
     #[inline(always)]
     pub(super) fn record_idle_period(&mut self, length: Nanos, is_hand_off: bool) {
         if let SpinLimit::Adaptive { short, worth_spinning, last } = self {
-            let (is_brief, is_steady) = (length <= BRIEF_SPIN, length.abs_diff(*last) <= *last / 4);
+            let (is_brief, is_steady) =
+                (length <= BRIEF_PERIOD, length.abs_diff(*last) <= *last / 4);
             *short = *short << 1 | u16::from(length <= LONG_SPIN);
             *worth_spinning = *worth_spinning << 1 | u16::from(is_brief | is_steady | is_hand_off);
             *last = if is_brief { *last } else { length };

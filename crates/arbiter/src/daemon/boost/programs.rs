@@ -20,8 +20,9 @@ use crate::daemon::process::{self, ThreadStatus};
 use crate::sys::scheduling;
 use crate::{CpuList, sys};
 
-/// New processes, and changes of user, are looked for this often.
+/// New processes, and changes of user, are looked for this often. While none turns up, the period doubles.
 const SEARCH_PERIOD: Duration = Duration::from_millis(100);
+const LONGEST_SEARCH_PERIOD: Duration = Duration::from_millis(800);
 /// Each process takes a descriptor.
 const MOST_BOOSTED: usize = 256;
 
@@ -52,6 +53,7 @@ pub(crate) struct Program {
     /// Their threads, each with its process.
     threads: Vec<(i32, i32)>,
     next_search: Instant,
+    search_period: Duration,
     rest: Rest,
     has_been_refused: bool,
 }
@@ -154,6 +156,7 @@ impl Program {
             boosted: Vec::new(),
             threads: Vec::new(),
             next_search: now,
+            search_period: SEARCH_PERIOD,
             rest: Rest::new(now, false),
             has_been_refused: false,
         })
@@ -172,8 +175,16 @@ impl Program {
     fn check(&mut self, now: Instant) {
         let is_search = now >= self.next_search || !self.is_boosted();
         if is_search {
-            self.next_search = if self.is_boosted() { now + SEARCH_PERIOD } else { now };
+            let pids = |it: &Program| it.boosted.iter().map(|it| it.pid).collect::<Vec<_>>();
+            let before = pids(self);
             self.search();
+            let is_steady = self.is_boosted() && pids(self) == before;
+            self.search_period = if is_steady {
+                LONGEST_SEARCH_PERIOD.min(2 * self.search_period)
+            } else {
+                SEARCH_PERIOD
+            };
+            self.next_search = if self.is_boosted() { now + self.search_period } else { now };
         }
         let count = || self.boosted.iter().map(|it| process::thread_count(it.pid)).sum::<usize>();
         if is_search || count() != self.threads.len() {

@@ -31,9 +31,27 @@ fn notify(word: *const (), worker_id: WorkerId) -> Option<Woken> {
         let Some((id, route)) = ContextId::route_of_word(word) else {
             return ContextId::wake_word(word, WakeReasons::NOTIFY);
         };
-        assert_eq!(route, worker_id);
+        assert!(route.is_bound && route.worker_id == worker_id);
         id.wake(WakeReasons::NOTIFY)
     }
+}
+
+#[test]
+fn a_task_that_moves_is_woken_whichever_route_its_waker_reads() {
+    loom::model(|| {
+        let (task, _joiner) = vacant().task(SchedFlags::of(Class::NORMAL), future::pending::<()>());
+        let id = task.id();
+        assert!(task.park(WakeReasons::WAKE, WORKER).is_none());
+        let task = id.wake(WakeReasons::WAKE).expect("it was parked").runnable;
+        let waking = thread::spawn(move || {
+            // SAFETY: C1; the word is from `to_word`.
+            let (routed, route) = unsafe { ContextId::route_of_word(id.to_word()) }.unwrap();
+            assert!(!route.is_bound && [WORKER, NEXT_WORKER].contains(&route.worker_id));
+            routed.wake(WakeReasons::WAKE).map(|woken| woken.worker_id)
+        });
+        let has_parked = task.park(WakeReasons::WAKE, NEXT_WORKER).is_none();
+        assert_eq!(waking.join().unwrap(), has_parked.then_some(NEXT_WORKER));
+    });
 }
 
 #[test]
