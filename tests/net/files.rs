@@ -63,6 +63,22 @@ fn a_read_is_whole_however_much_of_it_is_cached_and_needs_no_pool_if_all_is() {
 }
 
 #[test]
+fn threads_that_share_a_cursor_each_read_whole_records() {
+    let mut on_disk = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    (0..=255).for_each(|record| on_disk.write_all(&[record; 5000]).unwrap());
+    on_disk.as_file().sync_all().unwrap();
+    let file = File::from(on_disk.reopen().unwrap());
+    posix_fadvise(&file, 1 << 16, 0, POSIX_FADV_DONTNEED).unwrap();
+    let read_half = || {
+        for mut record in std::iter::repeat_n([0; 5000], 128) {
+            assert_eq!((&file).read(&mut record).unwrap(), 5000);
+            assert!(record.iter().all(|&byte| byte == record[0]));
+        }
+    };
+    fixed(1).run(|| arachne::scope(|scope| (0..2).for_each(|_| drop(scope.spawn(read_half)))));
+}
+
+#[test]
 fn a_file_call_that_blocks_holds_up_no_neighbour() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("fifo");

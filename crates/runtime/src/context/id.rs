@@ -102,7 +102,7 @@ impl ContextId {
         }
     }
 
-    /// Records where a task that can move is parking. Any worker may deliver its wake-up, so a stale route
+    /// Records where a movable task of the normal class is parking. Any worker may deliver its wake-up, so a stale route
     /// costs only time.
     #[inline]
     pub(super) fn set_route_of_task(self, worker_id: WorkerId) {

@@ -4,6 +4,8 @@ use std::cell::Cell;
 use std::ptr::{self, NonNull};
 use std::task::{self, Poll, Waker};
 
+use arachne_policy::Class;
+
 use super::job::Payload;
 use super::join::{self, Ending};
 use super::state::ABORT;
@@ -101,7 +103,10 @@ impl Runnable {
             && self.flags().has(SchedFlags::BOUND)
         {
             self.id().set_signal_route(worker_id);
-        } else if self.flags().is_task() && !self.flags().has(SchedFlags::BOUND) {
+        } else if self.flags().is_task()
+            && !self.flags().has(SchedFlags::BOUND)
+            && self.flags().class() == Class::NORMAL
+        {
             self.id().set_route_of_task(worker_id);
         }
         (!self.context().state.park(waits, self.flags(), worker_id)).then_some(self)

@@ -5,12 +5,14 @@ use std::fs::{Metadata, OpenOptions};
 use std::io::{self, IoSlice, IoSliceMut, Read, Seek, SeekFrom, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::fs::FileExt;
+use std::panic::AssertUnwindSafe;
 use std::path::Path;
 use std::sync::Arc;
 
 use super::cached::{CachedReads, LARGEST_READ};
 use crate::ops::wait::BlockingScope;
 use crate::ops::{budget, interrupt};
+use crate::sync::Mutex;
 use crate::thread::{offload, run_blocking_as};
 
 /// An open file, whose calls go to the blocking pool, except for reads of cached data. Wrap it in a
@@ -26,6 +28,8 @@ use crate::thread::{offload, run_blocking_as};
 pub struct File {
     file: Arc<std::fs::File>,
     cached: CachedReads,
+    /// A read may take two calls, and another must not come between them.
+    reading_at_cursor: AssertUnwindSafe<Mutex<()>>,
     /// The mutex is never locked. It only keeps the file `Sync`.
     #[cfg(any(feature = "futures-io", feature = "tokio-io"))]
     polled: std::sync::Mutex<super::polled::PolledFile>,
@@ -200,6 +204,7 @@ impl From<std::fs::File> for File {
         File {
             file: Arc::new(file),
             cached: CachedReads::default(),
+            reading_at_cursor: AssertUnwindSafe(Mutex::new(())),
             #[cfg(any(feature = "futures-io", feature = "tokio-io"))]
             polled: Default::default(),
         }
@@ -210,12 +215,14 @@ impl Read for &File {
     #[track_caller]
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let blocking = BlockingScope::enter("read", "`read_at_async(..).await`");
+        let _alone = self.reading_at_cursor.lock();
         self.read_once(blocking, buffer, None)
     }
 
     #[track_caller]
     fn read_vectored(&mut self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
         let blocking = BlockingScope::enter("read_vectored", "`read_at_async(..).await`");
+        let _alone = self.reading_at_cursor.lock();
         run_blocking_as(blocking, || (&*self.file).read_vectored(buffers))
     }
 }

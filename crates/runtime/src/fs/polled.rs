@@ -49,8 +49,8 @@ impl PolledFile {
         take: impl FnOnce(&[u8]),
     ) -> Poll<io::Result<usize>> {
         ready!(self.poll_end_of_write(cx))?;
-        if self.unread.is_empty() && self.reading.is_none() {
-            ready!(budget::poll_proceed(cx.waker()));
+        // Once the budget is spent, the trip to the pool is what ends the turn.
+        if self.unread.is_empty() && self.reading.is_none() && !budget::count_call() {
             let mut bytes = vec![0; room.min(LARGEST_READ)];
             if let Ok(count) | Err(count @ 1..) = self.cached.read(file, &mut bytes, None) {
                 take(&bytes[..count]);

@@ -96,21 +96,23 @@ impl WorkerLocal {
         self.shared.request_upkeep();
     }
 
-    fn queue_half(&mut self, thread: Runnable) {
-        let stays = self.may_queue_ahead(thread.flags());
-        self.queue_ahead(if stays { thread.spread() } else { thread });
-    }
-
-    fn may_queue_ahead(&self, flags: SchedFlags) -> bool {
-        self.layout.classes.belongs_here(flags) && !self.layout.classes.is_background(flags)
-    }
-
-    /// Queues a thread that has not started, to run before older work of its priority.
+    /// Queues a new thread ahead of older work. The newest runs first there, so it does that only if nothing
+    /// else is ahead, which could then wait for ever.
     #[inline(never)]
-    pub(super) fn queue_ahead(&mut self, thread: Runnable) {
-        if self.may_queue_ahead(thread.flags()) {
-            let level = self.layout.classes.level_of(thread.flags());
-            self.ready.push_nested(thread, level, false);
+    pub(super) fn keep_continuation(&mut self, thread: Runnable) {
+        let (classes, flags) = (self.layout.classes, thread.flags());
+        if self.ready.is_mixed() || self.ready.is_empty() || classes.is_background(flags) {
+            self.keep(thread);
+        } else {
+            self.ready.push_nested(thread, classes.level_of(flags), false);
+        }
+    }
+
+    #[cold]
+    fn queue_half(&mut self, thread: Runnable) {
+        let (classes, flags) = (self.layout.classes, thread.flags());
+        if classes.belongs_here(flags) && !classes.is_background(flags) {
+            self.ready.push_nested(thread.spread(), classes.level_of(flags), false);
         } else {
             self.admit(thread);
         }

@@ -120,8 +120,8 @@ pub(crate) fn spawn<W, T>(
         local.shared.counters.spawned.add(1);
         if is_nested {
             local.nest(runnable);
-        } else if target == local.id && options.is_continuation && !local.ready.is_empty() {
-            local.queue_ahead(runnable);
+        } else if target == local.id && options.is_continuation {
+            local.keep_continuation(runnable);
         } else if target == local.id {
             local.keep(runnable);
         } else {

@@ -9,6 +9,8 @@ use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Release;
 use std::task::{RawWaker, RawWakerVTable, Waker};
 
+use arachne_policy::Class;
+
 use super::local::{WorkerLocal, borrow_local, with_local};
 use super::outbox::Outbox;
 use crate::context;
@@ -92,8 +94,9 @@ fn try_wake_by_lane(id: ContextId, route: WakeRoute, reason: WakeReasons) -> boo
     #[inline(never)]
     fn send(local: &mut WorkerLocal, id: ContextId, route: WakeRoute, reason: WakeReasons) -> bool {
         let WakeRoute { worker_id, is_bound } = route;
-        let is_serving =
-            |outbox: &mut Outbox| outbox.served_by(worker_id).is_some_and(|it| !it.is_empty());
+        let is_serving = |outbox: &mut Outbox| {
+            outbox.served_by(worker_id).is_some_and(|it| it.contains(Class::NORMAL))
+        };
         (is_bound || (!id.is_caller() && is_serving(&mut local.outbox)))
             && local.outbox.try_signal(worker_id, id, reason)
     }

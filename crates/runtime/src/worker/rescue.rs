@@ -1,11 +1,11 @@
 //! Taking work from a worker without its help. Idle workers, the monitor and shutdown all do so
 //! here, and differ only in where they put the work. [`StuckFor`] says how soon each of them acts.
 
-use crate::context::Runnable;
+use crate::context::{Runnable, Woken};
 use crate::driver::EventBuffers;
 use crate::ops::wake;
 use crate::queue::Message;
-use crate::sched::{Activity, StuckFor, WorkerShared};
+use crate::sched::{Activity, Mailbox, StuckFor, WorkerShared};
 use crate::sys::clock::Nanos;
 
 /// It holds only buffers, which are kept to save allocations.
@@ -80,14 +80,14 @@ impl Rescuer {
     fn unload_lanes(&mut self, victim: &WorkerShared) {
         victim.empty_lanes(&mut self.messages);
         for message in self.messages.drain(..) {
-            let runnable = match message {
-                Message::Ready(runnable) => Some(runnable),
-                // Bound work is signalled only through its own worker's lanes, so the victim's inbox is
-                // the right place for what is woken.
-                Message::Signal(id, reason) => id.wake(reason).map(|woken| woken.runnable),
-            };
-            if let Some(runnable) = runnable {
-                wake::post(victim.mailbox, runnable);
+            match message {
+                Message::Ready(runnable) => wake::post(victim.mailbox, runnable),
+                // A task may have parked on another worker since the signal was sent.
+                Message::Signal(id, reason) => {
+                    if let Some(Woken { runnable, worker_id }) = id.wake(reason) {
+                        wake::post(Mailbox::at(worker_id), runnable);
+                    }
+                }
             }
         }
     }
