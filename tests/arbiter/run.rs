@@ -61,10 +61,10 @@ fn arguments_streams_and_the_exit_status_pass_through_with_or_without_a_daemon()
 #[test]
 fn signals_reach_the_program_and_its_death_by_one_is_the_wrappers() {
     let (daemon, _) = one_core(&[]);
-    let script = "trap 'count=$((count + 1))' HUP USR1; while read -r; do echo ${count:-0}; done";
+    let script = "trap 'count=$((count + 1))' USR1 WINCH; while read -r; do echo ${count:-0}; done";
     let mut wrapper = Actor::start(&mut wrap(&daemon, &[], &[], script));
     assert_eq!(wrapper.ask(""), "0");
-    for (signal, count) in [(Signal::SIGHUP, "1"), (Signal::SIGUSR1, "2")] {
+    for (signal, count) in [(Signal::SIGWINCH, "1"), (Signal::SIGUSR1, "2")] {
         wrapper.signal(signal);
         hold_until("it has had the signal", || wrapper.ask("") == count);
     }

@@ -137,7 +137,9 @@ class Context:
         if self.kind != "thread" or owner != self.address:
             return None
         # corosensei's fields are private. The stack pointer is the lowest address above the guard.
-        return min(word for word in rest if word > guard_end)
+        # A size takes one byte of its word, and the rest may be left from another address.
+        after_header = rest[3:]
+        return min(word for word in after_header if word > guard_end + 0xFF and word % 8 == 0)
 
     def __str__(self) -> str:
         name = self.name()
