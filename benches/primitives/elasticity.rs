@@ -63,9 +63,10 @@ fn idle_cost(window: Duration) -> (f64, u64) {
 
 /// Spawns 32 threads of 100 µs at once, on a runtime that holds at most one core. Returns the time
 /// until one runs on another core, and from the end of the last until the extra cores have gone.
+/// If none ran on another core, the first is the whole burst's time.
 fn burst(runtime: &Runtime) -> (f64, f64) {
     let spread_after = Mutex::new(Duration::MAX);
-    runtime.run(|| {
+    let length = runtime.run(|| {
         let (first_core, start) = (arachne::current_core(), Instant::now());
         let spread_after = &spread_after;
         arachne::scope(|scope| {
@@ -79,11 +80,13 @@ fn burst(runtime: &Runtime) -> (f64, f64) {
                 });
             }
         });
+        start.elapsed()
     });
     let calm = Instant::now();
     support::hold_until("the cores are back", || runtime.metrics().cores() <= 1);
     let returned_after = calm.elapsed();
     // Let the workers and the monitor fall asleep, so that the next burst starts cold.
     sleep(Duration::from_millis(30));
-    (spread_after.into_inner().unwrap().as_nanos() as f64, returned_after.as_nanos() as f64)
+    let spread_after = spread_after.into_inner().unwrap().min(length);
+    (spread_after.as_nanos() as f64, returned_after.as_nanos() as f64)
 }

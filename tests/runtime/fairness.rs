@@ -1,6 +1,6 @@
 //! A loop whose waits are always ready still lets its neighbours, and its own timeout, have a turn.
 
-use std::future::pending;
+use std::future::{pending, poll_fn, ready};
 use std::io::{Read, Write};
 use std::pin::pin;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use arachne::sync::{Barrier, Condvar, Mutex, OnceCell, RwLock, Semaphore};
 use arachne::time::{self, timeout};
 use arachne::{Runtime, task};
 use futures::FutureExt;
-use futures::future::{BoxFuture, select};
+use futures::future::{BoxFuture, Either, select};
 use support::{PATIENCE, fixed};
 
 const ZERO: Duration = Duration::ZERO;
@@ -217,4 +217,41 @@ fn a_turn_of_few_calls_that_are_far_apart_ends_too() {
         // That is fewer calls than would spend the budget.
         assert!((0..100).any(has_stopped));
     });
+}
+
+#[test]
+fn a_future_that_computes_before_its_call_in_every_poll_ends() {
+    let receives = || async {
+        let (sender, receiver) = channel::bounded(1);
+        sender.send_async(7).await.unwrap();
+        let (mut limit, mut polls) = (pin!(time::sleep(PATIENCE)), 0);
+        poll_fn(|cx| {
+            polls += 1;
+            assert!(polls < 20 && limit.poll_unpin(cx).is_pending());
+            std::thread::sleep(Duration::from_millis(30));
+            pin!(receiver.recv_async()).poll(cx)
+        })
+        .await
+    };
+    let runtime = fixed(1);
+    assert_eq!(runtime.block_on(runtime.spawn_task(receives())).unwrap(), Ok(7));
+    assert_eq!(runtime.run(|| arachne::wait(receives())), Ok(7));
+    assert_eq!(runtime.block_on(receives()), Ok(7));
+}
+
+#[test]
+fn a_task_of_few_calls_that_are_far_apart_yields_too() {
+    let runtime = fixed(1);
+    let looping = runtime.spawn_task(async {
+        let mutex = Mutex::new(());
+        let calls = async {
+            for _ in 0..100 {
+                std::thread::sleep(Duration::from_millis(50));
+                drop(mutex.lock_async().await);
+            }
+        };
+        // The second future is ready, but is polled only once the first has yielded.
+        matches!(select(pin!(calls), ready(())).await, Either::Right(_))
+    });
+    assert!(runtime.block_on(looping).unwrap());
 }

@@ -8,6 +8,9 @@
 //!
 //! An OS thread has no neighbours, but in `wait` its future may be racing a timeout. So each poll
 //! there has a budget too, which is measured by the clock.
+//!
+//! Once time has run out, a future's next call still goes ahead. Otherwise one that computes before
+//! its call in every poll would be refused in every poll.
 
 use std::cell::Cell;
 use std::pin::Pin;
@@ -18,7 +21,7 @@ use std::task::{Context, Poll, Waker};
 use super::local::{borrow_local, calls_this_turn};
 use super::wake;
 use crate::context::{ContextId, current};
-use crate::sched::{CALLS_PER_TURN, StuckFor};
+use crate::sched::{CALLS_PER_TURN, OUT_OF_TIME, StuckFor};
 use crate::sys::atomics::MODELLED;
 use crate::sys::clock::{self, MICROSECOND, Nanos};
 
@@ -34,7 +37,7 @@ const MAX_FOREIGN_REFUSALS: usize = 64;
 #[derive(Clone, Copy)]
 struct PollBudget {
     spent_at: Nanos,
-    refusals: usize,
+    late_calls: usize,
 }
 
 thread_local! {
@@ -120,9 +123,10 @@ fn must_refuse(waker: &Waker) -> bool {
     }
     let limit = if wake::is_future_waker(waker) { MAX_REFUSALS } else { MAX_FOREIGN_REFUSALS };
     if let Some(calls) = calls_this_turn() {
-        let refuses = calls.load(Relaxed) < CALLS_PER_TURN + limit;
+        let count = calls.load(Relaxed);
+        let refuses = count < CALLS_PER_TURN + limit;
         if !refuses {
-            calls.store(0, Relaxed);
+            calls.store(if count >= OUT_OF_TIME { CALLS_PER_TURN } else { 0 }, Relaxed);
         }
         return refuses;
     }
@@ -130,10 +134,9 @@ fn must_refuse(waker: &Waker) -> bool {
     if clock::now() < spent.spent_at {
         return false;
     }
-    let refuses = spent.refusals < limit;
-    let counted = PollBudget { refusals: spent.refusals + 1, ..spent };
-    POLL_BUDGET.set(Some(if refuses { counted } else { PollBudget::new() }));
-    refuses
+    let counted = PollBudget { late_calls: spent.late_calls + 1, ..spent };
+    POLL_BUDGET.set(Some(if spent.late_calls <= limit { counted } else { PollBudget::new() }));
+    (1..=limit).contains(&spent.late_calls)
 }
 
 /// In a task of tokio's, the call counts against that task's budget.
@@ -150,7 +153,7 @@ fn has_spent_tokios_budget(_: &Waker) -> bool {
 
 impl PollBudget {
     fn new() -> PollBudget {
-        PollBudget { spent_at: clock::now() + TIME_PER_POLL, refusals: 0 }
+        PollBudget { spent_at: clock::now() + TIME_PER_POLL, late_calls: 0 }
     }
 }
 

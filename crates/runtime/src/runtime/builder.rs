@@ -87,7 +87,8 @@ impl RuntimeBuilder {
     }
 
     /// How long a worker with a core spins for work before it sleeps; `Duration::MAX` for ever.
-    /// By default it spins for up to 50 µs, and only while most recent gaps were that short.
+    /// By default it spins for up to 50 µs while most recent gaps were that short, and were steady
+    /// or ended in a hand-off. For requests that come at random it spins only briefly.
     pub fn idle_spin(self, spin: Duration) -> Self {
         Self { idle_spin: Some(spin), ..self }
     }

@@ -21,6 +21,8 @@ use crate::sys::fork::{PerProcess, Process};
 
 /// How many calls that could have waited a turn may make before one of them yields.
 pub(crate) const CALLS_PER_TURN: usize = 128;
+/// What the monitor sets the count of calls to, in a turn that has run long. Calls alone never reach it.
+pub(crate) const OUT_OF_TIME: usize = 1 << 20;
 
 static BY_WORKER: [OnceLock<&Mailbox>; WorkerId::LIMIT] =
     [const { OnceLock::new() }; WorkerId::LIMIT];
@@ -147,9 +149,10 @@ impl Mailbox {
         }
     }
 
-    /// Makes the worker's current turn yield at its next call that could wait.
+    /// Makes the worker's current turn yield at a call that could wait.
     pub(crate) fn spend_budget(&self) {
-        self.calls_this_turn.fetch_max(CALLS_PER_TURN, Relaxed);
+        let spend = |calls| (calls < CALLS_PER_TURN).then_some(OUT_OF_TIME);
+        _ = self.calls_this_turn.fetch_update(Relaxed, Relaxed, spend);
     }
 
     #[inline(always)]

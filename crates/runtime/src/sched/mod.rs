@@ -18,7 +18,7 @@ mod tokio;
 pub(crate) use blocking::BlockingPool;
 pub(crate) use given_up::{Fate, GivenUpCounts};
 pub(crate) use layout::{Assignment, ClassSet, Layout, Route};
-pub(crate) use mailbox::{CALLS_PER_TURN, Mailbox, deferring_unparks};
+pub(crate) use mailbox::{CALLS_PER_TURN, Mailbox, OUT_OF_TIME, deferring_unparks};
 pub(crate) use recorder::{Events, Recorder, Turns};
 pub(crate) use scheduler::{BACKLOG, CoreControl, Phase, Scheduler, Settings};
 pub(crate) use shared::WorkerShared;
