@@ -11,6 +11,8 @@ use support::laps;
 use crate::Runtimes;
 
 const CAPACITY: usize = 1024;
+/// A round of ping-pong lasts 20 ms or more. One of 2 ms is up to 50% slower after some rows than after others.
+const LAPS: usize = 1000;
 
 pub fn enter<'a>(comparison: &mut Comparison<'a>, runtimes: &'a Runtimes) {
     let tokio_ping_pong = || {
@@ -22,7 +24,7 @@ pub fn enter<'a>(comparison: &mut Comparison<'a>, runtimes: &'a Runtimes) {
                     pong.send(number).await.unwrap();
                 }
             });
-            laps!(100, 200, 1, (ping.send(1u64).await.unwrap(), pongs.recv().await.unwrap()))
+            laps!(LAPS, 200, 1, (ping.send(1u64).await.unwrap(), pongs.recv().await.unwrap()))
         })
     };
     (comparison.local("channel ping-pong on one core", Goal::Peer("tokio", Some(0.5))))
@@ -34,13 +36,14 @@ pub fn enter<'a>(comparison: &mut Comparison<'a>, runtimes: &'a Runtimes) {
                         pong.send(number).unwrap();
                     }
                 });
-                let samples = laps!(100, 200, 1, (ping.send(1u64).unwrap(), pongs.recv().unwrap()));
+                let samples =
+                    laps!(LAPS, 200, 1, (ping.send(1u64).unwrap(), pongs.recv().unwrap()));
                 drop(ping);
                 partner.join().map(|()| samples).unwrap()
             })
         })
         .with("tokio", tokio_ping_pong)
-        .with(GO, || go::samples("ping-pong", &support::bench::two_cpus()[..1], 100));
+        .with(GO, || go::samples("ping-pong", &support::bench::two_cpus()[..1], LAPS));
 
     let count = scaled(200_000) as u64;
     let per_message = move |start: Instant, sum: u64| {

@@ -6,6 +6,8 @@ static void look_up(struct connection *connection) {
 }
 
 static void *handle_request(void *connection) {
+    /* glibc can crash if another thread detaches this one just as it ends. */
+    pthread_detach(pthread_self());
     serve(connection, look_up, write);
     return NULL;
 }
@@ -13,7 +15,6 @@ static void *handle_request(void *connection) {
 static void start_thread(struct connection *connection) {
     pthread_t thread;
     if ((errno = pthread_create(&thread, NULL, handle_request, connection)) != 0) die("thread");
-    pthread_detach(thread);
 }
 
 int main(int argc, const char **argv) {
