@@ -5,28 +5,35 @@ use std::any::Any;
 use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{mem, ptr};
 
 use tracing::Span;
 
-use crate::context::current;
+use crate::context::current::{self, Current};
 
 pub(crate) type Value = Arc<dyn Any + Send + Sync>;
 
 /// Each key and its value, innermost last.
 type Bindings = Vec<(usize, Value)>;
 
-/// Only its address is used, as the key under which a context stores its [`Bindings`].
-static BINDINGS: AtomicBool = AtomicBool::new(false);
+/// Whether the program has ever set a key. Its address is the key under which a context stores its [`Bindings`].
+static IS_USED: AtomicBool = AtomicBool::new(false);
+
+/// Only the caller can have set its own keys, so the load needs no ordering.
+#[inline(always)]
+pub(crate) fn may_have_values(current: Current) -> bool {
+    current.may_have_locals() && IS_USED.load(Relaxed)
+}
 
 fn with_bindings<R>(access: impl FnOnce(&mut Bindings) -> R) -> R {
-    let key = ptr::from_ref(&BINDINGS).addr();
+    let key = ptr::from_ref(&IS_USED).addr();
     current::get().with_local(key, RefCell::default, |it| access(&mut it.borrow_mut()))
 }
 
 /// As [`with_bindings`], but gives a context that has no locals none.
 fn read_bindings<R: Default>(read: impl FnOnce(&Bindings) -> R) -> R {
-    if current::get().may_have_locals() { with_bindings(|it| read(it)) } else { R::default() }
+    if may_have_values(current::get()) { with_bindings(|it| read(it)) } else { R::default() }
 }
 
 /// Runs `body` with these keys set.
@@ -40,6 +47,9 @@ pub(crate) fn bind<R>(
             // A value's destructor may read a key, so it runs after the borrow has ended.
             while let Some(_value) = with_bindings(|it| (it.len() > self.0).then(|| it.pop())) {}
         }
+    }
+    if !IS_USED.load(Relaxed) {
+        IS_USED.store(true, Relaxed);
     }
     let _restore = with_bindings(|all| (Restore(all.len()), all.extend(bindings)).0);
     body()
@@ -55,7 +65,7 @@ pub(crate) fn hide<R>(body: impl FnOnce() -> R) -> R {
             with_bindings(|all| mem::swap(all, &mut self.0));
         }
     }
-    let _restore = current::get().may_have_locals().then(|| Restore(with_bindings(mem::take)));
+    let _restore = may_have_values(current::get()).then(|| Restore(with_bindings(mem::take)));
     body()
 }
 

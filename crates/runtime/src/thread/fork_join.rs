@@ -58,7 +58,7 @@ where
     let blocking = BlockingScope::enter_without_budget("join", "the futures crate's `join!`");
     if blocking.current().is_kernel_thread() {
         return join_from_outside(a, b);
-    } else if blocking.current().may_have_locals() {
+    } else if scoped::may_have_values(blocking.current()) {
         return join_with_values(blocking, Origin::caller(), a, b);
     }
     join_in_thread(blocking, Origin::caller(), a, b)
