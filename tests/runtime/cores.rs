@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use arachne::{Builder, Class, Error, Runtime, task};
 use support::process::{allowed_cpus, kernel_thread};
@@ -55,6 +55,42 @@ fn work_behind_a_stuck_thread_is_rescued_from_queue_lane_inbox_and_timer() {
         });
         hold_until("all have run", || done.load(SeqCst) == 401);
     });
+}
+
+#[test]
+fn rescued_work_joins_a_long_queue_only_once_the_turn_has_been_as_long() {
+    let runtime = cores(2, 2).takeover_after(None).build().unwrap();
+    let (stop, started) = (Arc::new(AtomicBool::new(false)), Arc::new(AtomicUsize::new(0)));
+    let on = |core| Builder::new().on_core(core);
+    for _ in 0..3000 {
+        let (stop, started) = (Arc::clone(&stop), Arc::clone(&started));
+        let wait_in_queue = move || {
+            started.fetch_add(1, SeqCst);
+            while !stop.load(SeqCst) {
+                arachne::yield_now();
+            }
+        };
+        on(1).spawn_on(&runtime.handle(), wait_in_queue).unwrap();
+    }
+    hold_until("the queue is long", || started.load(SeqCst) == 3000);
+    hold_until("that is published", || {
+        runtime.metrics().workers().iter().any(|it| it.waiting > 2000)
+    });
+    // The task starts on the idle worker, and is woken there.
+    let (wake, woken) = arachne::sync::channel::oneshot();
+    let behind = runtime.spawn_task(async { woken.await.map(|()| Instant::now()) });
+    let before_turn = Instant::now();
+    let long_turn = move || {
+        // A turn is timed from the worker's last reading of the clock, which this renews.
+        arachne::sleep(Duration::from_millis(1));
+        wake.send(()).unwrap();
+        hold_until("the task has run", || behind.is_finished());
+        arachne::wait(behind).unwrap().unwrap()
+    };
+    let rescued_at = on(0).spawn_on(&runtime.handle(), long_turn).unwrap().join().unwrap();
+    stop.store(true, SeqCst);
+    let held_for = rescued_at - before_turn;
+    assert!(held_for >= Duration::from_millis(20), "{held_for:?}");
 }
 
 #[test]

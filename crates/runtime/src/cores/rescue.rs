@@ -8,11 +8,15 @@ use crate::context::Runnable;
 use crate::ops::wake;
 use crate::sched::placement::FULL;
 use crate::sched::{Assignment, Layout, Mailbox, StuckFor, WorkerShared};
-use crate::sys::clock::Nanos;
+use crate::sys::clock::{MICROSECOND, MILLISECOND, Nanos};
 use crate::worker::Rescuer;
 
 /// The most work to move from one worker in one tick.
 const MAX_RESCUED: usize = 1024;
+/// A guess at how long each piece of work in a queue will take.
+const USUAL_TURN: Nanos = 10 * MICROSECOND;
+/// After this long, work moves however long the queue is.
+const LONGEST_HOLD: Nanos = 20 * MILLISECOND;
 
 /// A stuck worker, and those that could help it.
 #[derive(Clone, Copy)]
@@ -63,15 +67,27 @@ impl<'a> Rescue<'a> {
             .unwrap_or(0)
     }
 
+    /// Whether the turn has lasted as long as work would wait at the back of `worker`'s queue. If work moved
+    /// sooner, an overloaded program would send its oldest requests to the back at every long turn.
+    pub(super) fn outlasts_queue_of(self, worker: &WorkerShared) -> bool {
+        let wait = (worker.waiting() as Nanos * USUAL_TURN).min(LONGEST_HOLD);
+        self.stuck.worker.status.is_stuck(self.now, StuckFor(wait))
+    }
+
     /// Moves the stuck worker's movable work to the helpers, and returns whether there was any.
     pub(super) fn move_work(self, rescuer: &mut Rescuer) -> bool {
         let (victim, serves) = (&*self.stuck.worker, self.stuck.serves);
         let useful = || self.helpers().filter(|it| serves.is_empty() || it.serves.overlaps(serves));
-        let rescued =
-            if useful().next().is_some() { self.take(rescuer, MAX_RESCUED) } else { Vec::new() };
+        let best: Vec<_> = useful().filter(|it| self.outlasts_queue_of(&it.worker)).collect();
+        let rescued = if best.is_empty() { Vec::new() } else { self.take(rescuer, MAX_RESCUED) };
         let has_moved = !rescued.is_empty();
         for (index, runnable) in rescued.into_iter().enumerate() {
-            let candidates: Vec<_> = self.helpers_for(runnable.flags().class()).collect();
+            let class = runnable.flags().class();
+            let serving = best.iter().filter(|it| it.serves.contains(class));
+            let mut candidates: Vec<_> = serving.map(|it| &*it.worker).collect();
+            if candidates.is_empty() {
+                candidates.extend(self.helpers_for(class));
+            }
             let helper = index.checked_rem(candidates.len()).map_or(victim, |at| candidates[at]);
             wake::post(helper.mailbox, runnable);
         }

@@ -272,6 +272,13 @@ impl StuckWorkers {
         if own + peers == 0 || rescue.has_helpers(is_idle) {
             return false;
         }
+        // What a spare has not run by the end of the turn rejoins the queue at the back.
+        if self.scheduler.takeover.backs_off.load(Relaxed)
+            && !rescue.outlasts_queue_of(&rescue.stuck.worker)
+            && self.turn(index).look(rescue.now) != Doing::Blocked
+        {
+            return false;
+        }
         // If the helpers are busy and the job is computing, a spare adds no CPU. It can only take one
         // from the job, which the full form allows. If it is blocked, another core comes first.
         !rescue.has_helpers(|_| true)
