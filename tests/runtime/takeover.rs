@@ -295,11 +295,12 @@ fn the_programs_handler_gets_its_own_signals_and_no_others() {
         CALLS.fetch_add(1, SeqCst);
     }
     isolated(&[], || {
-        let runtime = full_form(1).build().unwrap();
-        // The first is installed before the runtime's handler, and the second replaces that.
+        // The first is installed before the runtime's handler, and the second replaces that. A signal that
+        // was already on its way would reach the second, so no runtime is running then.
         for calls in 1..=2 {
             // SAFETY: the handler only counts.
             unsafe { signal(Signal::SIGURG, SigHandler::Handler(count)) }.unwrap();
+            let runtime = full_form(1).build().unwrap();
             (0..3).for_each(|_| get_past(&runtime, Stall::Computing));
             runtime.run(|| raise(Signal::SIGURG)).unwrap();
             assert_eq!(CALLS.load(SeqCst), calls);
