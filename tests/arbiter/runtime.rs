@@ -18,14 +18,20 @@ fn is_running_on(cpu: CpuList) -> bool {
     cpus_allowed_for(0) == cpu && current_core().is_some_and(|core| cpu.contains(core.number()))
 }
 
+/// The caller must not be on a spare, which has no core once its takeover has ended. On a busy machine,
+/// any job may start on one, unless it names a core or takeover is off.
 fn await_running_on(cpu: CpuList) {
     hold_until("the worker is on the core that it is told it has", || is_running_on(cpu));
+}
+
+fn await_work_on(runtime: &Runtime, cpu: CpuList) {
+    hold_until("work runs on the core", || runtime.run(|| is_running_on(cpu)));
 }
 
 #[test]
 fn it_takes_a_core_for_work_and_holds_none_when_idle() {
     let (daemon, cpu) = one_core(&[]);
-    let runtime = Runtime::builder().socket(daemon.socket()).build().unwrap();
+    let runtime = Runtime::builder().socket(daemon.socket()).takeover_after(None).build().unwrap();
     assert!(runtime.metrics().has_arbiter());
     for _ in 0..3 {
         runtime.run(|| await_running_on(cpu));
@@ -38,7 +44,7 @@ fn it_takes_a_core_for_work_and_holds_none_when_idle() {
 #[test]
 fn a_stuck_thread_is_evicted_without_force_and_later_gets_the_core_again() {
     let (daemon, cpu) = one_core(&NO_FORCE);
-    let humble = daemon.runtime().priority(6).build().unwrap();
+    let humble = daemon.runtime().priority(6).takeover_after(None).build().unwrap();
     let urgent = daemon.runtime().priority(1).min_cores(1);
     // This thread never yields, so only the monitor can hear the order.
     humble.run(|| {
@@ -59,8 +65,7 @@ fn a_spare_runs_on_the_granted_core_and_leaves_it_when_that_is_recalled() {
     let after = Some(Duration::from_micros(100));
     let humble = daemon.runtime().priority(6).min_cores(1).takeover_after(after).build().unwrap();
     for how in STALLS {
-        // One job cannot wait for the core, since it may be on a spare whose takeover has ended.
-        hold_until("work runs on the core", || humble.run(|| is_running_on(cpu)));
+        await_work_on(&humble, cpu);
         let (stalls, (report, reported)) = (Stalls::default(), mpsc::channel());
         let job = stalls.job(how);
         humble.spawn(move || (report.send(kernel_thread()).unwrap(), job()));
@@ -113,7 +118,7 @@ fn an_exclusive_thread_gets_the_core_or_a_clear_error() {
     assert_eq!(runtime.run(current_core), None);
     drop(release);
     assert!(tenant.unwrap().join().is_ok());
-    runtime.run(|| await_running_on(cpu));
+    await_work_on(&runtime, cpu);
 }
 
 #[test]
@@ -122,7 +127,7 @@ fn it_carries_on_while_the_daemon_is_dead_and_rejoins_without_polling() {
         let ((mut daemon, cpu), all) = (one_core(&[]), cpus_allowed_for(0));
         let runtime = daemon.runtime().min_cores(1).build().unwrap();
         for signal in [Signal::SIGKILL, Signal::SIGTERM] {
-            runtime.run(|| await_running_on(cpu));
+            await_work_on(&runtime, cpu);
             assert_eq!(daemon.process.end_with(signal), signal == Signal::SIGTERM);
             hold_until("it is embedded", || !runtime.metrics().has_arbiter());
             assert_eq!(
