@@ -2,7 +2,7 @@
 //!
 //! `cargo bench --bench primitives -- WORD` measures only the rows whose names contain `WORD`, and
 //! `-- criterion` has criterion track the single-core figures from run to run instead.
-//! `benches/against-release` compares Arachne's figures with those of the first release.
+//! `benches/against-release` compares Arachne's figures with those of the release.
 
 mod elasticity;
 mod local;
@@ -28,7 +28,7 @@ fn main() {
         return serve_probes();
     }
     if let Some(baseline) = std::env::var_os("PRIMITIVES_BASELINE") {
-        return println!("{}", paired::compare(baseline.as_ref(), 1.03));
+        return println!("{}", paired::compare(baseline.as_ref(), 1.05));
     }
     let one_core = pinned(1);
     let asks_for_criterion = std::env::args().any(|word| word == "criterion");

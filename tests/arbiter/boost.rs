@@ -1,9 +1,11 @@
 //! Who is boosted, and for how long.
 
+use std::fs;
 use std::process::Stdio;
 
 use arachne_arbiter::Priority;
 use nix::sys::signal::Signal;
+use serde_json::Value;
 use support::daemon::{Actor, Daemon};
 use support::process::{boosted_threads, cpus_allowed_for, kernel_thread, real_time_priority};
 use support::{hold_until, tools};
@@ -116,6 +118,29 @@ fn the_journal_undoes_the_boost_of_a_client_that_cannot() {
     }
 }
 
+/// The daemon of commit 2fe3c4ff16e6b8c5c9c72fe12a116d029e3879a4 left this journal when it was killed with one
+/// boosted client. Never edit it: for a new format, add a file.
+#[test]
+fn restore_undoes_a_journal_of_version_1() {
+    let Some((daemon, _)) = boosting(&[]) else { return };
+    let mut client = Actor::start(tools::command("chrt").args(["-R", "1", "cat"]));
+    assert_eq!(client.ask("started"), "started");
+    assert_eq!(real_time_priority(client.pid()), 1);
+
+    let mut journal: Value = serde_json::from_str(include_str!("boost-journal-1.json")).unwrap();
+    let stat = fs::read_to_string(format!("/proc/{}/stat", client.pid())).unwrap();
+    let start_time: u64 = stat.split(' ').nth(21).unwrap().parse().unwrap();
+    let recorded = journal["processes"].as_object_mut().unwrap();
+    assert!(std::mem::take(recorded).values().map(Value::is_u64).eq([true]));
+    recorded.insert(client.pid().to_string(), start_time.into());
+    journal["boot"] = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap().trim().into();
+    let path = daemon.directory.path().join("boost-82fbe1f319b36d1b.json");
+    fs::write(&path, journal.to_string()).unwrap();
+
+    assert!(daemon.restore().contains("Boosts have been undone"));
+    assert!(real_time_priority(client.pid()) == 0 && !path.exists());
+}
+
 #[test]
 fn a_daemon_that_the_kernel_refuses_says_why_and_still_grants() {
     if !is_root() || !can("two CPUs", cpus_allowed_for(0).len() > 1) {
@@ -127,13 +152,13 @@ fn a_daemon_that_the_kernel_refuses_says_why_and_still_grants() {
     serve.args(["-c", r#"ulimit -r 0; exec setpriv --bounding-set -sys_nice "$@""#, "bash"]);
     serve.args([PLAYER, "--role", "arbiter", "serve", "--boost", "--state-dir"]);
     serve.arg(directory.path()).env("ARACHNE_SOCKET", &socket);
-    let _daemon = Actor::start(serve.stderr(std::fs::File::create(&log).unwrap()));
+    let _daemon = Actor::start(serve.stderr(fs::File::create(&log).unwrap()));
     // Without that capability, a daemon can move only a process that has no more than it has.
     let mut client = tools::command("setpriv");
     client.args(["--bounding-set", "-sys_nice", PLAYER, "--role", "responder", "4"]);
     let mut client = Actor::start(client.env("ARACHNE_SOCKET", &socket).stderr(Stdio::null()));
     hold_until("it has a core", || cpus_allowed_for(client.ask("").parse().unwrap()).len() == 1);
     assert_eq!(boosted_threads(client.pid()), [0; 0]);
-    let log = std::fs::read_to_string(log).unwrap();
+    let log = fs::read_to_string(log).unwrap();
     assert!(log.contains("going on without --boost") && log.contains("CAP_SYS_NICE"), "{log}");
 }

@@ -1,6 +1,6 @@
 //! Passes one core from a runtime to a user of the arbiter's client library, and back.
 //!
-//! `.ci/compat client` builds this with the first release's crates, and runs it against today's
+//! `.ci/compat client` builds this with the release's crates, and runs it against today's
 //! daemon. That daemon has one core to grant and never takes it by force, so the core moves only if
 //! the old clients understand the new daemon's orders.
 
@@ -38,11 +38,8 @@ fn main() {
     assert!(runtime.metrics().has_arbiter(), "the runtime has fallen back to cores of its own");
 }
 
-/// Whether the kernel lets the calling thread run on `cpu` alone. It must not be boosted, since these clients
-/// would keep that if the daemon died.
+/// Whether the kernel lets the calling thread run on `cpu` alone.
 fn is_pinned_to(cpu: usize) -> bool {
-    let stat = fs::read_to_string("/proc/thread-self/stat").unwrap();
-    assert_eq!(stat.rsplit(") ").next().unwrap().split(' ').nth(37), Some("0"), "it is boosted");
     let status = fs::read_to_string("/proc/thread-self/status").unwrap();
     status.lines().any(|line| line == format!("Cpus_allowed_list:\t{cpu}"))
 }

@@ -65,7 +65,8 @@ fn tokios_calls_work_on_a_spare() {
 #[test]
 fn the_bridge_uses_the_hosted_runtime() {
     hosting(3).run(|| {
-        assert_eq!(arachne::compat::tokio::handle().unwrap().metrics().num_workers(), 3);
+        let workers = async { tokio::runtime::Handle::current().metrics().num_workers() };
+        assert_eq!(wait(arachne::compat::tokio::bridge(workers)), 3);
         assert_eq!(wait(arachne::compat::tokio::bridge(use_both())), 42);
     });
 }

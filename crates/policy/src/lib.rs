@@ -56,9 +56,6 @@ mod standard;
 pub use class::{Class, Priority};
 pub use cores::{CoreId, CoreUse, Tenant};
 pub use cpu_location::CpuLocation;
-/// Another name for [`CpuLocation`].
-#[doc(no_inline)]
-pub use cpu_location::CpuLocation as Site;
 pub use default::DefaultPolicy;
 pub use estimator::Estimator;
 pub use fixed::FixedPolicy;

@@ -54,7 +54,6 @@ impl Session {
         let (answer, files) = daemon.request(&ClientMessage::Hello(Hello {
             no_shared_hypertwins,
             one_numa_node,
-            drops_boost: true,
             allowed,
         }))?;
         let (DaemonMessage::Welcome { grantable, allowed }, Ok([page, doorbell])) =

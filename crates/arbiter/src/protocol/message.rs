@@ -40,8 +40,6 @@ pub(crate) enum ClientMessage {
 pub(crate) struct Hello {
     pub(crate) no_shared_hypertwins: bool,
     pub(crate) one_numa_node: bool,
-    /// The client drops a boost itself before it unpins a thread. The first release's do not.
-    pub(crate) drops_boost: bool,
     pub(crate) allowed: CpuList,
 }
 
@@ -93,9 +91,8 @@ impl ClientMessage {
         };
         match self {
             ClientMessage::Hello(hello) => {
-                let flags = u8::from(hello.no_shared_hypertwins)
-                    | u8::from(hello.one_numa_node) << 1
-                    | u8::from(hello.drops_boost) << 2;
+                let flags =
+                    u8::from(hello.no_shared_hypertwins) | u8::from(hello.one_numa_node) << 1;
                 [opening(1, &(VERSION..=VERSION)), vec![flags], cpu_bytes(&hello.allowed)].concat()
             }
             ClientMessage::Status => opening(2, &(VERSION..=VERSION)),
@@ -124,7 +121,6 @@ impl ClientMessage {
                 ClientMessage::Hello(Hello {
                     no_shared_hypertwins: flags & 1 != 0,
                     one_numa_node: flags & 2 != 0,
-                    drops_boost: flags & 4 != 0,
                     allowed,
                 })
             }
@@ -176,7 +172,6 @@ mod tests {
         let hello = Hello {
             no_shared_hypertwins: false,
             one_numa_node: true,
-            drops_boost: true,
             allowed: "1,900".parse().unwrap(),
         };
         let slot = Slot(2047);

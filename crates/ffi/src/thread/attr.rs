@@ -41,7 +41,6 @@ pub struct arachne_attr_t {
     class_number: u8,
     is_movable: u8,
     is_detached: u8,
-    // A program built for the first release has padding here, and need not copy it.
     padding: u8,
     is_independent: u8,
     priority_plus_two: u8,

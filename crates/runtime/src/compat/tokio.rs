@@ -35,17 +35,12 @@ use crate::sys::fork::PerProcess;
 ///
 /// # Panics
 /// If the shared runtime cannot start, because the kernel refuses it a thread or descriptors.
-/// [`handle`] returns that error instead.
 #[track_caller]
 pub fn bridge<F: IntoFuture>(future: F) -> Bridged<F::IntoFuture> {
-    match handle() {
-        Ok(handle) => bridge_on(handle, future),
+    let handle = match handle() {
+        Ok(handle) => handle,
         Err(error) => panic!("could not start tokio for the bridge: {error}"),
-    }
-}
-
-/// As [`bridge`], with a tokio runtime of the caller's own.
-pub fn bridge_on<F: IntoFuture>(handle: Handle, future: F) -> Bridged<F::IntoFuture> {
+    };
     Bridged {
         future: Some(in_tokio_context(&handle, || future.into_future())),
         handle,
@@ -55,7 +50,7 @@ pub fn bridge_on<F: IntoFuture>(handle: Handle, future: F) -> Bridged<F::IntoFut
 
 /// A handle to the tokio runtime that [`bridge`] uses. Starts that runtime if it is not running
 /// yet.
-pub fn handle() -> io::Result<Handle> {
+fn handle() -> io::Result<Handle> {
     static SHARED: PerProcess<Mutex<Option<Tokio>>> = PerProcess::new();
     let mut hosted = None;
     if let Some(scheduler) = ambient::scheduler().filter(|it| !it.process.is_ancestor()) {
@@ -79,7 +74,7 @@ fn in_tokio_context<R>(handle: &Handle, body: impl FnOnce() -> R) -> R {
 }
 
 pin_project_lite::pin_project! {
-    /// The future that [`bridge`] and [`bridge_on`] return.
+    /// The future that [`bridge`] returns.
     #[derive(Debug)]
     #[must_use = "a future does nothing unless it is awaited"]
     pub struct Bridged<F> {

@@ -72,7 +72,6 @@ impl World {
             let hello = Hello {
                 no_shared_hypertwins: client == NO_TWINS,
                 one_numa_node: client == ONE_NODE,
-                drops_boost: true,
                 allowed: if client == CONFINED { (1..6).collect() } else { CpuList::ALL },
             };
             let limits = if client == CAPPED { CAP } else { Limits::NONE };

@@ -24,7 +24,7 @@ pub(super) struct Journal {
     /// the order in which to widen them.
     pub(super) narrowed: BTreeMap<PathBuf, String>,
     /// On cgroup v1, `narrowed` also has each group that was below one of those at the time, so any
-    /// other is newer. The first release did not write this.
+    /// other is newer. Some journals of version 1 lack this field.
     #[serde(default)]
     pub(super) lists_every_child: bool,
     /// Clients whose threads were confined, by process id.

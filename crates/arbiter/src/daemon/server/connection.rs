@@ -244,7 +244,7 @@ impl Server {
             if hello.no_shared_hypertwins { self.with_unmanaged_twin } else { CpuList::EMPTY };
         let grantable = (allowed & self.ledger.managed()) - unfit;
         let is_cramped = (allowed - self.ledger.managed()).is_empty();
-        let booster = self.booster.as_mut().filter(|_| hello.drops_boost);
+        let booster = self.booster.as_mut();
         let may_boost = booster.is_some_and(|booster| booster.admit(id, pid, uid, is_cramped));
         page.set_may_boost(may_boost);
         let welcome = DaemonMessage::Welcome { grantable, allowed };

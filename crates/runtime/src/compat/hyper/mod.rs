@@ -15,7 +15,7 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use hyper::rt::{self, ReadBufCursor};
-pub use serve::{serve, serve_each};
+pub use serve::serve;
 pub use settings::Server;
 
 use super::polled::{self, AsStream, impl_for_streams, write_streams};

@@ -58,22 +58,6 @@ where
     Server::new().serve(listener, service, shutdown).await
 }
 
-/// As [`serve`], but calls `service_for` with the peer's address to make a service for each
-/// connection.
-pub async fn serve_each<S, B>(
-    listener: TcpListener,
-    mut service_for: impl FnMut(SocketAddr) -> S,
-    shutdown: impl Future<Output = ()>,
-) -> io::Result<()>
-where
-    S: Service<Request<Incoming>, Response = Response<B>> + Clone + Send + 'static,
-    S::Future: Send,
-    S::Error: Into<AnyError>,
-    B: Body<Data: Send, Error: Into<AnyError>> + Send + 'static,
-{
-    Server::new().accept(listener, |peer| future::ready(Ok(service_for(peer))), shutdown).await
-}
-
 impl Server {
     /// As [`serve`], with these settings.
     ///
