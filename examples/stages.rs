@@ -116,7 +116,7 @@ fn task_hops(runtime: &Runtime, stages: [Stage; 2]) -> Vec<f64> {
 
 fn thread_hops(runtime: &Runtime, stages: [Stage; 2]) -> Vec<f64> {
     // SAFETY: the thread holds only numbers and guards, and uses no thread-local.
-    let movable = unsafe { Builder::new().movable() };
+    let movable = unsafe { Builder::new().light().movable() };
     let thread =
         movable.spawn_on(&runtime.handle(), move || hops!(stages, |stage| stage.enter().unwrap()));
     thread.unwrap().join().unwrap()

@@ -132,12 +132,12 @@ fn build(
     random: &mut Rng,
 ) -> (Runtime, Option<Stage>) {
     let mut builder = cores(0, settings.workers).pin(random.bool()).carry_spans(random.bool());
-    builder = match random.u8(..4) {
-        // Independent threads turn on the full form of takeover.
-        _ if settings.is_all_on => builder.independent_threads(true),
+    if !settings.is_all_on && random.u8(..3) == 0 {
+        builder = support::light(builder);
+    }
+    builder = match random.u8(settings.is_all_on.into()..3) {
         0 => builder.takeover_after(None),
         1 => builder.takeover_after(Some(Duration::from_micros(random.u64(20..500)))),
-        2 => builder.independent_threads(true),
         _ => builder,
     };
     if number.is_multiple_of(2) || settings.is_all_on {
@@ -159,7 +159,7 @@ fn build(
 /// Runs rounds of pieces for `life`, and returns how many there were.
 fn exercise(runtime: &Runtime, stage: Option<Stage>, life: Duration, random: &mut Rng) -> usize {
     let (began, mut rounds) = (Instant::now(), 0);
-    let shared = Arc::new(runtime.run(|| Shared::new(stage, random.bool())));
+    let shared = Arc::new(runtime.run(|| Shared::new(stage)));
     let heap_at_first = levels::heap();
     while rounds == 0 || began.elapsed() < life {
         let runs: Arc<[AtomicU8]> = (0..PIECES_AT_ONCE).map(|_| AtomicU8::new(0)).collect();

@@ -145,9 +145,10 @@ fn place(shared: &Arc<Shared>, random: &mut Rng, work: Work) {
         1..4 => Builder::new().class(Class::BACKGROUND).spawn(arachne::yield_now),
         4..8 => Builder::new().name("placed").on_core(random.usize(..3)).spawn(wander),
         8..10 => Builder::new().stack_size(64 << 10 << random.u8(..6)).spawn(wander),
-        10..13 if shared.has_independent_threads => Builder::new().independent().spawn(wander),
+        10..12 => Builder::new().independent().spawn(wander),
+        12..14 => support::light_thread().spawn(wander),
         // SAFETY: `wander` holds only `Send` values, and uses no thread-local.
-        _ => unsafe { Builder::new().movable() }.spawn(wander),
+        _ => unsafe { Builder::new().light().movable() }.spawn(wander),
     };
     match placed {
         Ok(thread) => thread.join().unwrap(),

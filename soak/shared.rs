@@ -11,8 +11,6 @@ pub const PERMITS: usize = 3;
 
 pub struct Shared {
     pub stage: Option<Stage>,
-    /// The first would end the default form of takeover, so only some runtimes have any.
-    pub has_independent_threads: bool,
     pub mutex: Mutex<u64>,
     /// The two are equal between writers.
     pub rwlock: RwLock<(u64, u64)>,
@@ -24,12 +22,11 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub fn new(stage: Option<Stage>, has_independent_threads: bool) -> Shared {
+    pub fn new(stage: Option<Stage>) -> Shared {
         let delegates =
             [Delegate::designated(1, 0), Delegate::flat(|_| 0), Delegate::elastic(3, |_| 0)];
         Shared {
             stage,
-            has_independent_threads,
             mutex: Mutex::new(0),
             rwlock: RwLock::new((0, 0)),
             semaphore: Semaphore::new(PERMITS),

@@ -4,6 +4,7 @@ pub mod bench;
 pub mod c;
 pub mod child;
 pub mod cpuset;
+pub mod crowd;
 pub mod daemon;
 pub mod log;
 pub mod postgres;
@@ -18,14 +19,31 @@ pub mod tools;
 
 use std::time::{Duration, Instant};
 
-use arachne::{Runtime, RuntimeBuilder};
+use arachne::{Builder, Runtime, RuntimeBuilder};
 
 /// Only a hang takes this long, however busy the machine.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
-/// Settings for between `min` and `max` cores, even on a machine that has fewer.
+/// Settings for between `min` and `max` cores, even on a machine that has fewer. If
+/// `ARACHNE_TEST_LIGHT` is set, its threads are light, so that one suite tests both kinds.
 pub fn cores(min: usize, max: usize) -> RuntimeBuilder {
-    Runtime::builder().min_cores(min).max_cores(max).oversubscribe(true)
+    let settings = Runtime::builder().min_cores(min).max_cores(max).oversubscribe(true);
+    if std::env::var_os("ARACHNE_TEST_LIGHT").is_some() { light(settings) } else { settings }
+}
+
+/// A runtime that runs one job at a time, for a test of the order of turns.
+pub fn serial() -> Runtime {
+    cores(1, 1).takeover_after(None).build().unwrap()
+}
+
+pub fn light(settings: RuntimeBuilder) -> RuntimeBuilder {
+    // SAFETY: no test or benchmark that uses this keeps a pointer in a thread-local across a block.
+    unsafe { settings.light_threads() }
+}
+
+pub fn light_thread() -> Builder {
+    // SAFETY: as in `light`.
+    unsafe { Builder::new().light() }
 }
 
 /// A runtime with exactly `count` cores.

@@ -38,6 +38,12 @@ pub fn arachne_threads() -> Vec<String> {
     paths.filter(is_ours).collect()
 }
 
+/// How many kernel threads the process has, without those of donors, which follow the number of threads.
+pub fn threads_but_donors() -> usize {
+    let name = |thread| fs::read_to_string(format!("/proc/self/task/{thread}/comm"));
+    kernel_threads().into_iter().flat_map(name).filter(|name| name != "arachne-donor\n").count()
+}
+
 /// How many times those threads have gone to sleep.
 pub fn arachne_sleeps() -> u64 {
     let sleeps = |path: &String| status_field(&format!("{path}/status"), "voluntary_ctxt_switches");

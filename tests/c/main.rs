@@ -40,13 +40,32 @@ fn the_cases_pass_with_the_static_library_under_lto() {
 fn the_cases_pass_with_the_shared_library() {
     let prefix = install(&[]);
     let folder = prefix.path().join("lib").display().to_string();
-    let link = format!("-L{folder}\n-Wl,-rpath,{folder}\n-larachne_ffi\n-lpthread");
+    let link = format!("-L{folder}\n-Wl,-rpath,{folder}\n-larachne_ffi\n-lpthread\n-lm");
     for (compiler, cases) in [("cc", "cases"), ("c++", "cpp")] {
         run_cases(
             Program::linked_with(compiler, cases, &["-O2"], link.lines().map(PathBuf::from)),
             |_| true,
         );
     }
+}
+
+#[test]
+fn independent_threads_work_in_a_static_binary() {
+    let is_wanted =
+        |case: &str| ["independent", "inherited", "donor"].iter().any(|it| case.contains(it));
+    run_cases(Program::build("cc", "cases", &["-O2", "-static"]), is_wanted);
+}
+
+#[test]
+fn threads_share_nothing_with_an_allocator_that_has_its_own_rseq_area() {
+    let folder = tempfile::tempdir().unwrap();
+    let (source, program) = (in_repository("tests/c/own_rseq.c"), folder.path().join("own_rseq"));
+    run(compiler("cc").arg(source).args(static_link_flags()).arg("-o").arg(&program));
+    let mut program = Command::new(program);
+    program.args(["--enableArbiter=0", "--independentThreads"]);
+    let output = program.env("GLIBC_TUNABLES", "glibc.pthread.rseq=0").output().unwrap();
+    let log = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && log.contains("rseq area of its own"), "{output:?}");
 }
 
 #[test]
@@ -82,7 +101,7 @@ fn the_headers_are_clean_from_c99_to_cpp20() {
 }
 
 #[test]
-fn the_shared_library_has_a_soname_and_exports_just_what_the_header_declares() {
+fn the_shared_library_has_a_soname_and_exports_just_its_header_and_its_wrappers() {
     let library = libraries().join("libarachne_ffi.so");
     assert!(
         run(tools::command("readelf").arg("-d").arg(&library)).contains("[libarachne_ffi.so.0]")
@@ -92,8 +111,13 @@ fn the_shared_library_has_a_soname_and_exports_just_what_the_header_declares() {
         .arg(library));
     let header = fs::read_to_string(in_repository("crates/ffi/include/arachne.h")).unwrap();
     assert!(symbols.lines().any(|name| name == "arachne_init"));
-    for name in symbols.lines() {
-        assert!(name.starts_with("arachne_") && header.contains(&format!("{name}(")), "{name}");
+    let of_libc =
+        "capset prctl pthread_sigmask setfsgid setfsuid setns sigprocmask syscall unshare";
+    let (own, others): (Vec<_>, Vec<_>) =
+        symbols.lines().partition(|it| it.starts_with("arachne_"));
+    assert_eq!(others.join(" "), of_libc);
+    for name in own {
+        assert!(header.contains(&format!("{name}(")), "{name}");
     }
 }
 

@@ -23,6 +23,33 @@ fn a_function_keeps_its_signature_and_gets_its_settings() {
     assert_eq!(cores_after(&String::from("web"), 'x'), (6, 'x'));
 }
 
+#[test]
+fn the_body_runs_on_the_calling_thread_and_its_local_tasks_are_dropped_there() {
+    #[arachne::main]
+    async fn body(shared: Rc<RefCell<Vec<i32>>>) -> Rc<i32> {
+        let [ends, never_ends] = [(); 2].map(|()| Rc::clone(&shared));
+        task::spawn_local(async move { (time::sleep(HOUR).await, drop(never_ends)) });
+        let note = async move {
+            task::spawn(async {}).await.unwrap();
+            ends.borrow_mut().push(support::process::kernel_thread());
+        };
+        task::spawn_local(note).await.unwrap();
+        Rc::new(support::process::kernel_thread())
+    }
+    let (shared, caller) = (Rc::default(), support::process::kernel_thread());
+    assert_eq!(*body(Rc::clone(&shared)), caller);
+    assert_eq!(Rc::into_inner(shared).unwrap().into_inner(), [caller]);
+}
+
+#[arachne::test(max_cores = 1, takeover_after = None)]
+async fn a_stuck_worker_does_not_hold_up_the_body() {
+    let stalls = support::stall::Stalls::default();
+    arachne::spawn(stalls.job(support::stall::Stall::Blocked));
+    stalls.await_started(1);
+    time::sleep(Duration::from_millis(1)).await;
+    assert_eq!(task::spawn_local(async { 7 }).await.unwrap(), 7);
+}
+
 #[arachne::test]
 async fn a_test_may_return_an_error_that_is_not_send() -> Result<(), Box<dyn Error>> {
     assert_eq!(tokio::spawn(async { "7".parse::<u8>() }).await??, 7);

@@ -25,8 +25,8 @@ fn in_each_setting(test: impl Fn(&Runtime)) {
         child::isolated(&[("LD_PRELOAD", preload)], || {
             let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
             assert!(maps.contains(&std::env::var("LD_PRELOAD").unwrap()));
-            for is_independent in [false, true] {
-                let runtime = cores(0, 2).independent_threads(is_independent).build().unwrap();
+            for settings in [cores(0, 2), support::light(cores(0, 2))] {
+                let runtime = settings.build().unwrap();
                 test(&runtime);
                 assert!(runtime.metrics().takeovers() > 0);
             }

@@ -15,6 +15,8 @@ mod http;
 #[cfg(test)]
 mod libraries;
 #[cfg(test)]
+mod ordinary_crates;
+#[cfg(test)]
 mod ported;
 #[cfg(test)]
 mod server;

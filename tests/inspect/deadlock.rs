@@ -1,5 +1,6 @@
 //! Something for a debugger to find. It prints its own dump and an empty line, and then stays as it
-//! is until its input ends. With `--independent`, a spare has taken over from the hog, which computes.
+//! is until its input ends. With `--independent`, a spare has taken over from the hog, which computes, and
+//! the threads after the first have threadless donors.
 
 use std::hint::black_box;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -55,15 +56,17 @@ fn is_independent() -> bool {
 fn main() {
     // SAFETY: it only lets a debugger that is not this process's parent attach.
     unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY) };
-    let runtime = cores(1, 1).independent_threads(is_independent()).build().unwrap();
+    let runtime =
+        support::light(cores(1, 1)).independent_threads(is_independent()).stack_size(64 << 10);
+    let runtime = runtime.build().unwrap();
     let start = |name, f: fn()| Builder::new().name(name).spawn_on(&runtime.handle(), f).unwrap();
     start("forwards", lock_forwards);
+    let _crowd = is_independent().then(|| support::crowd::Crowd::on_every_live_donor(&runtime));
     start("backwards", lock_backwards);
     start("polite", be_polite);
     runtime.run(|| drop(task::spawn(std::future::pending::<()>())));
     hold_until("the threads have deadlocked", || {
-        let waits =
-            |state| matches!(state, State::Blocked(it) if !it.to_string().contains("barrier"));
+        let waits = |state| matches!(state, State::Blocked(it) if !["barrier", "semaphore"].iter().any(|other| it.to_string().contains(other)));
         dump().entries().iter().filter(|it| waits(it.state())).count() == 3
     });
     start("hog", hog_the_core);

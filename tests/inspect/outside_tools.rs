@@ -60,17 +60,23 @@ fn gdb_shows_both_stacks_of_a_deadlock_live_and_from_a_core_file() {
 }
 
 #[test]
-fn gdb_shows_independent_threads_in_the_middle_of_a_takeover() {
+fn gdb_shows_threads_on_both_kinds_of_donor_in_the_middle_of_a_takeover() {
     tools::require("gdb");
     let mut program = Command::new(DEADLOCK);
     let mut program =
         program.arg("--independent").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-    let mut lines = BufReader::new(program.stdout.take().unwrap()).lines();
-    lines.find(|line| line.as_ref().unwrap().is_empty());
-    let output = gdb(&["-p", &program.id().to_string()], &["arachne bt all"]);
+    let lines = BufReader::new(program.stdout.take().unwrap()).lines();
+    let own_dump: Vec<_> = lines.map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+    assert!(own_dump.iter().any(|line| line.contains("\"backwards\" blocked")));
+    let folder = tempfile::tempdir().unwrap();
+    let core = folder.path().join("core").display().to_string();
+    let commands = ["arachne bt deadlock.rs", &format!("gcore {core}")];
+    let live = gdb(&["-p", &program.id().to_string()], &commands);
     assert!(program.wait().unwrap().success(), "the debugger has left it unharmed");
-    for function in ["lock_forwards", "lock_backwards", "hog_the_core"] {
-        assert!(output.contains(function), "{function}\n{output}");
+    for output in [live, gdb(&[DEADLOCK, &core], &commands[..1])] {
+        for function in ["lock_forwards", "lock_backwards", "hog_the_core"] {
+            assert!(output.contains(function), "{function}\n{output}");
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use arachne::{Builder, task};
-use support::{child, cores, fixed};
+use support::{child, cores};
 use tracing::{Instrument, Span, info_span};
 use tracing_subscriber::Registry;
 use tracing_subscriber::registry::LookupSpan;
@@ -22,7 +22,7 @@ fn lineage() -> Vec<&'static str> {
 fn spans_stay_with_their_thread_while_others_run_on_its_worker() {
     child::isolated(&[], || {
         tracing::subscriber::set_global_default(Registry::default()).unwrap();
-        fixed(1).run(|| {
+        support::light(cores(1, 1)).build().unwrap().run(|| {
             let _outer = info_span!("outer").entered();
             let inner = info_span!("inner").entered();
             let neighbour = arachne::spawn(|| {
@@ -41,7 +41,7 @@ fn spans_stay_with_their_thread_while_others_run_on_its_worker() {
             assert_eq!(lineage(), ["outer"]);
         });
 
-        let unaided = cores(1, 1).carry_spans(false).build().unwrap();
+        let unaided = support::light(cores(1, 1)).carry_spans(false).build().unwrap();
         let leaked =
             unaided.run(|| info_span!("leaks").in_scope(|| arachne::spawn(lineage).join()));
         assert_eq!(leaked.unwrap(), ["leaks"]);
@@ -84,7 +84,7 @@ fn spans_follow_a_movable_thread() {
             std::mem::forget(entered);
         };
         // SAFETY: it uses thread-locals only in calls that are not inlined.
-        unsafe { Builder::new().movable() }
+        unsafe { Builder::new().light().movable() }
             .spawn_on(&runtime.handle(), wander)
             .unwrap()
             .join()

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use arachne::net::TcpStream;
 use arachne::{Builder, task, wait};
-use support::process::{self, kernel_thread};
+use support::process;
 use support::random_policy::RandomPolicy;
 use support::{child, cores, fixed, hold_until, spin_for};
 
@@ -25,7 +25,7 @@ fn the_plain_accept_loop_uses_every_core_for_connections_that_came_at_idle() {
             arachne::spawn(move || {
                 while stream.write_all(b"?").and_then(|()| stream.read_exact(&mut [0])).is_ok() {
                     spin_for(Duration::from_micros(500));
-                    seen.lock().unwrap().extend(arachne::current_core().map(|_| kernel_thread()));
+                    seen.lock().unwrap().extend(arachne::current_core());
                 }
             });
         }
@@ -37,7 +37,7 @@ fn the_plain_accept_loop_uses_every_core_for_connections_that_came_at_idle() {
         client
     };
     let clients: Vec<_> = (0..12).map(connect).collect();
-    hold_until("three workers with cores are serving", || {
+    hold_until("three cores are serving", || {
         clients.iter().for_each(|mut client| client.write_all(&[0; 10]).unwrap());
         clients.iter().for_each(|mut client| client.read_exact(&mut [0; 10]).unwrap());
         busy.lock().unwrap().len() == 3
@@ -119,7 +119,7 @@ fn every_byte_arrives_while_cores_come_and_go() {
             0 => _ = arachne::spawn(move || io::copy(&mut &server, &mut &server)),
             1 => {
                 // SAFETY: the thread holds only a socket and a buffer, and uses no thread-local.
-                let movable = unsafe { Builder::new().movable() };
+                let movable = unsafe { Builder::new().light().movable() };
                 movable.spawn(move || io::copy(&mut &server, &mut &server)).unwrap();
             }
             _ => _ = task::spawn(echo(server)),

@@ -77,7 +77,7 @@ fn tasks_and_movable_threads_move_to_their_stage_also_after_a_wake_up() {
     hold_until("both kinds of work keep to their stages", || {
         let [first, second] = [first, second].map(|stage| {
             // SAFETY: the thread holds only a guard, and uses no thread-local.
-            let movable = || unsafe { Builder::new().movable() };
+            let movable = || unsafe { Builder::new().light().movable() };
             let visits = (0..10).flat_map(|_| {
                 let thread =
                     movable().spawn_on(&runtime.handle(), move || in_thread(stage)).unwrap();
@@ -152,7 +152,8 @@ fn more_stages_than_cores_and_empty_stages_work_while_the_grant_changes() {
 fn misuse_is_named_and_a_panic_passes_through() {
     let (runtime, [stage]) = staged(1, 1);
     runtime.run(|| {
-        assert!(matches!(stage.enter(), Err(Error::NotMovable)));
+        let light = support::light_thread().spawn(move || stage.enter().map(drop)).unwrap();
+        assert!(matches!(light.join().unwrap(), Err(Error::NotMovable)));
         let panic = std::panic::catch_unwind(|| stage.run(|| panic!("frayed"))).unwrap_err();
         assert_eq!(message(&*panic), "frayed");
         let unknown = task::spawn(async { drop(Stage::from(Class::new(40)).enter_async().await) });

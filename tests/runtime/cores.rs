@@ -39,7 +39,7 @@ fn work_behind_a_stuck_thread_is_rescued_from_queue_lane_inbox_and_timer() {
         move || _ = done.fetch_add(1, SeqCst)
     };
     // SAFETY: the thread holds only a `Send` closure, and uses no thread-local.
-    let (movable, after_sleep) = (unsafe { Builder::new().movable() }, count());
+    let (movable, after_sleep) = (unsafe { Builder::new().light().movable() }, count());
     runtime.run(|| {
         movable.spawn(move || (arachne::sleep(Duration::from_millis(5)), after_sleep())).unwrap();
         arachne::yield_now();
@@ -143,7 +143,7 @@ fn tasks_and_movable_threads_leave_a_worker_that_loses_its_core() {
     for slot in 0..4 {
         let (in_thread, in_task) = (note(slot), note(slot + 4));
         // SAFETY: the thread holds only a `Send` closure, and uses no thread-local itself.
-        let movable = unsafe { Builder::new().movable() };
+        let movable = unsafe { Builder::new().light().movable() };
         let yielder = move || std::iter::from_fn(|| in_thread().then(arachne::yield_now)).count();
         movable.spawn_on(&runtime.handle(), yielder).unwrap();
         runtime.spawn_task(async move {

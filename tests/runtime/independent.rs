@@ -42,6 +42,65 @@ fn run_many(runtime: &Runtime, count: usize, body: impl Fn(usize) + Sync) {
 }
 
 #[test]
+fn every_safe_way_to_start_a_thread_gives_an_independent_one() {
+    use arachne::stage::Stage;
+    // A light thread's identity is its worker's.
+    let is_independent = || std::thread::current().name().is_none();
+    let mut policy = arachne::policy::StagePolicy::default();
+    let stage = Stage::add(&mut policy, "stage").unwrap();
+    let runtime = Runtime::builder().independent_threads(false).policy(policy).build().unwrap();
+    assert!(runtime.spawn(is_independent).join().unwrap() && arachne::run(is_independent));
+    runtime.run(|| {
+        assert!(is_independent() && stage.run(is_independent));
+        assert!(arachne::try_spawn(is_independent).unwrap().join().unwrap());
+        assert!(Builder::new().spawn(is_independent).unwrap().join().unwrap());
+        assert!(arachne::scope(|scope| scope.spawn(is_independent).join().unwrap()));
+        assert!(arachne::join(arachne::yield_now, is_independent).1);
+        assert!(!support::light_thread().spawn(is_independent).unwrap().join().unwrap());
+        assert!(
+            support::light_thread().independent().spawn(is_independent).unwrap().join().unwrap()
+        );
+    });
+    let light = || support::light(Runtime::builder());
+    light().independent_threads(false).build().unwrap().run(|| {
+        assert!(!is_independent() && !arachne::join(arachne::yield_now, is_independent).1);
+        let halves = move || arachne::join(arachne::yield_now, is_independent).1;
+        assert!(Builder::new().independent().spawn(halves).unwrap().join().unwrap());
+    });
+    assert!(light().independent_threads(true).build().unwrap().run(is_independent));
+}
+
+#[test]
+fn a_takeover_with_one_core_sends_no_signal_and_sets_no_scheduling_attribute() {
+    isolated(&[], || {
+        for call in [libc::SYS_sched_setattr, libc::SYS_rt_tgsigqueueinfo, libc::SYS_tgkill] {
+            support::seccomp::forbid(call, None, libc::SECCOMP_RET_KILL_PROCESS);
+        }
+        let (runtime, stalls) = (independent(1), Stalls::default());
+        STALLS.into_iter().for_each(|how| drop(runtime.spawn(stalls.job(how))));
+        stalls.await_started(2);
+        (0..20).for_each(|_| runtime.run(|| arachne::sleep(BRIEFLY * 20)));
+        assert!(runtime.metrics().takeovers() >= 2);
+    });
+}
+
+#[test]
+fn a_call_that_need_not_wait_switches_only_once_the_turn_has_been_long() {
+    let runtime = cores(1, 1).independent_threads(true).takeover_after(None).build().unwrap();
+    runtime.run(|| {
+        let lock = arachne::sync::Mutex::new(());
+        let start = std::time::Instant::now();
+        arachne::yield_now();
+        let neighbour = arachne::spawn(std::time::Instant::now);
+        while !neighbour.is_finished() {
+            drop(lock.lock());
+        }
+        // The turn may be counted from an upkeep just before it.
+        assert!(neighbour.join().unwrap() - start >= Duration::from_micros(100));
+    });
+}
+
+#[test]
 fn thread_locals_and_identity_go_with_the_thread() {
     thread_local!(static OWN: Rc<Cell<usize>> = Rc::default());
     run_many(&restless(), 16, |number| {
@@ -85,7 +144,7 @@ fn a_thread_that_unwinds_does_not_poison_its_neighbours_mutex() {
 #[test]
 fn a_takeover_frees_one_that_has_started() {
     for how in STALLS {
-        let (runtime, stalls) = (fixed(1), Stalls::default());
+        let (runtime, stalls) = (support::light(cores(1, 1)).build().unwrap(), Stalls::default());
         let wait = || (kernel_thread(), arachne::block(), kernel_thread());
         let thread = Builder::new().independent().spawn_on(&runtime.handle(), wait).unwrap();
         runtime.spawn(stalls.job(how));
@@ -179,7 +238,7 @@ fn surplus_thread_locals_are_destroyed_and_the_rest_at_shutdown() {
     isolated(&[], || {
         let (runtime, all_started) = (independent(2), Barrier::new(100));
         run_many(&runtime, 100, |_| OWN.with(|_| _ = all_started.wait()));
-        hold_until("only one for each worker is left", || LIVE.load(SeqCst) <= 2);
+        hold_until("only a reserve is left", || LIVE.load(SeqCst) <= 6);
         drop(runtime);
         hold_until("none is left", || LIVE.load(SeqCst) == 0);
         hold_until("every thread has ended", || process::arachne_threads().is_empty());
@@ -191,7 +250,6 @@ fn without_a_kernel_thread_one_waits_for_another_to_end() {
     isolated(&[], || {
         let (log, runtime) = (support::log::capture(), independent(1));
         let ended = Arc::new(AtomicUsize::new(0));
-        runtime.run(|| ());
         with_limit(RLIMIT_NPROC, 1, || {
             for ended in [&ended; 20].map(Arc::clone) {
                 runtime.spawn(move || (arachne::sleep(BRIEFLY * 20), ended.fetch_add(1, SeqCst)));

@@ -21,7 +21,10 @@ impl Drop for Dropped {
 
 #[test]
 fn a_local_task_stays_on_its_worker_through_takeovers_and_long_queues() {
-    let runtime = cores(0, 4).takeover_after(Some(Duration::from_micros(50))).build().unwrap();
+    let runtime = support::light(cores(0, 4))
+        .takeover_after(Some(Duration::from_micros(50)))
+        .build()
+        .unwrap();
     runtime.run(|| {
         let (home, turns) = (kernel_thread(), Rc::new(Cell::new(0)));
         let start = |_| {
@@ -60,7 +63,7 @@ fn a_spare_lives_for_as_long_as_its_local_task() {
 fn shutdown_drops_a_local_task_on_its_worker_or_not_at_all() {
     for is_stuck in [false, true] {
         let (runtime, (report, reports), (release, released)) =
-            (fixed(1), mpsc::channel(), mpsc::channel::<()>());
+            (support::light(cores(1, 1)).build().unwrap(), mpsc::channel(), mpsc::channel::<()>());
         let (start, started) = mpsc::channel();
         runtime.spawn(move || {
             let dropped = Dropped(report);
@@ -83,10 +86,9 @@ fn shutdown_drops_a_local_task_on_its_worker_or_not_at_all() {
 fn spawn_local_names_why_it_is_refused() {
     let (runtime, call) = (fixed(1), || drop(spawn_local(async {})));
     // SAFETY: the thread holds nothing, and never blocks.
-    let movable = unsafe { Builder::new().movable() };
+    let movable = unsafe { Builder::new().light().movable() };
     let start = |builder: Builder| builder.spawn_on(&runtime.handle(), call).unwrap().join();
     for (refused, cause) in [
-        (start(Builder::new().independent()), "in an independent thread"),
         (start(movable), "in a movable thread"),
         (runtime.spawn_blocking(call).join(), "off a worker"),
         (std::panic::catch_unwind(|| runtime.block_on(async { call() })), "off a worker"),
@@ -95,4 +97,109 @@ fn spawn_local_names_why_it_is_refused() {
     }
     let named = || task::Builder::new().name("local").spawn_local(async { arachne::current() });
     assert_eq!(runtime.run(|| wait(named().unwrap())).unwrap().name(), Some("local"));
+}
+
+fn independent() -> arachne::Runtime {
+    let policy = support::random_policy::RandomPolicy::new(3);
+    let settings = cores(0, 3).policy(policy).independent_threads(true);
+    settings.takeover_after(Some(Duration::from_micros(50))).build().unwrap()
+}
+
+#[test]
+fn a_threads_local_tasks_have_its_thread_locals_and_never_run_during_its_turn() {
+    thread_local!(static IS_IN_TURN: Cell<bool> = const { Cell::new(false) });
+    let take_turn = || {
+        assert!(!IS_IN_TURN.replace(true));
+        std::thread::sleep(Duration::from_micros(100));
+        IS_IN_TURN.set(false);
+    };
+    let host = move || {
+        let (turns, own) = (Rc::new(Cell::new(0)), std::thread::current().id());
+        for turns in vec![Rc::clone(&turns); 5] {
+            spawn_local(async move {
+                for _ in 0..20 {
+                    task::spawn(async {}).await.unwrap();
+                    assert_eq!(std::thread::current().id(), own);
+                    take_turn();
+                    turns.set(turns.get() + 1);
+                }
+            });
+        }
+        // Each kind of wait lets them run.
+        for wait in
+            [arachne::yield_now, || arachne::sleep(Duration::from_micros(50))].iter().cycle()
+        {
+            if turns.get() == 100 {
+                break;
+            }
+            take_turn();
+            wait();
+        }
+    };
+    independent().run(|| arachne::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(host)))));
+}
+
+#[test]
+fn a_local_task_runs_while_its_thread_waits_for_a_signal_which_it_does_not_end() {
+    independent().run(|| {
+        let (own, is_done) = (arachne::current(), Rc::new(Cell::new(false)));
+        let done = Rc::clone(&is_done);
+        spawn_local(async move {
+            arachne::time::sleep(Duration::from_millis(2)).await;
+            done.set(true);
+            own.signal();
+        });
+        arachne::block();
+        assert!(is_done.get());
+    });
+}
+
+#[test]
+fn a_local_task_outlives_its_thread_and_keeps_the_thread_locals_to_itself() {
+    thread_local!(static OWNER: Cell<usize> = const { Cell::new(0) });
+    independent().run(|| {
+        let (release, released) = arachne::sync::channel::oneshot();
+        let start = || {
+            OWNER.set(1);
+            spawn_local(async {
+                (released.await.unwrap(), spawn_local(async { OWNER.get() }).await)
+            })
+        };
+        let task = arachne::spawn(start).join().unwrap();
+        (0..100).for_each(|_| arachne::spawn(|| OWNER.set(2)).join().unwrap());
+        release.send(7).unwrap();
+        let (sent, owner) = wait(task).unwrap();
+        assert_eq!((sent, owner.unwrap()), (7, 1));
+
+        let endless = arachne::spawn(|| spawn_local(std::future::pending::<()>())).join().unwrap();
+        endless.abort();
+        assert!(wait(endless).unwrap_err().is_cancelled());
+    });
+}
+
+#[test]
+fn shutdown_drops_a_threads_local_tasks_with_its_thread_locals() {
+    struct Reports(mpsc::Sender<std::thread::ThreadId>);
+    impl Drop for Reports {
+        fn drop(&mut self) {
+            self.0.send(std::thread::current().id()).unwrap();
+        }
+    }
+    for has_ended in [false, true] {
+        let (runtime, (report, reports), (start, started)) =
+            (independent(), mpsc::channel(), mpsc::channel());
+        runtime.spawn(move || {
+            let held = Reports(report);
+            let task =
+                spawn_local(async move { (std::future::pending::<()>().await, drop(held)).0 });
+            start.send((std::thread::current().id(), task)).unwrap();
+            if !has_ended {
+                arachne::block();
+            }
+        });
+        let (home, task) = started.recv().unwrap();
+        drop(runtime);
+        assert!(wait(task).unwrap_err().is_cancelled());
+        assert_eq!(reports.recv_timeout(PATIENCE), Ok(home));
+    }
 }

@@ -5,6 +5,7 @@ mod blocking;
 mod cancel;
 mod cores;
 mod deadlines;
+mod donors;
 mod fairness;
 mod fork;
 mod fork_join;

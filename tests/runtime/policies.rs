@@ -103,7 +103,7 @@ fn work_survives_its_class_becoming_dedicated() {
     let stage = Stage::new(2);
     stage.edit(|_, plan| plan.share(OWN));
     // SAFETY: the thread holds nothing, and uses no thread-local.
-    let movable = unsafe { Builder::new().class(OWN).movable() };
+    let movable = unsafe { Builder::new().class(OWN).light().movable() };
     let thread = movable.spawn_on(&stage.runtime.handle(), arachne::block).unwrap();
     stage.edit(|_, plan| plan.dedicate(OWN));
     thread.thread().signal();

@@ -10,7 +10,7 @@ use arachne::Priority::{High, Low, Normal};
 use arachne::net::UnixStream;
 use arachne::sync::channel;
 use arachne::{Builder, Priority, current_priority, scope, spawn, task, wait, yield_now};
-use support::{cores, fixed, hold_until, spin_for};
+use support::{cores, fixed, hold_until, serial, spin_for};
 
 const BACKLOG: usize = 1000;
 
@@ -21,7 +21,7 @@ fn at(priority: Priority) -> Builder {
 #[test]
 fn threads_and_tasks_run_by_priority_and_then_in_order() {
     let order = Arc::new(Mutex::new(Vec::new()));
-    fixed(1).run(|| {
+    serial().run(|| {
         let (ended, all_ended) = channel::unbounded::<()>();
         for (index, priority) in [Low, Normal, High].repeat(4).into_iter().enumerate() {
             let (order, ended) = (Arc::clone(&order), ended.clone());
@@ -65,7 +65,7 @@ fn jobs_before_waking(wait: impl FnOnce() + Send, wake: impl Fn() + Sync) -> usi
         (started.fetch_add(1, SeqCst) == 10).then(&wake);
         spin_for(Duration::from_micros(50));
     };
-    fixed(1).run(|| {
+    serial().run(|| {
         scope(|scope| {
             let high = at(High).spawn_scoped(scope, || (wait(), started.load(SeqCst)).1).unwrap();
             yield_now();
@@ -114,7 +114,7 @@ fn it_holds_from_another_thread_and_on_two_cores() {
 fn a_low_holder_of_a_lock_runs_beside_higher_work_that_never_ends() {
     let (lock, is_over) = (arachne::sync::Mutex::new(()), AtomicBool::new(false));
     let busy = || (0..).take_while(|_| !is_over.load(SeqCst)).for_each(|_| yield_now());
-    fixed(1).run(|| {
+    serial().run(|| {
         let guard = lock.lock();
         scope(|scope| {
             at(Low)
@@ -139,7 +139,7 @@ fn the_guard_gives_a_small_share() {
             yield_now();
         }
     };
-    fixed(1).run(|| {
+    serial().run(|| {
         scope(|scope| {
             scope.spawn(|| take_turns(&turns[0]));
             at(Low).spawn_scoped(scope, || take_turns(&turns[1])).unwrap();

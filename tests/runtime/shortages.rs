@@ -27,7 +27,7 @@ const ACQUISITIONS: &[(&str, Acquire)] = &[
         outcome(Builder::new().class(Class::EXCLUSIVE).spawn_on(&it.handle(), || ()))
     }),
     ("large stack", |it| {
-        outcome(Builder::new().stack_size(64 << 20).spawn_on(&it.handle(), || ()))
+        outcome(Builder::new().independent().stack_size(64 << 20).spawn_on(&it.handle(), || ()))
     }),
     ("blocking job", |it| {
         it.spawn_blocking(|| ()).join().map_err(|it| it.downcast::<Error>().unwrap().to_string())
@@ -79,7 +79,7 @@ fn assert_recovers(resource: Resource, limit: fn() -> u64, named: &[&str], faili
 
 #[test]
 fn of_threads() {
-    let failing = ["build", "exclusive", "blocking job", "file", "child"];
+    let failing = ["build", "exclusive", "large stack", "blocking job", "file", "child"];
     assert_recovers(RLIMIT_NPROC, || 1, &["ulimit -u"], &failing);
 }
 
@@ -132,7 +132,7 @@ fn a_runtime_has_the_threads_and_descriptors_of_the_cores_that_it_holds() {
     isolated(&[], || {
         let cost = |runtime: Runtime| {
             runtime.run(|| ());
-            (process::kernel_threads().len(), process::descriptors())
+            (process::threads_but_donors(), process::descriptors())
         };
         let at_first = process::kernel_threads().len();
         let two = cost(cores(2, 2).policy(FixedPolicy::new()).build().unwrap());

@@ -27,6 +27,7 @@ fn assert_dies(signal: i32, expected: &[&str], body: fn()) {
 
 #[test]
 fn a_thread_gets_the_stack_that_it_or_its_runtime_asks_for() {
+    assert_eq!(arachne::run(|| descend(901)), 1);
     let deep = Builder::new().stack_size(16 << 20);
     assert_eq!(fixed(1).run(|| deep.spawn(|| descend(4001)).unwrap().join().unwrap()), 1);
     let runtime = support::cores(1, 1).stack_size(16 << 20).build().unwrap();
@@ -35,8 +36,8 @@ fn a_thread_gets_the_stack_that_it_or_its_runtime_asks_for() {
 
 #[test]
 fn endless_recursion_aborts_and_names_the_thread_and_the_setting() {
-    assert_dies(libc::SIGABRT, &["'burrower'", "256 KiB", "stack_size"], || {
-        let burrower = Builder::new().name("burrower");
+    assert_dies(libc::SIGABRT, &["'burrower'", "256 KiB", "stack_size", file!()], || {
+        let burrower = support::light_thread().name("burrower");
         fixed(1).run(|| burrower.spawn(|| descend(usize::MAX)).unwrap().join().unwrap());
     });
 }
@@ -98,13 +99,15 @@ fn surplus_stacks_return_their_memory() {
     child::isolated(&[], || {
         let runtime = fixed(1);
         let before = process::memory("VmRSS");
+        let all = arachne::sync::Barrier::new(2001);
         runtime.run(|| {
             arachne::scope(|scope| {
                 for _ in 0..2000 {
-                    scope.spawn(|| (descend(32), arachne::yield_now()));
+                    scope.spawn(|| (descend(32), all.wait(), all.wait()));
                 }
-                arachne::yield_now();
+                all.wait();
                 assert!(process::memory("VmRSS") > before + (60 << 20));
+                all.wait();
             });
         });
         hold_until("the memory is back", || process::memory("VmRSS") < before + (10 << 20));

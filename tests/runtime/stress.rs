@@ -28,7 +28,7 @@ fn visit(node: usize, seed: u64, visits: Arc<[AtomicU8]>) {
             3 => arachne::wait(task::spawn(async { arachne::spawn(work).await })).unwrap().unwrap(),
             4 => {
                 // SAFETY: `visit` holds only `Send` values, and uses no thread-local.
-                drop(unsafe { Builder::new().movable() }.spawn(work).unwrap());
+                drop(unsafe { Builder::new().light().movable() }.spawn(work).unwrap());
                 arachne::yield_now();
             }
             5 => {

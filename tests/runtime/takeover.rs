@@ -103,10 +103,10 @@ fn the_default_form_sends_no_signal_and_sets_no_scheduling_attribute() {
 }
 
 #[test]
-fn it_is_off_with_one_core_or_when_turned_off() {
+fn it_is_off_with_light_threads_on_one_core_or_when_turned_off() {
     let never = |count| cores(count, count).takeover_after(None);
     for (settings, count) in
-        [(cores(1, 1), 1), (never(2), 2), (never(1).independent_threads(true), 1)]
+        [(support::light(cores(1, 1)), 1), (never(2), 2), (never(1).independent_threads(true), 1)]
     {
         let runtime = settings.build().unwrap();
         let stalls = stall(&runtime, Stall::Blocked, 4);
@@ -180,7 +180,7 @@ fn a_delegate_still_runs_one_call_at_a_time() {
 fn spares_retire_leave_nothing_behind_and_come_back() {
     isolated(&[], || {
         for runtime in [|| fixed(2), || full_form(2).build().unwrap()].into_iter().map(|it| it()) {
-            let levels = || (process::kernel_threads().len(), process::descriptors());
+            let levels = || (process::threads_but_donors(), process::descriptors());
             let (at_first, workers) = (levels(), runtime.metrics().workers().len());
             for _ in 0..2 {
                 let stalls = stall(&runtime, Stall::Blocked, 40);

@@ -197,7 +197,7 @@ fn locals_belong_to_one_thread_or_task_and_are_dropped_before_the_join() {
 
 #[test]
 fn try_spawn_returns_the_closure_from_a_full_core_and_ignores_blocked_threads() {
-    let runtime = fixed(1);
+    let runtime = support::serial();
     runtime.run(|| {
         let blocked: Vec<_> = (0..1000).map(|_| arachne::spawn(arachne::block)).collect();
         arachne::yield_now();

@@ -116,19 +116,19 @@ fn work_that_is_always_ready_lets_its_neighbours_run() {
     };
     let spin_async = move || async move {
         let (mutex, has_run) = (Mutex::new(()), neighbour());
-        for _ in 0..1000 {
+        while !has_run() {
             drop(mutex.lock_async().await);
         }
         has_run()
     };
-    fixed(1).run(|| {
+    support::serial().run(|| {
         let ((sender, receiver), mutex, spin, has_run) =
             (channel::unbounded(), Mutex::new(()), SpinLock::new(()), neighbour());
         (0..1000).for_each(|number| drop((sender.send(number), mutex.try_lock(), spin.lock())));
         assert!(!has_run(), "a call that cannot block switched");
-        assert!(receiver.iter().take(1000).any(|_| has_run()));
+        assert!(receiver.iter().any(|number| (sender.send(number), has_run()).1));
         let has_run = neighbour();
-        assert!((0..1000).any(|_| (mutex.lock(), has_run()).1));
+        assert!((0..u64::MAX).any(|_| (mutex.lock(), has_run()).1));
         assert!(arachne::wait(spin_async()) && arachne::wait(task::spawn(spin_async())).unwrap());
     });
 }

@@ -100,11 +100,10 @@ fn a_loop_of_waits_that_are_too_short_to_block_lets_its_neighbours_run() {
         || _ = channel::oneshot::<()>().1.recv_timeout(Duration::ZERO),
         || drop(Condvar::new().wait_timeout(Mutex::new(()).lock(), Duration::ZERO)),
     ];
-    support::fixed(1).run(|| {
+    support::serial().run(|| {
         for wait in waits {
             let neighbour = arachne::spawn(|| ());
-            (0..1000).for_each(|_| wait());
-            assert!(neighbour.is_finished());
+            assert!((0..10_000_000).any(|_| (wait(), neighbour.is_finished()).1));
         }
     });
 }

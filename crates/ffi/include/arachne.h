@@ -651,8 +651,10 @@ int arachne_attr_setmovable(struct arachne_attr_t *attr, int is_movable);
  * as pthread_attr_init's.
  *
  * The storage is that of a pooled pthread, so it is not reset between threads, and its destructors run
- * late. The signal mask and gettid still belong to the kernel thread. So the thread, and any library that
- * it calls, must not use a robust or priority-inheriting mutex. It must not be the target of
+ * late. The thread inherits and keeps its signal mask and floating-point mode. One that changes its
+ * credentials or namespaces, as with setfsuid or setns, gets a kernel thread to itself, and so do the
+ * independent threads that it starts. gettid and the affinity belong to the kernel thread. So the thread, and
+ * any library that it calls, must not use a robust or priority-inheriting mutex. It must not be the target of
  * pthread_cancel or pthread_kill. The first independent thread turns on --takeoverAfter, unless that is 0.
  */
 int arachne_attr_setindependent(struct arachne_attr_t *attr,
@@ -709,9 +711,11 @@ int arachne_admit(void);
  * joined.
  *
  * Errors: EAGAIN if about 256 threads are waiting to run on the chosen core, not counting blocked
- * ones, or if no stack can be mapped. The caller may then do the work itself.
+ * ones, or if the kernel refuses a stack or a pthread, which is logged. The caller may then do the work itself.
  */
-int arachne_thread_create(struct arachne_thread_id *id, arachne_routine routine, void *argument);
+int arachne_thread_create(struct arachne_thread_id *id,
+                          arachne_routine routine,
+                          void *argument);
 
 /**
  * As arachne_thread_create(), with an ARACHNE_CLASS_ value or a class of the program's own policy.
@@ -977,7 +981,7 @@ int arachne_close(int fd);
 int arachne_poll(struct pollfd *fds, nfds_t count, int milliseconds);
 
 /**
- * Starts the runtime. Its threads inherit the caller's signal mask. A forked child cannot use its
+ * Starts the runtime. Its workers, and so its light threads, have the caller's signal mask. A forked child cannot use its
  * parent's runtime, and may call this to start its own.
  *
  * It removes the options below from `argv`, up to any "--", and leaves the other arguments in
@@ -998,7 +1002,7 @@ int arachne_poll(struct pollfd *fds, nfds_t count, int milliseconds);
  *   --pinWorkers 0|1              Pin each worker to a CPU, even without the arbiter. Default: 0.
  *   --takeoverAfter MICROSECONDS  Give the core to a spare kernel thread when a thread has run or
  *                                 blocked in the kernel for this long, and others wait. 0 means never.
- *                                 By default it is off, and 200 once an independent thread has
+ *                                 By default it is off, and 1000 once an independent thread has
  *                                 started. If it is given, a thread that computes may also be parked
  *                                 by SIGURG, so a call such as poll can fail with EINTR.
  *   --independentThreads          Make every thread independent. See arachne_attr_setindependent().
@@ -1357,9 +1361,9 @@ int arachne_get_metrics(struct arachne_metrics *metrics, size_t size);
 int arachne_get_worker_metrics(int worker, struct arachne_worker_metrics *metrics, size_t size);
 
 /**
- * Moves the calling thread, which must be movable, to a stage, where it also resumes after each
+ * Moves the calling thread, which must be movable or independent, to a stage, where it also resumes after each
  * wake-up. Returns the stage or class that it was in before, which is 0 for a normal thread. To
- * leave the stage, call this again with that value. Errors: EPERM if the thread is not movable.
+ * leave the stage, call this again with that value. Errors: EPERM if the thread is neither.
  */
 int arachne_stage_enter(int stage);
 

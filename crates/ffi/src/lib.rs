@@ -12,6 +12,8 @@
 //!   and C does not use it afterwards.
 //! - **F5.** A function of the C++ runtime or of a sanitizer, if it is linked, has the signature and the
 //!   contract that their public headers give.
+//! - **F6.** The program may run in any floating-point mode, and call the library in it. No result of the library's
+//!   depends on how its few floating-point operations round.
 
 // Types have C's names, and rule F1 is the safety contract of every exported function.
 #![allow(non_camel_case_types, clippy::missing_safety_doc, unreachable_pub)]
@@ -33,6 +35,9 @@ mod policy;
 mod stalls;
 
 mod thread;
+
+/// cbindgen:ignore
+mod libc_wrappers;
 
 mod io;
 

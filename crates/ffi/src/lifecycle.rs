@@ -14,10 +14,10 @@ use crate::runtime::{
     FORKED, HANDLE, PHASE, RUNNING, STOPPED, STOPPING, UNSTARTED, await_phase, check_unstarted,
     not_running, wake_phase_waiters,
 };
-use crate::thread::exit;
+use crate::thread::{exit, own_state};
 use crate::{fork, log, policy, sanitizers, stalls};
 
-/// Starts the runtime. Its threads inherit the caller's signal mask. A forked child cannot use its
+/// Starts the runtime. Its workers, and so its light threads, have the caller's signal mask. A forked child cannot use its
 /// parent's runtime, and may call this to start its own.
 ///
 /// It removes the options below from `argv`, up to any "--", and leaves the other arguments in
@@ -38,7 +38,7 @@ use crate::{fork, log, policy, sanitizers, stalls};
 ///   --pinWorkers 0|1              Pin each worker to a CPU, even without the arbiter. Default: 0.
 ///   --takeoverAfter MICROSECONDS  Give the core to a spare kernel thread when a thread has run or
 ///                                 blocked in the kernel for this long, and others wait. 0 means never.
-///                                 By default it is off, and 200 once an independent thread has
+///                                 By default it is off, and 1000 once an independent thread has
 ///                                 started. If it is given, a thread that computes may also be parked
 ///                                 by SIGURG, so a call such as poll can fail with EINTR.
 ///   --independentThreads          Make every thread independent. See arachne_attr_setindependent().
@@ -87,6 +87,7 @@ fn start(options: Options) -> Result<()> {
     check_unstarted()?;
     log::start();
     sanitizers::install_hooks();
+    own_state::install_hook();
     let ignores_load = options.ignores_load;
     let runtime = policy::choose(stalls::apply(options.into_builder()), ignores_load)
         .build()

@@ -63,7 +63,9 @@ impl Options {
 
     pub(crate) fn into_builder(self) -> RuntimeBuilder {
         let default_stack = if self.independent_threads { PTHREAD_STACK } else { DEFAULT_STACK };
-        let mut builder = arachne::internal::for_c(RuntimeBuilder::default())
+        // SAFETY: F1; the header says what a light thread shares.
+        let light = unsafe { RuntimeBuilder::default().light_threads() };
+        let mut builder = arachne::internal::for_c(light)
             .independent_threads(self.independent_threads)
             .stack_size(self.stack_bytes.unwrap_or(default_stack))
             .cancel_at_shutdown(self.cancels_at_shutdown)

@@ -10,12 +10,12 @@ use crate::boundary::{
     Errno, Opaque, arachne_routine, cancellable, class_of, misuse, or_else, own_class_of, status,
 };
 use crate::sanitizers::{self, Event};
-use crate::{runtime, thread};
+use crate::thread;
 use arachne::internal::join_in_place;
 
-/// Moves the calling thread, which must be movable, to a stage, where it also resumes after each
+/// Moves the calling thread, which must be movable or independent, to a stage, where it also resumes after each
 /// wake-up. Returns the stage or class that it was in before, which is 0 for a normal thread. To
-/// leave the stage, call this again with that value. Errors: EPERM if the thread is not movable.
+/// leave the stage, call this again with that value. Errors: EPERM if the thread is neither.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_stage_enter(stage: c_int) -> c_int {
     or_else(-1, || {
@@ -23,7 +23,10 @@ pub extern "C" fn arachne_stage_enter(stage: c_int) -> c_int {
         match Stage::from(class_of(stage)?).enter() {
             Ok(guard) => std::mem::forget(guard),
             Err(arachne::Error::NotMovable) => {
-                return Err(misuse(libc::EPERM, "only a movable thread can enter a stage"));
+                return Err(misuse(
+                    libc::EPERM,
+                    "only a movable or independent thread can enter a stage",
+                ));
             }
             Err(error) => return Err(error.into()),
         }
@@ -44,7 +47,7 @@ pub unsafe extern "C" fn arachne_stage_run(
         let (builder, mut end) = (Builder::new().class(own_class_of(stage)?), 0);
         let hooks = thread::spawn_hooks(routine, |thread| end = Event::End.of(thread))?;
         let main = thread::thread_body(argument);
-        let mut thread = arachne::internal::spawn(runtime::handle()?, builder, main, hooks)?;
+        let mut thread = thread::spawn(builder, main, hooks)?;
         // The routine may be using the caller's stack, so it is cancelled in turn, and waited for.
         let joined = cancellable(|| join_in_place(&mut thread)).unwrap_or_else(|_| {
             thread.cancel();

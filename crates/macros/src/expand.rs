@@ -25,7 +25,7 @@ pub(crate) fn expand(
         };
     let mark = (attribute == Attribute::Test && error.is_none())
         .then(|| quote!(#[::core::prelude::v1::test]));
-    let function = rewrite(attribute, settings, function);
+    let function = rewrite(settings, function);
     quote!(#error #mark #function)
 }
 
@@ -40,7 +40,7 @@ fn check(attribute: Attribute, function: &ItemFn) -> syn::Result<()> {
     }
 }
 
-fn rewrite(attribute: Attribute, settings: Settings, mut function: ItemFn) -> ItemFn {
+fn rewrite(settings: Settings, mut function: ItemFn) -> ItemFn {
     let Settings { of_builder, start_paused, seed, runtime_crate } = &settings;
     let (block, entry) = (&function.block, quote!(#runtime_crate::entry));
     let (output, is_unit) = match &function.sig.output {
@@ -55,17 +55,16 @@ fn rewrite(attribute: Attribute, settings: Settings, mut function: ItemFn) -> It
         Some(_) => quote!(move || #entry::wait_as_task::<#output>(async move #block)),
         None => quote!(move || -> #output #block),
     };
-    // An error such as `Box<dyn Error>` cannot leave the body's thread, so it is reported there.
-    let is_entry_point = attribute == Attribute::Test || function.sig.ident == "main";
+    // An error such as `Box<dyn Error>` cannot leave a simulated body's thread, so it is reported there.
+    let is_simulated = settings.is_simulated();
     let diverges =
         matches!(&function.sig.output, ReturnType::Type(_, it) if matches!(**it, Type::Never(_)));
-    let reports = is_entry_point && !is_unit && !diverges;
+    let reports = is_simulated && !is_unit && !diverges;
     if reports {
         body = quote_spanned!(function.sig.output.span()=> #entry::reporting(#body));
         function.sig.output = parse_quote!(-> ::std::process::ExitCode);
     }
 
-    let is_simulated = settings.is_simulated();
     let calls = of_builder.iter().map(|(name, value)| quote!(.#name(#value)));
     let builder = quote!(#entry::builder(#is_simulated) #(#calls)*);
     function.block = if is_simulated {

@@ -18,11 +18,11 @@ from dataclasses import dataclass
 import gdb
 import gdb.unwinder
 
-VERSION = 1  # Must equal `Index::version` in src/context/debug/debugger.rs.
+VERSION = 2  # Must equal `Index::version` in src/context/debug/debugger.rs.
 RECORD_BYTES = 128  # The size of a context, and of a worker's debug info.
 CHUNK = 512
 WORKER_LIMIT = 8192
-FIBER_WORDS = 14  # How much of `Parts`, in src/stack/fiber.rs, to read.
+FIBER_WORDS = 20  # How much of `Parts`, in src/stack/fiber.rs, to read.
 ADDRESS = (1 << 48) - 1
 
 # Fields of the state word, from src/context/state.rs.
@@ -137,8 +137,8 @@ class Context:
         if self.kind != "thread" or owner != self.address:
             return None
         # corosensei's fields are private. The stack pointer is the lowest address above the guard.
-        # A size takes one byte of its word, and the rest may be left from another address.
-        after_header = rest[3:]
+        # A word of padding may be left from another address.
+        after_header = rest[8:]
         return min(word for word in after_header if word > guard_end + 0xFF and word % 8 == 0)
 
     def __str__(self) -> str:

@@ -32,7 +32,7 @@ pub enum Error {
     CoreNotOpen(usize),
     /// A thread of this class needs a core to itself, and none is available.
     NoCoreAvailable(Class),
-    /// Only a task or a movable thread can enter a stage.
+    /// Only a task, or a thread that can change workers, can enter a stage.
     NotMovable,
     /// No stack of the size that the thread needs can be mapped.
     StacksExhausted,
@@ -87,7 +87,8 @@ impl fmt::Display for Error {
                  that max_cores, the machine and the arbiter allow"
             ),
             Error::NotMovable => f.write_str(
-                "only a task or a movable thread can enter a stage; other threads use `Stage::run`",
+                "only a task, or a thread that is independent or movable, can enter a stage; others use \
+                 `Stage::run`",
             ),
             Error::StacksExhausted => f.write_str(
                 "no more thread stacks can be mapped; the limit is vm.max_map_count, the address \

@@ -3,19 +3,25 @@
 
 #![allow(unsafe_code)]
 
+mod credentials;
+
 use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
+pub use credentials::Credentials;
+
 pub use crate::context::CFunction;
 use crate::context::{Awaited, ContextId, Joiner, Origin, Runnable, ThreadOptions, current};
 use crate::ops::spawn::{FailOn, Refusal, SpawnOptions, SpawnSlot};
 use crate::ops::{ambient, interrupt, spawn, wake};
 use crate::sync::Condvar;
+pub use crate::sys::arch::{FloatMode, system_call};
 pub use crate::sys::fork::PerProcess;
-pub use crate::sys::hooks::Hooks;
+pub use crate::sys::hooks::{Hooks, around_independent_switch};
+use crate::sys::{donor, pin_mark};
 use crate::thread::{RawJoinHandle, with_lease};
 use crate::{Builder, Class, Error, Handle, JoinHandle, RuntimeBuilder, stack};
 
@@ -165,7 +171,8 @@ pub fn join_in_place<T>(handle: &mut JoinHandle<T>) -> std::thread::Result<T> {
 
 /// Makes a runtime suit C programs, and those written for the original Arachne:
 ///
-/// - Takeover is off, unless it is asked for or an independent thread starts.
+/// - With light threads, takeover is off, unless it is asked for or an independent thread starts.
+/// - An independent thread suspends through [`around_independent_switch`].
 /// - An exclusive thread borrows a general worker if it can.
 /// - A minimum of more cores than there are is lowered.
 /// - The guards between stacks are large.
@@ -177,7 +184,7 @@ pub fn for_c(mut builder: RuntimeBuilder) -> RuntimeBuilder {
 /// The least and the most cores that the runtime holds, and the size of its stacks.
 pub fn limits(handle: &Handle) -> (usize, usize, usize) {
     let layout = handle.scheduler.layout();
-    (layout.min_cores, layout.max_cores, handle.scheduler.settings.stack_size.bytes())
+    (layout.min_cores, layout.max_cores, handle.scheduler.settings.stack_sizes.light.bytes())
 }
 
 /// The addresses of the caller's stack, if it is an Arachne thread.
@@ -206,4 +213,22 @@ pub fn may_have_locals() -> bool {
 /// The caller's class, which is its stage while it is in one.
 pub fn current_class() -> Class {
     current::get().class()
+}
+
+/// Whether the caller is an independent thread.
+#[inline(always)]
+pub fn is_independent() -> bool {
+    donor::is_borrower()
+}
+
+/// Whether `builder` starts an independent thread on this runtime.
+#[inline(always)]
+pub fn starts_independent(handle: &Handle, builder: Option<&Builder>) -> bool {
+    !builder.and_then(|it| it.kind).unwrap_or(handle.scheduler.settings.thread_kind).is_light()
+}
+
+/// The signals that this runtime's workers block.
+pub fn worker_signal_mask(handle: &Handle) -> libc::sigset_t {
+    let mask = handle.scheduler.settings.threads.signal_mask();
+    *if handle.scheduler.may_pin() { pin_mark::with(mask) } else { mask }.as_ref()
 }

@@ -25,9 +25,8 @@
 //! | see what it is doing | [`inspect`], [`Metrics`] |
 //!
 //! A thread keeps its worker until it blocks, yields or ends. If that takes long, a spare worker
-//! [takes over](RuntimeBuilder::takeover_after) the core. A started thread stays on one kernel thread,
-//! or is [independent](Builder::independent) and has thread-locals of its own. Either way, `!Send` values
-//! are safe to hold across a block.
+//! [takes over](RuntimeBuilder::takeover_after) the core. Each thread has
+//! [thread-locals of its own](Builder::independent), so code that is right on a pool of OS threads is right here.
 
 #![deny(unsafe_code)]
 

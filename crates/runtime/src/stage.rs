@@ -20,7 +20,7 @@
 //!     let _executing = execute.enter_async().await;
 //!     number * 2
 //! });
-//! // An ordinary thread cannot move, so it sends a closure to the stage.
+//! // A thread can do that too, or send a closure to the stage.
 //! let text = String::from("42");
 //! assert_eq!(runtime.run(|| parse.run(|| text.parse())), Ok(arachne::wait(answer).unwrap()));
 //! # Ok::<(), arachne::Error>(())
@@ -77,11 +77,12 @@ impl Stage {
         }
     }
 
-    /// Moves the calling thread, which must be [`movable`](Builder::movable), to this stage. Until
+    /// Moves the calling thread to this stage. Until
     /// the guard is dropped, the thread resumes on this stage's cores after each wake-up.
     ///
     /// # Errors
-    /// If the thread is not movable, or the runtime's policy does not know the stage.
+    /// If the thread is light and not [`movable`](Builder::movable), was sent to a named core, or
+    /// the runtime's policy does not know the stage.
     #[inline(always)]
     #[track_caller]
     pub fn enter(self) -> Result<StageGuard, Error> {
@@ -91,7 +92,7 @@ impl Stage {
         Ok(guard)
     }
 
-    /// As [`enter`](Self::enter), for a task, or for a movable thread in [`wait`](crate::wait). It
+    /// As [`enter`](Self::enter), for a task, or for a thread in [`wait`](crate::wait). It
     /// is the whole task that moves, with any other futures that it is polling.
     ///
     /// # Panics

@@ -153,3 +153,21 @@ CASE(a_signal_handler_stops_the_runtime) {
     arachne_wait_termination();
     CHECK(total == 7);
 }
+
+static arachne_sem_t has_started, is_released;
+
+static void *hold_while_blocked(void *argument) {
+    void *volatile held = malloc(100);
+    CHECK(arachne_sem_post(&has_started) == 0 && arachne_sem_wait(&is_released) == 0);
+    free(held);
+    return argument;
+}
+
+CASE(more_threads_than_would_have_live_donors) {
+    static arachne_thread_id threads[1100];
+    init();
+    for (int at = 0; at < 1100; at++) threads[at] = start(hold_while_blocked, NULL);
+    for (int at = 0; at < 1100; at++) CHECK(arachne_sem_wait(&has_started) == 0);
+    for (int at = 0; at < 1100; at++) CHECK(arachne_sem_post(&is_released) == 0);
+    for (int at = 0; at < 1100; at++) finish(threads[at]);
+}

@@ -196,8 +196,10 @@ pub extern "C" fn arachne_attr_setmovable(
 /// as pthread_attr_init's.
 ///
 /// The storage is that of a pooled pthread, so it is not reset between threads, and its destructors run
-/// late. The signal mask and gettid still belong to the kernel thread. So the thread, and any library that
-/// it calls, must not use a robust or priority-inheriting mutex. It must not be the target of
+/// late. The thread inherits and keeps its signal mask and floating-point mode. One that changes its
+/// credentials or namespaces, as with setfsuid or setns, gets a kernel thread to itself, and so do the
+/// independent threads that it starts. gettid and the affinity belong to the kernel thread. So the thread, and
+/// any library that it calls, must not use a robust or priority-inheriting mutex. It must not be the target of
 /// pthread_cancel or pthread_kill. The first independent thread turns on --takeoverAfter, unless that is 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_attr_setindependent(

@@ -5,12 +5,13 @@ use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
 use arachne::internal::{self, CFunction, RawThread, SpawnHooks};
-use arachne::{Builder, Class};
+use arachne::{Builder, Class, JoinHandle};
 
 use super::attr::{ARACHNE_CLASS_NORMAL, arachne_attr_t, core_of};
 use super::exit;
 use super::id::arachne_thread_id;
 use super::keys;
+use super::own_state::{self, Inherited};
 use crate::boundary::{
     Errno, Opaque, Required, Result, arachne_routine, class_of, error_number, fast_status, status,
 };
@@ -31,7 +32,7 @@ pub struct arachne_arguments {
 /// joined.
 ///
 /// Errors: EAGAIN if about 256 threads are waiting to run on the chosen core, not counting blocked
-/// ones, or if no stack can be mapped. The caller may then do the work itself.
+/// ones, or if the kernel refuses a stack or a pthread, which is logged. The caller may then do the work itself.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_thread_create(
     id: *mut arachne_thread_id,
@@ -102,7 +103,7 @@ pub unsafe extern "C" fn arachne_thread_spawn(
             unsafe { id.write(thread.into()) };
         };
         let hooks = spawn_hooks(routine, announce)?;
-        let handle = internal::spawn(runtime::handle()?, builder, main, hooks)?;
+        let handle = spawn(builder, main, hooks)?;
         if is_joinable {
             std::mem::forget(handle);
         }
@@ -122,8 +123,46 @@ unsafe fn create(
     let id = NonNull::new(id).required(ID)?;
     // SAFETY: F1.
     let hooks = spawn_hooks(routine, move |thread| unsafe { id.write(thread.into()) })?;
-    let spawned = internal::try_spawn(runtime::handle()?, placement, main, hooks);
+    let handle = runtime::handle()?;
+    let spawned = if !internal::starts_independent(handle, None) {
+        internal::try_spawn(handle, placement, main, hooks)
+    } else if let Some(inherited) = Inherited::from_caller(handle)? {
+        internal::try_spawn(handle, placement, independently(Some(inherited), main), hooks)
+    } else {
+        // This closure is no larger than `main`, so it needs no allocation either.
+        internal::try_spawn(handle, placement, |it| independently(None, main)(it), hooks)
+    };
     spawned.map(drop).map_err(|error| error.map_or(Errno(libc::EAGAIN), Errno::from))
+}
+
+/// Starts a thread with options.
+#[inline(always)]
+pub(crate) fn spawn(
+    builder: Builder,
+    main: impl FnOnce(CFunction) -> Opaque + Send + 'static,
+    hooks: SpawnHooks<impl FnOnce(RawThread), impl FnOnce() + Send + 'static>,
+) -> Result<JoinHandle<Opaque>> {
+    let handle = runtime::handle()?;
+    Ok(if internal::starts_independent(handle, Some(&builder)) {
+        let main = independently(Inherited::from_caller(handle)?, main);
+        internal::spawn(handle, builder, main, hooks)?
+    } else {
+        internal::spawn(handle, builder, main, hooks)?
+    })
+}
+
+/// Wraps the closure of an independent thread.
+#[inline(always)]
+fn independently(
+    inherited: Option<Box<Inherited>>,
+    main: impl FnOnce(CFunction) -> Opaque + Send,
+) -> impl FnOnce(CFunction) -> Opaque + Send {
+    move |routine| {
+        own_state::begin(inherited);
+        let result = main(routine);
+        own_state::end();
+        result
+    }
 }
 
 /// The hooks for a C thread: `announce` receives its id before it starts, and its exit wakes

@@ -7,6 +7,7 @@ pub(crate) mod exit;
 mod id;
 mod join;
 pub(crate) mod keys;
+pub(crate) mod own_state;
 mod waits;
 
-pub(crate) use create::{spawn_hooks, thread_body};
+pub(crate) use create::{spawn, spawn_hooks, thread_body};

@@ -11,13 +11,13 @@ use arachne_policy::Class;
 
 use super::state::{ABORT, EXTRAS};
 use super::{
-    Context, ContextId, Controls, SchedFlags, Tagged, Vacant, WakeReasons, WorkerId, locals, pool,
-    spans,
+    Context, ContextId, Controls, Host, SchedFlags, Tagged, Vacant, WakeReasons, WorkerId, locals,
+    pool, spans,
 };
 use crate::stack::{self, StackSize};
 use crate::sys::clock::{self, Nanos};
 use crate::sys::thread_word::ThreadWord;
-use crate::sys::{futex, threads};
+use crate::sys::{donor, futex, hooks, threads};
 
 thread_local! {
     /// The context that represents this kernel thread when it runs no Arachne thread or task. It is
@@ -58,6 +58,11 @@ pub(super) fn without_blocking<R>(running: Tagged, body: impl FnOnce() -> R) -> 
 #[inline(always)]
 pub(crate) fn as_task<R>(body: impl FnOnce() -> R) -> R {
     without_blocking(get().0.with_tag_bits(SchedFlags::BOUND.0), body)
+}
+
+/// Runs `body`, which gives other work a turn on the caller's stack, and then makes the caller current again.
+pub(super) fn nested<R>(body: impl FnOnce() -> R) -> R {
+    without_blocking(get().0, body)
 }
 
 /// Makes the running work wait in the kernel from now on, and never suspend.
@@ -118,6 +123,13 @@ pub(crate) fn get() -> Current {
 pub(crate) fn existing() -> Option<Current> {
     let own = || KERNEL_THREAD.get().map(|context| Tagged::new(context, SchedFlags::KERNEL.0));
     running().or_else(own).map(|tagged| Current(tagged, PhantomData))
+}
+
+/// The context of the plain kernel thread that is polling the caller, if the caller is one of its
+/// local tasks.
+pub(crate) fn hosting_kernel_thread() -> Option<Current> {
+    let context = KERNEL_THREAD.get().filter(|_| get().is_task() && Host::current().is_some())?;
+    Some(Current(Tagged::new(context, SchedFlags::KERNEL.0), PhantomData))
 }
 
 #[cold]
@@ -261,6 +273,11 @@ impl Current {
         self.context().forget_wait();
     }
 
+    /// Whether any of `wanted` has arrived.
+    pub(super) fn is_woken(self, wanted: WakeReasons) -> bool {
+        self.context().state.load().pending().has(wanted)
+    }
+
     /// Consumes whichever of `wanted` have arrived, and returns them.
     #[inline(always)]
     pub(crate) fn take(self, wanted: WakeReasons) -> WakeReasons {
@@ -282,8 +299,15 @@ impl Current {
     /// As [`pause`](Self::pause), for a kernel thread, and with a deadline.
     #[inline(never)]
     pub(crate) fn sleep_in_kernel(self, waits: WakeReasons, deadline: Nanos) {
+        match Host::current() {
+            Some(host) => host.pause(waits, |waits| self.sleep_on_futex(waits, deadline)),
+            None => self.sleep_on_futex(waits, deadline),
+        }
+    }
+
+    fn sleep_on_futex(self, waits: WakeReasons, deadline: Nanos) {
         let Context { state, cold, .. } = self.context();
-        if !state.park(waits, SchedFlags::KERNEL, WorkerId(0)) {
+        if waits == WakeReasons::NONE || !state.park(waits, SchedFlags::KERNEL, WorkerId(0)) {
             return;
         }
         loop {
@@ -307,5 +331,29 @@ pub(crate) fn yield_fiber() -> bool {
 
 #[inline(always)]
 fn suspend(waits: WakeReasons) -> bool {
-    stack::suspend(waits.0) || spans::suspend_outside_spans(waits.0)
+    stack::suspend(waits.0) || suspend_slowly(waits)
+}
+
+/// For a caller that has something to do around the switch, or is not on a fiber.
+#[cold]
+#[inline(never)]
+fn suspend_slowly(waits: WakeReasons) -> bool {
+    if !stack::uses_slow_path() {
+        // A kernel thread has nothing to yield to but its local tasks.
+        if let Some(host) = Host::current() {
+            host.pause(WakeReasons::NONE, drop);
+        }
+        return false;
+    } else if !donor::is_borrower() {
+        spans::suspend_outside_spans(waits.0);
+        return true;
+    }
+    let switch = |waits: WakeReasons| {
+        hooks::switch_independent(&mut || stack::suspend_from_slow_path(waits.0));
+    };
+    match Host::current() {
+        Some(host) => host.pause(waits, switch),
+        None => switch(waits),
+    }
+    true
 }

@@ -22,11 +22,12 @@ impl SchedFlags {
     pub(super) const STARTED: SchedFlags = SchedFlags(1 << 10);
     /// The thread has a name or a stack size of its own, on the cold cache line.
     pub(super) const CUSTOM: SchedFlags = SchedFlags(1 << 11);
-    /// The work runs on a kernel thread's own stack, and waits by sleeping on a futex.
+    /// The work runs on a kernel thread's own stack, and waits by sleeping on a futex. On a task that is
+    /// parked, it means that a wake-up goes to the task's [`Host`](super::Host).
     pub(super) const KERNEL: SchedFlags = SchedFlags(1 << 12);
     // The rest matter only until the thread starts, so the state word leaves them out.
-    /// The thread is to be independent.
-    pub(crate) const INDEPENDENT: SchedFlags = SchedFlags(1 << 13);
+    /// The thread is to be light (C11).
+    pub(crate) const LIGHT: SchedFlags = SchedFlags(1 << 13);
     /// The thread must not be forwarded to spread out long-lived threads, because it has been already, or
     /// is half of a join.
     pub(crate) const SPREAD: SchedFlags = SchedFlags(1 << 14);
@@ -70,6 +71,11 @@ impl SchedFlags {
     #[inline(always)]
     pub(super) fn only(self, wanted: SchedFlags) -> SchedFlags {
         SchedFlags(self.0 & wanted.0)
+    }
+
+    #[inline(always)]
+    pub(super) fn without(self, unwanted: SchedFlags) -> SchedFlags {
+        SchedFlags(self.0 & !unwanted.0)
     }
 
     pub(crate) fn level(self) -> Level {

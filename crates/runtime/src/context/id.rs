@@ -2,8 +2,8 @@
 
 use std::ptr::{self, NonNull};
 
-use super::state::{ABORT, DONE};
-use super::{Context, Runnable, SchedFlags, Tagged, WakeReasons, WorkerId};
+use super::state::{ABORT, DONE, State};
+use super::{Context, Runnable, SchedFlags, Tagged, WakeReasons, WorkerId, local_task};
 use crate::sys::atomics::atomic::Ordering::{Relaxed, Release};
 use crate::sys::futex;
 
@@ -170,14 +170,29 @@ fn wake(
     status: u64,
 ) -> Option<Woken> {
     let parked = context.state.wake(is_target, reason, status)?;
-    if parked.flags().has(SchedFlags::KERNEL) {
+    // SAFETY: C3; this call cleared the wait bits.
+    unsafe { unpark(context, parked) }
+}
+
+/// Returns the work that a worker must now run, if any.
+///
+/// # Safety
+/// The caller has cleared the wait bits of `context`, whose state was `parked`.
+#[inline(always)]
+pub(super) unsafe fn unpark(context: &'static Context, parked: State) -> Option<Woken> {
+    let (flags, worker_id) = (parked.flags(), parked.parked_on());
+    // SAFETY: C3, by the caller's promise.
+    let woken = |flags| Woken { runnable: unsafe { Runnable::new(context, flags) }, worker_id };
+    if !flags.has(SchedFlags::KERNEL) {
+        Some(woken(flags))
+    } else if flags.is_task() {
+        // SAFETY: C3; only `park_hosted` sets both flags.
+        unsafe { local_task::wake_hosted(woken(flags.without(SchedFlags::KERNEL))) }
+    } else {
         context.cold.futex.fetch_add(1, Release);
         futex::wake(&context.cold.futex);
-        return None;
+        None
     }
-    // SAFETY: C3; this call cleared the wait bits.
-    let runnable = unsafe { Runnable::new(context, parked.flags()) };
-    Some(Woken { runnable, worker_id: parked.parked_on() })
 }
 
 impl PartialEq for ContextId {

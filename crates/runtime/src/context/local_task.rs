@@ -5,6 +5,10 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll};
 
+use super::hosted::HostQueue;
+use super::job::Payload;
+use super::{Host, Runnable, SchedFlags, WakeReasons, Woken, WorkerId};
+
 thread_local! {
     /// Each local task holds a clone, which names its owner and keeps that name from being reused.
     static OWNER: Arc<()> = Arc::new(());
@@ -16,15 +20,22 @@ pub(crate) fn has_local_tasks() -> bool {
 }
 
 /// A future that is polled and dropped only with the thread-locals that it was made with.
+#[repr(C)]
 pub(super) struct LocalFuture<F> {
+    /// It comes first, so that a waker can find it without knowing `F`.
+    host: Option<Arc<HostQueue>>,
     /// It is boxed so that, if it must be leaked, its memory is never reused.
     future: ManuallyDrop<Pin<Box<F>>>,
     owner: Arc<()>,
 }
 
 impl<F> LocalFuture<F> {
-    pub(super) fn new(future: F) -> LocalFuture<F> {
-        LocalFuture { future: ManuallyDrop::new(Box::pin(future)), owner: OWNER.with(Arc::clone) }
+    pub(super) fn new(host: Option<&Host>, future: F) -> LocalFuture<F> {
+        LocalFuture {
+            host: host.map(Host::queue),
+            future: ManuallyDrop::new(Box::pin(future)),
+            owner: OWNER.with(Arc::clone),
+        }
     }
 
     fn is_with_owner(&self) -> bool {
@@ -48,4 +59,23 @@ impl<F> Drop for LocalFuture<F> {
             unsafe { ManuallyDrop::drop(&mut self.future) };
         }
     }
+}
+
+/// As [`Runnable::park`], for a task that has a [`Host`].
+pub(crate) fn park_hosted(task: Runnable, worker: WorkerId) -> Option<Runnable> {
+    let flags = task.flags() | SchedFlags::KERNEL;
+    (!task.context().state.park(WakeReasons::WAKE, flags, worker)).then_some(task)
+}
+
+/// Hands such a task to its host, and returns what a worker must now run.
+///
+/// # Safety
+/// The task was parked by [`park_hosted`].
+#[cold]
+pub(super) unsafe fn wake_hosted(task: Woken) -> Option<Woken> {
+    // SAFETY: C3. Only a host parks a task in that way, so the payload is a `LocalFuture`, which is inline.
+    let queue = task.runnable.context().with_payload(|payload| unsafe {
+        (*Payload::place::<Option<Arc<HostQueue>>>(payload)).clone()
+    });
+    queue.expect("it has a host").push(task)
 }

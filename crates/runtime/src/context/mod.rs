@@ -34,15 +34,19 @@
 //!   closure and outcome have been dropped. If the thread is abandoned, the lender waits for ever.
 //! - **C9.** Data that is kept only for dumps and debuggers is atomic, and points only to things
 //!   that live for ever. It may be stale.
-//! - **C10.** A future that is not `Send` is made by code that cannot leave its kernel thread while
-//!   it holds such a value. It is polled and dropped only on that thread, or else leaked. So its
-//!   output is made there, and stays there, since a `Joiner` is `Send` only if the output is.
+//! - **C10.** A future that is not `Send` is made by code that keeps its thread-locals while it holds such a
+//!   value. It is polled and dropped only with those, and never while other code that uses them is in mid-turn,
+//!   or else leaked. So its output is made there, and stays there, since a `Joiner` is `Send` only if the
+//!   output is.
+//! - **C11.** A thread shares its worker's thread-locals only if its author has promised, through `light`,
+//!   that it may, or if it is the second half of such a thread's `join`.
 
 #![allow(unsafe_code)]
 
 pub(crate) mod current;
 mod debug;
 mod flags;
+mod hosted;
 mod id;
 mod job;
 mod join;
@@ -63,22 +67,24 @@ use std::task::Waker;
 
 use arachne_policy::Class;
 pub(crate) use debug::{
-    Awaited, ContextSnapshot, Origin, Site, WorkerDebugInfo, snapshot_all, snapshot_parked,
+    Awaited, ContextSnapshot, Origin, Site, WorkerDebugInfo, describe_running, snapshot_all,
+    snapshot_parked,
 };
 pub use debug::{Kind, State, Wait};
 pub(crate) use flags::{Level, SchedFlags};
+pub(crate) use hosted::{Host, Polled};
 pub(crate) use id::{ContextId, WakeRoute, Woken};
 pub use job::CFunction;
 pub(crate) use job::{Failure, Job, Outcome};
 pub(crate) use join::{Detached, Ended, Joiner};
-pub(crate) use local_task::has_local_tasks;
+pub(crate) use local_task::{has_local_tasks, park_hosted};
 pub(crate) use locals::Controls;
 pub(crate) use pool::{
     ContextCache, parked_threads, release, seize_parked, take_vacant, trim_pool,
 };
 pub(crate) use runnable::{Ran, Runnable, Unstarted, has_bound_a_movable_thread};
 pub(crate) use state::{WakeReasons, WorkerId};
-pub(crate) use vacant::{Inherited, MayMove, ThreadOptions, Vacant};
+pub(crate) use vacant::{Inherited, MayMove, MayShare, ThreadKind, ThreadOptions, Vacant};
 
 use crate::stack::StackSize;
 use crate::sys::atomics::UnsafeCell;

@@ -9,9 +9,7 @@ use std::sync::{Mutex, MutexGuard};
 use crossbeam_queue::ArrayQueue;
 
 use super::debug::debugger;
-use super::{
-    Context, ContextId, Runnable, SchedFlags, Tagged, Vacant, WakeReasons, Woken, WorkerId,
-};
+use super::{Context, ContextId, SchedFlags, Tagged, Vacant, WakeReasons, Woken, WorkerId};
 use crate::sys::atomics::lock;
 use crate::sys::fork::PerProcess;
 use crate::sys::heap::Shrink;
@@ -170,11 +168,11 @@ pub(super) fn seize(
     is_wanted: impl Fn(WorkerId, SchedFlags) -> bool,
 ) -> Option<Woken> {
     let parked = context.state.seize(|state| {
-        !state.flags().has(SchedFlags::KERNEL) && is_wanted(state.parked_on(), state.flags())
+        let is_kernel_thread = state.flags().has(SchedFlags::KERNEL) && !state.flags().is_task();
+        !is_kernel_thread && is_wanted(state.parked_on(), state.flags())
     })?;
     // SAFETY: C3; this call cleared the wait bits.
-    let runnable = unsafe { Runnable::new(context, parked.flags()) };
-    Some(Woken { runnable, worker_id: parked.parked_on() })
+    unsafe { super::id::unpark(context, parked) }
 }
 
 /// One worker's vacant contexts, the most recently used on top.

@@ -6,6 +6,7 @@ use std::task::{self, Poll, Waker};
 
 use arachne_policy::Class;
 
+use super::hosted::HostQueue;
 use super::job::Payload;
 use super::join::{self, Ending};
 use super::state::ABORT;
@@ -17,7 +18,6 @@ use crate::sys::arch::prefetch_for_write;
 use crate::sys::atomics::atomic::AtomicPtr;
 use crate::sys::atomics::{UnsafeCell, out_of_line};
 use crate::sys::clock::{self, NEVER, Nanos};
-use crate::sys::donor::Donor;
 
 thread_local!(static HAS_BOUND_A_MOVABLE_THREAD: Cell<bool> = const { Cell::new(false) });
 
@@ -203,7 +203,7 @@ impl<'a> Unstarted<'a> {
         self.runnable.flags().has(SchedFlags::CUSTOM).then(read).flatten()
     }
 
-    /// Runs the thread on `fiber` until it suspends or ends. `entry_key` is for [`Fiber::entry_key`].
+    /// Runs a light thread on `fiber` until it suspends or ends. `entry_key` is for [`Fiber::entry_key`].
     ///
     /// Unless the thread has a name or a stack size, the context is not read before the closure
     /// begins, so a start from a lane does not wait for the context's cache line.
@@ -211,7 +211,7 @@ impl<'a> Unstarted<'a> {
     pub(crate) fn start(self, mut fiber: Fiber, entry_key: usize) -> Ran {
         let (call, runnable) = (self.call(), self.runnable);
         let (context, flags) = (runnable.context(), runnable.flags());
-        debug_assert!(!flags.has(SchedFlags::INDEPENDENT));
+        debug_assert!(flags.has(SchedFlags::LIGHT) && !fiber.is_independent());
         if flags.has(SchedFlags::CUSTOM) {
             // SAFETY: C3 keeps the context from becoming vacant.
             fiber.set_name(unsafe { context.name() });
@@ -225,19 +225,19 @@ impl<'a> Unstarted<'a> {
         runnable.after_turn(step)
     }
 
-    /// As [`start`](Self::start), with the thread-locals of `donor`.
+    /// As [`start`](Self::start), for an independent thread and a fiber that has a donor.
     #[inline(always)]
-    pub(crate) fn start_independent(self, mut fiber: Fiber, donor: Donor) -> Ran {
+    pub(crate) fn start_independent(self, mut fiber: Fiber) -> Ran {
         let (call, context, flags) = (self.call(), self.runnable.context(), self.runnable.flags());
         if flags.has(SchedFlags::CUSTOM) {
             // SAFETY: C3 keeps the context from becoming vacant.
             fiber.set_name(unsafe { context.name() });
         }
-        let flags = SchedFlags(flags.0 & !(SchedFlags::INDEPENDENT | SchedFlags::SPREAD).0);
+        let flags = flags.without(SchedFlags::SPREAD);
         let runnable = Runnable(Tagged::new(context, (flags | SchedFlags::STARTED).0));
         current::set(Some(runnable.0));
         // SAFETY: as in `start`.
-        let step = unsafe { fiber.start_independent(call, donor) };
+        let step = unsafe { fiber.start_independent(call) };
         runnable.after_turn(step)
     }
 
@@ -381,6 +381,7 @@ impl Runnable {
         // SAFETY: C3, and the flags say what the payload holds.
         let ending = current::without_blocking(self.0, || unsafe {
             if self.flags().is_started_thread() {
+                context.with_payload(|fiber| HostQueue::abandon(&mut *Payload::place(fiber)));
                 join::abandon(context)
             } else {
                 (context.job.with(|job| (*job).entry).cancel)(context, failure)

@@ -1,6 +1,6 @@
-//! Keeps `tracing` spans with the thread that entered them.
+//! Keeps `tracing` spans with the light thread that entered them.
 //!
-//! A subscriber keeps one stack of entered spans for each kernel thread, which all the threads on a
+//! A subscriber keeps one stack of entered spans for each kernel thread, which all the light threads on a
 //! worker share. So a thread exits its spans before it suspends, and enters them again when it
 //! resumes, as an instrumented future does around each poll.
 
@@ -15,15 +15,10 @@ use crate::unwind::contain;
 /// current span does not change on exit.
 const DEEPEST: usize = 1024;
 
-/// Exits the caller's spans, suspends, and enters them again. Returns false, without doing so,
-/// unless the caller's fiber [uses the slow path](stack::uses_slow_path), as all do in a runtime
-/// that carries spans or has [`hooks`].
-#[cold]
-#[inline(never)]
-pub(super) fn suspend_outside_spans(reason: u8) -> bool {
-    if !stack::uses_slow_path() {
-        return false;
-    }
+/// Exits the caller's spans, suspends, and enters them again. The caller's fiber
+/// [uses the slow path](stack::uses_slow_path), as all light ones do in a runtime that carries spans or has
+/// [`hooks`].
+pub(super) fn suspend_outside_spans(reason: u8) {
     let mut spans = Vec::new();
     call_subscriber(&mut || {
         while spans.len() < DEEPEST
@@ -44,7 +39,6 @@ pub(super) fn suspend_outside_spans(reason: u8) -> bool {
             }
         });
     }
-    true
 }
 
 /// Runs `calls` so that the subscriber can neither block nor unwind, because the thread is in the

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::job::{CFunction, Entry, Payload, Routine};
 use super::local_task::LocalFuture;
 use super::state::{ABANDONED, EXTRAS, HANDLE};
-use super::{Context, ContextId, Controls, Joiner, Runnable, SchedFlags, locals};
+use super::{Context, ContextId, Controls, Host, Joiner, Runnable, SchedFlags, locals};
 use crate::stack::StackSize;
 use crate::sys::arch::prefetch_for_write;
 use crate::sys::clock::Nanos;
@@ -116,7 +116,7 @@ impl Vacant {
     /// Stores `options`, and returns `flags` with theirs added.
     #[inline(always)]
     fn apply(&self, mut flags: SchedFlags, options: ThreadOptions) -> SchedFlags {
-        let ThreadOptions { name, stack_size, movable, is_independent, inherited } = options;
+        let ThreadOptions { name, stack_size, movable, kind, inherited } = options;
         if let Some(deadline) = inherited.deadline {
             // SAFETY: C2.
             unsafe { locals::set_controls(self.0, Controls { deadline, ..Controls::default() }) };
@@ -125,9 +125,11 @@ impl Vacant {
             self.0.cold.ends_with_lender.store(true, Relaxed);
             self.0.state.set(EXTRAS);
         }
-        if is_independent {
-            flags = flags | SchedFlags::INDEPENDENT;
-        }
+        flags = match kind {
+            Some(ThreadKind::Light(_)) => flags | SchedFlags::LIGHT,
+            Some(ThreadKind::Independent) => flags.without(SchedFlags::LIGHT),
+            None => flags,
+        };
         if movable.is_some() && !flags.has(SchedFlags::BOUND) {
             flags = flags | SchedFlags::MOVABLE;
         }
@@ -155,18 +157,21 @@ impl Vacant {
         unsafe { self.occupy(flags | SchedFlags::TASK, Entry::of_task::<F>(), future) }
     }
 
-    /// As [`task`](Self::task), for a future that is bound to the caller's worker.
+    /// As [`task`](Self::task), for a future that stays with its `host`, or else on the caller's worker.
     ///
     /// # Safety
     /// C10.
     pub(crate) unsafe fn local_task<F: Future + 'static>(
         self,
         flags: SchedFlags,
+        host: Option<&Host>,
         future: F,
     ) -> (Runnable, Joiner<F::Output>) {
         let flags = flags | SchedFlags::TASK | SchedFlags::BOUND;
         // SAFETY: C3, as in `task`. `LocalFuture` keeps the rest of C10.
-        unsafe { self.occupy(flags, Entry::of_task::<LocalFuture<F>>(), LocalFuture::new(future)) }
+        unsafe {
+            self.occupy(flags, Entry::of_task::<LocalFuture<F>>(), LocalFuture::new(host, future))
+        }
     }
 
     /// Makes the context of a kernel thread that the runtime did not start.
@@ -202,7 +207,8 @@ pub(crate) struct ThreadOptions {
     pub(crate) name: Option<Arc<String>>,
     pub(crate) stack_size: Option<StackSize>,
     pub(crate) movable: Option<MayMove>,
-    pub(crate) is_independent: bool,
+    /// `None` is the runtime's default, which the flags of the spawn give.
+    pub(crate) kind: Option<ThreadKind>,
     pub(crate) inherited: Inherited,
 }
 
@@ -223,5 +229,37 @@ impl MayMove {
     /// As for the public `Builder::movable`.
     pub(crate) unsafe fn promise() -> MayMove {
         MayMove(())
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) enum ThreadKind {
+    #[default]
+    Independent,
+    Light(MayShare),
+}
+
+impl ThreadKind {
+    #[inline(always)]
+    pub(crate) fn is_light(self) -> bool {
+        matches!(self, ThreadKind::Light(_))
+    }
+
+    /// What a spawn's flags have for this kind.
+    pub(crate) fn flags(self) -> SchedFlags {
+        if self.is_light() { SchedFlags::LIGHT } else { SchedFlags::NONE }
+    }
+}
+
+/// Proof that a thread's author has made the promise of C11.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct MayShare(());
+
+impl MayShare {
+    /// # Safety
+    /// As for the public `Builder::light`.
+    #[inline(always)]
+    pub(crate) unsafe fn promise() -> MayShare {
+        MayShare(())
     }
 }

@@ -159,11 +159,7 @@ impl Monitor {
                     let sleeps = self.has_gone_idle()
                         && self.reclaimer.is_done(&self.scheduler.stacks)
                         && self.enter_sleep();
-                    self.set_alarm(if sleeps {
-                        self.scheduler.donors.trim(clock::now())
-                    } else {
-                        next
-                    });
+                    self.set_alarm(if sleeps { NEVER } else { next });
                 });
             }
         }
@@ -211,7 +207,7 @@ impl Monitor {
         }
         let sample_at = Some(self.sampled_at.saturating_add(self.interval)).filter(|&at| at > now);
         let sample_at = sample_at.unwrap_or(now + MIN_SAMPLE_INTERVAL);
-        (now + tick_for(layout)).min(sample_at).min(self.scheduler.donors.trim(now))
+        (now + tick_for(layout)).min(sample_at)
     }
 
     fn start_watching_by(&mut self, time: Nanos) {

@@ -82,7 +82,7 @@ impl WorkerPool {
             !worker.status.is_stuck(now, StuckFor::STEALING) && !self.is_standing_in(worker.id())
         };
         let is_pthreads_code =
-            scheduler.settings.is_for_c && scheduler.settings.has_only_independent_threads;
+            scheduler.settings.is_for_c && !scheduler.settings.thread_kind.is_light();
         let cap = if is_pthreads_code { MAX_SPARES_FOR_PTHREADS_CODE } else { MAX_SPARES };
         if let Some(free) = running().find(is_free) {
             return Ok(free);

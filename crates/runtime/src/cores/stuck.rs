@@ -132,7 +132,7 @@ impl StuckWorkers {
         }
         self.checked_at = now;
 
-        let (layout, may_park) = (self.scheduler.layout(), self.scheduler.may_park_jobs());
+        let (layout, may_park) = (self.scheduler.layout(), self.scheduler.takeover.is_full());
         self.grow_to(&layout);
         self.long_jobs.share_cpus(&layout, &mut self.turns, may_park, now);
         if self.long_jobs.are_competing() {
@@ -301,7 +301,7 @@ impl StuckWorkers {
             Err(NoSpare::TooManyComputing(limit))
         } else {
             // The job is parked first, or it might preempt the monitor half way through.
-            if self.scheduler.may_park_jobs()
+            if self.scheduler.takeover.is_full()
                 && computing + rescue.layout.serving().len() >= rescue.layout.shared_cpus()
             {
                 self.turn(index).park();

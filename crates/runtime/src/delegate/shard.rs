@@ -12,17 +12,17 @@ use super::request::{self, Request};
 use super::ring::{AfterPush, ConsumerGuard, Ring};
 use crate::Error;
 use crate::context::current;
+use crate::ops::ambient;
 use crate::ops::scoped;
 use crate::ops::wait::BlockingScope;
 use crate::sync::channel;
 use crate::sys::atomics::lock;
 use crate::sys::fork::Process;
-use crate::sys::thread_word::kernel_thread_key;
 use crate::unwind::contain;
 
 /// A server runs up to this many requests before it wakes their callers.
 const BATCH: usize = 16;
-const NO_THREAD: usize = 0;
+const NO_WORKER: usize = usize::MAX;
 
 type ShardGuard<'a, T> = ConsumerGuard<'a, Request<T>, T>;
 
@@ -32,9 +32,9 @@ type ShardGuard<'a, T> = ConsumerGuard<'a, Request<T>, T>;
 /// A panic in a closure reaches its caller, and the value stays as the closure left it.
 pub struct Shard<T> {
     pub(super) ring: Ring<Request<T>, T>,
-    /// The key of the kernel thread whose calls may take the [`ShortCut`], which is the worker of a
-    /// designated server. Otherwise `NO_THREAD`.
-    short_cut_thread: AtomicUsize,
+    /// The key of the worker on which calls may take the [`ShortCut`], which is that of a
+    /// designated server. Otherwise `NO_WORKER`.
+    short_cut_worker: AtomicUsize,
     server: Mutex<Option<Waker>>,
     /// Set when the last `Delegate` is dropped. The server then drains the ring and ends.
     is_stopping: AtomicBool,
@@ -121,7 +121,7 @@ impl<T> Shard<T> {
     /// own value.
     #[inline(always)]
     fn short_cut(&self) -> Option<ShortCut<'_, T>> {
-        if self.short_cut_thread.load(Relaxed) != kernel_thread_key() {
+        if self.short_cut_worker.load(Relaxed) != ambient::worker_key() {
             return None;
         }
         let mut short_cut = ShortCut { shard: self, guard: Some(self.ring.try_lock()?) };
@@ -153,7 +153,7 @@ impl<T> Shard<T> {
     {
         Arc::new_cyclic(|shard| Shard {
             ring: Ring::new(value),
-            short_cut_thread: NO_THREAD.into(),
+            short_cut_worker: NO_WORKER.into(),
             server: Mutex::new(None),
             is_stopping: false.into(),
             serve_orphaned: Arc::new(ServeOrphaned(shard.clone())).into(),
@@ -167,8 +167,8 @@ impl<T> Shard<T> {
 
     #[inline]
     pub(super) fn allow_short_cut_here(&self) {
-        if self.short_cut_thread.load(Relaxed) != kernel_thread_key() {
-            self.short_cut_thread.store(kernel_thread_key(), Relaxed);
+        if self.short_cut_worker.load(Relaxed) != ambient::worker_key() {
+            self.short_cut_worker.store(ambient::worker_key(), Relaxed);
         }
     }
 
@@ -185,7 +185,7 @@ impl<T> Shard<T> {
 
     /// Makes the clients serve the shard from now on, and runs the requests that the server left.
     pub(super) fn orphan(&self) {
-        self.short_cut_thread.store(NO_THREAD, Relaxed);
+        self.short_cut_worker.store(NO_WORKER, Relaxed);
         self.ring.orphan();
         orphans::serve(&self.serve_orphaned);
     }

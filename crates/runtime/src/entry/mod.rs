@@ -11,12 +11,13 @@ use std::thread;
 
 use crate::context::current;
 use crate::inspect::dump_of;
-use crate::ops::timer_clock;
+use crate::ops::{hosting, timer_clock};
 use crate::sched::{DEADLOCKED_AFTER, Simulation};
 use crate::sys::clock::MILLISECOND;
+use crate::unwind::explain;
 use crate::{Builder, Runtime, RuntimeBuilder, UseArbiter};
 
-/// What Linux usually gives a program's first thread, on which the body would otherwise have run.
+/// For the body of a simulated test. It is what Linux usually gives a program's first thread.
 const BODY_STACK_BYTES: usize = 8 << 20;
 
 /// The settings before the attribute's own. tokio's timers and order cannot be simulated.
@@ -24,22 +25,18 @@ pub fn builder(is_simulated: bool) -> RuntimeBuilder {
     Runtime::builder().tokio(cfg!(feature = "tokio") && !is_simulated)
 }
 
-/// Runs `body` as a thread of a new runtime, and shuts that down.
+/// Runs `body` on the calling thread, inside a new runtime, and shuts that down. So no work on the runtime can
+/// hold it up.
 #[track_caller]
-pub fn run<T: Send>(builder: RuntimeBuilder, body: impl FnOnce() -> T + Send) -> T {
+pub fn run<T>(builder: RuntimeBuilder, body: impl FnOnce() -> T) -> T {
     let runtime = builder.build_or_panic();
-    let origin = crate::context::Origin::caller();
-    let ended = runtime.handle().enter(|| {
-        crate::scope(|scope| body_thread().launch_scoped(scope, origin, body).map(|it| it.join()))
-    });
+    let main = AssertUnwindSafe(|| runtime.handle().enter(|| hosting::host_during(body)));
+    let ended = panic::catch_unwind(main);
     runtime.shut_down_and_wait();
-    match ended {
-        Ok(ended) => ended.unwrap_or_else(|payload| panic::resume_unwind(payload)),
-        Err(error) => panic!("could not start Arachne: {error}"),
-    }
+    ended.unwrap_or_else(|payload| panic::resume_unwind(explain(payload)))
 }
 
-/// As [`run`], on one worker that pauses the clock or shuffles its work, and notices a deadlock.
+/// Runs `body` as a thread of a new runtime, on one worker that pauses the clock or shuffles its work, and notices a deadlock.
 #[track_caller]
 pub fn simulate<T: Send + 'static>(
     builder: RuntimeBuilder,
@@ -56,7 +53,9 @@ pub fn simulate<T: Send + 'static>(
     timer_clock::allow_simulations();
     let runtime = builder.build_or_panic();
     let main = move || _ = report.send(Some(panic::catch_unwind(AssertUnwindSafe(body))));
-    if let Err(error) = body_thread().spawn_on(&runtime.handle(), main) {
+    if let Err(error) =
+        Builder::new().name("main").stack_size(BODY_STACK_BYTES).spawn_on(&runtime.handle(), main)
+    {
         panic!("could not start Arachne: {error}");
     }
     let ended = reports.recv().expect("the runtime has a sender");
@@ -73,10 +72,6 @@ pub fn simulate<T: Send + 'static>(
             DEADLOCKED_AFTER / MILLISECOND
         ),
     }
-}
-
-fn body_thread() -> Builder {
-    Builder::new().name("main").stack_size(BODY_STACK_BYTES)
 }
 
 fn is_failure(result: &dyn Any) -> bool {

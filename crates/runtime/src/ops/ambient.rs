@@ -11,18 +11,19 @@ use arachne_policy::Class;
 use crossbeam_utils::CachePadded;
 
 use super::local::with_local;
-use crate::context::current;
+use crate::context::current::{self, Current};
 use crate::sched::Scheduler;
 use crate::sys::affinity::{CpuMask, Tid};
 use crate::sys::donor;
+use crate::sys::thread_word::ThreadWord;
 use crate::sys::threads::ThreadFactory;
 
 /// Only its address is used, as the key under which a context stores the runtime that it has
 /// entered. A thread-local would not do, since all the threads on a worker would share it.
 static ENTERED: AtomicBool = AtomicBool::new(false);
 
-fn with_entered<R>(access: impl FnOnce(&Cell<Option<Arc<Scheduler>>>) -> R) -> R {
-    current::get().with_local(ptr::from_ref(&ENTERED).addr(), Cell::default, access)
+fn with_entered<R>(context: Current, access: impl FnOnce(&Cell<Option<Arc<Scheduler>>>) -> R) -> R {
+    context.with_local(ptr::from_ref(&ENTERED).addr(), Cell::default, access)
 }
 
 /// How many calls to [`enter`] are in progress on all workers. It is nearly always zero, and then a
@@ -37,7 +38,7 @@ pub(crate) fn enter<R>(scheduler: &Arc<Scheduler>, body: impl FnOnce() -> R) -> 
     }
     impl Drop for Restore {
         fn drop(&mut self) {
-            drop(with_entered(|entered| entered.replace(self.outer.take())));
+            drop(with_entered(current::get(), |entered| entered.replace(self.outer.take())));
             if self.is_on_worker {
                 ENTERED_ON_WORKERS.fetch_sub(1, Relaxed);
             }
@@ -47,10 +48,11 @@ pub(crate) fn enter<R>(scheduler: &Arc<Scheduler>, body: impl FnOnce() -> R) -> 
     if is_on_worker {
         ENTERED_ON_WORKERS.fetch_add(1, Relaxed);
     }
-    let outer = with_entered(|entered| entered.replace(Some(Arc::clone(scheduler))));
+    let outer =
+        with_entered(current::get(), |entered| entered.replace(Some(Arc::clone(scheduler))));
     let _restore = Restore { outer, is_on_worker };
     // tokio's context is a thread-local, which a light thread shares with its neighbours.
-    let owns_thread_locals = !is_on_worker || current::get().is_task() || donor::is_lent();
+    let owns_thread_locals = !is_on_worker || current::get().is_task() || donor::is_borrower();
     let Some(tokio) = scheduler.tokio.get().filter(|_| owns_thread_locals) else { return body() };
     let (mut body, mut result) = (Some(body), None);
     tokio.enter(&mut || result = body.take().map(|body| body()));
@@ -60,28 +62,30 @@ pub(crate) fn enter<R>(scheduler: &Arc<Scheduler>, body: impl FnOnce() -> R) -> 
 /// Makes `scheduler` the runtime of a kernel thread that is not a worker, until that exits.
 #[cfg(feature = "tokio")]
 pub(crate) fn enter_for_life(scheduler: Arc<Scheduler>) {
-    with_entered(|entered| entered.set(Some(scheduler)));
+    with_entered(current::get(), |entered| entered.set(Some(scheduler)));
 }
 
 /// Whether the caller has entered a runtime, which then takes precedence over its worker's. The
 /// answer holds only for a caller that is on a worker.
 #[inline(always)]
 pub(super) fn is_entered_on_worker() -> bool {
-    ENTERED_ON_WORKERS.load(Relaxed) != 0 && entered().is_some()
+    ENTERED_ON_WORKERS.load(Relaxed) != 0 && entered_by(current::get()).is_some()
 }
 
 #[inline(never)]
-fn entered() -> Option<Arc<Scheduler>> {
+fn entered_by(context: Current) -> Option<Arc<Scheduler>> {
     let clone = |entered: &Cell<Option<Arc<Scheduler>>>| {
         let scheduler = entered.take();
         entered.set(scheduler.clone());
         scheduler
     };
-    if current::get().may_have_locals() { with_entered(clone) } else { None }
+    if context.may_have_locals() { with_entered(context, clone) } else { None }
 }
 
 pub(crate) fn scheduler() -> Option<Arc<Scheduler>> {
-    entered().or_else(of_worker)
+    entered_by(current::get())
+        .or_else(of_worker)
+        .or_else(|| entered_by(current::hosting_kernel_thread()?))
 }
 
 /// The runtime whose worker the caller is running on.
@@ -96,6 +100,12 @@ pub(crate) fn thread_factory() -> io::Result<Arc<ThreadFactory>> {
         Some(scheduler) => Ok(Arc::clone(&scheduler.settings.threads)),
         None => Ok(Arc::new(ThreadFactory::new(CpuMask::of_thread(Tid::current())?))),
     }
+}
+
+/// Identifies the caller's worker among those that are running. It is zero off a worker.
+#[inline(always)]
+pub(crate) fn worker_key() -> usize {
+    ThreadWord::Worker.get::<()>().addr()
 }
 
 #[inline]

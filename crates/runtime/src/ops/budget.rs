@@ -1,10 +1,13 @@
 //! The cooperative budget, as in tokio. Work whose locks, channels or sockets are always ready never
 //! has to wait, so it is made to yield to the other work on its worker.
 //!
-//! A turn's budget is spent after [`CALLS_PER_TURN`] calls that could have waited. It is also spent
+//! A task's budget is spent after [`CALLS_PER_TURN`] calls that could have waited. It is also spent
 //! when the monitor finds that the turn has run long, which bounds a turn in time without a clock
 //! reading in each call. It stays spent until the turn ends, because a `select!` that gets `Pending`
 //! from one branch just polls the next.
+//!
+//! A thread's is renewed instead, until its turn has been long. It may hold a lock of std's, and whoever
+//! wanted that after a switch would block its worker.
 //!
 //! An OS thread has no neighbours, but in `wait` its future may be racing a timeout. So each poll
 //! there has a budget too, which is measured by the clock.
@@ -79,6 +82,22 @@ pub(crate) fn has_turn_run_long() -> bool {
     })
 }
 
+/// Gives a thread whose calls have run out as many again, unless its turn has been long. Returns whether it did.
+#[cold]
+pub(crate) fn renew_for_thread() -> bool {
+    let (Some(calls), Some(local)) = (calls_this_turn(), borrow_local()) else { return false };
+    // A simulation's order must not depend on the time.
+    let renews = calls.load(Relaxed) < OUT_OF_TIME
+        && local.scheduler.settings.simulation.is_none()
+        && !local.shared.status.is_stuck(clock::now(), StuckFor::RESCUE);
+    if renews {
+        calls.store(0, Relaxed);
+    } else {
+        local.shared.request_upkeep();
+    }
+    renews
+}
+
 /// Whether a thread whose budget is spent may be made to yield.
 ///
 /// It may be in a panic hook. If a neighbour then panicked, std would take that for a panic inside
@@ -123,6 +142,9 @@ fn must_refuse(waker: &Waker) -> bool {
     }
     let limit = if wake::is_future_waker(waker) { MAX_REFUSALS } else { MAX_FOREIGN_REFUSALS };
     if let Some(calls) = calls_this_turn() {
+        if !current::get().is_task() && renew_for_thread() {
+            return false;
+        }
         let count = calls.load(Relaxed);
         let refuses = count < CALLS_PER_TURN + limit;
         if !refuses {

@@ -70,6 +70,8 @@ pub(crate) struct WorkerLocal {
     pub(crate) layout: LayoutCache,
     /// Copied from `shared`, to save a dependent load.
     pub(super) mailbox: &'static Mailbox,
+    /// The flags for the runtime's kind of thread, copied likewise.
+    pub(super) thread_flags: SchedFlags,
     pub(crate) ready: ReadyQueue,
     /// The work of classes of low priority.
     pub(crate) background: RunQueue,
@@ -186,6 +188,7 @@ impl WorkerLocal {
             id: shared.id(),
             outbox: Outbox::new(Arc::clone(&shared)),
             mailbox: shared.mailbox,
+            thread_flags: scheduler.settings.thread_kind.flags(),
             admission: scheduler.settings.shed_above.map(|it| Box::new(Admission::new(it))),
             scheduler,
             shared,

@@ -4,6 +4,7 @@ pub(crate) mod admission;
 pub(crate) mod ambient;
 pub(crate) mod budget;
 pub(crate) mod fork;
+pub(crate) mod hosting;
 pub(crate) mod interrupt;
 pub(crate) mod local;
 #[cfg(all(test, loom))]

@@ -8,10 +8,12 @@ use arachne_policy::{Class, InvalidSetting, Priority, Tenant};
 use super::local::{WorkerLocal, borrow_local};
 use super::{ambient, fork, wake};
 use crate::Error;
-use crate::context::{self, Joiner, Origin, Runnable, SchedFlags, Vacant, WorkerId, current};
+use crate::context::{
+    self, Joiner, Origin, Runnable, SchedFlags, ThreadKind, Vacant, WorkerId, current,
+};
 use crate::sched::placement::{FULL, LoadReading, two_choices};
-use crate::sched::{Assignment, BACKLOG, Layout, Mailbox, Phase, Scheduler};
-use crate::stack::StackSize;
+use crate::sched::{Assignment, BACKLOG, FiberKind, Layout, Mailbox, Phase, Scheduler};
+use crate::stack::{Shortage, StackSize};
 use crate::sys::clock;
 
 /// Where new work should run, and which conditions should fail its spawn.
@@ -31,9 +33,11 @@ pub(crate) struct SpawnOptions {
 /// The stack that the work will need, for a spawn that may fail.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) enum StackNeed {
+    /// It is a thread with the runtime's defaults.
     #[default]
     Usual,
-    Sized(StackSize),
+    /// It is a thread with a size or a kind of its own.
+    Own(Option<StackSize>, Option<ThreadKind>),
     /// It is a task.
     Nothing,
 }
@@ -108,7 +112,7 @@ pub(crate) fn spawn<W, T>(
         && runtime.is_none_or(|scheduler| Arc::ptr_eq(scheduler, &local.scheduler))
         && let Some(target) = choose_on_worker(&mut local, options)
     {
-        let (flags, is_thread) = (options.flags(), !matches!(options.stack, StackNeed::Nothing));
+        let (flags, is_thread) = (options.flags(local.thread_flags), options.is_thread());
         let is_nested = is_thread && local.has_many_joiners() && local.should_nest(flags);
         let target = if is_nested { local.id } else { target };
         if options.fail_on == FailOn::Backlog && is_full(&mut local, target) {
@@ -170,12 +174,16 @@ pub(crate) fn spawn_here<T>(
     fill: impl FnOnce(Vacant, SchedFlags) -> (Runnable, Joiner<T>),
 ) -> Joiner<T> {
     let mut local = borrow_local().expect("the caller is on a worker");
-    let flags = SpawnOptions { priority, ..SpawnOptions::default() }.flags();
+    let flags = local_task_flags(priority);
     let (runnable, joiner) = fill(local.contexts.take(), flags);
     origin.label(&runnable);
     local.shared.counters.spawned.add(1);
     local.keep(runnable);
     joiner
+}
+
+pub(crate) fn local_task_flags(priority: Option<Priority>) -> SchedFlags {
+    SpawnOptions { priority, ..SpawnOptions::task() }.flags(SchedFlags::NONE)
 }
 
 #[cold]
@@ -200,9 +208,17 @@ impl SpawnOptions {
     }
 
     #[inline(always)]
-    fn flags(self) -> SchedFlags {
+    fn is_thread(self) -> bool {
+        !matches!(self.stack, StackNeed::Nothing)
+    }
+
+    /// `of_threads` is for the runtime's kind of thread.
+    #[inline(always)]
+    fn flags(self, of_threads: SchedFlags) -> SchedFlags {
         let priority = self.priority.map_or_else(current::priority, SchedFlags::from);
-        let flags = SchedFlags::of(self.class) | priority;
+        let flags = SchedFlags::of(self.class)
+            | priority
+            | if self.is_thread() { of_threads } else { SchedFlags::NONE };
         if self.core.is_some() { flags | SchedFlags::BOUND } else { flags }
     }
 }
@@ -216,9 +232,7 @@ fn choose_on_worker(local: &mut WorkerLocal, options: SpawnOptions) -> Option<Wo
     if !layout.accepts_spawns {
         return None;
     }
-    if let StackNeed::Sized(size) = options.stack
-        && !can_provide(scheduler, size)
-    {
+    if matches!(options.stack, StackNeed::Own(..)) && !is_known_to_exist(scheduler, options.stack) {
         return None;
     }
     let route = layout.route(options.class)?;
@@ -285,15 +299,16 @@ fn reserve(
     if scheduler.process.is_ancestor() {
         return Err(Error::Forked.into());
     }
+    let flags = options.flags(scheduler.settings.thread_kind.flags());
     let slot = |flags, lease| SpawnSlot { vacant: context::take_vacant(), flags, lease };
     let after_shutdown = || match options.fail_on {
-        FailOn::Nothing => Ok((slot(options.flags(), None), None)),
+        FailOn::Nothing => Ok((slot(flags, None), None)),
         _ => Err(Error::ShutDown.into()),
     };
     if !scheduler.is_in(Phase::Running) {
         return after_shutdown();
-    } else if options.fail_on != FailOn::Nothing && lacks_stack(&scheduler, options.stack) {
-        return Err(Error::StacksExhausted.into());
+    } else if options.fail_on != FailOn::Nothing {
+        check_supply(&scheduler, options.stack).map_err(Error::from)?;
     }
     // An idle runtime may hold no core, but `on_core(0)` should still work, so get one first.
     let mut awaits_first_core = false;
@@ -314,14 +329,14 @@ fn reserve(
         choose_from_anywhere(&scheduler, &layout, options)?
     };
     let (target, flags, lease) = match shared_worker {
-        Some(target) => (target, options.flags(), None),
+        Some(target) => (target, flags, None),
         None => {
             drop(layout);
             let control = scheduler.control().ok_or(Error::ShutDown)?;
             let (tenant, target) = control.admit_tenant(options.class)?;
             layout = scheduler.read_layout();
             let lease = Lease { scheduler: Arc::clone(&scheduler), tenant };
-            (target, options.flags() | SchedFlags::BOUND, Some(lease))
+            (target, flags | SchedFlags::BOUND, Some(lease))
         }
     };
     // The check and the count are both under the layout's lock: see `Scheduler::retire`.
@@ -331,18 +346,28 @@ fn reserve(
     if is_running { Ok((slot(flags, lease), Some(target))) } else { after_shutdown() }
 }
 
-fn lacks_stack(scheduler: &Scheduler, need: StackNeed) -> bool {
-    match need {
-        StackNeed::Usual => scheduler.is_short_of(scheduler.settings.stack_size),
-        StackNeed::Sized(size) => scheduler.is_short_of(size) || !can_provide(scheduler, size),
-        StackNeed::Nothing => false,
-    }
+fn fiber_for(scheduler: &Scheduler, need: StackNeed) -> Option<FiberKind> {
+    let (size, kind) = match need {
+        StackNeed::Usual => (None, None),
+        StackNeed::Own(size, kind) => (size, kind),
+        StackNeed::Nothing => return None,
+    };
+    let is_light = kind.unwrap_or(scheduler.settings.thread_kind).is_light();
+    Some(FiberKind { size: size.unwrap_or(scheduler.settings.stack_sizes.of(is_light)), is_light })
 }
 
-/// A thread whose stack is too large ever to be mapped would wait for ever, so its spawn must fail.
+/// A thread whose fiber can never be made would wait for ever, so its spawn must fail.
+fn check_supply(scheduler: &Scheduler, need: StackNeed) -> Result<(), Shortage> {
+    fiber_for(scheduler, need).map_or(Ok(()), |kind| scheduler.check_supply(kind))
+}
+
+/// As [`check_supply`], while no worker is short of fibers. It never waits, so it may miss one that can be made.
 #[inline(never)]
-fn can_provide(scheduler: &Scheduler, size: StackSize) -> bool {
-    size <= scheduler.settings.stack_size || scheduler.stacks.can_provide(size)
+fn is_known_to_exist(scheduler: &Scheduler, need: StackNeed) -> bool {
+    fiber_for(scheduler, need).is_none_or(|kind| match kind.is_light {
+        true => scheduler.check_supply(kind).is_ok(),
+        false => scheduler.donors.has_made(kind.size),
+    })
 }
 
 /// Chooses a worker from fresh readings of load, since only a worker keeps old ones. Returns `None`

@@ -56,7 +56,7 @@ impl BlockingScope {
         #[cold]
         #[inline(never)]
         fn yield_turn() {
-            if budget::may_force_yield() {
+            if !budget::renew_for_thread() && budget::may_force_yield() {
                 let may_unwind = MayUnwind::now();
                 current::yield_fiber();
                 may_unwind.check(current::get());

@@ -16,15 +16,17 @@ use super::limits::{self, ConfiguredValue};
 use super::shutdown::RuntimeThreads;
 use super::{Handle, Runtime};
 use crate::Error;
+use crate::context::{MayShare, ThreadKind};
 use crate::cores::{Controller, Embedded, Monitor, Reconnector};
 use crate::inspect::{Stall, StallSettings};
 use crate::ops::{ambient, fork};
-use crate::sched::{BlockingPool, CoreControl, Scheduler, Settings, Simulation, TakeoverSetting};
-use crate::stack::StackSize;
+use crate::sched::{
+    BlockingPool, CoreControl, Scheduler, Settings, Simulation, StackSizes, TakeoverSetting,
+};
 use crate::sys::affinity::{self, CpuMask};
 use crate::sys::clock;
 use crate::sys::threads::ThreadFactory;
-use crate::thread::{check_independent, checked_stack_size};
+use crate::thread::checked_stack_size;
 
 /// The settings of a new [`Runtime`].
 ///
@@ -53,7 +55,7 @@ pub struct RuntimeBuilder {
     takeover_after: Option<Option<Duration>>,
     /// See [`internal::for_c`](crate::internal::for_c).
     pub(crate) is_for_c: bool,
-    independent_threads: bool,
+    thread_kind: ThreadKind,
     shed_above: Option<Duration>,
     cancels_at_shutdown: bool,
     hosts_tokio: bool,
@@ -94,7 +96,7 @@ impl RuntimeBuilder {
     }
 
     /// The stack size of threads that do not [set their own](crate::Builder::stack_size). The
-    /// default is 256 KiB. Tasks run on their worker's stack, which has at least this much room, and
+    /// default is 2 MiB, or for light threads 256 KiB. Tasks run on their worker's stack, which has at least this much room, and
     /// at least 2 MiB.
     pub fn stack_size(self, bytes: usize) -> Self {
         Self { stack_bytes: Some(bytes), ..self }
@@ -152,20 +154,32 @@ impl RuntimeBuilder {
     /// How long a turn may last, while other work waits, before a spare worker takes over the core.
     /// `None` turns that off, and `Some` selects the *full form*.
     ///
-    /// The *default form* takes over after 1 ms, and leaves the kernel to share the CPU. It is off
-    /// under `max_cores(1)`. The full form also parks a job that computes while short work runs. It does
-    /// that with `SIGURG`, which can make one of the job's system calls fail with `EINTR`, though rarely.
-    /// An [independent](crate::Builder::independent) thread turns it on too, at 200 µs.
+    /// The *default form* takes over after 1 ms, and leaves the kernel to share the CPU. The full form also parks
+    /// a job that computes while short work runs. It does that with `SIGURG`, which can make one of the job's
+    /// system calls fail with `EINTR`, though rarely.
     ///
-    /// Only work that can move gains: tasks, threads that have not started, and independent ones. A time
-    /// under 20 µs counts as that, and zero is refused.
+    /// Started light threads do not gain, since they cannot move. So with [`light_threads`](Self::light_threads)
+    /// and `max_cores(1)`, it is off until an independent thread starts. A time under 20 µs counts as that, and
+    /// zero is refused.
     pub fn takeover_after(self, limit: Option<Duration>) -> Self {
         Self { takeover_after: Some(limit), ..self }
     }
 
-    /// Makes every thread of this runtime [independent](crate::Builder::independent).
-    pub fn independent_threads(self, independent_threads: bool) -> Self {
-        Self { independent_threads, ..self }
+    /// With `true`, makes threads [independent](crate::Builder::independent) unless they ask otherwise. That is
+    /// the default, so it only undoes [`light_threads`](Self::light_threads). `false` does nothing.
+    pub fn independent_threads(self, are_independent: bool) -> Self {
+        if are_independent { Self { thread_kind: ThreadKind::Independent, ..self } } else { self }
+    }
+
+    /// Makes threads [light](crate::Builder::light) unless they ask otherwise.
+    ///
+    /// # Safety
+    /// Each such thread keeps to the contract of [`light`](crate::Builder::light). That includes those that
+    /// libraries start on this runtime.
+    #[allow(unsafe_code)]
+    pub unsafe fn light_threads(self) -> Self {
+        // SAFETY: C11; this function's contract is the promise that `MayShare` requires.
+        Self { thread_kind: ThreadKind::Light(unsafe { MayShare::promise() }), ..self }
     }
 
     /// Has [`admit`](crate::admit) refuse requests under overload, so that the rest wait about this long
@@ -218,7 +232,7 @@ impl RuntimeBuilder {
         self
     }
 
-    /// Has each thread leave its `tracing` spans while it is blocked or has yielded, so that they
+    /// Has each light thread leave its `tracing` spans while it is blocked or has yielded, so that they
     /// stay its own. It costs each switch a call to the subscriber. By default it is on if a
     /// subscriber that keeps track of spans is installed when the runtime is built.
     pub fn carry_spans(self, carries_them: bool) -> Self {
@@ -234,7 +248,7 @@ impl RuntimeBuilder {
     pub fn build(self) -> Result<Runtime, Error> {
         let min = ConfiguredValue::from("min_cores", self.min_cores, "ARACHNE_MIN_CORES")?;
         let max = ConfiguredValue::from("max_cores", self.max_cores, "ARACHNE_MAX_CORES")?;
-        let stack_size = self.stack_bytes.map_or(Ok(StackSize::DEFAULT), checked_stack_size)?;
+        let stack_sizes = StackSizes::new(self.stack_bytes.map(checked_stack_size).transpose()?);
         if self.max_blocking_threads == Some(0) {
             return Err(
                 InvalidSetting::new("max_blocking_threads", 0, "it must be at least 1").into()
@@ -246,9 +260,6 @@ impl RuntimeBuilder {
         if self.hosts_tokio && !cfg!(feature = "tokio") {
             let reason = "it needs the Cargo feature `tokio` of arachne-runtime";
             return Err(InvalidSetting::new("tokio", true, reason).into());
-        }
-        if self.independent_threads {
-            check_independent("independent_threads")?;
         }
         let takeover = self.takeover(max)?;
         let priority = resolve_priority(self.priority)?;
@@ -277,13 +288,13 @@ impl RuntimeBuilder {
         fork::LEAVE_WORKER.install();
         let factory = Arc::new(ThreadFactory::new(cpus));
         let settings = Settings {
-            stack_size,
+            stack_sizes,
+            thread_kind: self.thread_kind,
             is_for_c: self.is_for_c,
             idle_spin: self.idle_spin,
             threads: Arc::clone(&factory),
             may_pin: (self.pin || session.is_some()).into(),
             takeover,
-            has_only_independent_threads: self.independent_threads,
             shed_above: self.shed_above,
             cancels_at_shutdown: self.cancels_at_shutdown,
             simulation: self.simulation,
@@ -315,6 +326,10 @@ impl RuntimeBuilder {
             reconnector: None,
         });
         threads.controller.start()?;
+        if !self.thread_kind.is_light() {
+            // A runtime that exists can always run a thread.
+            threads.scheduler.donors.provide(stack_sizes.independent)?;
+        }
         let mut start_watching = None;
         if arbiter != UseArbiter::Never {
             let (controller, settings) =
@@ -345,8 +360,9 @@ impl RuntimeBuilder {
         &self,
         max_cores: Option<ConfiguredValue>,
     ) -> Result<TakeoverSetting, InvalidSetting> {
-        // With one core, a program may count on one job running at a time.
-        let is_off = self.is_for_c || max_cores.is_some_and(|max| max.value == 1);
+        // With light threads on one core, a program may count on one job running at a time.
+        let has_one_core = max_cores.is_some_and(|max| max.value == 1);
+        let is_off = self.thread_kind.is_light() && (self.is_for_c || has_one_core);
         Ok(match self.takeover_after {
             Some(Some(Duration::ZERO)) => {
                 let reason = "it must be above zero; None turns takeover off";

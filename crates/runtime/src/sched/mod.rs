@@ -2,7 +2,6 @@
 
 mod alarm;
 mod blocking;
-mod donors;
 mod given_up;
 mod layout;
 mod mailbox;
@@ -10,6 +9,7 @@ pub(crate) mod placement;
 mod recorder;
 mod scheduler;
 mod shared;
+mod shortages;
 mod simulation;
 mod stats;
 mod takeover;
@@ -22,6 +22,7 @@ pub(crate) use mailbox::{CALLS_PER_TURN, Mailbox, OUT_OF_TIME, deferring_unparks
 pub(crate) use recorder::{Events, Recorder, Turns};
 pub(crate) use scheduler::{BACKLOG, CoreControl, Phase, Scheduler, Settings};
 pub(crate) use shared::WorkerShared;
+pub(crate) use shortages::{FiberKind, StackSizes};
 pub(crate) use simulation::{DEADLOCKED_AFTER, Simulation};
 pub(crate) use stats::{Activity, Delays, StuckFor, Times};
 pub(crate) use takeover::{NAP, Takeover, TakeoverSetting};

@@ -1,6 +1,5 @@
 //! What all the workers of one runtime share.
 
-use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, Weak};
@@ -10,18 +9,17 @@ use arachne_policy::{Class, Shedder, Tenant};
 use crossbeam_utils::CachePadded;
 
 use super::alarm::Alarm;
-use super::donors::DonorPool;
+use super::shortages::Shortages;
 use super::{
-    BlockingPool, ClassSet, HostedTokio, Layout, Recorder, Simulation, Takeover, TakeoverSetting,
-    Turns, WorkerShared,
+    BlockingPool, ClassSet, FiberKind, HostedTokio, Layout, Recorder, Simulation, StackSizes,
+    Takeover, TakeoverSetting, Turns, WorkerShared,
 };
 use crate::Error;
-use crate::context::{Site, WorkerId};
+use crate::context::{self, Site, ThreadKind, WorkerId};
 use crate::queue::{AfterNotify, SleepState};
-use crate::stack::{GuardSize, StackPool, StackSize};
+use crate::stack::{DonorPool, GuardSize, OverflowWatch, Shortage, StackPool};
 use crate::sys::atomics::lock;
 use crate::sys::clock::{MICROSECOND, Nanos};
-use crate::sys::donor::Donor;
 use crate::sys::fork::Process;
 use crate::sys::threads::ThreadFactory;
 
@@ -66,7 +64,9 @@ pub(crate) enum Phase {
 
 /// The settings that workers need.
 pub(crate) struct Settings {
-    pub(crate) stack_size: StackSize,
+    pub(crate) stack_sizes: StackSizes,
+    /// The kind of a thread that does not ask for one.
+    pub(crate) thread_kind: ThreadKind,
     /// The runtime is the C library's.
     pub(crate) is_for_c: bool,
     /// How long an idle worker spins. `None` adapts that to the load.
@@ -78,7 +78,6 @@ pub(crate) struct Settings {
     pub(crate) has_smt: bool,
     pub(crate) carries_spans: bool,
     pub(crate) takeover: TakeoverSetting,
-    pub(crate) has_only_independent_threads: bool,
     pub(crate) shed_above: Option<Duration>,
     pub(crate) cancels_at_shutdown: bool,
     pub(crate) simulation: Option<Arc<Simulation>>,
@@ -100,7 +99,6 @@ pub(crate) struct Scheduler {
     pub(crate) monitor_sleep: CachePadded<SleepState>,
     pub(crate) alarm: Alarm,
     pub(crate) takeover: Takeover,
-    pub(crate) donors: DonorPool,
     /// A delegate has had a server on a shared core.
     pub(crate) has_delegates: AtomicBool,
     pub(crate) control: OnceLock<Weak<dyn CoreControl>>,
@@ -109,9 +107,10 @@ pub(crate) struct Scheduler {
     pub(crate) blocking_pool: Arc<BlockingPool>,
     /// Collects the output of child processes. It has no bound, since a child may run for any time.
     pub(crate) child_pool: Arc<BlockingPool>,
+    /// For light threads.
     pub(crate) stacks: Arc<StackPool>,
-    /// For each size of stack, how many workers have threads that are waiting for one.
-    short_of_stacks: [AtomicUsize; StackSize::COUNT],
+    pub(crate) donors: Arc<DonorPool>,
+    shortages: Shortages,
     /// The last [`totals`](Self::totals), once the mailboxes have gone to other runtimes.
     retired: OnceLock<(u64, u64)>,
     pub(crate) process: Process,
@@ -123,12 +122,14 @@ struct ReadOnEverySpawn {
     /// load tells a worker that none of those has changed.
     layout_version: AtomicU64,
     phase: AtomicU8,
-    /// The sum of [`Scheduler::short_of_stacks`].
+    /// How many entries [`Scheduler::shortages`] has.
     stack_shortages: AtomicUsize,
 }
 
 impl Scheduler {
     pub(crate) fn new(settings: Settings, blocking_pool: Arc<BlockingPool>) -> Arc<Scheduler> {
+        OverflowWatch::install_handler(context::describe_running);
+        let guard = if settings.is_for_c { GuardSize::for_c() } else { GuardSize::FOR_RUST };
         Arc::new(Scheduler {
             hot: CachePadded::default(),
             layout: CachePadded::default(),
@@ -141,19 +142,15 @@ impl Scheduler {
             monitor_sleep: SleepState::new().into(),
             alarm: Alarm::new(),
             takeover: Takeover::new(settings.takeover),
-            donors: DonorPool::default(),
+            donors: DonorPool::new(Arc::clone(&settings.threads), guard, settings.is_for_c),
             control: OnceLock::new(),
             tokio: OnceLock::new(),
             child_pool: BlockingPool::new(Some(usize::MAX), None, Arc::clone(&settings.threads)),
             has_delegates: AtomicBool::new(false),
-            stacks: StackPool::new(if settings.is_for_c {
-                GuardSize::for_c()
-            } else {
-                GuardSize::FOR_RUST
-            }),
+            stacks: StackPool::new(guard),
             settings,
             blocking_pool,
-            short_of_stacks: Default::default(),
+            shortages: Shortages::default(),
             retired: OnceLock::new(),
             process: Process::current(),
         })
@@ -217,18 +214,11 @@ impl Scheduler {
         self.settings.may_pin.load(Relaxed)
     }
 
-    /// Parking takes a signal, which can make a call fail with `EINTR`. C code may not expect that unless it
-    /// has asked for takeover.
-    pub(crate) fn may_park_jobs(&self) -> bool {
-        if self.settings.is_for_c { self.takeover.is_asked_for() } else { self.takeover.is_full() }
-    }
-
-    /// Starts a donor. The first turns on the full form of takeover.
-    pub(crate) fn start_donor(&self) -> io::Result<Donor> {
+    /// The first turns takeover on, in a runtime of light threads that has it off by default.
+    pub(crate) fn note_independent_thread(&self) {
         if self.takeover.note_independent_thread() {
             self.alarm.driver.unpark();
         }
-        Donor::start(&self.settings.threads)
     }
 
     pub(crate) fn recording_of(&self, worker: &WorkerShared) -> Option<Arc<Turns>> {
@@ -251,18 +241,29 @@ impl Scheduler {
         self.hot.stack_shortages.load(Relaxed) > 0
     }
 
-    /// A worker calls it with true when it first fails to map a stack of `size`, and with false when none of
-    /// its threads is waiting for one any more.
-    pub(crate) fn set_short_of_stacks(&self, size: StackSize, is_short: bool) {
-        let change = if is_short { 1 } else { usize::MAX };
-        self.short_of_stacks[size.index()].fetch_add(change, Relaxed);
-        self.hot.stack_shortages.fetch_add(change, Relaxed);
+    /// A worker calls it with the cause when it first fails to get a fiber of this kind, and with `None` when
+    /// none of its threads is waiting for one any more.
+    pub(crate) fn set_shortage(&self, kind: FiberKind, shortage: Option<Shortage>) {
+        if let Some(shortage) = shortage {
+            self.shortages.add(kind, shortage);
+            self.hot.stack_shortages.fetch_add(1, Relaxed);
+        } else {
+            self.shortages.remove(kind);
+            self.hot.stack_shortages.fetch_sub(1, Relaxed);
+        }
         self.bump_layout_version();
     }
 
-    /// Whether a new thread with a stack of `size` would probably have to wait for it.
-    pub(crate) fn is_short_of(&self, size: StackSize) -> bool {
-        self.short_of_stacks[..=size.index()].iter().any(|workers| workers.load(Relaxed) > 0)
+    /// Fails if a new thread that needs this kind of fiber would probably have to wait for it.
+    pub(crate) fn check_supply(&self, kind: FiberKind) -> Result<(), Shortage> {
+        match self.is_short_of_stacks().then(|| self.shortages.of(kind)).flatten() {
+            Some(shortage) => Err(shortage),
+            None if kind.is_light && kind.size <= self.settings.stack_sizes.light => Ok(()),
+            None if kind.is_light => {
+                self.stacks.can_provide(kind.size).then_some(()).ok_or(Shortage::Stacks)
+            }
+            None => self.donors.provide(kind.size),
+        }
     }
 
     pub(crate) fn pools(&self) -> impl Iterator<Item = &Arc<BlockingPool>> {

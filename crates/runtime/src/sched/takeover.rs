@@ -6,7 +6,6 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use crate::sys::clock::{MICROSECOND, MILLISECOND, NEVER, Nanos};
 
 const DEFAULT_FORM_AFTER: Nanos = MILLISECOND;
-const FULL_FORM_AFTER: Nanos = 200 * MICROSECOND;
 /// The monitor needs about this long to act, so a shorter setting would only keep it busy.
 const SHORTEST: Nanos = 20 * MICROSECOND;
 const BACKED_OFF_AFTER: Nanos = 2 * MILLISECOND;
@@ -20,9 +19,8 @@ pub(crate) const NAP: Nanos = 100 * MICROSECOND;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum TakeoverSetting {
     Never,
-    /// None, until an independent thread starts.
+    /// None, until an independent thread starts. Then it is the default form.
     Off,
-    /// The default form, until an independent thread starts.
     Default,
     After(Nanos),
 }
@@ -47,7 +45,8 @@ impl Takeover {
 
     /// Returns true the first time.
     pub(super) fn note_independent_thread(&self) -> bool {
-        !self.has_independent_threads.swap(true, Relaxed)
+        !self.has_independent_threads.load(Relaxed)
+            && !self.has_independent_threads.swap(true, Relaxed)
     }
 
     /// Whether there are no spares and no independent threads, so far.
@@ -56,24 +55,16 @@ impl Takeover {
             && !self.has_independent_threads.load(Relaxed)
     }
 
-    pub(crate) fn is_asked_for(&self) -> bool {
-        matches!(self.setting, TakeoverSetting::After(_))
-    }
-
     /// Whether workers may be signalled, and the monitor is woken for each long turn.
     pub(crate) fn is_full(&self) -> bool {
-        match self.setting {
-            TakeoverSetting::Never => false,
-            TakeoverSetting::After(_) => true,
-            _ => self.has_independent_threads.load(Relaxed),
-        }
+        matches!(self.setting, TakeoverSetting::After(_))
     }
 
     /// How long a turn must last before it can be taken over. [`NEVER`] if takeover is off.
     pub(crate) fn after(&self) -> Nanos {
         let usual = match self.setting {
             TakeoverSetting::After(after) => after.max(SHORTEST),
-            _ if self.is_full() => FULL_FORM_AFTER,
+            TakeoverSetting::Off if !self.is_unused() => DEFAULT_FORM_AFTER,
             TakeoverSetting::Default => DEFAULT_FORM_AFTER,
             TakeoverSetting::Never | TakeoverSetting::Off => NEVER,
         };

@@ -11,8 +11,9 @@
 //! Every function on the way to a switch is inlined. A switch from inside a call unbalances the
 //! CPU's return predictor, which triples the cost of the switch.
 
+use std::any::Any;
 use std::cell::Cell;
-use std::mem::ManuallyDrop;
+use std::mem::{self, ManuallyDrop};
 use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -22,10 +23,11 @@ use corosensei::{Coroutine, CoroutineResult, Yielder};
 use super::StackSize;
 use super::slab::Stack;
 use crate::sys::atomics::out_of_line;
+use crate::sys::carrier::Carrier;
 use crate::sys::clock::Nanos;
 use crate::sys::donor::{self, Donor};
-use crate::sys::heap;
 use crate::sys::thread_word::{ThreadWord, kernel_thread_key};
+use crate::sys::{heap, memory};
 
 /// The value of [`Parts::bound_to`] for a job that may resume anywhere. No thread has this key.
 const ANY_KERNEL_THREAD: usize = 0;
@@ -50,12 +52,20 @@ pub(crate) struct Call {
 #[repr(C)]
 pub(super) struct Header {
     pub(super) guard: Range<usize>,
-    /// The first argument of the last job that suspended, which is that thread's context. Only the
-    /// gdb script reads it, to check that the fiber belongs to the context that points to it.
+    /// The first argument of the last job that suspended, which is that thread's context. By it the
+    /// gdb script checks that the fiber belongs to the context that points to it.
     owner: *const (),
     yielder: Cell<*const Yielder<Input, Output>>,
     pub(super) size: StackSize,
     pub(super) name: Option<Arc<String>>,
+    /// The address just above the stack.
+    top: usize,
+    /// See [`set_local_tasks`].
+    local_tasks: Cell<Option<Arc<dyn Any + Send + Sync>>>,
+    /// See [`attach_carrier`]. The worker takes it from here when the turn ends.
+    new_carrier: Cell<Option<Carrier>>,
+    /// The job has changed its kernel thread, so no other may use this fiber.
+    is_spent: Cell<bool>,
 }
 
 /// A fiber's state, on the heap.
@@ -74,13 +84,19 @@ struct Parts {
     bound_to: usize,
     /// See [`Fiber::entry_key`].
     entry_key: usize,
-    /// The job always runs with this donor's thread pointer, if it is independent.
+    /// Only a fiber for independent threads has these (S5).
     donor: Option<Donor>,
+    carrier: Option<Carrier>,
     /// See [`Suspended::paused_at`].
     paused_at: Nanos,
 }
 
-const _: () = assert!(size_of::<Parts>() >= 14 * 8, "the gdb script reads this many words");
+const _: () = assert!(
+    size_of::<Header>() == 11 * 8
+        && mem::offset_of!(Parts, word) <= 20 * 8
+        && size_of::<Parts>() >= 20 * 8,
+    "the gdb script skips the header, and reads this many words",
+);
 
 /// Set in [`ThreadWord::Fiber`] for a fiber that has something to do around each switch, and so may
 /// suspend only through [`suspend_from_slow_path`]. It is the sign bit, so that [`suspend`] tests
@@ -99,8 +115,58 @@ pub(super) fn running() -> *const Header {
 /// The usable addresses of the fiber's stack that the caller is on.
 pub(crate) fn current_stack() -> Option<Range<usize>> {
     // SAFETY: S4.
-    let Header { guard, size, .. } = unsafe { running().as_ref() }?;
-    Some(guard.end..guard.end + size.bytes())
+    let Header { guard, top, .. } = unsafe { running().as_ref() }?;
+    Some(guard.end..*top)
+}
+
+/// The header of the caller's fiber, if that is independent.
+fn independent_header<'a>() -> Option<&'a Header> {
+    // SAFETY: S4; the callers keep it only while they run.
+    unsafe { running().as_ref() }.filter(|_| donor::is_borrower())
+}
+
+/// The first argument of the caller's job, if its fiber is independent.
+pub(crate) fn independent_owner() -> Option<*const ()> {
+    independent_header().map(|header| header.owner)
+}
+
+/// Records that the thread-locals of the caller's independent fiber are in use by these tasks too, or by
+/// none. While there are some, the job suspends through the slow path.
+pub(crate) fn set_local_tasks(tasks: Option<Arc<dyn Any + Send + Sync>>) {
+    if let Some(header) = independent_header() {
+        header.local_tasks.set(tasks);
+        update_slow_path();
+    }
+}
+
+#[cold]
+fn update_slow_path() {
+    if independent_header().is_some_and(Header::has_local_tasks) {
+        ThreadWord::Fiber.set(ThreadWord::Fiber.get::<Header>().map_addr(|word| word | SLOW_PATH));
+    }
+}
+
+/// Gives the caller's independent fiber a kernel thread of its own, which ends with the job. `start` is called
+/// unless the fiber has one. Returns whether it was, and the job will run there only from its next turn.
+///
+/// # Panics
+/// Unless the caller is on an independent fiber.
+pub(crate) fn attach_carrier<E>(start: impl FnOnce() -> Result<Carrier, E>) -> Result<bool, E> {
+    let header = independent_header().expect("the caller is an independent thread");
+    let is_new = !header.is_spent.get() && !donor::is_own_carrier();
+    if is_new {
+        header.new_carrier.set(Some(start()?));
+    }
+    header.is_spent.set(true);
+    Ok(is_new)
+}
+
+impl Header {
+    #[inline(always)]
+    fn has_local_tasks(&self) -> bool {
+        // SAFETY: S4; one thread at a time uses the header, and nothing holds a reference into the cell.
+        unsafe { (*self.local_tasks.as_ptr()).is_some() }
+    }
 }
 
 /// Switches to the worker's stack, passing it `reason`, and returns true once the job is resumed.
@@ -127,9 +193,10 @@ pub(crate) fn uses_slow_path() -> bool {
 #[inline(always)]
 pub(crate) fn suspend_from_slow_path(reason: u8) {
     assert!(uses_slow_path());
-    // Clear `SLOW_PATH`, so that `suspend` goes ahead. `switch_to` sets it again on resuming.
+    // Clear `SLOW_PATH`, so that `suspend` goes ahead.
     ThreadWord::Fiber.set(running());
     suspend(reason);
+    ThreadWord::Fiber.set(running().map_addr(|word| word | SLOW_PATH));
 }
 
 /// Disables suspending for the rest of the running job.
@@ -145,6 +212,9 @@ pub(crate) fn without_suspending<R>(body: impl FnOnce() -> R) -> R {
         #[inline(always)]
         fn drop(&mut self) {
             ThreadWord::Fiber.set(self.0);
+            if donor::is_borrower() {
+                update_slow_path();
+            }
         }
     }
     let outer = Restore(ThreadWord::Fiber.get());
@@ -169,8 +239,17 @@ pub(crate) enum Step {
 
 impl Fiber {
     pub(super) fn new(stack: Stack, uses_slow_path: bool) -> Fiber {
-        let (guard, size, yielder) = (stack.guard(), stack.size(), Cell::new(ptr::null()));
-        let header = Header { guard, owner: ptr::null(), yielder, size, name: None };
+        let header = Header {
+            guard: stack.guard(),
+            owner: ptr::null(),
+            yielder: Cell::new(ptr::null()),
+            size: stack.size(),
+            name: None,
+            top: stack.top(),
+            local_tasks: Cell::new(None),
+            new_carrier: Cell::new(None),
+            is_spent: Cell::new(false),
+        };
         let coroutine = Coroutine::with_stack(stack, serve);
         let parts = Parts {
             header,
@@ -179,6 +258,7 @@ impl Fiber {
             bound_to: ANY_KERNEL_THREAD,
             entry_key: 0,
             donor: None,
+            carrier: None,
             paused_at: 0,
         };
         let mut fiber = Suspended(NonNull::from(Box::leak(Box::new(parts))));
@@ -186,6 +266,61 @@ impl Fiber {
         fiber.parts_mut().word =
             header.map_addr(|at| if uses_slow_path { at | SLOW_PATH } else { at });
         Fiber(fiber)
+    }
+
+    /// A fiber for independent threads, on the `stack` of `donor`. It waits for the donor to start.
+    pub(super) fn with_donor(
+        mut stack: Stack,
+        donor: Donor,
+        carrier: Option<Carrier>,
+        uses_slow_path: bool,
+    ) -> Fiber {
+        stack.lower_top(donor.await_stack_top());
+        let mut fiber = Fiber::new(stack, uses_slow_path);
+        let parts = fiber.0.parts_mut();
+        (parts.donor, parts.carrier) = (Some(donor), carrier);
+        fiber
+    }
+
+    /// Undoes [`with_donor`](Self::with_donor), and ends the carrier's loop.
+    pub(super) fn into_donor(self) -> (Donor, Stack) {
+        // SAFETY: S2; between jobs the stack holds only `serve`, which owns nothing.
+        let Parts { coroutine, donor, .. } = unsafe {
+            let mut parts = Box::from_raw(ManuallyDrop::new(self).0.0.as_ptr());
+            parts.coroutine.force_reset();
+            *parts
+        };
+        (donor.expect("it is for independent threads"), coroutine.into_stack())
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_independent(&self) -> bool {
+        self.0.is_independent()
+    }
+
+    pub(super) fn has_live_donor(&self) -> bool {
+        self.0.parts().donor.as_ref().is_some_and(Donor::is_live)
+    }
+
+    #[inline(always)]
+    pub(super) fn is_spent(&self) -> bool {
+        self.0.parts().header.is_spent.get()
+    }
+
+    /// Whether its last job has left [local tasks](set_local_tasks). Only a job that runs them may come next.
+    #[inline(always)]
+    pub(crate) fn has_local_tasks(&self) -> bool {
+        self.0.parts().header.has_local_tasks()
+    }
+
+    /// Returns the memory that its jobs have touched to the kernel.
+    pub(super) fn discard_deep_pages(&mut self) {
+        /// More than `serve` and the coroutine keep at the top of the stack.
+        const IN_USE: usize = 8 << 10;
+        let Header { guard, top, .. } = &self.0.parts().header;
+        let end = (top - IN_USE) / memory::page_size() * memory::page_size();
+        // SAFETY: S2; between jobs, these pages hold nothing.
+        unsafe { memory::discard(guard.end..end) };
     }
 
     #[inline]
@@ -212,7 +347,7 @@ impl Fiber {
     /// [`entry_key`](Self::entry_key).
     ///
     /// # Safety
-    /// It must be sound to call the job's function with the job's arguments.
+    /// It must be sound to call the job's function with the job's arguments. The fiber has no donor (S5).
     #[inline(always)]
     pub(crate) unsafe fn start(self, job: Call, entry_key: usize) -> Step {
         let fiber = Suspended(ManuallyDrop::new(self).0.0);
@@ -225,35 +360,29 @@ impl Fiber {
         step
     }
 
-    /// As [`start`](Self::start), for a job that has the donor's thread-locals, and so may resume on
-    /// any kernel thread. Its `entry_key` is zero.
+    /// As [`start`](Self::start), on a fiber that has a donor. The job may resume on any kernel thread, and its
+    /// `entry_key` is zero.
     ///
     /// # Safety
-    /// As for `start`.
+    /// It must be sound to call the job's function with the job's arguments.
     #[inline(always)]
-    pub(crate) unsafe fn start_independent(self, job: Call, donor: Donor) -> Step {
+    pub(crate) unsafe fn start_independent(self, job: Call) -> Step {
         let mut fiber = Suspended(ManuallyDrop::new(self).0.0);
-        let parts = fiber.parts_mut();
-        (parts.bound_to, parts.entry_key, parts.donor) = (ANY_KERNEL_THREAD, 0, Some(donor));
-        parts.header.owner = job.arguments[0];
+        fiber.parts_mut().header.owner = job.arguments[0];
         let arguments = [ptr::from_ref(&job).cast(), ptr::null()];
         let outer = Call { function: run_independent, arguments };
         fiber.switch_to_independent(Some(NonNull::from(&outer)))
     }
-
-    /// The donor of the job that has just ended, if it was independent. It must be taken before the
-    /// fiber is reused.
-    #[inline(always)]
-    pub(crate) fn take_donor(&mut self) -> Option<Donor> {
-        self.0.parts_mut().donor.take()
-    }
 }
 
 impl Drop for Fiber {
+    /// One that has a donor is leaked (S5).
     fn drop(&mut self) {
-        // SAFETY: S2; between jobs the stack holds only `serve`, which owns nothing.
-        unsafe { Box::from_raw(self.0.0.as_ptr()).coroutine.force_reset() };
-        heap::note_freed(size_of::<Parts>());
+        if !self.is_independent() {
+            // SAFETY: S2; between jobs the stack holds only `serve`, which owns nothing.
+            unsafe { Box::from_raw(self.0.0.as_ptr()).coroutine.force_reset() };
+            heap::note_freed(size_of::<Parts>());
+        }
     }
 }
 
@@ -278,6 +407,11 @@ impl Suspended {
     #[inline(always)]
     pub(crate) fn is_independent(&self) -> bool {
         self.parts().donor.is_some()
+    }
+
+    /// What was last passed to [`set_local_tasks`].
+    pub(crate) fn take_local_tasks(&mut self) -> Option<Arc<dyn Any + Send + Sync>> {
+        self.parts().header.local_tasks.take()
     }
 
     /// The time that was last passed to [`set_paused_at`](Self::set_paused_at).
@@ -312,24 +446,31 @@ impl Suspended {
         self.after_switch(output)
     }
 
-    /// Its spans are in its own thread-locals, so it never needs the slow path.
     #[inline(always)]
-    fn switch_to_independent(self, input: Input) -> Step {
-        let parts = self.0.as_ptr();
-        // SAFETY: as in `switch_to`. The fiber's job has had no other donor, and between jobs the
-        // fiber uses no thread-local (T3). A panic that escapes a job aborts.
-        let output = unsafe {
-            (*parts).donor.as_mut().expect("the job is independent").lend(
-                #[inline(always)]
-                || {
-                    ThreadWord::Fiber.set(parts.cast::<Header>());
-                    let output = (*parts).coroutine.resume(input);
-                    ThreadWord::Fiber.set(ptr::null::<Header>());
-                    output
-                },
-            )
+    fn switch_to_independent(mut self, input: Input) -> Step {
+        let parts = self.parts();
+        let output = if parts.carrier.is_some() || parts.header.is_spent.get() {
+            self.switch_on_carrier(input)
+        } else {
+            // SAFETY: S5; the fiber has no carrier.
+            unsafe { lend_and_switch(self.0.as_ptr(), input) }
         };
         self.after_switch(output)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn switch_on_carrier(&mut self, input: Input) -> CoroutineResult<Output, ()> {
+        let parts = self.0.as_ptr();
+        // SAFETY: this value owns the parts. K6: the turn uses only the donor's thread-locals, and a panic that
+        // escapes a job aborts. It does not touch the field that is borrowed here.
+        unsafe {
+            if let Some(carrier) = (*parts).header.new_carrier.take() {
+                (*parts).carrier = Some(carrier);
+            }
+            let carrier = (*parts).carrier.as_mut().expect("a spent fiber has a carrier");
+            carrier.run(|| lend_and_switch(parts, input))
+        }
     }
 
     #[inline(always)]
@@ -352,6 +493,25 @@ impl Suspended {
     fn parts_mut(&mut self) -> &mut Parts {
         // SAFETY: as in `parts`.
         unsafe { self.0.as_mut() }
+    }
+}
+
+/// # Safety
+/// The caller owns `parts`, and is on the fiber's carrier if it has one (S5).
+#[inline(always)]
+unsafe fn lend_and_switch(parts: *mut Parts, input: Input) -> CoroutineResult<Output, ()> {
+    // SAFETY: as in `switch_to`. The fiber has had no other donor, and between jobs it uses no
+    // thread-local (T3). A panic that escapes a job aborts.
+    unsafe {
+        (*parts).donor.as_mut().expect("the fiber is independent").lend(
+            #[inline(always)]
+            || {
+                ThreadWord::Fiber.set((*parts).word);
+                let output = (*parts).coroutine.resume(input);
+                ThreadWord::Fiber.set(ptr::null::<Header>());
+                output
+            },
+        )
     }
 }
 

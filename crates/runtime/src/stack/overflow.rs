@@ -2,7 +2,7 @@
 //! passed to the `SIGSEGV` handler that was installed before this one.
 
 use std::io::{self, Write};
-use std::sync::{Arc, Once, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::{mem, ptr};
 
 use libc::{SA_ONSTACK, SA_SIGINFO, SIG_DFL, SIG_IGN, SIGSEGV, c_int, c_void, siginfo_t};
@@ -13,6 +13,8 @@ use super::slab::{Stack, StackPool};
 use crate::sys::signal::call_handler;
 
 static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
+/// Writes where the running thread was spawned. It neither locks nor allocates.
+static DESCRIBE_ORIGIN: OnceLock<fn(&mut dyn Write)> = OnceLock::new();
 
 /// While this lives, stack overflows on the kernel thread that created it are reported.
 pub(crate) struct OverflowWatch {
@@ -23,11 +25,19 @@ pub(crate) struct OverflowWatch {
 }
 
 impl OverflowWatch {
-    pub(crate) fn start(pool: &Arc<StackPool>) -> io::Result<OverflowWatch> {
-        static INSTALL: Once = Once::new();
-        INSTALL.call_once(install_handler);
+    /// Call it before any watch starts. Only the first call has an effect.
+    pub(crate) fn install_handler(describe_origin: fn(&mut dyn Write)) {
+        DESCRIBE_ORIGIN.get_or_init(|| {
+            install_handler();
+            describe_origin
+        });
+    }
 
-        let stack = pool.take(StackSize::DEFAULT)?;
+    pub(crate) fn start(pool: &Arc<StackPool>) -> io::Result<OverflowWatch> {
+        OverflowWatch::on(pool.take(StackSize::SIGNAL)?)
+    }
+
+    pub(super) fn on(stack: Stack) -> io::Result<OverflowWatch> {
         let ss_sp = ptr::with_exposed_provenance_mut(stack.usable().start);
         let ours = libc::stack_t { ss_sp, ss_flags: 0, ss_size: stack.usable().len() };
         let mut previous = ours;
@@ -84,14 +94,18 @@ unsafe extern "C" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut
 /// Prints the overflow message without locking or allocating, because the thread may have
 /// overflowed while it held a lock or was inside the allocator.
 fn report(header: &Header) {
-    let mut message = io::Cursor::new([0; 512]);
-    let _ = writeln!(
+    let mut message = io::Cursor::new([0; 1024]);
+    let _ = write!(
         message,
         "\narachne: thread '{:.80}' overflowed its {} KiB stack; raise stack_size on \
          arachne::Builder or Runtime::builder(), or in C, --stackSize",
         header.name.as_deref().map_or("<unnamed>", String::as_str),
         header.size.bytes() >> 10,
     );
+    if let Some(describe_origin) = DESCRIBE_ORIGIN.get() {
+        describe_origin(&mut message);
+    }
+    let _ = writeln!(message);
     let written = message.position() as usize;
     // SAFETY: K1.
     unsafe { libc::write(libc::STDERR_FILENO, message.get_ref().as_ptr().cast(), written) };

@@ -15,7 +15,12 @@ impl StackSize {
     const LARGEST: usize = 1 << 30;
     pub(crate) const COUNT: usize = (Self::LARGEST / Self::SMALLEST).ilog2() as usize + 1;
 
-    pub(crate) const DEFAULT: StackSize = StackSize::of(256 << 10);
+    /// The default for an independent thread, which is that of std's threads.
+    pub(crate) const INDEPENDENT: StackSize = StackSize::of(2 << 20);
+    /// The default for a light thread. Several such stacks share a page table.
+    pub(crate) const LIGHT: StackSize = StackSize::of(256 << 10);
+    /// For signal handlers.
+    pub(super) const SIGNAL: StackSize = StackSize::of(256 << 10);
     /// Requests outside this range are taken for mistakes, such as a count of kibibytes.
     pub(crate) const ACCEPTED: std::ops::RangeInclusive<usize> = 4096..=Self::LARGEST;
 

@@ -20,6 +20,8 @@ use crate::sys::clock::{self, MILLISECOND, Nanos};
 use crate::sys::memory::{self, Mapping};
 
 const SLAB_BYTES: usize = 32 << 20;
+/// A slab of donors' stacks is larger, since they are. Otherwise a million would need too many mappings.
+const DONOR_SLAB_BYTES: usize = 256 << 20;
 /// For about this many stacks of each size, every guard is a mapping of its own, because `gcore`
 /// leaves out a mapping that has a guard inside it. Later slabs keep their guards inside where the
 /// kernel can, to save mappings.
@@ -48,6 +50,8 @@ impl GuardSize {
 /// One runtime's stacks.
 pub(crate) struct StackPool {
     guard: GuardSize,
+    /// What each stack has above its size, for a donor.
+    headroom: usize,
     sizes: [Mutex<Slabs>; StackSize::COUNT],
 }
 
@@ -72,7 +76,12 @@ struct Slab {
 
 impl StackPool {
     pub(crate) fn new(guard: GuardSize) -> Arc<StackPool> {
-        Arc::new(StackPool { guard, sizes: array::from_fn(|_| Mutex::default()) })
+        StackPool::with_headroom(guard, 0)
+    }
+
+    /// `headroom` is a whole number of pages.
+    pub(super) fn with_headroom(guard: GuardSize, headroom: usize) -> Arc<StackPool> {
+        Arc::new(StackPool { guard, headroom, sizes: array::from_fn(|_| Mutex::default()) })
     }
 
     pub(super) fn take(self: &Arc<Self>, size: StackSize) -> io::Result<Stack> {
@@ -88,7 +97,8 @@ impl StackPool {
     }
 
     fn shape(&self, size: StackSize) -> Shape {
-        Shape { guard: self.guard.0, usable: size.bytes() }
+        let slab = if self.headroom == 0 { SLAB_BYTES } else { DONOR_SLAB_BYTES };
+        Shape { guard: self.guard.0, usable: size.bytes() + self.headroom, slab }
     }
 
     /// Whether a thread that needs a stack of `size` can expect to get one, if only when another
@@ -172,12 +182,15 @@ impl Slabs {
     }
 
     fn grow(&mut self, shape: Shape) -> io::Result<usize> {
-        let mapping = Mapping::for_stacks(shape.stacks_per_slab() * shape.bytes());
-        // Without a first stack no thread could run, so that one is worth taking the last room for.
-        let mapping = if self.all.is_empty() {
-            mapping.or_else(|_| Mapping::for_stacks(shape.bytes()))?
-        } else {
-            mapping.and_then(|mapping| Mapping::for_stacks(HEAP_RESERVE).map(|_| mapping))?
+        let map = |stacks: usize| {
+            let mapping = Mapping::for_stacks(stacks * shape.bytes())?;
+            Mapping::for_stacks(HEAP_RESERVE).map(|_| mapping)
+        };
+        let mapping = match map(shape.stacks_per_slab()) {
+            Ok(mapping) => mapping,
+            // Without a first stack no thread could run, so that one is worth taking the last room for.
+            Err(_) if self.all.is_empty() => Mapping::for_stacks(shape.bytes())?,
+            Err(_) => map(1)?,
         };
         let (uncarved, start) = (mapping.addresses(), mapping.addresses().start);
         let (clean, dirty) = Default::default();
@@ -222,11 +235,12 @@ impl Slab {
     }
 }
 
-/// The sizes of a stack's two parts.
+/// The sizes of a stack's two parts, and of a slab of such stacks.
 #[derive(Clone, Copy)]
 struct Shape {
     guard: usize,
     usable: usize,
+    slab: usize,
 }
 
 impl Shape {
@@ -235,7 +249,7 @@ impl Shape {
     }
 
     fn stacks_per_slab(self) -> usize {
-        (SLAB_BYTES / self.bytes()).max(1)
+        (self.slab / self.bytes()).max(1)
     }
 
     fn guard(self, low: usize) -> Range<usize> {
@@ -259,6 +273,16 @@ impl Stack {
         self.size
     }
 
+    /// Keeps a coroutine below `top`.
+    pub(super) fn lower_top(&mut self, top: usize) {
+        assert!((self.guard().end + self.size.bytes()..=self.high.get()).contains(&top));
+        self.high = StackPointer::new(top).expect("it is above the guard");
+    }
+
+    pub(super) fn top(&self) -> usize {
+        self.high.get()
+    }
+
     pub(super) fn guard(&self) -> Range<usize> {
         self.pool.shape(self.size).guard(self.low)
     }
@@ -268,7 +292,7 @@ impl Stack {
     }
 }
 
-// SAFETY: S1; the range is page-aligned, and its lowest pages are a guard.
+// SAFETY: S1; the range is aligned, and its lowest pages are a guard.
 unsafe impl corosensei::stack::Stack for Stack {
     #[inline]
     fn base(&self) -> StackPointer {

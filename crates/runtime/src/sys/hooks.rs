@@ -1,9 +1,11 @@
 //! Calls by which the C library follows the runtime's kernel threads and stack switches, so that it can
-//! tell a sanitizer of them.
+//! tell a sanitizer of them, and switch what C expects each thread to keep.
 
 use std::sync::OnceLock;
 
 static HOOKS: OnceLock<Hooks> = OnceLock::new();
+
+static AROUND_INDEPENDENT_SWITCH: OnceLock<fn(&mut dyn FnMut())> = OnceLock::new();
 
 /// They hold for the whole process, and must be set before a runtime is built.
 pub struct Hooks {
@@ -26,4 +28,17 @@ pub(crate) fn installed() -> Option<&'static Hooks> {
 
 pub(crate) fn on_kernel_thread() {
     installed().inspect(|hooks| (hooks.on_kernel_thread)());
+}
+
+/// `hook` must call its argument once, which suspends an independent thread of a runtime for C until it is
+/// resumed. Only the first call counts.
+pub fn around_independent_switch(hook: fn(&mut dyn FnMut())) {
+    AROUND_INDEPENDENT_SWITCH.get_or_init(|| hook);
+}
+
+pub(crate) fn switch_independent(switch: &mut dyn FnMut()) {
+    match AROUND_INDEPENDENT_SWITCH.get() {
+        Some(hook) => hook(switch),
+        None => switch(),
+    }
 }

@@ -103,6 +103,11 @@ fn may_split_another() -> bool {
     SPLIT_GUARDS.load(Relaxed) < ALLOWED.load(Relaxed)
 }
 
+pub(crate) fn page_size() -> usize {
+    // SAFETY: K1; it takes no pointers.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
 pub(crate) fn has_address_limit() -> bool {
     getrlimit(Resource::RLIMIT_AS).is_ok_and(|(soft, _)| soft != RLIM_INFINITY)
 }

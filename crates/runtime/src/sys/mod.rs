@@ -17,12 +17,16 @@
 //! **K5.** Assembly has only the effects that its options declare. Each kernel thread has its own
 //! copy of the thread-local words behind [`thread_word`], and only its own assembly uses them,
 //! unless it has lent them as a [`donor`].
+//!
+//! **K6.** A [`carrier`] runs a worker's closure only while that worker waits for it. So the two are as one
+//! thread to all that the closure uses, but for thread-locals.
 
 #![allow(unsafe_code)]
 
 pub(crate) mod affinity;
 pub(crate) mod arch;
 pub(crate) mod atomics;
+pub(crate) mod carrier;
 pub(crate) mod clock;
 pub(crate) mod donor;
 pub(crate) mod fork;

@@ -23,7 +23,12 @@ pub(crate) fn clear_on_caller() {
     let _ = SigSet::thread_get_mask().and_then(|mask| without(mask).thread_set_mask());
 }
 
-pub(super) fn without(mut mask: SigSet) -> SigSet {
+pub(crate) fn with(mut mask: SigSet) -> SigSet {
+    mask.add(MARK);
+    mask
+}
+
+pub(crate) fn without(mut mask: SigSet) -> SigSet {
     if !mask.contains(NEVER_BLOCKED_ALONE) {
         mask.remove(MARK);
     }

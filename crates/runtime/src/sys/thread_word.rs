@@ -51,6 +51,35 @@ impl ThreadWord {
     }
 }
 
+/// The words that tell running work where it is. They go with it to other thread-locals.
+#[derive(Clone, Copy)]
+pub(super) struct Place([*const (); 3]);
+
+impl ThreadWord {
+    #[inline(always)]
+    pub(super) fn place() -> Place {
+        Place([ThreadWord::Context.get(), ThreadWord::Worker.get(), ThreadWord::Budget.get()])
+    }
+
+    pub(super) fn leave_place() {
+        Place([ptr::null(); 3]).set();
+    }
+
+    pub(super) fn clear_all() {
+        ThreadWord::leave_place();
+        ThreadWord::Donor.set(ptr::null::<()>());
+    }
+}
+
+impl Place {
+    #[inline(always)]
+    pub(super) fn set(self) {
+        ThreadWord::Context.set(self.0[0]);
+        ThreadWord::Worker.set(self.0[1]);
+        ThreadWord::Budget.set(self.0[2]);
+    }
+}
+
 /// Identifies the calling kernel thread, or for an independent thread, its donor.
 /// No two live threads share a key, and none is zero.
 #[inline(always)]

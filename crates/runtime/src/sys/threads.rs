@@ -1,8 +1,9 @@
 //! Starting kernel threads that inherit nothing from the thread that happens to start them.
 //!
 //! A runtime starts threads on demand, from a pinned worker or from any thread of the program. Each
-//! gets the runtime's CPUs and signal mask instead of its creator's.
+//! gets the runtime's CPUs, signal mask and credentials instead of its creator's.
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::os::unix::thread::JoinHandleExt;
 use std::sync::atomic::AtomicI32;
@@ -16,10 +17,24 @@ use nix::sys::wait::{Id, WaitPidFlag, waitid};
 
 use super::affinity::{CpuMask, Tid};
 use super::atomics::lock;
+use super::carrier::Carrier;
 use super::memory::Mapping;
 use super::{hooks, pin_mark};
 
 const NO_THREAD: i32 = 0;
+
+thread_local!(static HAS_OWN_CREDENTIALS: Cell<bool> = const { Cell::new(false) });
+
+/// Whether the caller may have changed its credentials or namespaces. It is never inlined, since the caller may
+/// be a movable thread.
+#[inline(never)]
+pub(crate) fn has_own_credentials() -> bool {
+    HAS_OWN_CREDENTIALS.get()
+}
+
+pub(crate) fn note_own_credentials() {
+    HAS_OWN_CREDENTIALS.set(true);
+}
 
 pub(crate) struct ThreadFactory {
     /// The CPUs that the runtime may use.
@@ -29,6 +44,8 @@ pub(crate) struct ThreadFactory {
     reference_thread: AtomicI32,
     signal_mask: SigSet,
     on_start: OnceLock<Arc<dyn Fn() + Send + Sync>>,
+    /// Starts threads for callers that have credentials of their own.
+    proxy: Mutex<Option<Carrier>>,
 }
 
 impl ThreadFactory {
@@ -39,6 +56,7 @@ impl ThreadFactory {
             reference_thread: AtomicI32::new(NO_THREAD),
             signal_mask: pin_mark::without(SigSet::thread_get_mask().expect("the call is valid")),
             on_start: OnceLock::new(),
+            proxy: Mutex::new(None),
         }
     }
 
@@ -48,11 +66,25 @@ impl ThreadFactory {
         self.on_start.get_or_init(|| Arc::new(hook));
     }
 
-    /// Gives the runtime's CPUs and signal mask to a thread that a library has started.
-    #[cfg(feature = "tokio")]
+    /// Gives the runtime's CPUs and signal mask to a thread that this has not started.
     pub(crate) fn adopt_caller(&self) {
         let _ = self.signal_mask.thread_set_mask();
         let _ = self.current_cpus().apply_to(Tid::current());
+    }
+
+    /// What each thread must run first.
+    pub(crate) fn start_hooks(&self) -> Box<dyn FnOnce() + Send> {
+        let on_start = self.on_start.get().cloned();
+        Box::new(move || {
+            hooks::on_kernel_thread();
+            if let Some(hook) = on_start {
+                hook();
+            }
+        })
+    }
+
+    pub(crate) fn signal_mask(&self) -> SigSet {
+        self.signal_mask
     }
 
     /// Where a new thread may run.
@@ -84,7 +116,34 @@ impl ThreadFactory {
         CpuMask::of_thread(self.reference_thread()?).ok()
     }
 
+    /// Has later threads get the caller's present credentials, even from a caller that then
+    /// [has its own](note_own_credentials). Only the first call has an effect.
+    pub(crate) fn keep_credentials(&self) -> io::Result<()> {
+        let mut proxy = lock(&self.proxy);
+        if proxy.is_none() {
+            let (carrier, serve) = Carrier::new();
+            self.spawn_from_caller(thread::Builder::new().name("arachne-proxy".to_owned()), serve)?;
+            *proxy = Some(carrier);
+        }
+        Ok(())
+    }
+
     pub(crate) fn spawn<T: Send + 'static>(
+        &self,
+        builder: thread::Builder,
+        main: impl FnOnce() -> T + Send + 'static,
+    ) -> io::Result<thread::JoinHandle<T>> {
+        if has_own_credentials()
+            && let Some(proxy) = &mut *lock(&self.proxy)
+        {
+            // SAFETY: K6; the closure could be sent to any thread, and its only panic would be std's, over a name.
+            return unsafe { proxy.run(|| self.spawn_from_caller(builder, main)) };
+        }
+        self.spawn_from_caller(builder, main)
+    }
+
+    /// As [`spawn`](Self::spawn), but the thread has the caller's credentials and namespaces.
+    pub(crate) fn spawn_from_caller<T: Send + 'static>(
         &self,
         builder: thread::Builder,
         main: impl FnOnce() -> T + Send + 'static,
@@ -94,14 +153,13 @@ impl ThreadFactory {
         // might wait long before it could set its own. The child waits for that, so that it cannot
         // exit before the call that names it.
         let (placed, wait_until_placed) = mpsc::sync_channel::<()>(0);
-        let (signal_mask, on_start) = (self.signal_mask, self.on_start.get().cloned());
+        let (signal_mask, start_hooks) = (self.signal_mask, self.start_hooks());
         // Until it has its own mask, the child must not take a signal that is meant for others.
         let callers_mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
         let spawned = builder.spawn(move || {
-            hooks::on_kernel_thread();
+            start_hooks();
             let _ = signal_mask.thread_set_mask();
             let _ = wait_until_placed.recv();
-            on_start.into_iter().for_each(|hook| hook());
             main()
         });
         callers_mask.thread_set_mask()?;

@@ -75,7 +75,7 @@ impl Builder {
         F: Future<Output: 'static> + 'static,
     {
         if self.class != Class::NORMAL {
-            let reason = "a local task stays on its spawner's worker";
+            let reason = "a local task stays with its spawner";
             return Err(InvalidSetting::new("class", self.class, reason).into());
         }
         Ok(super::local::spawn_local_with(self.name, self.priority, future))

@@ -5,16 +5,16 @@ use std::sync::Arc;
 use arachne_policy::Priority;
 
 use super::JoinHandle;
-use crate::context::{Origin, current};
-use crate::ops::{ambient, spawn};
-use crate::sys::donor;
+use crate::context::{self, Origin, Vacant, current};
+use crate::ops::{ambient, hosting, spawn};
 use crate::thread::RawJoinHandle;
 
-/// Starts a task that stays on the caller's worker, so its future need not be `Send`. It needs no
-/// `LocalSet`.
+/// Starts a task whose future need not be `Send`. It needs no `LocalSet`.
 ///
-/// Like a started thread, it waits out any long turn on that worker. If the worker is stuck when the
-/// runtime shuts down, the future is leaked, and not dropped elsewhere.
+/// The task has its spawner's thread-locals. That of a thread, or of the body of `#[arachne::main]`, runs
+/// whenever its spawner blocks or yields. It may outlive a thread, and is dropped when `main` returns. That of
+/// a task or a light thread stays on the caller's worker. If the runtime shuts down while the task cannot be
+/// run, its future is leaked, and not dropped elsewhere.
 ///
 /// ```
 /// use std::{cell::Cell, rc::Rc};
@@ -29,9 +29,8 @@ use crate::thread::RawJoinHandle;
 /// ```
 ///
 /// # Panics
-/// Off a worker, as in `block_on`, a blocking job or a task of tokio's. Also in an
-/// [independent](crate::Builder::independent) or [movable](crate::Builder::movable) thread, which could
-/// take a value that it shares with the task to another worker.
+/// On any other OS thread, as in `block_on`, a blocking job or a task of tokio's. Also in a light thread that is
+/// [movable](crate::Builder::movable), which could take a value that it shares with the task to another worker.
 #[track_caller]
 pub fn spawn_local<F: Future<Output: 'static> + 'static>(future: F) -> JoinHandle<F::Output> {
     spawn_local_with(None, None, future)
@@ -43,17 +42,25 @@ pub(super) fn spawn_local_with<F: Future<Output: 'static> + 'static>(
     priority: Option<Priority>,
     future: F,
 ) -> JoinHandle<F::Output> {
-    if let Some(place) = unfit_caller() {
-        panic!("`spawn_local` cannot be called {place}; use `task::spawn`, or call it in a thread");
-    }
-    let joiner = spawn::spawn_here(priority, Origin::caller(), |vacant, flags| {
+    let (host, origin) = (hosting::host(), Origin::caller());
+    let fill = |vacant: Vacant, flags| {
         let flags = vacant.name_task(flags, name);
-        // SAFETY: C10; the caller is a task or a bound thread, with its worker's thread-locals.
+        // SAFETY: C10; the caller has its host's thread-locals, or is a task or a bound thread, with its worker's.
         #[allow(unsafe_code)]
         unsafe {
-            vacant.local_task(flags, future)
+            vacant.local_task(flags, host.as_deref(), future)
         }
-    });
+    };
+    let joiner = if let Some(host) = &host {
+        let (task, joiner) = fill(context::take_vacant(), spawn::local_task_flags(priority));
+        origin.label(&task);
+        hosting::add(host, task);
+        joiner
+    } else if let Some(place) = unfit_caller() {
+        panic!("`spawn_local` cannot be called {place}; use `task::spawn`, or call it in a thread");
+    } else {
+        spawn::spawn_here(priority, origin, fill)
+    };
     JoinHandle(RawJoinHandle::new(joiner))
 }
 
@@ -67,8 +74,6 @@ fn unfit_caller() -> Option<&'static str> {
             return Some("in a tokio task, which is off a worker");
         }
         Some("off a worker, as in `block_on`, a blocking job or an OS thread")
-    } else if donor::is_lent() {
-        Some("in an independent thread, which moves between workers")
     } else if !caller.is_task() && caller.may_move() {
         Some("in a movable thread, which moves between workers")
     } else {

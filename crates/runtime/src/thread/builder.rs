@@ -6,12 +6,11 @@ use arachne_policy::{Class, InvalidSetting, Priority};
 
 use super::{JoinHandle, RawJoinHandle};
 use crate::Error;
-use crate::context::{Joiner, MayMove, Origin, Runnable, ThreadOptions};
+use crate::context::{Joiner, MayMove, MayShare, Origin, Runnable, ThreadKind, ThreadOptions};
 use crate::ops::spawn;
 use crate::ops::spawn::{FailOn, Lease, Refusal, SpawnOptions, SpawnSlot, StackNeed};
 use crate::sched::Scheduler;
 use crate::stack::StackSize;
-use crate::sys::donor;
 
 /// Options for a new thread.
 ///
@@ -33,7 +32,7 @@ pub struct Builder {
     priority: Option<Priority>,
     core: Option<usize>,
     movable: Option<MayMove>,
-    is_independent: bool,
+    pub(crate) kind: Option<ThreadKind>,
 }
 
 impl Builder {
@@ -48,8 +47,8 @@ impl Builder {
         Builder { name: Some(Arc::new(name.into())), ..self }
     }
 
-    /// Gives the thread a stack of at least `bytes`, which may be from 4 KiB to 1 GiB. Only the
-    /// pages that it touches take memory.
+    /// Gives the thread a stack of at least `bytes`, which may be from 4 KiB to 1 GiB. The default is 2 MiB.
+    /// Only the pages that it touches take memory.
     #[inline]
     pub fn stack_size(self, bytes: usize) -> Builder {
         Builder { stack_bytes: Some(bytes), ..self }
@@ -80,16 +79,17 @@ impl Builder {
         Builder { core: Some(index), ..self }
     }
 
-    /// Gives the thread thread-locals of its own, as an OS thread has. It may then hold std's and
-    /// pthread's mutexes, `errno`, `tracing` spans and thread-local references across a block. It moves
-    /// between workers as load requires, so another thread's long turn does not hold it up.
+    /// Gives the thread thread-locals of its own, as an OS thread has. That is the default, so this only
+    /// undoes [`light`](Self::light) or [`light_threads`](crate::RuntimeBuilder::light_threads).
     ///
-    /// The thread-locals belong to a pooled OS thread. So as in any pool, they are not reset between
-    /// threads, and their destructors run late. The first such thread turns on the full form of
-    /// [takeover](crate::RuntimeBuilder::takeover_after).
+    /// Such a thread may hold std's and pthread's locks, `errno`, `tracing` spans and thread-local references
+    /// across a block. It moves between workers as load requires, so another thread's long turn does not
+    /// hold it up. As in any pool, its thread-locals are not reset between threads, and their destructors run
+    /// late.
     ///
-    /// Its kernel thread id and signal mask are still its worker's. So neither it nor a library that it
-    /// calls may use a robust or priority-inheriting pthread mutex, which would hang.
+    /// As in a task of tokio's, what the kernel keeps for each kernel thread is its worker's: the id, the signal
+    /// mask, the affinity and the credentials. Pass calls that depend on those, such as the locking of a robust or
+    /// priority-inheriting pthread mutex, to [`run_blocking`](crate::run_blocking).
     ///
     /// ```
     /// use std::cell::Cell;
@@ -104,10 +104,36 @@ impl Builder {
     /// ```
     #[inline]
     pub fn independent(self) -> Builder {
-        Builder { is_independent: true, ..self }
+        Builder { kind: Some(ThreadKind::Independent), ..self }
     }
 
-    /// Lets the thread move to another worker wherever it blocks or yields, as a task may. It can
+    /// Has the thread share its worker's thread-locals, and stay on that worker once it has started. It then
+    /// switches faster, and takes about a third of the memory. Its stack is 256 KiB by default.
+    ///
+    /// To std and to every library, the light threads and tasks on a worker are one thread. So a lock of
+    /// theirs that is held across a block can deadlock that worker, and `std::thread::panicking` may be true
+    /// because of a neighbour.
+    ///
+    /// # Safety
+    /// Other work runs with the same thread-locals whenever the thread blocks or yields. Across such a call,
+    /// neither it nor a library that calls it back may:
+    ///
+    /// - Keep in a thread-local a pointer to its stack, or to anything else that it will free, as `scoped-tls`
+    ///   does.
+    /// - Hold a lock that lets its owner's thread in again, such as a `ReentrantMutex` or the guard of `stdout`,
+    ///   if what that guards could not be shared with a neighbour.
+    /// - Be in the destructor of a thread-local, as when `std::process::exit` runs those.
+    ///
+    /// The same holds for both closures of a [`join`](crate::join) that it calls.
+    #[inline]
+    #[allow(unsafe_code)]
+    pub unsafe fn light(self) -> Builder {
+        // SAFETY: C11; this function's contract is the promise that `MayShare` requires.
+        Builder { kind: Some(ThreadKind::Light(unsafe { MayShare::promise() })), ..self }
+    }
+
+    /// Lets a [light](Self::light) thread move to another worker wherever it blocks or yields, as an
+    /// independent one does anyway. It can
     /// then be stolen, and is moved as the runtime gains and releases cores. If it blocks or yields
     /// while a panic is unwinding on its worker, it is bound to that worker from then on.
     ///
@@ -127,7 +153,7 @@ impl Builder {
     /// Starts the thread on the current runtime.
     ///
     /// # Errors
-    /// If an option is invalid, there is no runtime or it has shut down, no stack can be mapped, or
+    /// If an option is invalid, there is no runtime or it has shut down, the kernel refuses its stack or its thread-locals, or
     /// the class needs a core of its own and none is available.
     #[inline(always)]
     #[track_caller]
@@ -167,18 +193,18 @@ impl Builder {
         f: F,
         fill: impl FnOnce(F, SpawnSlot, ThreadOptions) -> (Runnable, Joiner<T>),
     ) -> Result<Joiner<T>, Error> {
-        if self.is_independent {
-            check_independent("independent")?;
-        }
         let stack_size = self.stack_bytes.map(checked_stack_size).transpose()?;
         let options = ThreadOptions {
             name: self.name,
             stack_size,
             movable: self.movable,
-            is_independent: self.is_independent,
+            kind: self.kind,
             inherited: Default::default(),
         };
-        let stack = stack_size.map_or(StackNeed::Usual, StackNeed::Sized);
+        let stack = match (stack_size, self.kind) {
+            (None, None) => StackNeed::Usual,
+            (size, kind) => StackNeed::Own(size, kind),
+        };
         let placement = SpawnOptions {
             class: self.class,
             core: self.core,
@@ -229,9 +255,4 @@ pub(crate) fn checked_stack_size(bytes: usize) -> Result<StackSize, InvalidSetti
         let (least, most) = StackSize::ACCEPTED.into_inner();
         InvalidSetting::new("stack_size", bytes, format!("it must be from {least} to {most} bytes"))
     })
-}
-
-#[inline]
-pub(crate) fn check_independent(setting: &str) -> Result<(), InvalidSetting> {
-    donor::check_support().map_err(|reason| InvalidSetting::new(setting, true, reason))
 }

@@ -14,7 +14,7 @@ use link::Link;
 
 use super::scope::run_on;
 use crate::context::current::{self, Parent};
-use crate::context::{self, Inherited, Origin, Runnable, ThreadOptions};
+use crate::context::{self, Inherited, MayShare, Origin, Runnable, ThreadKind, ThreadOptions};
 use crate::ops::interrupt::{self, Interrupt, MayUnwind};
 use crate::ops::wait::BlockingScope;
 use crate::ops::{ambient, nesting, scoped, spawn};
@@ -28,7 +28,7 @@ use crate::unwind::contain;
 ///
 /// The caller runs `a`, and then `b` too, for a few nanoseconds more than two calls. `b` becomes a
 /// thread only if another worker steals it, or if `a` blocks or yields. It then has the caller's
-/// priority, deadline, stack size and [`task_local!`](crate::task_local) values, is cancelled with the
+/// kind, priority, deadline, stack size and [`task_local!`](crate::task_local) values, is cancelled with the
 /// caller, and has its own [`local!`](crate::local) values.
 ///
 /// ```
@@ -96,7 +96,7 @@ fn join_in_thread<RA, B: FnOnce() -> RB + Send, RB: Send>(
         fork: Fork { into_thread: Half::<B, RB>::into_thread },
         parent: blocking.current().as_parent(),
         deadline: interrupt::inheritance(blocking.current()).deadline,
-        is_independent: donor::is_lent(),
+        is_independent: donor::is_borrower(),
         origin,
         link: Link::new(),
         closure: UnsafeCell::new(ManuallyDrop::new(b)),
@@ -142,13 +142,13 @@ impl<B: FnOnce() -> R + Send, R: Send> Half<B, R> {
     unsafe fn into_thread(fork: NonNull<Fork>) -> Runnable {
         let stolen = Stolen { half: fork.cast::<Self>(), has_run: false };
         // SAFETY: H3; the parent waits until `stolen` is dropped. So it is in use (C6), and is the
-        // lender of C8.
+        // lender of C8. C11: if it is light, it might have run the half itself.
         let (runnable, joiner) = unsafe {
             let &Half { parent, deadline, is_independent, origin, .. } = stolen.half.as_ref();
             let stack_size = parent.stack_size();
             let inherited = Inherited { deadline, ends_with_lender: true };
-            let options =
-                ThreadOptions { stack_size, inherited, is_independent, ..Default::default() };
+            let kind = (!is_independent).then(|| ThreadKind::Light(MayShare::promise()));
+            let options = ThreadOptions { stack_size, inherited, kind, ..Default::default() };
             let run = move || stolen.run();
             let made = context::take_vacant().borrowing_thread(parent.flags(), options, run);
             origin.label(&made.0);

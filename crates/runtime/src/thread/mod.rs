@@ -13,7 +13,7 @@ mod spawn;
 mod waits;
 
 pub use builder::Builder;
-pub(crate) use builder::{check_independent, checked_stack_size, with_lease};
+pub(crate) use builder::{checked_stack_size, with_lease};
 pub use cancel::{is_cancelled, shield, time_left, with_deadline};
 pub use fork_join::join;
 pub use handle::{Thread, ThreadId, current, current_core};

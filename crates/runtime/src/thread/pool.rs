@@ -10,6 +10,7 @@ use crate::ops::wait::BlockingScope;
 use crate::ops::{ambient, interrupt, scoped, spawn};
 use crate::sched::{BlockingPool, Scheduler};
 use crate::sys::fork::PerProcess;
+use crate::sys::threads;
 
 /// Runs `f` on an OS thread outside the workers, where it may block in the kernel. It sees the caller's
 /// `tracing` span and [`task_local!`](crate::task_local) values.
@@ -91,7 +92,9 @@ pub(crate) fn run_blocking_on<T: Send>(
     interrupt::check();
     let (mut unused, origin) = (Some(f), Origin::caller());
     let mut call = || unused.take().expect("it is called once")();
+    // A thread that has its own credentials has its own kernel thread too, and the call may need them.
     ambient::of_worker()
+        .filter(|_| !threads::has_own_credentials())
         .and_then(|scheduler| scope::run_on_pool(scheduler, pool, blocking, origin, &mut call))
         .unwrap_or_else(call)
 }

@@ -12,7 +12,8 @@ use crate::sched::Scheduler;
 
 /// Starts a thread on the current runtime, on whichever core the policy finds less loaded.
 ///
-/// It never blocks and never fails. A closure of up to 40 bytes needs no allocation.
+/// The thread is [independent](crate::Builder::independent): it has thread-locals of its own, so code that is
+/// right on a pool of OS threads is right here. The call never blocks and never fails. A closure of up to 40 bytes needs no allocation.
 ///
 /// ```
 /// let sum = arachne::run(|| {
@@ -74,8 +75,8 @@ where
 ///
 /// # Errors
 /// Returns the closure if the chosen core is full, which means that about 256 runnable threads and
-/// tasks are waiting there. Blocked ones do not count. The closure is also returned while no stack
-/// can be mapped, and after shutdown.
+/// tasks are waiting there. Blocked ones do not count. The closure is also returned while the kernel
+/// refuses stacks or thread-locals, and after shutdown.
 ///
 /// # Panics
 /// Outside a runtime.
@@ -155,5 +156,5 @@ where
     F: FnOnce() -> T + Send + 'static,
     T: Send + 'static,
 {
-    ambient::thread_factory()?.spawn(builder, f)
+    ambient::thread_factory()?.spawn_from_caller(builder, f)
 }

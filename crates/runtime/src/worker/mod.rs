@@ -242,7 +242,7 @@ impl<'a> Worker<'a> {
     #[cold]
     fn trim(&mut self, now: Nanos) {
         let is_needed = self.needs_trim();
-        let is_done = self.runner.fibers.trim();
+        let is_done = self.runner.trim();
         self.trims.record(now, self.runner.turns(), is_done);
         if is_needed {
             let mut local = self.refs.local();
@@ -260,7 +260,7 @@ impl<'a> Worker<'a> {
 
     fn needs_trim(&self) -> bool {
         self.trims.has_seen_burst(self.runner.turns())
-            || self.runner.fibers.needs_trim()
+            || self.runner.needs_trim()
             || self.refs.local.borrow().outbox.has_surplus_lanes()
     }
 
@@ -429,7 +429,7 @@ impl<'a> Worker<'a> {
             assert!(shared.mailbox.post(runnable).is_ok(), "only its own thread closes it");
         }
         local.outbox.wake_peers_with_unread_mail();
-        self.runner.return_donor();
+        self.runner.share_stacks();
         self.inbound.return_lanes();
         shared.mailbox.set_driver(scheduler.alarm.driver.clone());
         shared.set_retired(true);
@@ -469,7 +469,7 @@ impl<'a> Worker<'a> {
     fn cancel_remaining_work(&mut self) {
         self.refs.debug_info.clear();
         self.record_turn(None);
-        self.runner.return_donor();
+        self.runner.share_stacks();
         let mut left = self.runner.take_waiters();
         self.refs.shared.mailbox.close(&mut left);
         if self.refs.scheduler.has_unfinished_work() {

@@ -5,20 +5,19 @@
 mod independent;
 
 use std::collections::VecDeque;
-use std::io;
+use std::mem;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use arachne_policy::Class;
-use independent::Donors;
 
 use super::WorkerRefs;
 use super::lifetimes::LifetimeStats;
 use crate::Error;
 use crate::context::{self, Ended, Ran, Runnable, SchedFlags, Unstarted, WakeReasons, WorkerId};
 use crate::ops::wake;
-use crate::sched::{Assignment, Phase, Route, StuckFor};
-use crate::stack::{Fiber, FiberCache, StackSize};
+use crate::sched::{Assignment, FiberKind, Phase, Route, StackSizes, StuckFor};
+use crate::stack::{DonorCache, Fiber, FiberCache, Shortage};
 use crate::sys::atomics::out_of_line;
 use crate::sys::clock::{MILLISECOND, NEVER, Nanos};
 use crate::sys::hooks;
@@ -27,22 +26,21 @@ use crate::unwind::contain;
 /// The entry-point key for movable and independent threads, which [`LifetimeStats`] does not count.
 const UNTRACKED: usize = 0;
 /// Nothing announces that other code has freed address space or threads, so a worker that could not get a
-/// stack or a donor tries again this often.
+/// fiber tries again this often.
 const RETRY_PERIOD: Nanos = 10 * MILLISECOND;
 
 pub(super) struct Runner<'a> {
     refs: WorkerRefs<'a>,
     turns: u64,
     calls_this_turn: &'static AtomicUsize,
-    pub(super) fibers: FiberCache,
-    default_stack_size: StackSize,
+    /// Idle fibers for light threads, and for independent ones.
+    fibers: FiberCache,
+    donors: DonorCache,
+    stack_sizes: StackSizes,
     lifetimes: LifetimeStats,
-    /// What every new thread is started with, besides its own flags.
-    added_flags: SchedFlags,
-    /// Threads that cannot start, because no stack could be mapped for them, by the size that they need.
-    stack_waiters: [VecDeque<Runnable>; StackSize::COUNT],
-    donors: Donors,
-    /// [`NEVER`] while no thread waits for a stack or a donor.
+    /// Threads that cannot start, because the kernel has refused what their fibers need.
+    waiters: Vec<(FiberKind, VecDeque<Runnable>)>,
+    /// [`NEVER`] while no thread waits for a fiber.
     retry_at: Nanos,
 }
 
@@ -54,16 +52,11 @@ impl<'a> Runner<'a> {
             turns: refs.shared.counters.turns.get(),
             calls_this_turn: &refs.shared.mailbox.calls_this_turn,
             fibers: FiberCache::new(stacks, settings.carries_spans || hooks::installed().is_some()),
-            default_stack_size: settings.stack_size,
+            donors: DonorCache::new(refs.scheduler.donors.clone()),
+            stack_sizes: settings.stack_sizes,
             lifetimes: LifetimeStats::default(),
-            stack_waiters: Default::default(),
-            donors: Donors::default(),
+            waiters: Vec::new(),
             retry_at: NEVER,
-            added_flags: if settings.has_only_independent_threads {
-                SchedFlags::INDEPENDENT
-            } else {
-                SchedFlags::NONE
-            },
         }
     }
 
@@ -126,7 +119,7 @@ impl<'a> Runner<'a> {
             return None;
         }
         let flags = thread.runnable().flags();
-        if (flags | self.added_flags).has(SchedFlags::INDEPENDENT) {
+        if !flags.has(SchedFlags::LIGHT) {
             out_of_line();
             return self.start_independent(thread, now);
         }
@@ -138,11 +131,12 @@ impl<'a> Runner<'a> {
             self.refs.local().outbox.send(target, thread.into_runnable().spread());
             return None;
         }
-        let size = thread.stack_size().unwrap_or(self.default_stack_size);
+        let size = thread.stack_size().unwrap_or(self.stack_sizes.light);
         let fiber = match self.fibers.take(size) {
             Ok(fiber) => fiber,
-            Err(error) => {
-                self.wait_for_stack(thread.into_runnable(), size, &error, now);
+            Err(_) => {
+                let kind = FiberKind { size, is_light: true };
+                self.wait_for_fiber(thread.into_runnable(), kind, Shortage::Stacks, now);
                 return None;
             }
         };
@@ -171,11 +165,12 @@ impl<'a> Runner<'a> {
     fn resume(&mut self, thread: Runnable) -> Option<Runnable> {
         match thread.resume() {
             Ran::Paused(runnable, waits) => self.park(runnable, waits),
-            Ran::Ended(ended, mut fiber) => {
+            Ran::Ended(ended, fiber) => {
                 if fiber.entry_key() != UNTRACKED {
                     self.lifetimes.record_exit(fiber.entry_key());
-                } else if let Some(donor) = fiber.take_donor() {
-                    self.keep_donor(donor);
+                } else if fiber.is_independent() {
+                    self.conclude(ended);
+                    return self.reuse_independent(fiber);
                 }
                 self.finish_thread(ended, fiber);
                 None
@@ -274,14 +269,13 @@ impl<'a> Runner<'a> {
     }
 }
 
-/// Looking after stacks.
+/// Looking after fibers.
 impl Runner<'_> {
-    /// Retries the threads that wait for a stack or a donor, if that is due.
+    /// Retries the threads that wait for a fiber, if that is due.
     #[inline(always)]
     pub(super) fn retry_if_due(&mut self, now: Nanos) {
         if self.retry_at <= now {
-            self.retry_stack_waiters(now);
-            self.retry_donor_waiters(now);
+            self.retry_waiters(now);
         }
     }
 
@@ -289,7 +283,17 @@ impl Runner<'_> {
         self.retry_at
     }
 
-    /// While any worker is short of stacks, returns this one's spare stacks to the shared pool.
+    pub(super) fn needs_trim(&self) -> bool {
+        self.fibers.needs_trim() || self.donors.needs_trim()
+    }
+
+    /// Frees idle fibers. Returns false if there are more to free, and it should be called again soon.
+    pub(super) fn trim(&mut self) -> bool {
+        self.donors.trim();
+        self.fibers.trim()
+    }
+
+    /// While any worker is short of fibers, returns this one's spare ones to the shared pools.
     #[inline(always)]
     pub(super) fn share_stacks_if_short(&mut self) {
         if self.refs.local.borrow().layout.is_short_of_stacks {
@@ -298,54 +302,62 @@ impl Runner<'_> {
     }
 
     #[cold]
-    fn share_stacks(&mut self) {
+    pub(super) fn share_stacks(&mut self) {
         self.fibers.clear();
+        self.donors.clear();
         if self.retry_at != NEVER {
             self.retry_at = 0;
         }
     }
 
     pub(super) fn take_waiters(&mut self) -> Vec<Runnable> {
-        self.stack_waiters
-            .iter_mut()
-            .chain([&mut self.donors.waiters])
-            .flat_map(|threads| threads.drain(..))
-            .collect()
+        self.waiters.drain(..).flat_map(|(_, threads)| threads).collect()
     }
 
     #[cold]
-    fn wait_for_stack(&mut self, thread: Runnable, size: StackSize, error: &io::Error, now: Nanos) {
-        let threads = &mut self.stack_waiters[size.index()];
-        if threads.is_empty() {
-            tracing::error!(%error, "{}", Error::StacksExhausted);
-            self.refs.scheduler.set_short_of_stacks(size, true);
-            // Sleeping workers may have spare stacks, and must wake to share them.
+    fn wait_for_fiber(
+        &mut self,
+        thread: Runnable,
+        kind: FiberKind,
+        shortage: Shortage,
+        now: Nanos,
+    ) {
+        if let Some((_, threads)) = self.waiters.iter_mut().find(|(needed, _)| *needed == kind) {
+            threads.push_back(thread);
+        } else {
+            tracing::error!("new threads must wait: {}", Error::from(shortage));
+            self.waiters.push((kind, [thread].into()));
+            self.refs.scheduler.set_shortage(kind, Some(shortage));
+            // Sleeping workers may have spare fibers, and must wake to share them.
             self.refs.scheduler.layout().workers().for_each(|worker| worker.mailbox.wake());
         }
-        threads.push_back(thread);
-        self.retry_at = now + RETRY_PERIOD;
+        self.retry_at = self.retry_at.min(now + RETRY_PERIOD);
     }
 
-    /// Queues again as many waiting threads as there are stacks for. During shutdown it queues them
+    /// Queues again as many waiting threads as there are fibers for. During shutdown it queues them
     /// all, to be cancelled.
     #[cold]
-    fn retry_stack_waiters(&mut self, now: Nanos) {
+    fn retry_waiters(&mut self, now: Nanos) {
         let is_running = self.refs.scheduler.is_in(Phase::Running);
-        // Each stack is held until the end, so that no two threads are queued on account of one.
+        // Each fiber is held until the end, so that no two threads are queued on account of one.
         let mut reserved = Vec::new();
-        self.retry_at = NEVER;
-        let by_size = self.stack_waiters.iter_mut().zip(StackSize::all());
-        for (threads, size) in by_size.filter(|(threads, _)| !threads.is_empty()) {
-            let mut reserve = || self.fibers.take(size).map(|fiber| reserved.push(fiber)).is_ok();
+        for (kind, mut threads) in mem::take(&mut self.waiters) {
+            let mut reserve = || self.take_fiber(kind).map(|fiber| reserved.push(fiber)).is_some();
             let served = threads.iter().take_while(|_| !is_running || reserve()).count();
             threads.drain(..served).for_each(|thread| self.refs.local().admit(thread));
             if threads.is_empty() {
-                *threads = VecDeque::new();
-                self.refs.scheduler.set_short_of_stacks(size, false);
+                self.refs.scheduler.set_shortage(kind, None);
             } else {
-                self.retry_at = now + RETRY_PERIOD;
+                self.waiters.push((kind, threads));
             }
         }
-        reserved.into_iter().for_each(|fiber| self.fibers.put(fiber));
+        self.retry_at = if self.waiters.is_empty() { NEVER } else { now + RETRY_PERIOD };
+        for fiber in reserved {
+            if fiber.is_independent() { self.donors.put(fiber) } else { self.fibers.put(fiber) }
+        }
+    }
+
+    fn take_fiber(&mut self, FiberKind { size, is_light }: FiberKind) -> Option<Fiber> {
+        if is_light { self.fibers.take(size).ok() } else { self.find_donor(size).ok() }
     }
 }

@@ -148,7 +148,7 @@ fn spawn(
     };
     let mut builder = thread::Builder::new().name(format!("arachne-{number}"));
     // Tasks run on the worker's own stack.
-    let stack_bytes = scheduler.settings.stack_size.bytes();
+    let stack_bytes = scheduler.settings.stack_sizes.light.bytes();
     if stack_bytes >= STD_STACK_BYTES {
         builder = builder.stack_size(stack_bytes + STD_STACK_BYTES);
     }

@@ -23,7 +23,7 @@ struct Index {
 #[unsafe(link_section = ".arachne")]
 #[used]
 static INDEX: Index = Index {
-    version: 1,
+    version: 2,
     workers: &WORKER_DEBUG_INFO,
     chunks: AtomicPtr::new(ptr::null_mut()),
     chunk_count: AtomicUsize::new(0),

@@ -9,7 +9,7 @@ mod worker_info;
 pub(crate) use awaited::Awaited;
 pub use awaited::Wait;
 pub use origin::Kind;
-pub(crate) use origin::{Origin, Site};
+pub(crate) use origin::{Origin, Site, describe_running};
 pub use snapshot::State;
 pub(crate) use snapshot::{ContextSnapshot, snapshot_all, snapshot_parked};
 pub(crate) use worker_info::WorkerDebugInfo;

@@ -5,11 +5,12 @@
 //! ```
 
 use std::ffi::c_void;
+use std::io::Write;
 use std::panic::Location;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::context::{Context, Runnable, Tagged};
+use crate::context::{Context, Runnable, Tagged, current};
 
 const IS_ROUTINE: usize = 1 << Tagged::SHIFT;
 const KIND_SHIFT: u32 = Tagged::SHIFT + 1;
@@ -76,6 +77,13 @@ impl Origin {
         if label.load(Relaxed) != word {
             label.store(word, Relaxed);
         }
+    }
+}
+
+/// Writes where the running work was spawned. It is async-signal-safe.
+pub(crate) fn describe_running(to: &mut dyn Write) {
+    if let Some((_, Site::Source(site))) = current::running().and_then(|it| it.context().origin()) {
+        let _ = write!(to, "\nthe thread was spawned at {site}");
     }
 }
 

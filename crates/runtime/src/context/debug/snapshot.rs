@@ -112,7 +112,8 @@ fn snapshot(
     };
     // Only parking writes the flags and the worker to the state word, and waking leaves them there.
     // So if either flag is set, the context has parked and `parked_on` is valid.
-    let has_parked = seen.flags().has(SchedFlags::STARTED | SchedFlags::TASK);
+    let has_parked = seen.flags().has(SchedFlags::STARTED | SchedFlags::TASK)
+        && !seen.flags().has(SchedFlags::KERNEL);
     let worker = match state {
         State::Running => worker,
         State::Abandoned => None,

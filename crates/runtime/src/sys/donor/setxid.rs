@@ -6,12 +6,14 @@
 //! for ever. This module wraps that handler.
 
 use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::Once;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::Shared;
+use super::threadless::{NEW_THREAD, clone};
 use crate::sys::affinity::Tid;
 use crate::sys::arch::{self, set_thread_pointer, thread_pointer};
 use crate::sys::signal::call_handler;
@@ -25,16 +27,17 @@ static GLIBCS_HANDLER: AtomicUsize = AtomicUsize::new(0);
 pub(super) fn install_handler() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
-        // The kernel's `struct sigaction`, which begins with the handler. glibc's function refuses
-        // this signal.
+        // The kernel's `struct sigaction`, which begins with the handler and ends with the mask. glibc's
+        // function refuses this signal.
         let mut action = [0usize; 4];
         let (none, mask_bytes) = (ptr::null::<()>(), size_of::<u64>());
-        // SAFETY: K1 and K3; only the handler changes, and it has the signature of the old one.
+        // SAFETY: K1 and K3; the new handler has the signature of the old one.
         unsafe {
             libc::syscall(libc::SYS_rt_sigaction, SIGSETXID, none, &raw mut action, mask_bytes);
             if !matches!(action[0], libc::SIG_DFL | libc::SIG_IGN) {
                 GLIBCS_HANDLER.store(action[0], SeqCst);
-                action[0] = on_signal as *const () as usize;
+                // No handler of the program's may run while ours has changed the pointer.
+                (action[0], action[3]) = (on_signal as *const () as usize, usize::MAX);
                 libc::syscall(
                     libc::SYS_rt_sigaction,
                     SIGSETXID,
@@ -47,9 +50,36 @@ pub(super) fn install_handler() {
     });
 }
 
+/// glibc's functions refuse this signal. While it is blocked, another thread's `setuid` waits.
+pub(super) fn set_blocked(is_blocked: bool) {
+    let how = if is_blocked { libc::SIG_BLOCK } else { libc::SIG_UNBLOCK };
+    let mask: u64 = 1 << (SIGSETXID - 1);
+    let arguments = [how as usize, ptr::from_ref(&mask).expose_provenance(), 0, size_of_val(&mask)];
+    // SAFETY: K1.
+    unsafe { arch::system_call(libc::SYS_rt_sigprocmask, arguments) };
+}
+
+/// Returns once any `setuid` that has already begun has ended.
+///
+/// That call may have read a donor's real id, and would wait for ever if that kernel thread exited without
+/// answering. It holds the lock on glibc's list of threads throughout, which starting a thread takes too.
+pub(super) fn await_call_in_progress() {
+    extern "C" fn do_nothing(_: *mut c_void) -> *mut c_void {
+        ptr::null_mut()
+    }
+    let mut thread = MaybeUninit::uninit();
+    // SAFETY: K1. Even a call that fails has taken the lock, to look for a cached stack.
+    unsafe {
+        if libc::pthread_create(thread.as_mut_ptr(), ptr::null(), do_nothing, ptr::null_mut()) == 0
+        {
+            libc::pthread_join(thread.assume_init(), ptr::null_mut());
+        }
+    }
+}
+
 unsafe extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     let (found, tid) = (thread_pointer(), Tid::current().0);
-    // SAFETY: T4; the word is cleared before the donor's thread drops its reference.
+    // SAFETY: T4; the word is cleared before the donor exits.
     let pointer = match unsafe { ThreadWord::Donor.get::<Shared>().as_ref() } {
         None => found,
         Some(donor) if donor.tid.load(Relaxed) == tid => match donor.answers_for.swap(0, SeqCst) {
@@ -60,12 +90,17 @@ unsafe extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, contex
         // call on this kernel thread, and send the donor nothing. The two must swap parts.
         // SAFETY: K3; the kernel passes a valid `context`.
         Some(donor) if unsafe { has_just_signalled(tid, context) } => {
-            donor.answers_for.store(donor.borrower.load(Relaxed), SeqCst);
-            // SAFETY: K1.
-            unsafe {
-                libc::syscall(libc::SYS_tgkill, libc::getpid(), donor.tid.load(Relaxed), signal)
-            };
-            return;
+            let (worker, own_thread) = (donor.borrower.load(Relaxed), donor.tid.load(Relaxed));
+            if own_thread != 0 {
+                donor.answers_for.store(worker, SeqCst);
+                // SAFETY: K1.
+                unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), own_thread, signal) };
+                return;
+            // SAFETY: K3; the kernel passes a valid `info`.
+            } else if unsafe { answer_on_new_thread(worker, info) } {
+                return;
+            }
+            worker
         }
         Some(donor) => donor.borrower.load(Relaxed),
     };
@@ -75,6 +110,27 @@ unsafe extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, contex
         set_thread_pointer(pointer);
         call_handler(GLIBCS_HANDLER.load(SeqCst), true, signal, info, context);
         set_thread_pointer(found);
+    }
+}
+
+/// Has a kernel thread that exists only for that answer for the pthread at `pointer`, and waits for it.
+/// Answering here would make the call twice on this kernel thread, and a second `setuid` can change more than
+/// the first. Returns false if the kernel refuses the thread.
+///
+/// # Safety
+/// The caller is [`on_signal`], and `info` is its argument.
+unsafe fn answer_on_new_thread(pointer: usize, info: *mut libc::siginfo_t) -> bool {
+    unsafe extern "C" fn answer(info: *mut c_void) -> c_int {
+        let handler = GLIBCS_HANDLER.load(SeqCst);
+        // SAFETY: K3 and T3, as in `on_signal`. That handler does not read its context.
+        unsafe { call_handler(handler, true, SIGSETXID, info.cast(), ptr::null_mut()) };
+        0
+    }
+    let mut stack = MaybeUninit::<[u128; 1024]>::uninit();
+    let (flags, none) = (NEW_THREAD | libc::CLONE_VFORK, ptr::null_mut::<c_void>());
+    // SAFETY: K1; the caller waits until the thread has left the stack. That thread has every signal blocked.
+    unsafe {
+        clone(answer, stack.as_mut_ptr().add(1).cast(), flags, info.cast(), none, pointer, none) > 0
     }
 }
 

@@ -1,23 +1,16 @@
-//! Starting an independent thread, which needs a donor as well as a stack.
+//! Starting an independent thread, which needs a fiber that has a donor.
 
-use std::collections::VecDeque;
-use std::io;
+use std::sync::Arc;
 
-use super::{RETRY_PERIOD, Runner};
-use crate::Error;
-use crate::context::{Ran, Runnable, Unstarted};
-use crate::sched::Phase;
-use crate::sys::clock::Nanos;
-use crate::sys::donor::Donor;
+use super::Runner;
+use crate::context::{Origin, Ran, Runnable, SchedFlags, ThreadOptions, Unstarted};
+use crate::ops::hosting;
+use crate::sched::FiberKind;
+use crate::stack::{Fiber, Shortage, StackSize};
+use crate::sys::clock::{self, MILLISECOND, Nanos};
 
-#[derive(Default)]
-pub(super) struct Donors {
-    /// The one that was freed last. Others go to the runtime's pool, since their threads may have
-    /// started on other workers.
-    warmest: Option<Donor>,
-    /// Threads that cannot start, because the kernel has refused a donor.
-    pub(super) waiters: VecDeque<Runnable>,
-}
+/// Making a batch of donors takes a few milliseconds.
+const LONGEST_WAIT_FOR_DONOR: Nanos = 50 * MILLISECOND;
 
 impl Runner<'_> {
     #[inline(never)]
@@ -26,76 +19,67 @@ impl Runner<'_> {
         thread: Unstarted<'_>,
         now: Nanos,
     ) -> Option<Runnable> {
-        let donor = match self.donors.warmest.take().map_or_else(|| self.find_donor(), Ok) {
-            Ok(donor) => donor,
-            Err(error) => {
-                self.wait_for_donor(thread.into_runnable(), error, now);
-                return None;
-            }
-        };
-        let size = thread.stack_size().unwrap_or(self.default_stack_size);
-        let fiber = match self.fibers.take(size) {
+        let size = thread.stack_size().unwrap_or(self.stack_sizes.independent);
+        let fiber = match self.donors.take(size).map_or_else(|| self.find_donor(size), Ok) {
             Ok(fiber) => fiber,
-            Err(error) => {
-                self.keep_donor(donor);
-                self.wait_for_stack(thread.into_runnable(), size, &error, now);
+            Err(shortage) => {
+                let kind = FiberKind { size, is_light: false };
+                self.wait_for_fiber(thread.into_runnable(), kind, shortage, now);
                 return None;
             }
         };
         thread.runnable().prefetch();
-        match thread.start_independent(fiber, donor) {
+        self.run_independent(thread, fiber)
+    }
+
+    #[inline(always)]
+    fn run_independent(&mut self, thread: Unstarted<'_>, fiber: Fiber) -> Option<Runnable> {
+        match thread.start_independent(fiber) {
             Ran::Paused(runnable, waits) => self.park(runnable, waits),
-            Ran::Ended(ended, mut fiber) => {
-                fiber.take_donor().into_iter().for_each(|donor| self.keep_donor(donor));
-                self.finish_thread(ended, fiber);
-                None
+            Ran::Ended(ended, fiber) => {
+                self.conclude(ended);
+                self.reuse_independent(fiber)
             }
         }
     }
 
     #[cold]
-    fn find_donor(&self) -> io::Result<Donor> {
-        let scheduler = self.refs.scheduler;
-        scheduler.donors.take().map_or_else(|| scheduler.start_donor(), Ok)
+    pub(super) fn find_donor(&mut self, size: StackSize) -> Result<Fiber, Shortage> {
+        self.refs.scheduler.note_independent_thread();
+        // A spare would only wait for a donor too, so the worker does not count as stuck for a while.
+        let status = &self.refs.shared.status;
+        status.publish_activity(status.activity(), clock::now() + LONGEST_WAIT_FOR_DONOR);
+        let found = self.donors.find(size);
+        status.publish_activity(status.activity(), clock::now());
+        found
     }
 
-    #[inline(never)]
-    pub(super) fn keep_donor(&mut self, donor: Donor) {
-        if let Some(previous) = self.donors.warmest.replace(donor) {
-            self.refs.scheduler.donors.put(previous);
+    /// Deals with the fiber of a thread that has ended. Returns work that must be queued.
+    #[inline(always)]
+    pub(super) fn reuse_independent(&mut self, fiber: Fiber) -> Option<Runnable> {
+        if fiber.has_local_tasks() {
+            return self.serve_local_tasks(fiber);
         }
-        if !self.donors.waiters.is_empty() {
-            self.retry_at = 0;
-        }
+        self.donors.put(fiber);
+        self.share_stacks_if_short();
+        None
     }
 
-    /// Call it before the worker's thread ends.
-    pub(in crate::worker) fn return_donor(&mut self) {
-        self.donors.warmest.take().into_iter().for_each(|it| self.refs.scheduler.donors.put(it));
-    }
-
+    /// Local tasks that outlive their spawner still need its thread-locals, so a new thread runs them on its
+    /// fiber.
     #[cold]
-    fn wait_for_donor(&mut self, thread: Runnable, error: io::Error, now: Nanos) {
-        if self.donors.waiters.is_empty() {
-            tracing::error!("independent threads must wait: {}", Error::os("start a donor")(error));
-        }
-        self.donors.waiters.push_back(thread);
-        self.retry_at = self.retry_at.min(now + RETRY_PERIOD);
-    }
-
-    /// Queues again as many waiting threads as there are donors for. During shutdown it queues them
-    /// all, to be cancelled.
-    pub(super) fn retry_donor_waiters(&mut self, now: Nanos) {
-        let (waiting, warmest) = (self.donors.waiters.len(), self.donors.warmest.take());
-        let is_running = self.refs.scheduler.is_in(Phase::Running);
-        let found = std::iter::repeat_with(|| self.find_donor()).map_while(Result::ok);
-        let reserved: Vec<_> =
-            warmest.into_iter().chain(found.take(if is_running { waiting } else { 0 })).collect();
-        let served = if is_running { reserved.len().min(waiting) } else { waiting };
-        self.donors.waiters.drain(..served).for_each(|thread| self.refs.local().admit(thread));
-        reserved.into_iter().for_each(|donor| self.refs.scheduler.donors.put(donor));
-        if served < waiting {
-            self.retry_at = now + RETRY_PERIOD;
-        }
+    #[inline(never)]
+    fn serve_local_tasks(&mut self, fiber: Fiber) -> Option<Runnable> {
+        let name = Some(Arc::new("local tasks".to_owned()));
+        let options = ThreadOptions { name, ..ThreadOptions::default() };
+        let vacant = self.refs.local().contexts.take();
+        let (thread, joiner) =
+            vacant.thread(SchedFlags::NONE, options, hosting::serve_remaining_tasks);
+        let _ = joiner.release();
+        Origin::caller().label(&thread);
+        self.refs.shared.counters.spawned.add(1);
+        self.count_turn(&thread);
+        let Ok(thread) = thread.into_unstarted() else { unreachable!("it is a new thread") };
+        self.run_independent(thread, fiber)
     }
 }

@@ -1,0 +1,77 @@
+//! Spawning and polling the local tasks of an independent thread, or of `main`. `context/hosted.rs` says how
+//! they wait.
+
+use std::rc::Rc;
+
+use super::local::{borrow_local, with_local};
+use super::{budget, wake};
+use crate::context::{self, Host, Polled, Runnable, WakeReasons, WorkerId, current};
+use crate::sched::Phase;
+use crate::sys::donor;
+
+/// The host of a local task that the caller spawns. `None` unless the caller has thread-locals of its own, and
+/// will wait in our calls until such a task has ended.
+pub(crate) fn host() -> Option<Rc<Host>> {
+    Host::current().or_else(|| donor::is_borrower().then(|| Host::begin(poll)))
+}
+
+pub(crate) fn add(host: &Host, task: Runnable) {
+    if let Some(local) = borrow_local() {
+        local.shared.counters.spawned.add(1);
+    }
+    host.add(task);
+}
+
+/// Lets a plain OS thread spawn local tasks during `body`. Those that remain afterwards are dropped.
+pub(crate) fn host_during<R>(body: impl FnOnce() -> R) -> R {
+    struct End(Rc<Host>);
+    impl Drop for End {
+        fn drop(&mut self) {
+            // A destructor may spawn another. In a forked child, they are the parent's.
+            while self.0.has_tasks() && !current::get().is_inherited() {
+                self.0.live().into_iter().for_each(|task| wake::schedule(task.abort()));
+                current::yield_fiber();
+            }
+            self.0.end();
+        }
+    }
+    let caller = current::get();
+    let is_fit = caller.is_kernel_thread() && !caller.is_task() && Host::current().is_none();
+    let _end = is_fit.then(|| End(Host::begin(poll)));
+    body()
+}
+
+/// The body of the thread that takes over the fiber of one that has ended before its local tasks.
+pub(crate) fn serve_remaining_tasks() {
+    let host = Host::current().expect("the fiber has tasks");
+    host.adopt();
+    // The tasks may end, and their destructors then spawn others, which have a new host.
+    while Host::current().is_some() {
+        current::get().pause(WakeReasons::NOTIFY);
+        current::get().take(WakeReasons::NOTIFY);
+    }
+}
+
+fn poll(task: Runnable) -> Polled {
+    let worker =
+        with_local(|local| local.map(|it| (it.id, it.mailbox, it.scheduler.is_in(Phase::Running))));
+    let ended = if let Some((_, mailbox, false)) = worker {
+        mailbox.given_up.record(&task);
+        task.cancel()
+    } else {
+        let waker = wake::future_waker(task.id());
+        match budget::with_extra_budget(|| task.poll(&waker)) {
+            Ok(ended) => ended,
+            Err(task) => {
+                let parked_on = worker.map_or(WorkerId(0), |(id, ..)| id);
+                return context::park_hosted(task, parked_on)
+                    .map_or(Polled::Parked, Polled::Yielded);
+            }
+        }
+    };
+    if let Some(local) = borrow_local() {
+        local.shared.counters.finished.add(1);
+    }
+    wake::conclude(ended);
+    Polled::Ended
+}
