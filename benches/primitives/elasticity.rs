@@ -45,14 +45,14 @@ pub fn probes() -> Vec<Probe<'static>> {
 
 /// The two times of [`burst`], over `count` bursts.
 fn bursts(count: usize) -> (Figure, Figure) {
-    let runtime = Runtime::builder().min_cores(1).build().unwrap();
+    let runtime = support::light(Runtime::builder()).min_cores(1).build().unwrap();
     let (up, down) = (0..count).map(|_| burst(&runtime)).unzip();
     (Figure::of(up), Figure::of(down))
 }
 
 /// The percentage of a CPU that an idle runtime uses over `window`, and how often it wakes.
 fn idle_cost(window: Duration) -> (f64, u64) {
-    let runtime = Runtime::new().unwrap();
+    let runtime = support::light(Runtime::builder()).build().unwrap();
     burst(&runtime);
     sleep(Duration::from_millis(300));
     let (sleeps, used) = (process::arachne_sleeps(), process::cpu_time());

@@ -4,6 +4,7 @@
 //! `-- criterion` has criterion track the single-core figures from run to run instead.
 //! `benches/against-release` compares Arachne's figures with those of the release.
 
+mod crowds;
 mod elasticity;
 mod local;
 mod memory;
@@ -21,7 +22,7 @@ const ROUNDS_BESIDE_BASELINE: usize = 240;
 
 fn main() {
     two_cpus();
-    if memory::serve_as_child() {
+    if memory::serve_as_child() || crowds::serve_as_child() {
         return;
     }
     if std::env::args().any(|word| word == paired::SERVE) {
@@ -56,6 +57,7 @@ fn main() {
     since_release::report(&mut table);
     memory::report(&mut table);
     memory::report_bursts(&mut table);
+    crowds::report(&mut table);
     println!("{table}");
 }
 

@@ -1,4 +1,4 @@
-//! Resident memory for each blocked thread and idle task, and after a burst. Each is measured in a
+//! Resident memory for each blocked light thread and idle task, and after a burst. Each is measured in a
 //! new process.
 
 use std::process::Command;
@@ -124,11 +124,13 @@ pub fn serve_as_child() -> bool {
     };
     match kind {
         "threads" => {
-            arachne::run(|| weigh(count, || arachne::Builder::new().spawn(blocked).unwrap()))
+            let runtime = support::light(arachne::Runtime::builder()).build().unwrap();
+            runtime.run(|| weigh(count, || arachne::Builder::new().spawn(blocked).unwrap()))
         }
         "tasks" => arachne::run(|| weigh(count, || arachne::task::spawn(idle()))),
         "burst" => {
-            let (runtime, before) = (arachne::Runtime::new().unwrap(), used());
+            let runtime = support::light(arachne::Runtime::builder()).build().unwrap();
+            let before = used();
             let taken = runtime.run(bursts::ALL[count].1) - before;
             std::thread::sleep(Duration::from_secs(1));
             println!("{taken} {}", used().saturating_sub(before));

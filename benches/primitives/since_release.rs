@@ -1,4 +1,4 @@
-//! Rows for what the first release lacks. `benches/against-release` leaves this file out of its build.
+//! Rows for default threads, which in the release were light. `benches/against-release` leaves this file out of its build.
 
 use support::bench::runtimes::{named_spawns, pinned, pinned_settings};
 use support::bench::{Comparison, Goal, Table};
@@ -7,7 +7,7 @@ use crate::{ROUNDS, local};
 
 pub fn report(table: &mut Table) {
     const LIGHT: &str = "remote spawn, light, beside independent";
-    let independent = |cores| pinned_settings(cores).independent_threads(true).build().unwrap();
+    let independent = |cores| pinned_settings(cores).build().unwrap();
     let (light, one_core, two_cores) = (pinned(2), independent(1), independent(2));
     let tokio = tokio::runtime::Builder::new_current_thread().build().unwrap();
     let mut comparison = Comparison::default();

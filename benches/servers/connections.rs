@@ -31,15 +31,10 @@ pub fn play_server() {
     let listener = net::TcpListener::bind("127.0.0.1:0").unwrap();
     println!("{}", listener.local_addr().unwrap());
     match peer {
-        ARACHNE => {
-            arachne::Runtime::builder().independent_threads(true).build().unwrap().run(|| {
-                let listener = arachne::net::TcpListener::from_std(listener).unwrap();
-                listener
-                    .incoming()
-                    .flatten()
-                    .for_each(|stream| drop(arachne::spawn(|| serve(stream))));
-            })
-        }
+        ARACHNE => arachne::run(|| {
+            let listener = arachne::net::TcpListener::from_std(listener).unwrap();
+            listener.incoming().flatten().for_each(|stream| drop(arachne::spawn(|| serve(stream))));
+        }),
         TOKIO => tokio::runtime::Runtime::new().unwrap().block_on(async {
             listener.set_nonblocking(true).unwrap();
             let listener = tokio::net::TcpListener::from_std(listener).unwrap();

@@ -13,9 +13,9 @@ pub const FAST: usize = 3000;
 
 pub static STOP: Line<AtomicBool> = Line(AtomicBool::new(false));
 
-/// Default settings, except that it has exactly `cores`, pinned.
+/// Default settings, except that it has light threads, and exactly `cores`, pinned.
 pub fn pinned(cores: usize) -> Runtime {
-    pinned_settings(cores).build().unwrap()
+    crate::light(pinned_settings(cores)).build().unwrap()
 }
 
 pub fn pinned_settings(cores: usize) -> RuntimeBuilder {

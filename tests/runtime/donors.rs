@@ -277,3 +277,18 @@ fn where_no_pointer_is_lent_each_thread_has_an_os_thread_and_that_is_logged_once
         assert_eq!(log.text().matches("OS thread of its own").count(), 1, "{}", log.text());
     });
 }
+
+#[test]
+fn the_child_of_a_local_task_runs_neither_its_host_nor_its_siblings() {
+    on_both_kinds(|| {
+        // SAFETY: the child only exits.
+        let forker = arachne::task::spawn_local(async { unsafe { fork() }.unwrap() });
+        let parent = std::process::id();
+        let sibling = arachne::task::spawn_local(async move {
+            (std::process::id() != parent).then(std::process::abort);
+        });
+        let Ok(ForkResult::Parent { child }) = arachne::wait(forker) else { std::process::abort() };
+        arachne::wait(sibling).unwrap();
+        assert_eq!(waitpid(child, None), Ok(WaitStatus::Exited(child, 0)));
+    });
+}

@@ -6,11 +6,12 @@
 
 use std::ffi::{c_int, c_long};
 use std::ptr;
+use std::sync::atomic::Ordering::Relaxed;
 
 use arachne::internal::{Credentials, system_call};
 
 use crate::boundary::{Errno, arachne_set_errno, error_number};
-use crate::runtime::HANDLE;
+use crate::runtime::{HANDLE, PROCESS_ID};
 use crate::thread::own_state;
 
 /// The two signals that libc keeps for itself, and never lets a program block.
@@ -45,6 +46,7 @@ unsafe fn call(number: c_long, arguments: [usize; 6]) -> isize {
         own_state::note_change_of_mask();
     } else if changes_credentials(number, arguments)
         && let Some(handle) = HANDLE.get()
+        && PROCESS_ID.load(Relaxed) == std::process::id()
     {
         match error_number(|| Credentials::prepare_to_change(handle).map_err(Errno::from)) {
             0 => {}

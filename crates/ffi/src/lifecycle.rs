@@ -98,6 +98,7 @@ fn start(options: Options) -> Result<()> {
     let builder = std::thread::Builder::new().name("arachne-keeper".to_owned());
     arachne::spawn_os_thread(builder, move || handed.recv().map(stop_when_asked))?;
     fork::install_handlers();
+    crate::runtime::PROCESS_ID.store(std::process::id(), Release);
     HANDLE.get_or_init(|| runtime.handle());
     PHASE.store(RUNNING, Release);
     hand_over.send(runtime).map_err(|_| io::Error::other("the keeper has gone").into())

@@ -23,6 +23,8 @@ pub(crate) const FORKED: u32 = 4;
 /// in a signal handler, which cannot take a lock.
 pub(crate) static PHASE: AtomicU32 = AtomicU32::new(UNSTARTED);
 pub(crate) static HANDLE: PerProcess<Handle> = PerProcess::new();
+/// Of the process that set [`HANDLE`]. A child of `vfork` or `clone` runs no fork handler, so it still sees that.
+pub(crate) static PROCESS_ID: AtomicU32 = AtomicU32::new(0);
 
 #[inline(always)]
 pub(crate) fn handle() -> Result<&'static Handle> {

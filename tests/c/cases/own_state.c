@@ -8,7 +8,9 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <sys/fsuid.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 
 enum { THREADS = 8, MORE_THAN_ARE_LIVE = 1200 };
 
@@ -149,6 +151,22 @@ CASE(what_a_thread_unshares_is_its_own_and_ends_with_it) {
     init();
     run_all(stay_in_own_folder);
     run_all(stay_in_own_folder);
+}
+
+static void *launch_confined(void *argument) {
+    pid_t child = (pid_t)syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0);
+    if (child == 0) {
+        int is_set = prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0;
+        _exit(is_set && syscall(SYS_gettid) == getpid() ? 7 : 1);
+    }
+    int status;
+    CHECK(waitpid(child, &status, 0) == child && WIFEXITED(status) && WEXITSTATUS(status) == 7);
+    return argument;
+}
+
+CASE(a_child_that_ran_no_fork_handler_changes_its_credentials_in_place) {
+    init();
+    finish(start(launch_confined, NULL));
 }
 
 static void *visit_each_cpu(void *argument) {

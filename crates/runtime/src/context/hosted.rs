@@ -7,9 +7,9 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::mem::{self, ManuallyDrop};
-use std::ptr;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex};
+use std::{process, ptr};
 
 use rustc_hash::FxHashMap;
 
@@ -102,7 +102,12 @@ impl Host {
         for _ in 0..count {
             let Some(task) = lock(&self.queue.0).ready.pop_front() else { break };
             let (key, id) = (key_of(&task), task.id());
-            match current::nested(|| (self.poll)(task)) {
+            let polled = current::nested(|| (self.poll)(task));
+            if current::get().is_inherited() {
+                // The task has forked, and this is the child. The host and its other tasks are the parent's (T5).
+                process::exit(0);
+            }
+            match polled {
                 Polled::Yielded(task) => lock(&self.queue.0).ready.push_back(task),
                 Polled::Parked => {}
                 Polled::Ended => {

@@ -203,8 +203,8 @@ impl Donor {
     ///
     /// # Safety
     /// The donor has started, and has not been released. T3: `switch` does nothing but switch to a job
-    /// that always runs with this donor's pointer, and does not unwind. If the donor is its own carrier,
-    /// the caller is that kernel thread.
+    /// that always runs with this donor's pointer, or call such a function that is never inlined. It does not
+    /// unwind. If the donor is its own carrier, the caller is that kernel thread.
     #[inline(always)]
     pub(crate) unsafe fn lend<R>(&mut self, switch: impl FnOnce() -> R) -> R {
         let (own, place) = (thread_pointer(), ThreadWord::place());

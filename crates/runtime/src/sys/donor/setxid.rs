@@ -119,6 +119,8 @@ unsafe extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, contex
 ///
 /// # Safety
 /// The caller is [`on_signal`], and `info` is its argument.
+// Its frame would overflow the small signal stack of a std thread, on which the handler runs too.
+#[inline(never)]
 unsafe fn answer_on_new_thread(pointer: usize, info: *mut libc::siginfo_t) -> bool {
     unsafe extern "C" fn answer(info: *mut c_void) -> c_int {
         let handler = GLIBCS_HANDLER.load(SeqCst);

@@ -116,7 +116,12 @@ impl Plan {
             self.end_threads([&donor]);
             let owner = donor.lend(owner_of_new_mutex);
             let has_lent = FAKE_IDS.contains(&owner) && !has_exited.load(SeqCst);
-            self.revive(&mut donor)?;
+            // The kernel may still be counting the thread that has just ended against the limit.
+            let mut tries = 0..100;
+            while let Err(error) = self.revive(&mut donor) {
+                tries.next().ok_or(error)?;
+                thread::sleep(Duration::from_millis(1));
+            }
             if donor.join(TRIAL_TIMEOUT).is_err() {
                 return Ok(false);
             }
@@ -192,7 +197,8 @@ pub(super) unsafe fn revive(donor: &mut Donor) -> io::Result<()> {
 #[inline(never)]
 fn own_field(offset: usize) -> &'static AtomicI32 {
     debug_assert!(offset < SEARCHED_BYTES && offset.is_multiple_of(4));
-    // SAFETY: T6; glibc's `pthread_t` is the address of that struct, which outlives the calling code.
+    // SAFETY: K1; glibc's `pthread_t` is the address of that struct, and `offset` is inside it. It outlives
+    // the calling thread, and no caller passes the reference to another.
     unsafe {
         AtomicI32::from_ptr(ptr::with_exposed_provenance_mut(
             libc::pthread_self() as usize + offset,
