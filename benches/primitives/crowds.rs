@@ -16,6 +16,8 @@ const REQUEST: &str = "PRIMITIVES_CROWD";
 /// Cost for each is linear if ten times as many cost at most this much more each.
 const LINEAR: f64 = 1.25;
 const DEEP: usize = 32 << 10;
+/// An idle donor keeps this much at the top of its stack until it retires.
+const SHALLOW: usize = 8 << 10;
 
 pub fn report(table: &mut Table) {
     let [few, many] = [100_000, 1_000_000].map(scaled);
@@ -45,7 +47,8 @@ pub fn report(table: &mut Table) {
     if is_selected(&name) {
         let [taken, soon, late] = measure("gone", few).map(|bytes| bytes / 1e6);
         let cell = format!("of {taken:.0} MB, {soon:.0} after 1 s and {late:.0} after 15 s");
-        let is_met = soon <= taken - (few * DEEP) as f64 * 0.9 / 1e6 && late <= 0.1 * taken;
+        let is_met =
+            soon <= taken - (few * (DEEP - SHALLOW)) as f64 * 0.99 / 1e6 && late <= 0.1 * taken;
         row(name, cell, "deep pages, then ≤ 0.1", is_met);
     }
 }

@@ -53,7 +53,8 @@ fn twenty_thousand_threads_have_about_a_thousand_kernel_threads_and_all_retire()
                 for number in 0..THREADS {
                     scope.spawn(move || {
                         OWN.with(|own| own.0.set(number));
-                        (barrier.wait(), barrier.wait());
+                        barrier.wait();
+                        barrier.wait();
                         assert_eq!(OWN.with(|own| own.0.get()), number);
                     });
                 }

@@ -98,7 +98,7 @@ fn a_stack_freed_on_one_worker_serves_a_thread_starved_on_another() {
 fn surplus_stacks_return_their_memory() {
     child::isolated(&[], || {
         let runtime = fixed(1);
-        let before = process::memory("VmRSS");
+        let before = process::memory("RssAnon");
         let all = arachne::sync::Barrier::new(2001);
         runtime.run(|| {
             arachne::scope(|scope| {
@@ -106,10 +106,10 @@ fn surplus_stacks_return_their_memory() {
                     scope.spawn(|| (descend(32), all.wait(), all.wait()));
                 }
                 all.wait();
-                assert!(process::memory("VmRSS") > before + (60 << 20));
+                assert!(process::memory("RssAnon") > before + (60 << 20));
                 all.wait();
             });
         });
-        hold_until("the memory is back", || process::memory("VmRSS") < before + (10 << 20));
+        hold_until("the memory is back", || process::memory("RssAnon") < before + (10 << 20));
     });
 }

@@ -64,8 +64,8 @@ impl Maker {
         let live = LIVE.get_or_init(AtomicUsize::default);
         let room = self.most_live.saturating_sub(live.load(Relaxed));
         let plan = match room {
-            // SAFETY: lending has no obstacle, and the supplier has every signal blocked.
             0 if self.lends => {
+                // SAFETY: T1; lending has no obstacle, and the supplier has every signal blocked.
                 unsafe { threadless::plan() }.map_err(|it| Shortage::of_threads(&it))?
             }
             _ => None,
