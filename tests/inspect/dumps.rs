@@ -10,7 +10,7 @@ use arachne::inspect::{Entry, Kind, State, dump};
 use arachne::net::UnixStream;
 use arachne::sync::{Barrier, Condvar, Mutex, RwLock, channel};
 use arachne::{Builder, ThreadId, task, time};
-use support::{PATIENCE, fixed, hold_until};
+use support::{PATIENCE, fixed, hold_until, serial};
 
 fn entry_of(id: ThreadId) -> Option<Entry> {
     dump().entries().iter().find(|entry| entry.id() == id).cloned()
@@ -87,7 +87,7 @@ fn each_kind_of_wait_is_named_for_threads_and_for_tasks() {
 
 #[test]
 fn an_entry_follows_its_thread_from_spawn_to_end() {
-    let (runtime, is_released) = (fixed(1), Arc::new(AtomicBool::new(false)));
+    let (runtime, is_released) = (serial(), Arc::new(AtomicBool::new(false)));
     let (handle, released) = (runtime.handle(), Arc::clone(&is_released));
     let hold = move || hold_until("it is released", || released.load(SeqCst));
     let (hog, line) = (Builder::new().name("hog").spawn_on(&handle, hold).unwrap(), line!());

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use support::{fixed, hold_until};
+use support::{fixed, hold_until, serial};
 
 #[test]
 fn a_long_turn_shows_as_delay_in_the_histogram_and_both_formats_agree() {
     const TURN: Duration = Duration::from_millis(40);
-    let runtime = fixed(1);
+    let runtime = serial();
     assert_eq!(runtime.metrics().scheduling_delay().quantile(0.5), None);
     runtime.run(|| std::thread::sleep(TURN));
     hold_until("the turn is counted", || runtime.metrics().scheduling_delay().count() > 1000);

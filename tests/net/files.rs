@@ -11,7 +11,7 @@ use nix::fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED;
 use nix::fcntl::posix_fadvise;
 use nix::sys::statfs::{EXT4_SUPER_MAGIC, fstatfs};
 use support::process::kernel_thread;
-use support::{fixed, message};
+use support::{fixed, message, serial};
 
 #[test]
 fn files_work_in_both_forms_and_fail_as_std_does() {
@@ -83,7 +83,7 @@ fn a_file_call_that_blocks_holds_up_no_neighbour() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("fifo");
     nix::unistd::mkfifo(&path, nix::sys::stat::Mode::S_IRWXU).unwrap();
-    fixed(1).run(|| {
+    serial().run(|| {
         arachne::scope(|scope| {
             scope.spawn(|| fs::write(&path, "silk").unwrap());
             assert_eq!(fs::read_to_string(&path).unwrap(), "silk");

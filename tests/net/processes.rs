@@ -10,7 +10,7 @@ use arachne::{process, wait};
 use nix::sys::signal::{self, SigHandler, raise};
 use support::bench::runtimes::{on_first_core, pinned};
 use support::process::allowed_cpus;
-use support::{child, fixed};
+use support::{child, fixed, serial};
 
 #[test]
 fn every_listener_hears_a_signal_and_with_none_it_is_fatal_again() {
@@ -61,7 +61,7 @@ fn a_child_does_not_inherit_a_workers_pin() {
 #[test]
 fn a_childs_pipes_and_its_end_block_only_the_thread() {
     let mut cat = support::tools::command("cat");
-    fixed(1).run(move || {
+    serial().run(move || {
         let mut cat = process::spawn(cat.stdin(Stdio::piped()).stdout(Stdio::piped())).unwrap();
         let mut input = Waitable::new(cat.stdin.take().unwrap()).unwrap();
         let output = Waitable::new(cat.stdout.take().unwrap()).unwrap();

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use arachne::net::{self, TcpListener, TcpStream, UnixListener, UnixStream};
 use arachne::{task, wait};
-use support::{fixed, message};
+use support::{fixed, message, serial};
 
 use crate::{listener, noise, pair};
 
@@ -45,7 +45,7 @@ fn one_reader_and_one_writer_share_a_socket_from_threads_tasks_and_os_threads() 
 
 #[test]
 fn a_blocked_read_holds_up_no_neighbour() {
-    fixed(1).run(|| {
+    serial().run(|| {
         let (mut client, mut server) = pair();
         let reader = arachne::spawn(move || io::read_to_string(&mut server).unwrap());
         arachne::yield_now();

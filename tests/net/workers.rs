@@ -10,7 +10,7 @@ use arachne::net::TcpStream;
 use arachne::{Builder, task, wait};
 use support::process;
 use support::random_policy::RandomPolicy;
-use support::{child, cores, fixed, hold_until, spin_for};
+use support::{child, cores, fixed, hold_until, serial, spin_for};
 
 use crate::{listener, noise, pair};
 
@@ -74,7 +74,7 @@ fn a_stuck_workers_sockets_are_served_by_the_others() {
 fn a_worker_that_is_always_busy_still_hears_its_sockets() {
     for class in [arachne::Class::NORMAL, arachne::Class::BACKGROUND] {
         let ((mut client, mut server), done) = (pair(), AtomicBool::new(false));
-        fixed(1).run(|| {
+        serial().run(|| {
             arachne::scope(|scope| {
                 let spin = || {
                     client.write_all(b"x").unwrap();

@@ -15,7 +15,7 @@ use arachne::stage::Stage;
 use arachne::sync::{Barrier, Condvar, Mutex, OnceCell, RwLock, Semaphore, channel};
 use arachne::{Builder, Error, scope, shield, sleep, spawn, task, with_deadline, yield_now};
 use support::child::isolated;
-use support::{PATIENCE, cores, fixed, hold_until, spin_for};
+use support::{PATIENCE, cores, fixed, hold_until, serial, spin_for};
 
 const FOR_EVER: Duration = Duration::MAX;
 
@@ -84,7 +84,7 @@ const ENDLESS: &[(&str, fn())] = waits![
 #[test]
 fn every_wait_unwinds_before_or_after_it_has_begun() {
     for builder in [Builder::new(), Builder::new().independent()] {
-        for runtime in [fixed(1), fixed(2)] {
+        for runtime in [serial(), fixed(2)] {
             for (&(name, wait), has_begun) in
                 ENDLESS.iter().flat_map(|it| [(it, false), (it, true)])
             {
@@ -117,7 +117,7 @@ fn a_deadline_ends_every_wait() {
 
 #[test]
 fn a_thread_that_never_waits_again_or_has_ended_gives_its_result() {
-    fixed(1).run(|| {
+    serial().run(|| {
         let unstarted = spawn(arachne::is_cancelled);
         unstarted.cancel();
         assert!(unstarted.join().unwrap());
@@ -141,7 +141,7 @@ fn it_is_silent_and_recurs_when_caught() {
     isolated(&[], || {
         static HOOK_CALLS: AtomicUsize = AtomicUsize::new(0);
         panic::set_hook(Box::new(|_| _ = HOOK_CALLS.fetch_add(1, SeqCst)));
-        let runtime = fixed(1);
+        let runtime = serial();
         let stubborn = runtime.spawn(|| [(); 3].map(|()| panic::catch_unwind(arachne::block)));
         stubborn.cancel();
         assert!(stubborn.join().unwrap().into_iter().all(is_cancellation));
@@ -151,7 +151,7 @@ fn it_is_silent_and_recurs_when_caught() {
 
 #[test]
 fn a_shield_and_a_destructor_finish_their_waits() {
-    fixed(1).run(|| {
+    serial().run(|| {
         let (sender, receiver) = channel::bounded(0);
         let thread = spawn(move || {
             let _last = OnDrop(|| sender.send("destructor").unwrap());
@@ -171,7 +171,7 @@ fn a_shield_and_a_destructor_finish_their_waits() {
 
 #[test]
 fn a_neighbour_that_is_blocked_while_it_unwinds_only_delays_it() {
-    fixed(1).run(|| {
+    serial().run(|| {
         let (release, released) = channel::bounded(0);
         let unwinding = spawn(move || (OnDrop(|| released.recv().unwrap()), arachne::block()).1);
         let earlier = spawn(arachne::block);
@@ -190,7 +190,7 @@ fn a_neighbour_that_is_blocked_while_it_unwinds_only_delays_it() {
 fn a_loop_that_never_blocks_still_yields_to_a_neighbour_that_is_unwinding() {
     let calls: [fn(); 2] = [arachne::checkpoint, || arachne::block_timeout(Duration::ZERO)];
     for call in calls {
-        fixed(1).run(|| {
+        serial().run(|| {
             let (has_begun, has_ended) = (AtomicBool::new(false), AtomicBool::new(false));
             let linger =
                 || (has_begun.store(true, SeqCst), yield_now(), has_ended.store(true, SeqCst)).0;
@@ -281,7 +281,7 @@ fn a_message_permit_byte_or_notification_that_races_a_cancellation_is_not_lost()
 
 #[test]
 fn a_cancelled_party_leaves_a_barrier_and_a_once_cell_usable() {
-    fixed(1).run(|| {
+    serial().run(|| {
         let (barrier, once) = (Barrier::new(2), OnceCell::new());
         scope(|scope| {
             let party = scope.spawn(|| barrier.wait());
@@ -300,7 +300,7 @@ fn a_cancelled_party_leaves_a_barrier_and_a_once_cell_usable() {
 
 #[test]
 fn it_poisons_a_std_mutex_that_the_thread_holds() {
-    let (runtime, mutex) = (fixed(1), Arc::new(std::sync::Mutex::new(())));
+    let (runtime, mutex) = (serial(), Arc::new(std::sync::Mutex::new(())));
     let held = Arc::clone(&mutex);
     let thread = runtime.spawn(move || drop((held.lock(), arachne::block())));
     thread.cancel();
@@ -309,7 +309,7 @@ fn it_poisons_a_std_mutex_that_the_thread_holds() {
 
 #[test]
 fn a_panic_in_a_cancelled_scope_is_still_reported() {
-    fixed(1).run(|| {
+    serial().run(|| {
         let fail = || panic::catch_unwind(arachne::block).map_err(|_| -> () { panic!("frayed") });
         let thread = spawn(move || scope(|scope| drop(scope.spawn(AssertUnwindSafe(fail)))));
         yield_now();
@@ -378,7 +378,7 @@ fn shutdown_cancels_a_background_thread_that_never_blocks() {
 fn what_a_cancelled_call_drops_unused_finishes_its_destructor() {
     let flushed = AtomicUsize::new(0);
     let flush = || OnDrop(|| (sleep(Duration::from_micros(50)), flushed.fetch_add(1, SeqCst)).0);
-    fixed(1).run(|| {
+    serial().run(|| {
         let (for_half, for_scope) = (flush(), flush());
         let elapsed = with_deadline(Instant::now(), arachne::block).unwrap_err();
         let unwind = || panic::resume_unwind(Box::new(elapsed));

@@ -16,7 +16,7 @@ use arachne::time::{self, timeout};
 use arachne::{Runtime, task};
 use futures::FutureExt;
 use futures::future::{BoxFuture, Either, select};
-use support::{PATIENCE, fixed};
+use support::{PATIENCE, serial};
 
 const ZERO: Duration = Duration::ZERO;
 const SOON: Duration = Duration::from_millis(2);
@@ -155,7 +155,7 @@ fn set_by_neighbour() -> Arc<AtomicBool> {
 
 fn each_wait(mut check: impl FnMut(&Runtime, Wait, Combinator, Arc<Ready>)) {
     use Combinator::*;
-    let runtime = fixed(1);
+    let runtime = serial();
     for (name, wait) in WAITS {
         for under in [Alone, SelectOfTwo, SelectWithIdle, Timeout, ExpiredTimeout] {
             println!("{name}, {under:?}");
@@ -166,7 +166,7 @@ fn each_wait(mut check: impl FnMut(&Runtime, Wait, Combinator, Arc<Ready>)) {
 
 #[test]
 fn a_neighbour_of_any_blocking_call_gets_a_turn() {
-    let runtime = fixed(1);
+    let runtime = serial();
     for (name, call) in CALLS {
         let it = Ready::new(&runtime);
         runtime.run(|| {
@@ -207,7 +207,7 @@ fn a_timer_that_races_any_future_fires() {
 
 #[test]
 fn a_turn_of_few_calls_that_are_far_apart_ends_too() {
-    fixed(1).run(|| {
+    serial().run(|| {
         let (stop, mutex) = (set_by_neighbour(), Mutex::new(()));
         let has_stopped = |_| {
             std::thread::sleep(Duration::from_millis(50));
@@ -233,7 +233,7 @@ fn a_future_that_computes_before_its_call_in_every_poll_ends() {
         })
         .await
     };
-    let runtime = fixed(1);
+    let runtime = serial();
     assert_eq!(runtime.block_on(runtime.spawn_task(receives())).unwrap(), Ok(7));
     assert_eq!(runtime.run(|| arachne::wait(receives())), Ok(7));
     assert_eq!(runtime.block_on(receives()), Ok(7));
@@ -241,7 +241,7 @@ fn a_future_that_computes_before_its_call_in_every_poll_ends() {
 
 #[test]
 fn a_task_of_few_calls_that_are_far_apart_yields_too() {
-    let runtime = fixed(1);
+    let runtime = serial();
     let looping = runtime.spawn_task(async {
         let mutex = Mutex::new(());
         let calls = async {

@@ -13,7 +13,7 @@ use arachne::{Builder, Error};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, alarm, fork};
 use support::child::isolated;
-use support::{PATIENCE, fixed, message};
+use support::{PATIENCE, fixed, message, serial};
 
 const BRIEFLY: Duration = Duration::from_millis(5);
 
@@ -78,7 +78,7 @@ fn what_a_child_inherits_fails_at_once_and_it_can_build_its_own() {
 fn a_threads_child_runs_none_of_its_neighbours() {
     static LAST_RAN_IN: AtomicU32 = AtomicU32::new(0);
     isolated(&[], || {
-        fixed(1).run(|| {
+        serial().run(|| {
             arachne::task::spawn(async {
                 loop {
                     LAST_RAN_IN.store(std::process::id(), SeqCst);

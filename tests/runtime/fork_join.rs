@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use arachne::sync::channel;
 use arachne::{Builder, join, scope, spawn, task, yield_now};
-use support::{cores, fixed, hold_until, message};
+use support::{cores, fixed, hold_until, message, serial};
 
 fn fib(n: u32) -> u64 {
     if n < 2 {
@@ -135,7 +135,7 @@ fn a_tree_of_threads_needs_far_fewer_stacks_than_it_has_threads() {
 #[test]
 fn independent_requests_stay_in_order_beside_many_joiners() {
     let order = Mutex::new(Vec::new());
-    fixed(1).run(|| {
+    serial().run(|| {
         let (release, released) = channel::unbounded::<()>();
         for released in vec![released; 100] {
             spawn(move || spawn(move || released.recv()).join());
@@ -153,7 +153,7 @@ fn independent_requests_stay_in_order_beside_many_joiners() {
 
 #[test]
 fn the_second_half_still_starts_during_shutdown() {
-    let runtime = fixed(1);
+    let runtime = serial();
     let (started, has_started) = channel::oneshot();
     let thread = runtime.spawn(|| {
         started.send(()).unwrap();

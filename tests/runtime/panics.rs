@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 
 use arachne::task;
-use support::{fixed, message};
+use support::{fixed, message, serial};
 
 struct PanicsOnDrop;
 
@@ -78,7 +78,7 @@ fn two_threads_may_block_in_destructors_while_both_unwind() {
             arachne::yield_now();
         }
     }
-    fixed(1).run(|| {
+    serial().run(|| {
         let threads = ["first", "second"].map(|text| {
             arachne::spawn(move || {
                 let _guard = YieldsOnDrop;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use arachne::policy::{FixedPolicy, InvalidSetting, Plan, Policy, Sample, Tenant};
 use arachne::{Builder, Class, Runtime, current_core};
-use support::{cores, fixed, hold_until, spin_for};
+use support::{cores, hold_until, serial, spin_for};
 
 type Edit = Box<dyn FnOnce(&Sample, &mut Plan) + Send>;
 
@@ -191,7 +191,7 @@ fn samples_show_utilization_backlog_and_delay() {
 #[test]
 fn background_work_waits_for_normal_work() {
     let order = Mutex::new(String::new());
-    fixed(1).run(|| {
+    serial().run(|| {
         arachne::scope(|scope| {
             let log = |letter| {
                 let order = &order;

@@ -8,7 +8,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use arachne::{Builder, Error};
-use support::{PATIENCE, cores, fixed, hold_until};
+use support::{PATIENCE, cores, fixed, hold_until, serial};
 
 #[track_caller]
 fn assert_cancelled<T>(thread: arachne::JoinHandle<T>) {
@@ -18,7 +18,7 @@ fn assert_cancelled<T>(thread: arachne::JoinHandle<T>) {
 
 #[test]
 fn tasks_and_unstarted_threads_are_dropped_and_their_joiners_told() {
-    let (runtime, token) = (fixed(1), Arc::new(()));
+    let (runtime, token) = (serial(), Arc::new(()));
     let (for_task, for_thread) = (Arc::clone(&token), Arc::clone(&token));
     let idle = runtime.spawn_task(async move {
         future::pending::<()>().await;
@@ -127,7 +127,7 @@ fn a_thread_that_yields_for_ever_is_stopped() {
 
 #[test]
 fn a_scope_whose_thread_is_cancelled_panics() {
-    let (runtime, (started, has_started)) = (fixed(1), mpsc::channel());
+    let (runtime, (started, has_started)) = (serial(), mpsc::channel());
     let parent = runtime.spawn(move || {
         started.send(()).unwrap();
         hold_until("shutdown begins", || Builder::new().spawn(|| ()).is_err());
@@ -146,7 +146,7 @@ fn a_destructor_cannot_block_the_worker_that_cancels_it() {
             arachne::block();
         }
     }
-    let (runtime, guard) = (fixed(1), BlocksOnDrop);
+    let (runtime, guard) = (serial(), BlocksOnDrop);
     let task = runtime.spawn_task(async move { (future::pending::<()>().await, guard).0 });
     runtime.shutdown_timeout(Duration::MAX);
     assert!(arachne::wait(task).unwrap_err().is_cancelled());
@@ -199,7 +199,7 @@ fn the_deadline_holds_against_a_destructor_that_never_returns() {
 #[test]
 fn what_is_given_up_is_logged_with_a_count_and_its_spawn_site() {
     support::child::isolated(&[], || {
-        let (log, runtime) = (support::log::capture(), fixed(1));
+        let (log, runtime) = (support::log::capture(), serial());
         let (release, held) = std::sync::mpsc::channel::<()>();
         let (started, has_started) = std::sync::mpsc::channel();
         let line = line!();

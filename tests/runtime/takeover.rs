@@ -16,7 +16,7 @@ use nix::sys::signal::{SigHandler, SigSet, Signal, raise, signal};
 use support::child::isolated;
 use support::process::{self, kernel_thread, with_limit};
 use support::stall::{STALLS, Stall, Stalls};
-use support::{compute_for, cores, fixed, hold_until, seccomp};
+use support::{compute_for, cores, fixed, hold_until, seccomp, serial};
 
 const MAX_SPARES: usize = 256;
 /// Many times the longest threshold. A test that waits this long for nothing to happen cannot fail by
@@ -335,7 +335,7 @@ fn shutdown_works_in_the_middle_of_a_takeover() {
 
 #[test]
 fn a_checkpoint_lets_a_neighbour_run() {
-    fixed(1).run(|| {
+    serial().run(|| {
         let neighbour = arachne::spawn(|| arachne::sleep(A_WHILE / 30));
         while !neighbour.is_finished() {
             arachne::checkpoint();

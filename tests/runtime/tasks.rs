@@ -10,7 +10,7 @@ use std::task::Poll;
 
 use arachne::task;
 use futures::channel::oneshot;
-use support::fixed;
+use support::{fixed, serial};
 
 #[test]
 fn threads_and_tasks_await_each_other() {
@@ -45,7 +45,7 @@ fn block_on_enters_another_runtime_for_its_caller_alone() {
 
 #[test]
 fn wakes_between_two_polls_cause_one_poll() {
-    fixed(1).run(|| {
+    serial().run(|| {
         let (polls, (give_waker, waker)) =
             (Arc::new(AtomicUsize::new(0)), std::sync::mpsc::channel());
         let counter = Arc::clone(&polls);
@@ -69,7 +69,7 @@ fn wakes_between_two_polls_cause_one_poll() {
 
 #[test]
 fn abort_drops_the_future_before_the_join_and_spares_a_finished_task() {
-    fixed(1).run(|| {
+    serial().run(|| {
         let token = Arc::new(());
         for lets_it_start in [false, true] {
             let held = Arc::clone(&token);

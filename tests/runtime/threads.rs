@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use arachne::Builder;
-use support::{fixed, hold_until};
+use support::{fixed, hold_until, serial};
 
 #[test]
 fn closures_and_results_of_any_size_and_alignment_arrive_whole() {
@@ -34,7 +34,7 @@ fn closures_and_results_of_any_size_and_alignment_arrive_whole() {
 #[test]
 fn one_core_runs_threads_and_tasks_in_the_order_they_became_runnable() {
     let order = Arc::new(Mutex::new(Vec::new()));
-    fixed(1).run(|| {
+    serial().run(|| {
         let log = |entry| {
             let order = Arc::clone(&order);
             move || order.lock().unwrap().push(entry)

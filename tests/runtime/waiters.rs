@@ -9,7 +9,7 @@ use arachne::Builder;
 use arachne::delegate::Delegate;
 use arachne::io::Waitable;
 use arachne::sync::{Mutex, RwLock, Semaphore, channel};
-use support::{fixed, hold_until};
+use support::{fixed, hold_until, serial};
 
 /// Two threads on different cores `wait`, and the first one's core gets stuck. One `release` must
 /// then get through to the second. Another is made for the first, afterwards.
@@ -66,7 +66,7 @@ fn an_event_makes_few_of_a_descriptors_waiters_try_again() {
     let (receiver, calls) = (Waitable::new(receiver).unwrap(), AtomicUsize::new(0));
     let receive = |socket: &UnixDatagram| (calls.fetch_add(1, SeqCst), socket.recv(&mut [0])).1;
     let (done, finished) = channel::unbounded();
-    fixed(1).run(|| {
+    serial().run(|| {
         arachne::scope(|scope| {
             for _ in 0..WAITERS {
                 scope.spawn(|| done.send(receiver.read_with(receive).unwrap()));

@@ -381,7 +381,9 @@ impl Runnable {
         // SAFETY: C3, and the flags say what the payload holds.
         let ending = current::without_blocking(self.0, || unsafe {
             if self.flags().is_started_thread() {
-                context.with_payload(|fiber| HostQueue::abandon(&mut *Payload::place(fiber)));
+                if !self.flags().has(SchedFlags::LIGHT) {
+                    context.with_payload(|fiber| HostQueue::abandon(&mut *Payload::place(fiber)));
+                }
                 join::abandon(context)
             } else {
                 (context.job.with(|job| (*job).entry).cancel)(context, failure)

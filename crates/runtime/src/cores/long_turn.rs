@@ -5,13 +5,15 @@ use std::sync::Arc;
 use crate::context::WorkerId;
 use crate::sched::{Assignment, WorkerShared};
 use crate::sys::affinity::Tid;
-use crate::sys::clock::{MILLISECOND, Nanos};
+use crate::sys::clock::{MICROSECOND, MILLISECOND, Nanos};
 use crate::sys::parking::{self, Slot};
 use crate::sys::poller::{Interest, Poller};
 use crate::sys::thread_state::{self, ThreadState, Urgency};
 
 /// A turn that is blocked is looked at ever more rarely, down to this.
 const LONGEST_BETWEEN_LOOKS: Nanos = 10 * MILLISECOND;
+/// A worker that uses this much CPU time after its turn was noticed, and is still in that turn, is computing.
+const SIGN_OF_WORK: Nanos = 200 * MICROSECOND;
 
 const _: () = assert!(parking::SLOTS >= WorkerId::LIMIT);
 
@@ -27,6 +29,8 @@ pub(super) struct LongTurn {
     /// The time in the worker's status, which is taken as the turn's start.
     pub(super) since: Nanos,
     pub(super) noticed_at: Nanos,
+    /// The worker's CPU time then.
+    cpu_time_when_noticed: Nanos,
     last_look: Option<Look>,
     /// The monitor's epoll set, and the worker's, while the first contains the second.
     nested: Option<(Arc<Poller>, Arc<Poller>)>,
@@ -49,6 +53,7 @@ impl LongTurn {
     pub(super) fn new(assignment: &Assignment, since: Nanos, now: Nanos) -> LongTurn {
         let worker = Arc::clone(&assignment.worker);
         LongTurn {
+            cpu_time_when_noticed: thread_state::cpu_time(worker.debug_info.tid()),
             worker,
             since,
             noticed_at: now,
@@ -63,9 +68,16 @@ impl LongTurn {
 
     /// Under the full form, a turn is taken to compute until its CPU time says otherwise.
     pub(super) fn presume_computing(&mut self) {
-        let tid = self.worker.debug_info.tid();
-        let cpu_time = thread_state::cpu_time(tid);
-        self.last_look = Some(Look { at: self.noticed_at, cpu_time, doing: Doing::Computing });
+        let (at, cpu_time) = (self.noticed_at, self.cpu_time_when_noticed);
+        self.last_look = Some(Look { at, cpu_time, doing: Doing::Computing });
+    }
+
+    /// Whether the turn may look long only because the kernel has kept the worker off its CPU.
+    pub(super) fn may_be_descheduled(&mut self, now: Nanos) -> bool {
+        self.look(now) == Doing::Computing
+            && self
+                .last_look
+                .is_some_and(|it| it.cpu_time < self.cpu_time_when_noticed + SIGN_OF_WORK)
     }
 
     /// Parks the job, and for the rest of its turn, lets workers that wake preempt it. A signal can

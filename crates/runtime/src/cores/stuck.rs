@@ -272,6 +272,10 @@ impl StuckWorkers {
         if own + peers == 0 || rescue.has_helpers(is_idle) {
             return false;
         }
+        // A spare would wait for a CPU too, and the work that moved to it would lose its age.
+        if !self.scheduler.takeover.is_full() && self.turn(index).may_be_descheduled(rescue.now) {
+            return false;
+        }
         // What a spare has not run by the end of the turn rejoins the queue at the back.
         if self.scheduler.takeover.backs_off.load(Relaxed)
             && !rescue.outlasts_queue_of(&rescue.stuck.worker)

@@ -31,9 +31,10 @@ fn seize_against_wake_yields_one_runnable() {
 
 /// Cancels a thread as if it had started. Returns whether that freed its context.
 fn abandon(thread: Runnable) -> bool {
+    let flags = thread.flags() | SchedFlags::STARTED | SchedFlags::LIGHT;
     // SAFETY: C3; the new `Runnable` replaces `thread`. Its `STARTED` flag is untrue, but
-    // abandoning a thread does not read its payload.
-    let started = unsafe { Runnable::new(thread.context(), thread.flags() | SchedFlags::STARTED) };
+    // abandoning a light thread does not read its payload.
+    let started = unsafe { Runnable::new(thread.context(), flags) };
     let Ended { joiner, vacant } = started.cancel();
     joiner.into_iter().for_each(Waker::wake);
     vacant.is_some()
