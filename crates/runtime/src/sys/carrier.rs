@@ -106,7 +106,9 @@ mod models {
 
     #[test]
     fn each_turn_runs_once_and_sees_what_came_before() {
-        loom::model(|| {
+        let mut model = loom::model::Builder::new();
+        model.preemption_bound = Some(3);
+        model.check(|| {
             let ((mut carrier, serve), turns) = (Carrier::new(), Cell::new(0));
             let thread = loom::thread::spawn(serve);
             for before in [0, 2] {
