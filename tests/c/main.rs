@@ -63,9 +63,12 @@ fn threads_share_nothing_with_an_allocator_that_has_its_own_rseq_area() {
     run(compiler("cc").arg(source).args(static_link_flags()).arg("-o").arg(&program));
     let mut program = Command::new(program);
     program.args(["--enableArbiter=0", "--independentThreads"]);
-    let output = program.env("GLIBC_TUNABLES", "glibc.pthread.rseq=0").output().unwrap();
-    let log = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success() && log.contains("rseq area of its own"), "{output:?}");
+    program.env("GLIBC_TUNABLES", "glibc.pthread.rseq=0");
+    for output in [program.output(), program.env("REGISTER_LATE", "1").output()] {
+        let output = output.unwrap();
+        let log = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success() && log.contains("rseq area of its own"), "{output:?}");
+    }
 }
 
 #[test]

@@ -21,6 +21,7 @@ use super::{GuardSize, StackSize};
 use crate::Error;
 use crate::sys::atomics::lock;
 use crate::sys::clock::{self, MILLISECOND, NEVER, Nanos};
+use crate::sys::donor;
 use crate::sys::threads::ThreadFactory;
 
 /// A fiber that has been idle for this long gives back the pages that its threads have touched.
@@ -123,6 +124,7 @@ impl DonorPool {
         guard: GuardSize,
         uses_slow_path: bool,
     ) -> Arc<DonorPool> {
+        donor::look_for_foreign_rseq();
         let (state, supplier_is_needed, stock_has_changed, lends, sizes_made) = Default::default();
         Arc::new(DonorPool {
             state,

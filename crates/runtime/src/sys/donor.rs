@@ -37,7 +37,7 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicI32, AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicUsize};
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 use std::{hint, io, ptr};
@@ -113,6 +113,14 @@ pub(crate) struct Support {
     pub(crate) headroom: usize,
 }
 
+static HAS_SEEN_FOREIGN_RSEQ: AtomicBool = AtomicBool::new(false);
+
+/// Call it on a thread of the program's, before [`support`]. tcmalloc registers its area on the first thread at
+/// once, but on others only when it turns its per-CPU caches on, which may be much later.
+pub(crate) fn look_for_foreign_rseq() {
+    HAS_SEEN_FOREIGN_RSEQ.fetch_or(rseq::is_foreign(), Relaxed);
+}
+
 /// Call it on a kernel thread that has no use for `rseq`, since it may lose that.
 pub(crate) fn support() -> &'static Support {
     static SUPPORT: OnceLock<Support> = OnceLock::new();
@@ -125,7 +133,7 @@ pub(crate) fn support() -> &'static Support {
         rseq::unregister(thread_pointer());
         let obstacle = if !cfg!(target_env = "gnu") {
             Some("the C library is not glibc")
-        } else if rseq::is_registered() {
+        } else if rseq::is_registered() || HAS_SEEN_FOREIGN_RSEQ.load(Relaxed) {
             Some("the allocator has an rseq area of its own")
         } else {
             None

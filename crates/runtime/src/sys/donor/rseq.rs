@@ -19,6 +19,11 @@ pub(super) fn unregister(pointer: usize) {
     }
 }
 
+/// Whether the calling kernel thread has an area, although glibc registers none.
+pub(super) fn is_foreign() -> bool {
+    arch::glibcs_rseq_area().is_none_or(|(_, size)| size == 0) && is_registered()
+}
+
 /// Whether the calling kernel thread has any area. The kernel then refuses another.
 pub(super) fn is_registered() -> bool {
     #[repr(align(32))]
