@@ -1,16 +1,18 @@
 //! What a crowd of independent threads costs while it is blocked, and after it has gone. Each figure
 //! is measured in a new process.
 
+use std::env;
 use std::hint::black_box;
 use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
-use std::{env, fs};
 
 use arachne::sync::Barrier;
 use support::bench::bursts::used;
 use support::bench::{Table, is_quick, is_selected, scaled, show_nanos};
 use support::process;
+
+use crate::memory::available_kib;
 
 const REQUEST: &str = "PRIMITIVES_CROWD";
 /// Cost for each is linear if ten times as many cost at most this much more each.
@@ -34,7 +36,7 @@ pub fn report(table: &mut Table) {
         row(name("memory for each", few), cell, "≤ 16 KB, ≤ 1,200", is_met);
         let cell = format!("{}, std {}", show_nanos(nanos), show_nanos(std_nanos));
         row(name("start of each", few), cell, "≤ 1.5 × std", nanos <= 1.5 * std_nanos);
-        if available_bytes() > 1.1 * bytes * many as f64 {
+        if 1024.0 * available_kib().unwrap() as f64 > 1.1 * bytes * many as f64 {
             let [large_bytes, large_nanos, _] = measure("blocked", many);
             let cell = format!("{large_bytes:.0} B, made in {}", show_nanos(large_nanos));
             let is_met = large_bytes <= LINEAR * bytes && large_nanos <= LINEAR * nanos;
@@ -51,12 +53,6 @@ pub fn report(table: &mut Table) {
             soon <= taken - (few * (DEEP - SHALLOW)) as f64 * 0.99 / 1e6 && late <= 0.1 * taken;
         row(name, cell, "deep pages, then ≤ 0.1", is_met);
     }
-}
-
-fn available_bytes() -> f64 {
-    let meminfo = fs::read_to_string("/proc/meminfo").unwrap();
-    let kib = meminfo.split("MemAvailable:").nth(1).unwrap().split_whitespace().next().unwrap();
-    1024.0 * kib.parse::<f64>().unwrap()
 }
 
 fn measure(kind: &str, count: usize) -> [f64; 3] {

@@ -94,12 +94,16 @@ pub fn probes() -> Vec<Probe<'static>> {
     probes
 }
 
+pub fn available_kib() -> Option<usize> {
+    let meminfo = fs::read_to_string("/proc/meminfo").ok()?;
+    meminfo.split("MemAvailable:").nth(1)?.split_whitespace().next()?.parse().ok()
+}
+
 /// Bytes and nanoseconds for each. For a burst, `count` is its index, and the result is the bytes
 /// that it took and those that are kept.
 fn measure(kind: &str, count: usize) -> Option<(f64, f64)> {
-    let meminfo = fs::read_to_string("/proc/meminfo").ok()?;
-    let available = meminfo.split("MemAvailable:").nth(1)?.split_whitespace().next()?;
-    if kind == "threads" && available.parse::<usize>().ok()? < 6 * count {
+    let available = available_kib()?;
+    if kind == "threads" && available < 6 * count {
         return None;
     }
     let mut child = Command::new(env::current_exe().unwrap());
