@@ -25,7 +25,13 @@ func serve() {
 				if _, err := io.ReadFull(connection, request); err != nil {
 					return
 				}
-				computeFor(time.Duration(binary.LittleEndian.Uint32(request)) * time.Microsecond)
+				const sleeps = 1 << 31
+				word := binary.LittleEndian.Uint32(request)
+				if length := time.Duration(word&^sleeps) * time.Microsecond; word&sleeps == 0 {
+					computeFor(length)
+				} else {
+					sleepInKernel(length)
+				}
 				must(connection.Write(request))
 			}
 		}(must(listener.Accept()))

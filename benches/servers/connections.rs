@@ -1,5 +1,5 @@
 //! A server with a thread or task for each connection, and its light and heavy clients. A request is a
-//! number of microseconds to compute for, and is echoed.
+//! number of microseconds to compute for, or to sleep in the kernel for, and is echoed.
 
 use std::io::{self, Read, Write};
 use std::process::Command;
@@ -16,7 +16,8 @@ use crate::arrivals::Delays;
 use crate::service::{ARACHNE, TOKIO};
 
 const ROLE: &str = "connections";
-const CLIENTS_OF_EACH_KIND: u64 = 4;
+/// Set in a request that sleeps, as a call to a client library that blocks would.
+const SLEEPS: u32 = 1 << 31;
 
 pub fn start_server(peer: &str) -> Server {
     Server::start(Command::new(env::current_exe().unwrap()).args([FLAG, ROLE, peer]))
@@ -46,11 +47,16 @@ pub fn play_server() {
     }
 }
 
+fn handle(request: u32) {
+    let length = Duration::from_micros((request & !SLEEPS).into());
+    if request & SLEEPS == 0 { compute_for(length) } else { thread::sleep(length) }
+}
+
 fn serve(mut stream: impl Read + Write) -> io::Result<()> {
     let mut request = [0; 4];
     loop {
         stream.read_exact(&mut request)?;
-        compute_for(Duration::from_micros(u32::from_le_bytes(request).into()));
+        handle(u32::from_le_bytes(request));
         stream.write_all(&request)?;
     }
 }
@@ -58,43 +64,17 @@ fn serve(mut stream: impl Read + Write) -> io::Result<()> {
 async fn serve_async(mut stream: tokio::net::TcpStream) -> io::Result<()> {
     loop {
         let micros = stream.read_u32_le().await?;
-        compute_for(Duration::from_micros(micros.into()));
+        handle(micros);
         stream.write_u32_le(micros).await?;
     }
 }
 
 /// The p90 and p99 of light requests, and as numbers of CPUs, the heavy requests' computing and all that
-/// the server used. Each client waits for its reply, and a light one then pauses for a millisecond.
-pub fn measure(server: &Server, length: Duration) -> [f64; 4] {
+/// the server used. A light client pauses for a millisecond after each reply.
+pub fn beside_computing(server: &Server, length: Duration) -> [f64; 4] {
     let (began, cpu_before) = (Instant::now(), cpu_time_of(server.pid()));
-    let client = |seed: u64| {
-        let (is_heavy, mut random) = (seed < CLIENTS_OF_EACH_KIND, fastrand::Rng::with_seed(seed));
-        let mut stream = net::TcpStream::connect(server.address).unwrap();
-        let (mut light, mut computed) = (Delays::default(), Duration::ZERO);
-        while began.elapsed() < length {
-            let (micros, sent) =
-                (if is_heavy { random.u32(1000..=50_000) } else { 0 }, Instant::now());
-            stream
-                .write_all(&micros.to_le_bytes())
-                .and_then(|()| stream.read_exact(&mut [0; 4]))
-                .unwrap();
-            computed += Duration::from_micros(micros.into());
-            if !is_heavy {
-                light.add(sent.elapsed());
-                thread::sleep(Duration::from_millis(1));
-            }
-        }
-        (light, computed)
-    };
-    let (mut light, mut computed) = (Delays::default(), Duration::ZERO);
-    thread::scope(|scope| {
-        let clients: Vec<_> =
-            (0..2 * CLIENTS_OF_EACH_KIND).map(|seed| scope.spawn(move || client(seed))).collect();
-        for (delays, done) in clients.into_iter().map(|client| client.join().unwrap()) {
-            light.merge(&delays);
-            computed += done;
-        }
-    });
+    let heavy = |random: &mut fastrand::Rng| random.u32(1000..=50_000);
+    let (light, computed) = load(server, length, 4, heavy, Duration::from_millis(1));
     let in_cpus = |time: Duration| time.div_duration_f64(began.elapsed());
     [
         light.percentile(90.0),
@@ -102,4 +82,48 @@ pub fn measure(server: &Server, length: Duration) -> [f64; 4] {
         in_cpus(computed),
         in_cpus(cpu_time_of(server.pid()) - cpu_before),
     ]
+}
+
+/// The rate and the p99 of light requests, whose clients never pause.
+pub fn beside_blocking(server: &Server, length: Duration) -> [f64; 2] {
+    let (light, _) = load(server, length, 8, |_| SLEEPS | 20_000, Duration::ZERO);
+    [light.count() as f64 / length.as_secs_f64(), light.percentile(99.0)]
+}
+
+/// Runs `count` heavy clients and as many light ones, each of which waits for its reply. Returns the light requests'
+/// latencies, and the total length of the heavy ones.
+fn load(
+    server: &Server,
+    length: Duration,
+    count: u64,
+    heavy: fn(&mut fastrand::Rng) -> u32,
+    pause: Duration,
+) -> (Delays, Duration) {
+    let began = Instant::now();
+    let client = |seed: u64| {
+        let (is_heavy, mut random) = (seed < count, fastrand::Rng::with_seed(seed));
+        let mut stream = net::TcpStream::connect(server.address).unwrap();
+        let (mut light, mut total) = (Delays::default(), Duration::ZERO);
+        while began.elapsed() < length {
+            let (request, sent) = (if is_heavy { heavy(&mut random) } else { 0 }, Instant::now());
+            stream.write_all(&request.to_le_bytes()).unwrap();
+            stream.read_exact(&mut [0; 4]).unwrap();
+            total += Duration::from_micros((request & !SLEEPS).into());
+            if !is_heavy {
+                light.add(sent.elapsed());
+                thread::sleep(pause);
+            }
+        }
+        (light, total)
+    };
+    let (mut light, mut total) = (Delays::default(), Duration::ZERO);
+    thread::scope(|scope| {
+        let clients: Vec<_> =
+            (0..2 * count).map(|seed| scope.spawn(move || client(seed))).collect();
+        for (delays, done) in clients.into_iter().map(|client| client.join().unwrap()) {
+            light.merge(&delays);
+            total += done;
+        }
+    });
+    (light, total)
 }

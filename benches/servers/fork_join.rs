@@ -27,7 +27,7 @@ pub fn run(report: &mut Report) {
             [time, peak].map(|figure| figure.parse().unwrap())
         });
         let show_bytes = |bytes| format!("{:.1} MB", bytes / 1e6);
-        report.row(name, "time", &figures, 0, show_nanos, Target::AtMost(1.2));
+        report.row(name, "time", &figures, 0, show_nanos, Target::AtMost(1.1));
         report.row(name, "peak memory", &figures, 1, show_bytes, Target::Below(30e6));
     }
 }

@@ -68,7 +68,7 @@ fn cpu_time(cpus: &[usize], report: &mut Report) {
         });
         let (cpu, p50) = match percent {
             1 => (Target::AtMost(2.0), Target::None),
-            50 => (Target::AtMost(1.2), Target::AtMost(0.85)),
+            50 => (Target::AtMost(1.15), Target::AtMost(1.0)),
             _ => (Target::None, Target::None),
         };
         report.row(&name, "CPU", &figures, 0, show_share, cpu);

@@ -16,7 +16,7 @@ use hyper::{Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use support::bench::{is_selected, on_cpu, two_cpus};
-use support::{hold_until, spin_for};
+use support::{compute_for, hold_until};
 use tower::util::BoxCloneSyncService;
 use tower::{ServiceBuilder, ServiceExt};
 
@@ -24,8 +24,9 @@ use crate::arrivals::poisson;
 use crate::report::{Report, Target, round_length, show_share};
 use crate::service::{ARACHNE, Service, TOKIO};
 
-const WORK: Duration = Duration::from_micros(200);
+const HTTP_WORK: Duration = Duration::from_micros(200);
 const TARGET: Duration = Duration::from_millis(5);
+/// In process, where requests may be longer than this, each also gets three times its own length.
 const IN_TIME: Duration = Duration::from_millis(15);
 const CONNECTIONS: usize = 256;
 const NO_SHEDDING: &str = "no shedding";
@@ -33,15 +34,24 @@ const TOWER: &str = "tokio with tower";
 
 pub fn run(report: &mut Report) {
     let peers = [ARACHNE, NO_SHEDDING, TOWER].map(|peer| (peer, peer));
-    let rows = [
-        ("overload, in process", in_process as fn(_) -> _, 0.85),
-        ("overload, HTTP", over_http, 0.8),
-    ];
-    for (name, measure, least) in rows.into_iter().filter(|row| is_selected(row.0)) {
-        let figures =
-            report.comparison(name, &peers, |peer| [on_cpu(two_cpus()[0], || measure(peer))]);
-        report.row(name, "capacity used in time", &figures, 0, show_share, Target::Above(least));
+    let mut row = |name: &str, measure: &(dyn Fn(&'static str) -> f64 + Sync), least| {
+        if is_selected(name) {
+            let figures =
+                report.comparison(name, &peers, |peer| [on_cpu(two_cpus()[0], || measure(peer))]);
+            report.row(
+                name,
+                "capacity used in time",
+                &figures,
+                0,
+                show_share,
+                Target::Above(least),
+            );
+        }
+    };
+    for work in [100, 2000, 10_000].map(Duration::from_micros) {
+        row(&format!("overload, in process, {work:?}"), &|peer| in_process(peer, work), 0.85);
     }
+    row("overload, HTTP", &over_http, 0.8);
 }
 
 fn length() -> Duration {
@@ -60,26 +70,30 @@ fn start(peer: &str) -> Service {
 
 /// A limit of as many requests as make a queue of `TARGET`. It counts only requests that are pending, so
 /// each yields before it works.
-fn limited(service: &Service) -> Option<BoxCloneSyncService<(), (), tower::BoxError>> {
-    let work = async |()| {
+fn limited(
+    service: &Service,
+    length: Duration,
+) -> Option<BoxCloneSyncService<(), (), tower::BoxError>> {
+    let work = move |()| async move {
         tokio::task::yield_now().await;
-        spin_for(WORK);
+        compute_for(length);
         Ok::<_, Infallible>(())
     };
-    let most = TARGET.div_duration_f64(WORK) as usize;
+    let most = TARGET.div_duration_f64(length).max(2.0) as usize;
     let limited = ServiceBuilder::new().load_shed().concurrency_limit(most).service_fn(work);
     matches!(service, Service::Tokio(_)).then(|| BoxCloneSyncService::new(limited))
 }
 
-fn in_process(peer: &'static str) -> f64 {
+fn in_process(peer: &'static str, work: Duration) -> f64 {
     let (service, counts) = (start(peer), Arc::new([(); 2].map(|()| AtomicUsize::new(0))));
-    let (limited, mut sent) = (limited(&service), 0);
+    let (limited, mut sent) = (limited(&service, work), 0);
     let end = Instant::now() + length();
-    for due in poisson(2.0 / WORK.as_secs_f64(), length(), 1) {
+    for due in poisson(2.0 / work.as_secs_f64(), length(), 1) {
         while Instant::now() < due {}
         let counts = Arc::clone(&counts);
         let answer = move |is_served: bool| {
-            let is_in_time = is_served && due.elapsed() <= IN_TIME && Instant::now() <= end;
+            let is_in_time =
+                is_served && due.elapsed() <= IN_TIME + 3 * work && Instant::now() <= end;
             counts[0].fetch_add(is_in_time.into(), Relaxed);
             counts[1].fetch_add(1, Relaxed);
         };
@@ -92,22 +106,25 @@ fn in_process(peer: &'static str) -> f64 {
                 }
             }
             _ => service.spawn(move || {
-                answer(Instant::now() < end && arachne::admit().map(|()| spin_for(WORK)).is_ok());
+                answer(
+                    Instant::now() < end && arachne::admit().map(|()| compute_for(work)).is_ok(),
+                );
             }),
         }
         sent += 1;
     }
     hold_until("all are answered", || counts[1].load(Relaxed) == sent);
-    counts[0].load(Relaxed) as f64 / length().div_duration_f64(WORK)
+    counts[0].load(Relaxed) as f64 / length().div_duration_f64(work)
 }
 
 fn serve(service: &Service) -> SocketAddr {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();
-    match (service, limited(service)) {
+    match (service, limited(service, HTTP_WORK)) {
         (Service::Arachne(runtime), _) => drop(runtime.spawn_task(async {
-            let handler =
-                async |_| Ok::<_, Infallible>((spin_for(WORK), Response::new(String::new())).1);
+            let handler = async |_| {
+                Ok::<_, Infallible>((compute_for(HTTP_WORK), Response::new(String::new())).1)
+            };
             let listener = arachne::net::TcpListener::from_std(listener)?;
             arachne::compat::hyper::serve(
                 listener,

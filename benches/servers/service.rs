@@ -15,7 +15,6 @@ use support::{PATIENCE, compute_for};
 use crate::arrivals::{Outcome, poisson};
 
 pub const ARACHNE: &str = "Arachne";
-pub const TAKEOVER: &str = "takeover at 100 µs";
 pub const NO_SPIN: &str = "no idle spin";
 pub const NO_TAKEOVER: &str = "no takeover";
 pub const TOKIO: &str = "tokio";
@@ -83,9 +82,8 @@ impl Service {
                 });
                 Service::OsThreads(sender)
             }
-            TAKEOVER | NO_TAKEOVER => {
-                let limit = (name == TAKEOVER).then_some(Duration::from_micros(100));
-                Service::Arachne(arachne::Runtime::builder().takeover_after(limit).build().unwrap())
+            NO_TAKEOVER => {
+                Service::Arachne(arachne::Runtime::builder().takeover_after(None).build().unwrap())
             }
             NO_SPIN => Service::Arachne(
                 arachne::Runtime::builder().idle_spin(Duration::ZERO).build().unwrap(),

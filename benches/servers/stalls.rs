@@ -12,19 +12,28 @@ use support::server::Server;
 use crate::arrivals::Delays;
 use crate::connections;
 use crate::report::{Report, Target, round_length, show_share};
-use crate::service::{ARACHNE, Generator, NO_TAKEOVER, OS_THREADS, Service, TAKEOVER, TOKIO, Work};
+use crate::service::{ARACHNE, Generator, NO_TAKEOVER, OS_THREADS, Service, TOKIO, Work};
 
 pub fn run(report: &mut Report) {
-    let wanted =
-        ["blocked", "computing", "long"].map(|part| is_selected(&format!("stalls {part}")));
+    let wanted = ["blocked", "computing", "client", "long"]
+        .map(|part| is_selected(&format!("stalls {part}")));
     if !wanted.contains(&true) {
         return;
     }
     let peers: Vec<_> = [ARACHNE, TOKIO, GO, OS_THREADS].into_iter().map(|it| (it, it)).collect();
-    let [blocked, computing, long] = wanted;
-    blocked.then(|| beside_blocked_tasks(&peers, report));
-    computing.then(|| beside_computing_connections(&peers, report));
-    long.then(|| beside_long_requests(report));
+    let [blocked, computing, client, long] = wanted;
+    if blocked {
+        beside_blocked_tasks(&peers, report);
+    }
+    if computing {
+        beside_computing_connections(&peers, report);
+    }
+    if client {
+        beside_blocking_clients(&peers, report);
+    }
+    if long {
+        beside_long_requests(report);
+    }
 }
 
 fn beside_blocked_tasks(peers: &[(&'static str, &str)], report: &mut Report) {
@@ -71,19 +80,30 @@ fn sleep_and_probe(service: &Service, length: Duration) -> [f64; 3] {
 fn beside_computing_connections(peers: &[(&'static str, &str)], report: &mut Report) {
     let name = "four connections that compute";
     let figures = report.comparison(name, peers, |&peer| {
-        on_cpus(&two_cpus(), || {
-            let server = match peer {
-                GO => Server::start(&mut go::command("serve")),
-                _ => connections::start_server(peer),
-            };
-            connections::measure(&server, 3 * round_length())
-        })
+        on_cpus(&two_cpus(), || connections::beside_computing(&server_of(peer), 3 * round_length()))
     });
-    let limit = 2.0 * figures.of(OS_THREADS)[0] + 3e5;
+    let limit = 2.0 * figures.of(OS_THREADS)[0] + 2e5;
     report.row(name, "p90 of light ones", &figures, 0, show_nanos, Target::Below(limit));
     report.row(name, "p99 of light ones", &figures, 1, show_nanos, Target::None);
-    report.row(name, "computing done, in CPUs", &figures, 2, show_share, Target::None);
+    report.row(name, "computing done, in CPUs", &figures, 2, show_share, Target::AtLeast(0.95));
     report.row(name, "server's CPU", &figures, 3, show_share, Target::None);
+}
+
+fn beside_blocking_clients(peers: &[(&'static str, &str)], report: &mut Report) {
+    let name = "8 of 16 connections block for 20 ms";
+    let figures = report.comparison(name, peers, |&peer| {
+        on_cpus(&two_cpus(), || connections::beside_blocking(&server_of(peer), 3 * round_length()))
+    });
+    let show_rate = |rate| format!("{rate:.0}");
+    report.row(name, "the others' rate", &figures, 0, show_rate, Target::AtLeast(0.95));
+    report.row(name, "their p99", &figures, 1, show_nanos, Target::AtMost(2.0));
+}
+
+fn server_of(peer: &str) -> Server {
+    match peer {
+        GO => Server::start(&mut go::command("serve")),
+        _ => connections::start_server(peer),
+    }
 }
 
 /// One CPU serves, and the generator has the other.
@@ -99,7 +119,7 @@ fn beside_long_requests(report: &mut Report) {
             generator: Generator::Apart(generator),
         };
         // A thread for each request cannot keep up with the higher loads.
-        let peers = [TAKEOVER, TOKIO, GO, OS_THREADS, NO_TAKEOVER].map(|it| (it, it));
+        let peers = [ARACHNE, NO_TAKEOVER, GO, OS_THREADS, TOKIO].map(|it| (it, it));
         let peers: Vec<_> =
             peers.into_iter().filter(|it| it.0 != OS_THREADS || percent == 10).collect();
         let name = format!("one core, 1% long, {percent}% load");
@@ -121,17 +141,18 @@ fn beside_long_requests(report: &mut Report) {
                 ]
             }
         });
-        let best_peer = figures.of(TOKIO)[0].min(figures.of(GO)[0]);
-        let [short, long_p50, long_p99, rate] = match percent {
-            ..60 => {
-                [Target::Below(0.35 * best_peer), Target::AtMost(2.0), Target::None, Target::None]
-            }
-            _ => [Target::AtMost(1.5), Target::None, Target::AtMost(1.5), Target::AtLeast(0.95)],
-        };
+        let short = if percent <= 60 { Target::AtMost(1.0) } else { Target::None };
         report.row(&name, "short p99", &figures, 0, show_nanos, short);
-        report.row(&name, "long p50", &figures, 1, show_nanos, long_p50);
-        report.row(&name, "long p99", &figures, 2, show_nanos, long_p99);
-        report.row(&name, "requests a second", &figures, 3, |rate| format!("{rate:.0}"), rate);
+        report.row(&name, "long p50", &figures, 1, show_nanos, Target::None);
+        report.row(&name, "long p99", &figures, 2, show_nanos, Target::None);
+        report.row(
+            &name,
+            "requests a second",
+            &figures,
+            3,
+            |rate| format!("{rate:.0}"),
+            Target::None,
+        );
         report.row(&name, "CPU", &figures, 4, show_share, Target::None);
     }
 }

@@ -43,6 +43,19 @@ fn a_boost_comes_and_goes_with_the_grant_and_is_not_inherited() {
 }
 
 #[test]
+fn a_pin_and_a_boost_follow_the_core_through_a_takeover() {
+    let Some((daemon, cpu)) = boosting(&NO_FORCE) else { return };
+    let mut service = service(&daemon, "0", "4");
+    for _ in 0..2 {
+        let stuck = await_boost(&mut service);
+        service.ask("stall");
+        let spare = await_boost(&mut service);
+        assert!(spare != stuck && cpus_allowed_for(spare) == cpu);
+        assert!(cpus_allowed_for(stuck) != cpu || cpus_allowed_for(0) == cpu);
+    }
+}
+
+#[test]
 fn a_thread_of_the_library_is_boosted_only_while_it_has_a_core() {
     let Some((mut daemon, _)) = boosting(&NO_FORCE) else { return };
     let client = daemon.connect();

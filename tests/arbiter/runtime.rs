@@ -18,8 +18,6 @@ fn is_running_on(cpu: CpuList) -> bool {
     cpus_allowed_for(0) == cpu && current_core().is_some_and(|core| cpu.contains(core.number()))
 }
 
-/// The caller must not be on a spare, which has no core once its takeover has ended. On a busy machine,
-/// any job may start on one, unless it names a core or takeover is off.
 fn await_running_on(cpu: CpuList) {
     hold_until("the worker is on the core that it is told it has", || is_running_on(cpu));
 }
@@ -31,7 +29,7 @@ fn await_work_on(runtime: &Runtime, cpu: CpuList) {
 #[test]
 fn it_takes_a_core_for_work_and_holds_none_when_idle() {
     let (daemon, cpu) = one_core(&[]);
-    let runtime = Runtime::builder().socket(daemon.socket()).takeover_after(None).build().unwrap();
+    let runtime = Runtime::builder().socket(daemon.socket()).build().unwrap();
     assert!(runtime.metrics().has_arbiter());
     for _ in 0..3 {
         runtime.run(|| await_running_on(cpu));
@@ -44,7 +42,7 @@ fn it_takes_a_core_for_work_and_holds_none_when_idle() {
 #[test]
 fn a_stuck_thread_is_evicted_without_force_and_later_gets_the_core_again() {
     let (daemon, cpu) = one_core(&NO_FORCE);
-    let humble = daemon.runtime().priority(6).takeover_after(None).build().unwrap();
+    let humble = daemon.runtime().priority(6).build().unwrap();
     let urgent = daemon.runtime().priority(1).min_cores(1);
     // This thread never yields, so only the monitor can hear the order.
     humble.run(|| {
@@ -81,25 +79,6 @@ fn a_spare_runs_on_the_granted_core_and_leaves_it_when_that_is_recalled() {
         });
         hold_until("work goes on with no core", || humble.run(current_core).is_none());
     }
-}
-
-#[test]
-fn a_stuck_thread_gets_its_core_back_from_a_spare_that_has_gone_idle() {
-    let (daemon, cpu) = one_core(&NO_FORCE);
-    let runtime = daemon.runtime().min_cores(1).build().unwrap();
-    hold_until("it has the core", || runtime.metrics().cores() == 1);
-    let job = {
-        let (handle, (report, reported)) = (runtime.handle(), mpsc::channel());
-        move || {
-            hold_until("a spare runs on the core", || {
-                let report = report.clone();
-                handle.spawn(move || report.send(is_running_on(cpu)));
-                reported.recv().unwrap()
-            });
-            await_running_on(cpu);
-        }
-    };
-    Builder::new().on_core(0).spawn_on(&runtime.handle(), job).unwrap().join().unwrap();
 }
 
 #[test]

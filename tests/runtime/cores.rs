@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use arachne::{Builder, Class, Error, Runtime, task};
 use support::process::{allowed_cpus, kernel_thread};
@@ -21,7 +21,7 @@ fn a_burst_spreads_to_every_core_and_calm_returns_them() {
                 for _ in 0..4 {
                     scope.spawn(|| {
                         running.fetch_add(1, SeqCst);
-                        hold_until("four run at once", || running.load(SeqCst) == 4);
+                        while running.load(SeqCst) < 4 {}
                     });
                 }
             });
@@ -32,8 +32,9 @@ fn a_burst_spreads_to_every_core_and_calm_returns_them() {
 }
 
 #[test]
-fn work_behind_a_stuck_thread_is_rescued_from_queue_lane_inbox_and_timer() {
-    let (runtime, done) = (fixed(2), Arc::new(AtomicUsize::new(0)));
+fn work_behind_a_stuck_thread_is_stolen_from_queue_lane_inbox_and_timer() {
+    let runtime = cores(2, 2).takeover_after(None).build().unwrap();
+    let done = Arc::new(AtomicUsize::new(0));
     let count = || {
         let done = Arc::clone(&done);
         move || _ = done.fetch_add(1, SeqCst)
@@ -58,52 +59,18 @@ fn work_behind_a_stuck_thread_is_rescued_from_queue_lane_inbox_and_timer() {
 }
 
 #[test]
-fn rescued_work_joins_a_long_queue_only_once_the_turn_has_been_as_long() {
-    let runtime = cores(2, 2).takeover_after(None).build().unwrap();
-    let (stop, started) = (Arc::new(AtomicBool::new(false)), Arc::new(AtomicUsize::new(0)));
-    let on = |core| Builder::new().on_core(core);
-    for _ in 0..3000 {
-        let (stop, started) = (Arc::clone(&stop), Arc::clone(&started));
-        let wait_in_queue = move || {
-            started.fetch_add(1, SeqCst);
-            while !stop.load(SeqCst) {
-                arachne::yield_now();
-            }
-        };
-        on(1).spawn_on(&runtime.handle(), wait_in_queue).unwrap();
-    }
-    hold_until("the queue is long", || started.load(SeqCst) == 3000);
-    hold_until("that is published", || {
-        runtime.metrics().workers().iter().any(|it| it.waiting > 2000)
-    });
-    // The task starts on the idle worker, and is woken there.
-    let (wake, woken) = arachne::sync::channel::oneshot();
-    let behind = runtime.spawn_task(async { woken.await.map(|()| Instant::now()) });
-    let before_turn = Instant::now();
-    let long_turn = move || {
-        // A turn is timed from the worker's last reading of the clock, which this renews.
-        arachne::sleep(Duration::from_millis(1));
-        wake.send(()).unwrap();
-        hold_until("the task has run", || behind.is_finished());
-        arachne::wait(behind).unwrap().unwrap()
-    };
-    let rescued_at = on(0).spawn_on(&runtime.handle(), long_turn).unwrap().join().unwrap();
-    stop.store(true, SeqCst);
-    let held_for = rescued_at - before_turn;
-    assert!(held_for >= Duration::from_millis(20), "{held_for:?}");
-}
-
-#[test]
 fn work_sent_to_a_named_core_is_never_stolen() {
     let runtime = fixed(2);
     let on_first = || Builder::new().on_core(0);
     let hog = move || {
-        let waiting: Vec<_> = (0..50).map(|_| on_first().spawn(kernel_thread).unwrap()).collect();
+        let own = arachne::current_core();
+        let waiting: Vec<_> =
+            (0..50).map(|_| on_first().spawn(arachne::current_core).unwrap()).collect();
         spin_for(Duration::from_millis(20));
-        assert!(waiting.iter().all(|thread| !thread.is_finished()));
-        waiting.into_iter().all(|thread| thread.join().unwrap() == kernel_thread())
+        waiting.into_iter().all(|thread| thread.join().unwrap() == own)
     };
     assert!(on_first().spawn_on(&runtime.handle(), hog).unwrap().join().unwrap());
+    assert!(runtime.metrics().workers().iter().all(|worker| worker.stolen == 0));
 }
 
 /// Starts an exclusive thread that ends when the sender is dropped.

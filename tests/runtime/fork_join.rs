@@ -127,9 +127,23 @@ fn a_tree_of_threads_needs_far_fewer_stacks_than_it_has_threads() {
         for walk in [by_spawn, by_scope] {
             let census = Box::leak(Box::default());
             runtime.run(|| walk(15, census));
-            assert!(census.peak.load(SeqCst) < 16_000, "{:?} of 65,535", census.peak);
+            assert!(census.peak.load(SeqCst) < 4000, "{:?} of 65,535", census.peak);
         }
     }
+}
+
+#[test]
+fn a_thread_that_loops_on_joins_buries_no_other_half() {
+    let has_run = AtomicBool::new(false);
+    let looping = || {
+        while !has_run.load(SeqCst) {
+            join(yield_now, || ());
+        }
+    };
+    // The inner join's half comes first, so that the loop is a turn ahead of the one that would end it.
+    let buried = || join(|| join(looping, || ()), || has_run.store(true, SeqCst));
+    serial().run(|| join(|| join(buried, || ()), || ()));
+    assert!(has_run.into_inner());
 }
 
 #[test]

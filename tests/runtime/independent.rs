@@ -71,20 +71,6 @@ fn every_safe_way_to_start_a_thread_gives_an_independent_one() {
 }
 
 #[test]
-fn a_takeover_with_one_core_sends_no_signal_and_sets_no_scheduling_attribute() {
-    isolated(&[], || {
-        for call in [libc::SYS_sched_setattr, libc::SYS_rt_tgsigqueueinfo, libc::SYS_tgkill] {
-            support::seccomp::forbid(call, None, libc::SECCOMP_RET_KILL_PROCESS);
-        }
-        let (runtime, stalls) = (independent(1), Stalls::default());
-        STALLS.into_iter().for_each(|how| drop(runtime.spawn(stalls.job(how))));
-        stalls.await_started(2);
-        (0..20).for_each(|_| runtime.run(|| arachne::sleep(BRIEFLY * 20)));
-        assert!(runtime.metrics().takeovers() >= 2);
-    });
-}
-
-#[test]
 fn a_call_that_need_not_wait_switches_only_once_the_turn_has_been_long() {
     let runtime = cores(1, 1).independent_threads(true).takeover_after(None).build().unwrap();
     runtime.run(|| {
@@ -173,56 +159,23 @@ fn they_leave_a_worker_that_has_lost_its_core() {
 }
 
 #[test]
-fn a_std_mutex_can_be_held_across_a_block_with_ten_times_as_many_rivals_as_spares() {
-    const RIVALS: usize = 2560;
-    isolated(&[], || {
-        let (log, runtime) = (support::log::capture(), independent(1));
-        let (count, started, holds) = (Mutex::new(0), Semaphore::new(0), Semaphore::new(0));
-        run_many(&runtime, 1 + RIVALS, |number| {
-            // Once they have all started, any of them might be the holder.
-            if number > 0 {
-                started.add_permits(1);
-                drop(holds.acquire());
-            } else {
-                (0..RIVALS).for_each(|_| started.acquire().forget());
-            }
-            let mut count = count.lock().unwrap();
-            *count += 1;
-            if number == 0 {
-                holds.add_permits(RIVALS);
-                while !log.text().contains("limit of 256 spare workers") {
-                    arachne::sleep(BRIEFLY * 200);
-                }
-                let workers = runtime.metrics().workers().len();
-                assert!(workers < RIVALS / 2, "finding the holder took {workers} workers");
-            } else if number % 256 == 0 {
-                arachne::sleep(BRIEFLY);
-            }
-        });
-        assert_eq!(*count.lock().unwrap(), 1 + RIVALS);
+fn a_std_mutex_can_be_held_across_a_block_however_many_rivals_wait_for_it() {
+    const RIVALS: usize = 1000;
+    let (count, waiting) = (Mutex::new(0), AtomicUsize::new(0));
+    let holds = Semaphore::new(0);
+    run_many(&independent(1), 1 + RIVALS, |number| {
+        if number > 0 {
+            drop(holds.acquire());
+            waiting.fetch_add(1, SeqCst);
+        }
+        let mut count = count.lock().unwrap();
+        *count += 1;
+        holds.add_permits(1);
+        while waiting.load(SeqCst) < RIVALS {
+            arachne::sleep(BRIEFLY * 200);
+        }
     });
-}
-
-#[test]
-fn the_holder_of_a_std_mutex_can_wake_on_a_replaced_worker_when_no_spare_is_left() {
-    isolated(&[], || {
-        let (log, runtime) = (support::log::capture(), independent(1));
-        let (lock, is_held) = (Arc::new(Mutex::new(())), Arc::new(Semaphore::new(0)));
-        let holder = runtime.spawn({
-            let (lock, is_held) = (Arc::clone(&lock), Arc::clone(&is_held));
-            move || {
-                let _held = lock.lock().unwrap();
-                is_held.add_permits(1);
-                arachne::block();
-            }
-        });
-        drop(is_held.acquire());
-        let rivals =
-            [&lock; 300].map(Arc::clone).map(|it| runtime.spawn(move || it.lock().is_ok()));
-        hold_until("the cap is logged", || log.text().contains("limit of 256 spare workers"));
-        holder.thread().signal();
-        assert!(rivals.into_iter().all(|rival| rival.join().unwrap()));
-    });
+    assert_eq!(*count.lock().unwrap(), 1 + RIVALS);
 }
 
 #[test]

@@ -50,6 +50,19 @@ fn a_standing_delay_is_shed_and_counted_and_the_service_recovers() {
 }
 
 #[test]
+fn requests_that_are_long_enough_to_be_taken_over_are_shed_too() {
+    for (milliseconds, count) in [(2, 500), (10, 100)] {
+        let runtime = shedding(Duration::from_millis(5));
+        let request = move || {
+            admit().map(|()| support::compute_for(Duration::from_millis(milliseconds))).is_ok()
+        };
+        let threads: Vec<_> = (0..count).map(|_| runtime.spawn(request)).collect();
+        let served = threads.into_iter().filter_map(|it| it.join().ok()).filter(|&it| it).count();
+        assert!(served < count / 2, "{served} of {count}");
+    }
+}
+
+#[test]
 fn tasks_are_shed_too() {
     let refused = shedding(Duration::from_millis(1)).run(|| {
         let tasks: Vec<_> = (0..MANY).map(|_| task::spawn(async { request() })).collect();

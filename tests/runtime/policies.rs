@@ -141,7 +141,7 @@ fn closing_keeps_started_threads_and_draining_evicts_them() {
 fn a_core_is_released_while_its_worker_is_stuck_and_its_lane_is_full() {
     let (stage, ran) = (Stage::new(2), Arc::new(AtomicUsize::new(0)));
     let (release, released) = mpsc::channel::<()>();
-    let (on, counter) = (|core| Builder::new().on_core(core), Arc::clone(&ran));
+    let (on, counter) = (|core| support::light_thread().on_core(core), Arc::clone(&ran));
     let fill = move || {
         on(1).spawn(move || released.recv()).unwrap();
         for ran in std::iter::repeat_n(counter, 500) {

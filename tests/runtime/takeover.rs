@@ -2,28 +2,28 @@
 
 use std::hint::black_box;
 use std::io::Write;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::sleep;
 use std::time::Duration;
 
 use arachne::delegate::Delegate;
 use arachne::net::UnixStream;
-use arachne::{Builder, Class, Runtime, RuntimeBuilder, task, time};
+use arachne::policy::{FixedPolicy, InvalidSetting, Plan, Policy, Sample};
+use arachne::{Builder, Class, Runtime, RuntimeBuilder, current_core, task, time};
 use nix::sys::resource::Resource::RLIMIT_NPROC;
-use nix::sys::signal::{SigHandler, SigSet, Signal, raise, signal};
+use nix::sys::signal::Signal;
 use support::child::isolated;
 use support::process::{self, kernel_thread, with_limit};
 use support::stall::{STALLS, Stall, Stalls};
 use support::{compute_for, cores, fixed, hold_until, seccomp, serial};
 
-const MAX_SPARES: usize = 256;
 /// Many times the longest threshold. A test that waits this long for nothing to happen cannot fail by
 /// being slow.
 const A_WHILE: Duration = Duration::from_millis(30);
 
-fn full_form(count: usize) -> RuntimeBuilder {
+fn eager(count: usize) -> RuntimeBuilder {
     cores(count, count).takeover_after(Some(Duration::from_micros(100)))
 }
 
@@ -68,7 +68,7 @@ fn get_past(runtime: &Runtime, how: Stall) {
 
 #[test]
 fn work_gets_past_jobs_that_compute_or_block() {
-    for settings in [cores(2, 2), cores(0, 2), full_form(1), full_form(2).pin(true)] {
+    for settings in [cores(2, 2), cores(0, 2), eager(1), eager(2).pin(true)] {
         let runtime = settings.build().unwrap();
         STALLS.into_iter().for_each(|how| get_past(&runtime, how));
     }
@@ -79,7 +79,7 @@ fn it_needs_no_privileges_and_no_second_cpu() {
     isolated(&[], || {
         process::confine_process_to(&process::allowed_cpus()[..1]);
         with_limit(RLIMIT_NPROC, 10_000, || {
-            for runtime in [Runtime::new().unwrap(), full_form(1).build().unwrap()] {
+            for runtime in [Runtime::new().unwrap(), eager(1).build().unwrap()] {
                 STALLS.into_iter().for_each(|how| get_past(&runtime, how));
             }
         });
@@ -87,18 +87,27 @@ fn it_needs_no_privileges_and_no_second_cpu() {
 }
 
 #[test]
-fn the_default_form_sends_no_signal_and_sets_no_scheduling_attribute() {
+fn it_sends_no_signal_and_survives_a_filter_that_forbids_scheduling_calls() {
     isolated(&[], || {
-        use libc::{SYS_rt_tgsigqueueinfo, SYS_tgkill};
+        use libc::{SYS_rt_tgsigqueueinfo, SYS_sched_setaffinity, SYS_tgkill};
         use libc::{SYS_sched_setattr, SYS_sched_setscheduler, SYS_setpriority};
         let signals = [SYS_rt_tgsigqueueinfo, SYS_tgkill];
-        for call in
-            [&signals[..], &[SYS_sched_setattr, SYS_sched_setscheduler, SYS_setpriority]].concat()
-        {
+        let others =
+            [SYS_sched_setattr, SYS_sched_setscheduler, SYS_setpriority, SYS_sched_setaffinity];
+        for call in signals.into_iter().chain(others) {
             seccomp::forbid(call, None, libc::SECCOMP_RET_KILL_PROCESS);
         }
-        let runtime = fixed(2);
-        STALLS.into_iter().for_each(|how| get_past(&runtime, how));
+        for runtime in [fixed(2), eager(1).build().unwrap()] {
+            STALLS.into_iter().for_each(|how| get_past(&runtime, how));
+        }
+    });
+}
+
+#[test]
+fn it_works_where_membarrier_is_refused() {
+    isolated(&[], || {
+        seccomp::forbid(libc::SYS_membarrier, None, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32);
+        STALLS.into_iter().for_each(|how| get_past(&fixed(1), how));
     });
 }
 
@@ -117,23 +126,175 @@ fn it_is_off_with_light_threads_on_one_core_or_when_turned_off() {
 }
 
 #[test]
-fn work_for_a_core_and_started_threads_stay_with_their_worker() {
-    for runtime in [fixed(2), full_form(2).build().unwrap()] {
-        let on_core = |core| Builder::new().on_core(core);
-        let (handle, stalls) = (runtime.handle(), Stalls::default());
-        let started =
-            on_core(0).spawn_on(&handle, || (arachne::block(), kernel_thread()).1).unwrap();
-        let worker = on_core(0).spawn_on(&handle, kernel_thread).unwrap().join().unwrap();
-        (0..2).for_each(|core| drop(on_core(core).spawn_on(&handle, stalls.job(Stall::Blocked))));
-        stalls.await_started(2);
-        assert_ne!(runtime.spawn(kernel_thread).join().unwrap(), worker);
-        started.thread().signal();
-        let threads = [started, on_core(0).spawn_on(&handle, kernel_thread).unwrap()];
-        sleep(A_WHILE);
-        assert!(!threads.iter().any(arachne::JoinHandle::is_finished));
+fn work_for_a_core_follows_the_core_and_a_started_light_thread_waits_for_its_kernel_thread() {
+    for how in STALLS {
+        let (runtime, stalls) = (fixed(1), Stalls::default());
+        let (handle, place) = (runtime.handle(), || (kernel_thread(), current_core()));
+        let (report, reported) = mpsc::channel();
+        let job = stalls.job(how);
+        let light = support::light_thread()
+            .spawn_on(&handle, move || {
+                let (for_core, follower) =
+                    (Builder::new().on_core(0).independent(), report.clone());
+                support::light_thread()
+                    .spawn(move || {
+                        for_core.spawn(move || follower.send(place())).unwrap();
+                        job();
+                    })
+                    .unwrap();
+                report.send(place()).unwrap();
+                arachne::block();
+                kernel_thread()
+            })
+            .unwrap();
+        let (first, after) = (reported.recv().unwrap(), reported.recv().unwrap());
+        assert!(
+            after.0 != first.0 && after.1 == first.1 && after.1.is_some(),
+            "{first:?} {after:?}"
+        );
+        light.thread().signal();
         drop(stalls);
-        assert_eq!(threads.map(|thread| thread.join().unwrap()), [worker; 2]);
+        assert_eq!(light.join().unwrap(), first.0);
     }
+}
+
+#[test]
+fn light_threads_for_one_core_share_one_kernel_thread() {
+    let (runtime, stalls) = (fixed(1), Stalls::default());
+    let on_core = |job: Box<dyn FnOnce() + Send>| {
+        let thread = support::light_thread().on_core(0);
+        thread.spawn_on(&runtime.handle(), || (job(), kernel_thread()).1).unwrap()
+    };
+    let first = on_core(Box::new(stalls.job(Stall::Blocked)));
+    stalls.await_started(1);
+    let second = on_core(Box::new(|| ()));
+    let spare = runtime.block_on(runtime.spawn_task(async { kernel_thread() })).unwrap();
+    assert!(!second.is_finished());
+    drop(stalls);
+    let [first, second] = [first, second].map(|thread| thread.join().unwrap());
+    assert!(first == second && first != spare);
+}
+
+#[test]
+fn a_kernel_thread_gets_its_worker_back_for_its_light_threads() {
+    let runtime = support::light(eager(1)).build().unwrap();
+    runtime.run(|| {
+        let own = kernel_thread();
+        let spare = task::spawn(async { kernel_thread() });
+        hold_until("a spare has run the task", || spare.is_finished());
+        assert_ne!(arachne::wait(spare).unwrap(), own);
+        while arachne::wait(task::spawn(async { kernel_thread() })).unwrap() != own {}
+    });
+}
+
+#[test]
+fn work_keeps_its_order() {
+    let (runtime, stalls, order) = (fixed(1), Stalls::default(), Arc::new(Mutex::new(Vec::new())));
+    for number in 0..200 {
+        let (order, job) = (Arc::clone(&order), stalls.job(Stall::Blocked));
+        runtime.spawn_task(async move {
+            order.lock().unwrap().push(number);
+            if number % 20 == 0 {
+                job();
+            }
+        });
+    }
+    hold_until("all have started", || order.lock().unwrap().len() == 200);
+    assert!(order.lock().unwrap().is_sorted(), "{order:?}");
+}
+
+#[test]
+fn a_turn_that_has_lost_its_worker_can_make_every_call() {
+    let runtime = fixed(1);
+    let without_worker = |call: fn()| {
+        runtime.run(|| {
+            let other = task::spawn(async {});
+            hold_until("a spare has run the task", || other.is_finished());
+            call();
+        });
+    };
+    without_worker(|| arachne::sleep(Duration::from_millis(1)));
+    without_worker(|| assert_eq!(arachne::spawn(|| 7).join().unwrap(), 7));
+    without_worker(|| assert!(current_core().is_some() && arachne::admit().is_ok()));
+    without_worker(|| assert_eq!(arachne::wait(task::spawn_local(async { 7 })).unwrap(), 7));
+    without_worker(|| {
+        let (sender, receiver) = mpsc::channel();
+        assert_eq!(arachne::join(move || receiver.recv(), || sender.send(7)).0, Ok(7));
+    });
+    without_worker(|| {
+        let (reader, writer) = UnixStream::pair().unwrap();
+        task::spawn(async move { writer.write_async(b"web").await });
+        assert_eq!(arachne::wait(reader.read_async(&mut [0; 8])).unwrap(), 3);
+    });
+    await_all_work(&runtime);
+}
+
+#[test]
+fn a_thread_whose_turns_keep_being_long_is_left_to_the_kernel_until_they_are_short() {
+    let runtime =
+        cores(1, 1).independent_threads(true).takeover_after(Some(A_WHILE)).build().unwrap();
+    let takeovers = || runtime.metrics().takeovers();
+    let wait_for_neighbour = || {
+        let neighbour = task::spawn(async { kernel_thread() });
+        hold_until("the neighbour has run", || neighbour.is_finished());
+        sleep(A_WHILE);
+        arachne::yield_now();
+    };
+    runtime.run(|| {
+        (0..5).for_each(|_| wait_for_neighbour());
+        assert_eq!(takeovers(), 1);
+        (0..100).for_each(|_| arachne::yield_now());
+        wait_for_neighbour();
+        assert_eq!(takeovers(), 2);
+    });
+}
+
+#[test]
+fn a_pin_follows_the_worker() {
+    let (runtime, stalls) = (cores(1, 1).pin(true).build().unwrap(), Stalls::default());
+    let is_pinned = |thread| process::cpus_allowed_for(thread).len() == 1;
+    let (job, (report, reported)) = (stalls.job(Stall::Computing), mpsc::channel());
+    runtime.spawn_task(async move { (report.send(kernel_thread()), job()) });
+    let stuck = reported.recv().unwrap();
+    let spare = || runtime.block_on(runtime.spawn_task(async { kernel_thread() })).unwrap();
+    hold_until("the spare is pinned", || is_pinned(spare()));
+    assert!(!is_pinned(stuck) || process::allowed_cpus().len() == 1);
+}
+
+#[test]
+fn a_runner_that_is_only_descheduled_is_not_taken_over() {
+    isolated(&[], || {
+        process::confine_process_to(&process::allowed_cpus()[..1]);
+        let (runtime, hogs) =
+            (cores(1, 1).takeover_after(Some(A_WHILE / 6)).build().unwrap(), Stalls::default());
+        (0..8).for_each(|_| drop(std::thread::spawn(hogs.job(Stall::Computing))));
+        let short = || runtime.spawn_task(async { compute_for(Duration::from_micros(20)) });
+        let tasks: Vec<_> = (0..2000).map(|_| short()).collect();
+        tasks.into_iter().for_each(|task| arachne::wait(task).unwrap());
+        assert_eq!(runtime.metrics().takeovers(), 0);
+    });
+}
+
+#[test]
+fn a_slow_policy_does_not_hold_it_up() {
+    struct Slow(Option<Box<dyn FnOnce() + Send>>);
+    impl Policy for Slow {
+        fn start(&mut self, plan: &mut Plan) -> Result<(), InvalidSetting> {
+            FixedPolicy::new().start(plan)
+        }
+
+        fn sample(&mut self, _: &Sample, _: &mut Plan) {
+            if let Some(job) = self.0.take() {
+                job();
+            }
+        }
+    }
+    let policy = Stalls::default();
+    let slow = Slow(Some(Box::new(policy.job(Stall::Blocked))));
+    let runtime = cores(1, 1).independent_threads(true).policy(slow).build().unwrap();
+    hold_until("the policy is stuck", || runtime.run(|| policy.started() == 1));
+    STALLS.into_iter().for_each(|how| get_past(&runtime, how));
+    drop(policy);
 }
 
 #[test]
@@ -165,7 +326,7 @@ fn a_delegate_still_runs_one_call_at_a_time() {
         IS_INSIDE.store(false, SeqCst);
     };
     for build in [|| Delegate::designated(1, 0), || Delegate::flat(|_| 0)] {
-        full_form(2).independent_threads(true).build().unwrap().run(|| {
+        eager(2).independent_threads(true).build().unwrap().run(|| {
             let delegate = build().unwrap();
             let shard = delegate.shard(0);
             arachne::scope(|scope| {
@@ -179,14 +340,14 @@ fn a_delegate_still_runs_one_call_at_a_time() {
 #[test]
 fn spares_retire_leave_nothing_behind_and_come_back() {
     isolated(&[], || {
-        for runtime in [|| fixed(2), || full_form(2).build().unwrap()].into_iter().map(|it| it()) {
+        for runtime in [|| fixed(2), || eager(2).build().unwrap()].into_iter().map(|it| it()) {
             let levels = || (process::threads_but_donors(), process::descriptors());
             let (at_first, workers) = (levels(), runtime.metrics().workers().len());
             for _ in 0..2 {
                 let stalls = stall(&runtime, Stall::Blocked, 40);
                 stalls.await_started(40);
                 drop(stalls);
-                hold_until("no spare is listed", || runtime.metrics().workers().len() == workers);
+                assert_eq!(runtime.metrics().workers().len(), workers);
                 hold_until("they have retired", || {
                     let (threads, descriptors) = levels();
                     threads <= at_first.0 && descriptors <= at_first.1
@@ -204,7 +365,7 @@ fn spares_retire_leave_nothing_behind_and_come_back() {
 #[test]
 fn a_spare_outlives_a_child_that_would_be_killed_when_it_exits() {
     use std::os::unix::process::CommandExt;
-    let runtime = full_form(1).build().unwrap();
+    let runtime = eager(1).build().unwrap();
     let stalls = stall(&runtime, Stall::Blocked, 1);
     let mut command = std::process::Command::new("sleep");
     // SAFETY: `prctl` is async-signal-safe.
@@ -215,24 +376,33 @@ fn a_spare_outlives_a_child_that_would_be_killed_when_it_exits() {
 }
 
 #[test]
-fn at_the_cap_on_spares_work_waits_and_that_is_logged() {
+fn any_number_of_jobs_may_block_and_then_cost_no_wake_ups() {
     isolated(&[], || {
-        let (log, runtime) = (support::log::capture(), full_form(1).build().unwrap());
-        let stalls = stall(&runtime, Stall::Blocked, MAX_SPARES + 50);
-        hold_until("the cap is logged", || log.text().contains("limit of 256 spare workers"));
-        stalls.await_started(MAX_SPARES + 1);
-        sleep(A_WHILE);
-        assert_eq!(stalls.started(), MAX_SPARES + 1);
+        let runtime = cores(1, 2).stall_after(Duration::MAX).build().unwrap();
+        let stalls = stall(&runtime, Stall::Blocked, 600);
+        stalls.await_started(600);
+        hold_until("nothing wakes for half a second", || {
+            let before = process::arachne_sleeps();
+            sleep(Duration::from_millis(500));
+            process::arachne_sleeps() == before
+        });
         drop(stalls);
         await_all_work(&runtime);
-        assert_eq!(runtime.metrics().finished() as usize, MAX_SPARES + 50);
     });
+}
+
+#[test]
+fn any_number_of_jobs_may_compute() {
+    let runtime = fixed(2);
+    let stalls = stall(&runtime, Stall::Computing, 12);
+    stalls.await_started(12);
+    assert_eq!(runtime.run(|| 7), 7);
 }
 
 #[test]
 fn without_a_kernel_thread_work_waits_and_that_is_logged() {
     isolated(&[], || {
-        let (log, runtime) = (support::log::capture(), full_form(1).build().unwrap());
+        let (log, runtime) = (support::log::capture(), eager(1).build().unwrap());
         let stalls = with_limit(RLIMIT_NPROC, 1, || {
             let stalls = stall(&runtime, Stall::Blocked, 3);
             hold_until("the limit is logged", || log.text().contains("ulimit -u"));
@@ -245,7 +415,7 @@ fn without_a_kernel_thread_work_waits_and_that_is_logged() {
 
 #[test]
 fn long_jobs_finish_however_much_short_work_there_is() {
-    let (runtime, is_over) = (full_form(1).build().unwrap(), Arc::new(AtomicBool::new(false)));
+    let (runtime, is_over) = (eager(1).build().unwrap(), Arc::new(AtomicBool::new(false)));
     for is_over in [&is_over; 4].map(Arc::clone) {
         runtime.spawn_task(async move {
             while !is_over.load(SeqCst) {
@@ -260,12 +430,12 @@ fn long_jobs_finish_however_much_short_work_there_is() {
 }
 
 #[test]
-fn a_job_that_is_parked_with_a_lock_or_inside_malloc_deadlocks_nothing() {
+fn a_job_that_is_taken_over_with_a_lock_or_inside_malloc_deadlocks_nothing() {
     isolated(&[("MALLOC_ARENA_MAX", "1")], || {
         static LOCK: Mutex<u32> = Mutex::new(0);
         let allocate =
             |times| (0..times).for_each(|it| drop(black_box(vec![0u8; 4000 + it % 999])));
-        let runtime = full_form(1).build().unwrap();
+        let runtime = eager(1).build().unwrap();
         for round in 1..=20 {
             let long = runtime.spawn(move || (LOCK.lock(), allocate(20_000)).1);
             let short = move || (allocate(10), *LOCK.lock().unwrap() += 1).1;
@@ -278,50 +448,10 @@ fn a_job_that_is_parked_with_a_lock_or_inside_malloc_deadlocks_nothing() {
 }
 
 #[test]
-fn a_job_that_is_asleep_in_the_kernel_is_not_interrupted() {
-    let runtime = full_form(1).build().unwrap();
-    // SAFETY: there are no descriptors to write to.
-    let sleeper = runtime.spawn(|| unsafe { libc::poll(std::ptr::null_mut(), 0, 200) });
-    while !sleeper.is_finished() {
-        runtime.run(|| compute_for(A_WHILE / 100));
-    }
-    assert_eq!(sleeper.join().unwrap(), 0);
-}
-
-#[test]
-fn the_programs_handler_gets_its_own_signals_and_no_others() {
-    static CALLS: AtomicUsize = AtomicUsize::new(0);
-    extern "C" fn count(_: libc::c_int) {
-        CALLS.fetch_add(1, SeqCst);
-    }
-    isolated(&[], || {
-        // The first is installed before the runtime's handler, and the second replaces that. A signal that
-        // was already on its way would reach the second, so no runtime is running then.
-        for calls in 1..=2 {
-            // SAFETY: the handler only counts.
-            unsafe { signal(Signal::SIGURG, SigHandler::Handler(count)) }.unwrap();
-            let runtime = full_form(1).build().unwrap();
-            (0..3).for_each(|_| get_past(&runtime, Stall::Computing));
-            runtime.run(|| raise(Signal::SIGURG)).unwrap();
-            assert_eq!(CALLS.load(SeqCst), calls);
-        }
-    });
-}
-
-#[test]
-fn a_job_that_masks_the_signal_is_sent_none() {
-    isolated(&[], || {
-        SigSet::from(Signal::SIGURG).thread_block().unwrap();
-        seccomp::forbid(libc::SYS_rt_tgsigqueueinfo, None, libc::SECCOMP_RET_KILL_PROCESS);
-        get_past(&full_form(1).build().unwrap(), Stall::Computing);
-    });
-}
-
-#[test]
 fn shutdown_works_in_the_middle_of_a_takeover() {
     isolated(&[], || {
         for how in STALLS {
-            let runtime = full_form(1).build().unwrap();
+            let runtime = eager(1).build().unwrap();
             let stalls = stall(&runtime, how, 3);
             stalls.await_started(3);
             let never = runtime.spawn_task(std::future::pending::<()>());
@@ -351,4 +481,20 @@ fn a_checkpoint_lets_a_neighbour_run() {
         assert!(support::message(&*panic).contains("task::checkpoint().await"));
     });
     arachne::checkpoint();
+}
+
+#[test]
+fn a_checkpoint_reads_the_clock_whatever_calls_come_between() {
+    serial().run(|| {
+        let lock = arachne::sync::Mutex::new(());
+        // A slow machine can only make more of the checkpoints yield.
+        let yields = (0..200).filter(|_| {
+            let neighbour = task::spawn(async {});
+            drop(lock.lock());
+            support::spin_for(Duration::from_micros(25));
+            arachne::checkpoint();
+            neighbour.is_finished()
+        });
+        assert!(yields.count() > 150);
+    });
 }

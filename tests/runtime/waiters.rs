@@ -11,13 +11,13 @@ use arachne::io::Waitable;
 use arachne::sync::{Mutex, RwLock, Semaphore, channel};
 use support::{fixed, hold_until, serial};
 
-/// Two threads on different cores `wait`, and the first one's core gets stuck. One `release` must
+/// Two light threads on different cores `wait`, and the first one's core gets stuck. One `release` must
 /// then get through to the second. Another is made for the first, afterwards.
 fn assert_second_waiter_proceeds(wait: impl Fn() + Sync, mut release: impl FnMut()) {
     let runtime = fixed(2);
     runtime.handle().enter(|| {
         arachne::scope(|scope| {
-            let on = |core| Builder::new().on_core(core);
+            let on = |core| support::light_thread().on_core(core);
             let [_first, second] = [0, 1].map(|core| {
                 let waiter = on(core).spawn_scoped(scope, &wait).unwrap();
                 on(core).spawn(|| ()).unwrap().join().unwrap();

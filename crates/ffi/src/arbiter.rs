@@ -98,7 +98,7 @@ pub extern "C" fn arachne_arbiter_enroll(
     arbiter: Option<&arachne_arbiter>,
 ) -> *mut arachne_arbiter_thread {
     or_else(ptr::null_mut(), || {
-        if arachne::internal::worker_number().is_some() {
+        if arachne::internal::runner_number().is_some() {
             return Err(misuse(libc::EPERM, "only a plain pthread can be enrolled"));
         }
         let thread =

@@ -147,7 +147,7 @@ pub extern "C" fn arachne_shutdown() {
 /// its own, with ESHUTDOWN.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_wait_termination() {
-    or_else((), || match (PHASE.load(Acquire), arachne::internal::worker_number()) {
+    or_else((), || match (PHASE.load(Acquire), arachne::internal::runner_number()) {
         (phase @ (UNSTARTED | FORKED), _) => Err(not_running(phase)),
         (_, Some(_)) => Err(misuse(libc::EDEADLK, "an Arachne thread cannot wait for termination")),
         _ => {

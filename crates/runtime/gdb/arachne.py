@@ -18,17 +18,17 @@ from dataclasses import dataclass
 import gdb
 import gdb.unwinder
 
-VERSION = 2  # Must equal `Index::version` in src/context/debug/debugger.rs.
+VERSION = 3  # Must equal `Index::version` in src/context/debug/debugger.rs.
 RECORD_BYTES = 128  # The size of a context, and of a worker's debug info.
 CHUNK = 512
-WORKER_LIMIT = 8192
+WORKER_LIMIT = 4096
 FIBER_WORDS = 20  # How much of `Parts`, in src/stack/fiber.rs, to read.
 ADDRESS = (1 << 48) - 1
 
 # Fields of the state word, from src/context/state.rs.
 WAITS, WAITS_FOR_SIGNAL, DONE, ABANDONED = 0b111 << 3, 1 << 3, 1 << 7, 1 << 8
 HAS_PARKED = 0b11 << 21  # The flags TASK and STARTED, which only parking writes to the word.
-WORKER_SHIFT = 25
+WORKER_SHIFT = 26
 
 # In the order of `Kind` in src/context/debug/origin.rs.
 KINDS = ["thread", "task", "blocking job"]
@@ -73,12 +73,13 @@ def text(address: int, length: int) -> str:
 
 @dataclass
 class WorkerDebugInfo:
-    """What one worker is running."""
+    """What one worker is running, or one runner that has no worker."""
 
     work: int
     tid: int
     number: int
     core_plus_one: int
+    next_at: int
 
     def __str__(self) -> str:
         core = f"core {self.core_plus_one - 1}" if self.core_plus_one else "no core"
@@ -166,7 +167,11 @@ def contexts_of(index: int) -> Iterator[Context]:
     if version != VERSION:
         raise gdb.GdbError("Use the script from the release that the program was built with.")
     raw = read(workers_at, WORKER_LIMIT * RECORD_BYTES)
-    every_worker = (WorkerDebugInfo(*fields) for fields in struct.iter_unpack("<4Q96x", raw))
+    every_worker = [WorkerDebugInfo(*fields) for fields in struct.iter_unpack("<5Q88x", raw)]
+    runner_at = every_worker[0].next_at
+    while runner_at:
+        every_worker.append(WorkerDebugInfo(*words(runner_at, 5)))
+        runner_at = every_worker[-1].next_at
     workers = {worker_id: worker for worker_id, worker in enumerate(every_worker) if worker.tid}
     for chunk in words(chunks_at, chunk_count) if chunk_count else ():
         raw = read(chunk, CHUNK * RECORD_BYTES)

@@ -198,10 +198,10 @@ pub fn wait_unlocking(condvar: &Condvar, timeout: Duration, unlock: impl FnOnce(
     condvar.wait_unlocking(timeout, unlock)
 }
 
-/// The index of the caller's worker in [`Metrics::workers`](crate::Metrics::workers).
+/// The number of the caller's kernel thread, among those that run this runtime's work.
 #[inline]
-pub fn worker_number() -> Option<usize> {
-    ambient::worker_number()
+pub fn runner_number() -> Option<usize> {
+    ambient::runner_number()
 }
 
 /// Whether the caller may have [`local!`](crate::local) values. False means that it has none.

@@ -51,15 +51,21 @@ mod driver;
 
 mod sched;
 
+mod worker;
+
 mod ops;
 
-mod worker;
+mod runner;
 
 mod thread;
 
 pub mod inspect;
 
 mod cores;
+
+mod takeover;
+
+mod monitor;
 
 pub mod sync;
 pub mod task;

@@ -3,14 +3,14 @@
 use std::ffi::{c_int, c_short};
 use std::io;
 
-use arachne::internal::worker_number;
+use arachne::internal::runner_number;
 
 use crate::boundary::Errno;
 
 /// Whether the caller runs on a worker. If not, blocking in the kernel holds up no other thread, so
 /// it can make the ordinary system call.
 pub(super) fn is_arachne_thread() -> bool {
-    worker_number().is_some()
+    runner_number().is_some()
 }
 
 /// Converts the return value of a system call, reading `errno` if it is negative.

@@ -86,7 +86,7 @@ pub extern "C" fn arachne_time_left() -> u64 {
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_admit() -> c_int {
     error_number(|| {
-        let is_on_worker = arachne::internal::worker_number().is_some();
+        let is_on_worker = arachne::internal::runner_number().is_some();
         let verdict =
             if is_on_worker { arachne::admit() } else { runtime::handle()?.enter(arachne::admit) };
         verdict.map_err(|_| Errno(libc::EBUSY))

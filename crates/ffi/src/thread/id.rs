@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::ptr::NonNull;
 
-use arachne::internal::{RawThread, worker_number};
+use arachne::internal::{RawThread, runner_number};
 
 use super::exit;
 use crate::boundary::{Errno, Required, Result, or_else};
@@ -44,7 +44,7 @@ pub(super) fn thread_of(id: Option<&arachne_thread_id>) -> Result<RawThread> {
 pub extern "C" fn arachne_thread_self() -> arachne_thread_id {
     or_else(arachne_thread_id { context: std::ptr::null_mut(), generation: 0 }, || {
         let thread = RawThread::current();
-        if worker_number().is_none() {
+        if runner_number().is_none() {
             exit::set(thread, exit::PTHREAD);
         }
         Ok(thread.into())
@@ -70,7 +70,7 @@ pub extern "C" fn arachne_thread_equal(
 /// With takeover on, every exclusive thread gets a further one, and spares have higher indexes still.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_thread_getid() -> c_int {
-    worker_number().map_or(-1, |number| number as c_int)
+    runner_number().map_or(-1, |number| number as c_int)
 }
 
 /// Returns the number of the core that the caller is running on. If workers are pinned, that is the

@@ -6,11 +6,11 @@ use arachne_policy::{Class, Priority};
 
 /// A context's class, in the low six bits, and the flags below. They are all that a scheduler needs
 /// to know, and they travel with the pointer, so it can queue a context without reading it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct SchedFlags(pub(super) u16);
 
 impl SchedFlags {
-    /// The work cannot leave its worker.
+    /// The work cannot leave its worker. See also [`LIGHT`](Self::LIGHT).
     pub(crate) const BOUND: SchedFlags = SchedFlags(1 << 6);
     /// The work's priority. With neither of these it is normal.
     const HIGH: SchedFlags = SchedFlags(1 << 7);
@@ -25,9 +25,10 @@ impl SchedFlags {
     /// The work runs on a kernel thread's own stack, and waits by sleeping on a futex. On a task that is
     /// parked, it means that a wake-up goes to the task's [`Host`](super::Host).
     pub(super) const KERNEL: SchedFlags = SchedFlags(1 << 12);
-    // The rest matter only until the thread starts, so the state word leaves them out.
-    /// The thread is to be light (C11).
+    /// The work uses its runner's thread-locals: it is a light thread (C11), or a local task with no host (C10). If
+    /// it is `BOUND` too, then only that runner may go on with it.
     pub(crate) const LIGHT: SchedFlags = SchedFlags(1 << 13);
+    // The rest matter only until the thread starts, so the state word leaves them out.
     /// The thread must not be forwarded to spread out long-lived threads, because it has been already, or
     /// is half of a join.
     pub(crate) const SPREAD: SchedFlags = SchedFlags(1 << 14);
@@ -35,7 +36,7 @@ impl SchedFlags {
     pub(crate) const MOVABLE: SchedFlags = SchedFlags(1 << 15);
     pub(crate) const NONE: SchedFlags = SchedFlags(0);
     /// How many of the bits the state word keeps.
-    pub(super) const BITS: u32 = 13;
+    pub(super) const BITS: u32 = 14;
 
     #[inline(always)]
     pub(crate) fn of(class: Class) -> SchedFlags {
@@ -61,10 +62,17 @@ impl SchedFlags {
         self.has(SchedFlags::STARTED)
     }
 
-    /// Whether it is bound, and of normal priority.
+    /// Whether every flag of `other` is set.
+    #[inline(always)]
+    pub(crate) fn has_all(self, other: SchedFlags) -> bool {
+        self.0 & other.0 == other.0
+    }
+
+    /// Whether it is bound to its runner, and of normal priority.
     #[inline(always)]
     pub(crate) fn is_plainly_bound(self) -> bool {
-        self.0 & (SchedFlags::BOUND.0 | SchedFlags::PRIORITY.0) == SchedFlags::BOUND.0
+        let bound = SchedFlags::BOUND | SchedFlags::LIGHT;
+        self.only(bound | SchedFlags::PRIORITY) == bound
     }
 
     /// These flags, with only those of `wanted` kept.

@@ -8,7 +8,7 @@ use crate::sys::atomics::atomic::Ordering::{Relaxed, Release};
 use crate::sys::futex;
 
 pub(super) const NO_ROUTE: u64 = u64::MAX;
-/// Set in the route of a task, which only says where it last parked.
+/// Set in the route of movable work, which only says where it last parked.
 const IS_HINT: u64 = 1 << 15;
 
 /// Identifies one thread or task by its context and generation. No id is reused, so using one after
@@ -30,8 +30,15 @@ pub(crate) struct Woken {
 #[derive(Clone, Copy)]
 pub(crate) struct WakeRoute {
     pub(crate) worker_id: WorkerId,
-    /// It is a thread that can run nowhere else.
+    /// The work can run nowhere else.
     pub(crate) is_bound: bool,
+}
+
+impl WakeRoute {
+    #[inline]
+    fn unpack(route: u64) -> WakeRoute {
+        WakeRoute { worker_id: WorkerId((route % IS_HINT) as u16), is_bound: route & IS_HINT == 0 }
+    }
 }
 
 impl ContextId {
@@ -86,29 +93,21 @@ impl ContextId {
         &self.context.cold.embedder
     }
 
-    /// The worker that this thread is bound to, known once the thread has blocked there. Another
-    /// worker can then send the wake-up down a lane, instead of fetching the hot cache line.
+    /// Where the work last parked. Another worker can send a wake-up there by lane, instead of fetching the hot
+    /// cache line. Any worker may deliver it, so a stale route costs only time.
     #[inline]
-    pub(crate) fn signal_route(self) -> Option<WorkerId> {
-        let route = self.context.cold.signal_route.load(Relaxed);
-        (route >> 16 == u64::from(self.generation)).then_some(WorkerId(route as u16))
+    pub(crate) fn route(self) -> Option<WakeRoute> {
+        let route = self.context.cold.route.load(Relaxed);
+        (route >> 16 == u64::from(self.generation)).then(|| WakeRoute::unpack(route))
     }
 
+    /// It writes only on a change, so that a repeated waker finds the route in its own cache.
     #[inline]
-    pub(super) fn set_signal_route(self, worker_id: WorkerId) {
-        if self.signal_route().is_none() {
-            let route = u64::from(self.generation) << 16 | u64::from(worker_id.0);
-            self.context.cold.signal_route.store(route, Relaxed);
-        }
-    }
-
-    /// Records where a movable task of the normal class is parking. Any worker may deliver its wake-up, so a stale route
-    /// costs only time.
-    #[inline]
-    pub(super) fn set_route_of_task(self, worker_id: WorkerId) {
-        let route = u64::from(self.generation) << 16 | IS_HINT | u64::from(worker_id.0);
-        if self.context.cold.signal_route.load(Relaxed) != route {
-            self.context.cold.signal_route.store(route, Relaxed);
+    pub(super) fn set_route(self, WakeRoute { worker_id, is_bound }: WakeRoute) {
+        let hint = if is_bound { 0 } else { IS_HINT };
+        let route = u64::from(self.generation) << 16 | hint | u64::from(worker_id.0);
+        if self.context.cold.route.load(Relaxed) != route {
+            self.context.cold.route.store(route, Relaxed);
         }
     }
 
@@ -133,11 +132,10 @@ impl ContextId {
     pub(crate) unsafe fn route_of_word(word: *const ()) -> Option<(ContextId, WakeRoute)> {
         // SAFETY: C1; the word is a `Tagged`.
         let tagged = Tagged(unsafe { NonNull::new_unchecked(word.cast_mut().cast()) });
-        let (context, route) = (tagged.context(), tagged.context().cold.signal_route.load(Relaxed));
+        let (context, route) = (tagged.context(), tagged.context().cold.route.load(Relaxed));
         let generation =
             u32::try_from(route >> 16).ok().filter(|&full| full as u16 == tagged.tag())?;
-        let (worker_id, is_bound) = (WorkerId((route % IS_HINT) as u16), route & IS_HINT == 0);
-        Some((ContextId { context, generation }, WakeRoute { worker_id, is_bound }))
+        Some((ContextId { context, generation }, WakeRoute::unpack(route)))
     }
 
     /// As [`wake`](Self::wake), for an id that is packed in a word.
@@ -153,12 +151,12 @@ impl ContextId {
 }
 
 impl Context {
-    /// Clears the signal route. This must happen each time the low 16 bits of the generation wrap.
+    /// Clears the route. This must happen each time the low 16 bits of the generation wrap.
     /// A `Waker` has only those bits, so it could otherwise match a route from 65,536 generations
     /// ago, and its wake-up would be sent with that old generation and dropped as stale.
     #[cold]
-    pub(super) fn forget_signal_route(&self) {
-        self.cold.signal_route.store(NO_ROUTE, Relaxed);
+    pub(super) fn forget_route(&self) {
+        self.cold.route.store(NO_ROUTE, Relaxed);
     }
 }
 

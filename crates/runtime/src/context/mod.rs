@@ -7,7 +7,7 @@
 //!
 //! ```text
 //!  hot        | state | next | entry | payload (40 bytes)                     |
-//!  cold       | origin | name | joiner's waker | signal route | locals | ...  |
+//!  cold       | origin | name | joiner's waker | route | locals | ...         |
 //!
 //!  payload:   closure --start--> (fiber, while paused) --end--> outcome --join--> empty
 //!             future ------------------------------------end--> outcome --join--> empty
@@ -38,7 +38,7 @@
 //!   value. It is polled and dropped only with those, and never while other code that uses them is in mid-turn,
 //!   or else leaked. So its output is made there, and stays there, since a `Joiner` is `Send` only if the
 //!   output is.
-//! - **C11.** A thread shares its worker's thread-locals only if its author has promised, through `light`,
+//! - **C11.** A thread shares its runner's thread-locals only if its author has promised, through `light`,
 //!   that it may, or if it is the second half of such a thread's `join`.
 
 #![allow(unsafe_code)]
@@ -77,12 +77,12 @@ pub(crate) use id::{ContextId, WakeRoute, Woken};
 pub use job::CFunction;
 pub(crate) use job::{Failure, Job, Outcome};
 pub(crate) use join::{Detached, Ended, Joiner};
-pub(crate) use local_task::{has_local_tasks, park_hosted};
+pub(crate) use local_task::{local_tasks, park_hosted};
 pub(crate) use locals::Controls;
 pub(crate) use pool::{
     ContextCache, parked_threads, release, seize_parked, take_vacant, trim_pool,
 };
-pub(crate) use runnable::{Ran, Runnable, Unstarted, has_bound_a_movable_thread};
+pub(crate) use runnable::{Arrived, Ran, Runnable, Unstarted, has_bound_a_movable_thread};
 pub(crate) use state::{WakeReasons, WorkerId};
 pub(crate) use vacant::{Inherited, MayMove, MayShare, ThreadKind, ThreadOptions, Vacant};
 
@@ -110,9 +110,8 @@ struct Cold {
     origin: std::sync::atomic::AtomicPtr<()>,
     name: UnsafeCell<Option<Arc<String>>>,
     joiner: UnsafeCell<Option<Waker>>,
-    /// A generation, and the worker that its thread is bound to, or its task last parked on: see [`ContextId::signal_route`].
-    /// It is written once for each generation, so a repeated signaller finds it in its own cache.
-    signal_route: AtomicU64,
+    /// A generation, and where its work last parked: see [`ContextId::route`].
+    route: AtomicU64,
     locals: UnsafeCell<Option<Box<locals::Locals>>>,
     stack_size: UnsafeCell<Option<StackSize>>,
     /// See [`ContextId::ends_with_lender`].
@@ -147,7 +146,7 @@ impl Context {
             cold: Cold {
                 origin: Default::default(),
                 joiner: UnsafeCell::new(None),
-                signal_route: AtomicU64::new(id::NO_ROUTE),
+                route: AtomicU64::new(id::NO_ROUTE),
                 name: UnsafeCell::new(None),
                 locals: UnsafeCell::new(None),
                 stack_size: UnsafeCell::new(None),

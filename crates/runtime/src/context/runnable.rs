@@ -11,17 +11,17 @@ use super::job::Payload;
 use super::join::{self, Ending};
 use super::state::ABORT;
 use super::{
-    Context, ContextId, Ended, Failure, Job, SchedFlags, Tagged, WakeReasons, WorkerId, current,
+    Context, ContextId, Ended, Failure, Job, SchedFlags, Tagged, WakeReasons, WakeRoute, WorkerId,
+    current, local_task,
 };
 use crate::stack::{Call, Fiber, StackSize, Step, Suspended};
 use crate::sys::arch::prefetch_for_write;
 use crate::sys::atomics::atomic::AtomicPtr;
 use crate::sys::atomics::{UnsafeCell, out_of_line};
-use crate::sys::clock::{self, NEVER, Nanos};
 
 thread_local!(static HAS_BOUND_A_MOVABLE_THREAD: Cell<bool> = const { Cell::new(false) });
 
-/// Whether a movable thread has ever become bound to the calling worker.
+/// Whether a movable thread has ever become bound to the calling runner.
 pub(crate) fn has_bound_a_movable_thread() -> bool {
     HAS_BOUND_A_MOVABLE_THREAD.get()
 }
@@ -99,15 +99,10 @@ impl Runnable {
     /// run it. If one is already pending, returns `self` instead.
     #[inline(always)]
     pub(crate) fn park(self, waits: WakeReasons, worker_id: WorkerId) -> Option<Runnable> {
-        if waits.has(WakeReasons::SIGNAL | WakeReasons::NOTIFY)
-            && self.flags().has(SchedFlags::BOUND)
-        {
-            self.id().set_signal_route(worker_id);
-        } else if self.flags().is_task()
-            && !self.flags().has(SchedFlags::BOUND)
-            && self.flags().class() == Class::NORMAL
-        {
-            self.id().set_route_of_task(worker_id);
+        // A waker checks only that the route's worker still takes normal work.
+        let is_bound = self.flags().has(SchedFlags::BOUND);
+        if is_bound || self.flags().class() == Class::NORMAL {
+            self.id().set_route(WakeRoute { worker_id, is_bound });
         }
         (!self.context().state.park(waits, self.flags(), worker_id)).then_some(self)
     }
@@ -127,15 +122,35 @@ impl Runnable {
         Runnable(self.0.with_tag_bits(more.0))
     }
 
-    /// When an independent thread began the wait that has now ended, or [`NEVER`] if it only yielded.
-    /// It is zero for a movable thread, and `None` for work that is not a started thread.
-    pub(crate) fn paused_at(&self) -> Option<Nanos> {
-        let read = |payload| {
-            // SAFETY: C3; a started thread that is not running has its fiber in the payload.
-            let fiber = unsafe { &*Payload::place::<Suspended>(payload) };
-            if fiber.is_independent() { fiber.paused_at() } else { 0 }
-        };
-        self.flags().is_started_thread().then(|| self.context().with_payload(read))
+    /// The [key](crate::sys::thread_word::kernel_thread_key) of the only runner that may go on with this work, if it is
+    /// a local task, or a light thread that has started and cannot move.
+    #[inline(always)]
+    pub(crate) fn home(&self) -> Option<usize> {
+        if !self.flags().has_all(SchedFlags::LIGHT | SchedFlags::BOUND) {
+            None
+        } else if self.flags().is_task() {
+            // SAFETY: C3; no other task has `LIGHT`.
+            Some(unsafe { local_task::home(self) })
+        } else {
+            self.with_fiber(|fiber| fiber.home())
+        }
+    }
+
+    /// See [`Suspended::note`]. It is zero for any other work.
+    #[inline(always)]
+    pub(crate) fn note(&self) -> u8 {
+        self.with_fiber(|fiber| fiber.note()).unwrap_or(0)
+    }
+
+    pub(crate) fn set_note(&mut self, note: u8) {
+        self.with_fiber(|fiber| fiber.set_note(note));
+    }
+
+    #[inline(always)]
+    fn with_fiber<R>(&self, access: impl FnOnce(&mut Suspended) -> R) -> Option<R> {
+        // SAFETY: C3; a started thread that is not running has its fiber in the payload.
+        let access = |payload| access(unsafe { &mut *Payload::place(payload) });
+        self.flags().is_started_thread().then(|| self.context().with_payload(access))
     }
 
     #[inline(always)]
@@ -153,6 +168,31 @@ pub(crate) struct Unstarted<'a> {
 
 // SAFETY: C3 and H2 give its holder the job.
 unsafe impl Send for Unstarted<'_> {}
+
+/// Holds an unstarted thread that has come by lane, with a copy of its job. The lane may pass to another
+/// runner, and reuse the slot, before the thread has moved its closure out.
+pub(crate) struct Arrived {
+    runnable: Option<Runnable>,
+    job: UnsafeCell<Job>,
+}
+
+impl Arrived {
+    pub(crate) fn empty() -> Arrived {
+        Arrived { runnable: None, job: UnsafeCell::new(Job::EMPTY) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn put(&mut self, Unstarted { runnable, job }: Unstarted<'_>) {
+        // SAFETY: C3 or H2 gives the source to the holder of the `Unstarted`.
+        job.with(|from| self.job.with_mut(|to| unsafe { Job::copy(from, to) }));
+        self.runnable = Some(runnable);
+    }
+
+    #[inline(always)]
+    pub(crate) fn take(&mut self) -> Option<Unstarted<'_>> {
+        Some(Unstarted { runnable: self.runnable.take()?, job: &self.job })
+    }
+}
 
 impl<'a> Unstarted<'a> {
     /// # Safety
@@ -203,41 +243,28 @@ impl<'a> Unstarted<'a> {
         self.runnable.flags().has(SchedFlags::CUSTOM).then(read).flatten()
     }
 
-    /// Runs a light thread on `fiber` until it suspends or ends. `entry_key` is for [`Fiber::entry_key`].
+    /// Runs the thread on `fiber` until it suspends or ends. `entry_key` is for [`Fiber::entry_key`].
     ///
     /// Unless the thread has a name or a stack size, the context is not read before the closure
     /// begins, so a start from a lane does not wait for the context's cache line.
     #[inline(always)]
     pub(crate) fn start(self, mut fiber: Fiber, entry_key: usize) -> Ran {
-        let (call, runnable) = (self.call(), self.runnable);
-        let (context, flags) = (runnable.context(), runnable.flags());
-        debug_assert!(flags.has(SchedFlags::LIGHT) && !fiber.is_independent());
+        let (call, context, flags) = (self.call(), self.runnable.context(), self.runnable.flags());
+        let is_light = flags.has(SchedFlags::LIGHT);
+        debug_assert!(is_light != fiber.is_independent());
         if flags.has(SchedFlags::CUSTOM) {
             // SAFETY: C3 keeps the context from becoming vacant.
             fiber.set_name(unsafe { context.name() });
         }
-        let binding =
-            if flags.has(SchedFlags::MOVABLE) { SchedFlags::STARTED } else { SchedFlags::BOUND };
-        let runnable = runnable.with(SchedFlags::STARTED | binding);
+        let stays = is_light && !flags.has(SchedFlags::MOVABLE);
+        let binding = if stays { SchedFlags::BOUND } else { SchedFlags::NONE };
+        let flags = flags.without(SchedFlags::SPREAD) | SchedFlags::STARTED | binding;
+        let runnable = Runnable(Tagged::new(context, flags.0));
         current::set(Some(runnable.0));
         // SAFETY: C3; `STARTED` keeps the context's own copy of the closure from being used.
-        let step = unsafe { fiber.start(call, entry_key) };
-        runnable.after_turn(step)
-    }
-
-    /// As [`start`](Self::start), for an independent thread and a fiber that has a donor.
-    #[inline(always)]
-    pub(crate) fn start_independent(self, mut fiber: Fiber) -> Ran {
-        let (call, context, flags) = (self.call(), self.runnable.context(), self.runnable.flags());
-        if flags.has(SchedFlags::CUSTOM) {
-            // SAFETY: C3 keeps the context from becoming vacant.
-            fiber.set_name(unsafe { context.name() });
-        }
-        let flags = flags.without(SchedFlags::SPREAD);
-        let runnable = Runnable(Tagged::new(context, (flags | SchedFlags::STARTED).0));
-        current::set(Some(runnable.0));
-        // SAFETY: as in `start`.
-        let step = unsafe { fiber.start_independent(call) };
+        let step = unsafe {
+            if is_light { fiber.start(call, entry_key) } else { fiber.start_independent(call) }
+        };
         runnable.after_turn(step)
     }
 
@@ -257,7 +284,7 @@ impl<'a> Unstarted<'a> {
     }
 }
 
-/// Running. Only a worker's loop calls `resume` and `poll`.
+/// Running. Only a runner's loop calls `resume` and `poll`.
 impl Runnable {
     /// Copies the job of a thread that has not started, for a lane's slot.
     ///
@@ -295,13 +322,8 @@ impl Runnable {
                 if !self.flags().has(SchedFlags::BOUND) {
                     out_of_line();
                     self = self.with_latest_class(at_end_of_turn);
-                    if !fiber.is_independent() {
+                    if self.flags().has(SchedFlags::LIGHT) {
                         self = self.unbind_unless_panicking(&mut fiber);
-                    } else if WakeReasons(waits) == WakeReasons::NONE {
-                        // Reading the clock would be a large part of the cost of a yield.
-                        fiber.set_paused_at(NEVER);
-                    } else {
-                        fiber.set_paused_at(clock::now());
                     }
                 }
                 // SAFETY: C3; the closure has left the payload, and no outcome has come.
@@ -333,6 +355,7 @@ impl Runnable {
         // would leave its count behind, so it is bound from now on.
         if std::thread::panicking() {
             HAS_BOUND_A_MOVABLE_THREAD.set(true);
+            fiber.bind();
             return self.with(SchedFlags::BOUND);
         }
         // SAFETY: S3; a started thread that is not bound was built with `movable`.

@@ -1,7 +1,7 @@
 //! A context's state word, and every transition that it can make.
 //!
 //! ```text
-//!  63          38 37       25 24     12 11     6 5     3 2       0
+//!  63          38 37       26 25     12 11     6 5     3 2       0
 //! |  generation  | parked on |  flags  | status | waits | pending |
 //! ```
 //!
@@ -67,7 +67,7 @@ impl BitOr for WakeReasons {
 pub(crate) struct WorkerId(pub(crate) u16);
 
 impl WorkerId {
-    const BITS: u32 = 13;
+    const BITS: u32 = 12;
     pub(crate) const LIMIT: usize = 1 << Self::BITS;
 
     #[inline(always)]

@@ -39,7 +39,7 @@ impl Vacant {
             context.cold.ends_with_lender.store(false, Relaxed);
         }
         if last.generation() as u16 == u16::MAX {
-            context.forget_signal_route();
+            context.forget_route();
         }
         context.state.vacate(last).then_some(Vacant(context))
     }
@@ -157,7 +157,7 @@ impl Vacant {
         unsafe { self.occupy(flags | SchedFlags::TASK, Entry::of_task::<F>(), future) }
     }
 
-    /// As [`task`](Self::task), for a future that stays with its `host`, or else on the caller's worker.
+    /// As [`task`](Self::task), for a future that stays with its `host`, or else on the caller's runner.
     ///
     /// # Safety
     /// C10.
@@ -167,7 +167,8 @@ impl Vacant {
         host: Option<&Host>,
         future: F,
     ) -> (Runnable, Joiner<F::Output>) {
-        let flags = flags | SchedFlags::TASK | SchedFlags::BOUND;
+        let light = if host.is_none() { SchedFlags::LIGHT } else { SchedFlags::NONE };
+        let flags = flags | light | SchedFlags::TASK | SchedFlags::BOUND;
         // SAFETY: C3, as in `task`. `LocalFuture` keeps the rest of C10.
         unsafe {
             self.occupy(flags, Entry::of_task::<LocalFuture<F>>(), LocalFuture::new(host, future))

@@ -4,7 +4,9 @@
 //! takes the one lock, tells the policy of the event, and ends in [`State::reconcile`].
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::thread::Thread;
 use std::time::Duration;
 
 use arachne_arbiter::Priority;
@@ -13,16 +15,15 @@ use arachne_policy::{Class, Load, Planner, Sample, Tenant};
 
 use super::pool::{WorkerEntry, WorkerKind};
 use super::source::{ArbiterCores, Embedded};
-use super::spares::NoSpare;
 use super::state::State;
 use crate::Error;
 use crate::context::WorkerId;
 use crate::ops::ambient;
-use crate::sched::{Activity, Assignment, CoreControl, Layout, Scheduler, StuckFor};
-use crate::sys::affinity::CpuMask;
+use crate::runner::Crews;
+use crate::sched::{Activity, Assignment, CoreControl, STUCK, Scheduler};
+use crate::sys::affinity::{CpuMask, Tid};
 use crate::sys::atomics::lock;
 use crate::sys::clock::{self, MILLISECOND, Nanos};
-use crate::worker::WorkerThread;
 
 /// How long to wait for the arbiter's answer. On a busy machine, that is enough for it to take a
 /// core from another program by force.
@@ -34,6 +35,12 @@ const ARBITER_HUNG_AFTER: Nanos = 20 * MILLISECOND;
 pub(crate) struct Controller {
     scheduler: Arc<Scheduler>,
     state: Mutex<State>,
+    /// The rest are outside that lock, which a slow policy may hold.
+    pub(crate) crews: Arc<Crews>,
+    pub(super) sampler: OnceLock<Thread>,
+    /// How often the runtime has gone idle or stopped being so. It is odd while it is idle.
+    pub(super) idle_changes: AtomicU64,
+    needs_review: AtomicBool,
 }
 
 impl Controller {
@@ -42,8 +49,15 @@ impl Controller {
         planner: Planner,
         embedded: Embedded,
     ) -> Arc<Controller> {
-        let state = Mutex::new(State::new(planner, embedded));
-        let controller = Arc::new(Controller { scheduler: Arc::clone(scheduler), state });
+        let crews = Arc::<Crews>::default();
+        let controller = Arc::new(Controller {
+            scheduler: Arc::clone(scheduler),
+            state: Mutex::new(State::new(planner, embedded, Arc::clone(&crews))),
+            crews,
+            sampler: OnceLock::new(),
+            idle_changes: 0.into(),
+            needs_review: false.into(),
+        });
         scheduler.control.get_or_init(|| Arc::<Controller>::downgrade(&controller) as _);
         controller
     }
@@ -66,8 +80,8 @@ impl Controller {
         self.scheduler.settings.may_pin.store(true, Relaxed);
         state.set_cpus(CpuMask::of(session.allowed().iter()), &self.scheduler);
         let mut arbiter = ArbiterCores::new(session, priority);
-        let monitor = self.scheduler.settings.threads.reference_thread();
-        let enrolled = arbiter.enroll(&state.pool).and_then(|()| arbiter.enroll_monitor(monitor));
+        let enrolled =
+            arbiter.enroll(&state.pool).and_then(|()| arbiter.enroll_helpers(&state.helpers));
         state.change_source(enrolled.is_ok().then_some(arbiter), &self.scheduler);
         enrolled.inspect(|()| tracing::info!("using the arbiter's cores"))
     }
@@ -75,7 +89,9 @@ impl Controller {
     pub(super) fn leave_arbiter(&self) {
         if let Some(mut state) = self.running() {
             let cpus = self.scheduler.settings.threads.cpus();
-            state.arbiter.iter().for_each(|arbiter| arbiter.undo_boosts(&state.pool, &cpus));
+            if let Some(arbiter) = &state.arbiter {
+                arbiter.undo_pins(&cpus);
+            }
             state.pool.unpin_all(&cpus);
             state.change_source(None, &self.scheduler);
         }
@@ -86,8 +102,39 @@ impl Controller {
         Some(lock(&self.state)).filter(|state| !state.is_stopped)
     }
 
-    pub(super) fn is_locked(&self) -> bool {
-        matches!(self.state.try_lock(), Err(TryLockError::WouldBlock))
+    /// Records that the caller is one of the runtime's own threads, which a boosted worker must not starve.
+    pub(crate) fn add_helper_thread(&self) {
+        lock(&self.state).helpers.push(Tid::current());
+    }
+
+    /// For the monitor alone.
+    pub(crate) fn set_idle(&self, is_idle: bool) {
+        if self.idle_changes.load(Relaxed) % 2 != u64::from(is_idle) {
+            self.idle_changes.fetch_add(1, Relaxed);
+            self.wake_sampler();
+        }
+    }
+
+    fn wake_sampler(&self) {
+        if let Some(sampler) = self.sampler.get() {
+            sampler.unpark();
+        }
+    }
+
+    /// Does what [`review_soon`](CoreControl::review_soon) has asked for. Returns whether it must be called again soon, because
+    /// the arbiter has yet to answer.
+    pub(super) fn review(&self) -> bool {
+        if !self.needs_review.swap(false, Relaxed) {
+            return false;
+        }
+        let Some(mut state) = self.running() else { return false };
+        state.replace_stuck_fallback_worker(&self.scheduler);
+        state.reconcile(&self.scheduler, None);
+        let awaits_arbiter = state.arbiter.as_ref().is_some_and(|arbiter| {
+            arbiter.is_changing_threads() && !seems_hung(arbiter, clock::now())
+        });
+        self.needs_review.fetch_or(awaits_arbiter, Relaxed);
+        awaits_arbiter
     }
 
     /// Gives the policy the load of each worker, oldest first, of tokio's together, and of each class.
@@ -107,9 +154,7 @@ impl Controller {
             entry.utilization = load.utilization;
             match (entry.core(), entry.kind) {
                 (Some(core), _) => sample.cores.push((core, load)),
-                (None, WorkerKind::General | WorkerKind::Spare) => {
-                    sample.coreless = sample.coreless + load
-                }
+                (None, WorkerKind::General) => sample.coreless = sample.coreless + load,
                 // Each exclusive thread counts as one core, so ignore its measured load.
                 (None, WorkerKind::Dedicated(_)) => {}
             }
@@ -139,43 +184,6 @@ impl Controller {
         state.reconcile(&self.scheduler, None);
     }
 
-    /// Sends new work to another coreless worker, because the fallback worker is stuck and no core
-    /// can be had.
-    pub(super) fn replace_fallback_worker(&self, now: Nanos) {
-        let Some(mut state) = self.running() else { return };
-        if state.pool.entries[state.fallback_worker].assignment.stand_in.is_some() {
-            return;
-        }
-        let is_free = |entry: &WorkerEntry| {
-            entry.is_coreless() && !entry.worker().status.is_stuck(now, StuckFor::NEW_CORE)
-        };
-        let free = state.pool.entries.iter().position(is_free);
-        if let Some(free) = free.or_else(|| state.add_general_worker(&self.scheduler)) {
-            state.fallback_worker = free;
-            state.reconcile(&self.scheduler, None);
-        }
-    }
-
-    /// Tells the policy of a backlog that the monitor has just seen for itself.
-    pub(super) fn request_core(&self) {
-        if let Some(mut state) = self.running() {
-            state.request_core(&self.scheduler, None);
-        }
-    }
-
-    /// Has a spare stand in for a worker that is stuck.
-    pub(super) fn take_over(
-        &self,
-        stuck: WorkerId,
-        ignores_cap: bool,
-        now: Nanos,
-    ) -> Result<(), NoSpare> {
-        let mut state = self.running().ok_or(NoSpare::Refused(Error::ShutDown))?;
-        state.pool.take_over(&self.scheduler, stuck, ignores_cap, now)?;
-        state.reconcile(&self.scheduler, None);
-        Ok(())
-    }
-
     /// Gives `tenant` a worker, and returns its index.
     fn find_worker<'a>(
         &'a self,
@@ -195,15 +203,14 @@ impl Controller {
         state.dedicate_worker(tenant, &self.scheduler)
     }
 
-    /// Gives back every core, and returns the workers' threads. Call it before those exit, since
-    /// the controller pins them by their kernel ids, which the kernel reuses.
-    pub(crate) fn stop(&self) -> Vec<WorkerThread> {
-        let Some(mut state) = self.running() else { return Vec::new() };
+    /// Gives back every core. Call it before the runners exit, since the controller pins them by their kernel ids, which the
+    /// kernel reuses.
+    pub(crate) fn stop(&self) {
+        let Some(mut state) = self.running() else { return };
         state.is_stopped = true;
         if !state.pool.entries.is_empty() {
             state.reconcile(&self.scheduler, None);
         }
-        state.pool.take_threads()
     }
 }
 
@@ -211,7 +218,7 @@ impl CoreControl for Controller {
     fn report_backlog(&self, reporter: Option<WorkerId>) {
         let Some(mut state) = self.running() else { return };
         // The report may be out of date: a burst of short jobs is often over before it arrives.
-        if has_unserved_backlog(&self.scheduler.layout()) {
+        if has_unserved_backlog(&self.scheduler) {
             state.request_core(&self.scheduler, reporter);
         }
     }
@@ -252,10 +259,10 @@ impl CoreControl for Controller {
         while let Some(mut state) = self.running().filter(|state| state.arbiter.is_some()) {
             state.reconcile(&self.scheduler, None);
             let Some(arbiter) = state.arbiter.as_ref().filter(|it| !it.is_settled()) else { break };
-            let (now, unanswered_since) = (clock::now(), arbiter.unanswered_since());
+            let now = clock::now();
+            let seems_hung = seems_hung(arbiter, now);
             drop(state);
-            let seems_hung = unanswered_since.is_some_and(|at| now >= at + ARBITER_HUNG_AFTER);
-            if seems_hung && ambient::worker_number().is_some() {
+            if seems_hung && ambient::runner_number().is_some() {
                 return false;
             } else if now >= deadline {
                 break;
@@ -272,37 +279,38 @@ impl CoreControl for Controller {
         Some(state.pool.entries[index].worker().id())
     }
 
-    fn end_takeover(&self, returned: WorkerId) {
-        if let Some(mut state) = self.running() {
-            state.pool.end_takeover(returned);
-            state.reconcile(&self.scheduler, None);
-        }
+    fn review_soon(&self) {
+        self.needs_review.store(true, Relaxed);
+        self.wake_sampler();
     }
 
-    fn retire_spare(&self, spare: WorkerId) -> bool {
-        let Some(mut state) = self.running() else { return false };
-        let Some(index) = state.pool.retire(spare) else { return false };
-        state.arbiter.iter_mut().for_each(|arbiter| arbiter.withdraw(index));
-        state.reconcile(&self.scheduler, None);
-        true
+    fn forget_thread(&self, thread: Tid) {
+        let Some(mut state) = self.running() else { return };
+        state.pool.forget_pin_of(thread);
+        if let Some(arbiter) = &mut state.arbiter {
+            arbiter.withdraw(thread);
+        }
     }
 }
 
+fn seems_hung(arbiter: &ArbiterCores, now: Nanos) -> bool {
+    arbiter.unanswered_since().is_some_and(|at| now >= at + ARBITER_HUNG_AFTER)
+}
+
 /// Whether another core would help: work is waiting, and no open core that could take it is free.
-fn has_unserved_backlog(layout: &Layout) -> bool {
-    let now = clock::now();
-    let acting = |&holder| layout.assignment(layout.assignment(holder)?.acting());
-    let open = || layout.cores.iter().flatten().filter_map(acting);
+fn has_unserved_backlog(scheduler: &Scheduler) -> bool {
+    let (layout, now) = (scheduler.layout(), clock::now());
+    let open = || layout.cores.iter().flatten().filter_map(|&id| layout.assignment(id));
+    let is_stuck = |it: &Assignment| {
+        it.worker.status.activity() == Activity::Busy && it.worker.status.is_busy_for(STUCK, now)
+    };
     let has_queue = |it: &Assignment| {
-        it.worker.waiting() > 0 || it.worker.has_mail() || it.worker.mailbox.forks.has_any()
+        it.worker.waiting() > 0
+            || it.worker.needs_help()
+            || it.worker.mailbox.forks.has_any()
+            || (is_stuck(it) && (!scheduler.queue.is_empty() || it.worker.driver.has_events(now)))
     };
-    let is_free = |it: &Assignment| {
-        let status = &it.worker.status;
-        let is_stuck =
-            status.activity() == Activity::Busy && status.is_stuck(now, StuckFor::NEW_CORE);
-        !is_stuck && !has_queue(it)
-    };
-    let has_helper =
-        |it: &Assignment| open().any(|peer| peer.serves.covers(it.serves) && is_free(peer));
+    let free: Vec<_> = open().filter(|it| !is_stuck(it) && !has_queue(it)).collect();
+    let has_helper = |it: &Assignment| free.iter().any(|peer| peer.serves.covers(it.serves));
     open().next().is_none() || open().any(|it| has_queue(it) && !has_helper(it))
 }

@@ -1,14 +1,16 @@
 //! Unpins the threads and child processes that pinned workers have started.
 //!
 //! They inherit their worker's one CPU, and would keep it for good. A library starts them without
-//! the runtime's knowledge, so the monitor looks for them in `/proc`.
+//! the runtime's knowledge, so the sampler looks for them in `/proc`.
 
 use std::collections::{BTreeSet, HashSet};
 use std::fs;
 
 use crate::context::WorkerDebugInfo;
+use crate::runner::Crews;
 use crate::sched::Scheduler;
 use crate::sys::affinity::{CpuMask, Tid};
+use crate::sys::atomics::lock;
 use crate::sys::clock::{MILLISECOND, Nanos};
 use crate::sys::pin_mark;
 
@@ -32,24 +34,30 @@ impl InheritedPins {
         self.may_have_new = true;
     }
 
-    /// Call it on each tick of a runtime that pins its workers. It must sweep at once if the monitor
+    /// Call it on each tick of a runtime that pins its workers. It must sweep at once if the sampler
     /// `is_about_to_sleep`.
-    pub(super) fn check(&mut self, scheduler: &Scheduler, now: Nanos, is_about_to_sleep: bool) {
+    pub(super) fn check(
+        &mut self,
+        scheduler: &Scheduler,
+        crews: &Crews,
+        now: Nanos,
+        is_about_to_sleep: bool,
+    ) {
         for core in scheduler.layout().assignments.iter().filter_map(|assignment| assignment.core) {
             self.pins.insert(vec![core.number()]);
             self.may_have_new = true;
         }
         if self.may_have_new && (is_about_to_sleep || now >= self.swept_at + SWEEP_PERIOD) {
             (self.may_have_new, self.swept_at) = (false, now);
-            self.sweep(scheduler);
+            self.sweep(scheduler, crews);
         }
     }
 
-    fn sweep(&mut self, scheduler: &Scheduler) {
-        // The monitor is never pinned, so its own mask is the one to give.
+    fn sweep(&mut self, scheduler: &Scheduler, crews: &Crews) {
+        // The sampler is never pinned, so its own mask is the one to give.
         let Ok(shared) = CpuMask::of_thread(Tid::current()) else { return };
-        let mut workers: HashSet<Tid> =
-            scheduler.layout().workers().map(|it| it.debug_info.tid()).collect();
+        let runners = lock(crews).iter().flat_map(|crew| crew.runners()).collect::<Vec<_>>();
+        let mut workers: HashSet<Tid> = runners.iter().map(|it| it.debug_info.tid()).collect();
         workers
             .extend(scheduler.tokio.get().iter().flat_map(|it| it.threads()).map(|(tid, _)| tid));
         let mut unvisited = threads_of("self");
@@ -90,7 +98,7 @@ impl InheritedPins {
 fn belongs_to_another_runtime(thread: Tid) -> bool {
     let Tid(id) = thread;
     if fs::exists(format!("/proc/self/task/{id}")).unwrap_or(true) {
-        return WorkerDebugInfo::is_worker(thread);
+        return WorkerDebugInfo::is_runner(thread);
     }
     // `exec` replaces the name that a child inherits, so only its own runtime can have given it this one.
     let name = fs::read_to_string(format!("/proc/{id}/comm")).unwrap_or_default();

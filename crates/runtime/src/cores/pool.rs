@@ -4,13 +4,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arachne_policy::{CoreId, CoreUse, Plan, Tenant};
+use rustc_hash::FxHashMap;
 
 use crate::Error;
 use crate::context::WorkerId;
+use crate::runner::{Crew, Crews};
 use crate::sched::{Activity, Assignment, Scheduler, WorkerShared};
 use crate::sys::affinity::{CpuMask, Tid};
+use crate::sys::atomics::lock;
 use crate::sys::clock::Nanos;
-use crate::worker::{Role, WorkerThread};
 
 /// A core moves to a coreless worker only if that worker's utilization is higher by this much.
 /// Without a margin, the core would move back and forth between two similar workers.
@@ -23,15 +25,15 @@ pub(super) struct WorkerPool {
     /// those workers from the start, so that a program can size a table by that list.
     reserved_numbers: Range<usize>,
     pub(super) next_number: usize,
+    crews: Arc<Crews>,
 }
 
 pub(super) struct WorkerEntry {
-    thread: WorkerThread,
     pub(super) kind: WorkerKind,
     /// Its classes and its watch stay empty here. They are filled in for each layout.
     pub(super) assignment: Assignment,
-    /// It is a spare whose thread has exited, or is about to. So its kernel id must not be used.
-    pub(super) is_retired: bool,
+    /// The thread that the runtime has pinned for it, and the CPU.
+    pin: Option<(Tid, usize)>,
     /// The fraction of the last sample interval for which it was busy.
     pub(super) utilization: f64,
 }
@@ -42,8 +44,6 @@ pub(super) enum WorkerKind {
     General,
     /// Runs one tenant at a time and nothing else, so the next tenant finds no other thread on it.
     Dedicated(Option<Tenant>),
-    /// Stands in for a general worker that is stuck.
-    Spare,
 }
 
 impl WorkerEntry {
@@ -55,8 +55,9 @@ impl WorkerEntry {
         self.assignment.core
     }
 
-    pub(super) fn tid(&self) -> Tid {
-        self.thread.tid
+    /// The thread of the runner that holds it, unless that has yet to start.
+    pub(super) fn tid(&self) -> Option<Tid> {
+        Some(self.worker().debug_info.tid()).filter(|&tid| tid != Tid(0))
     }
 
     /// Whether it is a general worker that has no core.
@@ -74,13 +75,6 @@ impl WorkerEntry {
         self.utilization + f64::from(self.is_busy()) + 0.01 * f64::from(is_preferred)
     }
 
-    /// As [`WorkerThread::restart`].
-    pub(super) fn restart(&mut self, wants_epoll: bool) -> Option<Result<(), Error>> {
-        let restarted = self.thread.restart(Role::Spare { wants_epoll })?;
-        (self.is_retired, self.assignment.pinned_to) = (restarted.is_err(), None);
-        Some(restarted.map_err(Error::os("start a spare worker")))
-    }
-
     fn take_core(&mut self, core: CoreId, now: Nanos) {
         (self.assignment.core, self.assignment.held_since) = (Some(core), now);
     }
@@ -93,8 +87,13 @@ impl WorkerEntry {
 }
 
 impl WorkerPool {
-    pub(super) fn new(max_cores: usize) -> WorkerPool {
-        WorkerPool { entries: Vec::new(), reserved_numbers: 0..max_cores, next_number: max_cores }
+    pub(super) fn new(max_cores: usize, crews: Arc<Crews>) -> WorkerPool {
+        WorkerPool {
+            entries: Vec::new(),
+            reserved_numbers: 0..max_cores,
+            next_number: max_cores,
+            crews,
+        }
     }
 
     /// It counts those that are lent to tenants.
@@ -113,40 +112,21 @@ impl WorkerPool {
         let is_reserved = kind == WorkerKind::General && !self.reserved_numbers.is_empty();
         let number =
             if is_reserved { &mut self.reserved_numbers.start } else { &mut self.next_number };
-        let thread = WorkerThread::start(scheduler, *number, Role::Permanent)
-            .map_err(Error::os("start a worker"))?;
+        let crew = Crew::start(scheduler, *number).map_err(Error::os("start a worker"))?;
         *number += 1;
-        Ok(self.push(thread, kind))
+        let assignment = Assignment::empty(Arc::clone(&crew.shared));
+        lock(&self.crews).push(crew);
+        self.entries.push(WorkerEntry { kind, assignment, pin: None, utilization: 0.0 });
+        Ok(self.entries.len() - 1)
     }
 
-    /// Starts a spare, of which there are `rank` already, and returns its index. Its number is above
-    /// that of any other kind of worker, so that those do not depend on when a takeover happened.
-    pub(super) fn add_spare(
-        &mut self,
-        scheduler: &Arc<Scheduler>,
-        rank: usize,
-        wants_epoll: bool,
-    ) -> Result<usize, Error> {
-        let number = 2 * scheduler.layout().max_cores + rank;
-        let thread = WorkerThread::start(scheduler, number, Role::Spare { wants_epoll });
-        Ok(self.push(thread.map_err(Error::os("start a spare worker"))?, WorkerKind::Spare))
-    }
-
-    fn push(&mut self, thread: WorkerThread, kind: WorkerKind) -> usize {
-        let is_spare = kind == WorkerKind::Spare;
-        let assignment = Assignment { is_spare, ..Assignment::empty(Arc::clone(&thread.worker)) };
-        self.entries.push(WorkerEntry {
-            thread,
-            kind,
-            assignment,
-            is_retired: false,
-            utilization: 0.0,
-        });
-        self.entries.len() - 1
-    }
-
-    pub(super) fn holder_of(&self, core: CoreId) -> Option<&WorkerEntry> {
-        self.entries.iter().find(|entry| entry.core() == Some(core))
+    /// The index of the worker on each core.
+    pub(super) fn holders(&self) -> FxHashMap<CoreId, usize> {
+        self.entries
+            .iter()
+            .zip(0..)
+            .filter_map(|(entry, index)| Some((entry.core()?, index)))
+            .collect()
     }
 
     pub(super) fn position(&self, kind: WorkerKind) -> Option<usize> {
@@ -173,10 +153,8 @@ impl WorkerPool {
                 entry.give_up_core(now);
             }
         }
-        for &core in plan.cores() {
-            if self.holder_of(core).is_some() {
-                continue;
-            }
+        let holders = self.holders();
+        for &core in plan.cores().iter().filter(|core| !holders.contains_key(core)) {
             let kind = kind_for(core);
             // `max_by` returns the last of equals, so the oldest worker must come last.
             let best = (self.entries.iter_mut().enumerate().rev())
@@ -208,39 +186,47 @@ impl WorkerPool {
         }
     }
 
-    /// Pins each worker to the CPU that `pin_for` gives for its core, and lets the rest use the
+    /// Pins each worker's runner to the CPU that `pin_for` gives for its core, and lets the rest use the
     /// `shared` CPUs. The pool does this, and not each worker, because a worker may be stuck.
     pub(super) fn pin(
         &mut self,
         pin_for: impl Fn(CoreId) -> Option<usize>,
         shared: impl Fn() -> CpuMask,
     ) {
-        // Unpin first, so that a core's old and new holders are never both pinned to it.
-        for is_pinning in [false, true] {
-            for entry in self.entries.iter_mut().filter(|entry| !entry.is_retired) {
-                let cpu = entry.core().or(entry.assignment.last_borrowed).and_then(&pin_for);
-                if cpu == entry.assignment.pinned_to || cpu.is_some() != is_pinning {
-                    continue;
-                }
-                entry.assignment.pinned_to = cpu;
-                let mask = cpu.map_or_else(&shared, |cpu| CpuMask::of([cpu]));
-                if let Err(error) = mask.apply_to(entry.tid()) {
-                    tracing::warn!(%error, cpu, "could not set a worker's CPU affinity");
-                }
+        let wanted = |entry: &WorkerEntry| entry.tid().zip(entry.core().and_then(&pin_for));
+        let confine = |thread, cpus: CpuMask| {
+            if let Err(error) = cpus.apply_to(thread) {
+                tracing::warn!(%error, "could not set a worker's CPU affinity");
+            }
+        };
+        // Unpin first, so that two threads are never both pinned to one core.
+        for entry in &mut self.entries {
+            let wanted = wanted(entry);
+            if let Some((thread, _)) = entry.pin.take_if(|pin| Some(*pin) != wanted) {
+                confine(thread, shared());
+            }
+        }
+        for entry in self.entries.iter_mut().filter(|entry| entry.pin.is_none()) {
+            entry.pin = wanted(entry);
+            if let Some((thread, cpu)) = entry.pin {
+                confine(thread, CpuMask::of([cpu]));
             }
         }
     }
 
     /// Unpins every worker, whether the pool or the arbiter pinned it.
     pub(super) fn unpin_all(&mut self, shared: &CpuMask) {
-        for entry in self.entries.iter_mut().filter(|entry| !entry.is_retired) {
-            entry.assignment.pinned_to = None;
-            let _ = shared.apply_to(entry.tid());
+        for entry in &mut self.entries {
+            for thread in entry.pin.take().map(|(thread, _)| thread).into_iter().chain(entry.tid())
+            {
+                let _ = shared.apply_to(thread);
+            }
         }
     }
 
-    /// Empties the pool.
-    pub(super) fn take_threads(&mut self) -> Vec<WorkerThread> {
-        self.entries.drain(..).map(|entry| entry.thread).collect()
+    pub(super) fn forget_pin_of(&mut self, exiting: Tid) {
+        for entry in &mut self.entries {
+            entry.pin.take_if(|(thread, _)| *thread == exiting);
+        }
     }
 }

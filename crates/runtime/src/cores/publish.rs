@@ -2,41 +2,37 @@
 //! does.
 
 use arachne_policy::{Class, CoreId, CoreUse, Placement, Plan, Priority};
-use rustc_hash::FxHashMap;
 
 use super::pool::{WorkerEntry, WorkerPool};
 use crate::context::WorkerId;
-use crate::sched::{Assignment, Layout, Route};
+use crate::sched::{ClassSet, Layout, Route};
 
-/// `fallback` is the coreless worker that takes work while no core is open. `room` is how
+/// `fallback_worker` is the coreless worker that takes work while no core is open. `room` is how
 /// many more cores the runtime could be granted.
 pub(super) fn layout_of(
     plan: &Plan,
     pool: &WorkerPool,
-    fallback: &Assignment,
+    fallback_worker: WorkerId,
     room: usize,
 ) -> Layout {
-    let fallback_worker = fallback.worker.id();
     let id_of = |entry: &WorkerEntry| entry.worker().id();
-    let holder_of = |core| pool.holder_of(core).map(id_of);
-    let acting_on = |core| pool.holder_of(core).map(|entry| entry.assignment.acting());
+    let holders = pool.holders();
+    let holder_of = |core| holders.get(&core).map(|&index| id_of(&pool.entries[index]));
     let coreless: Vec<WorkerId> =
         pool.entries.iter().filter(|entry| entry.is_coreless()).map(id_of).collect();
     let unstarted = room.saturating_sub(coreless.len());
     // `None` if the class has no core.
     let route_of = |class| {
         let cores = plan.cores_for(class);
-        let workers: Vec<WorkerId> = cores.iter().copied().filter_map(acting_on).collect();
+        let workers: Vec<WorkerId> = cores.iter().copied().filter_map(holder_of).collect();
         let may_grow = plan.placement(class) == Some(&Placement::Anywhere);
         let future_holders = coreless.iter().take(if may_grow { room } else { 0 });
-        // Long-lived threads are not sent to a stand-in, which they would keep from retiring.
-        let holders = cores.iter().copied().filter_map(holder_of);
-        let spread_targets = holders.chain(future_holders.copied()).collect();
+        let spread_targets = workers.iter().chain(future_holders).copied().collect();
         let unstarted_targets = if may_grow { unstarted } else { 0 };
         let mut by_node: Vec<Vec<WorkerId>> = Vec::new();
         for &core in cores.iter().filter(|_| plan.stays_on_node(class)) {
             by_node.resize(by_node.len().max(plan.node_of(core) + 1), Vec::new());
-            by_node[plan.node_of(core)].extend(acting_on(core));
+            by_node[plan.node_of(core)].extend(holder_of(core));
         }
         (!workers.is_empty()).then_some(Route {
             workers,
@@ -50,7 +46,7 @@ pub(super) fn layout_of(
         let spread_targets =
             [fallback_worker].into_iter().chain(others).take(room.max(1)).collect();
         Route {
-            workers: vec![fallback.acting()],
+            workers: vec![fallback_worker],
             spread_targets,
             unstarted_targets: unstarted,
             by_node: Vec::new(),
@@ -59,10 +55,11 @@ pub(super) fn layout_of(
 
     let mut layout = Layout {
         assignments: pool.entries.iter().map(|entry| entry.assignment.clone()).collect(),
+        indexes: pool.entries.iter().map(id_of).zip(0..).collect(),
         worker_numbers: pool.next_number,
         ..Layout::default()
     };
-    let index_of: FxHashMap<WorkerId, usize> = pool.entries.iter().map(id_of).zip(0..).collect();
+    let mut like_normal = ClassSet::default();
     for class in (0..Class::LIMIT).map(Class::new) {
         let route = match plan.placement(class) {
             Some(Placement::Dedicated) => {
@@ -74,8 +71,12 @@ pub(super) fn layout_of(
         };
         // A class with no route may still have work, spawned before the policy dropped or dedicated the
         // class. That work runs where normal work does.
-        for worker in &route.as_ref().unwrap_or(&normal).workers {
-            layout.assignments[index_of[worker]].serves.insert(class);
+        match route.as_ref().filter(|route| route.workers != normal.workers) {
+            Some(route) => serve(&mut layout, route, ClassSet::of(class)),
+            None => like_normal.insert(class),
+        }
+        if route.as_ref().is_some_and(|it| it.workers == normal.workers && it.by_node.is_empty()) {
+            layout.shared.insert(class);
         }
         match plan.priority(class) {
             Priority::Low => layout.background.insert(class),
@@ -84,6 +85,7 @@ pub(super) fn layout_of(
         }
         layout.routes.push(route);
     }
+    serve(&mut layout, &normal, like_normal);
     let is_serving = |&index: &usize| !layout.assignments[index].serves.is_empty();
     layout.serving = (0..layout.assignments.len()).filter(is_serving).collect();
     let holder_if_open =
@@ -96,4 +98,11 @@ pub(super) fn layout_of(
     }
     layout.core_requester = coreless.first().copied().filter(|_| room > 0);
     layout
+}
+
+fn serve(layout: &mut Layout, route: &Route, classes: ClassSet) {
+    for worker in &route.workers {
+        let assignment = &mut layout.assignments[layout.indexes[worker]];
+        assignment.serves = assignment.serves.union(classes);
+    }
 }

@@ -1,4 +1,4 @@
-//! Returns to the kernel the memory that workers have freed after a burst. The monitor does this,
+//! Returns to the kernel the memory that workers have freed after a burst. The sampler does this,
 //! because the system calls would hold up a worker for too long.
 
 use crate::context;
@@ -6,7 +6,7 @@ use crate::stack::StackPool;
 use crate::sys::clock::{MILLISECOND, Nanos};
 use crate::sys::heap;
 
-/// The longest that one tick spends on stacks, so that stuck workers are still rescued in time.
+/// The longest that one tick spends on stacks, so that samples still come in time.
 const TIME_PER_TICK: Nanos = 2 * MILLISECOND;
 /// The heap is trimmed once nothing has been freed for this long, so that one burst needs one trim.
 const HEAP_SETTLED_AFTER: Nanos = 20 * MILLISECOND;

@@ -11,9 +11,10 @@ use super::publish::layout_of;
 use super::source::{ArbiterCores, Embedded};
 use crate::Error;
 use crate::context::WorkerId;
-use crate::sched::{Layout, Scheduler};
-use crate::sys::affinity::CpuMask;
-use crate::sys::clock;
+use crate::runner::Crews;
+use crate::sched::{LONG_TURN, Scheduler};
+use crate::sys::affinity::{CpuMask, Tid};
+use crate::sys::clock::{self, NEVER};
 
 /// A runtime that can have no more cores than this starts all its workers at once. A larger one
 /// starts them as it grows.
@@ -25,6 +26,8 @@ pub(super) struct State {
     /// While the arbiter is connected, cores come from it and not from `embedded`.
     pub(super) arbiter: Option<ArbiterCores>,
     pub(super) pool: WorkerPool,
+    /// The monitor and the sampler.
+    pub(super) helpers: Vec<Tid>,
     /// The index in `pool` of the coreless worker that takes work while no core is open.
     pub(super) fallback_worker: usize,
     /// The last report of a backlog won no core, so further reports wait for the next sample.
@@ -39,9 +42,10 @@ pub(super) struct State {
 }
 
 impl State {
-    pub(super) fn new(planner: Planner, embedded: Embedded) -> State {
+    pub(super) fn new(planner: Planner, embedded: Embedded, crews: Arc<Crews>) -> State {
         State {
-            pool: WorkerPool::new(planner.plan().max_cores()),
+            pool: WorkerPool::new(planner.plan().max_cores(), crews),
+            helpers: Vec::new(),
             planner,
             embedded,
             arbiter: None,
@@ -73,16 +77,15 @@ impl State {
             self.fallback_worker =
                 coreless.or(self.pool.position(WorkerKind::General)).unwrap_or(0);
         }
-        self.pool.update_stand_ins(self.fallback_worker, self.arbiter.is_some());
         let wanted = plan.requested().min(self.core_limit());
         if self.arbiter.is_none() {
             self.pool.pin(|core| self.embedded.pin_for(core), || scheduler.settings.threads.cpus());
         }
+        if let Some(arbiter) = self.arbiter.as_mut().filter(|_| !self.is_stopped) {
+            arbiter.follow_threads(&self.pool);
+        }
         self.publish(scheduler);
         if let Some(arbiter) = &mut self.arbiter {
-            if !self.is_stopped {
-                arbiter.enroll_when_responsive(&self.pool);
-            }
             arbiter.report(wanted, &self.pool, preferred);
         }
     }
@@ -103,7 +106,9 @@ impl State {
             if held < wanted && self.arbiter.is_none() {
                 self.gain(self.embedded.free_core(plan));
             } else if let Some(core) = plan.next_to_release().filter(|_| held > wanted) {
-                self.arbiter.iter_mut().for_each(|arbiter| arbiter.release(core));
+                if let Some(arbiter) = &mut self.arbiter {
+                    arbiter.release(core);
+                }
                 self.lose(core);
             } else {
                 return;
@@ -121,6 +126,19 @@ impl State {
         self.trade_cores(scheduler);
         self.backlog_refused = self.cores_gained == gained;
         self.reconcile(scheduler, reporter);
+    }
+
+    /// With no core and no takeover, the only way past a long turn is to send new work to another coreless worker.
+    pub(super) fn replace_stuck_fallback_worker(&mut self, scheduler: &Arc<Scheduler>) {
+        let is_stuck = |it: &WorkerEntry| it.worker().status.is_busy_for(LONG_TURN, clock::now());
+        if scheduler.takeover.threshold() == NEVER
+            && !scheduler.layout().has_open_core()
+            && is_stuck(&self.pool.entries[self.fallback_worker])
+        {
+            let free = self.pool.entries.iter().position(|it| it.is_coreless() && !is_stuck(it));
+            let free = free.or_else(|| self.add_general_worker(scheduler));
+            self.fallback_worker = free.unwrap_or(self.fallback_worker);
+        }
     }
 
     fn gain(&mut self, core: CoreId) {
@@ -209,7 +227,9 @@ impl State {
         let (plan, entries) = (self.planner.plan(), &self.pool.entries);
         let room = self.core_limit().saturating_sub(plan.cores().len());
         let mut layout =
-            layout_of(plan, &self.pool, &entries[self.fallback_worker].assignment, room);
+            layout_of(plan, &self.pool, entries[self.fallback_worker].worker().id(), room);
+        let more = if self.arbiter.is_some() { 0 } else { room };
+        layout.shared_cpus = (layout.cores.iter().flatten().count() + more).max(1);
         if let Some(arbiter) = &self.arbiter {
             layout.has_arbiter = true;
             for (index, assignment) in layout.assignments.iter_mut().enumerate() {
@@ -224,23 +244,13 @@ impl State {
             return;
         }
         scheduler.publish(layout);
-        let published = scheduler.layout();
-        let is_serving = |layout: &Layout, index: usize| {
-            layout.assignments.get(index).is_some_and(|it| !it.serves.is_empty())
-        };
         // A worker that has gained a core is woken, since there may be work for it to steal. One that has
-        // lost its core can learn of that when it next wakes. But one that has been taken over, or has
-        // stopped standing in, has something to do even if it is idle.
-        for (index, WorkerEntry { assignment: now, .. }) in entries.iter().enumerate() {
-            let before = previous.assignments.get(index);
-            let has_gained_core = now.core.is_some() && before.is_none_or(|it| it.core.is_none());
-            let is_newly_replaced =
-                now.stand_in.is_some() && before.is_none_or(|it| it.stand_in.is_none());
-            let has_changed_place =
-                now.is_spare && is_serving(&published, index) != is_serving(&previous, index);
-            if has_gained_core || is_newly_replaced || has_changed_place {
-                now.worker.mailbox.wake();
-                scheduler.wake_monitor();
+        // lost its core can learn of that when it next wakes.
+        for (index, entry) in entries.iter().enumerate() {
+            if entry.core().is_some()
+                && previous.assignments.get(index).is_none_or(|it| it.core.is_none())
+            {
+                entry.worker().mailbox.wake();
             }
         }
     }

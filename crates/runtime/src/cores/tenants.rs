@@ -19,10 +19,12 @@ use super::pool::{WorkerEntry, WorkerKind};
 use super::state::State;
 use crate::Error;
 use crate::ops::ambient;
-use crate::sched::{Phase, Scheduler, StuckFor, WorkerShared};
+use crate::sched::{Phase, Scheduler, WorkerShared};
 use crate::sys::atomics::lock;
-use crate::sys::clock;
+use crate::sys::clock::{self, MILLISECOND, NEVER, Nanos};
 
+/// A worker that has been in one turn for this long is not lent. It allows for one that the kernel has only preempted.
+const LONGEST_WAIT: Nanos = 50 * MILLISECOND;
 const VACANT: WorkerKind = WorkerKind::Dedicated(None);
 
 /// A worker that has been lent, and has yet to answer.
@@ -56,13 +58,13 @@ impl State {
 
     /// One general worker must be left. Those without a core come first, and then the newest.
     fn lendable(&self, tried: &[usize]) -> Option<usize> {
-        let (own, now) = (ambient::worker_number(), clock::now());
+        let (own, now) = (ambient::runner_number(), clock::now());
         let entries = self.pool.entries.iter().enumerate();
         let general = entries.filter(|(_, entry)| entry.kind == WorkerKind::General);
         let may_be_free = |(index, entry): &(usize, &WorkerEntry)| {
             !tried.contains(index)
                 && Some(entry.worker().number) != own
-                && !entry.worker().status.is_stuck(now, StuckFor::LENDING)
+                && !entry.worker().status.is_busy_for(LONGEST_WAIT, now)
         };
         general.clone().nth(1)?;
         general.filter(may_be_free).max_by_key(|(_, it)| it.is_coreless()).map(|(index, _)| index)
@@ -104,7 +106,7 @@ impl Loan {
             let (version, has_threads) = *lock(&self.worker.answer_to_loan);
             if version >= self.layout_version {
                 return !has_threads && may_lend(scheduler);
-            } else if self.worker.status.is_stuck(clock::now(), StuckFor::LENDING) {
+            } else if self.worker.status.is_busy_for(LONGEST_WAIT, clock::now()) {
                 break;
             }
             std::thread::sleep(Duration::from_micros(20));
@@ -113,10 +115,9 @@ impl Loan {
     }
 }
 
-/// A worker does not count the delegates' servers and independent threads that are bound to it. And with
-/// takeover, a program sees further kernel threads anyway.
+/// With takeover, a program sees further kernel threads anyway.
 fn may_lend(scheduler: &Scheduler) -> bool {
     scheduler.settings.is_for_c
-        && scheduler.takeover.is_unused()
-        && !scheduler.has_delegates.load(SeqCst)
+        && scheduler.takeover.threshold() == NEVER
+        && !scheduler.has_uncounted_work.load(SeqCst)
 }

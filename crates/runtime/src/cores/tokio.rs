@@ -1,4 +1,4 @@
-//! What the monitor does for a hosted tokio runtime: it measures its load, and keeps its workers on
+//! What the runtime does for a hosted tokio runtime: it measures its load, and keeps its workers on
 //! the runtime's cores.
 
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use crate::sched::{HostedTokio, Layout, TokioProgress};
 use crate::sys::affinity::CpuMask;
 use crate::sys::clock::Nanos;
 
-pub(super) struct TokioWatch {
+pub(crate) struct TokioWatch {
     tokio: Arc<dyn HostedTokio>,
     /// Its workers' totals at the last sample, and at the last check for work.
     sampled: Vec<TokioProgress>,
@@ -17,7 +17,7 @@ pub(super) struct TokioWatch {
 }
 
 impl TokioWatch {
-    pub(super) fn new(tokio: Arc<dyn HostedTokio>) -> TokioWatch {
+    pub(crate) fn new(tokio: Arc<dyn HostedTokio>) -> TokioWatch {
         TokioWatch { sampled: tokio.workers(), checked: Vec::new(), tokio }
     }
 
@@ -34,7 +34,7 @@ impl TokioWatch {
     }
 
     /// Whether any worker is awake, or has been since the last call.
-    pub(super) fn has_worked(&mut self) -> bool {
+    pub(crate) fn has_worked(&mut self) -> bool {
         let before = std::mem::replace(&mut self.checked, self.tokio.workers());
         before != self.checked || self.checked.iter().any(|worker| worker.is_awake())
     }

@@ -61,7 +61,9 @@ impl<T: Send + 'static> Server<T> {
         let class = if matches!(placement, Placement::Dedicated) {
             Class::EXCLUSIVE
         } else {
-            ambient::scheduler().inspect(|scheduler| scheduler.has_delegates.store(true, SeqCst));
+            if let Some(scheduler) = ambient::scheduler() {
+                scheduler.has_uncounted_work.store(true, SeqCst);
+            }
             Class::NORMAL
         };
         let server = Server {

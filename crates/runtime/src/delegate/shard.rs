@@ -12,13 +12,13 @@ use super::request::{self, Request};
 use super::ring::{AfterPush, ConsumerGuard, Ring};
 use crate::Error;
 use crate::context::current;
-use crate::ops::ambient;
 use crate::ops::scoped;
 use crate::ops::wait::BlockingScope;
 use crate::sync::channel;
 use crate::sys::atomics::lock;
 use crate::sys::fork::Process;
 use crate::unwind::contain;
+use crate::worker::current::runner_key;
 
 /// A server runs up to this many requests before it wakes their callers.
 const BATCH: usize = 16;
@@ -32,7 +32,7 @@ type ShardGuard<'a, T> = ConsumerGuard<'a, Request<T>, T>;
 /// A panic in a closure reaches its caller, and the value stays as the closure left it.
 pub struct Shard<T> {
     pub(super) ring: Ring<Request<T>, T>,
-    /// The key of the worker on which calls may take the [`ShortCut`], which is that of a
+    /// The key of the runner on which calls may take the [`ShortCut`], which is that of a
     /// designated server. Otherwise `NO_WORKER`.
     short_cut_worker: AtomicUsize,
     server: Mutex<Option<Waker>>,
@@ -121,7 +121,7 @@ impl<T> Shard<T> {
     /// own value.
     #[inline(always)]
     fn short_cut(&self) -> Option<ShortCut<'_, T>> {
-        if self.short_cut_worker.load(Relaxed) != ambient::worker_key() {
+        if self.short_cut_worker.load(Relaxed) != runner_key() {
             return None;
         }
         let mut short_cut = ShortCut { shard: self, guard: Some(self.ring.try_lock()?) };
@@ -167,8 +167,8 @@ impl<T> Shard<T> {
 
     #[inline]
     pub(super) fn allow_short_cut_here(&self) {
-        if self.short_cut_worker.load(Relaxed) != ambient::worker_key() {
-            self.short_cut_worker.store(ambient::worker_key(), Relaxed);
+        if self.short_cut_worker.load(Relaxed) != runner_key() {
+            self.short_cut_worker.store(runner_key(), Relaxed);
         }
     }
 

@@ -7,10 +7,11 @@
 use std::sync::{Arc, Mutex, mpsc};
 use std::{io, thread};
 
-use super::{Driver, DriverHandle, Reactor};
+use super::{Driver, DriverHandle, Reactor, wake_all};
 use crate::sys::atomics::lock;
-use crate::sys::clock::{self, NEVER, Nanos};
+use crate::sys::clock::{NEVER, Nanos};
 use crate::sys::fork::PerProcess;
+use crate::sys::heap::Shrink;
 use crate::sys::poller;
 
 static FALLBACK: PerProcess<Mutex<Option<Fallback>>> = PerProcess::new();
@@ -57,14 +58,15 @@ fn start() -> io::Result<Fallback> {
     thread::Builder::new().name("arachne-driver".to_owned()).spawn(move || {
         crate::sys::hooks::on_kernel_thread();
         poller::sharpen_timeouts();
+        let mut wakers = Vec::new();
         loop {
-            driver.fire_timers(clock::now());
             if let Ok(with_epoll) = upgrades.try_recv() {
                 driver = with_epoll;
             }
-            driver.park(NEVER);
-            driver.dispatch_io(clock::now());
-            driver.shrink_buffers();
+            let now = driver.park(NEVER, &mut wakers);
+            driver.expire_timers(now, &mut wakers);
+            wake_all(&mut wakers);
+            wakers.shrink();
         }
     })?;
     Ok(Fallback { handle, upgrade })

@@ -1,7 +1,8 @@
 //! Everything that a worker polls or sleeps in: its timers and its descriptors.
 //!
-//! A [`Driver`] belongs to one kernel thread, and other threads reach it through a
-//! [`DriverHandle`]. Drivers hold only `Waker`s, so they know nothing of the scheduler.
+//! A [`Driver`] has one owner, and other threads reach it through a [`DriverHandle`]. Drivers hold only
+//! `Waker`s, so they know nothing of the scheduler. A waker may take any time, so they only gather those that
+//! are due, for the caller to wake.
 
 pub(crate) mod fallback;
 mod io;
@@ -13,19 +14,16 @@ use std::task::Waker;
 use std::time::Duration;
 
 use io::IoDriver;
-pub(crate) use io::{Direction, Edge, EventBuffers, Reactor, Source, WaiterKey};
+pub(crate) use io::{Direction, Edge, EventBuffers, Reactor, Source, WaiterKey, wake_all};
 use timer::Timers;
 pub(crate) use timer::{TIMER_RESOLUTION, Timer};
 
 use crate::sys::atomics::lock;
-use crate::sys::clock::{self, NEVER, Nanos};
-use crate::sys::heap::Shrink;
+use crate::sys::clock::{self, Nanos};
 use crate::sys::poller::Poller;
 
 pub(crate) struct Driver {
     timers: Arc<Timers>,
-    /// Kept only to save an allocation each time that timers fire.
-    expired: Vec<Waker>,
     parker: Parker,
 }
 
@@ -37,7 +35,7 @@ enum Parker {
 }
 
 /// Lets any thread set a timer on a [`Driver`], end its sleep, or poll it. It can outlive the driver
-/// and its descriptors, and be given another.
+/// and its descriptors.
 #[derive(Clone)]
 pub(crate) struct DriverHandle {
     timers: Arc<Timers>,
@@ -68,14 +66,16 @@ impl Doorbell {
 impl Driver {
     /// A driver with an epoll set, for a `handle` that has none.
     pub(crate) fn with_epoll(handle: &DriverHandle) -> std::io::Result<Driver> {
-        let io = IoDriver::new(handle.open_epoll()?, Arc::clone(&handle.reactor));
+        let poller = Arc::new(Poller::new()?);
+        handle.reactor.open(Arc::clone(&poller));
+        let io = IoDriver::new(poller, Arc::clone(&handle.reactor));
         Ok(Driver { parker: Parker::Epoll(io), ..Driver::without_epoll(handle) })
     }
 
     /// Descriptors that are registered with this one go to the [`fallback`] driver.
     pub(crate) fn without_epoll(handle: &DriverHandle) -> Driver {
         let parker = Parker::Doorbell(Arc::clone(&handle.doorbell));
-        Driver { timers: Arc::clone(&handle.timers), expired: Vec::new(), parker }
+        Driver { timers: Arc::clone(&handle.timers), parker }
     }
 
     /// No timer is due before this.
@@ -84,60 +84,31 @@ impl Driver {
         self.timers.next_deadline()
     }
 
-    #[inline(always)]
-    pub(crate) fn fire_timers(&mut self, now: Nanos) {
-        self.timers.fire(now, &mut self.expired);
-    }
-
-    /// Fires every timer early, for a worker that is stopping. A future that outlives the runtime
+    /// With `NEVER` it takes every timer, for a worker that is stopping. A future that outlives the runtime
     /// then sets its timer again wherever it is polled next.
-    pub(crate) fn evict_timers(&mut self) {
-        self.fire_timers(NEVER);
+    #[inline]
+    pub(crate) fn expire_timers(&self, now: Nanos, wakers: &mut Vec<Waker>) {
+        self.timers.expire(now, wakers);
     }
 
-    /// Polls the descriptors, if a worker that has other work is due to.
-    #[inline(always)]
-    pub(crate) fn poll_io_while_busy(&mut self, now: Nanos) {
-        if let Parker::Epoll(io) = &mut self.parker {
-            io.poll_while_busy(now);
-        }
-    }
-
-    /// Polls the descriptors, if an idle worker is due to. Returns whether it did. The caller must
-    /// then call [`dispatch_io`](Self::dispatch_io).
-    #[inline(always)]
-    pub(crate) fn poll_io_while_idle(&mut self, now: Nanos) -> bool {
+    /// Polls the descriptors, if that is due, and returns whether it was.
+    #[inline]
+    pub(crate) fn poll_io(&mut self, now: Nanos, is_idle: bool, wakers: &mut Vec<Waker>) -> bool {
         match &mut self.parker {
-            Parker::Epoll(io) => io.poll_while_idle(now),
+            Parker::Epoll(io) => io.poll_if_due(now, is_idle, wakers),
             Parker::Doorbell(_) => false,
         }
     }
 
-    /// Sleeps until `deadline`, the next timer, an I/O event or an unpark, and may return early.
-    /// It wakes nobody, so that the caller can mark itself awake before it calls
-    /// [`dispatch_io`](Self::dispatch_io).
-    pub(crate) fn park(&mut self, deadline: Nanos) {
+    /// Sleeps until `deadline`, the next timer, an I/O event or an unpark, and may return early. Returns the time.
+    pub(crate) fn park(&mut self, deadline: Nanos, wakers: &mut Vec<Waker>) -> Nanos {
         let deadline = deadline.min(self.next_deadline());
         match &mut self.parker {
-            Parker::Epoll(io) => io.wait_until(deadline),
-            Parker::Doorbell(doorbell) => doorbell.wait_until(deadline),
-        }
-    }
-
-    /// Whether the last sleep or idle poll found I/O events.
-    pub(crate) fn has_io_events(&self) -> bool {
-        matches!(&self.parker, Parker::Epoll(io) if io.has_events())
-    }
-
-    /// Frees what a burst of timers left.
-    pub(crate) fn shrink_buffers(&mut self) {
-        self.expired.shrink();
-    }
-
-    /// Wakes the waiters for the I/O events that the last sleep or idle poll found.
-    pub(crate) fn dispatch_io(&mut self, now: Nanos) {
-        if let Parker::Epoll(io) = &mut self.parker {
-            io.dispatch(now);
+            Parker::Epoll(io) => io.wait_until(deadline, wakers),
+            Parker::Doorbell(doorbell) => {
+                doorbell.wait_until(deadline);
+                clock::now()
+            }
         }
     }
 }
@@ -147,13 +118,14 @@ impl DriverHandle {
         DriverHandle { timers: Timers::new(), reactor: Reactor::new(), doorbell: Arc::default() }
     }
 
-    /// Makes an epoll set, which lasts until [`close_io`](Self::close_io).
-    pub(crate) fn open_epoll(&self) -> std::io::Result<Arc<Poller>> {
-        Poller::new().map(Arc::new).inspect(|poller| self.reactor.open(Arc::clone(poller)))
+    fn poller(&self) -> Option<Arc<Poller>> {
+        self.reactor.poller()
     }
 
-    pub(crate) fn poller(&self) -> Option<Arc<Poller>> {
-        self.reactor.poller()
+    /// Whether a timer or a descriptor has a waiter that is due to be woken.
+    pub(crate) fn has_events(&self, now: Nanos) -> bool {
+        self.next_deadline() <= now
+            || (self.reactor.is_awaited() && self.poller().is_some_and(|it| it.has_events()))
     }
 
     /// No timer is due before this.
@@ -188,12 +160,24 @@ impl DriverHandle {
         self.poller().map_or(Ok(()), |poller| poller.also_wake_on(socket))
     }
 
-    /// Fires the timers and polls the descriptors of a driver whose own thread is stuck. If it returns
-    /// true, and that thread may be asleep by now, the caller must [`unpark`](Self::unpark) it.
+    /// Gathers the wakers that are due, for an owner that is stuck. If it returns true, it has consumed an
+    /// [`unpark`](Self::unpark), which the caller must repeat if the owner may be asleep by now.
     #[must_use]
-    pub(crate) fn poll_for_owner(&self, now: Nanos, buffers: &mut EventBuffers) -> bool {
-        self.timers.fire(now, &mut buffers.wakers);
-        self.reactor.poll_for_owner(buffers)
+    pub(crate) fn poll(
+        &self,
+        now: Nanos,
+        events: &mut EventBuffers,
+        wakers: &mut Vec<Waker>,
+    ) -> bool {
+        self.timers.expire(now, wakers);
+        self.reactor.poll_for_owner(events, wakers)
+    }
+
+    /// Fires every timer early, for a driver that has stopped.
+    pub(crate) fn evict_timers(&self) {
+        let mut wakers = Vec::new();
+        self.timers.expire(clock::NEVER, &mut wakers);
+        wake_all(&mut wakers);
     }
 
     /// Stops watching descriptors. Their waiters are woken, and so register with another driver.

@@ -58,7 +58,7 @@ impl fmt::Display for Dump {
 
 /// One thread, task or blocking job.
 #[derive(Clone, Debug)]
-pub struct Entry(pub(super) ContextSnapshot);
+pub struct Entry(pub(crate) ContextSnapshot);
 
 impl Entry {
     /// Its identity, as [`Thread::id`](crate::Thread::id) gives it.

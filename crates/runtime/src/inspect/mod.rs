@@ -11,14 +11,12 @@
 mod backtrace;
 mod dump;
 mod stall;
-mod takeover;
 mod trace;
 
 pub(crate) use dump::dump_of;
 pub use dump::{Dump, Entry, dump};
 pub use stall::Stall;
 pub(crate) use stall::{StallSettings, StallWatch};
-pub(crate) use takeover::TakeoverLog;
 pub use trace::Trace;
 
 pub use crate::context::{Kind, State, Wait};

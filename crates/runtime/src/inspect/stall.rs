@@ -1,5 +1,6 @@
 //! Noticing work that has held a worker for too long, and reporting it.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -7,17 +8,19 @@ use std::{fmt, thread};
 
 use super::Entry;
 use crate::context::{ContextSnapshot, Kind};
-use crate::sched::{Layout, Scheduler, StuckFor, TokioProgress};
+use crate::sched::{Layout, Scheduler, TokioProgress};
 use crate::sys::affinity::Tid;
-use crate::sys::clock::{self, Nanos};
+use crate::sys::clock::{self, NEVER, Nanos};
 use crate::sys::threads::Detached;
+use crate::worker::Runner;
 
-/// A thread or task that has kept its worker for longer than
-/// [`stall_after`](crate::RuntimeBuilder::stall_after), without blocking or yielding.
+/// A thread or task that has run for longer than [`stall_after`](crate::RuntimeBuilder::stall_after),
+/// without blocking or yielding.
 ///
-/// Threads that have started on that worker cannot run until it does. The usual causes are a long
+/// Light threads that share its kernel thread cannot run until it does. The usual causes are a long
 /// computation, a call that blocks in the kernel, and waiting for a `std::sync::Mutex` that a
-/// blocked thread holds. Each stall is reported once. Exclusive threads are never reported.
+/// blocked thread holds. Each stall is reported once. Exclusive threads are never reported, and nor is a thread while it is
+/// [left to the kernel](crate::RuntimeBuilder::takeover_after).
 #[derive(Clone, Debug)]
 pub struct Stall {
     culprit: Entry,
@@ -77,6 +80,8 @@ pub(crate) struct StallWatch {
     /// One for each worker, in the order in which the workers were created.
     long_turns: Vec<LongTurn>,
     of_tokio: Vec<TokioBatch>,
+    /// The turns that have been taken over and may yet be stalls, with their starts, oldest first.
+    taken_over: VecDeque<(Arc<Runner>, Nanos)>,
 }
 
 /// The latest turn on one worker that seemed long enough to be a stall.
@@ -102,15 +107,29 @@ struct TokioBatch {
 
 impl StallWatch {
     pub(crate) fn new(settings: StallSettings, scheduler: Arc<Scheduler>) -> StallWatch {
-        StallWatch { settings, scheduler, long_turns: Vec::new(), of_tokio: Vec::new() }
+        let (long_turns, of_tokio, taken_over) = Default::default();
+        StallWatch { settings, scheduler, long_turns, of_tokio, taken_over }
     }
 
-    pub(crate) fn check(&mut self, layout: &Layout, now: Nanos) {
+    /// Has the turns that these runners have lost their workers in looked at once more, when they would be stalls.
+    pub(crate) fn follow(&mut self, runners: impl Iterator<Item = Arc<Runner>>) {
+        for runner in runners {
+            let since = runner.taken_over_since.load(Relaxed);
+            let is_reported = self.long_turns.iter().any(|it| it.since == since && it.is_reported);
+            if !is_reported && since.checked_add(clock::span(self.settings.after)).is_some() {
+                self.taken_over.push_back((runner, since));
+            }
+        }
+    }
+
+    /// Returns when it must be called again, even if every worker is idle.
+    pub(crate) fn check(&mut self, layout: &Layout, now: Nanos) -> Nanos {
+        let after = clock::span(self.settings.after);
         self.check_tokio(now);
         self.long_turns.resize_with(layout.assignments.len(), LongTurn::default);
         for (worker, long_turn) in layout.workers().zip(&mut self.long_turns) {
             let (since, debug_info) = (worker.status.since(), worker.debug_info);
-            if !worker.status.is_stuck(now, StuckFor(clock::span(self.settings.after)))
+            if !worker.status.is_busy_for(after, now)
                 || layout.dedicated.contains(debug_info.class())
             {
                 continue;
@@ -118,15 +137,35 @@ impl StallWatch {
             // An upkeep renews the status as soon as the current turn ends.
             worker.request_upkeep();
             if long_turn.is_due(since) {
-                let callback = || ContextSnapshot::of_other(Kind::Callback, Some(debug_info));
-                let (culprit, worker) =
-                    (debug_info.snapshot().unwrap_or_else(callback), worker.clone());
+                let worker = Arc::clone(worker);
                 let suspects = move || {
                     Vec::from_iter((worker.status.since() == since).then(|| debug_info.tid()))
                 };
-                long_turn.report(&self.scheduler, &self.settings, culprit, now, suspects);
+                long_turn.report(
+                    &self.scheduler,
+                    &self.settings,
+                    debug_info.culprit(),
+                    now,
+                    suspects,
+                );
             }
         }
+        while let Some((runner, since)) = self.taken_over.pop_front() {
+            let is_in_turn =
+                move |runner: &Runner| since != 0 && runner.taken_over_since.load(Relaxed) == since;
+            if !is_in_turn(&runner) {
+                continue;
+            } else if now < since + after {
+                self.taken_over.push_front((runner, since));
+                return since + after;
+            }
+            let culprit = runner.debug_info.culprit();
+            let suspects =
+                move || Vec::from_iter(is_in_turn(&runner).then(|| runner.debug_info.tid()));
+            let mut turn = LongTurn { since, ..LongTurn::default() };
+            turn.report(&self.scheduler, &self.settings, culprit, now, suspects);
+        }
+        NEVER
     }
 
     fn check_tokio(&mut self, now: Nanos) {

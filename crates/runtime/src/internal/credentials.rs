@@ -31,7 +31,7 @@ impl Credentials {
     /// If the kernel refuses a thread. The change must then not be made.
     pub fn prepare_to_change(handle: &Handle) -> io::Result<()> {
         let is_independent = donor::is_borrower() && !current::get().is_task();
-        if Credentials::are_callers_own() || (!is_independent && ambient::worker_number().is_some())
+        if Credentials::are_callers_own() || (!is_independent && ambient::runner_number().is_some())
         {
             return Ok(());
         }

@@ -208,7 +208,7 @@ impl<T: AsFd> Drop for Watched<T> {
 
 /// Keeps the close that is about to follow from holding up a worker under `SO_LINGER`.
 fn skip_linger_on_worker(fd: BorrowedFd<'_>) {
-    if ambient::worker_number().is_some() {
+    if ambient::runner_number().is_some() {
         socket::skip_linger(fd);
     }
 }

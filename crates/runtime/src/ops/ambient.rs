@@ -10,13 +10,12 @@ use std::{io, ptr};
 use arachne_policy::Class;
 use crossbeam_utils::CachePadded;
 
-use super::local::with_local;
 use crate::context::current::{self, Current};
 use crate::sched::Scheduler;
 use crate::sys::affinity::{CpuMask, Tid};
 use crate::sys::donor;
-use crate::sys::thread_word::ThreadWord;
 use crate::sys::threads::ThreadFactory;
+use crate::worker::current::{with_runner, worker};
 
 /// Only its address is used, as the key under which a context stores the runtime that it has
 /// entered. A thread-local would not do, since all the threads on a worker would share it.
@@ -44,7 +43,7 @@ pub(crate) fn enter<R>(scheduler: &Arc<Scheduler>, body: impl FnOnce() -> R) -> 
             }
         }
     }
-    let is_on_worker = with_local(|local| local.is_some());
+    let is_on_worker = runner_number().is_some();
     if is_on_worker {
         ENTERED_ON_WORKERS.fetch_add(1, Relaxed);
     }
@@ -90,7 +89,7 @@ pub(crate) fn scheduler() -> Option<Arc<Scheduler>> {
 
 /// The runtime whose worker the caller is running on.
 pub(crate) fn of_worker() -> Option<Arc<Scheduler>> {
-    with_local(|local| local.map(|local| Arc::clone(&local.scheduler)))
+    with_runner(|runner| Arc::clone(&runner.scheduler))
 }
 
 /// What starts a kernel thread for the caller. On a pinned worker it gives the runtime's CPUs, and
@@ -102,55 +101,43 @@ pub(crate) fn thread_factory() -> io::Result<Arc<ThreadFactory>> {
     }
 }
 
-/// Identifies the caller's worker among those that are running. It is zero off a worker.
-#[inline(always)]
-pub(crate) fn worker_key() -> usize {
-    ThreadWord::Worker.get::<()>().addr()
-}
-
+/// `None` on any kernel thread but a runner.
 #[inline]
-pub(crate) fn worker_number() -> Option<usize> {
-    with_local(|local| local.map(|local| local.shared.number))
+pub(crate) fn runner_number() -> Option<usize> {
+    with_runner(|runner| runner.number)
 }
 
-/// The core that the caller's worker holds, or as a spare was last given.
+/// The core that the caller's worker holds. A turn that has lost its worker has also lost any pin, and so is no longer
+/// on that core.
 pub(crate) fn core() -> Option<arachne_policy::CoreId> {
-    with_local(|local| {
-        let local = local?;
-        local.refresh_layout();
-        let own = local.layout.assignment(local.id)?;
-        own.core.or(own.last_borrowed)
-    })
+    if let Some(mut worker) = worker() {
+        worker.refresh_layout();
+        return worker.layout.assignment(worker.id)?.core;
+    }
+    with_runner(|runner| {
+        let is_pinned = runner.scheduler.may_pin() && runner.worker.is_empty();
+        runner.scheduler.layout().assignment(runner.shared.id())?.core.filter(|_| !is_pinned)
+    })?
 }
 
 /// Picks the `index`th of the cores that take shared work, wrapping around if there are fewer.
 /// Returns its index among all the cores held, and whether the caller is running on it.
 pub(crate) fn open_core(index: usize) -> Option<(usize, bool)> {
-    with_local(|local| {
-        let local = local?;
-        local.refresh_layout();
-        let open = || {
-            local
-                .layout
-                .cores
-                .iter()
-                .enumerate()
-                .filter_map(|(at, worker_id)| Some((at, (*worker_id)?)))
-        };
-        let (at, worker_id) = open().nth(index.checked_rem(open().count())?)?;
-        Some((at, worker_id == local.id))
-    })
+    let mut worker = worker()?;
+    worker.refresh_layout();
+    let open = || (0..).zip(&worker.layout.cores).filter_map(|(at, id)| Some((at, (*id)?)));
+    let (at, worker_id) = open().nth(index.checked_rem(open().count())?)?;
+    Some((at, worker_id == worker.id))
 }
 
 /// Prepares to send the caller to a worker that serves `class`. Returns false if there is none,
 /// because the class is unknown or dedicated.
 #[inline]
 pub(crate) fn prepare_to_move(class: Class) -> bool {
-    with_local(|local| {
-        local.is_some_and(|local| {
-            local.outbox.prefetch_next_slot();
-            local.refresh_layout();
-            local.layout.route(class).is_some()
-        })
-    })
+    let Some(mut worker) = worker() else {
+        return of_worker().is_some_and(|scheduler| scheduler.layout().route(class).is_some());
+    };
+    worker.outbox.prefetch_next_slot();
+    worker.refresh_layout();
+    worker.layout.route(class).is_some()
 }

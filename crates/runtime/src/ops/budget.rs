@@ -17,17 +17,24 @@
 
 use std::cell::Cell;
 use std::pin::Pin;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker};
 
-use super::local::{borrow_local, calls_this_turn};
 use super::wake;
 use crate::context::{ContextId, current};
-use crate::sched::{CALLS_PER_TURN, OUT_OF_TIME, StuckFor};
+use crate::sched::LONG_TURN;
 use crate::sys::atomics::MODELLED;
 use crate::sys::clock::{self, MICROSECOND, Nanos};
+use crate::worker::Runner;
+use crate::worker::current::{with_runner, worker};
 
+/// How many calls that could have waited a turn may make before one of them yields.
+const CALLS_PER_TURN: usize = 128;
+/// What the monitor sets the count of calls to, in a turn that has run long. Calls alone never reach it.
+const OUT_OF_TIME: usize = 1 << 20;
+/// A `checkpoint` yields in a turn that has lasted this long.
+const CHECKPOINT_AFTER: Nanos = 20 * MICROSECOND;
+const CHECKPOINTS_PER_READING: u8 = 16;
 const TIME_PER_POLL: Nanos = 100 * MICROSECOND;
 
 /// A caller that ignores this many `Pending`s gets a new budget, since it will never end its turn.
@@ -48,52 +55,68 @@ thread_local! {
     static POLL_BUDGET: Cell<Option<PollBudget>> = const { Cell::new(None) };
 }
 
-/// Counts a call, and returns whether the turn's budget is spent. Off a worker it never is.
 #[inline(always)]
-pub(crate) fn count_call() -> bool {
-    calls_this_turn().is_some_and(|calls| {
-        let count = calls.load(Relaxed) + 1;
-        calls.store(count, Relaxed);
-        count >= CALLS_PER_TURN
+fn calls() -> Option<usize> {
+    with_runner(|runner| runner.calls.load(Relaxed))
+}
+
+/// Changes the turn's count of calls, and returns the new one. Off a runner there is none.
+#[inline(always)]
+fn update_calls(update: impl FnOnce(usize) -> usize) -> Option<usize> {
+    with_runner(|runner| {
+        let count = update(runner.calls.load(Relaxed));
+        runner.calls.store(count, Relaxed);
+        count
     })
 }
 
-/// Counts a `checkpoint`, and returns whether the turn has been long. The clock is read at the first
-/// in each turn, and then at every few, or as soon as the monitor has spent the budget.
+/// Makes another runner's present turn yield at a call that could wait.
+pub(crate) fn spend(runner: &Runner) {
+    let spend = |calls| (calls < CALLS_PER_TURN).then_some(OUT_OF_TIME);
+    _ = runner.calls.fetch_update(Relaxed, Relaxed, spend);
+}
+
+/// Counts a call, and returns whether the turn's budget is spent. Off a runner it never is.
+#[inline(always)]
+pub(crate) fn count_call() -> bool {
+    update_calls(|calls| calls + 1).is_some_and(|calls| calls >= CALLS_PER_TURN)
+}
+
+/// Whether the turn has lasted for `length`, in which case an upkeep follows it. One that has no worker counts as long. So does
+/// any in a simulation, whose order must not depend on the time.
+fn has_lasted(length: Nanos) -> bool {
+    let Some(worker) = worker() else { return true };
+    let is_long = worker.shared.status.is_busy_for(length, clock::now())
+        || worker.scheduler.settings.simulation.is_some();
+    if is_long {
+        worker.shared.request_upkeep();
+    }
+    is_long
+}
+
+/// Counts a `checkpoint`, and returns whether the turn has been long. The clock is read at every few, at the
+/// next after one that has yielded, and as soon as the monitor has spent the budget.
 #[inline(always)]
 pub(crate) fn has_turn_run_long() -> bool {
-    const CALLS_PER_READING: usize = 16;
     #[cold]
-    fn read_clock(calls: &AtomicUsize) -> bool {
-        // Checkpoints alone must not spend the budget of a turn that is short.
-        let count = calls.load(Relaxed);
-        calls.store(count.checked_sub(CALLS_PER_READING).unwrap_or(count), Relaxed);
-        borrow_local().is_some_and(|local| {
-            // A simulation's order must not depend on the time.
-            let is_long = local.shared.status.is_stuck(clock::now(), StuckFor::CHECKPOINT)
-                || local.scheduler.settings.simulation.is_some();
-            is_long.then(|| local.shared.request_upkeep()).is_some()
-        })
+    fn read_clock(runner: &Runner) -> bool {
+        let is_long = has_lasted(CHECKPOINT_AFTER);
+        runner.unchecked.store(if is_long { 0 } else { CHECKPOINTS_PER_READING }, Relaxed);
+        is_long
     }
-    calls_this_turn().is_some_and(|calls| {
-        let count = calls.load(Relaxed);
-        calls.store(count + 1, Relaxed);
-        count % CALLS_PER_READING == 0 && read_clock(calls)
-    })
+    with_runner(|runner| {
+        let unchecked = runner.unchecked.load(Relaxed);
+        runner.unchecked.store(unchecked.wrapping_sub(1), Relaxed);
+        (unchecked == 0 || runner.calls.load(Relaxed) >= OUT_OF_TIME) && read_clock(runner)
+    }) == Some(true)
 }
 
 /// Gives a thread whose calls have run out as many again, unless its turn has been long. Returns whether it did.
 #[cold]
 pub(crate) fn renew_for_thread() -> bool {
-    let (Some(calls), Some(local)) = (calls_this_turn(), borrow_local()) else { return false };
-    // A simulation's order must not depend on the time.
-    let renews = calls.load(Relaxed) < OUT_OF_TIME
-        && local.scheduler.settings.simulation.is_none()
-        && !local.shared.status.is_stuck(clock::now(), StuckFor::RESCUE);
+    let renews = !has_lasted(LONG_TURN) && calls().is_some_and(|calls| calls < OUT_OF_TIME);
     if renews {
-        calls.store(0, Relaxed);
-    } else {
-        local.shared.request_upkeep();
+        update_calls(|_| 0);
     }
     renews
 }
@@ -121,13 +144,16 @@ pub(crate) fn may_force_yield() -> bool {
 /// Gives back a call that found nothing to do.
 #[inline(always)]
 pub(crate) fn refund() {
-    calls_this_turn().inspect(|calls| calls.store(calls.load(Relaxed).saturating_sub(1), Relaxed));
+    update_calls(|calls| calls.saturating_sub(1));
 }
 
 /// Counts a call that a future makes. If the budget is spent, wakes `waker` and is pending.
 #[inline(always)]
 pub(crate) fn poll_proceed(waker: &Waker) -> Poll<()> {
-    if !MODELLED && (count_call() || calls_this_turn().is_none()) && must_refuse(waker) {
+    if !MODELLED
+        && update_calls(|calls| calls + 1).is_none_or(|calls| calls >= CALLS_PER_TURN)
+        && must_refuse(waker)
+    {
         waker.wake_by_ref();
         return Poll::Pending;
     }
@@ -141,14 +167,13 @@ fn must_refuse(waker: &Waker) -> bool {
         return false;
     }
     let limit = if wake::is_future_waker(waker) { MAX_REFUSALS } else { MAX_FOREIGN_REFUSALS };
-    if let Some(calls) = calls_this_turn() {
+    if let Some(count) = calls() {
         if !current::get().is_task() && renew_for_thread() {
             return false;
         }
-        let count = calls.load(Relaxed);
         let refuses = count < CALLS_PER_TURN + limit;
         if !refuses {
-            calls.store(if count >= OUT_OF_TIME { CALLS_PER_TURN } else { 0 }, Relaxed);
+            update_calls(|_| if count >= OUT_OF_TIME { CALLS_PER_TURN } else { 0 });
         }
         return refuses;
     }
@@ -194,11 +219,10 @@ pub(crate) fn with_poll_budget<R>(poll: impl FnOnce() -> R) -> R {
 
 /// Runs `poll` with a whole budget, and then charges its calls to the caller's.
 pub(crate) fn with_extra_budget<R>(poll: impl FnOnce() -> R) -> R {
-    let Some(calls) = calls_this_turn() else { return with_poll_budget(poll) };
-    let before = calls.swap(0, Relaxed);
+    let Some(before) = calls() else { return with_poll_budget(poll) };
+    update_calls(|_| 0);
     let polled = poll();
-    // It is looked up again, since a movable thread may have changed workers in `poll`.
-    calls_this_turn().inspect(|calls| _ = calls.fetch_add(before, Relaxed));
+    update_calls(|calls| calls + before);
     polled
 }
 

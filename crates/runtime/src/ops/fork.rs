@@ -1,4 +1,4 @@
-//! What happens to a worker's kernel thread in the child of a `fork`.
+//! What happens to a runner in the child of a `fork`.
 //!
 //! The thread that forked goes on as a plain OS thread: it waits in the kernel, and never switches
 //! to the worker's other threads, which belong to the parent. When it ends, so does its kernel thread,
@@ -6,12 +6,13 @@
 
 use std::cell::Cell;
 
-use super::local;
 use crate::Error;
 use crate::context::current;
 use crate::sys::affinity::Tid;
 use crate::sys::fork::ChildHook;
 use crate::sys::pin_mark;
+use crate::worker::Runner;
+use crate::worker::current::{uninstall, with_runner};
 
 thread_local! {
     static WAS_WORKER: Cell<bool> = const { Cell::new(false) };
@@ -20,16 +21,20 @@ thread_local! {
 pub(crate) static LEAVE_WORKER: ChildHook = ChildHook::new(leave_worker);
 
 extern "C" fn leave_worker() {
-    let Some(worker) = local::borrow_local() else { return };
-    // The loop checks for a fork at its upkeep.
-    worker.shared.request_upkeep();
-    if worker.scheduler.may_pin() {
-        pin_mark::clear_on_caller();
-        let shared_cpus = worker.scheduler.settings.threads.reference_cpus();
-        shared_cpus.inspect(|cpus| _ = cpus.apply_to(Tid::current()));
+    let leave = |runner: &Runner| {
+        // The loop checks for a fork at its upkeep.
+        runner.shared.request_upkeep();
+        if runner.scheduler.may_pin() {
+            pin_mark::clear_on_caller();
+            if let Some(shared_cpus) = runner.scheduler.settings.threads.reference_cpus() {
+                let _ = shared_cpus.apply_to(Tid::current());
+            }
+        }
+    };
+    if with_runner(leave).is_none() {
+        return;
     }
-    drop(worker);
-    local::uninstall();
+    uninstall();
     current::become_kernel_thread();
     WAS_WORKER.set(true);
 }

@@ -3,11 +3,11 @@
 
 use std::rc::Rc;
 
-use super::local::{borrow_local, with_local};
 use super::{budget, wake};
 use crate::context::{self, Host, Polled, Runnable, WakeReasons, WorkerId, current};
 use crate::sched::Phase;
 use crate::sys::donor;
+use crate::worker::current::{count_end, count_spawn, with_runner};
 
 /// The host of a local task that the caller spawns. `None` unless the caller has thread-locals of its own, and
 /// will wait in our calls until such a task has ended.
@@ -16,9 +16,7 @@ pub(crate) fn host() -> Option<Rc<Host>> {
 }
 
 pub(crate) fn add(host: &Host, task: Runnable) {
-    if let Some(local) = borrow_local() {
-        local.shared.counters.spawned.add(1);
-    }
+    count_spawn();
     host.add(task);
 }
 
@@ -53,9 +51,8 @@ pub(crate) fn serve_remaining_tasks() {
 }
 
 fn poll(task: Runnable) -> Polled {
-    let worker =
-        with_local(|local| local.map(|it| (it.id, it.mailbox, it.scheduler.is_in(Phase::Running))));
-    let ended = if let Some((_, mailbox, false)) = worker {
+    let worker = with_runner(|it| (it.shared.mailbox, it.scheduler.is_in(Phase::Running)));
+    let ended = if let Some((mailbox, false)) = worker {
         mailbox.given_up.record(&task);
         task.cancel()
     } else {
@@ -63,15 +60,13 @@ fn poll(task: Runnable) -> Polled {
         match budget::with_extra_budget(|| task.poll(&waker)) {
             Ok(ended) => ended,
             Err(task) => {
-                let parked_on = worker.map_or(WorkerId(0), |(id, ..)| id);
+                let parked_on = worker.map_or(WorkerId(0), |(mailbox, _)| mailbox.worker_id);
                 return context::park_hosted(task, parked_on)
                     .map_or(Polled::Parked, Polled::Yielded);
             }
         }
     };
-    if let Some(local) = borrow_local() {
-        local.shared.counters.finished.add(1);
-    }
+    count_end();
     wake::conclude(ended);
     Polled::Ended
 }

@@ -6,11 +6,7 @@ pub(crate) mod budget;
 pub(crate) mod fork;
 pub(crate) mod hosting;
 pub(crate) mod interrupt;
-pub(crate) mod local;
-#[cfg(all(test, loom))]
-mod models;
 pub(crate) mod nesting;
-mod outbox;
 pub(crate) mod scoped;
 pub(crate) mod spawn;
 pub(crate) mod timer_clock;

@@ -1,20 +1,22 @@
 //! Spawning: choose a worker, move the work into a context, and send it there.
 
+use std::cmp::min_by_key;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use arachne_policy::{Class, InvalidSetting, Priority, Tenant};
 
-use super::local::{WorkerLocal, borrow_local};
 use super::{ambient, fork, wake};
 use crate::Error;
 use crate::context::{
     self, Joiner, Origin, Runnable, SchedFlags, ThreadKind, Vacant, WorkerId, current,
 };
 use crate::sched::placement::{FULL, LoadReading, two_choices};
-use crate::sched::{Assignment, BACKLOG, FiberKind, Layout, Mailbox, Phase, Scheduler};
+use crate::sched::{BACKLOG, FiberKind, Layout, Mailbox, Phase, Scheduler};
 use crate::stack::{Shortage, StackSize};
 use crate::sys::clock;
+use crate::worker::Worker;
+use crate::worker::current::{count_spawn, with_runner, worker};
 
 /// Where new work should run, and which conditions should fail its spawn.
 #[derive(Clone, Copy, Debug, Default)]
@@ -108,30 +110,30 @@ pub(crate) fn spawn<W, T>(
     fill: impl FnOnce(W, SpawnSlot) -> (Runnable, Joiner<T>),
 ) -> Result<Joiner<T>, (Refusal, W)> {
     if (runtime.is_some() || !ambient::is_entered_on_worker())
-        && let Some(mut local) = borrow_local()
-        && runtime.is_none_or(|scheduler| Arc::ptr_eq(scheduler, &local.scheduler))
-        && let Some(target) = choose_on_worker(&mut local, options)
+        && let Some(mut worker) = worker()
+        && runtime.is_none_or(|scheduler| Arc::ptr_eq(scheduler, &worker.scheduler))
+        && let Some(target) = choose_on_worker(&mut worker, options)
     {
-        let (flags, is_thread) = (options.flags(local.thread_flags), options.is_thread());
-        let is_nested = is_thread && local.has_many_joiners() && local.should_nest(flags);
-        let target = if is_nested { local.id } else { target };
-        if options.fail_on == FailOn::Backlog && is_full(&mut local, target) {
+        let (flags, is_thread) = (options.flags(worker.thread_flags), options.is_thread());
+        let is_nested = is_thread && worker.has_many_joiners() && worker.should_nest(flags);
+        let target = if is_nested { worker.id } else { target };
+        if options.fail_on == FailOn::Backlog && is_full(&mut worker, target) {
             return Err((Refusal::Full, work));
         }
-        let slot = SpawnSlot { vacant: local.contexts.take(), flags, lease: None };
+        let slot = SpawnSlot { vacant: worker.contexts.take(), flags, lease: None };
         let (runnable, joiner) = fill(work, slot);
         origin.label(&runnable);
-        local.shared.counters.spawned.add(1);
+        worker.shared.counters.spawned.add(1);
         if is_nested {
-            local.nest(runnable);
-        } else if target == local.id && options.is_continuation {
-            local.keep_continuation(runnable);
-        } else if target == local.id {
-            local.keep(runnable);
+            worker.nest(runnable);
+        } else if target == worker.id && options.is_continuation {
+            worker.keep_continuation(runnable);
+        } else if target == worker.id {
+            worker.keep(runnable);
         } else {
-            local.outbox.send(target, runnable);
+            worker.send(target, runnable);
         }
-        prepare_for_next_spawn(&mut local, target);
+        prepare_for_next_spawn(&mut worker, target);
         return Ok(joiner);
     }
     spawn_by_inbox(
@@ -167,18 +169,21 @@ pub(crate) fn spawn_plain<W, T>(
 /// Spawns work on the caller's own worker, whatever the policy says.
 ///
 /// # Panics
-/// Off a worker.
+/// Off a runner.
 pub(crate) fn spawn_here<T>(
     priority: Option<Priority>,
     origin: Origin,
     fill: impl FnOnce(Vacant, SchedFlags) -> (Runnable, Joiner<T>),
 ) -> Joiner<T> {
-    let mut local = borrow_local().expect("the caller is on a worker");
-    let flags = local_task_flags(priority);
-    let (runnable, joiner) = fill(local.contexts.take(), flags);
+    let mailbox = with_runner(|runner| runner.shared.mailbox).expect("the caller is on a runner");
+    let vacant = worker().map_or_else(context::take_vacant, |mut it| it.contexts.take());
+    let (runnable, joiner) = fill(vacant, local_task_flags(priority));
     origin.label(&runnable);
-    local.shared.counters.spawned.add(1);
-    local.keep(runnable);
+    count_spawn();
+    match worker() {
+        Some(mut worker) => worker.keep(runnable),
+        None => wake::post(mailbox, runnable),
+    }
     joiner
 }
 
@@ -225,10 +230,10 @@ impl SpawnOptions {
 
 /// Returns `None` if the spawn needs the slow path: it may have to fail, or its class is dedicated.
 #[inline(always)]
-fn choose_on_worker(local: &mut WorkerLocal, options: SpawnOptions) -> Option<WorkerId> {
-    local.outbox.prefetch_next_slot();
-    local.refresh_layout();
-    let WorkerLocal { layout, outbox, ready, scheduler, .. } = local;
+fn choose_on_worker(worker: &mut Worker, options: SpawnOptions) -> Option<WorkerId> {
+    worker.outbox.prefetch_next_slot();
+    worker.refresh_layout();
+    let Worker { layout, outbox, ready, scheduler, .. } = worker;
     if !layout.accepts_spawns {
         return None;
     }
@@ -243,20 +248,19 @@ fn choose_on_worker(local: &mut WorkerLocal, options: SpawnOptions) -> Option<Wo
 }
 
 #[inline(always)]
-fn is_full(local: &mut WorkerLocal, target: WorkerId) -> bool {
-    if target == local.id {
-        local.ready.len() + local.shared.status.displaced() >= FULL
+fn is_full(worker: &mut Worker, target: WorkerId) -> bool {
+    if target == worker.id {
+        worker.ready.len() >= FULL
     } else {
-        local.outbox.has_waiting(target, FULL)
+        worker.outbox.has_waiting(target, FULL)
     }
 }
 
 /// Takes the next spawn's cache misses now, when they no longer delay the work that was just sent.
 #[inline(never)]
-fn prepare_for_next_spawn(local: &mut WorkerLocal, last_sent_to: WorkerId) {
-    local.spawned_elsewhere += usize::from(last_sent_to != local.id);
-    local.outbox.renew_stale_reading(last_sent_to);
-    local.contexts.prefetch_ahead();
+fn prepare_for_next_spawn(worker: &mut Worker, last_sent_to: WorkerId) {
+    worker.outbox.renew_stale_reading(last_sent_to);
+    worker.contexts.prefetch_ahead();
 }
 
 /// The slow path, which serves any caller. It takes the options as separate arguments, so that the
@@ -272,7 +276,7 @@ fn spawn_by_inbox<W, T>(
     work: W,
     fill: impl FnOnce(W, SpawnSlot) -> (Runnable, Joiner<T>),
 ) -> Result<Joiner<T>, (Refusal, W)> {
-    let (slot, target) = match reserve(
+    let (slot, destination) = match reserve(
         runtime,
         SpawnOptions { class, core, priority, fail_on, stack, is_continuation: false },
     ) {
@@ -281,19 +285,37 @@ fn spawn_by_inbox<W, T>(
     };
     let (runnable, joiner) = fill(work, slot);
     origin.label(&runnable);
-    match target {
-        Some(target) => wake::post(Mailbox::at(target), runnable),
-        None => wake::conclude(runnable.cancel()),
-    }
+    destination.send(runnable);
     Ok(joiner)
 }
 
-/// Finds a context and a worker. The worker is `None` if the runtime has shut down and the spawn
-/// must not fail.
+/// Where the slow path sends new work.
+enum Destination {
+    Inbox(WorkerId),
+    /// With the worker that is woken to take it, unless another is first.
+    SharedQueue(Arc<Scheduler>, WorkerId),
+    /// The runtime has shut down, and the spawn must not fail.
+    Nowhere,
+}
+
+impl Destination {
+    fn send(self, runnable: Runnable) {
+        match self {
+            Destination::Inbox(target) => wake::post(Mailbox::at(target), runnable),
+            Destination::SharedQueue(scheduler, taker) => match scheduler.queue.push(runnable) {
+                Ok(()) => Mailbox::at(taker).wake(),
+                Err(refused) => wake::cancel_for(Mailbox::at(taker), refused),
+            },
+            Destination::Nowhere => wake::conclude(runnable.cancel()),
+        }
+    }
+}
+
+/// Finds a context, and a place for the work.
 fn reserve(
     runtime: Option<&Arc<Scheduler>>,
     options: SpawnOptions,
-) -> Result<(SpawnSlot, Option<WorkerId>), Refusal> {
+) -> Result<(SpawnSlot, Destination), Refusal> {
     let scheduler =
         runtime.cloned().or_else(ambient::scheduler).ok_or_else(fork::no_runtime_error)?;
     if scheduler.process.is_ancestor() {
@@ -302,7 +324,7 @@ fn reserve(
     let flags = options.flags(scheduler.settings.thread_kind.flags());
     let slot = |flags, lease| SpawnSlot { vacant: context::take_vacant(), flags, lease };
     let after_shutdown = || match options.fail_on {
-        FailOn::Nothing => Ok((slot(flags, None), None)),
+        FailOn::Nothing => Ok((slot(flags, None), Destination::Nowhere)),
         _ => Err(Error::ShutDown.into()),
     };
     if !scheduler.is_in(Phase::Running) {
@@ -322,9 +344,7 @@ fn reserve(
     let mut layout = scheduler.read_layout();
     let shared_worker = if awaits_first_core && options.core == Some(0) && layout.cores.is_empty() {
         // That worker is the likeliest to get the core, once the arbiter answers.
-        let acting = layout.route_or_normal(options.class).workers[0];
-        let owner = layout.assignments.iter().find(|it| it.stand_in == Some(acting));
-        Some(owner.map_or(acting, |owner| owner.worker.id()))
+        Some(layout.route_or_normal(options.class).workers[0])
     } else {
         choose_from_anywhere(&scheduler, &layout, options)?
     };
@@ -342,8 +362,13 @@ fn reserve(
     // The check and the count are both under the layout's lock: see `Scheduler::retire`.
     let is_running = scheduler.is_in(Phase::Running);
     scheduler.spawned_outside.fetch_add(is_running.into(), Release);
+    let is_shared = !flags.has(SchedFlags::BOUND) && layout.shared.contains(options.class);
     drop(layout);
-    if is_running { Ok((slot(flags, lease), Some(target))) } else { after_shutdown() }
+    match (is_running, is_shared) {
+        (false, _) => after_shutdown(),
+        (true, false) => Ok((slot(flags, lease), Destination::Inbox(target))),
+        (true, true) => Ok((slot(flags, lease), Destination::SharedQueue(scheduler, target))),
+    }
 }
 
 fn fiber_for(scheduler: &Scheduler, need: StackNeed) -> Option<FiberKind> {
@@ -393,23 +418,28 @@ fn choose_from_anywhere(
     }
     let now = clock::now();
     let read = |id| {
-        let assignment @ Assignment { worker, .. } =
-            layout.assignment(id).expect("a route names workers");
-        (LoadReading::of(worker, now), worker.mailbox.sleep.is_parking_or_asleep(), assignment)
+        let worker = &layout.assignment(id).expect("a route names workers").worker;
+        (LoadReading::of(worker, now), worker.mailbox.sleep.is_parking_or_asleep(), id)
     };
     let (first, second) = two_choices(route.near(|| layout.current_node()), || {
         scheduler.spawned_outside.load(Relaxed)
     });
+    let (first, second) = (read(first), read(second));
     // Between equal loads, a worker that is awake saves a system call.
     let (reading, _, target) =
-        std::cmp::min_by_key(read(first), read(second), |&(reading, is_asleep, _)| {
-            (reading.load(), is_asleep)
-        });
-    if fail_on == FailOn::Backlog && reading.waiting >= FULL {
+        min_by_key(first, second, |&(it, is_asleep, _)| (it.load(), is_asleep));
+    let waiting = match layout.shared.contains(class) {
+        // Either may take it from the shared queue.
+        true => {
+            (first.0.waiting + second.0.waiting) / 2 + scheduler.queue.len() / route.workers.len()
+        }
+        false => reading.waiting,
+    };
+    if fail_on == FailOn::Backlog && waiting >= FULL {
         return Err(Refusal::Full);
     }
-    if reading.waiting + 1 >= BACKLOG && !layout.background.contains(class) {
-        scheduler.call_for_help(layout, target.serves, now);
+    if waiting + 1 >= BACKLOG && !layout.background.contains(class) {
+        scheduler.call_for_help(layout, target, now);
     }
-    Ok(Some(target.worker.id()))
+    Ok(Some(target))
 }

@@ -6,9 +6,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::local::borrow_local;
 use crate::sched::Simulation;
 use crate::sys::clock::{self, NEVER, Nanos};
+use crate::worker::current::worker;
 
 static HAS_SIMULATIONS: AtomicBool = AtomicBool::new(false);
 
@@ -23,7 +23,7 @@ pub(super) fn simulation() -> Option<Arc<Simulation>> {
     #[cold]
     #[inline(never)]
     fn of_worker() -> Option<Arc<Simulation>> {
-        borrow_local().filter(|local| !local.has_stopped)?.scheduler.settings.simulation.clone()
+        worker().filter(|worker| !worker.has_stopped)?.scheduler.settings.simulation.clone()
     }
     (cfg!(feature = "macros") && HAS_SIMULATIONS.load(Relaxed)).then(of_worker)?
 }

@@ -5,10 +5,11 @@
 use std::io;
 use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
 use std::task::{Poll, Waker};
 
 use super::interrupt::{Interrupt, MayUnwind};
-use super::local::{WorkerLocal, borrow_local, with_local};
 use super::wake::ThreadWaker;
 use super::{budget, timer_clock, wake};
 use crate::context::current::Current;
@@ -16,6 +17,7 @@ use crate::context::{Awaited, ContextId, WakeReasons, current};
 use crate::driver::{DriverHandle, Reactor, Timer, fallback};
 use crate::sys::clock;
 use crate::sys::clock::{MILLISECOND, NEVER, Nanos};
+use crate::worker::current::{with_runner, worker};
 
 const RETRY_PERIOD: Nanos = MILLISECOND;
 const MOST_TO_GIVE_WAY_TO: usize = 16;
@@ -153,10 +155,9 @@ impl BlockingScope {
     #[inline(always)]
     pub(crate) fn give_way_to(self, work: ContextId) {
         // Behind a long queue, the caller would only hide from the worker that it is a joiner.
-        let is_soon = |it: &mut WorkerLocal| {
+        if worker().is_some_and(|mut it| {
             it.last_kept.take() == Some(work) && it.ready.len() <= MOST_TO_GIVE_WAY_TO
-        };
-        if with_local(|local| local.is_some_and(is_soon)) {
+        }) {
             current::yield_fiber();
         }
     }
@@ -167,9 +168,8 @@ impl BlockingScope {
     #[inline(always)]
     pub(crate) fn may_spin_for_reply(self) -> bool {
         let caller = Some(self.0.id());
-        with_local(|local| {
-            local.is_some_and(|it| mem::replace(&mut it.last_to_ask, caller) == caller)
-        }) && can_spare_core()
+        worker().is_some_and(|mut it| mem::replace(&mut it.last_to_ask, caller) == caller)
+            && can_spare_core()
     }
 
     /// Waits until `poll` is ready. It is given a waker that ends the wait.
@@ -211,7 +211,7 @@ impl BlockingScope {
                     self.0.pause(WakeReasons::NOTIFY);
                     self.0.take(WakeReasons::NOTIFY);
                 }
-                Err(_) => cancel_borrowers.take().into_iter().for_each(|cancel| cancel()),
+                Err(_) => cancel_borrowers.take().expect("it was checked above")(),
             }
         }
     }
@@ -301,11 +301,8 @@ impl BlockingScope {
 /// is another core to wait for.
 #[inline(always)]
 pub(crate) fn can_spare_core() -> bool {
-    with_local(|local| {
-        local.is_some_and(|it| {
-            it.ready.is_empty() && it.layout.has_core && it.layout.cores.len() > 1
-        })
-    })
+    worker()
+        .is_some_and(|it| it.ready.is_empty() && it.layout.has_core && it.layout.cores.len() > 1)
 }
 
 /// Makes sure that `timer` is pending and will wake `waker`. If it is unset or has fired, a new one
@@ -352,10 +349,22 @@ fn sleep_and_wake(deadline: Nanos, waker: &Waker) {
 /// Lends `set` the driver for a timer at `deadline`. A worker that has stopped fires no more timers.
 #[inline]
 fn with_driver<R>(deadline: Nanos, set: impl FnOnce(&DriverHandle) -> R) -> io::Result<R> {
-    match borrow_local().filter(|local| !local.has_stopped) {
-        Some(local) => Ok(set(&local.shared.driver)),
-        None => fallback::set_timer(deadline, set),
+    if let Some(worker) = worker().filter(|worker| !worker.has_stopped) {
+        return Ok(set(&worker.shared.driver));
     }
+    let shared = with_runner(|runner| Arc::clone(&runner.shared));
+    let Some(shared) = shared.filter(|shared| !shared.mailbox.sleep.has_stopped()) else {
+        return fallback::set_timer(deadline, set);
+    };
+    // Another runner has the worker, and may be asleep until a later timer, or may just have stopped.
+    let timer = set(&shared.driver);
+    fence(SeqCst);
+    if shared.mailbox.sleep.has_stopped() {
+        shared.driver.evict_timers();
+    } else if shared.driver.next_deadline() >= deadline {
+        shared.mailbox.wake();
+    }
+    Ok(timer)
 }
 
 /// The reactor that should watch a descriptor for the caller: its worker's, or else the fallback
@@ -365,7 +374,7 @@ pub(crate) fn nearer_reactor(current: Option<&Arc<Reactor>>) -> io::Result<Optio
     let if_other = |own: &Arc<Reactor>| {
         current.is_none_or(|current| !Arc::ptr_eq(current, own)).then(|| Arc::clone(own))
     };
-    match with_local(|local| Some(if_other(local?.shared.driver.reactor()))) {
+    match with_runner(|runner| if_other(runner.shared.driver.reactor())) {
         Some(nearer) => Ok(nearer),
         None => fallback::reactor().map(Some),
     }

@@ -11,25 +11,14 @@ use std::task::{RawWaker, RawWakerVTable, Waker};
 
 use arachne_policy::Class;
 
-use super::local::{WorkerLocal, borrow_local, with_local};
-use super::outbox::Outbox;
-use crate::context;
 use crate::context::{
-    ContextId, Detached, Ended, Joiner, Outcome, Runnable, Vacant, WakeReasons, WakeRoute, Woken,
-    WorkerId,
+    self, ContextId, Detached, Ended, Joiner, Outcome, Runnable, Vacant, WakeReasons, WakeRoute,
+    Woken, WorkerId,
 };
 use crate::sched::Mailbox;
 use crate::unwind::contain;
-
-/// Dropped join handles are released this many at a time. A release is an atomic instruction, which
-/// stalls until the spawn before it has reached the other core, and a batch stalls only once.
-const DETACH_BATCH: usize = 32;
-/// A dropped handle is released only after this many more have been dropped. Its thread has usually
-/// finished by then, so the release returns the context to the spawner's cache. An earlier release
-/// would take the context's cache line from the worker that is about to run the thread.
-const DETACH_LAG: usize = 192;
-/// How far ahead of the handle that it is releasing a batch prefetches.
-const PREFETCH_DISTANCE: usize = 12;
+use crate::worker::Worker;
+use crate::worker::current::worker;
 
 /// Queues what a wake-up made runnable.
 #[inline(always)]
@@ -40,15 +29,9 @@ pub(crate) fn schedule(woken: Option<Woken>) {
 }
 
 fn queue(woken: Woken) {
-    let not_on_a_worker = with_local(|local| match local {
-        Some(local) => {
-            local.wake(woken);
-            None
-        }
-        None => Some(woken),
-    });
-    if let Some(woken) = not_on_a_worker {
-        post(Mailbox::at(woken.worker_id), woken.runnable);
+    match worker() {
+        Some(mut worker) => worker.wake(woken),
+        None => post(Mailbox::at(woken.worker_id), woken.runnable),
     }
 }
 
@@ -64,17 +47,18 @@ pub(crate) fn post(mailbox: &Mailbox, runnable: Runnable) {
 pub(crate) fn cancel_for(mailbox: &Mailbox, runnable: Runnable) {
     mailbox.given_up.record(&runnable);
     conclude(runnable.cancel());
-    mailbox.cancelled.fetch_add(1, Release);
+    mailbox.finished_elsewhere.fetch_add(1, Release);
 }
 
-/// Signals a thread. If it is bound to another worker, that worker is sent a message and does the
+/// Signals a thread. If it has parked on another worker, that worker is sent a message and does the
 /// waking, so that the context's state never leaves that worker's cache.
 #[inline(always)]
 pub(crate) fn signal(id: ContextId) {
-    if let Some(mut local) = borrow_local() {
-        local.outbox.prefetch_next_slot();
-        if let Some(worker) = id.signal_route().filter(|&worker| worker != local.id)
-            && local.outbox.try_signal(worker, id, WakeReasons::SIGNAL)
+    if let Some(mut worker) = worker() {
+        worker.outbox.prefetch_next_slot();
+        if id
+            .route()
+            .is_some_and(|route| try_wake_by_lane(&mut worker, id, route, WakeReasons::SIGNAL))
         {
             return;
         }
@@ -87,21 +71,21 @@ fn signal_directly(id: ContextId) {
     schedule(id.wake(WakeReasons::SIGNAL));
 }
 
-/// Asks the worker on which some work has parked to wake it. Returns false unless the caller is
-/// another worker, with room in its lane.
+/// Asks the worker on which some work has parked to wake it. Returns false unless that is
+/// another worker, which can run the work and has room in its lane.
 #[inline(always)]
-fn try_wake_by_lane(id: ContextId, route: WakeRoute, reason: WakeReasons) -> bool {
-    #[inline(never)]
-    fn send(local: &mut WorkerLocal, id: ContextId, route: WakeRoute, reason: WakeReasons) -> bool {
-        let WakeRoute { worker_id, is_bound } = route;
-        let is_serving = |outbox: &mut Outbox| {
-            outbox.served_by(worker_id).is_some_and(|it| it.contains(Class::NORMAL))
-        };
-        (is_bound || (!id.is_caller() && is_serving(&mut local.outbox)))
-            && local.outbox.try_signal(worker_id, id, reason)
-    }
-    borrow_local()
-        .is_some_and(|mut local| local.id != route.worker_id && send(&mut local, id, route, reason))
+fn try_wake_by_lane(
+    from: &mut Worker,
+    id: ContextId,
+    route: WakeRoute,
+    reason: WakeReasons,
+) -> bool {
+    let WakeRoute { worker_id, is_bound } = route;
+    worker_id != from.id
+        && !id.is_caller()
+        && (is_bound
+            || from.outbox.served_by(worker_id).is_some_and(|it| it.contains(Class::NORMAL)))
+        && from.try_signal(worker_id, id, reason)
 }
 
 /// Frees the context of work that has ended, and wakes its joiner.
@@ -115,10 +99,10 @@ pub(crate) fn conclude(Ended { joiner, vacant }: Ended) {
 #[inline]
 fn recycle(vacant: Option<Vacant>) {
     let Some(vacant) = vacant else { return };
-    with_local(|local| match local {
-        Some(local) => local.contexts.put(vacant),
+    match worker() {
+        Some(mut worker) => worker.contexts.put(vacant),
         None => context::release(vacant),
-    });
+    }
 }
 
 /// Gives up a join handle's claim on its context. Returns the outcome, if the work has ended.
@@ -139,33 +123,12 @@ pub(crate) fn detach<T>(joiner: Joiner<T>) {
 }
 
 fn defer_release(detached: Detached) {
-    let Some(mut local) = borrow_local() else {
-        let (vacant, panic) = detached.release();
-        recycle(vacant);
-        return contain(|| drop(panic));
-    };
-    local.detached.push_back(detached);
-    if local.detached.len() >= DETACH_LAG + DETACH_BATCH {
-        drop(local);
-        release_detached(DETACH_BATCH);
+    if let Some(mut worker) = worker() {
+        return worker.detach(detached);
     }
-}
-
-/// Releases up to `most` of the handles that were dropped on this worker, oldest first.
-#[inline(never)]
-pub(crate) fn release_detached(most: usize) {
-    let Some(mut local) = borrow_local() else { return };
-    local.detached.iter().take(most.min(PREFETCH_DISTANCE)).for_each(Detached::prefetch);
-    for _ in 0..most {
-        let Some(detached) = local.detached.pop_front() else { return };
-        local.detached.get(PREFETCH_DISTANCE - 1).into_iter().for_each(Detached::prefetch);
-        let (vacant, panic) = detached.release();
-        vacant.into_iter().for_each(|vacant| local.contexts.put(vacant));
-        if let Some(payload) = panic {
-            drop(local);
-            return contain(|| drop(payload));
-        }
-    }
+    let (vacant, panic) = detached.release();
+    recycle(vacant);
+    contain(|| drop(panic));
 }
 
 // A waker is a context's address and part of its generation. It holds no reference count, so to
@@ -268,10 +231,11 @@ unsafe fn wake<const IS_NOTIFY: bool>(word: *const ()) {
     let reason = if IS_NOTIFY { WakeReasons::NOTIFY } else { WakeReasons::WAKE };
     // SAFETY: C1; only `future_waker` and `notify_waker` pair a word with these vtables.
     unsafe {
-        if !ContextId::route_of_word(word)
-            .is_some_and(|(id, route)| try_wake_by_lane(id, route, reason))
+        if let Some((id, route)) = ContextId::route_of_word(word)
+            && worker().is_some_and(|mut worker| try_wake_by_lane(&mut worker, id, route, reason))
         {
-            schedule(ContextId::wake_word(word, reason));
+            return;
         }
+        schedule(ContextId::wake_word(word, reason));
     }
 }

@@ -109,7 +109,7 @@ impl ForkSlot<'_> {
     /// Returns whether `half` was still here, and so now belongs to the caller. The slot may have been
     /// reused for another thread's half.
     #[inline(always)]
-    pub(crate) fn take_back(self, half: NonNull<Fork>) -> bool {
+    pub(crate) fn reclaim(self, half: NonNull<Fork>) -> bool {
         self.0.compare_exchange(half.as_ptr(), ptr::null_mut(), Relaxed, Relaxed).is_ok()
     }
 }

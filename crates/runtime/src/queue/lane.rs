@@ -22,7 +22,7 @@ use std::{array, ptr};
 
 use crossbeam_utils::CachePadded;
 
-use crate::context::{Context, ContextId, Job, Runnable, SchedFlags, Unstarted, WakeReasons};
+use crate::context::{Context, ContextId, Job, Runnable, Unstarted, WakeReasons, Woken, WorkerId};
 use crate::sys::arch::prefetch_for_write;
 use crate::sys::atomics::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::sys::atomics::atomic::{AtomicPtr, AtomicU64};
@@ -49,6 +49,16 @@ pub(crate) enum Message {
     /// Asks the receiver to wake work that has parked there. The receiver has the context in its
     /// cache, whereas the sender would take a miss.
     Signal(ContextId, WakeReasons),
+}
+
+impl Message {
+    /// The work that is runnable by this message, which was sent to `receiver`.
+    pub(crate) fn open(self, receiver: WorkerId) -> Option<Woken> {
+        match self {
+            Message::Ready(runnable) => Some(Woken { runnable, worker_id: receiver }),
+            Message::Signal(id, reason) => id.wake(reason),
+        }
+    }
 }
 
 /// A message as the lane's reader takes it.
@@ -218,27 +228,6 @@ impl LaneSender {
             prefetch_for_write(self.lane.slot(self.tail + PREFETCH_DISTANCE));
         }
         Ok(())
-    }
-
-    /// Claims the older half of the work that the reader has not taken, as a thief would, and appends it to
-    /// `taken`. It stops at the first message that is not work whose flags are `wanted`.
-    pub(crate) fn take_back(&self, wanted: impl Fn(SchedFlags) -> bool, taken: &mut Vec<Runnable>) {
-        let (lane, first, head) = (&self.lane, taken.len(), self.lane.head.load(Acquire));
-        if head & CLAIMED_AHEAD != 0 {
-            return;
-        }
-        let work_at = |position| {
-            // SAFETY: H1; the work is removed from `taken` again unless the claim below succeeds.
-            match unsafe { lane.slot(position).message(lane.stamp_at(position)?) } {
-                Message::Ready(runnable) if wanted(runnable.flags()) => Some(runnable),
-                _ => None,
-            }
-        };
-        taken.extend((head..head + (self.tail - head).div_ceil(2)).map_while(work_at));
-        let end = head + (taken.len() - first) as u64;
-        if end != head && lane.head.compare_exchange(head, end, AcqRel, Relaxed).is_err() {
-            taken.truncate(first);
-        }
     }
 
     /// The address of the cache line that the next message will go in, for prefetching.

@@ -103,27 +103,6 @@ fn share_a_lane(take: fn(&LaneReader) -> Option<Arrival<'_>>) {
 }
 
 #[test]
-fn a_sender_takes_back_only_what_the_reader_has_not_taken() {
-    for take in [LaneReader::take_one, take_ahead] {
-        bounded(3, move || {
-            let ((mut sender, mut reader), inbox) = (Lane::open(), Arc::new(Inbox::new()));
-            let ((threads, joiners), overflow) = (numbered(3), Arc::clone(&inbox));
-            let sending = thread::spawn(move || {
-                let mut taken = Vec::new();
-                for thread in threads {
-                    send_or_overflow(&mut sender, &overflow, thread);
-                    sender.take_back(|_| true, &mut taken);
-                }
-                run_all(taken)
-            });
-            let mut ran = run_one(take(&reader)) + run_rest(&mut reader, &inbox);
-            ran += sending.join().unwrap() + run_rest(&mut reader, &inbox);
-            assert_each_ran_once(joiners, ran);
-        });
-    }
-}
-
-#[test]
 fn a_signal_in_a_lane_keeps_its_generation() {
     loom::model(|| {
         let (mut sender, reader) = Lane::open();
@@ -217,26 +196,6 @@ fn a_worker_that_sleeps_with_work_on_its_way_is_unparked_once() {
             senders.into_iter().map(|s| s.join().unwrap()).filter(|&n| n == AfterNotify::Unpark);
         assert_eq!(unparks.count(), usize::from(sleeps));
     });
-}
-
-#[test]
-fn watching_a_worker_that_is_returning_hides_no_work_from_it_or_the_monitor() {
-    for returns in [false, true] {
-        bounded(3, move || {
-            let (state, inbox) = (Arc::new(SleepState::new()), Arc::new(Inbox::new()));
-            let shared = || (Arc::clone(&state), Arc::clone(&inbox));
-            let ((for_sender, to), (for_monitor, seen)) = (shared(), shared());
-            let runnable = new_thread(()).0;
-            let sender = thread::spawn(move || {
-                assert!(to.push(runnable).is_ok());
-                for_sender.notify() == AfterNotify::Unpark
-            });
-            let monitor = thread::spawn(move || (for_monitor.watch(), !seen.is_empty()).1);
-            let sleeps = returns && (state.announce(), inbox.is_empty() && state.commit()).1;
-            let (unparks, monitor_saw) = (sender.join().unwrap(), monitor.join().unwrap());
-            assert!(if returns { unparks || !sleeps } else { unparks || monitor_saw });
-        });
-    }
 }
 
 #[test]

@@ -40,6 +40,7 @@ impl Queues {
     }
 
     fn pop(&mut self) -> Option<Runnable> {
+        self.nested.end_turn();
         self.prefers_nested = !self.prefers_nested;
         let nested = self.prefers_nested.then(|| self.nested.pop()).flatten();
         nested.or_else(|| self.queue.pop()).or_else(|| self.nested.pop())
@@ -185,12 +186,6 @@ impl ReadyQueue {
 
     pub(crate) fn left(&self, level: Level) -> u64 {
         self.added(level) - self.levels[level as usize].len() as u64
-    }
-
-    /// As [`added`](Self::added), for all levels together.
-    #[inline(always)]
-    pub(crate) fn added_to_all(&self) -> u64 {
-        Level::ALL.into_iter().map(|level| self.added(level)).sum()
     }
 }
 

@@ -20,8 +20,7 @@
 //!   to drain.
 //! - No CPU manual promises that, so the monitor also wakes any sleeping worker that has messages.
 //!   It checks on each tick, and a last time after it has seen every worker asleep, when every
-//!   sender's stores are visible to it. A worker that wakes, sends and sleeps again without waking
-//!   the monitor makes the same check on the lanes that it sends to, after a fence.
+//!   sender's stores are visible to it. A worker that wakes always wakes the monitor.
 
 use crate::sys::atomics::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use crate::sys::atomics::atomic::{AtomicU8, fence};
@@ -30,8 +29,6 @@ const AWAKE: u8 = 0;
 const PARKING: u8 = 1;
 const ASLEEP: u8 = 2;
 const STOPPED: u8 = 3;
-/// The receiver is stuck, and the monitor wants to hear of its work.
-const WATCHED: u8 = 4;
 
 /// What a sender must do next.
 #[must_use]
@@ -77,17 +74,6 @@ impl SleepState {
         fence(SeqCst);
     }
 
-    /// Makes the next sender unpark a receiver that is awake. The caller, who will hear of that, must
-    /// then check for work once more.
-    pub(crate) fn watch(&self) {
-        let _ = self.0.compare_exchange(AWAKE, WATCHED, AcqRel, Relaxed);
-        fence(SeqCst);
-    }
-
-    pub(crate) fn unwatch(&self) {
-        let _ = self.0.compare_exchange(WATCHED, AWAKE, AcqRel, Relaxed);
-    }
-
     /// Tells the receiver that it has work. The sender calls this after it has queued that work.
     pub(crate) fn notify(&self) -> AfterNotify {
         fence(SeqCst);
@@ -101,7 +87,7 @@ impl SleepState {
             return AfterNotify::Nothing;
         }
         match self.0.fetch_update(AcqRel, Acquire, |state| (state != STOPPED).then_some(AWAKE)) {
-            Ok(ASLEEP | WATCHED) => AfterNotify::Unpark,
+            Ok(ASLEEP) => AfterNotify::Unpark,
             Ok(_) => AfterNotify::Nothing,
             Err(_) => AfterNotify::Stopped,
         }

@@ -17,11 +17,13 @@ use super::shutdown::RuntimeThreads;
 use super::{Handle, Runtime};
 use crate::Error;
 use crate::context::{MayShare, ThreadKind};
-use crate::cores::{Controller, Embedded, Monitor, Reconnector};
+use crate::cores::{Controller, Embedded, Reconnector, Sampler};
 use crate::inspect::{Stall, StallSettings};
+use crate::monitor::Monitor;
 use crate::ops::{ambient, fork};
 use crate::sched::{
-    BlockingPool, CoreControl, Scheduler, Settings, Simulation, StackSizes, TakeoverSetting,
+    BlockingPool, CoreControl, LONG_TURN, Scheduler, Settings, Simulation, StackSizes,
+    TakeoverSetting,
 };
 use crate::sys::affinity::{self, CpuMask};
 use crate::sys::clock;
@@ -151,12 +153,10 @@ impl RuntimeBuilder {
         Self { arbiter_options: self.arbiter_options.one_numa_node(required), ..self }
     }
 
-    /// How long a turn may last, while other work waits, before a spare worker takes over the core.
-    /// `None` turns that off, and `Some` selects the *full form*.
+    /// How long a turn may last, while other work waits, before a spare kernel thread takes over its worker. The turn goes on
+    /// beside it, as on an OS thread. The default is 200 µs, and `None` turns takeover off. It sends no signal.
     ///
-    /// The *default form* takes over after 1 ms, and leaves the kernel to share the CPU. The full form also parks
-    /// a job that computes while short work runs. It does that with `SIGURG`, which can make one of the job's
-    /// system calls fail with `EINTR`, though rarely.
+    /// An independent thread that has been taken over is left to the kernel until its turns are short again.
     ///
     /// Started light threads do not gain, since they cannot move. So with [`light_threads`](Self::light_threads)
     /// and `max_cores(1)`, it is off until an independent thread starts. A time under 20 µs counts as that, and
@@ -322,6 +322,7 @@ impl RuntimeBuilder {
         let threads = runtime.threads.insert(RuntimeThreads {
             scheduler,
             controller,
+            sampler: None,
             monitor: None,
             reconnector: None,
         });
@@ -338,9 +339,10 @@ impl RuntimeBuilder {
             (threads.reconnector, start_watching) =
                 Some(started.map_err(Error::os("watch the arbiter"))?).unzip();
         }
-        let monitor =
-            Monitor::start(&threads.scheduler, &threads.controller, self.stalls, start_watching);
+        let monitor = Monitor::start(&threads.scheduler, &threads.controller, self.stalls);
         threads.monitor = Some(monitor.map_err(Error::os("start the monitor"))?);
+        let sampler = Sampler::start(&threads.scheduler, &threads.controller, start_watching);
+        threads.sampler = Some(sampler.map_err(Error::os("start the controller"))?);
         if let Some(session) = session {
             arbiter.tolerate(threads.controller.join_arbiter(session, priority))?;
             threads.controller.await_arbiter();
@@ -370,8 +372,8 @@ impl RuntimeBuilder {
             }
             Some(Some(limit)) => TakeoverSetting::After(clock::span(limit)),
             Some(None) => TakeoverSetting::Never,
-            None if is_off => TakeoverSetting::Off,
-            None => TakeoverSetting::Default,
+            None if is_off => TakeoverSetting::OnceAThreadIsIndependent,
+            None => TakeoverSetting::After(LONG_TURN),
         })
     }
 }

@@ -48,12 +48,7 @@ impl Metrics {
                 // Its inboxes may belong to another runtime by now.
                 worker.waiting = 0;
             }
-            let is_idle = assignment.serves.is_empty()
-                && assignment.worker.status.activity() == Activity::Idle;
-            if !(assignment.is_spare && is_idle) {
-                workers.resize(workers.len().max(number + 1), WorkerMetrics::unstarted());
-                workers[number] = worker;
-            }
+            workers[number] = worker;
         }
         Metrics {
             cores: layout.cores.len(),
@@ -129,8 +124,7 @@ impl Metrics {
     }
 
     /// The figures of each worker, including coreless ones, and those that will start only if the
-    /// runtime grows. A worker's index never changes. Spares are listed only while they are in use,
-    /// from the index `2 * max_cores` on.
+    /// runtime grows. A worker's index never changes, even when a spare takes it over.
     pub fn workers(&self) -> &[WorkerMetrics] {
         &self.workers
     }

@@ -1,19 +1,22 @@
 //! Logging the work that a shutdown has given up.
 
 use std::cmp::Reverse;
+use std::sync::Arc;
 
 use crate::context::Kind;
+use crate::runner::Crew;
 use crate::sched::{Fate, GivenUpCounts, Scheduler};
 
 /// Only this many spawn sites get a line each: those with the most work.
 const MAX_LINES: usize = 20;
 
-pub(super) fn log_given_up(scheduler: &Scheduler) {
+pub(super) fn log_given_up(scheduler: &Scheduler, crews: &[Arc<Crew>]) {
     let (mut counts, mut running) = (GivenUpCounts::default(), 0);
     let (spawned, finished) = scheduler.totals();
-    for worker in scheduler.layout().workers() {
-        worker.mailbox.given_up.drain_into(&mut counts);
-        if let Some(work) = worker.debug_info.snapshot() {
+    for crew in crews {
+        crew.shared.mailbox.given_up.drain_into(&mut counts);
+        let of_runners = crew.runners().into_iter().filter_map(|it| it.debug_info.snapshot());
+        for work in of_runners.chain(crew.shared.debug_info.snapshot()) {
             *counts.entry((Fate::LeftRunning, work.kind, work.site)).or_default() += 1;
             running += 1;
         }

@@ -1,6 +1,6 @@
 //! Stopping a runtime: cancel what has not started, wait for what has, then stop the workers.
 //!
-//! The monitor's thread does that, as its last job. Cancelling runs destructors, which may take any
+//! The sampler's thread does that, as its last job. Cancelling runs destructors, which may take any
 //! time, so the caller only waits, and can return at its deadline whatever they do.
 
 use std::sync::atomic::AtomicBool;
@@ -10,14 +10,14 @@ use std::time::Duration;
 use std::{mem, thread};
 
 use super::report::log_given_up;
-use crate::context::{self, Woken, current};
-use crate::cores::{Controller, MonitorHandle, Reconnector};
+use crate::context::{self, Runnable, Woken, current};
+use crate::cores::{Controller, Reconnector, SamplerHandle};
 use crate::ops::{ambient, interrupt, wake};
-use crate::sched::{Layout, Mailbox, Phase, Scheduler};
+use crate::runner::Crew;
+use crate::sched::{Layout, Mailbox, Phase, Scheduler, WorkerShared};
 use crate::sync::channel::{self, RecvTimeoutError};
 use crate::sys::atomics::lock;
 use crate::sys::clock::{self, MILLISECOND, Nanos};
-use crate::worker::{Rescuer, WorkerThread};
 
 const FIRST_PAUSE: Duration = Duration::from_micros(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(5);
@@ -29,7 +29,8 @@ const MIN_EXIT_WAIT: Nanos = 10 * MILLISECOND;
 pub(super) struct RuntimeThreads {
     pub(super) scheduler: Arc<Scheduler>,
     pub(super) controller: Arc<Controller>,
-    pub(super) monitor: Option<MonitorHandle>,
+    pub(super) monitor: Option<thread::JoinHandle<()>>,
+    pub(super) sampler: Option<SamplerHandle>,
     pub(super) reconnector: Option<Reconnector>,
 }
 
@@ -49,12 +50,12 @@ pub(super) enum MayBlock {
     No,
 }
 
-/// What the monitor and the caller share.
+/// What the sampler and the caller share.
 struct Shutdown {
     scheduler: Arc<Scheduler>,
     controller: Arc<Controller>,
     reconnector: Mutex<Option<Reconnector>>,
-    stopped_workers: Mutex<Vec<WorkerThread>>,
+    monitor: Mutex<Option<thread::JoinHandle<()>>>,
     until: WaitUntil,
     deadline: Nanos,
     is_logged: AtomicBool,
@@ -71,21 +72,23 @@ impl RuntimeThreads {
             scheduler: self.scheduler,
             controller: self.controller,
             reconnector: Mutex::new(self.reconnector),
-            stopped_workers: Mutex::default(),
+            monitor: Mutex::new(self.monitor),
             until,
             deadline: clock::deadline_after(timeout),
             is_logged: AtomicBool::new(false),
         });
         shutdown.scheduler.enter(Phase::Closing);
         shutdown.scheduler.pools().for_each(|pool| pool.close());
-        // Without a monitor the build has failed, and there is no work.
-        let Some(monitor) = self.monitor else {
+        // Without a sampler the build has failed, and there is no work.
+        let Some(sampler) = self.sampler else {
             // The caller may be a task of tokio's, in which tokio refuses to wait.
-            shutdown.scheduler.tokio.get().inspect(|tokio| tokio.shut_down(Duration::ZERO));
+            if let Some(tokio) = shutdown.scheduler.tokio.get() {
+                tokio.shut_down(Duration::ZERO);
+            }
             return shutdown.run(&mut || ());
         };
         let ((finish, mut finished), job) = (channel::oneshot::<()>(), Arc::clone(&shutdown));
-        let monitor = monitor.end_with(move |tick| {
+        let sampler = sampler.end_with(move |tick| {
             job.run(tick);
             drop((job, finish));
         });
@@ -96,8 +99,8 @@ impl RuntimeThreads {
         if interrupt::shield(|| finished.recv_timeout(timeout)) == Err(RecvTimeoutError::Timeout) {
             shutdown.stop_workers();
             shutdown.log();
-        } else if ambient::worker_number().is_none() {
-            let _ = monitor.join();
+        } else if ambient::runner_number().is_none() {
+            let _ = sampler.join();
         }
     }
 
@@ -105,13 +108,13 @@ impl RuntimeThreads {
         let is_own = |found: Option<_>| found.is_some_and(|it| Arc::ptr_eq(&it, &self.scheduler));
         // Work of this same runtime would be waiting for its own end.
         let is_own_work = is_own(ambient::of_worker()) || is_own(ambient::scheduler());
-        let would_hold_up_worker = may_block == MayBlock::No && ambient::worker_number().is_some();
+        let would_hold_up_worker = may_block == MayBlock::No && ambient::runner_number().is_some();
         !is_own_work && !would_hold_up_worker && !current::get().is_task()
     }
 }
 
 impl Shutdown {
-    /// `tick` does the monitor's usual work, which the threads that are finishing still need.
+    /// `tick` does the sampler's usual work, which the threads that are finishing still need.
     fn run(&self, tick: &mut dyn FnMut()) {
         self.scheduler.pools().for_each(|pool| pool.cancel_queued());
         if self.scheduler.settings.cancels_at_shutdown {
@@ -123,24 +126,28 @@ impl Shutdown {
             self.wait(self.until, self.deadline, tick);
         }
         self.stop_workers();
-        let workers = mem::take(&mut *lock(&self.stopped_workers));
-        workers.iter().for_each(|thread| thread.worker.driver.close_io());
+        if let Some(monitor) = lock(&self.monitor).take() {
+            let _ = monitor.join();
+        }
+        let crews = self.crews();
+        crews.iter().for_each(|crew| crew.shared.driver.close_io());
         let left = |deadline| clock::until(deadline).unwrap_or(Duration::MAX);
+        let wait_for_runners =
+            |deadline| crews.iter().filter(|it| !it.wait(left(deadline))).count() == 0;
         // The workers go first, since a local task that is cancelled from here must be leaked.
         let soon = clock::now() + MIN_EXIT_WAIT;
-        let stuck: Vec<_> = workers.into_iter().filter_map(|it| it.wait(left(soon))).collect();
+        wait_for_runners(soon);
         self.cancel_for_stuck_workers();
         let deadline = self.deadline.max(soon);
-        self.scheduler.tokio.get().inspect(|tokio| tokio.shut_down(left(deadline)));
-        let all_have_stopped =
-            stuck.into_iter().filter_map(|it| it.wait(left(deadline))).count() == 0;
-        if self.scheduler.layout().workers().any(|worker| worker.is_retired()) {
-            // A spare may have been retiring when that was first done.
-            self.cancel_for_stuck_workers();
+        if let Some(tokio) = self.scheduler.tokio.get() {
+            tokio.shut_down(left(deadline));
         }
+        let all_have_stopped = wait_for_runners(deadline);
         self.scheduler.donors.close(deadline);
         let reconnector = lock(&self.reconnector).take();
-        reconnector.into_iter().for_each(|reconnector| reconnector.wait(left(deadline)));
+        if let Some(reconnector) = reconnector {
+            reconnector.wait(left(deadline));
+        }
         self.log();
         if all_have_stopped {
             self.scheduler.retire();
@@ -151,16 +158,24 @@ impl Shutdown {
     /// Gives back the cores, and tells the workers to stop. It runs no destructor, and may be called
     /// twice.
     fn stop_workers(&self) {
-        let mut stopped = lock(&self.stopped_workers);
-        stopped.extend(self.controller.stop());
-        lock(&self.reconnector).iter().for_each(Reconnector::stop);
+        self.controller.stop();
+        if let Some(reconnector) = &*lock(&self.reconnector) {
+            reconnector.stop();
+        }
         self.scheduler.enter(Phase::Stopped);
-        stopped.iter().for_each(|thread| thread.worker.mailbox.wake());
+        self.crews().iter().for_each(|crew| crew.stop());
+        if let Some(monitor) = self.scheduler.monitor.get() {
+            monitor.unpark();
+        }
+    }
+
+    fn crews(&self) -> Vec<Arc<Crew>> {
+        lock(&self.controller.crews).clone()
     }
 
     fn log(&self) {
         if !self.is_logged.swap(true, Relaxed) {
-            log_given_up(&self.scheduler);
+            log_given_up(&self.scheduler, &self.crews());
         }
     }
 
@@ -174,11 +189,13 @@ impl Shutdown {
             let has_work = self.scheduler.has_unfinished_work();
             if has_work {
                 evict_parked_tasks(&layout);
-                self.scheduler.is_in(Phase::Cancelling).then(|| cancel_parked_threads(&layout));
+                if self.scheduler.is_in(Phase::Cancelling) {
+                    cancel_parked_threads(&layout);
+                }
             }
             // Workers are read one at a time, so work in transit between two of them can be missed
             // once. The runtime is quiet only if two checks in a row agree, with no turn between.
-            let turn = is_quiet(&layout).then(|| layout.turns());
+            let turn = self.is_quiet().then(|| layout.turns());
             let stayed_quiet = turn.is_some() && mem::replace(&mut quiet_at_turn, turn) == turn;
             let is_over = !has_work || (stayed_quiet && matches!(until, WaitUntil::Quiet(_)));
             let left = clock::until(deadline).unwrap_or(Duration::MAX);
@@ -191,7 +208,13 @@ impl Shutdown {
         }
     }
 
-    /// Cancels the work that waits on workers that are stuck or have retired. They cannot cancel it themselves, and
+    fn is_quiet(&self) -> bool {
+        let is_asleep = |it: &WorkerShared| it.mailbox.sleep.is_asleep() && !it.has_mail();
+        self.scheduler.queue.is_empty()
+            && self.crews().iter().all(|it| it.is_quiet() && is_asleep(&it.shared))
+    }
+
+    /// Cancels the work that waits on workers that are stuck. They cannot cancel it themselves, and
     /// its joiners would wait for ever.
     fn cancel_for_stuck_workers(&self) {
         let (layout, mut stranded) = (self.scheduler.layout(), Vec::new());
@@ -203,10 +226,8 @@ impl Shutdown {
             }
         }
         for worker in layout.workers() {
-            if worker.is_retired() {
-                worker.mailbox.close(&mut stranded);
-            }
-            Rescuer::default().take_everything(worker, &mut stranded);
+            self.scheduler.queue.close(&mut stranded);
+            take_reachable_work(worker, &mut stranded);
             stranded.drain(..).for_each(|runnable| wake::cancel_for(worker.mailbox, runnable));
         }
     }
@@ -226,6 +247,13 @@ fn cancel_parked_threads(layout: &Layout) {
     parked.into_iter().for_each(interrupt::cancel_for_shutdown);
 }
 
-fn is_quiet(layout: &Layout) -> bool {
-    layout.workers().all(|worker| worker.mailbox.sleep.is_asleep() && !worker.has_mail())
+fn take_reachable_work(worker: &WorkerShared, taken: &mut Vec<Runnable>) {
+    let mut messages = Vec::new();
+    worker.empty_lanes(&mut messages);
+    taken.extend(messages.into_iter().filter_map(|it| Some(it.open(worker.id())?.runnable)));
+    worker.mailbox.movable.take_all(taken);
+    worker.mailbox.bound.take_all(taken);
+    while worker.stealable.has_any() {
+        worker.stealable.steal(usize::MAX, taken);
+    }
 }

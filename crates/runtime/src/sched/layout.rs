@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use arachne_arbiter::internal::Watch;
 use arachne_policy::{Class, CoreId};
+use rustc_hash::FxHashMap;
 
 use super::WorkerShared;
 use crate::context::{Runnable, SchedFlags, WorkerId};
@@ -14,10 +15,11 @@ use crate::sys::clock::Nanos;
 pub(crate) struct Layout {
     /// Every worker that has been started, oldest first.
     pub(crate) assignments: Vec<Assignment>,
-    /// The indexes of the assignments that serve some class. There may be hundreds of others.
+    /// The index of each worker's assignment.
+    pub(crate) indexes: FxHashMap<WorkerId, usize>,
+    /// The indexes of the assignments that serve some class.
     pub(crate) serving: Vec<usize>,
-    /// One more than the highest number that a worker has, or is reserved for one. Spares have
-    /// higher numbers still.
+    /// One more than the highest number that a worker has, or is reserved for one.
     pub(crate) worker_numbers: usize,
     /// The worker on each core held, oldest core first. `None` if the core takes no shared work.
     pub(crate) cores: Vec<Option<WorkerId>>,
@@ -25,6 +27,8 @@ pub(crate) struct Layout {
     pub(crate) routes: Vec<Option<Route>>,
     /// The classes whose threads each get a core to themselves.
     pub(crate) dedicated: ClassSet,
+    /// The classes that run wherever normal work does, and so may wait in the shared queue.
+    pub(crate) shared: ClassSet,
     /// The classes of low priority, and of high.
     pub(crate) background: ClassSet,
     pub(crate) high_priority: ClassSet,
@@ -37,6 +41,8 @@ pub(crate) struct Layout {
     pub(crate) max_cores: usize,
     /// How many more cores the runtime could be granted.
     pub(crate) room: usize,
+    /// How many CPUs shared work may use at once.
+    pub(crate) shared_cpus: usize,
     pub(crate) has_arbiter: bool,
     pub(crate) cores_gained: u64,
     pub(crate) cores_released: u64,
@@ -56,17 +62,8 @@ pub(crate) struct Assignment {
     pub(crate) held_since: Nanos,
     /// The total time for which it held cores before that.
     pub(crate) held_before: Nanos,
-    /// The CPU to which the runtime has pinned it.
-    pub(crate) pinned_to: Option<usize>,
-    /// The spare that takes this worker's movable work, until its long turn ends.
-    pub(crate) stand_in: Option<WorkerId>,
-    pub(crate) is_spare: bool,
     /// It is a general worker that is running a tenant for now, and so starts no other thread.
     pub(crate) is_lent: bool,
-    /// The core of the worker that this spare is standing in for.
-    pub(crate) borrowed_core: Option<CoreId>,
-    /// The core that it last borrowed. It stays there, with any job that it has begun.
-    pub(crate) last_borrowed: Option<CoreId>,
 }
 
 impl Assignment {
@@ -79,23 +76,8 @@ impl Assignment {
             watch: None,
             held_since: 0,
             held_before: 0,
-            pinned_to: None,
-            stand_in: None,
-            is_spare: false,
             is_lent: false,
-            borrowed_core: None,
-            last_borrowed: None,
         }
-    }
-
-    /// The worker that is filling this one's place: its stand-in, or else itself.
-    pub(crate) fn acting(&self) -> WorkerId {
-        self.stand_in.unwrap_or(self.worker.id())
-    }
-
-    /// The core that the worker holds, or has borrowed.
-    pub(crate) fn core_in_use(&self) -> Option<CoreId> {
-        self.core.or(self.borrowed_core)
     }
 }
 
@@ -147,8 +129,7 @@ impl Layout {
     }
 
     pub(crate) fn assignment(&self, worker_id: WorkerId) -> Option<&Assignment> {
-        // A linear search: ids are in no particular order, and no worker's hot path comes here.
-        self.assignments.iter().find(|assignment| assignment.worker.id() == worker_id)
+        self.indexes.get(&worker_id).map(|&index| &self.assignments[index])
     }
 
     /// The NUMA node that the caller is running on.
@@ -170,12 +151,6 @@ impl Layout {
         self.workers().map(|worker| worker.counters.turns.get()).sum()
     }
 
-    /// How many CPUs shared work may use at once.
-    pub(crate) fn shared_cpus(&self) -> usize {
-        let more = if self.has_arbiter { 0 } else { self.room };
-        (self.cores.iter().flatten().count() + more).max(1)
-    }
-
     pub(crate) fn has_open_core(&self) -> bool {
         self.cores.iter().any(Option::is_some)
     }
@@ -187,6 +162,10 @@ pub(crate) struct ClassSet(u64);
 const _: () = assert!(Class::LIMIT == 64, "a set and `SchedFlags` have room for no more");
 
 impl ClassSet {
+    pub(crate) fn of(class: Class) -> ClassSet {
+        ClassSet(1 << class.number())
+    }
+
     pub(crate) fn insert(&mut self, class: Class) {
         self.0 |= 1 << class.number();
     }
@@ -202,10 +181,6 @@ impl ClassSet {
 
     pub(crate) fn is_empty(self) -> bool {
         self.0 == 0
-    }
-
-    pub(crate) fn iter(self) -> impl Iterator<Item = Class> {
-        (0..Class::LIMIT).map(Class::new).filter(move |&class| self.contains(class))
     }
 
     pub(crate) fn overlaps(self, other: ClassSet) -> bool {

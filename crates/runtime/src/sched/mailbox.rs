@@ -4,7 +4,6 @@
 //! runtime, and may outlive it. So mailboxes, like contexts, are never freed: a later runtime
 //! reuses them.
 
-use std::cell::RefCell;
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -19,27 +18,11 @@ use crate::queue::{AfterNotify, Forks, Inbox, SleepState};
 use crate::sys::atomics::lock;
 use crate::sys::fork::{PerProcess, Process};
 
-/// How many calls that could have waited a turn may make before one of them yields.
-pub(crate) const CALLS_PER_TURN: usize = 128;
-/// What the monitor sets the count of calls to, in a turn that has run long. Calls alone never reach it.
-pub(crate) const OUT_OF_TIME: usize = 1 << 20;
-
 static BY_WORKER: [OnceLock<&Mailbox>; WorkerId::LIMIT] =
     [const { OnceLock::new() }; WorkerId::LIMIT];
 static NEXT_ID: AtomicUsize = AtomicUsize::new(0);
 /// The mailboxes that earlier runtimes have returned.
 static UNUSED: PerProcess<Mutex<Vec<&Mailbox>>> = PerProcess::new();
-
-thread_local!(static DEFERRED: RefCell<Option<Vec<WorkerId>>> = const { RefCell::new(None) });
-
-/// Runs `body`, and only then unparks the workers that it has woken. Such a worker may preempt the
-/// caller, and leave it waiting behind a long job with its own work half done.
-pub(crate) fn deferring_unparks<R>(body: impl FnOnce() -> R) -> R {
-    DEFERRED.set(Some(Vec::new()));
-    let result = body();
-    DEFERRED.take().into_iter().flatten().for_each(|worker| Mailbox::at(worker).unpark());
-    result
-}
 
 pub(crate) struct Mailbox {
     pub(crate) worker_id: WorkerId,
@@ -49,12 +32,8 @@ pub(crate) struct Mailbox {
     pub(crate) bound: Inbox,
     /// Work that may be stolen. An inbox can only be emptied whole, so the two kinds are kept apart.
     pub(crate) movable: Inbox,
-    /// How much of this worker's work other threads have cancelled, because it had stopped or was
-    /// stuck at shutdown.
-    pub(crate) cancelled: AtomicU64,
-    /// How many budgeted calls the worker's current turn has made. The worker counts without atomic
-    /// instructions, so it can overwrite what another thread stores here.
-    pub(crate) calls_this_turn: CachePadded<AtomicUsize>,
+    /// How much of this worker's work has ended without it: on a runner that had lost it, or by being cancelled at shutdown.
+    pub(crate) finished_elsewhere: AtomicU64,
     pub(crate) forks: Forks,
     /// How many threads have blocked in a join on this worker, and are in it still.
     pub(crate) joiners: CachePadded<AtomicUsize>,
@@ -78,8 +57,8 @@ impl Mailbox {
             }
         };
         mailbox.given_up.drain_into(&mut GivenUpCounts::default());
-        mailbox.set_driver(driver);
-        mailbox.cancelled.store(0, Relaxed);
+        *lock(&mailbox.driver) = Some(driver);
+        mailbox.finished_elsewhere.store(0, Relaxed);
         mailbox.forks.reset();
         mailbox.joiners.store(0, Relaxed);
         mailbox.bound.reopen();
@@ -94,19 +73,13 @@ impl Mailbox {
             sleep: SleepState::new().into(),
             bound: Inbox::new(),
             movable: Inbox::new(),
-            cancelled: AtomicU64::new(0),
-            calls_this_turn: CachePadded::default(),
+            finished_elsewhere: AtomicU64::new(0),
             forks: Forks::new(),
             joiners: CachePadded::default(),
             given_up: GivenUp::default(),
             driver: Mutex::new(None),
             process: Process::current(),
         }
-    }
-
-    /// Sets what a sender unparks.
-    pub(crate) fn set_driver(&self, driver: DriverHandle) {
-        *lock(&self.driver) = Some(driver);
     }
 
     /// Offers the mailbox to later runtimes. No context may still be on its way here.
@@ -135,24 +108,12 @@ impl Mailbox {
 
     #[cold]
     pub(crate) fn unpark(&self) {
-        let defer = |list: &RefCell<Option<Vec<_>>>| {
-            list.borrow_mut().as_mut().map(|it| it.push(self.worker_id))
-        };
-        if let Ok(Some(())) = DEFERRED.try_with(defer) {
-            return;
-        }
         // A forked child shares the worker's eventfd, but must not disturb its parent.
         if !self.process.is_ancestor()
             && let Some(driver) = &*lock(&self.driver)
         {
             driver.unpark();
         }
-    }
-
-    /// Makes the worker's current turn yield at a call that could wait.
-    pub(crate) fn spend_budget(&self) {
-        let spend = |calls| (calls < CALLS_PER_TURN).then_some(OUT_OF_TIME);
-        _ = self.calls_this_turn.fetch_update(Relaxed, Relaxed, spend);
     }
 
     #[inline(always)]

@@ -1,13 +1,13 @@
 //! Choosing a worker for new work: pick two at random, and take the less loaded.
 
-use super::{Activity, StuckFor, WorkerShared};
+use super::{Activity, STUCK, WorkerShared};
 use crate::context::WorkerId;
 use crate::sys::clock::Nanos;
 
+/// This much movable work waiting on one worker is worth waking another for.
+pub(crate) const BACKLOG: usize = 4;
 /// A worker with this much waiting is full, as far as `try_spawn` is concerned.
 pub(crate) const FULL: usize = 256;
-/// A turn that has run long will probably go on, so it counts as this much waiting work.
-const LONG_TURN_WEIGHT: usize = 4;
 
 /// Two different candidates, or the only one twice. `ticket` is a counter that seeds the choice.
 #[inline(always)]
@@ -43,12 +43,12 @@ impl LoadReading {
     pub(crate) fn of(worker: &WorkerShared, now: Nanos) -> LoadReading {
         let running = match worker.status.activity() {
             Activity::Idle => 0,
-            _ if worker.status.is_stuck(now, StuckFor::STEALING) => LONG_TURN_WEIGHT,
+            // A turn that has run long will probably go on.
+            _ if worker.status.is_busy_for(STUCK, now) => BACKLOG,
             Activity::Busy => 1,
             Activity::Background | Activity::Callbacks => 0,
         };
-        let waiting = worker.status.waiting() + worker.status.displaced() + worker.mailbox.len();
-        LoadReading { waiting, running }
+        LoadReading { waiting: worker.status.waiting() + worker.mailbox.len(), running }
     }
 
     /// Adds the messages in the caller's own lane to this worker. Those that were `just_sent` are
@@ -59,7 +59,7 @@ impl LoadReading {
         self.running = self.running.saturating_sub(just_sent);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn load(self) -> usize {
         self.waiting + self.running
     }

@@ -38,9 +38,7 @@ impl Recorder {
     }
 
     pub(crate) fn record_cores(&self, layout: &Layout) {
-        let numbers =
-            layout.workers().map(|it| it.number + 1).fold(layout.worker_numbers, usize::max);
-        let mut cores = vec![None; numbers];
+        let mut cores = vec![None; layout.worker_numbers];
         layout.assignments.iter().for_each(|it| cores[it.worker.number] = it.core);
         record(&self.cores, cores);
     }

@@ -1,30 +1,30 @@
 //! What all the workers of one runtime share.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, Weak};
+use std::thread::Thread;
 use std::time::Duration;
 
-use arachne_policy::{Class, Shedder, Tenant};
+use arachne_policy::{Class, Tenant};
 use crossbeam_utils::CachePadded;
+use slab::Slab;
 
-use super::alarm::Alarm;
 use super::shortages::Shortages;
 use super::{
-    BlockingPool, ClassSet, FiberKind, HostedTokio, Layout, Recorder, Simulation, StackSizes,
-    Takeover, TakeoverSetting, Turns, WorkerShared,
+    Activity, Assignment, BlockingPool, ClassSet, FiberKind, HostedTokio, Layout, Mailbox,
+    Recorder, Simulation, StackSizes, Takeover, TakeoverSetting, Turns, WorkerShared,
 };
 use crate::Error;
 use crate::context::{self, Site, ThreadKind, WorkerId};
-use crate::queue::{AfterNotify, SleepState};
+use crate::queue::{AfterNotify, Inbox, SleepState};
 use crate::stack::{DonorPool, GuardSize, OverflowWatch, Shortage, StackPool};
+use crate::sys::affinity::Tid;
 use crate::sys::atomics::lock;
-use crate::sys::clock::{MICROSECOND, Nanos};
+use crate::sys::clock::{MICROSECOND, NEVER, Nanos};
 use crate::sys::fork::Process;
 use crate::sys::threads::ThreadFactory;
 
-/// This much movable work waiting on one worker is worth waking another for.
-pub(crate) const BACKLOG: usize = 4;
 /// Waking another worker costs the caller a few microseconds, so a lasting backlog wakes one at most
 /// this often.
 const BETWEEN_CALLS_FOR_HELP: Nanos = 100 * MICROSECOND;
@@ -45,10 +45,11 @@ pub(crate) trait CoreControl: Send + Sync {
     fn await_arbiter(&self) -> bool;
     /// Starts one more coreless worker, if the runtime may have one and the kernel allows it.
     fn add_worker(&self) -> Option<WorkerId>;
-    /// Gives a worker whose long turn has ended its place back.
-    fn end_takeover(&self, returned: WorkerId);
-    /// Asks whether an idle spare's thread may exit. If the answer is true, it must.
-    fn retire_spare(&self, spare: WorkerId) -> bool;
+    /// Has the controller's own thread catch up with the arbiter, and with any worker that has changed runners.
+    /// It takes no lock.
+    fn review_soon(&self);
+    /// Call it before a runner's thread exits, since the kernel reuses its id.
+    fn forget_thread(&self, thread: Tid);
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -86,21 +87,24 @@ pub(crate) struct Settings {
 pub(crate) struct Scheduler {
     hot: CachePadded<ReadOnEverySpawn>,
     layout: CachePadded<RwLock<Arc<Layout>>>,
+    /// The *shared queue*: movable work that has no good home. The first worker to look takes all of it.
+    pub(crate) queue: CachePadded<Inbox>,
     next_call_for_help: CachePadded<AtomicU64>,
     /// How many spawns took the slow path, as those from outside this runtime's workers do. Each
     /// worker counts its other spawns itself.
     pub(crate) spawned_outside: CachePadded<AtomicU64>,
     pub(crate) stalls: AtomicU64,
     pub(crate) refusals: CachePadded<AtomicU64>,
-    /// For callers of `admit` that are not on a worker.
-    pub(crate) shedder: Option<Mutex<Shedder>>,
     /// The recording in progress. Each `Trace` holds a strong reference to it.
     recorder: Mutex<Weak<Recorder>>,
+    pub(crate) monitor: OnceLock<Thread>,
     pub(crate) monitor_sleep: CachePadded<SleepState>,
-    pub(crate) alarm: Alarm,
     pub(crate) takeover: Takeover,
-    /// A delegate has had a server on a shared core.
-    pub(crate) has_delegates: AtomicBool,
+    /// Has an entry for each spare, from which it gets its number.
+    pub(crate) spares: Mutex<Slab<()>>,
+    /// There has been an independent thread, or a delegate's server on a shared core. A worker does not count those that
+    /// are bound to it.
+    pub(crate) has_uncounted_work: AtomicBool,
     pub(crate) control: OnceLock<Weak<dyn CoreControl>>,
     pub(crate) tokio: OnceLock<Arc<dyn HostedTokio>>,
     pub(crate) settings: Settings,
@@ -137,16 +141,17 @@ impl Scheduler {
             spawned_outside: CachePadded::default(),
             stalls: AtomicU64::new(0),
             refusals: CachePadded::default(),
-            shedder: settings.shed_above.map(|target| Mutex::new(Shedder::new(target))),
             recorder: Mutex::default(),
             monitor_sleep: SleepState::new().into(),
-            alarm: Alarm::new(),
+            monitor: OnceLock::new(),
+            spares: Mutex::default(),
+            queue: Inbox::new().into(),
             takeover: Takeover::new(settings.takeover),
             donors: DonorPool::new(Arc::clone(&settings.threads), guard, settings.is_for_c),
             control: OnceLock::new(),
             tokio: OnceLock::new(),
             child_pool: BlockingPool::new(Some(usize::MAX), None, Arc::clone(&settings.threads)),
-            has_delegates: AtomicBool::new(false),
+            has_uncounted_work: AtomicBool::new(false),
             stacks: StackPool::new(guard),
             settings,
             blocking_pool,
@@ -172,12 +177,13 @@ impl Scheduler {
     }
 
     pub(crate) fn publish(&self, layout: Layout) {
-        layout
-            .assignments
-            .iter()
-            .for_each(|assignment| assignment.worker.debug_info.set_core(assignment.core_in_use()));
+        for assignment in &layout.assignments {
+            assignment.worker.debug_info.set_core(assignment.core);
+        }
         let recording = lock(&self.recorder);
-        recording.upgrade().inspect(|recorder| recorder.record_cores(&layout));
+        if let Some(recorder) = recording.upgrade() {
+            recorder.record_cores(&layout);
+        }
         *self.layout.write().unwrap_or_else(PoisonError::into_inner) = Arc::new(layout);
         self.bump_layout_version();
     }
@@ -207,17 +213,19 @@ impl Scheduler {
     }
 
     pub(crate) fn record_takeover(&self, stuck: &WorkerShared, site: Site) {
-        lock(&self.recorder).upgrade().inspect(|it| it.record_takeover(stuck.number, site));
+        if let Some(recorder) = lock(&self.recorder).upgrade() {
+            recorder.record_takeover(stuck.number, site);
+        }
     }
 
     pub(crate) fn may_pin(&self) -> bool {
         self.settings.may_pin.load(Relaxed)
     }
 
-    /// The first turns takeover on, in a runtime of light threads that has it off by default.
     pub(crate) fn note_independent_thread(&self) {
-        if self.takeover.note_independent_thread() {
-            self.alarm.driver.unpark();
+        if !self.has_uncounted_work.load(Relaxed) || self.takeover.threshold() == NEVER {
+            self.has_uncounted_work.store(true, SeqCst);
+            self.takeover.note_independent_thread();
         }
     }
 
@@ -289,30 +297,53 @@ impl Scheduler {
 
     /// Wakes the monitor, if it went to sleep because every worker had.
     pub(crate) fn wake_monitor(&self) {
-        if self.monitor_sleep.notify() == AfterNotify::Unpark {
-            self.alarm.driver.unpark();
+        if self.monitor_sleep.notify() == AfterNotify::Unpark
+            && let Some(monitor) = self.monitor.get()
+        {
+            monitor.unpark();
         }
     }
 
-    /// Responds to a backlog on a worker that `serves` these classes. It wakes a sleeping worker that
-    /// can steal from there, or if there is none,
-    /// a coreless worker to ask for another core. The caller never takes the policy's lock.
-    #[inline(never)]
-    pub(crate) fn call_for_help(&self, layout: &Layout, serves: ClassSet, now: Nanos) {
-        if now < self.next_call_for_help.load(Relaxed) {
-            return;
+    pub(crate) fn review_cores_soon(&self) {
+        if let Some(control) = self.control() {
+            control.review_soon();
         }
-        self.next_call_for_help.store(now + BETWEEN_CALLS_FOR_HELP, Relaxed);
-        let thieves = layout.assignments.iter().filter(|peer| peer.serves.covers(serves));
-        if let Some(sleeping) =
-            thieves.map(|it| it.worker.mailbox).find(|it| it.sleep.is_parking_or_asleep())
-        {
-            sleeping.wake();
-        } else if let Some(core_requester) =
-            layout.core_requester.and_then(|worker_id| layout.assignment(worker_id))
-        {
-            core_requester.worker.should_request_core.store(true, Relaxed);
-            core_requester.worker.mailbox.wake();
+    }
+
+    /// As [`find_help`](Self::find_help), for a worker that has a backlog and may call again soon.
+    #[inline(never)]
+    pub(crate) fn call_for_help(&self, layout: &Layout, victim: WorkerId, now: Nanos) {
+        if layout.assignments.len() > 1 && now >= self.next_call_for_help.load(Relaxed) {
+            self.next_call_for_help.store(now + BETWEEN_CALLS_FOR_HELP, Relaxed);
+            self.find_help(layout, victim);
+        }
+    }
+
+    /// Wakes an idle worker to steal from `victim`, or if there is none, a coreless worker to ask for a core first.
+    /// Returns whether it found either. The caller never takes the policy's lock.
+    pub(crate) fn find_help(&self, layout: &Layout, victim: WorkerId) -> bool {
+        // A worker that serves no class has threads that may spawn and wake any work.
+        let serves = layout.assignment(victim).map_or(ClassSet::default(), |it| it.serves);
+        let is_thief = |it: &&Assignment| {
+            (serves.is_empty() || it.serves.overlaps(serves))
+                && it.worker.id() != victim
+                && it.worker.status.activity() == Activity::Idle
+        };
+        let requester = || {
+            let requester = layout.assignment(layout.core_requester?)?;
+            requester.worker.should_request_core.store(true, Relaxed);
+            Some(requester)
+        };
+        let helper = layout.serving().find(is_thief).or_else(requester);
+        helper.map(|helper| helper.worker.ask_to_steal_from(victim)).is_some()
+    }
+
+    /// Wakes a sleeping worker that takes from the shared queue.
+    pub(crate) fn wake_for_shared_queue(&self, layout: &Layout) {
+        let takers =
+            || layout.route_or_normal(Class::NORMAL).workers.iter().map(|&it| Mailbox::at(it));
+        if let Some(sleeper) = takers().find(|taker| taker.sleep.is_parking_or_asleep()) {
+            sleeper.wake();
         }
     }
 
@@ -321,8 +352,9 @@ impl Scheduler {
         if let Some(&totals) = self.retired.get() {
             return totals;
         }
-        let finished =
-            |w: &Arc<WorkerShared>| w.counters.finished.get() + w.mailbox.cancelled.load(Acquire);
+        let finished = |w: &Arc<WorkerShared>| {
+            w.counters.finished.get() + w.mailbox.finished_elsewhere.load(Acquire)
+        };
         let finished = self.layout().workers().map(finished).sum();
         let spawned =
             |w: &Arc<WorkerShared>| w.counters.spawned.get() + w.mailbox.forks.threads_made();

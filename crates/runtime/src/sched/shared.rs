@@ -1,10 +1,10 @@
 //! The part of a worker that the rest of its runtime can see.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use arachne_policy::Class;
+use arachne_policy::{Class, Shedder};
 use crossbeam_utils::CachePadded;
 
 use super::mailbox::Mailbox;
@@ -15,7 +15,9 @@ use crate::queue::{Lane, LaneReader, LaneSender, Message, Stealable};
 use crate::sys::atomics::{ModelledMutex, ModelledMutexGuard, atomic};
 use crate::sys::heap;
 
-const NO_JOB: u16 = u16::MAX;
+/// The most lanes that lead to one worker. It polls each, and each takes over 4 KiB. Other senders use its inbox.
+pub(crate) const MAX_LANES: usize = 16;
+const NO_WORKER: u16 = u16::MAX;
 
 pub(crate) struct WorkerShared {
     /// Its index in its runtime's metrics. Dumps show it too.
@@ -27,10 +29,10 @@ pub(crate) struct WorkerShared {
     /// Set on a coreless worker by a thread that has seen a backlog. The worker then asks the
     /// policy for a core, which spares that thread the policy's lock.
     pub(crate) should_request_core: AtomicBool,
-    /// The id of a worker whose long job competes with this one for a CPU, or [`NO_JOB`].
-    long_job: AtomicU16,
-    /// It is a spare whose thread has exited. The monitor forwards its mail.
-    is_retired: AtomicBool,
+    /// The id of a worker that this one has been woken to steal from, or [`NO_WORKER`].
+    victim: AtomicU16,
+    /// Judges the requests that run here, if the runtime sheds load.
+    pub(crate) shedder: Option<Mutex<Shedder>>,
     /// While it is lent: the version of the last layout that it has acted on, and whether it had any
     /// thread of its own then.
     pub(crate) answer_to_loan: Mutex<(u64, bool)>,
@@ -38,6 +40,7 @@ pub(crate) struct WorkerShared {
     pub(crate) upkeep_at: CachePadded<AtomicU64>,
     /// Set, under the lock, when a lane is opened or closed.
     lanes_have_changed: atomic::AtomicBool,
+    lane_count: AtomicUsize,
     lanes: CachePadded<ModelledMutex<Lanes>>,
     pub(crate) status: CachePadded<Status>,
     pub(crate) counters: CachePadded<Counters>,
@@ -63,6 +66,7 @@ impl WorkerShared {
         mailbox: &'static Mailbox,
         driver: DriverHandle,
         stealable: Stealable,
+        shedder: Option<Shedder>,
     ) -> WorkerShared {
         WorkerShared {
             number,
@@ -71,8 +75,9 @@ impl WorkerShared {
             driver,
             stealable,
             should_request_core: AtomicBool::new(false),
-            long_job: AtomicU16::new(NO_JOB),
-            is_retired: AtomicBool::new(false),
+            victim: AtomicU16::new(NO_WORKER),
+            shedder: shedder.map(Mutex::new),
+            lane_count: AtomicUsize::new(0),
             answer_to_loan: Mutex::default(),
             upkeep_at: CachePadded::default(),
             lanes_have_changed: atomic::AtomicBool::new(false),
@@ -96,37 +101,32 @@ impl WorkerShared {
         self.upkeep_at.store(0, Relaxed);
     }
 
-    /// The job that this worker should leave its CPU to as soon as it is idle.
-    #[inline(always)]
-    pub(crate) fn long_job(&self) -> Option<WorkerId> {
-        Some(self.long_job.load(Relaxed)).filter(|&id| id != NO_JOB).map(WorkerId)
+    /// Wakes this worker to steal from `victim`.
+    pub(super) fn ask_to_steal_from(&self, victim: WorkerId) {
+        self.victim.store(victim.0, Relaxed);
+        self.mailbox.wake();
     }
 
-    pub(crate) fn set_long_job(&self, worker: Option<WorkerId>) {
-        self.long_job.store(worker.map_or(NO_JOB, |it| it.0), Relaxed);
-    }
-
-    pub(crate) fn is_retired(&self) -> bool {
-        self.is_retired.load(Acquire)
-    }
-
-    pub(crate) fn set_retired(&self, is_retired: bool) {
-        self.is_retired.store(is_retired, Release);
+    pub(crate) fn take_victim(&self) -> Option<WorkerId> {
+        let is_asked = self.victim.load(Relaxed) != NO_WORKER;
+        is_asked.then(|| WorkerId(self.victim.swap(NO_WORKER, Relaxed)))
     }
 
     fn lanes(&self) -> ModelledMutexGuard<'_, Lanes> {
         self.lanes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Makes a lane to this worker, and returns its sending end.
+    /// Makes a lane to this worker, if it has room, and returns its sending end.
     #[cold]
-    pub(crate) fn open_lane(&self) -> LaneSender {
+    pub(crate) fn open_lane(&self) -> Option<LaneSender> {
+        let add = |count| (count < MAX_LANES).then_some(count + 1);
+        self.lane_count.fetch_update(Relaxed, Relaxed, add).ok()?;
         let (sender, reader) = Lane::open();
         let mut lanes = self.lanes();
         lanes.all.push(Arc::clone(sender.lane()));
         lanes.unclaimed.push(reader);
         self.lanes_have_changed.store(true, Release);
-        sender
+        Some(sender)
     }
 
     /// Frees a lane that has no messages.
@@ -136,6 +136,7 @@ impl WorkerShared {
         drop(sender);
         self.lanes_have_changed.store(true, Release);
         drop(lanes);
+        self.lane_count.fetch_sub(1, Relaxed);
         heap::note_freed(size_of::<Lane>());
         // The worker holds the last reference.
         self.mailbox.wake();
@@ -157,13 +158,6 @@ impl WorkerShared {
         readers.retain(|reader| !reader.is_closed());
     }
 
-    /// Keeps the worker's `readers` for the next thread that it has.
-    pub(crate) fn return_lanes(&self, readers: &mut Vec<LaneReader>) {
-        let mut lanes = self.lanes();
-        lanes.unclaimed.append(readers);
-        self.lanes_have_changed.store(true, Release);
-    }
-
     /// Takes the messages in this worker's lanes. Any thread may call it.
     pub(crate) fn empty_lanes(&self, taken: &mut Vec<Message>) {
         self.lanes().all.iter().for_each(|lane| lane.take_all(taken));
@@ -171,16 +165,7 @@ impl WorkerShared {
 
     /// Whether anything is waiting in this worker's inboxes or lanes.
     pub(crate) fn has_mail(&self) -> bool {
-        !self.mailbox.is_empty() || self.has_lane_mail()
-    }
-
-    pub(crate) fn has_lane_mail(&self) -> bool {
-        self.lanes().all.iter().any(|lane| !lane.is_empty())
-    }
-
-    /// About how much work another worker could take, leaving out background work.
-    pub(crate) fn movable_waiting(&self) -> usize {
-        self.mailbox.movable.len() + self.stealable.len()
+        !self.mailbox.is_empty() || self.lanes().all.iter().any(|lane| !lane.is_empty())
     }
 
     /// About how much work waits in the ready queue and the inboxes. Lanes are not counted.
@@ -188,15 +173,9 @@ impl WorkerShared {
         self.status.waiting().max(self.stealable.len()) + self.mailbox.len()
     }
 
-    /// Whether the run queues or the inbox hold work that another worker could take.
-    pub(crate) fn has_movable_work(&self) -> bool {
-        !self.mailbox.movable.is_empty() || self.stealable.has_any()
-    }
-
-    /// As [`has_movable_work`](Self::has_movable_work), with the halves of joins, and without background
-    /// work, which is not worth another core.
+    /// Whether anything is waiting that a thief may be able to take, leaving out background work and the halves of joins.
     pub(crate) fn needs_help(&self) -> bool {
-        !self.mailbox.movable.is_empty() || self.stealable.len() > 0 || self.mailbox.forks.has_any()
+        self.stealable.len() > 0 || self.has_mail()
     }
 }
 

@@ -1,29 +1,13 @@
 //! What a worker publishes about itself, for placement, stealing, the policy and metrics.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize};
 
-use crate::sys::clock::{MICROSECOND, MILLISECOND, NEVER, Nanos};
+use crate::sys::clock::{MICROSECOND, NEVER, Nanos};
 
-/// How long a worker must have been busy without an upkeep before others act on it. The costlier
-/// the response, the longer they wait.
-#[derive(Clone, Copy)]
-pub(crate) struct StuckFor(pub(crate) Nanos);
-
-impl StuckFor {
-    /// Spawns avoid the worker, and idle workers steal from it.
-    pub(crate) const STEALING: StuckFor = StuckFor(10 * MICROSECOND);
-    /// The worker counts as backlogged, when the runtime decides whether to ask for a core at once.
-    pub(crate) const NEW_CORE: StuckFor = StuckFor(20 * MICROSECOND);
-    /// A `checkpoint` yields.
-    pub(crate) const CHECKPOINT: StuckFor = StuckFor(20 * MICROSECOND);
-    /// The monitor moves the worker's waiting work to other workers.
-    pub(crate) const RESCUE: StuckFor = StuckFor(500 * MICROSECOND);
-    /// The worker is skipped when long-lived threads are spread.
-    pub(crate) const SPREADING: StuckFor = StuckFor(MILLISECOND);
-    /// The worker is not lent to a tenant. This allows for one that the kernel has only preempted.
-    pub(crate) const LENDING: StuckFor = StuckFor(50 * MILLISECOND);
-}
+/// A worker that has gone this long without an upkeep is *stuck*: spawns avoid it, and idle workers steal from it.
+/// Before that, it is likely to reach its waiting work sooner than a thief could.
+pub(crate) const STUCK: Nanos = 4 * MICROSECOND;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Activity {
@@ -44,10 +28,9 @@ pub(crate) struct Status {
     waiting: AtomicUsize,
     /// The queued work that another worker could steal.
     movable: AtomicUsize,
-    /// While the monitor keeps moving this worker's work to others, how much is waiting on them.
-    /// Without it, a stuck worker would look empty however far behind the runtime was.
-    displaced: AtomicUsize,
-    /// If the runtime sheds load: when the oldest queued work of normal priority came, or zero if none has.
+    /// Its private queue may hold work that was sent to its core by name, which a spare could run.
+    has_work_for_core: AtomicBool,
+    /// When the oldest queued work of normal priority came, plus one. So zero stands for `NEVER`.
     oldest_arrival: AtomicU64,
 }
 
@@ -93,23 +76,21 @@ impl Status {
     }
 
     /// Whether the worker has been busy for `limit` without an upkeep, as it is in a long turn.
-    pub(crate) fn is_stuck(&self, now: Nanos, limit: StuckFor) -> bool {
-        self.activity() != Activity::Idle && self.age(now) >= limit.0
+    pub(crate) fn is_busy_for(&self, limit: Nanos, now: Nanos) -> bool {
+        self.activity() != Activity::Idle && self.age(now) >= limit
     }
 
     pub(crate) fn waiting(&self) -> usize {
         self.waiting.load(Relaxed)
     }
 
-    #[inline(always)]
-    pub(crate) fn displaced(&self) -> usize {
-        self.displaced.load(Relaxed)
+    pub(crate) fn has_work_for_core(&self) -> bool {
+        self.has_work_for_core.load(Relaxed)
     }
 
-    pub(crate) fn set_displaced(&self, waiting: usize) {
-        if self.displaced() != waiting {
-            self.displaced.store(waiting, Relaxed);
-        }
+    #[inline]
+    pub(crate) fn set_has_work_for_core(&self, has_some: bool) {
+        self.has_work_for_core.store(has_some, Relaxed);
     }
 
     /// It is [`NEVER`] if nothing is waiting.
@@ -241,7 +222,7 @@ mod tests {
     #[test]
     fn the_sum_of_delays_outgrows_64_bits() {
         // An hour's stall yields this many samples.
-        let (delays, hour, samples) = (Delays::default(), 3_600_000 * MILLISECOND, 110_000_000);
+        let (delays, hour, samples) = (Delays::default(), 3_600_000_000 * MICROSECOND, 110_000_000);
         (0..3).for_each(|_| delays.record(hour, samples));
         assert_eq!(delays.sum.get(), 3 * u128::from(hour) * u128::from(samples));
     }

@@ -1,73 +1,64 @@
-//! Whether and when a spare takes over from a worker that is stuck. `cores::stuck` carries that out.
+//! Whether and when a spare takes a worker over from a long turn. The module `takeover` decides for each turn.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use crate::sys::clock::{MICROSECOND, MILLISECOND, NEVER, Nanos};
+use super::Layout;
+use crate::sys::biased::Barrier;
+use crate::sys::clock::{MICROSECOND, NEVER, Nanos};
 
-const DEFAULT_FORM_AFTER: Nanos = MILLISECOND;
+/// A turn is long after this, unless the program says otherwise. It is about ten times the cost of a takeover.
+pub(crate) const LONG_TURN: Nanos = 200 * MICROSECOND;
 /// The monitor needs about this long to act, so a shorter setting would only keep it busy.
 const SHORTEST: Nanos = 20 * MICROSECOND;
-const BACKED_OFF_AFTER: Nanos = 2 * MILLISECOND;
-
-/// Under the full form, a worker that shares its CPU with a long job leaves it to the job for this long
-/// after each batch of work, and its mail does not wake it. If it woke for each request, the switches would take
-/// much of the job's time, and the kernel would often refuse it the CPU for having just had it.
-pub(crate) const NAP: Nanos = 100 * MICROSECOND;
 
 /// What the program has asked for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum TakeoverSetting {
     Never,
-    /// None, until an independent thread starts. Then it is the default form.
-    Off,
-    Default,
+    OnceAThreadIsIndependent,
     After(Nanos),
 }
 
 pub(crate) struct Takeover {
     setting: TakeoverSetting,
-    has_independent_threads: AtomicBool,
-    /// The cores are so full that the cost of takeovers could overload them.
-    pub(crate) backs_off: AtomicBool,
+    threshold: AtomicU64,
+    pub(crate) barrier: Barrier,
+    /// How many turns with no worker were last known to compute.
+    pub(crate) computing: AtomicUsize,
     pub(crate) count: AtomicU64,
 }
 
 impl Takeover {
     pub(crate) fn new(setting: TakeoverSetting) -> Takeover {
+        let threshold = match setting {
+            TakeoverSetting::After(after) => after.max(SHORTEST),
+            _ => NEVER,
+        };
+        let barrier =
+            if setting == TakeoverSetting::Never { Barrier::Taker } else { Barrier::of_process() };
         Takeover {
             setting,
-            has_independent_threads: false.into(),
-            backs_off: false.into(),
+            threshold: threshold.into(),
+            barrier,
+            computing: 0.into(),
             count: 0.into(),
         }
     }
 
-    /// Returns true the first time.
-    pub(super) fn note_independent_thread(&self) -> bool {
-        !self.has_independent_threads.load(Relaxed)
-            && !self.has_independent_threads.swap(true, Relaxed)
+    pub(crate) fn note_independent_thread(&self) {
+        if self.setting == TakeoverSetting::OnceAThreadIsIndependent {
+            self.threshold.store(LONG_TURN, Relaxed);
+        }
     }
 
-    /// Whether there are no spares and no independent threads, so far.
-    pub(crate) fn is_unused(&self) -> bool {
-        matches!(self.setting, TakeoverSetting::Never | TakeoverSetting::Off)
-            && !self.has_independent_threads.load(Relaxed)
+    /// How long a turn must last before it can be taken over. [`NEVER`] while takeover is off.
+    pub(crate) fn threshold(&self) -> Nanos {
+        self.threshold.load(Relaxed)
     }
 
-    /// Whether workers may be signalled, and the monitor is woken for each long turn.
-    pub(crate) fn is_full(&self) -> bool {
-        matches!(self.setting, TakeoverSetting::After(_))
-    }
-
-    /// How long a turn must last before it can be taken over. [`NEVER`] if takeover is off.
-    pub(crate) fn after(&self) -> Nanos {
-        let usual = match self.setting {
-            TakeoverSetting::After(after) => after.max(SHORTEST),
-            TakeoverSetting::Off if !self.is_unused() => DEFAULT_FORM_AFTER,
-            TakeoverSetting::Default => DEFAULT_FORM_AFTER,
-            TakeoverSetting::Never | TakeoverSetting::Off => NEVER,
-        };
-        if self.backs_off.load(Relaxed) { usual.max(BACKED_OFF_AFTER) } else { usual }
+    /// Whether turns with no worker are using every CPU already.
+    pub(crate) fn is_crowded(&self, layout: &Layout) -> bool {
+        self.computing.load(Relaxed) >= layout.shared_cpus
     }
 }

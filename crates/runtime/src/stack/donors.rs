@@ -206,7 +206,7 @@ impl DonorPool {
         self.sizes_made.load(Relaxed) >> size.index() & 1 != 0
     }
 
-    pub(super) fn put(self: &Arc<Self>, fibers: impl IntoIterator<Item = Fiber>) {
+    pub(crate) fn put(self: &Arc<Self>, fibers: impl IntoIterator<Item = Fiber>) {
         self.put_as(true, fibers);
     }
 

@@ -24,7 +24,6 @@ use super::StackSize;
 use super::slab::Stack;
 use crate::sys::atomics::out_of_line;
 use crate::sys::carrier::Carrier;
-use crate::sys::clock::Nanos;
 use crate::sys::donor::{self, Donor};
 use crate::sys::thread_word::{ThreadWord, kernel_thread_key};
 use crate::sys::{heap, memory};
@@ -80,15 +79,15 @@ struct Parts {
     /// [`SLOW_PATH`] set.
     word: *const Header,
     /// The key of the only kernel thread that may resume the job, or [`ANY_KERNEL_THREAD`]. A
-    /// worker that leaves a bound job suspended never exits, so its key is never reused.
+    /// runner that leaves a bound job suspended never exits, so its key is never reused.
     bound_to: usize,
     /// See [`Fiber::entry_key`].
     entry_key: usize,
     /// Only a fiber for independent threads has these (S5).
     donor: Option<Donor>,
     carrier: Option<Carrier>,
-    /// See [`Suspended::paused_at`].
-    paused_at: Nanos,
+    /// See [`Suspended::note`].
+    note: u8,
 }
 
 const _: () = assert!(
@@ -259,7 +258,7 @@ impl Fiber {
             entry_key: 0,
             donor: None,
             carrier: None,
-            paused_at: 0,
+            note: 0,
         };
         let mut fiber = Suspended(NonNull::from(Box::leak(Box::new(parts))));
         let header = fiber.0.as_ptr().cast::<Header>();
@@ -368,7 +367,8 @@ impl Fiber {
     #[inline(always)]
     pub(crate) unsafe fn start_independent(self, job: Call) -> Step {
         let mut fiber = Suspended(ManuallyDrop::new(self).0.0);
-        fiber.parts_mut().header.owner = job.arguments[0];
+        let parts = fiber.parts_mut();
+        (parts.header.owner, parts.note) = (job.arguments[0], 0);
         let arguments = [ptr::from_ref(&job).cast(), ptr::null()];
         let outer = Call { function: run_independent, arguments };
         fiber.switch_to_independent(Some(NonNull::from(&outer)))
@@ -396,7 +396,7 @@ impl Suspended {
         let bound_to = self.parts().bound_to;
         if bound_to != kernel_thread_key() {
             out_of_line();
-            assert!(bound_to == ANY_KERNEL_THREAD, "a started thread reached the wrong worker");
+            assert!(bound_to == ANY_KERNEL_THREAD, "a started thread reached the wrong runner");
             if self.is_independent() {
                 return self.switch_to_independent(None);
             }
@@ -414,14 +414,25 @@ impl Suspended {
         self.parts().header.local_tasks.take()
     }
 
-    /// The time that was last passed to [`set_paused_at`](Self::set_paused_at).
-    pub(crate) fn paused_at(&self) -> Nanos {
-        self.parts().paused_at
+    /// A byte that the scheduler keeps about an independent job. It is zero at first.
+    #[inline]
+    pub(crate) fn note(&self) -> u8 {
+        self.parts().note
     }
 
-    #[inline(always)]
-    pub(crate) fn set_paused_at(&mut self, time: Nanos) {
-        self.parts_mut().paused_at = time;
+    pub(crate) fn set_note(&mut self, note: u8) {
+        self.parts_mut().note = note;
+    }
+
+    /// The [key](kernel_thread_key) of the kernel thread that a bound job must resume on.
+    #[inline]
+    pub(crate) fn home(&self) -> usize {
+        self.parts().bound_to
+    }
+
+    /// Lets only the calling kernel thread resume the job.
+    pub(crate) fn bind(&mut self) {
+        self.parts_mut().bound_to = kernel_thread_key();
     }
 
     /// Lets any kernel thread resume the job.

@@ -34,7 +34,15 @@ impl OverflowWatch {
     }
 
     pub(crate) fn start(pool: &Arc<StackPool>) -> io::Result<OverflowWatch> {
-        OverflowWatch::on(pool.take(StackSize::SIGNAL)?)
+        OverflowWatch::prepare(pool)?()
+    }
+
+    /// Takes the memory for a watch, and returns what starts it on another thread.
+    pub(crate) fn prepare(
+        pool: &Arc<StackPool>,
+    ) -> io::Result<impl FnOnce() -> io::Result<OverflowWatch> + use<>> {
+        let stack = pool.take(StackSize::SIGNAL)?;
+        Ok(move || OverflowWatch::on(stack))
     }
 
     pub(super) fn on(stack: Stack) -> io::Result<OverflowWatch> {

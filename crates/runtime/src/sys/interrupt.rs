@@ -9,9 +9,9 @@ use std::{io, mem, process, ptr};
 use signal_hook_registry::{register, unregister};
 
 use super::affinity::Tid;
-use super::parking::{self, SIGNAL};
 use super::socket;
 
+const SIGNAL: libc::c_int = libc::SIGURG;
 const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_FRAMES: usize = 128;
 
@@ -35,7 +35,7 @@ pub(crate) fn return_addresses(tid: i32) -> io::Result<Vec<usize>> {
         }
     };
     // SAFETY: K3 and K4; the action walks the stack into an array, and makes one `send`.
-    let hook = parking::chain(|| unsafe { register(SIGNAL, answer) })?;
+    let hook = unsafe { register(SIGNAL, answer) }?;
     use_signal_stacks();
     let mut frames = NO_FRAMES;
     // SAFETY: K1; the call takes no pointers, and the signal can reach no other process.

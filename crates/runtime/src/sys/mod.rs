@@ -18,14 +18,18 @@
 //! copy of the thread-local words behind [`thread_word`], and only its own assembly uses them,
 //! unless it has lent them as a [`donor`].
 //!
-//! **K6.** A [`carrier`] runs a worker's closure only while that worker waits for it. So the two are as one
+//! **K6.** A [`carrier`] runs a thread's closure only while that thread waits for it. So the two are as one
 //! thread to all that the closure uses, but for thread-locals.
+//!
+//! **K7.** Only one thread, its owner, borrows from a [`biased`] cell. Another takes the value only once it knows
+//! that no borrow is in progress, and that any later one will find the cell empty.
 
 #![allow(unsafe_code)]
 
 pub(crate) mod affinity;
 pub(crate) mod arch;
 pub(crate) mod atomics;
+pub(crate) mod biased;
 pub(crate) mod carrier;
 pub(crate) mod clock;
 pub(crate) mod donor;
@@ -38,7 +42,6 @@ pub(crate) mod hooks;
 pub(crate) mod interrupt;
 pub(crate) mod memory;
 pub(crate) mod page_cache;
-pub(crate) mod parking;
 pub(crate) mod pidfd;
 pub(crate) mod pin_mark;
 pub(crate) mod poller;

@@ -90,10 +90,6 @@ impl Events {
         of_descriptors.map(|event| (event.data() as usize, Readiness(event.events())))
     }
 
-    pub(crate) fn has_descriptors(&self) -> bool {
-        self.room[..self.count].iter().any(|event| event.data() < ALARM)
-    }
-
     /// Whether any was meant to wake the set's own thread.
     pub(crate) fn has_wake_up(&self) -> bool {
         self.room[..self.count].iter().any(|event| event.data() >= ALARM)
@@ -178,9 +174,9 @@ impl Poller {
         self.collect(EpollTimeout::ZERO, events);
     }
 
-    /// The epoll set, which is readable while it has events.
-    pub(crate) fn as_fd(&self) -> BorrowedFd<'_> {
-        self.epoll.0.as_fd()
+    /// Whether a poll would find an event. It consumes none.
+    pub(crate) fn has_events(&self) -> bool {
+        is_ready_now(self.epoll.0.as_fd(), Interest::Read).unwrap_or(true)
     }
 }
 

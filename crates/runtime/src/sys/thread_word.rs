@@ -9,17 +9,15 @@ use std::ptr;
 
 use super::arch::{load_thread_word, store_thread_word, thread_pointer};
 
-/// Names one of the five thread-local words. Each is null until it is set.
+/// Names one of the four thread-local words. Each is null until it is set.
 #[derive(Clone, Copy)]
 pub(crate) enum ThreadWord {
     /// The fiber that is running, for `stack::fiber`.
     Fiber,
     /// The thread or task that is running, for `context::current`.
     Context,
-    /// The worker that this kernel thread is, for `ops::local`.
-    Worker,
-    /// The count of calls in the current turn, for `ops::budget`.
-    Budget,
+    /// The runner that this kernel thread is, for `worker::current`.
+    Runner,
     /// The donor that these thread-locals belong to, for `sys::donor`.
     Donor,
 }
@@ -30,9 +28,8 @@ impl ThreadWord {
         ptr::with_exposed_provenance(match self {
             ThreadWord::Fiber => load_thread_word::<0>(),
             ThreadWord::Context => load_thread_word::<1>(),
-            ThreadWord::Worker => load_thread_word::<2>(),
-            ThreadWord::Budget => load_thread_word::<3>(),
-            ThreadWord::Donor => load_thread_word::<4>(),
+            ThreadWord::Runner => load_thread_word::<2>(),
+            ThreadWord::Donor => load_thread_word::<3>(),
         })
     }
 
@@ -44,25 +41,24 @@ impl ThreadWord {
         match self {
             ThreadWord::Fiber => store_thread_word::<0>(word),
             ThreadWord::Context => store_thread_word::<1>(word),
-            ThreadWord::Worker => store_thread_word::<2>(word),
-            ThreadWord::Budget => store_thread_word::<3>(word),
-            ThreadWord::Donor => store_thread_word::<4>(word),
+            ThreadWord::Runner => store_thread_word::<2>(word),
+            ThreadWord::Donor => store_thread_word::<3>(word),
         }
     }
 }
 
 /// The words that tell running work where it is. They go with it to other thread-locals.
 #[derive(Clone, Copy)]
-pub(super) struct Place([*const (); 3]);
+pub(super) struct Place([*const (); 2]);
 
 impl ThreadWord {
     #[inline(always)]
     pub(super) fn place() -> Place {
-        Place([ThreadWord::Context.get(), ThreadWord::Worker.get(), ThreadWord::Budget.get()])
+        Place([ThreadWord::Context.get(), ThreadWord::Runner.get()])
     }
 
     pub(super) fn leave_place() {
-        Place([ptr::null(); 3]).set();
+        Place([ptr::null(); 2]).set();
     }
 
     pub(super) fn clear_all() {
@@ -75,8 +71,7 @@ impl Place {
     #[inline(always)]
     pub(super) fn set(self) {
         ThreadWord::Context.set(self.0[0]);
-        ThreadWord::Worker.set(self.0[1]);
-        ThreadWord::Budget.set(self.0[2]);
+        ThreadWord::Runner.set(self.0[1]);
     }
 }
 

@@ -107,7 +107,7 @@ impl ThreadFactory {
         self.reference_thread.store(NO_THREAD, Relaxed);
     }
 
-    pub(crate) fn reference_thread(&self) -> Option<Tid> {
+    fn reference_thread(&self) -> Option<Tid> {
         Some(self.reference_thread.load(Relaxed)).filter(|&tid| tid != NO_THREAD).map(Tid)
     }
 

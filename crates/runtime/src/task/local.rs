@@ -68,7 +68,7 @@ pub(super) fn spawn_local_with<F: Future<Output: 'static> + 'static>(
 /// nothing that is not `Send`.
 fn unfit_caller() -> Option<&'static str> {
     let caller = current::get();
-    if caller.is_kernel_thread() || ambient::worker_number().is_none() {
+    if caller.is_kernel_thread() || ambient::runner_number().is_none() {
         #[cfg(feature = "tokio")]
         if tokio::task::try_id().is_some() {
             return Some("in a tokio task, which is off a worker");

@@ -105,7 +105,7 @@ fn join_in_thread<RA, B: FnOnce() -> RB + Send, RB: Send>(
     // SAFETY: H3; `a` cannot unwind past this frame, which then takes the half back or waits for it.
     let offer = unsafe { nesting::offer(NonNull::from(&half).cast()) };
     let first = panic::catch_unwind(AssertUnwindSafe(a));
-    let is_taken_back = offer.take_back();
+    let is_taken_back = offer.reclaim();
     match first {
         // SAFETY: H3; the half is the caller's again.
         Ok(first) if is_taken_back => (first, unsafe { half.take_closure() }()),

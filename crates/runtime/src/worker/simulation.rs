@@ -1,84 +1,119 @@
-//! The loop of the one worker of a [`Simulation`].
+//! The steps of the one worker of a [`Simulation`].
 //!
 //! It does a whole upkeep before every turn, so that the order of turns does not depend on how long
 //! they take.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::iter;
+use std::sync::Arc;
 
-use super::{Exit, Worker};
+use super::{Callback, Step, Worker};
 use crate::context::Runnable;
 use crate::driver::Driver;
-use crate::ops::local::WorkerLocal;
 use crate::sched::{Activity, DEADLOCKED_AFTER, Phase, Simulation};
 use crate::sys::clock::{self, MILLISECOND, NEVER, Nanos};
 
 /// Nothing tells the worker that a detached blocking job has ended, so it looks this often.
 const LONGEST_SLEEP: Nanos = MILLISECOND;
 
-impl Worker<'_> {
-    pub(super) fn simulate(&mut self, simulation: &Simulation) -> Exit {
-        let mut timers = Driver::without_epoll(&simulation.timers);
-        let mut order = Order { seed: simulation.seed, draws: 0, runnable: Vec::new() };
-        let mut deadlocked_at = NEVER;
-        while !self.refs.scheduler.process.is_ancestor() {
+pub(super) struct Simulator {
+    simulation: Arc<Simulation>,
+    timers: Driver,
+    draws: u64,
+    /// With a seed, all runnable work is moved here, whatever its priority.
+    runnable: Vec<Runnable>,
+    deadlocked_at: Nanos,
+}
+
+impl Simulator {
+    pub(super) fn new(simulation: &Arc<Simulation>) -> Box<Simulator> {
+        let (timers, simulation) =
+            (Driver::without_epoll(&simulation.timers), Arc::clone(simulation));
+        Box::new(Simulator {
+            simulation,
+            timers,
+            draws: 0,
+            runnable: Vec::new(),
+            deadlocked_at: NEVER,
+        })
+    }
+
+    /// Chooses the work for the next turn.
+    fn next(&mut self, worker: &mut Worker) -> Option<Runnable> {
+        if let Some(yielded) = worker.yielded.take() {
+            worker.admit(yielded);
+        }
+        let mut pop = || worker.ready.pop().or_else(|| worker.background.pop());
+        let Some(seed) = self.simulation.seed else { return pop() };
+        self.runnable.extend(iter::from_fn(pop));
+        let mut random = DefaultHasher::new();
+        (seed, self.draws).hash(&mut random);
+        let index = (random.finish() as usize).checked_rem(self.runnable.len())?;
+        self.draws += 1;
+        Some(self.runnable.swap_remove(index))
+    }
+
+    fn step(&mut self, worker: &mut Worker) -> Step {
+        loop {
             // This is read first, since whatever was still running may yet send mail.
-            let (is_alone, now) = (self.idle.is_idle() && self.is_alone(), clock::now());
-            self.refs.local().settle_nested();
-            self.run_callbacks(now);
-            timers.fire_timers(simulation.now());
-            self.driver.park(now);
-            self.driver.dispatch_io(now);
-            if self.upkeep(now).is_break() {
-                order.runnable.drain(..).for_each(|runnable| self.refs.local().admit(runnable));
-                timers.evict_timers();
-                break;
+            let (is_alone, now) = (worker.idle.is_idle() && worker.is_alone(), clock::now());
+            if !(worker.has_called_back && worker.has_work()) {
+                self.timers.expire_timers(self.simulation.now(), &mut worker.wakers);
+                worker.driver.park(now, &mut worker.wakers);
             }
-            let next = order.next(&mut self.refs.local());
-            if let Some(runnable) = next {
-                deadlocked_at = NEVER;
-                self.simulate_turn(runnable, now);
-                continue;
-            } else if !self.idle.is_idle() {
-                self.become_idle();
+            if let Some(step) = worker.upkeep(now) {
+                return step;
+            } else if let Some(runnable) = self.next(worker) {
+                self.deadlocked_at = NEVER;
+                if worker.idle.is_idle() {
+                    worker.become_busy(now, false);
+                }
+                worker.enter(Activity::Busy, now);
+                return worker.turn_for(runnable);
+            } else if !worker.idle.is_idle() {
+                worker.become_idle(now);
                 continue;
             }
             let mut wakes_at = now + LONGEST_SLEEP;
-            match simulation.next_timer() {
-                Some(due) if is_alone && simulation.jump_to(due) => {
-                    timers.fire_timers(due);
+            match self.simulation.next_timer() {
+                Some(due) if is_alone && self.simulation.jump_to(due) => {
+                    self.timers.expire_timers(due, &mut worker.wakers);
                     continue;
                 }
                 Some(due) if due > now => wakes_at = wakes_at.min(due),
-                None if is_alone && !self.may_be_woken() => {
-                    deadlocked_at = deadlocked_at.min(now + DEADLOCKED_AFTER);
-                    (now >= deadlocked_at).then(&simulation.on_deadlock);
+                None if is_alone && !worker.may_be_woken() => {
+                    self.deadlocked_at = self.deadlocked_at.min(now + DEADLOCKED_AFTER);
+                    if now >= self.deadlocked_at {
+                        worker.callbacks.push(Callback::ReportDeadlock);
+                    }
                 }
-                _ => deadlocked_at = NEVER,
+                _ => self.deadlocked_at = NEVER,
             }
-            let _ = self.sleep(wakes_at.min(self.next_deadline()));
+            worker.sleep(wakes_at.min(worker.next_deadline()));
         }
-        Exit::Stop
+    }
+}
+
+impl Worker {
+    #[cold]
+    pub(super) fn simulate(&mut self) -> Step {
+        let mut simulator = self.simulator.take().expect("the worker is a simulation's");
+        let step = simulator.step(self);
+        self.simulator = Some(simulator);
+        step
     }
 
-    fn simulate_turn(&mut self, runnable: Runnable, now: Nanos) {
-        if self.idle.is_idle() {
-            self.become_busy(now, false);
-        }
-        self.enter(Activity::Busy, now, true);
-        self.record_turn(Some(&runnable));
-        if self.refs.scheduler.is_in(Phase::Cancelling) {
-            self.cancel_before_turn(Some(&runnable));
-        }
-        if let Some(yielded) = self.runner.give_turn(runnable, now) {
-            self.refs.local().admit(yielded);
+    pub(super) fn stop_simulating(&mut self, left: &mut Vec<Runnable>) {
+        if let Some(simulator) = &mut self.simulator {
+            left.append(&mut simulator.runnable);
+            simulator.timers.expire_timers(NEVER, &mut self.wakers);
         }
     }
 
     /// Whether the test is under way, and none of it is running on the runtime's other kernel threads.
     fn is_alone(&self) -> bool {
-        let (scheduler, layout) = (self.refs.scheduler, self.refs.scheduler.layout());
-        let mut others = layout.workers().filter(|worker| worker.id() != self.refs.id);
+        let (scheduler, layout) = (&self.scheduler, self.scheduler.layout());
+        let mut others = layout.workers().filter(|worker| worker.id() != self.id);
         scheduler.is_in(Phase::Running)
             && scheduler.has_unfinished_work()
             && !scheduler.pools().any(|pool| pool.is_busy())
@@ -88,29 +123,7 @@ impl Worker<'_> {
 
     /// Whether some work may be waiting for the world outside.
     fn may_be_woken(&self) -> bool {
-        let scheduler = self.refs.scheduler;
-        scheduler.tokio.get().is_some()
-            || scheduler.layout().workers().any(|worker| worker.driver.reactor().is_awaited())
-    }
-}
-
-/// Chooses the work for each turn.
-struct Order {
-    seed: Option<u64>,
-    draws: u64,
-    /// With a seed, all runnable work is moved here, whatever its priority.
-    runnable: Vec<Runnable>,
-}
-
-impl Order {
-    fn next(&mut self, local: &mut WorkerLocal) -> Option<Runnable> {
-        let mut pop = || local.ready.pop().or_else(|| local.background.pop());
-        let Some(seed) = self.seed else { return pop() };
-        self.runnable.extend(iter::from_fn(pop));
-        let mut random = DefaultHasher::new();
-        (seed, self.draws).hash(&mut random);
-        let index = (random.finish() as usize).checked_rem(self.runnable.len())?;
-        self.draws += 1;
-        Some(self.runnable.swap_remove(index))
+        self.scheduler.tokio.get().is_some()
+            || self.scheduler.layout().workers().any(|worker| worker.driver.reactor().is_awaited())
     }
 }

@@ -1,21 +1,86 @@
-//! The rare events that a worker must act on between turns: a new layout, a request to ask for a
-//! core, news from the arbiter, and work that it could not deliver.
+//! A worker's copy of the layout, and the rare events that it must act on between turns: a new layout, a
+//! request to ask for a core, and news from the arbiter.
 
 use std::iter;
+use std::ops::Deref;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use arachne_arbiter::internal::Watch;
+use arachne_policy::Class;
 
-use super::WorkerRefs;
-use crate::context::WorkerId;
-use crate::ops::wake;
-use crate::sched::{ClassSet, Layout, Mailbox, Phase};
-use crate::sys::atomics::lock;
+use super::{Callback, Worker};
+use crate::context::{Level, SchedFlags};
+use crate::sched::{ClassSet, Layout, Phase};
 use crate::sys::pin_mark;
 
-pub(super) struct Updates<'a> {
-    refs: WorkerRefs<'a>,
-    /// The version and the classes of the last layout that the loop acted on. The worker's cached
+/// The last layout that a worker loaded, and copies of what its hot paths need from that.
+#[derive(Default)]
+pub(crate) struct LayoutCache {
+    layout: Arc<Layout>,
+    version: u64,
+    /// The runtime is running and no worker is short of stacks, so a spawn cannot fail.
+    pub(crate) accepts_spawns: bool,
+    /// Some worker has a thread that is waiting for a stack.
+    pub(super) is_short_of_stacks: bool,
+    pub(crate) has_core: bool,
+    /// It takes from the shared queue.
+    pub(super) takes_shared: bool,
+    is_lent: bool,
+    pub(super) classes: Classes,
+}
+
+/// What one worker does with the work of each class.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Classes {
+    /// The classes whose movable work it runs.
+    pub(super) serves: ClassSet,
+    background: ClassSet,
+    /// Those whose priority is low or high.
+    pub(super) prioritised: ClassSet,
+    /// It runs work that has one of these flags, whatever the class.
+    always: SchedFlags,
+}
+
+impl Classes {
+    /// Whether this worker may run such work, or must send it to one that serves its class.
+    #[inline(always)]
+    pub(super) fn belongs_here(self, flags: SchedFlags) -> bool {
+        flags.has(self.always) || self.serves.contains(flags.class())
+    }
+
+    #[inline(always)]
+    pub(super) fn is_background(self, flags: SchedFlags) -> bool {
+        self.background.contains(flags.class())
+    }
+
+    /// Whether such work goes to this worker's ready queue.
+    #[inline(always)]
+    pub(super) fn is_ready_here(self, flags: SchedFlags) -> bool {
+        self.belongs_here(flags) && !self.is_background(flags)
+    }
+
+    /// The level of work that is not background work. Its own priority comes before its class's.
+    pub(super) fn level_of(self, flags: SchedFlags) -> Level {
+        match flags.level() {
+            Level::Normal if self.prioritised.contains(flags.class()) => Level::High,
+            own => own,
+        }
+    }
+}
+
+impl Deref for LayoutCache {
+    type Target = Layout;
+
+    #[inline(always)]
+    fn deref(&self) -> &Layout {
+        &self.layout
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Updates {
+    /// The version and the classes of the last layout that an upkeep acted on. The cached
     /// layout can be newer, because a spawn refreshes that in the middle of a turn.
     layout_version: u64,
     served: ClassSet,
@@ -25,102 +90,99 @@ pub(super) struct Updates<'a> {
     arbiter: Option<Watch>,
 }
 
-impl<'a> Updates<'a> {
-    pub(super) fn new(refs: WorkerRefs<'a>) -> Updates<'a> {
-        let served = ClassSet::default();
-        Updates { refs, layout_version: 0, served, needs_first_core: false, arbiter: None }
-    }
-
+impl Worker {
     #[inline(always)]
-    pub(super) fn are_pending(&self) -> bool {
-        self.refs.scheduler.layout_version() != self.layout_version
-            || self.refs.shared.should_request_core.load(Relaxed)
-            || self.arbiter.as_ref().is_some_and(Watch::has_news)
-            || self.refs.local.borrow().outbox.has_undeliverable()
-    }
-
-    pub(super) fn apply(&mut self) {
-        if self.refs.shared.should_request_core.swap(false, Relaxed) {
-            self.refs.scheduler.report_backlog(Some(self.refs.id));
-        }
-        self.end_takeover();
-        self.apply_layout();
-        if self.arbiter.as_mut().is_some_and(Watch::take_news) {
-            self.refs.scheduler.control().inspect(|control| control.poll_arbiter());
-            self.apply_layout();
-        }
-        self.cancel_undeliverable();
-    }
-
-    /// A worker comes here only between turns. So if it has a stand-in, it no longer needs one.
-    fn end_takeover(&self) {
-        let WorkerRefs { scheduler, shared, id, .. } = self.refs;
-        let layout = scheduler.layout();
-        if has_stand_in(&layout, id) {
-            scheduler.control().inspect(|control| control.end_takeover(id));
-        }
-        if shared.long_job().is_some()
-            && layout.assignment(id).is_some_and(|own| own.serves.is_empty())
-        {
-            // One job fewer competes for the CPUs, so the next can be resumed.
-            scheduler.alarm.driver.unpark();
+    pub(crate) fn refresh_layout(&mut self) {
+        if self.scheduler.layout_version() != self.layout.version {
+            self.load_layout();
         }
     }
 
-    fn apply_layout(&mut self) {
-        let local = &mut *self.refs.local();
-        local.refresh_layout();
-        let layout = &local.layout;
-        // A takeover that began only just now must be ended at the next upkeep.
-        let is_replaced =
-            has_stand_in(layout, self.refs.id) && !self.refs.scheduler.is_in(Phase::Stopped);
-        self.layout_version = layout.version - u64::from(is_replaced);
-        self.needs_first_core =
+    #[cold]
+    pub(super) fn load_layout(&mut self) {
+        // The version comes first, so that any change during this call causes another load.
+        let (version, layout) = (self.scheduler.layout_version(), self.scheduler.layout());
+        let (own, is_short_of_stacks) =
+            (layout.assignment(self.id), self.scheduler.is_short_of_stacks());
+        let (is_lent, serves) = own.map(|own| (own.is_lent, own.serves)).unwrap_or_default();
+        self.outbox.set_layout(&layout);
+        self.ready.set_stays_mixed(!layout.high_priority.is_empty());
+        self.layout = LayoutCache {
+            version,
+            is_lent,
+            accepts_spawns: self.scheduler.is_in(Phase::Running) && !is_short_of_stacks,
+            is_short_of_stacks,
+            has_core: own.is_some_and(|own| own.core.is_some()),
+            takes_shared: serves.contains(Class::NORMAL),
+            classes: Classes {
+                serves,
+                background: layout.background,
+                prioritised: layout.background.union(layout.high_priority),
+                always: if is_lent {
+                    SchedFlags::NONE
+                } else {
+                    SchedFlags::BOUND | SchedFlags::SPREAD
+                },
+            },
+            layout,
+        };
+    }
+
+    #[inline]
+    pub(super) fn has_updates(&self) -> bool {
+        self.scheduler.layout_version() != self.updates.layout_version
+            || self.shared.should_request_core.load(Relaxed)
+            || self.updates.arbiter.as_ref().is_some_and(Watch::has_news)
+    }
+
+    #[cold]
+    pub(super) fn apply_updates(&mut self) {
+        if self.shared.should_request_core.swap(false, Relaxed) {
+            self.callbacks.push(Callback::RequestCore);
+        }
+        self.refresh_layout();
+        let (layout, updates) = (&self.layout, &mut self.updates);
+        updates.layout_version = layout.version;
+        updates.needs_first_core =
             !layout.has_core && layout.core_requester.is_some() && !layout.has_open_core();
         // A watch remembers what it has seen, so it is replaced only by a different one.
-        let watch = layout.assignment(self.refs.id).and_then(|own| own.watch.as_ref());
-        if self.arbiter.as_ref() != watch {
-            self.arbiter = watch.cloned();
-            // The runtime may have joined since this worker started.
+        let watch = layout.assignment(self.id).and_then(|own| own.watch.as_ref());
+        if updates.arbiter.as_ref() != watch {
+            updates.arbiter = watch.cloned();
+            // The runtime may have joined since this runner started.
             pin_mark::set_on_caller();
         }
-        let has_lost_a_class = !layout.classes.serves.covers(self.served);
-        self.served = layout.classes.serves;
-        let (ready, background) = (&mut local.ready, &mut local.background);
-        let doubtful: Vec<_> = if layout.is_lent {
+        if updates.arbiter.as_mut().is_some_and(Watch::take_news) {
+            self.callbacks.push(Callback::PollArbiter);
+        }
+        self.trace = self.scheduler.recording_of(&self.shared);
+        self.share_stacks_if_short();
+        self.send_on_what_has_lost_its_place();
+    }
+
+    fn send_on_what_has_lost_its_place(&mut self) {
+        let serves = self.layout.classes.serves;
+        let has_lost_a_class = !serves.covers(std::mem::replace(&mut self.updates.served, serves));
+        let (ready, background) = (&mut self.ready, &mut self.background);
+        let doubtful: Vec<_> = if self.layout.is_lent {
+            self.callbacks.push(Callback::AnswerLoan { layout_version: self.layout.version });
             iter::from_fn(|| ready.pop().or_else(|| background.pop())).collect()
         } else if has_lost_a_class {
             iter::from_fn(|| ready.pop_movable().or_else(|| background.pop_movable())).collect()
         } else {
             return;
         };
-        doubtful.into_iter().for_each(|runnable| local.admit(runnable));
-    }
-
-    /// If the layout lends this worker to a tenant, tells the controller whether threads live here.
-    pub(super) fn answer_loan(&self, has_threads: impl FnOnce() -> bool) {
-        if self.refs.local.borrow().layout.is_lent {
-            *lock(&self.refs.shared.answer_to_loan) = (self.layout_version, has_threads());
+        for runnable in doubtful.into_iter().chain(self.yielded.take()) {
+            self.admit(runnable);
         }
     }
 
     /// Call it when the worker has work of normal priority.
-    #[inline(always)]
+    #[inline]
     pub(super) fn request_first_core(&mut self) {
-        if self.needs_first_core {
-            self.needs_first_core = false;
-            self.refs.scheduler.report_backlog(Some(self.refs.id));
+        if self.updates.needs_first_core {
+            self.updates.needs_first_core = false;
+            self.callbacks.push(Callback::RequestCore);
         }
     }
-
-    pub(super) fn cancel_undeliverable(&mut self) {
-        let undeliverable = self.refs.local().outbox.take_undeliverable();
-        for (worker, runnable) in undeliverable {
-            wake::cancel_for(Mailbox::at(worker), runnable);
-        }
-    }
-}
-
-fn has_stand_in(layout: &Layout, worker: WorkerId) -> bool {
-    layout.assignment(worker).is_some_and(|own| own.stand_in.is_some())
 }

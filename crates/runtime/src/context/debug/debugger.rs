@@ -23,7 +23,7 @@ struct Index {
 #[unsafe(link_section = ".arachne")]
 #[used]
 static INDEX: Index = Index {
-    version: 2,
+    version: 3,
     workers: &WORKER_DEBUG_INFO,
     chunks: AtomicPtr::new(ptr::null_mut()),
     chunk_count: AtomicUsize::new(0),

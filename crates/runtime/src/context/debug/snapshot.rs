@@ -8,7 +8,6 @@ use std::sync::Arc;
 
 use arachne_policy::CoreId;
 
-use super::worker_info::WORKER_DEBUG_INFO;
 use crate::context::state::{ABANDONED, DONE};
 use crate::context::{
     Awaited, Context, ContextId, Kind, Runnable, SchedFlags, Site, Wait, WakeReasons,
@@ -48,7 +47,7 @@ pub(crate) struct ContextSnapshot {
 pub(crate) fn snapshot_all() -> Vec<ContextSnapshot> {
     let by_context =
         |worker: &'static WorkerDebugInfo| Some((ptr::from_ref(worker.work()?.context()), worker));
-    let running: HashMap<_, _> = WORKER_DEBUG_INFO.iter().filter_map(by_context).collect();
+    let running: HashMap<_, _> = WorkerDebugInfo::all().filter_map(by_context).collect();
     let running_on = |context| running.get(&ptr::from_ref(context)).copied();
     pool::all().filter_map(|context| snapshot(context, running_on(context))).collect()
 }
@@ -68,6 +67,11 @@ impl WorkerDebugInfo {
     /// Describes the work that this worker is running, if any.
     pub(crate) fn snapshot(&'static self) -> Option<ContextSnapshot> {
         snapshot(self.work()?.context(), Some(self))
+    }
+
+    /// What to blame for a long turn here. With no work, that is a callback.
+    pub(crate) fn culprit(&'static self) -> ContextSnapshot {
+        self.snapshot().unwrap_or_else(|| ContextSnapshot::of_other(Kind::Callback, Some(self)))
     }
 }
 

@@ -1,19 +1,26 @@
-//! What each worker of the process is running, where a dump or a debugger can see it without the
-//! worker's help.
+//! What each worker of the process is running, and each runner that has no worker, where a dump or a debugger can
+//! see it without their help.
 
+use std::iter;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use arachne_policy::{Class, CoreId};
 
 use crate::context::{Context, Runnable, SchedFlags, Tagged, WorkerId};
 use crate::sys::affinity::Tid;
+use crate::sys::atomics::lock;
+use crate::sys::fork::PerProcess;
 
 /// One entry for each worker id. The table starts as all zeros, so the pages that no worker uses
 /// take no memory.
 pub(super) static WORKER_DEBUG_INFO: [WorkerDebugInfo; WorkerId::LIMIT] =
     [const { WorkerDebugInfo::empty() }; WorkerId::LIMIT];
+
+/// The runners' entries, which are never freed. The list of them all starts at the first worker's `next`.
+static UNUSED: PerProcess<Mutex<Vec<&WorkerDebugInfo>>> = PerProcess::new();
 
 #[repr(C, align(128))]
 pub(crate) struct WorkerDebugInfo {
@@ -25,6 +32,7 @@ pub(crate) struct WorkerDebugInfo {
     number: AtomicUsize,
     /// Zero if the worker is coreless.
     core_plus_one: AtomicUsize,
+    next: AtomicPtr<WorkerDebugInfo>,
 }
 
 impl WorkerDebugInfo {
@@ -34,6 +42,7 @@ impl WorkerDebugInfo {
             tid: AtomicUsize::new(0),
             number: AtomicUsize::new(0),
             core_plus_one: AtomicUsize::new(0),
+            next: AtomicPtr::new(ptr::null_mut()),
         }
     }
 
@@ -41,20 +50,51 @@ impl WorkerDebugInfo {
         &WORKER_DEBUG_INFO[worker_id.index()]
     }
 
-    /// Whether this thread is a worker of any runtime in the process. It may search the whole table.
-    pub(crate) fn is_worker(thread: Tid) -> bool {
-        WORKER_DEBUG_INFO.iter().any(|entry| entry.tid() == thread)
+    /// An entry for a runner, until [`release`](Self::release).
+    pub(crate) fn for_runner() -> &'static WorkerDebugInfo {
+        let mut unused = lock(UNUSED.get_or_init(Mutex::default));
+        unused.pop().unwrap_or_else(|| {
+            let head = &WORKER_DEBUG_INFO[0].next;
+            let entry = WorkerDebugInfo { next: head.load(Relaxed).into(), ..Self::empty() };
+            let entry: &WorkerDebugInfo = Box::leak(Box::new(entry));
+            head.store(ptr::from_ref(entry).cast_mut(), Release);
+            entry
+        })
     }
 
-    /// Records that the calling kernel thread is the worker that this entry describes.
-    pub(crate) fn assign_to_caller(&self, number: usize) {
-        self.tid.store(Tid::current().0 as usize, Relaxed);
+    pub(crate) fn release(&'static self) {
+        self.set_tid(Tid(0));
+        lock(UNUSED.get_or_init(Mutex::default)).push(self);
+    }
+
+    fn of_runners() -> impl Iterator<Item = &'static WorkerDebugInfo> {
+        // SAFETY: C9.
+        let next = |entry: &&WorkerDebugInfo| unsafe { entry.next.load(Acquire).as_ref() };
+        iter::successors(Some(&WORKER_DEBUG_INFO[0]), next).skip(1)
+    }
+
+    pub(super) fn all() -> impl Iterator<Item = &'static WorkerDebugInfo> {
+        WORKER_DEBUG_INFO.iter().chain(Self::of_runners())
+    }
+
+    /// Whether this thread is a runner of any runtime in the process.
+    pub(crate) fn is_runner(thread: Tid) -> bool {
+        Self::of_runners().any(|entry| entry.tid() == thread)
+    }
+
+    /// Zero stands for a thread that has exited, whose id the kernel reuses, or that has yet to start.
+    pub(crate) fn set_tid(&self, Tid(thread): Tid) {
+        self.tid.store(thread as usize, Relaxed);
+    }
+
+    pub(crate) fn set_number(&self, number: usize) {
         self.number.store(number, Relaxed);
     }
 
-    /// Records that the worker's kernel thread is about to exit. The kernel reuses its id.
-    pub(crate) fn forget_thread(&self) {
-        self.tid.store(0, Relaxed);
+    /// Moves the record of the present turn to `other`.
+    pub(crate) fn pass_turn_to(&self, other: &WorkerDebugInfo) {
+        other.work.store(self.work.load(Relaxed), Relaxed);
+        self.clear();
     }
 
     pub(crate) fn set_core(&self, core: Option<CoreId>) {

@@ -12,6 +12,10 @@ fn bound_thread(vacant: Vacant) -> Runnable {
     runnable
 }
 
+fn route(id: ContextId) -> Option<WorkerId> {
+    id.route().map(|route| route.worker_id)
+}
+
 fn end(thread: Runnable) -> Vacant {
     run(thread).vacant.expect("nobody else had a claim")
 }
@@ -20,7 +24,7 @@ fn end(thread: Runnable) -> Vacant {
 fn with_route(thread: Runnable) -> Runnable {
     let id = thread.id();
     assert!(thread.park(WakeReasons::NOTIFY, WORKER).is_none());
-    assert_eq!(id.signal_route(), Some(WORKER));
+    assert_eq!(route(id), Some(WORKER));
     id.wake(WakeReasons::NOTIFY).expect("it was parked").runnable
 }
 
@@ -60,15 +64,15 @@ fn a_stale_waker_does_not_follow_the_next_generations_route() {
         let first = with_route(bound_thread(vacant()));
         let stale = first.id();
         let waker = thread::spawn(move || {
-            assert_ne!(stale.signal_route(), Some(NEXT_WORKER));
+            assert_ne!(route(stale), Some(NEXT_WORKER));
             notify(stale.to_word(), WORKER)
         });
         let second = bound_thread(end(first));
         let id = second.id();
-        assert_eq!(id.signal_route(), None);
+        assert_eq!(route(id), None);
         assert!(second.park(WakeReasons::NOTIFY, NEXT_WORKER).is_none());
         assert!(waker.join().unwrap().is_none());
-        assert_eq!(id.signal_route(), Some(NEXT_WORKER));
+        assert_eq!(route(id), Some(NEXT_WORKER));
     });
 }
 

@@ -1,7 +1,8 @@
 //! Cores granted by the arbiter.
 //!
 //! While the runtime is connected, the daemon sets every worker's affinity. The runtime only says
-//! which worker it wants on which core.
+//! which worker it wants on which core. The daemon knows only threads, so when a worker passes to another runner, the runtime
+//! takes the core from the old thread, enrolls the new one, and gives it the core.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,8 +12,7 @@ use arachne_arbiter::{Error, Priority};
 use arachne_policy::CoreId;
 
 use crate::context::WorkerId;
-use crate::cores::pool::{WorkerEntry, WorkerKind, WorkerPool};
-use crate::sched::Assignment;
+use crate::cores::pool::{WorkerKind, WorkerPool};
 use crate::sys::affinity::{CpuMask, Tid};
 use crate::sys::clock::{self, Nanos};
 
@@ -22,10 +22,13 @@ const TENANT_RANK: u32 = 1_000_000;
 pub(in crate::cores) struct ArbiterCores {
     session: Arc<Session>,
     priority: Priority,
-    /// Each worker's slot in the memory shared with the daemon, by its index in the pool.
-    slots: BTreeMap<usize, Slot>,
-    /// The monitor, if it is enrolled.
-    monitor: Option<Tid>,
+    /// Each worker's thread, and its slot in the memory shared with the daemon, by its index in the pool.
+    slots: BTreeMap<usize, (Tid, Slot)>,
+    /// The threads that have lost their workers. Each leaves once the daemon has taken its core from it, since a thread that left
+    /// with one would end the grant.
+    leaving: Vec<(Tid, Slot)>,
+    /// The runtime's own threads, if they are enrolled.
+    helpers: Vec<Tid>,
     grants: BTreeMap<CoreId, Grant>,
     /// Cores that the runtime has given up. The daemon hears of them in the next report, which
     /// comes after the workers have a layout without them.
@@ -49,7 +52,8 @@ impl ArbiterCores {
             session,
             priority,
             slots: BTreeMap::new(),
-            monitor: None,
+            leaving: Vec::new(),
+            helpers: Vec::new(),
             grants: BTreeMap::new(),
             released: Vec::new(),
             rung_at: None,
@@ -59,41 +63,52 @@ impl ArbiterCores {
 
     /// Introduces to the daemon the workers that it does not know yet.
     pub(in crate::cores) fn enroll(&mut self, pool: &WorkerPool) -> Result<(), Error> {
-        for index in self.unenrolled(pool) {
-            let entry = &pool.entries[index];
-            let (slot, wake_ups) = self.session.enroll(entry.tid().0)?;
-            self.slots.insert(index, slot);
-            entry.worker().driver.unpark_on_data(wake_ups)?;
+        for (index, thread) in self.unenrolled(pool) {
+            let (slot, wake_ups) = self.session.enroll(thread.0)?;
+            self.slots.insert(index, (thread, slot));
+            pool.entries[index].worker().driver.unpark_on_data(wake_ups)?;
         }
         Ok(())
     }
 
-    /// A boosted worker would starve the monitor if they shared a CPU, and then nothing could take over
+    /// A boosted worker would starve these threads if they shared a CPU, and then nothing could take over
     /// from it. The daemon keeps an enrolled thread that asks for no core off those that it grants.
-    pub(in crate::cores) fn enroll_monitor(&mut self, monitor: Option<Tid>) -> Result<(), Error> {
-        self.monitor = monitor.filter(|_| self.session.may_boost());
-        self.monitor.iter().try_for_each(|monitor| self.session.enroll(monitor.0).map(drop))
+    pub(in crate::cores) fn enroll_helpers(&mut self, helpers: &[Tid]) -> Result<(), Error> {
+        if self.session.may_boost() {
+            self.helpers = helpers.to_vec();
+        }
+        self.helpers.iter().try_for_each(|helper| self.session.enroll(helper.0).map(drop))
     }
 
-    /// Call it when the daemon has gone, before any worker is unpinned.
-    pub(in crate::cores) fn undo_boosts(&self, pool: &WorkerPool, cpus: &CpuMask) {
-        let workers = self.slots.keys().filter(|_| self.session.may_boost());
-        workers.for_each(|&index| unboost(pool.entries[index].tid().0));
-        self.monitor.inspect(|&monitor| _ = cpus.apply_to(monitor));
+    /// Undoes what a daemon that has gone has done to threads. Each loses its boost before its pin.
+    pub(in crate::cores) fn undo_pins(&self, cpus: &CpuMask) {
+        for &(thread, _) in self.slots.values().chain(&self.leaving) {
+            if self.session.may_boost() {
+                unboost(thread.0);
+            }
+            let _ = cpus.apply_to(thread);
+        }
+        self.helpers.iter().for_each(|&helper| _ = cpus.apply_to(helper));
     }
 
-    /// A spare that has no epoll set could not hear the daemon, so it is left out.
-    fn unenrolled(&self, pool: &WorkerPool) -> Vec<usize> {
-        let can_enroll =
-            |entry: &WorkerEntry| !entry.is_retired && entry.worker().driver.poller().is_some();
-        (0..pool.entries.len())
-            .filter(|&at| !self.is_enrolled(at) && can_enroll(&pool.entries[at]))
-            .collect()
+    /// The workers that the daemon does not know, by index, and their threads. One that is back on a thread that has yet to
+    /// leave must wait for that.
+    fn unenrolled(&self, pool: &WorkerPool) -> Vec<(usize, Tid)> {
+        let threads =
+            pool.entries.iter().enumerate().filter_map(|(at, entry)| Some((at, entry.tid()?)));
+        let is_leaving = |thread| self.leaving.iter().any(|&(leaving, _)| leaving == thread);
+        threads.filter(|&(at, thread)| !self.is_enrolled(at) && !is_leaving(thread)).collect()
     }
 
-    /// Ends the enrolment of a spare that is retiring.
-    pub(in crate::cores) fn withdraw(&mut self, index: usize) {
-        self.slots.remove(&index).inspect(|&slot| _ = self.session.leave(slot));
+    /// Ends the enrolment of a thread that is about to exit.
+    pub(in crate::cores) fn withdraw(&mut self, exiting: Tid) {
+        for (thread, slot) in self.slots.values().chain(&self.leaving).copied() {
+            if thread == exiting {
+                self.session.leave(slot);
+            }
+        }
+        self.slots.retain(|_, &mut (thread, _)| thread != exiting);
+        self.leaving.retain(|&(thread, _)| thread != exiting);
     }
 
     pub(in crate::cores) fn capacity(&self) -> usize {
@@ -101,13 +116,13 @@ impl ArbiterCores {
     }
 
     pub(in crate::cores) fn watch(&self, index: usize) -> Option<Watch> {
-        self.slots.get(&index).map(|&slot| self.session.watch(slot))
+        self.slots.get(&index).map(|&(_, slot)| self.session.watch(slot))
     }
 
     /// The index of the worker that the daemon pinned to `core` when it granted it.
     pub(in crate::cores) fn chosen_for(&self, core: CoreId) -> Option<usize> {
         let holder = self.grants.get(&core)?.holder?;
-        self.slots.iter().find(|&(_, &slot)| slot == holder).map(|(&index, _)| index)
+        self.slots.iter().find(|&(_, &(_, slot))| slot == holder).map(|(&index, _)| index)
     }
 
     pub(in crate::cores) fn read_changes(&mut self) -> Changes {
@@ -140,12 +155,11 @@ impl ArbiterCores {
         pool: &WorkerPool,
         preferred: Option<WorkerId>,
     ) {
-        for (&index, &slot) in &self.slots {
+        for (&index, &(_, slot)) in &self.slots {
             let entry = &pool.entries[index];
             let rank = match entry.kind {
                 WorkerKind::General => 1 + (entry.need(preferred) * 1000.0) as u32,
                 WorkerKind::Dedicated(tenant) => tenant.map_or(0, |_| TENANT_RANK),
-                WorkerKind::Spare => 0,
             };
             self.session.set_rank(slot, rank);
         }
@@ -154,15 +168,10 @@ impl ArbiterCores {
         });
         let mut has_changed = self.session.set_requests(requests) || !self.released.is_empty();
         self.released.drain(..).for_each(|grant| self.session.release(&grant));
-        for (&core, grant) in &self.grants {
-            // A stand-in gets the core, if the daemon knows it.
-            let slot_of = |uses: &dyn Fn(&Assignment) -> Option<CoreId>| {
-                let index =
-                    pool.entries.iter().position(|it| uses(&it.assignment) == Some(core))?;
-                self.slots.get(&index).copied()
-            };
-            let holder = slot_of(&|it| it.borrowed_core).or_else(|| slot_of(&|it| it.core));
-            has_changed |= self.session.hand_over(grant, holder);
+        let holders = pool.holders();
+        for (core, grant) in &self.grants {
+            let holder = holders.get(core).and_then(|index| self.slots.get(index));
+            has_changed |= self.session.hand_over(grant, holder.map(|&(_, slot)| slot));
         }
         if has_changed {
             self.ring();
@@ -183,21 +192,34 @@ impl ArbiterCores {
         self.slots.contains_key(&index)
     }
 
-    /// As [`enroll`](Self::enroll), over several calls. Enrolling waits for the daemon's reply, so it
-    /// is done only just after the daemon has shown that it is answering.
-    pub(in crate::cores) fn enroll_when_responsive(&mut self, pool: &WorkerPool) {
-        if self.unenrolled(pool).is_empty() {
-            return;
-        }
-        if !std::mem::replace(&mut self.is_probing, true) {
-            self.ring();
-        } else if self.unanswered_since().is_none() {
+    /// Has the daemon know the thread of each worker, and no other, over several calls. Enrolling waits for the daemon's reply,
+    /// so it is done only just after the daemon has shown that it is answering.
+    pub(in crate::cores) fn follow_threads(&mut self, pool: &WorkerPool) {
+        if self.is_probing && self.unanswered_since().is_none() {
             self.is_probing = false;
+            let has_core = |slot| self.session.grants().any(|grant| grant.holder == Some(slot));
+            self.leaving.retain(|&(_, slot)| has_core(slot) || !self.session.leave(slot));
             match self.enroll(pool) {
                 Ok(()) => self.ring(),
-                Err(error) => tracing::warn!(%error, "could not enroll a worker"),
+                Err(error) => return tracing::warn!(%error, "could not enroll a worker"),
             }
         }
+        self.slots.retain(|&index, &mut (thread, slot)| {
+            let has_worker = pool.entries[index].tid() == Some(thread);
+            if !has_worker {
+                self.session.set_rank(slot, 0);
+                self.leaving.push((thread, slot));
+            }
+            has_worker
+        });
+        if !self.is_probing && (!self.leaving.is_empty() || !self.unenrolled(pool).is_empty()) {
+            self.is_probing = true;
+            self.ring();
+        }
+    }
+
+    pub(in crate::cores) fn is_changing_threads(&self) -> bool {
+        self.is_probing
     }
 
     /// Whether the daemon has acted on the last report, and no core is on its way in or out.

@@ -8,10 +8,10 @@ mod reactor;
 mod source;
 
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::Duration;
 
-pub(super) use reactor::wake_all;
-pub(crate) use reactor::{EventBuffers, Reactor};
+pub(crate) use reactor::{EventBuffers, Reactor, wake_all};
 pub(crate) use source::{Direction, Edge, Source, WaiterKey};
 
 use crate::sys::clock::{self, MICROSECOND, NEVER, Nanos};
@@ -24,7 +24,7 @@ const POLL_PERIOD_WHILE_IDLE: Nanos = 10 * MICROSECOND;
 /// One event makes another likely, so for this long after it an idle worker polls without a pause.
 const BUSY_POLL_AFTER_EVENT: Nanos = 200 * MICROSECOND;
 
-/// The part of an epoll set that only its own thread uses.
+/// The part of an epoll set that only its owner uses.
 pub(super) struct IoDriver {
     poller: Arc<Poller>,
     reactor: Arc<Reactor>,
@@ -41,50 +41,47 @@ impl IoDriver {
         IoDriver { poller, reactor, buffers, polled_at: 0, busy_poll_until: 0, alarm_at: NEVER }
     }
 
-    #[inline(always)]
-    pub(super) fn poll_while_busy(&mut self, now: Nanos) {
-        if self.reactor.is_awaited() && now >= self.polled_at + POLL_PERIOD_WHILE_BUSY {
-            self.poll(now);
-        }
-    }
-
-    /// Returns whether a poll was due. Its events are left for [`dispatch`](Self::dispatch).
-    #[inline(always)]
-    pub(super) fn poll_while_idle(&mut self, now: Nanos) -> bool {
-        let is_due = self.reactor.is_awaited()
-            && (now < self.busy_poll_until || now >= self.polled_at + POLL_PERIOD_WHILE_IDLE);
+    #[inline]
+    pub(super) fn poll_if_due(
+        &mut self,
+        now: Nanos,
+        is_idle: bool,
+        wakers: &mut Vec<Waker>,
+    ) -> bool {
+        let period = match is_idle {
+            true if now < self.busy_poll_until => 0,
+            true => POLL_PERIOD_WHILE_IDLE,
+            false => POLL_PERIOD_WHILE_BUSY,
+        };
+        let is_due = self.reactor.is_awaited() && now >= self.polled_at + period;
         if is_due {
-            self.polled_at = now;
             self.poller.poll(&mut self.buffers.events);
+            self.gather(now, wakers);
         }
         is_due
     }
 
-    #[inline(never)]
-    fn poll(&mut self, now: Nanos) {
-        self.poller.poll(&mut self.buffers.events);
-        self.dispatch(now);
-    }
-
-    pub(super) fn wait_until(&mut self, deadline: Nanos) {
+    /// Returns the time.
+    pub(super) fn wait_until(&mut self, deadline: Nanos, wakers: &mut Vec<Waker>) -> Nanos {
         let timeout = clock::until(deadline);
         if timeout == Some(Duration::ZERO) {
-            return self.poller.poll(&mut self.buffers.events);
+            self.poller.poll(&mut self.buffers.events);
+        } else {
+            if std::mem::replace(&mut self.alarm_at, deadline) != deadline {
+                self.poller.set_alarm(timeout);
+            }
+            self.poller.wait(&mut self.buffers.events);
         }
-        if std::mem::replace(&mut self.alarm_at, deadline) != deadline {
-            self.poller.set_alarm(timeout);
-        }
-        self.poller.wait(&mut self.buffers.events);
+        let now = clock::now();
+        self.gather(now, wakers);
+        now
     }
 
-    pub(super) fn has_events(&self) -> bool {
-        self.buffers.events.has_descriptors()
-    }
-
-    /// Wakes the waiters for the events of the last poll or wait.
-    pub(super) fn dispatch(&mut self, now: Nanos) {
+    fn gather(&mut self, now: Nanos, wakers: &mut Vec<Waker>) {
+        let before = wakers.len();
         self.polled_at = now;
-        if self.reactor.dispatch(&mut self.buffers) {
+        self.reactor.gather(&mut self.buffers, wakers);
+        if wakers.len() > before {
             self.busy_poll_until = now + BUSY_POLL_AFTER_EVENT;
         }
     }

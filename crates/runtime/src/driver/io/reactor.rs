@@ -42,7 +42,6 @@ pub(super) enum Refusal {
 pub(crate) struct EventBuffers {
     pub(crate) events: Events,
     sources: Vec<(Arc<Source>, Readiness)>,
-    pub(crate) wakers: Vec<Waker>,
 }
 
 impl Reactor {
@@ -66,29 +65,29 @@ impl Reactor {
         self.awaited.load(Relaxed) > 0
     }
 
-    /// Wakes the waiters for the events in the buffers. Returns whether it woke any.
-    pub(crate) fn dispatch(
-        &self,
-        EventBuffers { events, sources, wakers }: &mut EventBuffers,
-    ) -> bool {
+    /// Appends the wakers for the events in the buffers to `wakers`.
+    pub(super) fn gather(&self, buffers: &mut EventBuffers, wakers: &mut Vec<Waker>) {
+        let EventBuffers { events, sources } = buffers;
         if events.is_empty() {
-            return false;
+            return;
         }
         if let Some(open) = &*lock(&self.open) {
             let find = |(key, readiness)| Some((Arc::clone(open.sources.get(key)?), readiness));
             sources.extend(events.drain().filter_map(find));
         }
         sources.drain(..).for_each(|(source, readiness)| source.set_ready(readiness, wakers));
-        wake_all(wakers)
     }
 
-    /// Polls and dispatches from another thread, while the reactor's own is stuck. Returns whether it
-    /// consumed a wake-up that was meant for that thread.
-    pub(crate) fn poll_for_owner(&self, buffers: &mut EventBuffers) -> bool {
+    /// Polls from another thread. Returns whether it consumed a wake-up that was meant for the owner.
+    pub(crate) fn poll_for_owner(
+        &self,
+        buffers: &mut EventBuffers,
+        wakers: &mut Vec<Waker>,
+    ) -> bool {
         let Some(poller) = self.is_awaited().then(|| self.poller()).flatten() else { return false };
         poller.poll(&mut buffers.events);
         let has_wake_up = buffers.events.has_wake_up();
-        self.dispatch(buffers);
+        self.gather(buffers, wakers);
         has_wake_up
     }
 
@@ -148,7 +147,7 @@ impl Reactor {
     }
 }
 
-/// Wakes and removes each of `wakers`. Returns whether there were any.
-pub(in crate::driver) fn wake_all(wakers: &mut Vec<Waker>) -> bool {
-    wakers.drain(..).map(|waker| contain(|| waker.wake())).count() > 0
+/// Wakes and removes each of `wakers`.
+pub(crate) fn wake_all(wakers: &mut Vec<Waker>) {
+    wakers.drain(..).for_each(|waker| contain(|| waker.wake()));
 }

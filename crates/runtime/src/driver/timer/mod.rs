@@ -11,7 +11,6 @@ use std::task::Waker;
 pub(crate) use wheel::TIMER_RESOLUTION;
 use wheel::{Key, Wheel};
 
-use super::io::wake_all;
 use crate::sys::atomics::lock;
 use crate::sys::clock::{NEVER, Nanos};
 use crate::sys::fork::Process;
@@ -50,12 +49,11 @@ impl Timers {
         self.next_deadline.load(Relaxed)
     }
 
-    /// Wakes the timers that are due. `scratch` only saves an allocation.
+    /// Appends the wakers of the timers that are due to `wakers`.
     #[inline]
-    pub(crate) fn fire(&self, now: Nanos, scratch: &mut Vec<Waker>) {
+    pub(crate) fn expire(&self, now: Nanos, wakers: &mut Vec<Waker>) {
         if self.next_deadline() <= now {
-            self.change(|wheel| wheel.expire(now, scratch));
-            wake_all(scratch);
+            self.change(|wheel| wheel.expire(now, wakers));
         }
     }
 

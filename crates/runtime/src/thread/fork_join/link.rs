@@ -124,7 +124,7 @@ mod models {
             // SAFETY: H3, as above.
             let slots = pointers.map(|half| unsafe { forks.push(half) }.unwrap().0);
             for at in [1, 0] {
-                if slots[at].take_back(pointers[at]) {
+                if slots[at].reclaim(pointers[at]) {
                     halves[at].1.set(halves[at].1.get() + 1);
                 }
                 forks.pop();

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use loom::thread;
 
+use super::Callback;
 use super::outbox::Outbox;
 use crate::context::models::{new_thread, run};
 use crate::context::{WakeReasons, WorkerId};
@@ -18,21 +19,23 @@ const RECEIVER: WorkerId = WorkerId(1);
 fn new_worker(id: WorkerId) -> Arc<WorkerShared> {
     let mailbox = Box::leak(Box::new(Mailbox::new(id)));
     let stealable = ReadyQueue::new().stealable(&RunQueue::new());
-    Arc::new(WorkerShared::new(id.index(), mailbox, DriverHandle::new(), stealable))
+    Arc::new(WorkerShared::new(id.index(), mailbox, DriverHandle::new(), stealable, None))
 }
 
 /// The sender's outbox, and the receiver.
 fn connect() -> (Outbox, Arc<WorkerShared>) {
-    let (mut outbox, receiver) = (Outbox::new(new_worker(SENDER)), new_worker(RECEIVER));
+    let (mut outbox, receiver) = (Outbox::new(SENDER), new_worker(RECEIVER));
     let assignments = vec![Assignment::empty(Arc::clone(&receiver))];
-    outbox.update_peers(&Layout { assignments, ..Layout::default() });
+    let indexes = [(RECEIVER, 0)].into_iter().collect();
+    outbox.set_layout(&Arc::new(Layout { assignments, indexes, ..Layout::default() }));
     (outbox, receiver)
 }
 
 /// Sends a signal that wakes nothing. Whoever takes it has no work to cancel, and so no reason to
 /// empty the lane a second time.
 fn send_stray_signal(outbox: &mut Outbox) {
-    assert!(outbox.try_signal(RECEIVER, new_thread(()).0.id(), WakeReasons::SIGNAL));
+    let signal = Message::Signal(new_thread(()).0.id(), WakeReasons::SIGNAL);
+    assert!(outbox.send(RECEIVER, signal, &mut Vec::new()).is_ok());
 }
 
 fn run_threads(messages: Vec<Message>) -> usize {
@@ -45,12 +48,14 @@ fn run_threads(messages: Vec<Message>) -> usize {
 
 /// Sends a thread, and then stops as a worker does. Returns how many threads it took back.
 fn send_and_stop(mut outbox: Outbox) -> usize {
-    outbox.send(RECEIVER, new_thread(()).0);
-    outbox.recall_from_stopped();
-    let returned = outbox.take_undeliverable();
-    let count = returned.len();
-    returned.into_iter().for_each(|(_, runnable)| _ = run(runnable));
-    count
+    let mut returned = Vec::new();
+    assert!(outbox.send(RECEIVER, Message::Ready(new_thread(()).0), &mut returned).is_ok());
+    outbox.recall_from_stopped(&mut returned);
+    let cancel = |callback| match callback {
+        Callback::Cancel(_, runnable) => run(runnable),
+        _ => unreachable!("an outbox only cancels"),
+    };
+    returned.into_iter().map(cancel).count()
 }
 
 /// Stops the receiver. Returns how many threads it found in its lanes.

@@ -1,12 +1,12 @@
-//! Reporting takeovers, in the log and in traces.
+//! Logging takeovers, and those that the kernel has prevented.
 
-use std::fmt::Display;
-use std::thread;
 use std::time::Duration;
+use std::{io, thread};
 
-use super::Entry;
-use crate::context::{ContextSnapshot, Kind};
-use crate::sched::{Scheduler, WorkerShared};
+use crate::Error;
+use crate::context::ContextSnapshot;
+use crate::inspect::Entry;
+use crate::sched::Scheduler;
 use crate::sys::clock::{MILLISECOND, Nanos};
 use crate::sys::threads::Detached;
 
@@ -14,7 +14,7 @@ use crate::sys::threads::Detached;
 const LOG_PERIOD: Nanos = 10_000 * MILLISECOND;
 
 #[derive(Default)]
-pub(crate) struct TakeoverLog {
+pub(super) struct TakeoverLog {
     takeovers: RateLimit,
     refusals: RateLimit,
 }
@@ -29,18 +29,13 @@ struct RateLimit {
 }
 
 impl TakeoverLog {
-    /// `culprit` is `None` for a callback, or if its turn has just ended.
-    pub(crate) fn taken_over(
+    pub(super) fn taken_over(
         &mut self,
         scheduler: &Scheduler,
-        worker: &WorkerShared,
-        culprit: Option<ContextSnapshot>,
+        culprit: ContextSnapshot,
         length: Nanos,
         now: Nanos,
     ) {
-        let culprit = culprit
-            .unwrap_or_else(|| ContextSnapshot::of_other(Kind::Callback, Some(worker.debug_info)));
-        scheduler.record_takeover(worker, culprit.site);
         self.takeovers.log(scheduler, now, || {
             let length = Duration::from_nanos(length);
             format!(
@@ -50,8 +45,9 @@ impl TakeoverLog {
         });
     }
 
-    pub(crate) fn refused(&mut self, scheduler: &Scheduler, reason: &impl Display, now: Nanos) {
+    pub(super) fn refused(&mut self, scheduler: &Scheduler, error: io::Error, now: Nanos) {
         self.refusals.log(scheduler, now, || {
+            let reason = Error::os("start a spare")(error);
             format!("work waits behind a long turn, with no takeover: {reason}")
         });
     }

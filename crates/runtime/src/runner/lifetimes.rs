@@ -1,16 +1,22 @@
 //! Predicting which new threads will live long, from their entry points.
 //!
-//! A started thread stays on its worker. If connections that opened while the program was idle all
+//! A started light thread stays on its runner. If connections that opened while the program was idle all
 //! started on the one core that it held then, later load could never use more cores. So threads
 //! that will live long are spread over all workers before they start, coreless workers included.
 //!
-//! For each entry point, a worker counts the threads that are alive on it, and those that ended in
+//! For each entry point, a runner counts the threads that are alive on it, and those that ended in
 //! about the last millisecond. By Little's law, if the first number is the greater, then those
 //! threads live longer than a millisecond on average.
 
 use rustc_hash::FxHashMap;
 
+use super::Loop;
+use crate::context::{Runnable, SchedFlags, WorkerId};
+use crate::ops::wake;
+use crate::sched::{LONG_TURN, Mailbox, Route};
+use crate::sys::biased::Borrow;
 use crate::sys::clock::Nanos;
+use crate::worker::Worker;
 
 /// The count of exits halves every 2^19 ns, so it covers about the last millisecond.
 const HALF_LIFE_BITS: u32 = 19;
@@ -76,8 +82,9 @@ impl LifetimeStats {
         if self.filter & filter_bit(entry) == 0 { None } else { self.by_entry.get_mut(&entry) }
     }
 
-    pub(super) fn has_live_threads(&self) -> bool {
-        self.live > 0
+    /// How many threads have started on this runner, can never leave it, and have not ended.
+    pub(super) fn live(&self) -> usize {
+        self.live
     }
 }
 
@@ -85,6 +92,38 @@ impl LifetimeStats {
 #[inline(always)]
 fn filter_bit(entry: usize) -> u64 {
     1 << (entry / 16 % 64)
+}
+
+/// Where a long-lived thread should start.
+pub(super) enum Target {
+    Worker(WorkerId),
+    NewWorker,
+}
+
+/// The worker `offset` places after this one, or `None` if that is this one, or is in a long turn.
+#[cold]
+pub(super) fn spread_target(worker: &Worker, flags: SchedFlags, offset: usize) -> Option<Target> {
+    // The inner threads of a tree live long only because they wait for the others.
+    let Route { spread_targets, unstarted_targets, .. } =
+        worker.layout.route(flags.class()).filter(|_| !worker.has_many_joiners())?;
+    let own = spread_targets.iter().position(|&id| id == worker.id).unwrap_or(0);
+    let index = (own + offset) % (spread_targets.len() + unstarted_targets);
+    let Some(&target) = spread_targets.get(index) else { return Some(Target::NewWorker) };
+    let is_free =
+        !worker.layout.assignment(target)?.worker.status.is_busy_for(LONG_TURN, worker.meter.now());
+    (target != worker.id && is_free).then_some(Target::Worker(target))
+}
+
+impl Loop<'_> {
+    #[cold]
+    pub(super) fn spread(&self, mut worker: Borrow<'_, Worker>, thread: Runnable, target: Target) {
+        if let Target::Worker(target) = target {
+            return worker.send(target, thread.spread());
+        }
+        drop(worker);
+        let added = self.scheduler.control().and_then(|control| control.add_worker());
+        wake::post(Mailbox::at(added.unwrap_or(self.worker_id)), thread.spread());
+    }
 }
 
 #[cfg(all(test, not(loom)))]

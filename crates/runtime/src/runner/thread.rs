@@ -1,0 +1,91 @@
+//! A runner's kernel thread: how it starts, and how it ends.
+
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::{io, mem, panic, process};
+
+use super::Loop;
+use super::crew::{Crew, Place};
+use crate::sched::Scheduler;
+use crate::stack::OverflowWatch;
+use crate::sys::affinity::Tid;
+use crate::sys::atomics::lock;
+use crate::worker::Runner;
+
+/// The stack that std gives a kernel thread by default.
+const STD_STACK_BYTES: usize = 2 << 20;
+
+/// A runner's number. That of a spare is above any worker's, so those do not depend on when a takeover happened.
+struct Number {
+    scheduler: Arc<Scheduler>,
+    spare: Option<usize>,
+}
+
+impl Drop for Number {
+    fn drop(&mut self) {
+        if let Some(spare) = self.spare {
+            lock(&self.scheduler.spares).remove(spare);
+        }
+    }
+}
+
+/// Starts the runner that is to have this `place`. It has the given `number`, or is a spare.
+pub(super) fn spawn(
+    crew: &Arc<Crew>,
+    scheduler: &Arc<Scheduler>,
+    place: Place,
+    number: Option<usize>,
+) -> io::Result<(Arc<Runner>, JoinHandle<()>)> {
+    let watch_overflow = OverflowWatch::prepare(&scheduler.stacks)?;
+    let spare = number.is_none().then(|| lock(&scheduler.spares).insert(()));
+    let reserved = Number { scheduler: Arc::clone(scheduler), spare };
+    let number =
+        spare.map(|spare| 2 * scheduler.layout().max_cores + spare).or(number).unwrap_or(0);
+    let runner = Arc::new(Runner::new(scheduler, &crew.shared, number));
+    let (crew, own) = (Arc::clone(crew), Arc::clone(&runner));
+    let main = move || {
+        let overflow_watch = watch_overflow();
+        let Some(has_abandoned_threads) = run(&crew, &own, place) else {
+            // This is the child of a fork, where nothing of the runtime may be dropped.
+            return mem::forget((overflow_watch, reserved, crew, own));
+        };
+        drop((overflow_watch, reserved));
+        if let Some(control) = own.scheduler.control().filter(|_| own.scheduler.may_pin()) {
+            control.forget_thread(Tid::current());
+        }
+        own.debug_info.set_tid(Tid(0));
+        crew.leave(place, !has_abandoned_threads);
+        drop((crew, own));
+        // They may have lent its thread-locals to other kernel threads, and an exit would free those.
+        if has_abandoned_threads {
+            loop {
+                thread::park();
+            }
+        }
+    };
+    let mut builder = thread::Builder::new().name(format!("arachne-{number}"));
+    // Tasks run on the runner's own stack.
+    let stack_bytes = scheduler.settings.stack_sizes.light.bytes();
+    if stack_bytes >= STD_STACK_BYTES {
+        builder = builder.stack_size(stack_bytes + STD_STACK_BYTES);
+    }
+    Ok((runner, scheduler.settings.threads.spawn(builder, main)?))
+}
+
+/// Returns whether any light thread is left unfinished on it, or `None` in the child of a fork.
+fn run(crew: &Arc<Crew>, runner: &Runner, place: Place) -> Option<bool> {
+    crew.enter(place);
+    // SAFETY: K7; the runner was made for this thread.
+    #[allow(unsafe_code)]
+    let mut own = Loop::new(unsafe { runner.install() }, crew, place);
+    // Panics of user code are caught before this, so here the runtime itself has failed. Unwinding
+    // further would end the kernel thread, and free thread-locals that its threads have lent out.
+    if panic::catch_unwind(panic::AssertUnwindSafe(|| own.run())).is_err() {
+        process::abort();
+    }
+    if runner.scheduler.process.is_ancestor() {
+        mem::forget(own);
+        return None;
+    }
+    Some(own.lifetimes.live() > 0 || crate::context::has_bound_a_movable_thread())
+}

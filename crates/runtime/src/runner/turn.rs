@@ -1,0 +1,288 @@
+//! One turn: start or resume a thread, or poll a task, and then deal with how the turn ended.
+//!
+//! The worker is borrowed until just before the turn, and again afterwards if the runner still has it. Everything on the
+//! way to a stack switch is inlined: `stack/fiber.rs` says why.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Loop;
+use super::habit::{Habit, TurnTimer};
+use super::lifetimes::spread_target;
+use crate::context::{
+    self, Ended, Origin, Ran, Runnable, SchedFlags, ThreadOptions, Unstarted, WakeReasons,
+};
+use crate::ops::{hosting, wake};
+use crate::sched::Phase;
+use crate::stack::Fiber;
+use crate::sys::atomics::out_of_line;
+use crate::sys::biased::Borrow;
+use crate::sys::thread_word::kernel_thread_key;
+use crate::unwind::contain;
+use crate::worker::{Worker, current};
+
+/// The entry-point key for movable and independent threads, which `LifetimeStats` does not count.
+const UNTRACKED: usize = 0;
+
+impl<'a> Loop<'a> {
+    /// Starts, resumes or polls `runnable`. Returns it if it must be queued again.
+    #[inline(always)]
+    pub(super) fn give_turn(
+        &mut self,
+        mut worker: Borrow<'a, Worker>,
+        runnable: Runnable,
+    ) -> Option<Runnable> {
+        let runnable = match runnable.into_unstarted() {
+            Ok(thread) => return self.start(worker, thread),
+            Err(runnable) => runnable,
+        };
+        self.begin_turn(&mut worker, &runnable);
+        drop(worker);
+        let runnable = match runnable.home() {
+            Some(home) if home == kernel_thread_key() => runnable,
+            Some(home) => return self.send_home(runnable, home),
+            None if runnable.note() != 0 => self.leave_to_kernel(runnable)?,
+            None => runnable,
+        };
+        if !runnable.flags().is_started_thread() {
+            return self.poll(runnable);
+        }
+        let ran = runnable.resume();
+        self.after_turn(ran, None)
+    }
+
+    #[inline(always)]
+    fn begin_turn(&self, worker: &mut Worker, runnable: &Runnable) {
+        worker.count_turn(runnable);
+        self.current.runner().calls.store(0, Relaxed);
+    }
+
+    #[inline(always)]
+    pub(super) fn start(
+        &mut self,
+        mut worker: Borrow<'a, Worker>,
+        thread: Unstarted<'_>,
+    ) -> Option<Runnable> {
+        self.begin_turn(&mut worker, thread.runnable());
+        if !self.scheduler.is_in(Phase::Running) && !self.starts_in_shutdown(thread.runnable()) {
+            drop(worker);
+            self.cancel(thread.into_runnable());
+            return None;
+        }
+        let flags = thread.runnable().flags();
+        let (is_light, mut entry) = (flags.has(SchedFlags::LIGHT), UNTRACKED);
+        if is_light && !flags.has(SchedFlags::MOVABLE) {
+            entry = thread.entry_point();
+            if flags.has(SchedFlags::BOUND)
+                && !self.is_anchor
+                && let Some(anchor) = self.other_anchor()
+            {
+                drop(worker);
+                return self.send_home(thread.into_runnable(), anchor);
+            }
+            if !flags.has(SchedFlags::BOUND | SchedFlags::SPREAD)
+                && let Some(offset) = self.lifetimes.spread_offset(entry, worker.meter.now())
+                && let Some(target) = spread_target(&worker, flags, offset)
+            {
+                self.spread(worker, thread.into_runnable(), target);
+                return None;
+            }
+        }
+        let kind = worker.fiber_kind(is_light, thread.stack_size());
+        let fiber = match worker.take_fiber(kind) {
+            Ok(fiber) => fiber,
+            Err(shortage) => {
+                worker.wait_for_fiber(thread.into_runnable(), kind, shortage);
+                return None;
+            }
+        };
+        drop(worker);
+        thread.runnable().prefetch();
+        let ran = thread.start(fiber, entry);
+        self.after_turn(ran, Some(entry))
+    }
+
+    #[cold]
+    fn starts_in_shutdown(&self, thread: &Runnable) -> bool {
+        thread.id().ends_with_lender() && !self.scheduler.is_in(Phase::Stopped)
+    }
+
+    /// `started` has the thread's entry point, if this was its first turn. Returns work that must be queued.
+    #[inline(always)]
+    fn after_turn(&mut self, ran: Ran, started: Option<usize>) -> Option<Runnable> {
+        match ran {
+            Ran::Paused(mut thread, waits) => {
+                if let Some(entry) = started.filter(|&entry| entry != UNTRACKED) {
+                    self.lifetimes.record_first_pause(entry);
+                }
+                if !thread.flags().has(SchedFlags::BOUND) {
+                    out_of_line();
+                    if self.current.runner().worker.is_empty() {
+                        self.note_takeover(&mut thread);
+                    }
+                }
+                self.park(thread, waits)
+            }
+            Ran::Ended(ended, fiber) => {
+                match started {
+                    Some(entry) => self.lifetimes.record_exit_without_pause(entry),
+                    None if fiber.entry_key() != UNTRACKED => {
+                        self.lifetimes.record_exit(fiber.entry_key())
+                    }
+                    None => {}
+                }
+                if fiber.has_local_tasks() {
+                    return self.serve_local_tasks(ended, fiber);
+                }
+                self.conclude(ended, Some(fiber));
+                None
+            }
+        }
+    }
+
+    /// Parks a thread until one of `waits` arrives. Returns the thread if it only yielded, or if it
+    /// has been woken already.
+    #[inline(always)]
+    fn park(&self, thread: Runnable, waits: WakeReasons) -> Option<Runnable> {
+        if waits == WakeReasons::NONE { Some(thread) } else { thread.park(waits, self.worker_id) }
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, task: Runnable) -> Option<Runnable> {
+        if !self.scheduler.is_in(Phase::Running) {
+            self.cancel(task);
+            return None;
+        }
+        let waker = wake::future_waker(task.id());
+        match task.poll(&waker) {
+            Ok(ended) => {
+                self.conclude(ended, None);
+                None
+            }
+            Err(task) => task.park(WakeReasons::WAKE, self.worker_id),
+        }
+    }
+
+    /// Ends work without running any more of it.
+    #[cold]
+    pub(super) fn cancel(&mut self, runnable: Runnable) {
+        self.crew.shared.mailbox.given_up.record(&runnable);
+        self.conclude(runnable.cancel(), None);
+    }
+
+    #[inline(always)]
+    fn conclude(&mut self, ended: Ended, fiber: Option<Fiber>) {
+        let Some(mut worker) = self.current.worker() else {
+            return self.conclude_without_worker(ended, fiber);
+        };
+        worker.shared.counters.finished.add(1);
+        if let Some(fiber) = fiber {
+            worker.put_fiber(fiber);
+        }
+        if let Some(vacant) = ended.vacant {
+            worker.contexts.put(vacant);
+        }
+        drop(worker);
+        if let Some(joiner) = ended.joiner {
+            contain(|| joiner.wake());
+        }
+    }
+
+    #[cold]
+    fn conclude_without_worker(&self, ended: Ended, fiber: Option<Fiber>) {
+        if self.scheduler.process.is_ancestor() {
+            // The pools' locks may be held for ever.
+            return std::mem::forget((ended, fiber));
+        }
+        if let Some(fiber) = fiber.filter(Fiber::is_independent) {
+            self.scheduler.donors.put([fiber]);
+        }
+        current::count_end();
+        wake::conclude(ended);
+    }
+
+    /// Local tasks that outlive their spawner still need its thread-locals, so a new thread runs them on its
+    /// fiber.
+    #[cold]
+    #[inline(never)]
+    fn serve_local_tasks(&mut self, ended: Ended, fiber: Fiber) -> Option<Runnable> {
+        current::count_spawn();
+        self.conclude(ended, None);
+        let name = Some(Arc::new("local tasks".to_owned()));
+        let options = ThreadOptions { name, ..ThreadOptions::default() };
+        let (thread, joiner) = context::take_vacant().thread(
+            SchedFlags::NONE,
+            options,
+            hosting::serve_remaining_tasks,
+        );
+        let _ = joiner.release();
+        Origin::caller().label(&thread);
+        if let Some(mut worker) = self.current.worker() {
+            self.begin_turn(&mut worker, &thread);
+        }
+        let Ok(thread) = thread.into_unstarted() else { unreachable!("it is a new thread") };
+        let ran = thread.start(fiber, UNTRACKED);
+        self.after_turn(ran, Some(UNTRACKED))
+    }
+}
+
+/// Work that runs on another runner than the one that holds its worker.
+impl Loop<'_> {
+    /// Returns nothing to queue.
+    #[cold]
+    fn send_home(&mut self, runnable: Runnable, home: usize) -> Option<Runnable> {
+        if let Err(orphan) = self.crew.send_home(runnable, home, (self.place, self.weight())) {
+            self.cancel(orphan);
+        }
+        None
+    }
+
+    /// Makes this runner the anchor, unless another is.
+    #[cold]
+    fn other_anchor(&mut self) -> Option<usize> {
+        let anchor = *self.crew.anchor.get_or_init(kernel_thread_key);
+        self.is_anchor = anchor == kernel_thread_key();
+        (!self.is_anchor).then_some(anchor)
+    }
+
+    #[cold]
+    fn note_takeover(&self, thread: &mut Runnable) {
+        if !thread.flags().has(SchedFlags::LIGHT) {
+            Habit::after_long_turn(self.current.runner().is_computing.load(Relaxed)).store(thread);
+        }
+    }
+
+    /// Gives a spare the turn of a thread whose turns keep being long. Returns the thread if it must run here.
+    #[cold]
+    fn leave_to_kernel(&self, thread: Runnable) -> Option<Runnable> {
+        let (scheduler, computes) = (self.scheduler, Habit::of(&thread).computes);
+        // Shedding cannot measure the kernel's queue for the CPUs, so a runtime that sheds must not fill it.
+        let must_queue_here = computes
+            && scheduler.settings.shed_above.is_some()
+            && scheduler.takeover.is_crowded(&scheduler.layout());
+        if must_queue_here { Some(thread) } else { self.crew.run_on_spare(thread, computes).err() }
+    }
+
+    #[inline(never)]
+    pub(super) fn give_turn_without_worker(&mut self, runnable: Runnable) {
+        let runner = self.current.runner();
+        runner.debug_info.begin_turn(&runnable);
+        runner.calls.store(0, Relaxed);
+        let yielded = if self.scheduler.is_in(Phase::Stopped) || runnable.flags().is_task() {
+            self.poll(runnable)
+        } else if runnable.is_unstarted_thread() {
+            // It needs the worker's fibers. When it comes here again, the worker will come with it.
+            Some(runnable)
+        } else {
+            let timer = runnable.home().is_none().then(|| TurnTimer::start(Habit::of(&runnable)));
+            match (runnable.resume(), timer) {
+                (Ran::Paused(mut thread, waits), Some(timer)) => {
+                    timer.stop(self.scheduler.takeover.threshold()).store(&mut thread);
+                    self.park(thread, waits)
+                }
+                (ran, _) => self.after_turn(ran, None),
+            }
+        };
+        self.send_to_worker(yielded);
+    }
+}

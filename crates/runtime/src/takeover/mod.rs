@@ -1,0 +1,173 @@
+//! What the monitor does about a worker that is in a long turn. For the work that waits behind it, it takes the
+//! cheapest of these steps that will do:
+//!
+//! 1. It spends the turn's budget, so that its next call which could wait yields.
+//! 2. It wakes an idle worker to steal, or has the runtime ask for another core.
+//! 3. It passes the whole worker to a spare. The turn goes on without it, and nobody looks at that turn again.
+
+mod log;
+mod long_turn;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use log::TakeoverLog;
+use long_turn::{Doing, LongTurn};
+
+use crate::ops::budget;
+use crate::runner::Crew;
+use crate::sched::{Activity, Assignment, LONG_TURN, Layout, Scheduler};
+use crate::sys::clock::{MILLISECOND, NEVER, Nanos};
+use crate::worker::Runner;
+
+/// One long turn makes others likely, so for this long after it the monitor looks as soon as any turn could be long.
+const ALERT_FOR: Nanos = 1000 * MILLISECOND;
+/// The monitor looks at a long turn ever more rarely, down to this.
+const LONGEST_BETWEEN_LOOKS: Nanos = MILLISECOND;
+/// A spare adds no CPU. So a turn that computes may use this much first, while the runtime may get another core, or while turns
+/// with no worker are using all its CPUs.
+const PATIENT_THRESHOLD: Nanos = 5 * MILLISECOND;
+/// A turn that has slept in the kernel for this long is taken over even if nothing waits, so that the monitor can sleep too.
+const LONGEST_WATCHED_SLEEP: Nanos = 250 * MILLISECOND;
+
+pub(crate) struct LongTurns {
+    scheduler: Arc<Scheduler>,
+    /// An entry for each worker, in the layout's order.
+    turns: Vec<Option<LongTurn>>,
+    log: TakeoverLog,
+    alert_until: Nanos,
+    /// The runners that have been taken over, for the caller to take.
+    pub(crate) taken_over: Vec<Arc<Runner>>,
+}
+
+impl LongTurns {
+    pub(crate) fn new(scheduler: &Arc<Scheduler>) -> LongTurns {
+        let (turns, log, taken_over) = Default::default();
+        LongTurns { scheduler: Arc::clone(scheduler), turns, log, alert_until: 0, taken_over }
+    }
+
+    /// Returns the time by which it must be called again.
+    pub(crate) fn check(&mut self, layout: &Layout, crews: &[Arc<Crew>], now: Nanos) -> Nanos {
+        if self.scheduler.settings.simulation.is_some() {
+            // The order of its turns must not depend on the time.
+            return NEVER;
+        }
+        self.turns.resize_with(layout.assignments.len(), || None);
+        let has_backlog =
+            !self.scheduler.queue.is_empty() || layout.serving().any(|it| it.worker.waiting() > 0);
+        let threshold = self.scheduler.takeover.threshold();
+        let period = threshold.min(LONG_TURN);
+        let mut next = NEVER;
+        for (index, (assignment, crew)) in layout.assignments.iter().zip(crews).enumerate() {
+            let (status, earlier) = (&crew.shared.status, self.turns[index].take());
+            if !status.is_busy_for(period, now) {
+                if now < self.alert_until && !assignment.serves.is_empty() {
+                    let began =
+                        if status.activity() == Activity::Idle { now } else { status.since() };
+                    next = next.min(began + period);
+                }
+                continue;
+            }
+            let turn = earlier.filter(|turn| status.is_in_period(turn.since));
+            let Some(mut turn) = turn.or_else(|| LongTurn::notice(crew, assignment)) else {
+                continue;
+            };
+            let pause = (status.age(now) / 4).max(period / 2).min(LONGEST_BETWEEN_LOOKS);
+            next = next.min(now + pause);
+            if !self.attend(&mut turn, crew, (layout, assignment), has_backlog, now) {
+                self.turns[index] = Some(turn);
+            }
+        }
+        next
+    }
+
+    /// `has_backlog` says that work waits somewhere in the runtime. Returns whether it has taken the worker over.
+    fn attend(
+        &mut self,
+        turn: &mut LongTurn,
+        crew: &Arc<Crew>,
+        (layout, assignment): (&Layout, &Assignment),
+        has_backlog: bool,
+        now: Nanos,
+    ) -> bool {
+        let (scheduler, worker) = (&self.scheduler, &*crew.shared);
+        // The status may span several turns, so the present one gets the chance to end the period.
+        worker.request_upkeep();
+        budget::spend(&turn.runner);
+        let is_waited_for = worker.needs_help()
+            || worker.driver.has_events(now)
+            || (!assignment.serves.is_empty() && !scheduler.queue.is_empty());
+        let threshold = if layout.dedicated.contains(worker.debug_info.class()) {
+            NEVER
+        } else {
+            scheduler.takeover.threshold()
+        };
+        let has_halves = worker.mailbox.forks.has_any();
+        let has_help = (is_waited_for || has_halves) && scheduler.find_help(layout, worker.id());
+        if turn.has_news_from_arbiter() || (is_waited_for && !layout.has_open_core()) {
+            scheduler.review_cores_soon();
+        }
+        // Help that was called for at the last look has had its chance.
+        let awaits_help = !std::mem::replace(&mut turn.has_called_for_help, has_help) && has_help;
+        let length = now.saturating_sub(turn.since);
+        if length < threshold {
+            return false;
+        }
+        let is_waited_for = is_waited_for || worker.status.has_work_for_core();
+        let doing = turn.look(now);
+        let is_due = match doing {
+            // Its CPU is idle, so work anywhere is reason enough, and so is work that may come unseen.
+            Doing::Sleeping { since } => {
+                is_waited_for
+                    || has_halves
+                    || has_backlog
+                    || worker.driver.reactor().is_awaited()
+                    || now - since >= LONGEST_WATCHED_SLEEP
+            }
+            // Only CPU time counts, since the kernel may have kept the runner waiting in a short turn.
+            Doing::Computing { used } => {
+                let may_wait =
+                    scheduler.takeover.is_crowded(layout) || layout.core_requester.is_some();
+                let needed =
+                    if may_wait { PATIENT_THRESHOLD } else { threshold.min(LONG_TURN) / 4 };
+                is_waited_for && used >= needed
+            }
+        };
+        is_due
+            && !awaits_help
+            && self.take_over(
+                turn,
+                crew,
+                matches!(doing, Doing::Computing { .. }),
+                is_waited_for,
+                now,
+            )
+    }
+
+    fn take_over(
+        &mut self,
+        turn: &LongTurn,
+        crew: &Arc<Crew>,
+        is_computing: bool,
+        is_logged: bool,
+        now: Nanos,
+    ) -> bool {
+        let (scheduler, culprit) = (&self.scheduler, crew.shared.debug_info.culprit());
+        match crew.take_over(turn.since, is_computing) {
+            Ok(true) => {}
+            Ok(false) => return false,
+            Err(error) => {
+                self.log.refused(scheduler, error, now);
+                return false;
+            }
+        }
+        scheduler.takeover.count.fetch_add(1, Relaxed);
+        scheduler.record_takeover(&crew.shared, culprit.site);
+        self.taken_over.push(Arc::clone(&turn.runner));
+        if is_logged {
+            self.alert_until = now + ALERT_FOR;
+            self.log.taken_over(scheduler, culprit, now.saturating_sub(turn.since), now);
+        }
+        true
+    }
+}

@@ -1,0 +1,157 @@
+//! The record of a runner, and how the work that it is running finds it and its worker.
+//!
+//! # Rules
+//! - **W1.** The thread-local word points to a [`Runner`] only on that runner's kernel thread, or in the turn that it is
+//!   running, and only while the record is alive.
+//! - **W2.** No turn begins or ends while the worker is borrowed, or during [`with_runner`]. So each of those begins and
+//!   ends on one runner.
+
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::ptr;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Condvar};
+
+use super::Worker;
+use crate::context::WorkerDebugInfo;
+use crate::sched::{Scheduler, WorkerShared};
+use crate::sys::biased::{Biased, Borrow};
+use crate::sys::thread_word::ThreadWord;
+
+/// A kernel thread that runs the work of one worker. At any time, one of a worker's runners *holds* it.
+#[repr(align(128))]
+pub(crate) struct Runner {
+    /// Empty unless it holds its worker.
+    pub(crate) worker: Biased<Worker>,
+    /// How many budgeted calls the present turn has made. The runner counts without atomic instructions, so it can
+    /// overwrite what another thread stores here.
+    pub(crate) calls: AtomicUsize,
+    /// How many checkpoints may pass before one reads the clock.
+    pub(crate) unchecked: AtomicU8,
+    pub(crate) shared: Arc<WorkerShared>,
+    pub(crate) scheduler: Arc<Scheduler>,
+    /// No two runners of a runtime have the same. A worker's first runner has that worker's.
+    pub(crate) number: usize,
+    /// Shows its turn while it does not hold its worker.
+    pub(crate) debug_info: &'static WorkerDebugInfo,
+    /// When the turn began that it was taken over from, or zero once that has ended.
+    pub(crate) taken_over_since: AtomicU64,
+    /// Its turn counts among `Takeover::computing`.
+    pub(crate) is_computing: AtomicBool,
+    pub(crate) woken: Condvar,
+}
+
+/// Makes the calling kernel thread a runner, until it is dropped.
+pub(crate) struct Installed<'a>(&'a Runner, PhantomData<*const ()>);
+
+impl Runner {
+    pub(crate) fn new(
+        scheduler: &Arc<Scheduler>,
+        shared: &Arc<WorkerShared>,
+        number: usize,
+    ) -> Runner {
+        let debug_info = WorkerDebugInfo::for_runner();
+        debug_info.set_number(shared.number);
+        Runner {
+            worker: Biased::empty(),
+            calls: 0.into(),
+            unchecked: 0.into(),
+            shared: Arc::clone(shared),
+            scheduler: Arc::clone(scheduler),
+            number,
+            debug_info,
+            taken_over_since: 0.into(),
+            is_computing: false.into(),
+            woken: Condvar::new(),
+        }
+    }
+
+    /// # Safety
+    /// No other kernel thread ever installs this runner.
+    pub(crate) unsafe fn install(&self) -> Installed<'_> {
+        ThreadWord::Runner.set(self);
+        Installed(self, PhantomData)
+    }
+}
+
+impl<'a> Installed<'a> {
+    #[inline(always)]
+    pub(crate) fn runner(&self) -> &'a Runner {
+        self.0
+    }
+
+    /// As [`worker`], for the runner's own loop.
+    #[inline(always)]
+    pub(crate) fn worker(&self) -> Option<Borrow<'a, Worker>> {
+        // SAFETY: K7; the promise made to `install` makes this thread the owner.
+        unsafe { self.0.worker.borrow() }
+    }
+}
+
+impl Drop for Installed<'_> {
+    fn drop(&mut self) {
+        uninstall();
+    }
+}
+
+pub(crate) fn uninstall() {
+    ThreadWord::Runner.set(ptr::null::<()>());
+}
+
+/// The worker that the caller is running on. It is `None` off a runner, in a turn that has no worker, and while the worker is
+/// borrowed already. Drop it before anything can switch threads (W2).
+#[inline(always)]
+pub(crate) fn worker() -> Option<Borrow<'static, Worker>> {
+    // SAFETY: W1 and W2. The caller is in the runner's turn, and so is the owner of K7.
+    unsafe { ThreadWord::Runner.get::<Runner>().as_ref()?.worker.borrow() }
+}
+
+/// Lends the caller's runner, if it has one, to `access`, which must not switch threads (W2).
+#[inline(always)]
+pub(crate) fn with_runner<R>(access: impl FnOnce(&Runner) -> R) -> Option<R> {
+    // SAFETY: W1 and W2.
+    unsafe { ThreadWord::Runner.get::<Runner>().as_ref() }.map(access)
+}
+
+/// Identifies the caller's runner among those that are running. It is zero off a runner.
+#[inline(always)]
+pub(crate) fn runner_key() -> usize {
+    ThreadWord::Runner.get::<()>().addr()
+}
+
+/// Counts a spawn, if the caller is on a runner.
+pub(crate) fn count_spawn() {
+    match worker() {
+        Some(worker) => worker.shared.counters.spawned.add(1),
+        None => _ = with_runner(|runner| runner.scheduler.spawned_outside.fetch_add(1, Release)),
+    }
+}
+
+/// Counts the end of a thread or task, if the caller is on a runner.
+pub(crate) fn count_end() {
+    match worker() {
+        Some(worker) => worker.shared.counters.finished.add(1),
+        None => {
+            _ = with_runner(|runner| runner.shared.mailbox.finished_elsewhere.fetch_add(1, Release))
+        }
+    }
+}
+
+impl Runner {
+    pub(crate) fn set_computing(&self, is_computing: bool) {
+        let count = &self.scheduler.takeover.computing;
+        match (self.is_computing.swap(is_computing, Relaxed), is_computing) {
+            (false, true) => _ = count.fetch_add(1, Relaxed),
+            (true, false) => _ = count.fetch_sub(1, Relaxed),
+            _ => {}
+        }
+    }
+}
+
+impl Drop for Runner {
+    fn drop(&mut self) {
+        self.debug_info.release();
+    }
+}
