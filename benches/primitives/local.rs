@@ -55,13 +55,20 @@ pub fn yields_in_tokio(tokio: &tokio::runtime::Runtime) -> Vec<f64> {
     in_tokio(tokio, task_yields!(tokio::spawn, tokio::task::yield_now))
 }
 
+pub fn pairs_in(runtime: &Runtime) -> Vec<f64> {
+    runtime.run(|| laps!(100, 200, 1, arachne::spawn(|| ()).join().unwrap()))
+}
+
+pub fn pairs_in_tokio(tokio: &tokio::runtime::Runtime) -> Vec<f64> {
+    in_tokio(tokio, async { laps!(100, 200, 1, tokio::spawn(async {}).await.unwrap()) })
+}
+
 pub fn enter<'a>(comparison: &mut Comparison<'a>, ours: &'a Runtime, peers: &'a Peers) {
     let tokio = &peers.tokio_local;
     let tokio_yields = || yields_in_tokio(tokio);
     let tokio_null_yields =
         || in_tokio(tokio, async { laps!(100, 500, 1, tokio::task::yield_now().await) });
-    let tokio_pairs =
-        || in_tokio(tokio, async { laps!(100, 200, 1, tokio::spawn(async {}).await.unwrap()) });
+    let tokio_pairs = || pairs_in_tokio(tokio);
     let tokio_exits = || {
         in_tokio(tokio, async {
             futures::future::join_all(relay(|| tokio::spawn(async { leg() }))).await;
@@ -92,7 +99,7 @@ pub fn enter<'a>(comparison: &mut Comparison<'a>, ours: &'a Runtime, peers: &'a 
         .with("Arachne", || in_task(ours, async { laps!(100, 500, 1, task::yield_now().await) }))
         .with("tokio", tokio_null_yields);
     (comparison.local("local spawn+join", Goal::Peer("tokio", Some(0.25))))
-        .with("Arachne", || ours.run(|| laps!(100, 200, 1, arachne::spawn(|| ()).join().unwrap())))
+        .with("Arachne", || pairs_in(ours))
         .with("tokio", tokio_pairs)
         .with(GO, || go::samples("spawn and join", &two_cpus()[..1], 100))
         .with("may", || in_may(|| laps!(100, 20, 1, spawn_may(|| ()).join().unwrap())))

@@ -35,6 +35,8 @@ pub(crate) struct Runnable(Tagged);
 pub(crate) enum Ran {
     /// The thread suspended, to wait for one of these reasons. If there are none, it only yielded.
     Paused(Runnable, WakeReasons),
+    /// It did not run, because it has another [`home`](Runnable::home), or a [note](Runnable::replace_note).
+    Refused(Runnable),
     /// The thread ended, and its fiber is free for reuse.
     Ended(Ended, Fiber),
 }
@@ -136,14 +138,9 @@ impl Runnable {
         }
     }
 
-    /// See [`Suspended::note`]. It is zero for any other work.
-    #[inline(always)]
-    pub(crate) fn note(&self) -> u8 {
-        self.with_fiber(|fiber| fiber.note()).unwrap_or(0)
-    }
-
-    pub(crate) fn set_note(&mut self, note: u8) {
-        self.with_fiber(|fiber| fiber.set_note(note));
+    /// See [`Suspended::replace_note`]. Any other work has none.
+    pub(crate) fn replace_note(&mut self, note: u8) -> u8 {
+        self.with_fiber(|fiber| fiber.replace_note(note)).unwrap_or(0)
     }
 
     #[inline(always)]
@@ -309,7 +306,15 @@ impl Runnable {
         // SAFETY: C3; a started thread that is not running has its fiber in the payload.
         let fiber: Suspended = self.context().with_payload(|at| unsafe { Payload::take(at) });
         current::set(Some(self.0));
-        self.after_turn(fiber.resume())
+        match fiber.resume() {
+            Ok(step) => self.after_turn(step),
+            Err(fiber) => {
+                current::set(None);
+                // SAFETY: C3; it has just been taken from there.
+                self.context().with_payload(|at| unsafe { Payload::put(at, fiber) });
+                Ran::Refused(self)
+            }
+        }
     }
 
     #[inline(always)]

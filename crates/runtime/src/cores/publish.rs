@@ -75,12 +75,15 @@ pub(super) fn layout_of(
             Some(route) => serve(&mut layout, route, ClassSet::of(class)),
             None => like_normal.insert(class),
         }
-        if route.as_ref().is_some_and(|it| it.workers == normal.workers && it.by_node.is_empty()) {
-            layout.shared.insert(class);
-        }
         match plan.priority(class) {
             Priority::Low => layout.background.insert(class),
             Priority::High => layout.high_priority.insert(class),
+            _ if route
+                .as_ref()
+                .is_some_and(|it| it.workers == normal.workers && it.by_node.is_empty()) =>
+            {
+                layout.shared.insert(class);
+            }
             _ => {}
         }
         layout.routes.push(route);

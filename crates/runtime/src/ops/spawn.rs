@@ -249,7 +249,11 @@ fn choose_on_worker(worker: &mut Worker, options: SpawnOptions) -> Option<Worker
 
 #[inline(always)]
 fn is_full(worker: &mut Worker, target: WorkerId) -> bool {
-    if target == worker.id {
+    if !worker.scheduler.queue.is_empty()
+        && worker.scheduler.queue.len() >= FULL * worker.layout.serving.len()
+    {
+        true
+    } else if target == worker.id {
         worker.ready.len() >= FULL
     } else {
         worker.outbox.has_waiting(target, FULL)
@@ -302,10 +306,12 @@ impl Destination {
     fn send(self, runnable: Runnable) {
         match self {
             Destination::Inbox(target) => wake::post(Mailbox::at(target), runnable),
-            Destination::SharedQueue(scheduler, taker) => match scheduler.queue.push(runnable) {
-                Ok(()) => Mailbox::at(taker).wake(),
-                Err(refused) => wake::cancel_for(Mailbox::at(taker), refused),
-            },
+            Destination::SharedQueue(scheduler, taker) => {
+                for refused in scheduler.queue.push(runnable, clock::now()) {
+                    wake::cancel_for(Mailbox::at(taker), refused);
+                }
+                Mailbox::at(taker).wake();
+            }
             Destination::Nowhere => wake::conclude(runnable.cancel()),
         }
     }
@@ -362,7 +368,7 @@ fn reserve(
     // The check and the count are both under the layout's lock: see `Scheduler::retire`.
     let is_running = scheduler.is_in(Phase::Running);
     scheduler.spawned_outside.fetch_add(is_running.into(), Release);
-    let is_shared = !flags.has(SchedFlags::BOUND) && layout.shared.contains(options.class);
+    let is_shared = layout.may_share(flags);
     drop(layout);
     match (is_running, is_shared) {
         (false, _) => after_shutdown(),
@@ -424,17 +430,10 @@ fn choose_from_anywhere(
     let (first, second) = two_choices(route.near(|| layout.current_node()), || {
         scheduler.spawned_outside.load(Relaxed)
     });
-    let (first, second) = (read(first), read(second));
     // Between equal loads, a worker that is awake saves a system call.
     let (reading, _, target) =
-        min_by_key(first, second, |&(it, is_asleep, _)| (it.load(), is_asleep));
-    let waiting = match layout.shared.contains(class) {
-        // Either may take it from the shared queue.
-        true => {
-            (first.0.waiting + second.0.waiting) / 2 + scheduler.queue.len() / route.workers.len()
-        }
-        false => reading.waiting,
-    };
+        min_by_key(read(first), read(second), |&(it, is_asleep, _)| (it.load(), is_asleep));
+    let waiting = reading.waiting + scheduler.queue.len() / route.workers.len();
     if fail_on == FailOn::Backlog && waiting >= FULL {
         return Err(Refusal::Full);
     }

@@ -1,5 +1,5 @@
 //! A worker's run queue, and the lock-free structures by which work passes between kernel threads.
-//! Each of the lock-free ones has a loom model.
+//! Each of our own lock-free ones has a loom model.
 //!
 //! # Rules
 //! - **H1.** A queue holds a [`Runnable`](crate::context::Runnable) as a raw word. Several threads
@@ -21,6 +21,7 @@ mod models;
 mod nested;
 mod ready;
 mod run_queue;
+mod shared;
 mod sleep;
 mod steal_queue;
 
@@ -29,5 +30,6 @@ pub(crate) use inbox::Inbox;
 pub(crate) use lane::{AdvanceClaim, Arrival, Lane, LaneReader, LaneSender, Message};
 pub(crate) use ready::{ReadyQueue, Stealable};
 pub(crate) use run_queue::RunQueue;
+pub(crate) use shared::SharedQueue;
 pub(crate) use sleep::{AfterNotify, SleepState};
 pub(crate) use steal_queue::{QueueOwner, StealQueue};

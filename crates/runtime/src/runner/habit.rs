@@ -19,12 +19,14 @@ pub(super) struct Habit {
 }
 
 impl Habit {
-    pub(super) fn of(thread: &Runnable) -> Habit {
-        Habit { turns_left: thread.note() >> 1, computes: thread.note() & 1 != 0 }
+    /// A thread can be resumed only while its habit has been taken.
+    pub(super) fn take(thread: &mut Runnable) -> Habit {
+        let note = thread.replace_note(0);
+        Habit { turns_left: note >> 1, computes: note & 1 != 0 }
     }
 
     pub(super) fn store(self, thread: &mut Runnable) {
-        thread.set_note(self.turns_left << 1 | u8::from(self.computes && self.turns_left > 0));
+        thread.replace_note(self.turns_left << 1 | u8::from(self.computes && self.turns_left > 0));
     }
 
     pub(super) fn after_long_turn(computes: bool) -> Habit {

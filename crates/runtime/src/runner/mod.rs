@@ -12,6 +12,7 @@ mod turn;
 
 use std::mem;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
 pub(crate) use crew::{Crew, Crews};
@@ -87,16 +88,26 @@ impl<'a> Loop<'a> {
     #[inline(never)]
     fn run_worker(&mut self) -> bool {
         let (mut yielded, mut arrived) = (None, Arrived::empty());
-        while let Some(mut worker) = self.current.worker() {
-            yielded = match worker.step(yielded, &mut arrived) {
-                Step::Turn(runnable) => self.give_turn(worker, runnable),
-                Step::Arrival => self.start(worker, arrived.take().expect("it has arrived")),
-                Step::Callbacks => {
-                    self.call_back(worker);
-                    None
-                }
-                Step::Stop => return !self.scheduler.process.is_ancestor(),
+        let current = self.current;
+        while let Some(mut worker) = current.worker() {
+            let runnable = match worker.next(&mut yielded) {
+                Some(runnable) => runnable,
+                None => match worker.find_work(yielded.take(), &mut arrived) {
+                    Step::Turn(runnable) => runnable,
+                    Step::Arrival => {
+                        current.runner().calls.store(0, Relaxed);
+                        yielded = self.start(worker, arrived.take().expect("it has arrived"));
+                        continue;
+                    }
+                    Step::Callbacks => {
+                        self.call_back(worker);
+                        continue;
+                    }
+                    Step::Stop => return !self.scheduler.process.is_ancestor(),
+                },
             };
+            current.runner().calls.store(0, Relaxed);
+            yielded = self.give_turn(worker, runnable);
         }
         self.send_to_worker(yielded);
         false

@@ -10,7 +10,7 @@ use crate::sched::Scheduler;
 use crate::stack::OverflowWatch;
 use crate::sys::affinity::Tid;
 use crate::sys::atomics::lock;
-use crate::worker::Runner;
+use crate::worker::{Runner, current};
 
 /// The stack that std gives a kernel thread by default.
 const STD_STACK_BYTES: usize = 2 << 20;
@@ -75,7 +75,7 @@ pub(super) fn spawn(
 /// Returns whether any light thread is left unfinished on it, or `None` in the child of a fork.
 fn run(crew: &Arc<Crew>, runner: &Runner, place: Place) -> Option<bool> {
     crew.enter(place);
-    // SAFETY: K7; the runner was made for this thread.
+    // SAFETY: K7; the runner was made for this thread. W1: nothing unwinds past the call below.
     #[allow(unsafe_code)]
     let mut own = Loop::new(unsafe { runner.install() }, crew, place);
     // Panics of user code are caught before this, so here the runtime itself has failed. Unwinding
@@ -83,6 +83,7 @@ fn run(crew: &Arc<Crew>, runner: &Runner, place: Place) -> Option<bool> {
     if panic::catch_unwind(panic::AssertUnwindSafe(|| own.run())).is_err() {
         process::abort();
     }
+    current::uninstall();
     if runner.scheduler.process.is_ancestor() {
         mem::forget(own);
         return None;

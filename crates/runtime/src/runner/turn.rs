@@ -32,29 +32,23 @@ impl<'a> Loop<'a> {
         mut worker: Borrow<'a, Worker>,
         runnable: Runnable,
     ) -> Option<Runnable> {
-        let runnable = match runnable.into_unstarted() {
-            Ok(thread) => return self.start(worker, thread),
-            Err(runnable) => runnable,
-        };
-        self.begin_turn(&mut worker, &runnable);
-        drop(worker);
-        let runnable = match runnable.home() {
-            Some(home) if home == kernel_thread_key() => runnable,
-            Some(home) => return self.send_home(runnable, home),
-            None if runnable.note() != 0 => self.leave_to_kernel(runnable)?,
-            None => runnable,
-        };
-        if !runnable.flags().is_started_thread() {
-            return self.poll(runnable);
+        if runnable.flags().is_started_thread() {
+            worker.count_turn(&runnable);
+            drop(worker);
+            let ran = runnable.resume();
+            return self.after_turn(ran, None);
         }
-        let ran = runnable.resume();
-        self.after_turn(ran, None)
-    }
-
-    #[inline(always)]
-    fn begin_turn(&self, worker: &mut Worker, runnable: &Runnable) {
-        worker.count_turn(runnable);
-        self.current.runner().calls.store(0, Relaxed);
+        match runnable.into_unstarted() {
+            Ok(thread) => self.start(worker, thread),
+            Err(task) => {
+                worker.count_turn(&task);
+                drop(worker);
+                match task.home() {
+                    Some(home) if home != kernel_thread_key() => self.send_home(task, home),
+                    _ => self.poll(task),
+                }
+            }
+        }
     }
 
     #[inline(always)]
@@ -63,7 +57,7 @@ impl<'a> Loop<'a> {
         mut worker: Borrow<'a, Worker>,
         thread: Unstarted<'_>,
     ) -> Option<Runnable> {
-        self.begin_turn(&mut worker, thread.runnable());
+        worker.count_turn(thread.runnable());
         if !self.scheduler.is_in(Phase::Running) && !self.starts_in_shutdown(thread.runnable()) {
             drop(worker);
             self.cancel(thread.into_runnable());
@@ -123,6 +117,7 @@ impl<'a> Loop<'a> {
                 }
                 self.park(thread, waits)
             }
+            Ran::Refused(thread) => self.run_elsewhere(thread),
             Ran::Ended(ended, fiber) => {
                 match started {
                     Some(entry) => self.lifetimes.record_exit_without_pause(entry),
@@ -218,7 +213,7 @@ impl<'a> Loop<'a> {
         let _ = joiner.release();
         Origin::caller().label(&thread);
         if let Some(mut worker) = self.current.worker() {
-            self.begin_turn(&mut worker, &thread);
+            worker.count_turn(&thread);
         }
         let Ok(thread) = thread.into_unstarted() else { unreachable!("it is a new thread") };
         let ran = thread.start(fiber, UNTRACKED);
@@ -252,19 +247,30 @@ impl Loop<'_> {
         }
     }
 
-    /// Gives a spare the turn of a thread whose turns keep being long. Returns the thread if it must run here.
+    /// Passes on a thread that is bound to another runner, or whose turns keep being long. If the second cannot have a
+    /// spare, it runs here after all.
     #[cold]
-    fn leave_to_kernel(&self, thread: Runnable) -> Option<Runnable> {
-        let (scheduler, computes) = (self.scheduler, Habit::of(&thread).computes);
+    #[inline(never)]
+    fn run_elsewhere(&mut self, mut thread: Runnable) -> Option<Runnable> {
+        if let Some(home) = thread.home() {
+            return self.send_home(thread, home);
+        }
+        let (scheduler, habit) = (self.scheduler, Habit::take(&mut thread));
         // Shedding cannot measure the kernel's queue for the CPUs, so a runtime that sheds must not fill it.
-        let must_queue_here = computes
+        let would_hide_delay = habit.computes
             && scheduler.settings.shed_above.is_some()
             && scheduler.takeover.is_crowded(&scheduler.layout());
-        if must_queue_here { Some(thread) } else { self.crew.run_on_spare(thread, computes).err() }
+        if !would_hide_delay {
+            habit.store(&mut thread);
+            thread = self.crew.run_on_spare(thread, habit.computes).err()?;
+            Habit::take(&mut thread);
+        }
+        let ran = thread.resume();
+        self.after_turn(ran, None)
     }
 
     #[inline(never)]
-    pub(super) fn give_turn_without_worker(&mut self, runnable: Runnable) {
+    pub(super) fn give_turn_without_worker(&mut self, mut runnable: Runnable) {
         let runner = self.current.runner();
         runner.debug_info.begin_turn(&runnable);
         runner.calls.store(0, Relaxed);
@@ -274,7 +280,8 @@ impl Loop<'_> {
             // It needs the worker's fibers. When it comes here again, the worker will come with it.
             Some(runnable)
         } else {
-            let timer = runnable.home().is_none().then(|| TurnTimer::start(Habit::of(&runnable)));
+            let timer =
+                runnable.home().is_none().then(|| TurnTimer::start(Habit::take(&mut runnable)));
             match (runnable.resume(), timer) {
                 (Ran::Paused(mut thread, waits), Some(timer)) => {
                     timer.stop(self.scheduler.takeover.threshold()).store(&mut thread);

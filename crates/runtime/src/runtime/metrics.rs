@@ -5,7 +5,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use arachne_policy::CoreId;
+use arachne_policy::{Class, CoreId};
 
 use super::Histogram;
 use crate::sched::{Activity, Assignment, Scheduler, Times};
@@ -44,6 +44,10 @@ impl Metrics {
             let (mut worker, number) =
                 (WorkerMetrics::of(assignment, now), assignment.worker.number);
             scheduling_delay = scheduling_delay.merge(&worker.scheduling_delay);
+            if assignment.serves.contains(Class::NORMAL) {
+                worker.waiting +=
+                    scheduler.queue.len() / layout.route_or_normal(Class::NORMAL).workers.len();
+            }
             if scheduler.is_retired() {
                 // Its inboxes may belong to another runtime by now.
                 worker.waiting = 0;
@@ -140,7 +144,7 @@ fn duration(nanos: u128) -> Duration {
 pub struct WorkerMetrics {
     /// The core that it holds now.
     pub core: Option<CoreId>,
-    /// About how many threads and tasks are waiting to run on it now.
+    /// About how many threads and tasks are waiting to run on it now, with its share of those that any worker may take.
     pub waiting: usize,
     /// Time for which it has held a core.
     pub core_time: Duration,

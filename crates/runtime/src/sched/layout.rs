@@ -27,7 +27,7 @@ pub(crate) struct Layout {
     pub(crate) routes: Vec<Option<Route>>,
     /// The classes whose threads each get a core to themselves.
     pub(crate) dedicated: ClassSet,
-    /// The classes that run wherever normal work does, and so may wait in the shared queue.
+    /// The classes that run wherever normal work does, and at its priority.
     pub(crate) shared: ClassSet,
     /// The classes of low priority, and of high.
     pub(crate) background: ClassSet,
@@ -119,6 +119,12 @@ impl Layout {
     /// policy has since dropped or dedicated its class.
     pub(crate) fn route_or_normal(&self, class: Class) -> &Route {
         self.route(class).or_else(|| self.route(Class::NORMAL)).expect("normal work has a route")
+    }
+
+    /// Whether such work may wait in the shared queue, which has one order and serves the workers of normal work.
+    pub(crate) fn may_share(&self, flags: SchedFlags) -> bool {
+        !flags.has(SchedFlags::BOUND | SchedFlags::SPREAD | SchedFlags::PRIORITY)
+            && self.shared.contains(flags.class())
     }
 
     /// Whether a worker that has been lent to a tenant must keep this work, or may send it on.

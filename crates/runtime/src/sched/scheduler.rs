@@ -17,7 +17,7 @@ use super::{
 };
 use crate::Error;
 use crate::context::{self, Site, ThreadKind, WorkerId};
-use crate::queue::{AfterNotify, Inbox, SleepState};
+use crate::queue::{AfterNotify, SharedQueue, SleepState};
 use crate::stack::{DonorPool, GuardSize, OverflowWatch, Shortage, StackPool};
 use crate::sys::affinity::Tid;
 use crate::sys::atomics::lock;
@@ -87,8 +87,8 @@ pub(crate) struct Settings {
 pub(crate) struct Scheduler {
     hot: CachePadded<ReadOnEverySpawn>,
     layout: CachePadded<RwLock<Arc<Layout>>>,
-    /// The *shared queue*: movable work that has no good home. The first worker to look takes all of it.
-    pub(crate) queue: CachePadded<Inbox>,
+    /// For work that has no good home: see [`Layout::may_share`].
+    pub(crate) queue: SharedQueue,
     next_call_for_help: CachePadded<AtomicU64>,
     /// How many spawns took the slow path, as those from outside this runtime's workers do. Each
     /// worker counts its other spawns itself.
@@ -145,7 +145,7 @@ impl Scheduler {
             monitor_sleep: SleepState::new().into(),
             monitor: OnceLock::new(),
             spares: Mutex::default(),
-            queue: Inbox::new().into(),
+            queue: SharedQueue::default(),
             takeover: Takeover::new(settings.takeover),
             donors: DonorPool::new(Arc::clone(&settings.threads), guard, settings.is_for_c),
             control: OnceLock::new(),
@@ -320,8 +320,8 @@ impl Scheduler {
     }
 
     /// Wakes an idle worker to steal from `victim`, or if there is none, a coreless worker to ask for a core first.
-    /// Returns whether it found either. The caller never takes the policy's lock.
-    pub(crate) fn find_help(&self, layout: &Layout, victim: WorkerId) -> bool {
+    /// The caller never takes the policy's lock.
+    pub(crate) fn find_help(&self, layout: &Layout, victim: WorkerId) {
         // A worker that serves no class has threads that may spawn and wake any work.
         let serves = layout.assignment(victim).map_or(ClassSet::default(), |it| it.serves);
         let is_thief = |it: &&Assignment| {
@@ -334,8 +334,9 @@ impl Scheduler {
             requester.worker.should_request_core.store(true, Relaxed);
             Some(requester)
         };
-        let helper = layout.serving().find(is_thief).or_else(requester);
-        helper.map(|helper| helper.worker.ask_to_steal_from(victim)).is_some()
+        if let Some(helper) = layout.serving().find(is_thief).or_else(requester) {
+            helper.worker.ask_to_steal_from(victim);
+        }
     }
 
     /// Wakes a sleeping worker that takes from the shared queue.

@@ -5,9 +5,8 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize};
 
 use crate::sys::clock::{MICROSECOND, NEVER, Nanos};
 
-/// A worker that has gone this long without an upkeep is *stuck*: spawns avoid it, and idle workers steal from it.
-/// Before that, it is likely to reach its waiting work sooner than a thief could.
-pub(crate) const STUCK: Nanos = 4 * MICROSECOND;
+/// A worker that has gone this long without an upkeep is *stuck*: spawns avoid it, and thieves look at its timers and descriptors.
+pub(crate) const STUCK: Nanos = 10 * MICROSECOND;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Activity {
@@ -24,10 +23,8 @@ pub(crate) enum Activity {
 pub(crate) struct Status {
     activity: AtomicU8,
     since: AtomicU64,
-    /// The work that is queued behind the running work. Neither this nor the next counts background work.
+    /// The work that is queued behind the running work. It leaves out background work.
     waiting: AtomicUsize,
-    /// The queued work that another worker could steal.
-    movable: AtomicUsize,
     /// Its private queue may hold work that was sent to its core by name, which a spare could run.
     has_work_for_core: AtomicBool,
     /// When the oldest queued work of normal priority came, plus one. So zero stands for `NEVER`.
@@ -36,15 +33,13 @@ pub(crate) struct Status {
 
 impl Status {
     #[inline(always)]
-    pub(crate) fn publish(&self, activity: Activity, now: Nanos, waiting: usize, movable: usize) {
+    pub(crate) fn publish(&self, activity: Activity, now: Nanos, waiting: usize) {
         self.since.store(now, Relaxed);
         self.waiting.store(waiting, Relaxed);
-        self.movable.store(movable, Relaxed);
         self.activity.store(activity as u8, Release);
     }
 
-    /// As [`publish`](Self::publish), when the queues have not changed. It saves a hand-off two
-    /// stores.
+    /// As [`publish`](Self::publish), when the queues have not changed. It saves a hand-off a store.
     #[inline(always)]
     pub(crate) fn publish_activity(&self, activity: Activity, since: Nanos) {
         self.since.store(since, Relaxed);
@@ -100,10 +95,6 @@ impl Status {
 
     pub(crate) fn set_oldest_arrival(&self, time: Nanos) {
         self.oldest_arrival.store(time.wrapping_sub(NEVER), Relaxed);
-    }
-
-    pub(crate) fn movable(&self) -> usize {
-        self.movable.load(Relaxed)
     }
 }
 

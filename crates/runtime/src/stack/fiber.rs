@@ -86,7 +86,7 @@ struct Parts {
     /// Only a fiber for independent threads has these (S5).
     donor: Option<Donor>,
     carrier: Option<Carrier>,
-    /// See [`Suspended::note`].
+    /// See [`Suspended::replace_note`].
     note: u8,
 }
 
@@ -387,21 +387,19 @@ impl Drop for Fiber {
 }
 
 impl Suspended {
-    /// Continues the job.
-    ///
-    /// # Panics
-    /// If the job is bound to another kernel thread.
+    /// Continues the job. Fails if it is bound to another kernel thread, or has a [note](Self::replace_note).
     #[inline(always)]
-    pub(crate) fn resume(self) -> Step {
+    pub(crate) fn resume(self) -> Result<Step, Suspended> {
         let bound_to = self.parts().bound_to;
         if bound_to != kernel_thread_key() {
             out_of_line();
-            assert!(bound_to == ANY_KERNEL_THREAD, "a started thread reached the wrong runner");
-            if self.is_independent() {
-                return self.switch_to_independent(None);
+            if bound_to != ANY_KERNEL_THREAD || self.parts().note != 0 {
+                return Err(self);
+            } else if self.is_independent() {
+                return Ok(self.switch_to_independent(None));
             }
         }
-        self.switch_to(None)
+        Ok(self.switch_to(None))
     }
 
     #[inline(always)]
@@ -414,14 +412,9 @@ impl Suspended {
         self.parts().header.local_tasks.take()
     }
 
-    /// A byte that the scheduler keeps about an independent job. It is zero at first.
-    #[inline]
-    pub(crate) fn note(&self) -> u8 {
-        self.parts().note
-    }
-
-    pub(crate) fn set_note(&mut self, note: u8) {
-        self.parts_mut().note = note;
+    /// The *note* is a byte that the scheduler keeps about an independent job. It is zero at first.
+    pub(crate) fn replace_note(&mut self, note: u8) -> u8 {
+        mem::replace(&mut self.parts_mut().note, note)
     }
 
     /// The [key](kernel_thread_key) of the kernel thread that a bound job must resume on.

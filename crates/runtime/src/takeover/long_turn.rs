@@ -22,7 +22,6 @@ pub(super) struct LongTurn {
     pub(super) runner: Arc<Runner>,
     /// The time in the worker's status, which is taken as the turn's start.
     pub(super) since: Nanos,
-    pub(super) has_called_for_help: bool,
     arbiter: Option<Watch>,
     /// The runner's CPU time at the first look, and at the last.
     cpu_times: Option<(Nanos, Nanos)>,
@@ -34,14 +33,7 @@ impl LongTurn {
     pub(super) fn notice(crew: &Crew, assignment: &Assignment) -> Option<LongTurn> {
         let runner = crew.holder().filter(|runner| runner.debug_info.tid().0 != 0)?;
         let (since, arbiter) = (crew.shared.status.since(), assignment.watch.clone());
-        Some(LongTurn {
-            runner,
-            since,
-            has_called_for_help: false,
-            arbiter,
-            cpu_times: None,
-            ran_at: 0,
-        })
+        Some(LongTurn { runner, since, arbiter, cpu_times: None, ran_at: 0 })
     }
 
     /// The worker itself cannot hear that its core has been granted or recalled.

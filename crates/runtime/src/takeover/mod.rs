@@ -21,11 +21,11 @@ use crate::sys::clock::{MILLISECOND, NEVER, Nanos};
 use crate::worker::Runner;
 
 /// One long turn makes others likely, so for this long after it the monitor looks as soon as any turn could be long.
-const ALERT_FOR: Nanos = 1000 * MILLISECOND;
+const ALERT_FOR: Nanos = 100 * MILLISECOND;
 /// The monitor looks at a long turn ever more rarely, down to this.
 const LONGEST_BETWEEN_LOOKS: Nanos = MILLISECOND;
-/// A spare adds no CPU. So a turn that computes may use this much first, while the runtime may get another core, or while turns
-/// with no worker are using all its CPUs.
+/// A spare adds no CPU. So a turn that computes may use this much first, while another worker or a new core can take the
+/// waiting work, or while turns with no worker are using all the CPUs.
 const PATIENT_THRESHOLD: Nanos = 5 * MILLISECOND;
 /// A turn that has slept in the kernel for this long is taken over even if nothing waits, so that the monitor can sleep too.
 const LONGEST_WATCHED_SLEEP: Nanos = 250 * MILLISECOND;
@@ -103,12 +103,12 @@ impl LongTurns {
             scheduler.takeover.threshold()
         };
         let has_halves = worker.mailbox.forks.has_any();
-        let has_help = (is_waited_for || has_halves) && scheduler.find_help(layout, worker.id());
+        if is_waited_for || has_halves {
+            scheduler.find_help(layout, worker.id());
+        }
         if turn.has_news_from_arbiter() || (is_waited_for && !layout.has_open_core()) {
             scheduler.review_cores_soon();
         }
-        // Help that was called for at the last look has had its chance.
-        let awaits_help = !std::mem::replace(&mut turn.has_called_for_help, has_help) && has_help;
         let length = now.saturating_sub(turn.since);
         if length < threshold {
             return false;
@@ -126,15 +126,20 @@ impl LongTurns {
             }
             // Only CPU time counts, since the kernel may have kept the runner waiting in a short turn.
             Doing::Computing { used } => {
-                let may_wait =
-                    scheduler.takeover.is_crowded(layout) || layout.core_requester.is_some();
+                let is_helper = |it: &Assignment| {
+                    it.serves.overlaps(assignment.serves)
+                        && !it.worker.status.is_busy_for(LONG_TURN, now)
+                        && it.worker.id() != worker.id()
+                };
+                let may_wait = layout.core_requester.is_some()
+                    || scheduler.takeover.is_crowded(layout)
+                    || layout.serving().any(is_helper);
                 let needed =
                     if may_wait { PATIENT_THRESHOLD } else { threshold.min(LONG_TURN) / 4 };
                 is_waited_for && used >= needed
             }
         };
         is_due
-            && !awaits_help
             && self.take_over(
                 turn,
                 crew,

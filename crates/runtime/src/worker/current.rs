@@ -43,7 +43,8 @@ pub(crate) struct Runner {
     pub(crate) woken: Condvar,
 }
 
-/// Makes the calling kernel thread a runner, until it is dropped.
+/// Proof that the calling kernel thread is this runner.
+#[derive(Clone, Copy)]
 pub(crate) struct Installed<'a>(&'a Runner, PhantomData<*const ()>);
 
 impl Runner {
@@ -69,7 +70,7 @@ impl Runner {
     }
 
     /// # Safety
-    /// No other kernel thread ever installs this runner.
+    /// No other kernel thread ever installs this runner, and the caller calls [`uninstall`] before it is dropped (W1).
     pub(crate) unsafe fn install(&self) -> Installed<'_> {
         ThreadWord::Runner.set(self);
         Installed(self, PhantomData)
@@ -78,21 +79,15 @@ impl Runner {
 
 impl<'a> Installed<'a> {
     #[inline(always)]
-    pub(crate) fn runner(&self) -> &'a Runner {
+    pub(crate) fn runner(self) -> &'a Runner {
         self.0
     }
 
     /// As [`worker`], for the runner's own loop.
     #[inline(always)]
-    pub(crate) fn worker(&self) -> Option<Borrow<'a, Worker>> {
+    pub(crate) fn worker(self) -> Option<Borrow<'a, Worker>> {
         // SAFETY: K7; the promise made to `install` makes this thread the owner.
         unsafe { self.0.worker.borrow() }
-    }
-}
-
-impl Drop for Installed<'_> {
-    fn drop(&mut self) {
-        uninstall();
     }
 }
 

@@ -2,7 +2,8 @@
 //! shedding all use this.
 //!
 //! At fixed intervals of busy time, the worker leaves a *mark* at the back of its queue. The mail of a turn
-//! is queued at the upkeep after it, so the work between two marks came between their times, wherever it waited first.
+//! is queued at the upkeep after it, so the work between two marks came between their times, wherever it waited first. Work that
+//! is stolen, or comes from the shared queue, gets a mark of its own, and so keeps its age.
 //!
 //! Each interval also gives one sample, as if work had come just then, once all the work ahead of its mark has left.
 //! So a long turn yields as many samples as it would have delayed real arrivals.
@@ -24,6 +25,8 @@ pub(super) struct DelayMeter {
     /// For each level, how much work had been added to it at the last mark.
     marked: [u64; Level::COUNT],
     marked_at: Nanos,
+    /// How long the last batch had waited in the shared queue, where a new arrival would wait too.
+    shared_wait: Nanos,
 }
 
 /// The work at these positions of a level came between these times.
@@ -31,13 +34,15 @@ pub(super) struct DelayMeter {
 struct Mark {
     positions: (u64, u64),
     times: (Nanos, Nanos),
+    /// It ends some intervals, which give samples.
+    is_sampled: bool,
 }
 
 impl DelayMeter {
     /// Leaves out a time in which the worker was not busy.
     #[inline]
     pub(super) fn skip_to(&mut self, now: Nanos) {
-        self.marked_at = now;
+        (self.marked_at, self.shared_wait) = (now, 0);
     }
 
     /// Call it at the end of each busy period.
@@ -53,43 +58,44 @@ impl DelayMeter {
     #[inline(never)]
     fn update(&mut self, is_due: bool, queue: &ReadyQueue, shared: &WorkerShared, now: Nanos) {
         if is_due {
-            self.mark(queue, (self.marked_at, now));
+            for level in Level::ALL {
+                self.mark(level, queue.added(level), (self.marked_at, now), level == Level::Normal);
+            }
             self.marked_at = now;
         }
         for (level, marks) in Level::ALL.into_iter().zip(&mut self.marks) {
             let passed = marks.partition_point(|mark| mark.positions.1 <= queue.left(level));
             for mark in marks.drain(..passed) {
-                if level == Level::Normal {
-                    record_samples(mark.times, now, &shared.delays);
+                if mark.is_sampled {
+                    record_samples(mark.times, now + self.shared_wait, &shared.delays);
                 }
             }
+        }
+        if is_due && self.marks[Level::Normal as usize].is_empty() {
+            self.shared_wait = 0;
         }
         let next = queue.left(Level::Normal) + 1;
         shared.status.set_oldest_arrival(self.arrival(Level::Normal, next).unwrap_or(NEVER));
     }
 
-    fn mark(&mut self, queue: &ReadyQueue, times: (Nanos, Nanos)) {
-        for level in Level::ALL {
-            let added = queue.added(level);
-            let before = std::mem::replace(&mut self.marked[level as usize], added);
-            if added > before || level == Level::Normal {
-                self.marks[level as usize].push_back(Mark { positions: (before, added), times });
-            }
+    fn mark(&mut self, level: Level, added: u64, times: (Nanos, Nanos), is_sampled: bool) {
+        let before = std::mem::replace(&mut self.marked[level as usize], added);
+        if added > before || is_sampled {
+            self.marks[level as usize].push_back(Mark {
+                positions: (before, added),
+                times,
+                is_sampled,
+            });
         }
-    }
-
-    /// Has the work that an idle worker has just stolen keep its age. The `oldest` came at that time.
-    pub(super) fn note_stolen(&mut self, queue: &ReadyQueue, oldest: Nanos, now: Nanos) {
-        self.mark(queue, (oldest.min(now), oldest.min(now)));
     }
 
     /// About when the work at `position` came, unless that was after the last mark.
     fn arrival(&self, level: Level, position: u64) -> Option<Nanos> {
         let marks = &self.marks[level as usize];
-        let Mark { positions: (first, last), times: (from, to) } =
+        let Mark { positions: (first, last), times: (from, to), .. } =
             *marks.get(marks.partition_point(|mark| mark.positions.1 < position))?;
         let share = (position.saturating_sub(first) as f64 - 0.5) / (last - first).max(1) as f64;
-        Some(from + (share * (to - from) as f64) as Nanos)
+        Some(from + (share * to.saturating_sub(from) as f64) as Nanos)
     }
 }
 
@@ -103,6 +109,22 @@ fn record_samples((from, to): (Nanos, Nanos), now: Nanos, delays: &Delays) {
 }
 
 impl Worker {
+    /// Records that the normal work which has been added since there was `before` came between these `times`.
+    pub(super) fn note_older_work(&mut self, before: u64, times: (Nanos, Nanos), now: Nanos) {
+        let (delay, is_idle) = (&mut self.meter.delay, self.idle.is_idle());
+        if now.saturating_sub(times.0) >> INTERVAL_BITS > 0 {
+            delay.mark(
+                Level::Normal,
+                before,
+                (if is_idle { now } else { delay.marked_at }, now),
+                false,
+            );
+            delay.mark(Level::Normal, self.ready.added(Level::Normal), times, false);
+        }
+        delay.shared_wait =
+            if self.scheduler.queue.is_empty() { 0 } else { now.saturating_sub(times.1) };
+    }
+
     /// How long the work that left `level` last had waited.
     pub(crate) fn queue_delay(&self, level: Level) -> Nanos {
         let arrival = self.meter.delay.arrival(level, self.ready.left(level));

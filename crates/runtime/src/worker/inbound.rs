@@ -6,7 +6,7 @@ use std::{hint, mem};
 use super::Worker;
 use super::queueing::deliver_signal;
 use super::step::Step;
-use crate::context::{Arrived, Runnable};
+use crate::context::{Arrived, Level, Runnable};
 use crate::queue::{AdvanceClaim, Arrival, LaneReader, Message};
 use crate::sched::{Activity, STUCK};
 use crate::sys::clock::{self, Nanos};
@@ -17,6 +17,8 @@ use crate::sys::heap::Shrink;
 const CHECKS_PER_SPIN: u64 = 4096;
 /// A `pause` instruction takes about as long as this many checks.
 const CHECKS_PER_PAUSE: u64 = 32;
+/// What a worker has taken from the shared queue waits for it alone, unless a thief comes. So batches are small.
+const SHARED_BATCH: usize = 8;
 
 #[derive(Default)]
 pub(super) struct Inbound {
@@ -26,6 +28,8 @@ pub(super) struct Inbound {
     spin_time: Nanos,
     /// A lane has brought mail since the worker became idle.
     pub(super) had_hand_off: bool,
+    /// How much had been added to the normal level's queue after the last batch from the shared queue.
+    batch_end: u64,
     /// These two are empty between calls, and are kept only to save allocations.
     messages: Vec<Message>,
     runnables: Vec<Runnable>,
@@ -56,7 +60,7 @@ impl Worker {
         for lane in &mut self.inbound.lanes {
             lane.take_all(&mut self.inbound.messages);
         }
-        if !self.inbound.messages.is_empty() || self.has_listed_mail() {
+        if !self.inbound.messages.is_empty() || !self.mailbox.is_empty() {
             self.queue_mail();
         }
     }
@@ -66,12 +70,9 @@ impl Worker {
         let mut messages = mem::take(&mut self.inbound.messages);
         self.inbound.had_hand_off |= !messages.is_empty();
         messages.drain(..).for_each(|message| self.receive(message));
-        if self.has_listed_mail() {
+        if !self.mailbox.is_empty() {
             let mut runnables = mem::take(&mut self.inbound.runnables);
-            let shared_queue = self.layout.takes_shared.then_some(&*self.scheduler.queue);
-            for inbox in
-                [&self.mailbox.bound, &self.mailbox.movable].into_iter().chain(shared_queue)
-            {
+            for inbox in [&self.mailbox.bound, &self.mailbox.movable] {
                 // Reading a long inbox is slow, so empty the lanes now and then meanwhile. If they
                 // filled, their senders would overflow into the inbox, and it would never get shorter.
                 inbox.take_all_pausing(&mut runnables, || {
@@ -84,6 +85,32 @@ impl Worker {
         }
         self.inbound.messages = messages;
         self.shared.status.set_waiting(self.ready.len().saturating_sub(1));
+    }
+
+    /// Takes a batch from the shared queue, once the last has run. It is as long as the worker's own queue, so that neither starves
+    /// the other.
+    #[inline]
+    pub(super) fn collect_shared(&mut self, now: Nanos) {
+        #[inline(never)]
+        fn take_batch(worker: &mut Worker, now: Nanos) {
+            let most = worker.ready.len().max(SHARED_BATCH);
+            let Some((first, came)) = worker.scheduler.queue.pop() else { return };
+            let (before, mut times) = (worker.ready.added(Level::Normal), (came, came));
+            worker.admit(first);
+            for _ in 1..most {
+                let Some((next, came)) = worker.scheduler.queue.pop() else { break };
+                times.1 = came.max(times.1);
+                worker.admit(next);
+            }
+            worker.inbound.batch_end = worker.ready.added(Level::Normal);
+            worker.note_older_work(before, times, now);
+        }
+        if self.layout.takes_shared
+            && !self.scheduler.queue.is_empty()
+            && self.ready.left(Level::Normal) >= self.inbound.batch_end
+        {
+            take_batch(self, now);
+        }
     }
 
     /// Spins for a few microseconds, or until mail comes. What arrives by lane skips the run queue, and the accounting for it

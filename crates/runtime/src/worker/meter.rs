@@ -70,7 +70,7 @@ impl Worker {
         let (queued, movable) = (self.ready.len(), self.ready.movable_len());
         let waiting = (queued + usize::from(self.yielded.is_some())).saturating_sub(1);
         shared.counters.turns.set(self.turns);
-        shared.status.publish(activity, now, waiting, movable);
+        shared.status.publish(activity, now, waiting);
         if queued == movable || waiting == 0 {
             shared.status.set_has_work_for_core(false);
         }

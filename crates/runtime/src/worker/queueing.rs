@@ -134,15 +134,12 @@ impl Worker {
     #[cold]
     fn send_without_lane(&mut self, to: WorkerId, runnable: Runnable, is_full: bool) {
         self.shared.counters.overflows.add(1);
-        let flags = runnable.flags();
-        let is_shared = !flags.has(SchedFlags::BOUND | SchedFlags::SPREAD)
-            && self.layout.shared.contains(flags.class());
-        if !(is_full && is_shared) {
-            self.post(to, runnable);
-        } else if let Err(refused) = self.scheduler.queue.push(runnable) {
-            self.callbacks.push(Callback::Cancel(to, refused));
-        } else {
+        if is_full && self.layout.may_share(runnable.flags()) {
+            let refused = self.scheduler.queue.push(runnable, clock::now());
+            self.callbacks.extend(refused.into_iter().map(|it| Callback::Cancel(to, it)));
             Mailbox::at(to).wake();
+        } else {
+            self.post(to, runnable);
         }
     }
 

@@ -4,10 +4,10 @@ use std::mem;
 use std::sync::Arc;
 
 use super::Worker;
-use crate::context::{Runnable, SchedFlags, Woken};
+use crate::context::{Level, Runnable, SchedFlags, Woken};
 use crate::driver::EventBuffers;
 use crate::queue::Message;
-use crate::sched::{Activity, BACKLOG, STUCK, WorkerShared};
+use crate::sched::{Activity, STUCK, WorkerShared};
 use crate::sys::clock::{MICROSECOND, Nanos};
 use crate::sys::heap::Shrink;
 
@@ -41,30 +41,18 @@ impl Thief {
 }
 
 impl Worker {
-    /// Looks at the next victim, and steals if it has a backlog, is stuck, or is in a join. Otherwise it
-    /// will reach its own work sooner than a thief could. Returns whether there is something to do now.
+    /// Looks at the next victim, if that is due. Returns whether there is something to do now.
     #[inline]
     pub(super) fn steal_if_due(&mut self, now: Nanos) -> bool {
-        let needs_help = |WorkerShared { status, mailbox, .. }: &WorkerShared| {
-            status.movable() >= BACKLOG
-                || status.is_busy_for(STUCK, now)
-                || mailbox.forks.is_in_use()
-        };
-        now >= self.thief.next_look_at && self.steal(1, needs_help, now)
+        now >= self.thief.next_look_at && self.steal(1, now)
     }
 
-    /// Steals from any busy victim, because its turn may yet prove long.
     pub(super) fn steal_before_sleep(&mut self, now: Nanos) -> bool {
-        self.steal(LOOKS_BEFORE_SLEEP, |victim| victim.status.activity() != Activity::Idle, now)
+        self.steal(LOOKS_BEFORE_SLEEP, now)
     }
 
     #[inline(never)]
-    fn steal(
-        &mut self,
-        looks: usize,
-        is_worth_it: impl Fn(&WorkerShared) -> bool,
-        now: Nanos,
-    ) -> bool {
+    fn steal(&mut self, looks: usize, now: Nanos) -> bool {
         let serves = self.layout.classes.serves;
         if serves.is_empty() {
             return false;
@@ -84,7 +72,7 @@ impl Worker {
                 }
             };
             if serves.covers(victim.serves)
-                && is_worth_it(&victim.worker)
+                && victim.worker.status.activity() != Activity::Idle
                 && self.steal_from(&Arc::clone(&victim.worker), now)
             {
                 return true;
@@ -99,28 +87,29 @@ impl Worker {
         let (mut stolen, mut oldest) =
             (mem::take(&mut self.thief.stolen), victim.status.oldest_arrival());
         victim.stealable.steal(MOST_STOLEN, &mut stolen);
-        if stolen.is_empty() && victim.status.is_busy_for(STUCK, now) {
+        if stolen.is_empty() {
             oldest = victim.status.since();
             self.steal_mail(victim, now, &mut stolen);
         }
         if stolen.is_empty() {
             stolen.extend(victim.mailbox.forks.steal().map(Runnable::spread));
         }
-        let count = stolen.len();
+        let (count, before) = (stolen.len(), self.ready.added(Level::Normal));
         stolen.drain(..).for_each(|runnable| self.admit(runnable));
         self.thief.stolen = stolen;
         if count > 0 {
             self.shared.counters.stolen.add(count as u64);
-            self.meter.delay.note_stolen(&self.ready, oldest, now);
+            self.note_older_work(before, (oldest, oldest), now);
         }
         self.has_work() || !self.background.is_empty() || self.has_callbacks()
     }
 
-    /// A stuck worker reads no mail, and looks at no timer or descriptor. What the thief finds for those goes to the
+    /// A stuck worker looks at no timer or descriptor either. The work that the thief wakes for those goes to the
     /// victim's mail, to be stolen next.
     fn steal_mail(&mut self, victim: &WorkerShared, now: Nanos, stolen: &mut Vec<Runnable>) {
         // A worker that is in a turn checks for everything before it sleeps, so it needs no wake-up.
-        if victim.driver.poll(now, &mut self.thief.events, &mut self.wakers)
+        if victim.status.is_busy_for(STUCK, now)
+            && victim.driver.poll(now, &mut self.thief.events, &mut self.wakers)
             && victim.status.activity() == Activity::Idle
         {
             victim.driver.unpark();

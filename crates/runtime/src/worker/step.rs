@@ -23,16 +23,11 @@ pub(crate) enum Step {
 }
 
 impl Worker {
-    /// `yielded` is the work of the last turn, if that is still runnable. While there is nothing to do, this spins or
-    /// sleeps.
+    /// The work for the next turn, unless an upkeep is due or there is none. It takes `yielded`, which is the work of the last
+    /// turn if that is still runnable. After `None`, call [`find_work`](Self::find_work).
     #[inline(always)]
-    pub(crate) fn step(&mut self, mut yielded: Option<Runnable>, arrived: &mut Arrived) -> Step {
-        if !self.is_upkeep_due()
-            && let Some(next) = self.next_after(yielded.take())
-        {
-            return Step::Turn(next);
-        }
-        self.find_work(yielded, arrived)
+    pub(crate) fn next(&mut self, yielded: &mut Option<Runnable>) -> Option<Runnable> {
+        if self.is_upkeep_due() { None } else { self.next_after(yielded.take()) }
     }
 
     #[inline(always)]
@@ -46,8 +41,9 @@ impl Worker {
         self.debug_info.begin_turn(runnable);
     }
 
+    /// Does the upkeep. While there is nothing to do, it spins or sleeps.
     #[inline(never)]
-    fn find_work(&mut self, yielded: Option<Runnable>, arrived: &mut Arrived) -> Step {
+    pub(crate) fn find_work(&mut self, yielded: Option<Runnable>, arrived: &mut Arrived) -> Step {
         if self.scheduler.process.is_ancestor() {
             return Step::Stop;
         } else if !self.is_upkeep_due() {
@@ -108,6 +104,7 @@ impl Worker {
             self.apply_updates();
         }
         self.collect_mail();
+        self.collect_shared(now);
         self.retry_for_fibers(now);
         if now >= self.trims.next {
             self.trim(now);
