@@ -56,7 +56,7 @@ impl ContextId {
 
     /// Prefetches what the thread is waiting for, if it will write to that on waking. Call it just
     /// before waking the thread.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn prefetch_awaited(self) {
         self.context.prefetch_awaited();
     }
@@ -88,7 +88,7 @@ impl ContextId {
         state.has(DONE) || state.generation() != self.generation
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn embedders_word(self) -> &'static std::sync::atomic::AtomicU64 {
         &self.context.cold.embedder
     }
@@ -112,7 +112,7 @@ impl ContextId {
     }
 
     /// Whether this is the work that is running on the caller's kernel thread.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_caller(self) -> bool {
         super::current::running().is_some_and(|it| ptr::eq(it.context(), self.context))
     }
@@ -176,7 +176,7 @@ fn wake(
 ///
 /// # Safety
 /// The caller has cleared the wait bits of `context`, whose state was `parked`.
-#[inline(always)]
+#[inline]
 pub(super) unsafe fn unpark(context: &'static Context, parked: State) -> Option<Woken> {
     let (flags, worker_id) = (parked.flags(), parked.parked_on());
     // SAFETY: C3, by the caller's promise.

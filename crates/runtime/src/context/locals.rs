@@ -33,7 +33,7 @@ pub(crate) struct Controls {
 }
 
 impl Default for Controls {
-    #[inline(always)]
+    #[inline]
     fn default() -> Controls {
         Controls { deadline: NEVER, is_shielded: false, input_since: NEVER }
     }
@@ -41,7 +41,7 @@ impl Default for Controls {
 
 /// # Safety
 /// The caller has the rights of C3.
-#[inline(always)]
+#[inline]
 pub(super) unsafe fn controls(context: &Context) -> Controls {
     let read = |locals: &mut Option<Box<Locals>>| locals.as_ref().map(|locals| locals.controls);
     // SAFETY: C3.

@@ -133,7 +133,7 @@ const _: () = assert!(std::mem::offset_of!(Context, cold) == 64 && size_of::<Con
 unsafe impl Sync for Context {}
 
 impl Context {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_inherited(&self) -> bool {
         fork::has_forked() && self.cold.process.is_ancestor()
     }
@@ -170,29 +170,29 @@ unsafe impl Send for Tagged {}
 impl Tagged {
     const SHIFT: u32 = crate::sys::arch::ADDRESS_BITS;
 
-    #[inline(always)]
+    #[inline]
     fn new(context: &'static Context, tag: u16) -> Tagged {
         Tagged(NonNull::from(context)).with_tag_bits(tag)
     }
 
-    #[inline(always)]
+    #[inline]
     fn with_tag_bits(self, bits: u16) -> Tagged {
         Tagged(self.0.map_addr(|address| address | usize::from(bits) << Self::SHIFT))
     }
 
     /// Replaces the class in the tag, which must hold [`SchedFlags`].
-    #[inline(always)]
+    #[inline]
     fn with_class(self, class: Class) -> Tagged {
         let others = self.tag() - SchedFlags::of(SchedFlags(self.tag()).class()).0;
         Tagged::new(self.context(), others | SchedFlags::of(class).0)
     }
 
-    #[inline(always)]
+    #[inline]
     fn tag(self) -> u16 {
         (self.0.addr().get() >> Self::SHIFT) as u16
     }
 
-    #[inline(always)]
+    #[inline]
     fn context(self) -> &'static Context {
         // SAFETY: C1, and the pool checks that no context's address has the tag's bits.
         unsafe { &*self.0.as_ptr().map_addr(|address| address & ((1 << Self::SHIFT) - 1)) }

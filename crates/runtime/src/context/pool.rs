@@ -183,21 +183,21 @@ impl ContextCache {
         ContextCache(Vec::with_capacity(2 * BATCH))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn take(&mut self) -> Vacant {
         self.0.pop().unwrap_or_else(|| self.refill())
     }
 
     /// Prefetches a context that an upcoming [`take`](Self::take) will return. Call it once for
     /// each `take`, after the urgent part of the spawn.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn prefetch_ahead(&self) {
         if let Some(soon) = self.0.get(self.0.len().wrapping_sub(PREFETCH_DISTANCE)) {
             soon.prefetch();
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn put(&mut self, vacant: Vacant) {
         if self.0.len() == 2 * BATCH {
             self.spill();

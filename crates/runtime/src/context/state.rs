@@ -47,7 +47,7 @@ impl WakeReasons {
         WakeReasons(bits as u8 % (1 << Self::BITS))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has(self, other: WakeReasons) -> bool {
         self.0 & other.0 != 0
     }
@@ -56,7 +56,7 @@ impl WakeReasons {
 impl BitOr for WakeReasons {
     type Output = WakeReasons;
 
-    #[inline(always)]
+    #[inline]
     fn bitor(self, other: WakeReasons) -> WakeReasons {
         WakeReasons(self.0 | other.0)
     }
@@ -70,7 +70,7 @@ impl WorkerId {
     const BITS: u32 = 12;
     pub(crate) const LIMIT: usize = 1 << Self::BITS;
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn index(self) -> usize {
         self.0.into()
     }
@@ -101,32 +101,32 @@ pub(super) struct State(u64);
 
 impl State {
     /// Whether any bit of `status` is set.
-    #[inline(always)]
+    #[inline]
     pub(super) fn has(self, status: u64) -> bool {
         self.0 & status != 0
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn pending(self) -> WakeReasons {
         WakeReasons(self.0 as u8 & 0b111)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn waits(self) -> WakeReasons {
         WakeReasons(((self.0 & WAITS) >> WAITS_SHIFT) as u8)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn flags(self) -> SchedFlags {
         SchedFlags((self.0 >> SCHED_FLAGS_SHIFT) as u16 % (1 << SchedFlags::BITS))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn parked_on(self) -> WorkerId {
         WorkerId((self.0 >> WORKER_SHIFT) as u16 % (1 << WorkerId::BITS))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn generation(self) -> u32 {
         (self.0 >> GENERATION_SHIFT) as u32
     }
@@ -145,21 +145,21 @@ impl AtomicState {
         self.0.store(u64::from(generation) << GENERATION_SHIFT | DONE, Relaxed);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn load(&self) -> State {
         State(self.0.load(Acquire))
     }
 
     /// Applies `next` atomically. Returns the previous state: as `Ok` if it was changed, and as
     /// `Err` if `next` returned `None`.
-    #[inline(always)]
+    #[inline]
     fn update(&self, mut next: impl FnMut(State) -> Option<u64>) -> Result<State, State> {
         self.0.fetch_update(AcqRel, Acquire, |bits| next(State(bits))).map(State).map_err(State)
     }
 
     /// Marks a vacant context as in use, with these `status` bits. A plain store is enough, because
     /// nobody else writes to a vacant context's state: wake-ups leave it alone while `DONE` is set.
-    #[inline(always)]
+    #[inline]
     pub(super) fn occupy(&self, status: u64) {
         self.0.store(self.0.load(Relaxed) & !DONE | status, Relaxed);
     }
@@ -169,7 +169,7 @@ impl AtomicState {
     ///
     /// Returns false if the generation has wrapped. The context must then never be reused, so that
     /// no id is used twice.
-    #[inline(always)]
+    #[inline]
     pub(super) fn vacate(&self, last: State) -> bool {
         let next = (u64::from(last.generation()) + 1) << GENERATION_SHIFT;
         if last.has(DONE) {
@@ -182,7 +182,7 @@ impl AtomicState {
 
     /// Marks the context as parked on `worker` until one of `waits` arrives. Returns false, and
     /// changes nothing, if one of them is already pending.
-    #[inline(always)]
+    #[inline]
     pub(super) fn park(&self, waits: WakeReasons, flags: SchedFlags, worker: WorkerId) -> bool {
         let fields = u64::from(waits.0) << WAITS_SHIFT
             | u64::from(flags.0 % (1 << SchedFlags::BITS)) << SCHED_FLAGS_SHIFT
@@ -198,7 +198,7 @@ impl AtomicState {
     ///
     /// The word is written even if `reason` is already pending, so that whoever takes the reason
     /// synchronises with every thread that delivered it.
-    #[inline(always)]
+    #[inline]
     pub(super) fn wake(
         &self,
         is_target: impl Fn(u32) -> bool,
@@ -228,7 +228,7 @@ impl AtomicState {
     }
 
     /// Consumes whichever of `wanted` have arrived, and returns them.
-    #[inline(always)]
+    #[inline]
     pub(super) fn take(&self, wanted: WakeReasons) -> WakeReasons {
         if !self.load().pending().has(wanted) {
             return WakeReasons::NONE;
@@ -236,26 +236,26 @@ impl AtomicState {
         WakeReasons(self.clear(wanted.0.into()).pending().0 & wanted.0)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn set(&self, status: u64) -> State {
         State(self.0.fetch_or(status, AcqRel))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn clear(&self, status: u64) -> State {
         State(self.0.fetch_and(!status, AcqRel))
     }
 
     /// Sets `DONE`, and returns the previous state. Fails if there is no `Joiner` to take the
     /// outcome.
-    #[inline(always)]
+    #[inline]
     pub(super) fn finish(&self) -> Result<State, State> {
         self.update(|state| state.has(HANDLE).then_some(state.0 | DONE))
     }
 
     /// Inverts `bit`, which is `HANDLE` or `WAKER`, and returns the previous state. Fails if the
     /// work has ended.
-    #[inline(always)]
+    #[inline]
     pub(super) fn toggle_unless_done(&self, bit: u64) -> Result<State, State> {
         self.update(|state| (!state.has(DONE)).then_some(state.0 ^ bit))
     }

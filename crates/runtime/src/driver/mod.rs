@@ -79,7 +79,7 @@ impl Driver {
     }
 
     /// No timer is due before this.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn next_deadline(&self) -> Nanos {
         self.timers.next_deadline()
     }

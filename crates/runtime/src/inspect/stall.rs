@@ -14,6 +14,9 @@ use crate::sys::clock::{self, NEVER, Nanos};
 use crate::sys::threads::Detached;
 use crate::worker::Runner;
 
+/// An idle monitor wakes this long after a turn has become a stall, so that it finds others too.
+const BATCH_WINDOW: Nanos = 10 * clock::MILLISECOND;
+
 /// A thread or task that has run for longer than [`stall_after`](crate::RuntimeBuilder::stall_after),
 /// without blocking or yielding.
 ///
@@ -29,6 +32,10 @@ pub struct Stall {
 }
 
 impl Stall {
+    fn new(culprit: ContextSnapshot, length: Nanos) -> Stall {
+        Stall { culprit: Entry(culprit), duration: Duration::from_nanos(length), backtrace: None }
+    }
+
     /// The thread or task that is keeping its worker.
     pub fn culprit(&self) -> &Entry {
         &self.culprit
@@ -150,22 +157,35 @@ impl StallWatch {
                 );
             }
         }
-        while let Some((runner, since)) = self.taken_over.pop_front() {
-            let is_in_turn =
-                move |runner: &Runner| since != 0 && runner.taken_over_since.load(Relaxed) == since;
-            if !is_in_turn(&runner) {
-                continue;
-            } else if now < since + after {
-                self.taken_over.push_front((runner, since));
-                return since + after;
-            }
-            let culprit = runner.debug_info.culprit();
-            let suspects =
-                move || Vec::from_iter(is_in_turn(&runner).then(|| runner.debug_info.tid()));
-            let mut turn = LongTurn { since, ..LongTurn::default() };
-            turn.report(&self.scheduler, &self.settings, culprit, now, suspects);
+        self.check_taken_over(after, now)
+    }
+
+    /// Many turns may become stalls together, so one thread reports all that have since the last call.
+    fn check_taken_over(&mut self, after: Nanos, now: Nanos) -> Nanos {
+        let is_in_turn = |(runner, since): &(Arc<Runner>, Nanos)| {
+            *since != 0 && runner.taken_over_since.load(Relaxed) == *since
+        };
+        let is_settled = |turn: &&(Arc<Runner>, Nanos)| !is_in_turn(turn) || now >= turn.1 + after;
+        let settled = self.taken_over.iter().take_while(is_settled).count();
+        let describe = |turn: (Arc<Runner>, Nanos)| {
+            (Stall::new(turn.0.debug_info.culprit(), now - turn.1), turn)
+        };
+        let stalls: Vec<_> =
+            self.taken_over.drain(..settled).filter(is_in_turn).map(describe).collect();
+        if !stalls.is_empty() {
+            self.scheduler.stalls.fetch_add(stalls.len() as u64, Relaxed);
+            let settings = self.settings.clone();
+            start_reporter(&self.scheduler, move || {
+                for (stall, turn) in stalls {
+                    settings.deliver(stall, || {
+                        Vec::from_iter(is_in_turn(&turn).then(|| turn.0.debug_info.tid()))
+                    });
+                }
+            });
         }
-        NEVER
+        self.taken_over
+            .front()
+            .map_or(NEVER, |(_, since)| (since + after).saturating_add(BATCH_WINDOW))
     }
 
     fn check_tokio(&mut self, now: Nanos) {
@@ -212,24 +232,26 @@ impl LongTurn {
         if suspects().is_empty() {
             return;
         }
-        let duration = Duration::from_nanos(now.saturating_sub(self.since));
-        let stall = Stall { culprit: Entry(culprit), duration, backtrace: None };
-        let (settings, builder) = (settings.clone(), thread::Builder::new());
-        let main = move || settings.deliver(stall, suspects);
+        let (stall, settings) =
+            (Stall::new(culprit, now.saturating_sub(self.since)), settings.clone());
         scheduler.stalls.fetch_add(1, Relaxed);
         self.is_reported = true;
-        self.reporter = scheduler
-            .settings
-            .threads
-            .spawn_detached(builder.name("arachne-stall".to_owned()), main)
-            .ok();
+        self.reporter = start_reporter(scheduler, move || settings.deliver(stall, suspects));
     }
+}
+
+fn start_reporter(
+    scheduler: &Scheduler,
+    report: impl FnOnce() + Send + 'static,
+) -> Option<Detached> {
+    let builder = thread::Builder::new().name("arachne-stall".to_owned());
+    scheduler.settings.threads.spawn_detached(builder, report).ok()
 }
 
 impl StallSettings {
     /// `suspects` gives the kernel threads that the culprit may be on, and none once the stall is over.
     #[cfg(feature = "backtrace")]
-    fn deliver(self, stall: Stall, suspects: impl Fn() -> Vec<Tid>) {
+    fn deliver(&self, stall: Stall, suspects: impl Fn() -> Vec<Tid>) {
         use super::backtrace::{describe_stack, of_kernel_thread};
         let threads = if self.takes_backtraces { suspects() } else { Vec::new() };
         let stacks: Vec<_> =
@@ -240,7 +262,7 @@ impl StallSettings {
     }
 
     #[cfg(not(feature = "backtrace"))]
-    fn deliver(self, stall: Stall, _: impl Fn() -> Vec<Tid>) {
+    fn deliver(&self, stall: Stall, _: impl Fn() -> Vec<Tid>) {
         (self.report)(&stall);
     }
 }

@@ -78,7 +78,7 @@ impl InputAge {
     }
 
     /// Call it when a read must wait.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn note_wait(&self) {
         if self.0.load(Relaxed) != NEVER {
             self.0.store(NEVER, Relaxed);
@@ -87,7 +87,7 @@ impl InputAge {
     }
 
     /// Call it when a read succeeds. The caller's next requests count as having waited since then.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn note_read(&self, has_drained: bool) {
         if worker().is_some_and(|worker| worker.shared.shedder.is_some()) {
             self.record_read(has_drained);

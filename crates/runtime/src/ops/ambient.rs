@@ -66,7 +66,7 @@ pub(crate) fn enter_for_life(scheduler: Arc<Scheduler>) {
 
 /// Whether the caller has entered a runtime, which then takes precedence over its worker's. The
 /// answer holds only for a caller that is on a worker.
-#[inline(always)]
+#[inline]
 pub(super) fn is_entered_on_worker() -> bool {
     ENTERED_ON_WORKERS.load(Relaxed) != 0 && entered_by(current::get()).is_some()
 }

@@ -55,13 +55,13 @@ thread_local! {
     static POLL_BUDGET: Cell<Option<PollBudget>> = const { Cell::new(None) };
 }
 
-#[inline(always)]
+#[inline]
 fn calls() -> Option<usize> {
     with_runner(|runner| runner.calls.load(Relaxed))
 }
 
 /// Changes the turn's count of calls, and returns the new one. Off a runner there is none.
-#[inline(always)]
+#[inline]
 fn update_calls(update: impl FnOnce(usize) -> usize) -> Option<usize> {
     with_runner(|runner| {
         let count = update(runner.calls.load(Relaxed));
@@ -77,7 +77,7 @@ pub(crate) fn spend(runner: &Runner) {
 }
 
 /// Counts a call, and returns whether the turn's budget is spent. Off a runner it never is.
-#[inline(always)]
+#[inline]
 pub(crate) fn count_call() -> bool {
     update_calls(|calls| calls + 1).is_some_and(|calls| calls >= CALLS_PER_TURN)
 }
@@ -96,7 +96,7 @@ fn has_lasted(length: Nanos) -> bool {
 
 /// Counts a `checkpoint`, and returns whether the turn has been long. The clock is read at every few, at the
 /// next after one that has yielded, and as soon as the monitor has spent the budget.
-#[inline(always)]
+#[inline]
 pub(crate) fn has_turn_run_long() -> bool {
     #[cold]
     fn read_clock(runner: &Runner) -> bool {
@@ -142,13 +142,13 @@ pub(crate) fn may_force_yield() -> bool {
 }
 
 /// Gives back a call that found nothing to do.
-#[inline(always)]
+#[inline]
 pub(crate) fn refund() {
     update_calls(|calls| calls.saturating_sub(1));
 }
 
 /// Counts a call that a future makes. If the budget is spent, wakes `waker` and is pending.
-#[inline(always)]
+#[inline]
 pub(crate) fn poll_proceed(waker: &Waker) -> Poll<()> {
     if !MODELLED
         && update_calls(|calls| calls + 1).is_none_or(|calls| calls >= CALLS_PER_TURN)
@@ -227,7 +227,7 @@ pub(crate) fn with_extra_budget<R>(poll: impl FnOnce() -> R) -> R {
 }
 
 /// Counts a call that a future makes, and is pending once if the budget is spent.
-#[inline(always)]
+#[inline]
 pub(crate) fn consume() -> ConsumeBudget {
     ConsumeBudget { has_yielded: false }
 }
@@ -239,7 +239,7 @@ pub(crate) struct ConsumeBudget {
 }
 
 impl ConsumeBudget {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn poll_with(&mut self, waker: &Waker) -> Poll<()> {
         self.has_yielded = !self.has_yielded && poll_proceed(waker).is_pending();
         if self.has_yielded { Poll::Pending } else { Poll::Ready(()) }

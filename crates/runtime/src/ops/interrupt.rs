@@ -55,18 +55,18 @@ impl MayUnwind {
     /// For a call that is about to unwind in any case.
     pub(crate) const ANYWAY: MayUnwind = MayUnwind(true);
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn now() -> MayUnwind {
         MayUnwind(!thread::panicking())
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn update(&mut self) {
         self.0 |= !thread::panicking();
     }
 
     /// Unwinds the caller if it is due to be.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn check(self, current: Current) {
         #[cold]
         #[inline(never)]
@@ -106,7 +106,7 @@ impl MayUnwind {
 }
 
 /// Unwinds the caller if it has been cancelled, or its deadline has passed.
-#[inline(always)]
+#[inline]
 pub(crate) fn check() {
     MayUnwind::default().check(current::get());
 }
@@ -124,7 +124,7 @@ pub(crate) fn cancel_for_shutdown(thread: ContextId) {
 
 /// What threads that borrow from the caller inherit. Whatever cannot interrupt the caller, in a shield
 /// or a destructor, must not interrupt them.
-#[inline(always)]
+#[inline]
 pub(crate) fn inheritance(current: Current) -> Inherited {
     #[cold]
     #[inline(never)]

@@ -17,7 +17,7 @@ pub(crate) struct Offer {
 
 /// # Safety
 /// H3, and the caller is a thread on a runner.
-#[inline(always)]
+#[inline]
 #[allow(unsafe_code)]
 pub(crate) unsafe fn offer(half: NonNull<Fork>) -> Offer {
     if let Some(worker) = worker()
@@ -54,7 +54,7 @@ unsafe fn make_thread(half: NonNull<Fork>) {
 
 impl Offer {
     /// Returns whether the half belongs to the caller again.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn reclaim(self) -> bool {
         let Some(slot) = self.slot else { return false };
         // The slot is emptied before it is freed, since a spare may take the worker in between and reuse it.

@@ -21,7 +21,7 @@ type Bindings = Vec<(usize, Value)>;
 static IS_USED: AtomicBool = AtomicBool::new(false);
 
 /// Only the caller can have set its own keys, so the load needs no ordering.
-#[inline(always)]
+#[inline]
 pub(crate) fn may_have_values(current: Current) -> bool {
     current.may_have_locals() && IS_USED.load(Relaxed)
 }
@@ -56,7 +56,7 @@ pub(crate) fn bind<R>(
 }
 
 /// Runs `body` with no key set, for code that may belong to another request.
-#[inline(always)]
+#[inline]
 pub(crate) fn hide<R>(body: impl FnOnce() -> R) -> R {
     struct Restore(Bindings);
     impl Drop for Restore {

@@ -18,7 +18,7 @@ pub(crate) fn allow_simulations() {
 }
 
 /// The simulation that the caller is part of.
-#[inline(always)]
+#[inline]
 pub(super) fn simulation() -> Option<Arc<Simulation>> {
     #[cold]
     #[inline(never)]

@@ -21,7 +21,7 @@ use crate::worker::Worker;
 use crate::worker::current::worker;
 
 /// Queues what a wake-up made runnable.
-#[inline(always)]
+#[inline]
 pub(crate) fn schedule(woken: Option<Woken>) {
     if let Some(woken) = woken {
         queue(woken);
@@ -52,7 +52,7 @@ pub(crate) fn cancel_for(mailbox: &Mailbox, runnable: Runnable) {
 
 /// Signals a thread. If it has parked on another worker, that worker is sent a message and does the
 /// waking, so that the context's state never leaves that worker's cache.
-#[inline(always)]
+#[inline]
 pub(crate) fn signal(id: ContextId) {
     if let Some(mut worker) = worker() {
         worker.outbox.prefetch_next_slot();
@@ -73,7 +73,7 @@ fn signal_directly(id: ContextId) {
 
 /// Asks the worker on which some work has parked to wake it. Returns false unless that is
 /// another worker, which can run the work and has room in its lane.
-#[inline(always)]
+#[inline]
 fn try_wake_by_lane(
     from: &mut Worker,
     id: ContextId,
@@ -177,25 +177,25 @@ unsafe impl Send for ThreadWaker {}
 
 impl ThreadWaker {
     #[cfg(not(all(test, loom)))]
-    #[inline(always)]
+    #[inline]
     pub(super) fn of(id: ContextId) -> ThreadWaker {
         ThreadWaker(NonNull::new(id.to_word().cast_mut()).expect("a context has an address"))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn into_raw(self) -> NonNull<()> {
         self.0
     }
 
     /// # Safety
     /// `raw` came from [`into_raw`](Self::into_raw).
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn from_raw(raw: NonNull<()>) -> ThreadWaker {
         ThreadWaker(raw)
     }
 
     #[cfg(not(all(test, loom)))]
-    #[inline(always)]
+    #[inline]
     pub(crate) fn wake(self) {
         // SAFETY: C1; the word came from a `ContextId`.
         unsafe { wake::<true>(self.0.as_ptr()) }

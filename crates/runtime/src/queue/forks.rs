@@ -43,7 +43,7 @@ impl Forks {
     ///
     /// # Safety
     /// H3, and the caller is this worker's running thread.
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn push(&self, half: NonNull<Fork>) -> Option<(ForkSlot<'_>, bool)> {
         let depth = self.depth.load(Relaxed);
         let slot = self.slots.get(depth)?;
@@ -55,12 +55,12 @@ impl Forks {
 
     /// Frees the newest slot, once its half has been taken. If the thread has been suspended since that
     /// push, [`take_all`](Self::take_all) has freed it already, along with all that are older.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn pop(&self) {
         self.depth.store(self.depth.load(Relaxed).saturating_sub(1), Relaxed);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_in_use(&self) -> bool {
         self.depth.load(Relaxed) > 0
     }
@@ -108,7 +108,7 @@ impl Forks {
 impl ForkSlot<'_> {
     /// Returns whether `half` was still here, and so now belongs to the caller. The slot may have been
     /// reused for another thread's half.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn reclaim(self, half: NonNull<Fork>) -> bool {
         self.0.compare_exchange(half.as_ptr(), ptr::null_mut(), Relaxed, Relaxed).is_ok()
     }

@@ -37,7 +37,7 @@ impl Inbox {
         })
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.top.load(Relaxed).addr() <= CLOSED.addr()
     }

@@ -77,7 +77,7 @@ struct Slot {
 
 impl Slot {
     /// The stamp of the message at `position`, if it has been sent.
-    #[inline(always)]
+    #[inline]
     fn stamp_for(&self, position: u64) -> Option<u64> {
         let stamp = self.stamp.load(Acquire);
         ((stamp >> POSITION_SHIFT) as u32 == (position + 1) as u32).then_some(stamp)
@@ -90,7 +90,7 @@ impl Slot {
     /// H1: the caller uses the message only if it claims the slot. The reader may claim first.
     /// Anyone else must read first and claim afterwards, since a claimed slot may be released and
     /// reused.
-    #[inline(always)]
+    #[inline]
     unsafe fn message(&self, stamp: u64) -> Message {
         let word = self.context.load(Relaxed);
         if stamp & SIGNAL == 0 {
@@ -106,7 +106,7 @@ impl Slot {
     /// # Safety
     /// The lane's reader has just claimed this slot, and read its stamp as `stamp`. The borrow of
     /// `self` comes from the reader, so that the slot cannot be released while the result lives.
-    #[inline(always)]
+    #[inline]
     unsafe fn arrival(&self, stamp: u64) -> Arrival<'_> {
         // SAFETY: H1 and H2, by the caller's promise.
         unsafe {
@@ -148,17 +148,17 @@ impl Lane {
         (sender, LaneReader { lane, released: 0 })
     }
 
-    #[inline(always)]
+    #[inline]
     fn slot(&self, position: u64) -> &Slot {
         &self.slots[(position % SLOTS) as usize]
     }
 
-    #[inline(always)]
+    #[inline]
     fn stamp_at(&self, position: u64) -> Option<u64> {
         self.slot(position).stamp_for(position)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.stamp_at(self.head.load(Relaxed)).is_none()
     }
@@ -202,7 +202,7 @@ pub(crate) struct LaneSender {
 impl LaneSender {
     /// Sends `message`, or returns it if the lane is full. There is no fence, so the caller does
     /// not wait for the slot's cache line.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn send(&mut self, message: Message) -> Result<(), Message> {
         if self.tail == self.limit && self.backlog() == SLOTS as usize {
             return Err(message);
@@ -231,7 +231,7 @@ impl LaneSender {
     }
 
     /// The address of the cache line that the next message will go in, for prefetching.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn next_line(&self) -> usize {
         ptr::from_ref(self.lane.slot(self.tail)).addr()
     }
@@ -266,14 +266,14 @@ impl LaneReader {
     }
 
     /// Whether [`take_one`](Self::take_one) may find a message. An idle worker spins on this.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_arrival(&self) -> bool {
         self.lane.stamp_at(self.released).is_some()
     }
 
     /// Takes the first message to arrive since the last [`take_all`](Self::take_all), without
     /// reading any other slot. Its slot stays claimed until the next `take_all` releases it.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn take_one(&self) -> Option<Arrival<'_>> {
         // If a thief has moved the head on, the claim fails.
         let slot = self.lane.slot(self.released);
@@ -285,7 +285,7 @@ impl LaneReader {
 
     /// Claims the next slot before its message has come, so that taking the message will need no
     /// compare-and-swap. Nobody else can take from the lane while the claim lasts.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn claim_ahead(&self) -> Option<AdvanceClaim<'_>> {
         let claimed = self.released | CLAIMED_AHEAD;
         self.lane.head.compare_exchange(self.released, claimed, AcqRel, Relaxed).ok()?;
@@ -308,7 +308,7 @@ impl LaneReader {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.lane.is_empty()
     }
@@ -323,7 +323,7 @@ pub(crate) struct AdvanceClaim<'lane> {
 
 impl<'lane> AdvanceClaim<'lane> {
     /// As [`LaneReader::take_one`], but returns the claim if the message has not come yet.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn take(self) -> Result<Arrival<'lane>, Self> {
         let Some(stamp) = self.slot.stamp_for(self.position) else { return Err(self) };
         let AdvanceClaim { head, slot, position } = *ManuallyDrop::new(self);
@@ -334,7 +334,7 @@ impl<'lane> AdvanceClaim<'lane> {
 }
 
 impl Drop for AdvanceClaim<'_> {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         self.head.store(self.position, Release);
     }

@@ -63,7 +63,7 @@ impl ReadyQueue {
         Stealable { levels: self.levels.each_ref().map(level), background: background.stealable() }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_mixed(&self) -> bool {
         self.is_mixed
     }
@@ -74,7 +74,7 @@ impl ReadyQueue {
     }
 
     /// The normal level's queue. Take from it only if the queue is not [mixed](Self::is_mixed).
-    #[inline(always)]
+    #[inline]
     pub(crate) fn plain(&mut self) -> &mut RunQueue {
         &mut self.levels[Level::Normal as usize].queue
     }
@@ -102,7 +102,7 @@ impl ReadyQueue {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn pop(&mut self) -> Option<Runnable> {
         if self.is_mixed { self.pop_mixed() } else { self.plain().pop() }
     }
@@ -148,7 +148,7 @@ impl ReadyQueue {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn total(&self, of_queue: impl Fn(&RunQueue) -> usize) -> usize {
         #[cold]
         #[inline(never)]
@@ -162,17 +162,17 @@ impl ReadyQueue {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn len(&self) -> usize {
         self.total(RunQueue::len)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn movable_len(&self) -> usize {
         self.total(RunQueue::movable_len)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.len() == 0
     }

@@ -81,7 +81,7 @@ impl SleepState {
     }
 
     /// As [`notify`](Self::notify), but may miss a receiver that is just going to sleep.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn notify_unfenced(&self) -> AfterNotify {
         if self.0.load(Relaxed) == AWAKE {
             return AfterNotify::Nothing;

@@ -28,13 +28,13 @@ struct Ends {
     tail: AtomicU64,
 }
 
-#[inline(always)]
+#[inline]
 fn slot(ring: &Ring, position: u64) -> &AtomicPtr<Context> {
     &ring[position as usize & (ring.len() - 1)]
 }
 
 impl StealQueue {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn len(&self) -> usize {
         let head = self.ends.head.load(Relaxed);
         self.ends.tail.load(Relaxed).saturating_sub(head) as usize
@@ -88,32 +88,32 @@ impl QueueOwner {
         QueueOwner { shared: Arc::new(queue), ring, tail: 0, head_seen: 0 }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn queue(&self) -> &Arc<StealQueue> {
         &self.shared
     }
 
     /// How many entries have ever been taken.
-    #[inline(always)]
+    #[inline]
     fn head(&self) -> u64 {
         self.shared.ends.head.load(Acquire)
     }
 
     /// How many entries have ever been added.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn tail(&self) -> u64 {
         self.tail
     }
 
     /// Whether the queue is certainly empty. After thieves have emptied it, this stays false until
     /// the next pop.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_known_empty(&self) -> bool {
         self.head_seen == self.tail
     }
 
     /// Adds `runnable` at the tail, and returns the new length.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn push(&mut self, runnable: Runnable) -> usize {
         let (head, tail) = (self.head(), self.tail());
         if tail - head == self.ring.len() as u64 {
@@ -126,7 +126,7 @@ impl QueueOwner {
     }
 
     /// Takes the oldest entry, if its position is before `limit`. `limit` must not exceed the tail.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn pop_before(&mut self, limit: u64) -> Option<Runnable> {
         while self.head_seen < limit {
             let head = self.head_seen;
@@ -144,7 +144,7 @@ impl QueueOwner {
         None
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn pop(&mut self) -> Option<Runnable> {
         self.pop_before(self.tail)
     }

@@ -42,7 +42,7 @@ struct EntryStats {
 impl LifetimeStats {
     /// If threads of `entry` live long, how many workers after this one the next should start on.
     /// That goes up by one each time, so they are spread round-robin.
-    #[inline(always)]
+    #[inline]
     pub(super) fn spread_offset(&mut self, entry: usize, now: Nanos) -> Option<usize> {
         let stats = self.get(entry)?;
         let epoch = now >> HALF_LIFE_BITS;
@@ -70,14 +70,14 @@ impl LifetimeStats {
         self.live -= 1;
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn record_exit_without_pause(&mut self, entry: usize) {
         if let Some(stats) = self.get(entry) {
             stats.recent_exits += 1;
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn get(&mut self, entry: usize) -> Option<&mut EntryStats> {
         if self.filter & filter_bit(entry) == 0 { None } else { self.by_entry.get_mut(&entry) }
     }
@@ -89,7 +89,7 @@ impl LifetimeStats {
 }
 
 /// Functions are aligned to 16 bytes, so the lowest bits of an entry point would not vary.
-#[inline(always)]
+#[inline]
 fn filter_bit(entry: usize) -> u64 {
     1 << (entry / 16 % 64)
 }

@@ -10,10 +10,13 @@ use crate::sched::Scheduler;
 use crate::stack::OverflowWatch;
 use crate::sys::affinity::Tid;
 use crate::sys::atomics::lock;
+use crate::sys::heap;
 use crate::worker::{Runner, current};
 
 /// The stack that std gives a kernel thread by default.
 const STD_STACK_BYTES: usize = 2 << 20;
+/// About what a kernel thread and its runner keep on the heap.
+const HEAP_BYTES: usize = 4 << 10;
 
 /// A runner's number. That of a spare is above any worker's, so those do not depend on when a takeover happened.
 struct Number {
@@ -55,6 +58,9 @@ pub(super) fn spawn(
         }
         own.debug_info.set_tid(Tid(0));
         crew.leave(place, !has_abandoned_threads);
+        // What a crowd of spares has freed goes back to the kernel when the runtime is next idle.
+        heap::note_freed(HEAP_BYTES);
+        own.scheduler.review_cores_soon();
         drop((crew, own));
         // They may have lent its thread-locals to other kernel threads, and an exit would free those.
         if has_abandoned_threads {

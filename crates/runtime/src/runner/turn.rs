@@ -259,7 +259,7 @@ impl Loop<'_> {
         // Shedding cannot measure the kernel's queue for the CPUs, so a runtime that sheds must not fill it.
         let would_hide_delay = habit.computes
             && scheduler.settings.shed_above.is_some()
-            && scheduler.takeover.is_crowded(&scheduler.layout());
+            && scheduler.takeover.crowding(&scheduler.layout()) > 0;
         if !would_hide_delay {
             habit.store(&mut thread);
             thread = self.crew.run_on_spare(thread, habit.computes).err()?;

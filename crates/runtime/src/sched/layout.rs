@@ -97,7 +97,7 @@ pub(crate) struct Route {
 
 impl Route {
     /// The workers for a spawn that is made on `node`.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn near(&self, node: impl FnOnce() -> Option<usize>) -> &[WorkerId] {
         if self.by_node.is_empty() {
             return &self.workers;
@@ -110,7 +110,7 @@ impl Route {
 }
 
 impl Layout {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn route(&self, class: Class) -> Option<&Route> {
         self.routes.get(usize::from(class.number()))?.as_ref()
     }
@@ -176,7 +176,7 @@ impl ClassSet {
         self.0 |= 1 << class.number();
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn contains(self, class: Class) -> bool {
         class.number() < Class::LIMIT && self.0 >> class.number() & 1 != 0
     }

@@ -116,7 +116,7 @@ impl Mailbox {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.bound.is_empty() && self.movable.is_empty()
     }

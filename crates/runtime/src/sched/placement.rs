@@ -10,7 +10,7 @@ pub(crate) const BACKLOG: usize = 4;
 pub(crate) const FULL: usize = 256;
 
 /// Two different candidates, or the only one twice. `ticket` is a counter that seeds the choice.
-#[inline(always)]
+#[inline]
 pub(crate) fn two_choices(
     candidates: &[WorkerId],
     ticket: impl FnOnce() -> u64,

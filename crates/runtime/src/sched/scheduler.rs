@@ -161,7 +161,7 @@ impl Scheduler {
         })
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn layout_version(&self) -> u64 {
         self.hot.layout_version.load(Acquire)
     }
@@ -233,7 +233,7 @@ impl Scheduler {
         lock(&self.recorder).upgrade().map(|recorder| recorder.turns_of(worker.number))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_in(&self, phase: Phase) -> bool {
         self.hot.phase.load(Acquire) == phase as u8
     }
@@ -244,7 +244,7 @@ impl Scheduler {
         self.bump_layout_version();
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_short_of_stacks(&self) -> bool {
         self.hot.stack_shortages.load(Relaxed) > 0
     }

@@ -90,13 +90,13 @@ impl WorkerShared {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn id(&self) -> WorkerId {
         self.mailbox.worker_id
     }
 
     /// Has the worker do its upkeep as soon as its current turn ends.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn request_upkeep(&self) {
         self.upkeep_at.store(0, Relaxed);
     }
@@ -143,7 +143,7 @@ impl WorkerShared {
     }
 
     /// Brings the worker's own `readers` up to date with the lanes that have been opened and closed.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn claim_lanes(&self, readers: &mut Vec<LaneReader>) {
         if self.lanes_have_changed.load(Acquire) {
             self.update_readers(readers);

@@ -28,7 +28,7 @@ impl StackSizes {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn of(self, is_light: bool) -> StackSize {
         if is_light { self.light } else { self.independent }
     }

@@ -32,7 +32,7 @@ pub(crate) struct Status {
 }
 
 impl Status {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn publish(&self, activity: Activity, now: Nanos, waiting: usize) {
         self.since.store(now, Relaxed);
         self.waiting.store(waiting, Relaxed);
@@ -40,13 +40,13 @@ impl Status {
     }
 
     /// As [`publish`](Self::publish), when the queues have not changed. It saves a hand-off a store.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn publish_activity(&self, activity: Activity, since: Nanos) {
         self.since.store(since, Relaxed);
         self.activity.store(activity as u8, Release);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn set_waiting(&self, waiting: usize) {
         self.waiting.store(waiting, Relaxed);
     }
@@ -103,12 +103,12 @@ impl Status {
 pub(crate) struct Counter(AtomicU64);
 
 impl Counter {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn add(&self, amount: u64) {
         self.0.store(self.0.load(Relaxed).wrapping_add(amount), Release);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn set(&self, total: u64) {
         self.0.store(total, Release);
     }
@@ -126,7 +126,7 @@ pub(crate) struct WideCounter {
 }
 
 impl WideCounter {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn add(&self, amount: u128) {
         let sum = u128::from(self.low.get()) + amount;
         self.low.set(sum as u64);

@@ -57,8 +57,8 @@ impl Takeover {
         self.threshold.load(Relaxed)
     }
 
-    /// Whether turns with no worker are using every CPU already.
-    pub(crate) fn is_crowded(&self, layout: &Layout) -> bool {
-        self.computing.load(Relaxed) >= layout.shared_cpus
+    /// How many turns with no worker are computing on each CPU, rounded down.
+    pub(crate) fn crowding(&self, layout: &Layout) -> usize {
+        self.computing.load(Relaxed) / layout.shared_cpus
     }
 }

@@ -50,7 +50,7 @@ impl FiberCache {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn take(&mut self, size: StackSize) -> io::Result<Fiber> {
         self.warmest
             .take_if(|fiber| fiber.size() == size)
@@ -70,7 +70,7 @@ impl FiberCache {
         self.pool.take(size).map(|stack| Fiber::new(stack, self.uses_slow_path))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn put(&mut self, fiber: Fiber) {
         if let Some(previous) = self.warmest.replace(fiber) {
             self.put_on_list(previous);

@@ -25,7 +25,7 @@ impl DonorCache {
         DonorCache { pool, fibers: Vec::with_capacity(2 * BATCH), appetite: 1 }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn take(&mut self, size: StackSize) -> Option<Fiber> {
         self.fibers.pop_if(|fiber| fiber.size() == size)
     }
@@ -41,7 +41,7 @@ impl DonorCache {
         Ok(self.fibers.pop().expect("the pool gives at least one"))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn put(&mut self, fiber: Fiber) {
         if self.fibers.len() == 2 * BATCH || fiber.is_spent() {
             return self.put_slowly(fiber);

@@ -23,7 +23,7 @@ pub(crate) const MODELLED: bool = cfg!(all(test, loom));
 
 /// A `SeqCst` fence, for use directly after a successful read-modify-write. On x86-64 that
 /// instruction is already a full fence, so only the compiler needs to be restrained.
-#[inline(always)]
+#[inline]
 pub(crate) fn fence_after_update() {
     if cfg!(target_arch = "x86_64") && !MODELLED {
         std::sync::atomic::compiler_fence(atomic::Ordering::SeqCst);

@@ -30,14 +30,14 @@ impl Process {
     }
 
     /// Whether the caller is in a child of this process.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_ancestor(self) -> bool {
         self.0 != DEPTH.load(Relaxed)
     }
 }
 
 /// Whether anything can have been inherited. It saves a look at the [`Process`] of a cold object.
-#[inline(always)]
+#[inline]
 pub(crate) fn has_forked() -> bool {
     DEPTH.load(Relaxed) != 0
 }

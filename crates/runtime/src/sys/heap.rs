@@ -28,6 +28,9 @@ pub(crate) fn needs_trim() -> bool {
 
 pub(crate) fn trim() {
     FREED.store(0, Relaxed);
+    // Naming a C function in a report may have loaded tens of megabytes of symbols.
+    #[cfg(feature = "backtrace")]
+    backtrace::clear_symbol_cache();
     // SAFETY: K1; it takes no pointers.
     #[cfg(target_env = "gnu")]
     unsafe {

@@ -1,5 +1,6 @@
 //! Logging takeovers, and those that the kernel has prevented.
 
+use std::sync::Arc;
 use std::time::Duration;
 use std::{io, thread};
 
@@ -36,37 +37,46 @@ impl TakeoverLog {
         length: Nanos,
         now: Nanos,
     ) {
-        self.takeovers.log(scheduler, now, || {
+        self.takeovers.log(scheduler, now, move || {
             let length = Duration::from_nanos(length);
             format!(
                 "a spare took over from a turn that had lasted {length:.0?}: {}",
-                Entry(culprit)
+                Entry(culprit.clone())
             )
         });
     }
 
     pub(super) fn refused(&mut self, scheduler: &Scheduler, error: io::Error, now: Nanos) {
-        self.refusals.log(scheduler, now, || {
-            let reason = Error::os("start a spare")(error);
+        let reason = Error::os("start a spare")(error);
+        self.refusals.log(scheduler, now, move || {
             format!("work waits behind a long turn, with no takeover: {reason}")
         });
     }
 }
 
 impl RateLimit {
-    fn log(&mut self, scheduler: &Scheduler, now: Nanos, describe: impl FnOnce() -> String) {
+    /// `describe` may have to read the program's symbols, so that is left to the writer too.
+    fn log(
+        &mut self,
+        scheduler: &Scheduler,
+        now: Nanos,
+        describe: impl Fn() -> String + Send + Sync + 'static,
+    ) {
         if now < self.next_at || self.writer.as_ref().is_some_and(|writer| !writer.is_finished()) {
             self.skipped += 1;
             return;
         }
-        let line = match std::mem::take(&mut self.skipped) {
-            0 => describe(),
-            skipped => format!("{} ({skipped} more since the last report)", describe()),
-        };
-        let (builder, copy) = (thread::Builder::new().name("arachne-log".to_owned()), line.clone());
-        let spawned =
-            scheduler.settings.threads.spawn_detached(builder, move || tracing::warn!("{copy}"));
-        self.writer = spawned.inspect_err(|_| tracing::warn!("{line}")).ok();
+        let skipped = std::mem::take(&mut self.skipped);
+        let write = Arc::new(move || match skipped {
+            0 => tracing::warn!("{}", describe()),
+            _ => tracing::warn!("{} ({skipped} more since the last report)", describe()),
+        });
+        let (builder, copy) =
+            (thread::Builder::new().name("arachne-log".to_owned()), Arc::clone(&write));
+        self.writer = scheduler.settings.threads.spawn_detached(builder, move || copy()).ok();
+        if self.writer.is_none() {
+            write();
+        }
         self.next_at = now + LOG_PERIOD;
     }
 }

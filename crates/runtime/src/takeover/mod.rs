@@ -11,6 +11,7 @@ mod long_turn;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use arachne_policy::Class;
 use log::TakeoverLog;
 use long_turn::{Doing, LongTurn};
 
@@ -26,7 +27,10 @@ const ALERT_FOR: Nanos = 100 * MILLISECOND;
 const LONGEST_BETWEEN_LOOKS: Nanos = MILLISECOND;
 /// A spare adds no CPU. So a turn that computes may use this much first, while another worker or a new core can take the
 /// waiting work, or while turns with no worker are using all the CPUs.
-const PATIENT_THRESHOLD: Nanos = 5 * MILLISECOND;
+const PATIENT_ALLOWANCE: Nanos = 5 * MILLISECOND;
+/// Shedding cannot measure the kernel's queue for the CPUs. So in a runtime that sheds, a turn may use this much for each turn
+/// that is computing on a CPU already.
+const ALLOWANCE_WHEN_SHEDDING: Nanos = 100 * MILLISECOND;
 /// A turn that has slept in the kernel for this long is taken over even if nothing waits, so that the monitor can sleep too.
 const LONGEST_WATCHED_SLEEP: Nanos = 250 * MILLISECOND;
 
@@ -38,6 +42,15 @@ pub(crate) struct LongTurns {
     alert_until: Nanos,
     /// The runners that have been taken over, for the caller to take.
     pub(crate) taken_over: Vec<Arc<Runner>>,
+}
+
+/// What stays the same during one check.
+#[derive(Clone, Copy)]
+struct Tick<'a> {
+    layout: &'a Layout,
+    /// Work waits somewhere in the runtime.
+    has_backlog: bool,
+    now: Nanos,
 }
 
 impl LongTurns {
@@ -74,91 +87,88 @@ impl LongTurns {
             };
             let pause = (status.age(now) / 4).max(period / 2).min(LONGEST_BETWEEN_LOOKS);
             next = next.min(now + pause);
-            if !self.attend(&mut turn, crew, (layout, assignment), has_backlog, now) {
+            if !self.attend(&mut turn, crew, Tick { layout, has_backlog, now }, assignment) {
                 self.turns[index] = Some(turn);
+            } else {
+                // The next turn may well be long too.
+                next = next.min(now + period);
             }
         }
         next
     }
 
-    /// `has_backlog` says that work waits somewhere in the runtime. Returns whether it has taken the worker over.
+    /// Finds help for the work that waits behind `turn`. Returns whether it has taken the worker over.
     fn attend(
         &mut self,
         turn: &mut LongTurn,
         crew: &Arc<Crew>,
-        (layout, assignment): (&Layout, &Assignment),
-        has_backlog: bool,
-        now: Nanos,
+        tick: Tick<'_>,
+        own: &Assignment,
     ) -> bool {
-        let (scheduler, worker) = (&self.scheduler, &*crew.shared);
+        let (scheduler, worker, Tick { layout, now, .. }) = (&self.scheduler, &*own.worker, tick);
         // The status may span several turns, so the present one gets the chance to end the period.
         worker.request_upkeep();
         budget::spend(&turn.runner);
-        let is_waited_for = worker.needs_help()
-            || worker.driver.has_events(now)
-            || (!assignment.serves.is_empty() && !scheduler.queue.is_empty());
-        let threshold = if layout.dedicated.contains(worker.debug_info.class()) {
-            NEVER
-        } else {
-            scheduler.takeover.threshold()
-        };
         let has_halves = worker.mailbox.forks.has_any();
-        if is_waited_for || has_halves {
+        let has_movable = worker.needs_help()
+            || worker.driver.has_events(now)
+            || (own.serves.contains(Class::NORMAL) && !scheduler.queue.is_empty());
+        if has_movable || has_halves {
             scheduler.find_help(layout, worker.id());
         }
-        if turn.has_news_from_arbiter() || (is_waited_for && !layout.has_open_core()) {
+        if turn.has_news_from_arbiter() || (has_movable && !layout.has_open_core()) {
             scheduler.review_cores_soon();
         }
-        let length = now.saturating_sub(turn.since);
-        if length < threshold {
+        let is_exclusive = layout.dedicated.contains(worker.debug_info.class());
+        if is_exclusive || now.saturating_sub(turn.since) < scheduler.takeover.threshold() {
             return false;
         }
-        let is_waited_for = is_waited_for || worker.status.has_work_for_core();
-        let doing = turn.look(now);
+        let (is_waited_for, doing) =
+            (has_movable || worker.status.has_work_for_core(), turn.look(now));
         let is_due = match doing {
             // Its CPU is idle, so work anywhere is reason enough, and so is work that may come unseen.
             Doing::Sleeping { since } => {
                 is_waited_for
                     || has_halves
-                    || has_backlog
+                    || tick.has_backlog
                     || worker.driver.reactor().is_awaited()
                     || now - since >= LONGEST_WATCHED_SLEEP
             }
-            // Only CPU time counts, since the kernel may have kept the runner waiting in a short turn.
-            Doing::Computing { used } => {
-                let is_helper = |it: &Assignment| {
-                    it.serves.overlaps(assignment.serves)
-                        && !it.worker.status.is_busy_for(LONG_TURN, now)
-                        && it.worker.id() != worker.id()
-                };
-                let may_wait = layout.core_requester.is_some()
-                    || scheduler.takeover.is_crowded(layout)
-                    || layout.serving().any(is_helper);
-                let needed =
-                    if may_wait { PATIENT_THRESHOLD } else { threshold.min(LONG_TURN) / 4 };
-                is_waited_for && used >= needed
-            }
+            Doing::Computing { used } => is_waited_for && used >= self.allowance(tick, own),
         };
-        is_due
-            && self.take_over(
-                turn,
-                crew,
-                matches!(doing, Doing::Computing { .. }),
-                is_waited_for,
-                now,
-            )
+        is_due && self.take_over(turn, crew, doing, is_waited_for, now)
+    }
+
+    /// How much CPU time a turn that computes may use once it has been noticed. Only that counts, since the kernel may have
+    /// kept the runner waiting in a short turn.
+    fn allowance(&self, Tick { layout, now, .. }: Tick<'_>, stuck: &Assignment) -> Nanos {
+        let Scheduler { takeover, settings, .. } = &*self.scheduler;
+        let is_helper = |it: &Assignment| {
+            it.worker != stuck.worker
+                && it.serves.overlaps(stuck.serves)
+                && !it.worker.status.is_busy_for(LONG_TURN, now)
+        };
+        let crowding = takeover.crowding(layout) as Nanos;
+        if crowding > 0 && settings.shed_above.is_some() {
+            crowding * ALLOWANCE_WHEN_SHEDDING
+        } else if crowding > 0 || layout.core_requester.is_some() || layout.serving().any(is_helper)
+        {
+            PATIENT_ALLOWANCE
+        } else {
+            takeover.threshold().min(LONG_TURN) / 4
+        }
     }
 
     fn take_over(
         &mut self,
         turn: &LongTurn,
         crew: &Arc<Crew>,
-        is_computing: bool,
-        is_logged: bool,
+        doing: Doing,
+        is_waited_for: bool,
         now: Nanos,
     ) -> bool {
         let (scheduler, culprit) = (&self.scheduler, crew.shared.debug_info.culprit());
-        match crew.take_over(turn.since, is_computing) {
+        match crew.take_over(turn.since, matches!(doing, Doing::Computing { .. })) {
             Ok(true) => {}
             Ok(false) => return false,
             Err(error) => {
@@ -169,7 +179,7 @@ impl LongTurns {
         scheduler.takeover.count.fetch_add(1, Relaxed);
         scheduler.record_takeover(&crew.shared, culprit.site);
         self.taken_over.push(Arc::clone(&turn.runner));
-        if is_logged {
+        if is_waited_for {
             self.alert_until = now + ALERT_FOR;
             self.log.taken_over(scheduler, culprit, now.saturating_sub(turn.since), now);
         }

@@ -48,13 +48,13 @@ impl Worker {
         self.inbound.lanes.iter().any(|lane| !lane.is_empty()) || self.has_listed_mail()
     }
 
-    #[inline(always)]
+    #[inline]
     fn has_listed_mail(&self) -> bool {
         !self.mailbox.is_empty() || (self.layout.takes_shared && !self.scheduler.queue.is_empty())
     }
 
     /// Moves all mail to the run queues.
-    #[inline(always)]
+    #[inline]
     pub(super) fn collect_mail(&mut self) {
         self.shared.claim_lanes(&mut self.inbound.lanes);
         for lane in &mut self.inbound.lanes {
@@ -115,7 +115,7 @@ impl Worker {
 
     /// Spins for a few microseconds, or until mail comes. What arrives by lane skips the run queue, and the accounting for it
     /// waits until after its turn. If there is no turn to give, it updates `now`.
-    #[inline(always)]
+    #[inline]
     pub(super) fn spin(&mut self, now: &mut Nanos, arrived: &mut Arrived) -> Option<Step> {
         // A pause adds 10 to 20 ns to a hand-off, so it is worth making only if a hyperthread
         // sibling can use the time.

@@ -11,7 +11,7 @@ use crate::sched::BACKLOG;
 const MANY_JOINERS: usize = 32;
 
 impl Worker {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_many_joiners(&self) -> bool {
         self.mailbox.joiners.load(Relaxed) >= MANY_JOINERS
     }

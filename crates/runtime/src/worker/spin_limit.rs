@@ -33,7 +33,7 @@ impl SpinLimit {
         setting.map_or(adaptive, |spin| SpinLimit::Fixed(clock::span(spin)))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn limit(&self) -> Nanos {
         let are_most = |periods: u16| periods.count_ones() >= PERIODS_NEEDED;
         match *self {
@@ -44,7 +44,7 @@ impl SpinLimit {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn record_idle_period(&mut self, length: Nanos, is_hand_off: bool) {
         if let SpinLimit::Adaptive { short, worth_spinning, last } = self {
             let (is_brief, is_steady) =

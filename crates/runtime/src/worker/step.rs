@@ -25,17 +25,17 @@ pub(crate) enum Step {
 impl Worker {
     /// The work for the next turn, unless an upkeep is due or there is none. It takes `yielded`, which is the work of the last
     /// turn if that is still runnable. After `None`, call [`find_work`](Self::find_work).
-    #[inline(always)]
+    #[inline]
     pub(crate) fn next(&mut self, yielded: &mut Option<Runnable>) -> Option<Runnable> {
         if self.is_upkeep_due() { None } else { self.next_after(yielded.take()) }
     }
 
-    #[inline(always)]
+    #[inline]
     fn is_upkeep_due(&self) -> bool {
         self.turns >= self.shared.upkeep_at.load(Relaxed)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn count_turn(&mut self, runnable: &Runnable) {
         self.turns += 1;
         self.debug_info.begin_turn(runnable);

@@ -44,18 +44,18 @@ pub(super) struct Classes {
 
 impl Classes {
     /// Whether this worker may run such work, or must send it to one that serves its class.
-    #[inline(always)]
+    #[inline]
     pub(super) fn belongs_here(self, flags: SchedFlags) -> bool {
         flags.has(self.always) || self.serves.contains(flags.class())
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_background(self, flags: SchedFlags) -> bool {
         self.background.contains(flags.class())
     }
 
     /// Whether such work goes to this worker's ready queue.
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_ready_here(self, flags: SchedFlags) -> bool {
         self.belongs_here(flags) && !self.is_background(flags)
     }
@@ -72,7 +72,7 @@ impl Classes {
 impl Deref for LayoutCache {
     type Target = Layout;
 
-    #[inline(always)]
+    #[inline]
     fn deref(&self) -> &Layout {
         &self.layout
     }
@@ -91,7 +91,7 @@ pub(super) struct Updates {
 }
 
 impl Worker {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn refresh_layout(&mut self) {
         if self.scheduler.layout_version() != self.layout.version {
             self.load_layout();

@@ -58,7 +58,7 @@ const KINDS: [(Awaited, &str); 14] = [
 
 impl Awaited {
     /// Notes that the running work is about to wait for `object`, and returns `Pending`.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn pending<O: ?Sized, T>(self, object: *const O) -> Poll<T> {
         self.note(object.addr());
         Poll::Pending
@@ -66,12 +66,12 @@ impl Awaited {
 
     /// Notes `object` only if `polled` is `Pending`. Otherwise a dump would blame it for the next
     /// wait.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn if_pending<O: ?Sized, T>(self, object: *const O, polled: Poll<T>) -> Poll<T> {
         if polled.is_pending() { self.pending(object) } else { polled }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn note(self, object: usize) {
         // loom runs all of a model's threads on one kernel thread, so they share `running`, and the
         // note could go to the wrong context.
@@ -83,7 +83,7 @@ impl Awaited {
 
     /// Notes this wait only if no other is noted. A timer is usually the timeout of another wait,
     /// which is the more useful one to show.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn note_unless_other(self) {
         if current::running().is_some_and(|running| running.context().noted_wait().is_none()) {
             self.note(0);
@@ -123,7 +123,7 @@ impl fmt::Debug for Wait {
 }
 
 impl Context {
-    #[inline(always)]
+    #[inline]
     pub(in crate::context) fn forget_wait(&self) {
         self.next.store(ptr::null_mut(), Relaxed);
     }
@@ -136,7 +136,7 @@ impl Context {
     /// Prefetches the noted object of a `Condvar` or `Delegate` wait. A thread that wakes from
     /// either at once needs that cache line, which another core has just written. Fetching it now
     /// overlaps the miss with the stack switch.
-    #[inline(always)]
+    #[inline]
     pub(in crate::context) fn prefetch_awaited(&self) {
         let note = self.next.load(Relaxed).addr() ^ NOTED;
         if note >> Tagged::SHIFT <= Awaited::Delegate as usize {

@@ -45,24 +45,24 @@ pub(crate) enum Site {
 pub(crate) struct Origin(*mut ());
 
 impl Origin {
-    #[inline(always)]
+    #[inline]
     #[track_caller]
     pub(crate) fn caller() -> Origin {
         Origin::at(Location::caller())
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn at(location: &'static Location<'static>) -> Origin {
         Origin(ptr::from_ref(location).cast_mut().cast())
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn routine(address: *const c_void) -> Origin {
         Origin(ptr::without_provenance_mut(address.addr() % IS_ROUTINE + IS_ROUTINE))
     }
 
     /// Records this as the spawn site of `runnable`, which is a thread or a task.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn label(self, runnable: &Runnable) {
         self.label_as(runnable, if runnable.flags().is_task() { Kind::Task } else { Kind::Thread });
     }
@@ -70,7 +70,7 @@ impl Origin {
     /// Records this spawn site and `kind` in `runnable`'s context. A context is mostly reused by
     /// one site again and again, so skipping the store when nothing has changed keeps the cold
     /// cache line shared between cores.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn label_as(self, runnable: &Runnable, kind: Kind) {
         let word = self.0.map_addr(|site| site | (kind as usize) << KIND_SHIFT);
         let label = &runnable.context().cold.origin;

@@ -101,23 +101,23 @@ impl WorkerDebugInfo {
         self.core_plus_one.store(core.map_or(0, |core| core.number() + 1), Relaxed);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn begin_turn(&self, runnable: &Runnable) {
         self.work.store(runnable.tagged().0.as_ptr(), Relaxed);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn clear(&self) {
         self.work.store(ptr::null_mut(), Relaxed);
     }
 
     /// The class with which the latest turn began.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn class(&self) -> Class {
         self.work().map_or(Class::NORMAL, |work| SchedFlags(work.tag()).class())
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn work(&self) -> Option<Tagged> {
         NonNull::new(self.work.load(Relaxed)).map(Tagged)
     }

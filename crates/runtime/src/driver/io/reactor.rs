@@ -60,7 +60,7 @@ impl Reactor {
         self.with(|open| Ok(Arc::clone(&open.poller))).ok()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_awaited(&self) -> bool {
         self.awaited.load(Relaxed) > 0
     }

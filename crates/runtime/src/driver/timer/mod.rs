@@ -44,7 +44,7 @@ impl Timers {
         });
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn next_deadline(&self) -> Nanos {
         self.next_deadline.load(Relaxed)
     }

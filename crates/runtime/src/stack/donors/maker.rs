@@ -19,8 +19,8 @@ use crate::sys::{heap, quota};
 /// Threadless donors lean on how glibc behaves, so this many in a process keep their kernel threads. Most
 /// programs have no more.
 const MOST_LIVE: usize = 1000;
-/// Live donors take at most this part of the limit on processes, as 1 in so many.
-const SHARE_OF_LIMIT: usize = 4;
+/// Live donors take at most this part of the limit on processes, as 1 in so many. Spares need the rest.
+const SHARE_OF_LIMIT: usize = 8;
 /// About what glibc's heap holds for each pthread.
 const HEAP_BYTES: usize = 1024;
 
