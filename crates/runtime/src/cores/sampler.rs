@@ -105,10 +105,10 @@ impl Sampler {
         let (changes, now) = (self.controller.idle_changes.load(Relaxed), clock::now());
         let (has_changed, is_idle) =
             (mem::replace(&mut self.idle_changes, changes) != changes, changes % 2 == 1);
-        if has_changed {
+        if has_changed && !is_idle {
             self.sampled_at = now;
-        }
-        if !is_idle && now >= self.sampled_at.saturating_add(self.interval) {
+        } else if has_changed || (!is_idle && now >= self.sampled_at.saturating_add(self.interval))
+        {
             self.sample(now);
         }
         self.check_pins(now, is_idle);
