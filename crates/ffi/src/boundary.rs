@@ -138,7 +138,9 @@ fn without_panic<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
 fn enter<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     let exceptions = Exceptions::take();
     let result = enter_without_blocking(body);
-    exceptions.into_iter().for_each(Exceptions::put_back);
+    if let Some(exceptions) = exceptions {
+        exceptions.put_back();
+    }
     result
 }
 

@@ -24,8 +24,8 @@
 //! | decide what runs where | [`Class`], [`policy`], [`stage`], [`delegate`] |
 //! | see what it is doing | [`inspect`], [`Metrics`] |
 //!
-//! A thread keeps its worker until it blocks, yields or ends. If that takes long, a spare worker
-//! [takes over](RuntimeBuilder::takeover_after) the core. Each thread has
+//! A thread keeps its worker until it blocks, yields or ends. If that takes long, a spare kernel thread
+//! [takes over](RuntimeBuilder::takeover_after) the worker. Each thread has
 //! [thread-locals of its own](Builder::independent), so code that is right on a pool of OS threads is right here.
 
 #![deny(unsafe_code)]

@@ -232,7 +232,9 @@ impl Drop for Core<'_> {
         release(self.grant);
         // The daemon may have taken this core and granted the thread another before it learnt that
         // the wait was over. No `Core` exists for that grant, so release it here.
-        self.thread.grant().into_iter().for_each(release);
+        if let Some(grant) = self.thread.grant() {
+            release(grant);
+        }
     }
 }
 

@@ -26,7 +26,9 @@ pub(crate) fn install_hooks() {
 pub(crate) fn run_thread<T>(body: impl FnOnce() -> T) -> T {
     let stack = is_any_linked().then(begin_thread);
     let result = body();
-    stack.into_iter().for_each(end_thread);
+    if let Some(stack) = stack {
+        end_thread(stack);
+    }
     result
 }
 
@@ -52,8 +54,12 @@ fn end_thread((stack, roots): (usize, address::Roots)) {
 fn around_switch(switch: &mut dyn FnMut()) {
     let (for_address, for_thread) = (address::suspend(), thread::suspend());
     switch();
-    for_thread.into_iter().for_each(thread::resume);
-    for_address.into_iter().for_each(address::resume);
+    if let Some(fiber) = for_thread {
+        thread::resume(fiber);
+    }
+    if let Some(stack) = for_address {
+        address::resume(stack);
+    }
 }
 
 /// Runs `submit`, which has another thread [serve](serve) some work, and perhaps waits for that.

@@ -114,7 +114,9 @@ pub(super) fn begin() {
 
 #[inline(never)]
 pub(super) fn end() {
-    suspend().into_iter().for_each(|fiber| UNUSED.with_borrow_mut(|unused| unused.push(fiber)));
+    if let Some(fiber) = suspend() {
+        UNUSED.with_borrow_mut(|unused| unused.push(fiber));
+    }
 }
 
 /// Returns the thread's fiber, unless it is before [`begin`] or after [`end`].

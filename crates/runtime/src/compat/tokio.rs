@@ -53,8 +53,10 @@ pub fn bridge<F: IntoFuture>(future: F) -> Bridged<F::IntoFuture> {
 fn handle() -> io::Result<Handle> {
     static SHARED: PerProcess<Mutex<Option<Tokio>>> = PerProcess::new();
     let mut hosted = None;
-    if let Some(scheduler) = ambient::scheduler().filter(|it| !it.process.is_ancestor()) {
-        scheduler.tokio.get().inspect(|it| it.enter(&mut || hosted = Some(Handle::current())));
+    if let Some(scheduler) = ambient::scheduler().filter(|it| !it.process.is_ancestor())
+        && let Some(it) = scheduler.tokio.get()
+    {
+        it.enter(&mut || hosted = Some(Handle::current()));
     }
     hosted.map(Ok).unwrap_or_else(|| match &mut *lock(SHARED.get_or_init(Mutex::default)) {
         Some(shared) => Ok(shared.handle.clone()),

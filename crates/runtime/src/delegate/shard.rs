@@ -47,7 +47,9 @@ struct ServeOrphaned<T>(Weak<Shard<T>>);
 
 impl<T: Send + 'static> Wake for ServeOrphaned<T> {
     fn wake(self: Arc<Self>) {
-        self.0.upgrade().inspect(|shard| shard.ring.serve_orphaned(|guard| _ = serve_batch(guard)));
+        if let Some(shard) = self.0.upgrade() {
+            shard.ring.serve_orphaned(|guard| _ = serve_batch(guard));
+        }
     }
 }
 
@@ -144,7 +146,9 @@ impl<T> Shard<T> {
         // Wake a clone, outside the lock. If the server's worker has stopped, the wake-up drops the
         // task, which re-enters this shard.
         let server = lock(&self.server).clone();
-        server.into_iter().for_each(Waker::wake);
+        if let Some(server) = server {
+            server.wake();
+        }
     }
 
     pub(super) fn new(value: T) -> Arc<Shard<T>>

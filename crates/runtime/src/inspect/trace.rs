@@ -71,7 +71,9 @@ impl Trace {
 
 impl Drop for Trace {
     fn drop(&mut self) {
-        self.recorder.take().into_iter().for_each(|it| self.scheduler.leave_recording(it));
+        if let Some(it) = self.recorder.take() {
+            self.scheduler.leave_recording(it);
+        }
     }
 }
 

@@ -94,7 +94,9 @@ impl<T: AsFd> Watched<T> {
     /// Takes the descriptor out of `self`, and out of every epoll set while it is still open.
     fn deregister(&mut self) -> Option<T> {
         let inner = self.inner.take()?;
-        self.waiters.get().inspect(|waiters| waiters.source.retire(inner.as_fd()));
+        if let Some(waiters) = self.waiters.get() {
+            waiters.source.retire(inner.as_fd());
+        }
         Some(inner)
     }
 

@@ -69,7 +69,9 @@ impl<S: Stream> OwnedWriteHalf<S> {
 
 impl<S: Stream> Drop for OwnedWriteHalf<S> {
     fn drop(&mut self) {
-        self.0.iter().for_each(|stream| _ = end_writing(&**stream));
+        if let Some(stream) = &self.0 {
+            let _ = end_writing(&**stream);
+        }
     }
 }
 

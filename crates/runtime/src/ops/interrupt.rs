@@ -11,10 +11,7 @@ use super::{timer_clock, wake};
 use crate::context::current::{self, Current};
 use crate::context::{ContextId, Controls, Inherited};
 use crate::error::{Elapsed, Error};
-use crate::sys::clock::{MILLISECOND, NEVER, Nanos};
-
-/// How often a thread that cannot be unwound yet looks again.
-const RETRY_PERIOD: Nanos = 5 * MILLISECOND;
+use crate::sys::clock::{NEVER, Nanos, RETRY_PERIOD};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Interrupt {
@@ -71,7 +68,9 @@ impl MayUnwind {
         #[cold]
         #[inline(never)]
         fn check_slowly(may_unwind: MayUnwind) {
-            may_unwind.next_check(current::get()).err().into_iter().for_each(Interrupt::raise);
+            if let Err(interrupt) = may_unwind.next_check(current::get()) {
+                interrupt.raise();
+            }
         }
         if current.may_be_interrupted() {
             check_slowly(self);

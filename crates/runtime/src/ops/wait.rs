@@ -16,10 +16,9 @@ use crate::context::current::Current;
 use crate::context::{Awaited, ContextId, WakeReasons, current};
 use crate::driver::{DriverHandle, Reactor, Timer, fallback};
 use crate::sys::clock;
-use crate::sys::clock::{MILLISECOND, NEVER, Nanos};
+use crate::sys::clock::{NEVER, Nanos, RETRY_PERIOD};
 use crate::worker::current::{with_runner, worker};
 
-const RETRY_PERIOD: Nanos = MILLISECOND;
 const MOST_TO_GIVE_WAY_TO: usize = 16;
 
 /// Proof that the caller is not a task, and so may block. It is valid only within the call that

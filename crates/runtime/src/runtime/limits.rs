@@ -5,7 +5,7 @@ use std::env;
 
 use arachne_policy::InvalidSetting;
 
-/// The cap on both limits. Each core may need two workers, and a process can have only 8,192
+/// The cap on both limits. Each core may need two workers, and a process can have only 4,096
 /// workers.
 const MOST_CORES: usize = 2048;
 

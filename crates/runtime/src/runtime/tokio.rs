@@ -54,7 +54,11 @@ pub(super) fn host(scheduler: &Arc<Scheduler>, workers: usize) -> io::Result<()>
     let hosted = Arc::downgrade(&tokio);
     // tokio's guards must be dropped in order, so none can be held across a stack switch. This one
     // needs no drop: the thread's exit releases what it has set.
-    threads.on_start(move || hosted.upgrade().iter().for_each(|it| mem::forget(it.handle.enter())));
+    threads.on_start(move || {
+        if let Some(hosted) = hosted.upgrade() {
+            mem::forget(hosted.handle.enter());
+        }
+    });
     scheduler.tokio.get_or_init(|| tokio);
     Ok(())
 }
@@ -91,7 +95,9 @@ impl Tokio {
 impl Hooks {
     fn start(&self) {
         self.threads.adopt_caller();
-        self.host.upgrade().into_iter().for_each(ambient::enter_for_life);
+        if let Some(host) = self.host.upgrade() {
+            ambient::enter_for_life(host);
+        }
         if thread::current().name() == Some(WORKER_NAME) {
             self.set_parked(false);
         }
@@ -108,7 +114,9 @@ impl Hooks {
 
     fn unpark(&self) {
         self.set_parked(false);
-        self.host.upgrade().inspect(|scheduler| scheduler.wake_monitor());
+        if let Some(scheduler) = self.host.upgrade() {
+            scheduler.wake_monitor();
+        }
     }
 
     /// It enlists the caller as a worker, since `block_in_place` can make any of tokio's threads one.
@@ -156,7 +164,9 @@ impl HostedTokio for Tokio {
 
     fn shut_down(&self, timeout: Duration) {
         let runtime = lock(&self.runtime).take();
-        runtime.into_iter().for_each(|runtime| runtime.shutdown_timeout(timeout));
+        if let Some(runtime) = runtime {
+            runtime.shutdown_timeout(timeout);
+        }
     }
 }
 

@@ -172,6 +172,10 @@ fn outlive_children() {
 
 /// Frees the context of a job that has ended, and wakes its joiner.
 fn conclude(Ended { joiner, vacant }: Ended) {
-    vacant.into_iter().for_each(context::release);
-    joiner.into_iter().for_each(|joiner| contain(|| joiner.wake()));
+    if let Some(vacant) = vacant {
+        context::release(vacant);
+    }
+    if let Some(joiner) = joiner {
+        contain(|| joiner.wake());
+    }
 }

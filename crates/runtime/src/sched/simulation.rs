@@ -43,7 +43,9 @@ impl Simulation {
     }
 
     pub(crate) fn set_timer(&self, deadline: Nanos, waker: Waker) -> Timer {
-        self.paused.iter().for_each(|clock| _ = lock(clock).deadlines.insert(deadline));
+        if let Some(clock) = &self.paused {
+            let _ = lock(clock).deadlines.insert(deadline);
+        }
         self.timers.set_timer(deadline, waker)
     }
 

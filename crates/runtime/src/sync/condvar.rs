@@ -136,7 +136,9 @@ impl Condvar {
         let before = self.notify_slot();
         if before.occupant().is_none() && before.has(QUEUED) {
             self.notify_queued(|waiters| {
-                waiters.choose_front().into_iter().for_each(|it| *it = true)
+                if let Some(is_notified) = waiters.choose_front() {
+                    *is_notified = true;
+                }
             });
         }
     }
@@ -155,7 +157,9 @@ impl Condvar {
         let seen = self.slot.load();
         let before =
             if seen.occupant().is_some() { self.slot.change(State::vacated) } else { seen };
-        before.occupant().into_iter().for_each(ThreadWaker::wake);
+        if let Some(waiter) = before.occupant() {
+            waiter.wake();
+        }
         before
     }
 

@@ -11,6 +11,8 @@ pub(crate) type Nanos = u64;
 pub(crate) const NEVER: Nanos = Nanos::MAX;
 pub(crate) const MICROSECOND: Nanos = 1_000;
 pub(crate) const MILLISECOND: Nanos = 1_000_000;
+/// How often to look again for something that no event announces, such as the end of a shortage.
+pub(crate) const RETRY_PERIOD: Nanos = 2 * MILLISECOND;
 
 static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
 

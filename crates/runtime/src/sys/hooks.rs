@@ -27,7 +27,9 @@ pub(crate) fn installed() -> Option<&'static Hooks> {
 }
 
 pub(crate) fn on_kernel_thread() {
-    installed().inspect(|hooks| (hooks.on_kernel_thread)());
+    if let Some(hooks) = installed() {
+        (hooks.on_kernel_thread)();
+    }
 }
 
 /// `hook` must call its argument once, which suspends an independent thread of a runtime for C until it is

@@ -104,8 +104,11 @@ impl Drop for Listener {
         let state = &STATES[self.signal as usize];
         let mut replaced = lock(&state.replaced);
         let is_last = state.listeners.fetch_sub(1, SeqCst) == 1;
-        if is_last && action_of(self.signal).sa_sigaction == handler_address() {
-            replaced.take().inspect(|action| set_action(self.signal, action));
+        if is_last
+            && action_of(self.signal).sa_sigaction == handler_address()
+            && let Some(action) = replaced.take()
+        {
+            set_action(self.signal, &action);
         }
     }
 }
@@ -117,7 +120,9 @@ fn handler_address() -> usize {
 extern "C" fn on_signal(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
     let (state, errno) = (&STATES[signal as usize], Errno::last_raw());
     state.last_arrival.fetch_max(ARRIVALS.fetch_add(1, SeqCst) + 1, SeqCst);
-    ANNOUNCER.get().inspect(|announcer| _ = announcer.write(1));
+    if let Some(announcer) = ANNOUNCER.get() {
+        let _ = announcer.write(1);
+    }
     Errno::set_raw(errno);
     // SAFETY: K3.
     unsafe {

@@ -52,7 +52,9 @@ impl Wake for Member {
         ended.keys.push_back(self.key);
         let joiner = ended.joiner.take();
         drop(ended);
-        joiner.into_iter().for_each(Waker::wake);
+        if let Some(joiner) = joiner {
+            joiner.wake();
+        }
     }
 }
 

@@ -94,7 +94,9 @@ impl<T> RawJoinHandle<T> {
     }
 
     pub(super) fn cancel(&self) {
-        self.joiner().map(Joiner::id).into_iter().for_each(interrupt::cancel);
+        if let Some(thread) = self.joiner().map(Joiner::id) {
+            interrupt::cancel(thread);
+        }
     }
 
     pub(super) fn thread(&self) -> Thread {

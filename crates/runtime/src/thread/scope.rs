@@ -141,7 +141,9 @@ impl<'scope> Scope<'scope, '_> {
     /// Has the thread cancelled along with the scope.
     #[inline(always)]
     fn adopt<T>(&self, thread: ScopedJoinHandle<'scope, T>) -> ScopedJoinHandle<'scope, T> {
-        thread.raw.joiner().inspect(|joiner| self.state.children.add(joiner.id()));
+        if let Some(joiner) = thread.raw.joiner() {
+            self.state.children.add(joiner.id());
+        }
         thread
     }
 

@@ -7,12 +7,8 @@ use super::{Callback, Worker};
 use crate::context::Runnable;
 use crate::sched::{FiberKind, Phase, Scheduler, StackSizes};
 use crate::stack::{DonorCache, Fiber, FiberCache, Shortage, StackSize};
-use crate::sys::clock::{self, MILLISECOND, NEVER, Nanos};
+use crate::sys::clock::{self, NEVER, Nanos, RETRY_PERIOD};
 use crate::sys::hooks;
-
-/// Nothing announces that other code has freed address space or threads, so a worker that could not get a
-/// fiber tries again this often.
-const RETRY_PERIOD: Nanos = 10 * MILLISECOND;
 
 pub(super) struct Fibers {
     light: FiberCache,
@@ -149,6 +145,8 @@ impl Worker {
         }
         self.fibers.retry_at =
             if self.fibers.waiters.is_empty() { NEVER } else { now + RETRY_PERIOD };
-        reserved.into_iter().for_each(|fiber| self.fibers.put(fiber));
+        for fiber in reserved {
+            self.fibers.put(fiber);
+        }
     }
 }

@@ -11,10 +11,7 @@ use super::{Callback, Step, Worker};
 use crate::context::Runnable;
 use crate::driver::Driver;
 use crate::sched::{Activity, DEADLOCKED_AFTER, Phase, Simulation};
-use crate::sys::clock::{self, MILLISECOND, NEVER, Nanos};
-
-/// Nothing tells the worker that a detached blocking job has ended, so it looks this often.
-const LONGEST_SLEEP: Nanos = MILLISECOND;
+use crate::sys::clock::{self, NEVER, Nanos, RETRY_PERIOD};
 
 pub(super) struct Simulator {
     simulation: Arc<Simulation>,
@@ -74,7 +71,8 @@ impl Simulator {
                 worker.become_idle(now);
                 continue;
             }
-            let mut wakes_at = now + LONGEST_SLEEP;
+            // Nothing tells the worker that a detached blocking job has ended.
+            let mut wakes_at = now + RETRY_PERIOD;
             match self.simulation.next_timer() {
                 Some(due) if is_alone && self.simulation.jump_to(due) => {
                     self.timers.expire_timers(due, &mut worker.wakers);

@@ -69,7 +69,9 @@ impl Booster {
         let slots: Vec<_> =
             self.holders.keys().copied().filter(|&(client, _)| client == id).collect();
         slots.into_iter().for_each(|(_, slot)| self.unboost(id, slot));
-        self.clients.remove(&id).inspect(|client| self.journal.remove(client.pid));
+        if let Some(client) = self.clients.remove(&id) {
+            self.journal.remove(client.pid);
+        }
     }
 
     /// Call it when the thread has just been pinned to `cpu`.

@@ -120,8 +120,16 @@ fn serve((inbox, posted): &(Mutex<Inbox>, Condvar)) {
         programs.extend(added);
         for (id, cpus) in changed {
             match cpus {
-                Some(cpus) => programs.get_mut(&id).into_iter().for_each(|it| it.cpus = cpus),
-                None => programs.remove(&id).into_iter().for_each(Program::free),
+                Some(cpus) => {
+                    if let Some(program) = programs.get_mut(&id) {
+                        program.cpus = cpus;
+                    }
+                }
+                None => {
+                    if let Some(program) = programs.remove(&id) {
+                        program.free();
+                    }
+                }
             }
         }
         if is_closed {
@@ -240,7 +248,9 @@ impl Program {
         if process.is_alive() {
             unboost_process(process.pid);
         }
-        self.journal.iter().for_each(|journal| journal.remove(process.pid));
+        if let Some(journal) = &self.journal {
+            journal.remove(process.pid);
+        }
     }
 
     /// Lets the program carry on with no boost, on all of its CPUs.

@@ -128,7 +128,9 @@ impl Server {
     fn apply_unshared(&mut self) {
         let unshared = self.ledger.unshared();
         if std::mem::replace(&mut self.applied_unshared, unshared) != unshared {
-            self.isolator.iter().for_each(|isolator| isolator.set_unshared(unshared));
+            if let Some(isolator) = &self.isolator {
+                isolator.set_unshared(unshared);
+            }
             self.to_move.clear();
             for (&id, connection) in &mut self.connections {
                 let slots =

@@ -78,8 +78,10 @@ impl Server {
             }
         }
         self.booster.iter_mut().for_each(|booster| booster.dismiss(id));
-        if connection.program() != connection.pid {
-            self.programs.iter().for_each(|programs| programs.remove(id));
+        if connection.program() != connection.pid
+            && let Some(programs) = &self.programs
+        {
+            programs.remove(id);
         }
         connection.free_threads();
         if let Phase::Active(active) = &connection.phase {

@@ -330,7 +330,9 @@ impl Server {
         socket::shutdown(wake_ups.as_raw_fd(), Shutdown::Read)
             .map_err(|error| error.to_string())?;
         active.threads.insert(slot, Thread { id: thread, wake_ups });
-        self.isolator.iter().for_each(|isolator| isolator.set_enrolled(thread, true));
+        if let Some(isolator) = &self.isolator {
+            isolator.set_enrolled(thread, true);
+        }
         self.unpin(id, slot);
         Ok(their_end)
     }
@@ -343,7 +345,9 @@ impl Server {
         let Some(active) = connection.active() else { return };
         if let Some(thread) = active.threads.remove(&slot) {
             let _ = process::move_thread(pid, thread.id, &active.allowed);
-            self.isolator.iter().for_each(|isolator| isolator.set_enrolled(thread.id, false));
+            if let Some(isolator) = &self.isolator {
+                isolator.set_enrolled(thread.id, false);
+            }
             // Closing the socket tells the thread that the daemon has stopped setting its affinity,
             // so it must come last.
             drop(thread.wake_ups);

@@ -57,7 +57,9 @@ impl ChannelWaiters {
     #[inline(never)]
     fn wake(&self, supply: impl Supply) {
         let before = self.slot.change(|state| state.without(ASLEEP));
-        before.occupant().filter(|_| before.has(ASLEEP)).into_iter().for_each(ThreadWaker::wake);
+        if let Some(waiter) = before.occupant().filter(|_| before.has(ASLEEP)) {
+            waiter.wake();
+        }
         if before.has(SLEEPERS) {
             self.wake_queue(&supply);
         }

@@ -175,7 +175,9 @@ impl Drop for DeferredWakes {
     fn drop(&mut self) {
         if let Some(first) = self.wake.take() {
             contain(|| first.wake());
-            self.wake_more.take().into_iter().for_each(wake_all);
+            if let Some(wakers) = self.wake_more.take() {
+                wake_all(wakers);
+            }
         }
     }
 }

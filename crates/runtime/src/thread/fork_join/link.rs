@@ -59,7 +59,9 @@ impl Link {
     /// Blocks the parent until the half is released, and returns whether it has run. Its thread is
     /// cancelled if the parent `is_interrupted`, or comes to be.
     pub(super) fn wait(&self, parent: BlockingScope, is_interrupted: bool) -> bool {
-        is_interrupted.then(|| self.cancel());
+        if is_interrupted {
+            self.cancel();
+        }
         let mut joining = None;
         let poll = || match self.state.load(Acquire) {
             state if state & RELEASED != 0 => Poll::Ready(state & HAS_RUN != 0),
