@@ -188,6 +188,30 @@ fn a_kernel_thread_gets_its_worker_back_for_its_light_threads() {
 }
 
 #[test]
+fn a_light_thread_does_not_wait_for_a_long_turn_on_another_kernel_thread() {
+    let (runtime, first) = (support::light(eager(1)).build().unwrap(), Stalls::default());
+    let (job, (report, reported)) = (first.job(Stall::Blocked), mpsc::channel());
+    let on_first = runtime.spawn(move || {
+        job();
+        report.send(()).unwrap();
+        arachne::block();
+    });
+    first.await_started(1);
+    let (second, sleeper) = (Stalls::default(), on_first.thread());
+    let (job, (go, goes)) = (second.job(Stall::Computing), arachne::sync::channel::oneshot());
+    // It starts on the spare, which so has as many light threads as the first runner, and keeps the worker.
+    let on_spare = runtime.spawn(move || (goes.recv(), sleeper.signal(), job()).1);
+    runtime.run(|| ());
+    drop(first);
+    reported.recv().unwrap();
+    sleep(A_WHILE);
+    go.send(()).unwrap();
+    hold_until("the woken thread has run", || on_first.is_finished());
+    drop(second);
+    on_spare.join().unwrap();
+}
+
+#[test]
 fn work_keeps_its_order() {
     let (runtime, stalls, order) = (fixed(1), Stalls::default(), Arc::new(Mutex::new(Vec::new())));
     for number in 0..200 {
@@ -275,26 +299,54 @@ fn a_runner_that_is_only_descheduled_is_not_taken_over() {
     });
 }
 
-#[test]
-fn a_slow_policy_does_not_hold_it_up() {
-    struct Slow(Option<Box<dyn FnOnce() + Send>>);
-    impl Policy for Slow {
-        fn start(&mut self, plan: &mut Plan) -> Result<(), InvalidSetting> {
-            FixedPolicy::new().start(plan)
-        }
+/// Runs the job at its first sample.
+struct Slow(Option<Box<dyn FnOnce() + Send>>);
+impl Policy for Slow {
+    fn start(&mut self, plan: &mut Plan) -> Result<(), InvalidSetting> {
+        FixedPolicy::new().start(plan)
+    }
 
-        fn sample(&mut self, _: &Sample, _: &mut Plan) {
-            if let Some(job) = self.0.take() {
-                job();
-            }
+    fn sample(&mut self, _: &Sample, _: &mut Plan) {
+        if let Some(job) = self.0.take() {
+            job();
         }
     }
+}
+
+#[test]
+fn a_slow_policy_does_not_hold_it_up() {
     let policy = Stalls::default();
     let slow = Slow(Some(Box::new(policy.job(Stall::Blocked))));
     let runtime = cores(1, 1).independent_threads(true).policy(slow).build().unwrap();
     hold_until("the policy is stuck", || runtime.run(|| policy.started() == 1));
     STALLS.into_iter().for_each(|how| get_past(&runtime, how));
     drop(policy);
+}
+
+#[test]
+fn workers_that_ask_a_slow_policy_for_a_core_do_not_pile_up() {
+    isolated(&[], || {
+        let (policy, is_done) = (Stalls::default(), AtomicBool::new(false));
+        let slow = Slow(Some(Box::new(policy.job(Stall::Blocked))));
+        let runtime = cores(1, 2).policy(slow).build().unwrap();
+        hold_until("the policy is stuck", || runtime.run(|| policy.started() == 1));
+        let threads = runtime.run(|| {
+            arachne::scope(|scope| {
+                for _ in 0..16 {
+                    scope.spawn(|| {
+                        while !is_done.load(SeqCst) {
+                            arachne::yield_now()
+                        }
+                    });
+                }
+                arachne::sleep(A_WHILE * 10);
+                is_done.store(true, SeqCst);
+                process::threads_but_donors()
+            })
+        });
+        drop(policy);
+        assert!(threads < 40, "{threads}");
+    });
 }
 
 #[test]
@@ -460,6 +512,44 @@ fn shutdown_works_in_the_middle_of_a_takeover() {
             drop(stalls);
             hold_until("every thread has ended", || process::arachne_threads().is_empty());
         }
+    });
+}
+
+#[test]
+fn work_that_waits_after_its_worker_has_stopped_is_cancelled() {
+    let (runtime, stalls) = (eager(1).build().unwrap(), Stalls::default());
+    let job = stalls.job(Stall::Blocked);
+    let late = runtime.spawn_task(async { (job(), std::future::pending::<()>().await).1 });
+    stalls.await_started(1);
+    runtime.run(|| ());
+    runtime.shutdown_timeout(Duration::ZERO);
+    drop(stalls);
+    hold_until("it has ended", || late.is_finished());
+    assert!(arachne::wait(late).unwrap_err().is_cancelled());
+}
+
+#[test]
+fn a_local_task_is_dropped_at_shutdown_by_the_runner_that_has_lost_its_worker() {
+    let (runtime, stalls) = (support::light(eager(1)).build().unwrap(), Stalls::default());
+    let (job, (held, dropped)) = (stalls.job(Stall::Blocked), mpsc::channel::<()>());
+    let spawner = runtime.spawn(move || {
+        drop(task::spawn_local(async move { (std::future::pending::<()>().await, held).0 }));
+        arachne::yield_now();
+        job();
+    });
+    stalls.await_started(1);
+    runtime.run(|| ());
+    drop(stalls);
+    spawner.join().unwrap();
+    runtime.shutdown_timeout(Duration::ZERO);
+    assert_eq!(dropped.recv_timeout(support::PATIENCE), Err(mpsc::RecvTimeoutError::Disconnected));
+}
+
+#[test]
+fn with_takeover_off_it_never_calls_membarrier() {
+    isolated(&[], || {
+        seccomp::forbid(libc::SYS_membarrier, None, libc::SECCOMP_RET_KILL_PROCESS);
+        assert_eq!(cores(2, 2).takeover_after(None).build().unwrap().run(|| 7), 7);
     });
 }
 

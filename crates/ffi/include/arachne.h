@@ -1002,9 +1002,8 @@ int arachne_poll(struct pollfd *fds, nfds_t count, int milliseconds);
  *   --pinWorkers 0|1              Pin each worker to a CPU, even without the arbiter. Default: 0.
  *   --takeoverAfter MICROSECONDS  Give the core to a spare kernel thread when a thread has run or
  *                                 blocked in the kernel for this long, and others wait. 0 means never.
- *                                 By default it is off, and 1000 once an independent thread has
- *                                 started. If it is given, a thread that computes may also be parked
- *                                 by SIGURG, so a call such as poll can fail with EINTR.
+ *                                 By default it is off, and 200 once an independent thread has
+ *                                 started.
  *   --independentThreads          Make every thread independent. See arachne_attr_setindependent().
  *   --shedAbove MICROSECONDS      Have arachne_admit() refuse requests once their wait has stayed
  *                                 above this. By default, or with 0, it refuses none.

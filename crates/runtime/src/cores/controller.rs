@@ -3,7 +3,7 @@
 //! [`Controller`] has a method for each event that can change which cores the runtime holds. Each
 //! takes the one lock, tells the policy of the event, and ends in [`State::reconcile`].
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::thread::Thread;
@@ -41,6 +41,8 @@ pub(crate) struct Controller {
     /// How often the runtime has gone idle or stopped being so. It is odd while it is idle.
     pub(super) idle_changes: AtomicU64,
     needs_review: AtomicBool,
+    /// A worker is waiting for the lock, to report a backlog.
+    has_reporter: AtomicBool,
 }
 
 impl Controller {
@@ -57,6 +59,7 @@ impl Controller {
             sampler: OnceLock::new(),
             idle_changes: 0.into(),
             needs_review: false.into(),
+            has_reporter: AtomicBool::new(false),
         });
         scheduler.control.get_or_init(|| Arc::<Controller>::downgrade(&controller) as _);
         controller
@@ -216,7 +219,14 @@ impl Controller {
 
 impl CoreControl for Controller {
     fn report_backlog(&self, reporter: Option<WorkerId>) {
+        // One waiting worker reports for all. Behind a slow policy, each would be taken over, and its spare would wait next.
+        if reporter.is_some() && self.has_reporter.swap(true, AcqRel) {
+            return;
+        }
         let Some(mut state) = self.running() else { return };
+        if reporter.is_some() {
+            self.has_reporter.swap(false, AcqRel);
+        }
         // The report may be out of date: a burst of short jobs is often over before it arrives.
         if has_unserved_backlog(&self.scheduler) {
             state.request_core(&self.scheduler, reporter);

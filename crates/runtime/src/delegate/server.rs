@@ -160,10 +160,15 @@ impl<T: Send + 'static> Future for Task<T> {
             }
         }
         let server = self.0.as_ref().expect("it has not moved");
-        let stays_awake =
-            is_stopping || (server.empty_turns < EMPTY_TURNS && wait::can_spare_core());
-        if stays_awake || !server.shard.ring.try_lock().is_some_and(|guard| guard.try_sleep()) {
+        if !is_stopping && server.empty_turns < EMPTY_TURNS && wait::can_spare_core() {
             cx.waker().wake_by_ref();
+        } else if let Some(guard) = server.shard.ring.try_lock() {
+            if is_stopping || !guard.try_sleep() {
+                cx.waker().wake_by_ref();
+            }
+        } else {
+            // A caller that took the short cut has been taken over, and may keep the value for long.
+            wait::retry_soon(cx.waker());
         }
         Poll::Pending
     }

@@ -20,7 +20,7 @@ use crate::sys::affinity::Tid;
 use crate::sys::atomics::lock;
 use crate::sys::clock::{self, Nanos};
 use crate::sys::thread_word::kernel_thread_key;
-use crate::sys::{thread_state, threads};
+use crate::sys::{carrier, thread_state, threads};
 use crate::worker::{Runner, Worker};
 
 /// A spare's thread exits once it has been idle for this long.
@@ -120,7 +120,11 @@ impl Crew {
         }
         let (spare, holder) = (self.find_spare(&mut state)?, state.holder);
         let stuck = Arc::clone(&state.members[holder].runner);
-        let is_asleep = || thread_state::is_runnable(stuck.debug_info.tid()) == Some(false);
+        // A runner also sleeps while a carrier runs its turn, and borrows its worker.
+        let is_asleep = || {
+            thread_state::is_runnable(stuck.debug_info.tid()) == Some(false)
+                && !carrier::has_any_run()
+        };
         let is_stuck = || self.shared.status.is_in_period(since);
         let Some(mut worker) = is_stuck().then(|| stuck.worker.take(is_asleep)).flatten() else {
             return Ok(false);
@@ -166,9 +170,12 @@ impl Crew {
         let mut state = lock(&self.state);
         let Some(&home) = state.homes.get(&home) else { return Err(runnable) };
         let needs_worker = |bound_work| bound_work > callers_work || runnable.is_unstarted_thread();
+        // Turns that are waiting there would use the worker one after another, with no upkeep to end each.
         if state.holder == caller
+            && state.members[home].turns.is_empty()
             && state.members[home].bound_work.is_some_and(needs_worker)
-            && let Some(mut worker) = state.members[caller].runner.worker.take(|| true)
+            && !self.scheduler.is_in(Phase::Stopped)
+            && let Some(mut worker) = state.members[caller].runner.worker.take_own()
         {
             state.members[caller].bound_work = None;
             worker.leave_turn(clock::now());
@@ -221,8 +228,21 @@ impl Crew {
 
     /// Wakes every runner, once the runtime has stopped.
     pub(crate) fn stop(&self) {
-        lock(&self.state).members.iter().for_each(|(_, member)| member.runner.woken.notify_one());
+        lock(&self.state).wake_all();
         self.shared.mailbox.wake();
+    }
+
+    /// Takes the turns that are waiting for runners which are stuck.
+    pub(crate) fn take_waiting_turns(&self, taken: &mut Vec<Runnable>) {
+        for (_, member) in &mut lock(&self.state).members {
+            taken.extend(member.turns.drain(..));
+        }
+    }
+
+    /// Whether a runner is idle that has bound work, which the worker may be holding.
+    pub(crate) fn has_idle_home(&self) -> bool {
+        let is_idle_home = |member: &Member| member.is_waiting && member.bound_work > Some(0);
+        lock(&self.state).members.iter().any(|(_, member)| is_idle_home(member))
     }
 
     /// Waits for the runners of a stopped runtime to end. Returns false if any is still in a turn after `timeout`,
@@ -261,6 +281,8 @@ impl Crew {
         let mut keep_alive = if bound_work == 0 { SPARE_KEEP_ALIVE } else { Duration::MAX };
         loop {
             let is_holder = state.holder == place;
+            // A holder that is stopping may yet send local tasks here, to be dropped.
+            let may_get_work = bound_work > 0 && state.members.contains(state.holder);
             let member = &mut state.members[place];
             if let Some(runnable) = member.turns.pop_front() {
                 return Job::Turn(runnable);
@@ -268,7 +290,7 @@ impl Crew {
             runner.set_computing(false);
             if is_holder {
                 return Job::RunWorker;
-            } else if self.scheduler.is_in(Phase::Stopped) {
+            } else if self.scheduler.is_in(Phase::Stopped) && !may_get_work {
                 return state.withdraw(place);
             } else if !mem::replace(&mut member.is_waiting, true) && bound_work == 0 {
                 state.spares.push(place);
@@ -293,11 +315,12 @@ impl Crew {
         let Member { runner, thread, turns, .. } = state.members.remove(place);
         if state.holder == place {
             self.shared.debug_info.set_tid(Tid(0));
+            state.wake_all();
         }
         if will_exit && self.scheduler.is_in(Phase::Stopped) {
             state.ended.push(thread);
         }
-        let worker = runner.worker.take(|| true);
+        let worker = runner.worker.take_own();
         self.changed.notify_all();
         drop((state, worker));
         turns.into_iter().for_each(|left| wake::cancel_for(self.shared.mailbox, left));
@@ -305,6 +328,10 @@ impl Crew {
 }
 
 impl State {
+    fn wake_all(&self) {
+        self.members.iter().for_each(|(_, member)| member.runner.woken.notify_one());
+    }
+
     fn wake(&mut self, place: Place) {
         let member = &mut self.members[place];
         if mem::take(&mut member.is_waiting) {

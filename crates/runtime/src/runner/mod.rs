@@ -23,11 +23,12 @@ use crate::Error;
 use crate::context::{self, Arrived, Runnable, WorkerId};
 use crate::driver::wake_all;
 use crate::ops::wake;
-use crate::sched::{Mailbox, Scheduler};
+use crate::sched::{Mailbox, Phase, Scheduler};
 use crate::sys::atomics::lock;
 use crate::sys::biased::Borrow;
 use crate::sys::heap::Shrink;
 use crate::sys::pin_mark;
+use crate::sys::thread_word::kernel_thread_key;
 use crate::unwind::contain;
 use crate::worker::current::Installed;
 use crate::worker::{Callback, Step, Worker};
@@ -69,6 +70,7 @@ impl<'a> Loop<'a> {
                 Job::Turn(runnable) => self.give_turn_without_worker(runnable),
                 Job::Exit => return,
             }
+            self.cancel_parked_after_stop();
         }
     }
 
@@ -166,8 +168,28 @@ impl<'a> Loop<'a> {
                 return true;
             }
             self.call_back(worker);
-            left.into_iter().for_each(|runnable| self.cancel(runnable));
+            left.into_iter().for_each(|runnable| self.cancel_at_home(runnable));
         }
         false
+    }
+
+    /// A turn that has outlasted its worker may have ended in a wait, which nobody else will now cancel.
+    fn cancel_parked_after_stop(&mut self) {
+        if self.scheduler.is_in(Phase::Stopped)
+            && !self.scheduler.process.is_ancestor()
+            && self.scheduler.has_unfinished_work()
+        {
+            for woken in context::seize_parked(|worker, _| worker == self.worker_id) {
+                self.cancel_at_home(woken.runnable);
+            }
+        }
+    }
+
+    /// A local task can be dropped only by its own runner.
+    fn cancel_at_home(&mut self, runnable: Runnable) {
+        match runnable.flags().is_task().then(|| runnable.home()).flatten() {
+            Some(home) if home != kernel_thread_key() => _ = self.send_home(runnable, home),
+            _ => self.cancel(runnable),
+        }
     }
 }

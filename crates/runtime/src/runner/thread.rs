@@ -18,17 +18,24 @@ const STD_STACK_BYTES: usize = 2 << 20;
 /// About what a kernel thread and its runner keep on the heap.
 const HEAP_BYTES: usize = 4 << 10;
 
-/// A runner's number. That of a spare is above any worker's, so those do not depend on when a takeover happened.
-struct Number {
-    scheduler: Arc<Scheduler>,
-    spare: Option<usize>,
+/// A runner's number, which no other has while this lives.
+struct Number(Arc<Scheduler>, usize);
+
+impl Number {
+    fn lowest_free(scheduler: &Arc<Scheduler>, least: usize) -> Number {
+        let mut taken = lock(&scheduler.runner_numbers);
+        let number = least + taken.iter().skip(least).take_while(|&&is_taken| is_taken).count();
+        if taken.len() <= number {
+            taken.resize(number + 1, false);
+        }
+        taken[number] = true;
+        Number(Arc::clone(scheduler), number)
+    }
 }
 
 impl Drop for Number {
     fn drop(&mut self) {
-        if let Some(spare) = self.spare {
-            lock(&self.scheduler.spares).remove(spare);
-        }
+        lock(&self.0.runner_numbers)[self.1] = false;
     }
 }
 
@@ -40,10 +47,10 @@ pub(super) fn spawn(
     number: Option<usize>,
 ) -> io::Result<(Arc<Runner>, JoinHandle<()>)> {
     let watch_overflow = OverflowWatch::prepare(&scheduler.stacks)?;
-    let spare = number.is_none().then(|| lock(&scheduler.spares).insert(()));
-    let reserved = Number { scheduler: Arc::clone(scheduler), spare };
-    let number =
-        spare.map(|spare| 2 * scheduler.layout().max_cores + spare).or(number).unwrap_or(0);
+    // Spares count from above the workers, so that the workers' numbers do not depend on when a takeover happened.
+    let reserved =
+        Number::lowest_free(scheduler, number.unwrap_or_else(|| 2 * scheduler.layout().max_cores));
+    let number = reserved.1;
     let runner = Arc::new(Runner::new(scheduler, &crew.shared, number));
     let (crew, own) = (Arc::clone(crew), Arc::clone(&runner));
     let main = move || {

@@ -225,7 +225,7 @@ impl<'a> Loop<'a> {
 impl Loop<'_> {
     /// Returns nothing to queue.
     #[cold]
-    fn send_home(&mut self, runnable: Runnable, home: usize) -> Option<Runnable> {
+    pub(super) fn send_home(&mut self, runnable: Runnable, home: usize) -> Option<Runnable> {
         if let Err(orphan) = self.crew.send_home(runnable, home, (self.place, self.weight())) {
             self.cancel(orphan);
         }

@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use arachne_policy::{Class, Tenant};
 use crossbeam_utils::CachePadded;
-use slab::Slab;
 
 use super::shortages::Shortages;
 use super::{
@@ -100,8 +99,8 @@ pub(crate) struct Scheduler {
     pub(crate) monitor: OnceLock<Thread>,
     pub(crate) monitor_sleep: CachePadded<SleepState>,
     pub(crate) takeover: Takeover,
-    /// Has an entry for each spare, from which it gets its number.
-    pub(crate) spares: Mutex<Slab<()>>,
+    /// For each number, whether a runner has it.
+    pub(crate) runner_numbers: Mutex<Vec<bool>>,
     /// There has been an independent thread, or a delegate's server on a shared core. A worker does not count those that
     /// are bound to it.
     pub(crate) has_uncounted_work: AtomicBool,
@@ -144,7 +143,7 @@ impl Scheduler {
             recorder: Mutex::default(),
             monitor_sleep: SleepState::new().into(),
             monitor: OnceLock::new(),
-            spares: Mutex::default(),
+            runner_numbers: Mutex::default(),
             queue: SharedQueue::default(),
             takeover: Takeover::new(settings.takeover),
             donors: DonorPool::new(Arc::clone(&settings.threads), guard, settings.is_for_c),

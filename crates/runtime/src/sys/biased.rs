@@ -103,17 +103,23 @@ impl<T> Biased<T> {
     /// Takes the value, unless it is borrowed.
     ///
     /// A filter may have come to forbid `membarrier`. It then falls back on `has_switched`, which says whether
-    /// the owner is the caller, or is asleep in the kernel and so has passed a fence.
+    /// the owner is asleep in the kernel, and so has passed a fence.
     pub(crate) fn take(&self, has_switched: impl FnOnce() -> bool) -> Option<Box<T>> {
+        self.take_after(|| membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED) || has_switched())
+    }
+
+    /// As [`take`](Self::take), for the owner, which needs no fence.
+    pub(crate) fn take_own(&self) -> Option<Box<T>> {
+        self.take_after(|| true)
+    }
+
+    fn take_after(&self, fence_owner: impl FnOnce() -> bool) -> Option<Box<T>> {
         if self.is_borrowed.load(Relaxed) {
             return None;
         }
         let tagged = NonNull::new(self.value.swap(ptr::null_mut(), Acquire))?.as_ptr();
         fence(SeqCst);
-        let is_ordered = MODELLED
-            || tagged.addr() & FENCED != 0
-            || membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED)
-            || has_switched();
+        let is_ordered = MODELLED || tagged.addr() & FENCED != 0 || fence_owner();
         if !is_ordered || self.is_borrowed.load(Acquire) {
             self.value.store(tagged, Release);
             return None;

@@ -5,6 +5,7 @@
 
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use super::atomics::atomic::Ordering::{Acquire, Release};
 use super::atomics::{UnsafeCell, atomic};
@@ -14,6 +15,12 @@ use super::thread_word::ThreadWord;
 const IDLE: u32 = 0;
 const RUNNING: u32 = 1;
 const CLOSED: u32 = 2;
+
+static HAS_ANY_RUN: AtomicBool = AtomicBool::new(false);
+
+pub(crate) fn has_any_run() -> bool {
+    HAS_ANY_RUN.load(Acquire)
+}
 
 /// Dropping it ends the carrier's loop.
 pub(crate) struct Carrier(Arc<Shared>);
@@ -57,6 +64,9 @@ impl Carrier {
         self.0.turn.with_mut(|slot| unsafe {
             *slot = std::mem::transmute::<&mut dyn FnMut(), *mut dyn FnMut()>(turn)
         });
+        if !has_any_run() {
+            HAS_ANY_RUN.store(true, Release);
+        }
         self.0.enter(RUNNING);
         self.0.wait_while(RUNNING);
         let (result, context) = outcome.expect("the turn has run");

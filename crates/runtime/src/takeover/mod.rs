@@ -125,16 +125,18 @@ impl LongTurns {
         }
         let (is_waited_for, doing) =
             (has_movable || worker.status.has_work_for_core(), turn.look(now));
+        // The monitor cannot see whose light threads are queued.
+        let may_be_waited_for = is_waited_for || crew.has_idle_home();
         let is_due = match doing {
             // Its CPU is idle, so work anywhere is reason enough, and so is work that may come unseen.
             Doing::Sleeping { since } => {
-                is_waited_for
+                may_be_waited_for
                     || has_halves
                     || tick.has_backlog
                     || worker.driver.reactor().is_awaited()
                     || now - since >= LONGEST_WATCHED_SLEEP
             }
-            Doing::Computing { used } => is_waited_for && used >= self.allowance(tick, own),
+            Doing::Computing { used } => may_be_waited_for && used >= self.allowance(tick, own),
         };
         is_due && self.take_over(turn, crew, doing, is_waited_for, now)
     }

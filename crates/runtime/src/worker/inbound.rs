@@ -6,7 +6,7 @@ use std::{hint, mem};
 use super::Worker;
 use super::queueing::deliver_signal;
 use super::step::Step;
-use crate::context::{Arrived, Level, Runnable};
+use crate::context::{Arrived, Level, Runnable, SchedFlags};
 use crate::queue::{AdvanceClaim, Arrival, LaneReader, Message};
 use crate::sched::{Activity, STUCK};
 use crate::sys::clock::{self, Nanos};
@@ -158,10 +158,17 @@ impl Worker {
                 runnable.prefetch();
                 Some(Step::Turn(runnable))
             }
-            // A signal comes by lane only for work that is bound here, or can move.
-            Some(Arrival::Other(Message::Signal(id, reason))) => {
-                deliver_signal(id, reason).map(|woken| Step::Turn(woken.runnable))
-            }
+            Some(Arrival::Other(Message::Signal(id, reason))) => match deliver_signal(id, reason) {
+                // The work has moved since the signal was sent, and has been bound there.
+                Some(woken)
+                    if woken.worker_id != self.id
+                        && woken.runnable.flags().has(SchedFlags::BOUND) =>
+                {
+                    self.post(woken.worker_id, woken.runnable);
+                    None
+                }
+                woken => woken.map(|woken| Step::Turn(woken.runnable)),
+            },
             None => None,
         };
         if arrived_on != 0 {
