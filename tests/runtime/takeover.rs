@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use arachne::delegate::Delegate;
 use arachne::net::UnixStream;
-use arachne::policy::{FixedPolicy, InvalidSetting, Plan, Policy, Sample};
+use arachne::policy::{DefaultPolicy, InvalidSetting, Plan, Policy, Sample};
 use arachne::{Builder, Class, Runtime, RuntimeBuilder, current_core, task, time};
 use nix::sys::resource::Resource::RLIMIT_NPROC;
 use nix::sys::signal::Signal;
@@ -25,6 +25,11 @@ const A_WHILE: Duration = Duration::from_millis(30);
 
 fn eager(count: usize) -> RuntimeBuilder {
     cores(count, count).takeover_after(Some(Duration::from_micros(100)))
+}
+
+/// The default for independent threads. Light threads on one core have to ask for it.
+fn one_core() -> Runtime {
+    cores(1, 1).takeover_after(Some(Duration::from_micros(200))).build().unwrap()
 }
 
 /// Stalls `count` jobs, of which every other is a task.
@@ -107,7 +112,7 @@ fn it_sends_no_signal_and_survives_a_filter_that_forbids_scheduling_calls() {
 fn it_works_where_membarrier_is_refused() {
     isolated(&[], || {
         seccomp::forbid(libc::SYS_membarrier, None, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32);
-        STALLS.into_iter().for_each(|how| get_past(&fixed(1), how));
+        STALLS.into_iter().for_each(|how| get_past(&one_core(), how));
     });
 }
 
@@ -128,7 +133,7 @@ fn it_is_off_with_light_threads_on_one_core_or_when_turned_off() {
 #[test]
 fn work_for_a_core_follows_the_core_and_a_started_light_thread_waits_for_its_kernel_thread() {
     for how in STALLS {
-        let (runtime, stalls) = (fixed(1), Stalls::default());
+        let (runtime, stalls) = (one_core(), Stalls::default());
         let (handle, place) = (runtime.handle(), || (kernel_thread(), current_core()));
         let (report, reported) = mpsc::channel();
         let job = stalls.job(how);
@@ -160,7 +165,7 @@ fn work_for_a_core_follows_the_core_and_a_started_light_thread_waits_for_its_ker
 
 #[test]
 fn light_threads_for_one_core_share_one_kernel_thread() {
-    let (runtime, stalls) = (fixed(1), Stalls::default());
+    let (runtime, stalls) = (one_core(), Stalls::default());
     let on_core = |job: Box<dyn FnOnce() + Send>| {
         let thread = support::light_thread().on_core(0);
         thread.spawn_on(&runtime.handle(), || (job(), kernel_thread()).1).unwrap()
@@ -213,7 +218,8 @@ fn a_light_thread_does_not_wait_for_a_long_turn_on_another_kernel_thread() {
 
 #[test]
 fn work_keeps_its_order() {
-    let (runtime, stalls, order) = (fixed(1), Stalls::default(), Arc::new(Mutex::new(Vec::new())));
+    let (runtime, stalls, order) =
+        (one_core(), Stalls::default(), Arc::new(Mutex::new(Vec::new())));
     for number in 0..200 {
         let (order, job) = (Arc::clone(&order), stalls.job(Stall::Blocked));
         runtime.spawn_task(async move {
@@ -229,7 +235,7 @@ fn work_keeps_its_order() {
 
 #[test]
 fn a_turn_that_has_lost_its_worker_can_make_every_call() {
-    let runtime = fixed(1);
+    let runtime = one_core();
     let without_worker = |call: fn()| {
         runtime.run(|| {
             let other = task::spawn(async {});
@@ -275,7 +281,7 @@ fn a_thread_whose_turns_keep_being_long_is_left_to_the_kernel_until_they_are_sho
 
 #[test]
 fn a_pin_follows_the_worker() {
-    let (runtime, stalls) = (cores(1, 1).pin(true).build().unwrap(), Stalls::default());
+    let (runtime, stalls) = (eager(1).pin(true).build().unwrap(), Stalls::default());
     let is_pinned = |thread| process::cpus_allowed_for(thread).len() == 1;
     let (job, (report, reported)) = (stalls.job(Stall::Computing), mpsc::channel());
     runtime.spawn_task(async move { (report.send(kernel_thread()), job()) });
@@ -303,7 +309,7 @@ fn a_runner_that_is_only_descheduled_is_not_taken_over() {
 struct Slow(Option<Box<dyn FnOnce() + Send>>);
 impl Policy for Slow {
     fn start(&mut self, plan: &mut Plan) -> Result<(), InvalidSetting> {
-        FixedPolicy::new().start(plan)
+        DefaultPolicy::default().start(plan)
     }
 
     fn sample(&mut self, _: &Sample, _: &mut Plan) {
