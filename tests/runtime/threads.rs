@@ -222,7 +222,8 @@ fn try_spawn_returns_the_closure_from_a_full_core_and_ignores_blocked_threads() 
 #[test]
 fn every_worker_spawns_past_its_capacity_at_once() {
     let (ran, arrived) = (Arc::new(AtomicUsize::new(0)), AtomicUsize::new(0));
-    let runtime = fixed(4);
+    // A spare would empty the lanes that this is to fill.
+    let runtime = support::cores(4, 4).takeover_after(None).build().unwrap();
     runtime.run(|| {
         arachne::scope(|scope| {
             for core in 0..4 {

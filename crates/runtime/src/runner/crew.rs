@@ -20,7 +20,7 @@ use crate::sys::affinity::Tid;
 use crate::sys::atomics::lock;
 use crate::sys::clock::{self, Nanos};
 use crate::sys::thread_word::kernel_thread_key;
-use crate::sys::{carrier, thread_state, threads};
+use crate::sys::{thread_state, threads};
 use crate::worker::{Runner, Worker};
 
 /// A spare's thread exits once it has been idle for this long.
@@ -120,11 +120,7 @@ impl Crew {
         }
         let (spare, holder) = (self.find_spare(&mut state)?, state.holder);
         let stuck = Arc::clone(&state.members[holder].runner);
-        // A runner also sleeps while a carrier runs its turn, and borrows its worker.
-        let is_asleep = || {
-            thread_state::is_runnable(stuck.debug_info.tid()) == Some(false)
-                && !carrier::has_any_run()
-        };
+        let is_asleep = || thread_state::is_runnable(stuck.running_thread()) == Some(false);
         let is_stuck = || self.shared.status.is_in_period(since);
         let Some(mut worker) = is_stuck().then(|| stuck.worker.take(is_asleep)).flatten() else {
             return Ok(false);

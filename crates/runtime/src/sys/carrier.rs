@@ -3,11 +3,13 @@
 //! A thread has a *carrier* if it must not run on a worker's kernel thread: either no thread pointer can be
 //! lent in this process, or it has changed something that the kernel keeps for each kernel thread.
 
+use std::cell::OnceCell;
 use std::ptr;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::AtomicI32;
+use std::sync::{Arc, OnceLock};
 
-use super::atomics::atomic::Ordering::{Acquire, Release};
+use super::affinity::Tid;
+use super::atomics::atomic::Ordering::{Acquire, Release, SeqCst};
 use super::atomics::{UnsafeCell, atomic};
 use super::futex;
 use super::thread_word::ThreadWord;
@@ -16,16 +18,29 @@ const IDLE: u32 = 0;
 const RUNNING: u32 = 1;
 const CLOSED: u32 = 2;
 
-static HAS_ANY_RUN: AtomicBool = AtomicBool::new(false);
+thread_local! {
+    static WATCH: OnceCell<CarrierWatch> = const { OnceCell::new() };
+}
 
-pub(crate) fn has_any_run() -> bool {
-    HAS_ANY_RUN.load(Acquire)
+/// Shows other threads which carrier a kernel thread is waiting for.
+#[derive(Clone, Default)]
+pub(crate) struct CarrierWatch(Arc<AtomicI32>);
+
+impl CarrierWatch {
+    pub(crate) fn follow_caller(&self) {
+        WATCH.with(|watch| _ = watch.set(self.clone()));
+    }
+
+    pub(crate) fn carrier(&self) -> Option<Tid> {
+        Some(Tid(self.0.load(SeqCst))).filter(|tid| tid.0 != 0)
+    }
 }
 
 /// Dropping it ends the carrier's loop.
 pub(crate) struct Carrier(Arc<Shared>);
 
 struct Shared {
+    tid: OnceLock<Tid>,
     state: atomic::AtomicU32,
     /// Counts the changes of `state`.
     changes: futex::Word,
@@ -42,6 +57,7 @@ impl Carrier {
     /// Also returns the loop that its kernel thread must run.
     pub(crate) fn new() -> (Carrier, impl FnOnce() + Send) {
         let shared = Arc::new(Shared {
+            tid: OnceLock::new(),
             state: atomic::AtomicU32::new(IDLE),
             changes: futex::Word::new(0),
             turn: UnsafeCell::new(ptr::null_mut::<fn()>()),
@@ -64,11 +80,16 @@ impl Carrier {
         self.0.turn.with_mut(|slot| unsafe {
             *slot = std::mem::transmute::<&mut dyn FnMut(), *mut dyn FnMut()>(turn)
         });
-        if !has_any_run() {
-            HAS_ANY_RUN.store(true, Release);
-        }
-        self.0.enter(RUNNING);
-        self.0.wait_while(RUNNING);
+        WATCH.with(|watch| {
+            if let Some(watch) = watch.get() {
+                watch.0.store(self.0.tid.wait().0, SeqCst);
+            }
+            self.0.enter(RUNNING);
+            self.0.wait_while(RUNNING);
+            if let Some(watch) = watch.get() {
+                watch.0.store(0, SeqCst);
+            }
+        });
         let (result, context) = outcome.expect("the turn has run");
         ThreadWord::Context.set(context);
         result
@@ -83,6 +104,7 @@ impl Drop for Carrier {
 
 impl Shared {
     fn serve(&self) {
+        self.tid.get_or_init(Tid::current);
         while self.wait_while(IDLE) == RUNNING {
             // SAFETY: K6; the caller of `run` waits, and so keeps the closure alive.
             self.turn.with(|turn| unsafe { (**turn)() });

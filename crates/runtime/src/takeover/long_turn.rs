@@ -1,11 +1,13 @@
 //! What the monitor knows of one turn that has run long.
 
+use std::mem;
 use std::sync::Arc;
 
 use arachne_arbiter::internal::Watch;
 
 use crate::runner::Crew;
 use crate::sched::Assignment;
+use crate::sys::affinity::Tid;
 use crate::sys::clock::Nanos;
 use crate::sys::thread_state::{cpu_time, is_runnable};
 use crate::worker::Runner;
@@ -23,7 +25,8 @@ pub(super) struct LongTurn {
     /// The time in the worker's status, which is taken as the turn's start.
     pub(super) since: Nanos,
     arbiter: Option<Watch>,
-    /// The runner's CPU time at the first look, and at the last.
+    thread: Tid,
+    /// That thread's CPU time at the first look, and at the last.
     cpu_times: Option<(Nanos, Nanos)>,
     ran_at: Nanos,
 }
@@ -33,7 +36,7 @@ impl LongTurn {
     pub(super) fn notice(crew: &Crew, assignment: &Assignment) -> Option<LongTurn> {
         let runner = crew.holder().filter(|runner| runner.debug_info.tid().0 != 0)?;
         let (since, arbiter) = (crew.shared.status.since(), assignment.watch.clone());
-        Some(LongTurn { runner, since, arbiter, cpu_times: None, ran_at: 0 })
+        Some(LongTurn { runner, since, arbiter, thread: Tid(0), cpu_times: None, ran_at: 0 })
     }
 
     /// The worker itself cannot hear that its core has been granted or recalled.
@@ -42,7 +45,10 @@ impl LongTurn {
     }
 
     pub(super) fn look(&mut self, now: Nanos) -> Doing {
-        let tid = self.runner.debug_info.tid();
+        let tid = self.runner.running_thread();
+        if mem::replace(&mut self.thread, tid) != tid {
+            self.cpu_times = None;
+        }
         let (cpu_time, before) = (cpu_time(tid), self.cpu_times);
         let first = before.map_or(cpu_time, |(first, _)| first);
         let gained = before.map(|(_, last)| cpu_time.saturating_sub(last));

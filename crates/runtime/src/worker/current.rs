@@ -17,7 +17,9 @@ use std::sync::{Arc, Condvar};
 use super::Worker;
 use crate::context::WorkerDebugInfo;
 use crate::sched::{Scheduler, WorkerShared};
+use crate::sys::affinity::Tid;
 use crate::sys::biased::{Biased, Borrow};
+use crate::sys::carrier::CarrierWatch;
 use crate::sys::thread_word::ThreadWord;
 
 /// A kernel thread that runs the work of one worker. At any time, one of a worker's runners *holds* it.
@@ -41,6 +43,7 @@ pub(crate) struct Runner {
     /// Its turn counts among `Takeover::computing`.
     pub(crate) is_computing: AtomicBool,
     pub(crate) woken: Condvar,
+    pub(crate) carriers: CarrierWatch,
 }
 
 /// Proof that the calling kernel thread is this runner.
@@ -66,13 +69,20 @@ impl Runner {
             taken_over_since: 0.into(),
             is_computing: false.into(),
             woken: Condvar::new(),
+            carriers: CarrierWatch::default(),
         }
+    }
+
+    /// The kernel thread that is running its turn: its own, or a carrier.
+    pub(crate) fn running_thread(&self) -> Tid {
+        self.carriers.carrier().unwrap_or(self.debug_info.tid())
     }
 
     /// # Safety
     /// No other kernel thread ever installs this runner, and the caller calls [`uninstall`] before it is dropped (W1).
     pub(crate) unsafe fn install(&self) -> Installed<'_> {
         ThreadWord::Runner.set(self);
+        self.carriers.follow_caller();
         Installed(self, PhantomData)
     }
 }
