@@ -82,7 +82,7 @@ pub(crate) use locals::Controls;
 pub(crate) use pool::{
     ContextCache, parked_threads, release, seize_parked, take_vacant, trim_pool,
 };
-pub(crate) use runnable::{Arrived, Ran, Runnable, Unstarted, has_bound_a_movable_thread};
+pub(crate) use runnable::{Arrived, BOUND_LATE, LATE_BOUND_THREADS, Ran, Runnable, Unstarted};
 pub(crate) use state::{WakeReasons, WorkerId};
 pub(crate) use vacant::{Inherited, MayMove, MayShare, ThreadKind, ThreadOptions, Vacant};
 

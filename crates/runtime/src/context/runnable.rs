@@ -19,11 +19,12 @@ use crate::sys::arch::prefetch_for_write;
 use crate::sys::atomics::atomic::AtomicPtr;
 use crate::sys::atomics::{UnsafeCell, out_of_line};
 
-thread_local!(static HAS_BOUND_A_MOVABLE_THREAD: Cell<bool> = const { Cell::new(false) });
+/// The entry key of a movable thread that has become bound. No entry point has this address.
+pub(crate) const BOUND_LATE: usize = 1;
 
-/// Whether a movable thread has ever become bound to the calling runner.
-pub(crate) fn has_bound_a_movable_thread() -> bool {
-    HAS_BOUND_A_MOVABLE_THREAD.get()
+thread_local! {
+    /// How many such threads are bound to the calling runner. It counts their ends itself.
+    pub(crate) static LATE_BOUND_THREADS: Cell<usize> = const { Cell::new(0) };
 }
 
 /// The exclusive right to run a context (C3). It is one word: the context's address, tagged with
@@ -359,8 +360,8 @@ impl Runnable {
         // std counts panics in progress for each kernel thread. A thread that moved while unwinding
         // would leave its count behind, so it is bound from now on.
         if std::thread::panicking() {
-            HAS_BOUND_A_MOVABLE_THREAD.set(true);
-            fiber.bind();
+            LATE_BOUND_THREADS.set(LATE_BOUND_THREADS.get() + 1);
+            fiber.bind(BOUND_LATE);
             return self.with(SchedFlags::BOUND);
         }
         // SAFETY: S3; a started thread that is not bound was built with `movable`.

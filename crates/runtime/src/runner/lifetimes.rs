@@ -11,7 +11,7 @@
 use rustc_hash::FxHashMap;
 
 use super::Loop;
-use crate::context::{Runnable, SchedFlags, WorkerId};
+use crate::context::{BOUND_LATE, LATE_BOUND_THREADS, Runnable, SchedFlags, WorkerId};
 use crate::ops::wake;
 use crate::sched::{LONG_TURN, Mailbox, Route};
 use crate::sys::biased::Borrow;
@@ -64,6 +64,9 @@ impl LifetimeStats {
     /// Records the end of a thread that had paused.
     #[inline]
     pub(super) fn record_exit(&mut self, entry: usize) {
+        if entry == BOUND_LATE {
+            return LATE_BOUND_THREADS.set(LATE_BOUND_THREADS.get() - 1);
+        }
         let stats = self.by_entry.entry(entry).or_default();
         stats.live -= 1;
         stats.recent_exits += 1;
@@ -82,9 +85,9 @@ impl LifetimeStats {
         if self.filter & filter_bit(entry) == 0 { None } else { self.by_entry.get_mut(&entry) }
     }
 
-    /// How many threads have started on this runner, can never leave it, and have not ended.
+    /// How many threads can never leave this runner, and have not ended.
     pub(super) fn live(&self) -> usize {
-        self.live
+        self.live + LATE_BOUND_THREADS.get()
     }
 }
 

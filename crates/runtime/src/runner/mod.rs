@@ -76,9 +76,7 @@ impl<'a> Loop<'a> {
 
     /// How many threads and tasks need this kernel thread to live on.
     fn bound_work(&self) -> usize {
-        self.lifetimes.live()
-            + context::local_tasks()
-            + usize::from(context::has_bound_a_movable_thread())
+        self.lifetimes.live() + context::local_tasks()
     }
 
     /// As [`bound_work`](Self::bound_work), with one for the threads that are yet to come to an anchor.

@@ -101,5 +101,5 @@ fn run(crew: &Arc<Crew>, runner: &Runner, place: Place) -> Option<bool> {
         mem::forget(own);
         return None;
     }
-    Some(own.lifetimes.live() > 0 || crate::context::has_bound_a_movable_thread())
+    Some(own.lifetimes.live() > 0)
 }

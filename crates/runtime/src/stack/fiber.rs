@@ -424,7 +424,8 @@ impl Suspended {
     }
 
     /// Lets only the calling kernel thread resume the job.
-    pub(crate) fn bind(&mut self) {
+    pub(crate) fn bind(&mut self, entry_key: usize) {
+        self.parts_mut().entry_key = entry_key;
         self.parts_mut().bound_to = kernel_thread_key();
     }
 
