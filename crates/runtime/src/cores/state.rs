@@ -230,6 +230,7 @@ impl State {
             layout_of(plan, &self.pool, entries[self.fallback_worker].worker().id(), room);
         let more = if self.arbiter.is_some() { 0 } else { room };
         layout.shared_cpus = (layout.cores.iter().flatten().count() + more).max(1);
+        layout.usable_cpus = self.embedded.capacity().min(self.embedded.cpu_count());
         if let Some(arbiter) = &self.arbiter {
             layout.has_arbiter = true;
             for (index, assignment) in layout.assignments.iter_mut().enumerate() {

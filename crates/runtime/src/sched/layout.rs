@@ -43,6 +43,8 @@ pub(crate) struct Layout {
     pub(crate) room: usize,
     /// How many CPUs shared work may use at once.
     pub(crate) shared_cpus: usize,
+    /// How many CPUs the affinity and the quota allow, whatever `max_cores` is.
+    pub(crate) usable_cpus: usize,
     pub(crate) has_arbiter: bool,
     pub(crate) cores_gained: u64,
     pub(crate) cores_released: u64,

@@ -26,7 +26,7 @@ const ALERT_FOR: Nanos = 100 * MILLISECOND;
 /// The monitor looks at a long turn ever more rarely, down to this.
 const LONGEST_BETWEEN_LOOKS: Nanos = MILLISECOND;
 /// A spare adds no CPU. So a turn that computes may use this much first, while another worker or a new core can take the
-/// waiting work, or while turns with no worker are using all the CPUs.
+/// waiting work, or while long turns are using all the CPUs.
 const PATIENT_ALLOWANCE: Nanos = 5 * MILLISECOND;
 /// Shedding cannot measure the kernel's queue for the CPUs. So in a runtime that sheds, a turn may use this much for each turn
 /// that is computing on a CPU already.
@@ -145,16 +145,17 @@ impl LongTurns {
     /// kept the runner waiting in a short turn.
     fn allowance(&self, Tick { layout, now, .. }: Tick<'_>, stuck: &Assignment) -> Nanos {
         let Scheduler { takeover, settings, .. } = &*self.scheduler;
-        let is_helper = |it: &Assignment| {
-            it.worker != stuck.worker
-                && it.serves.overlaps(stuck.serves)
-                && !it.worker.status.is_busy_for(LONG_TURN, now)
-        };
+        let is_stuck = |it: &Assignment| it.worker.status.is_busy_for(LONG_TURN, now);
+        let has_helper = layout.core_requester.is_some()
+            || layout.serving().any(|it| {
+                it.worker != stuck.worker && it.serves.overlaps(stuck.serves) && !is_stuck(it)
+            });
+        let cpus_in_use =
+            takeover.computing.load(Relaxed) + layout.serving().filter(|it| is_stuck(it)).count();
         let crowding = takeover.crowding(layout) as Nanos;
         if crowding > 0 && settings.shed_above.is_some() {
             crowding * ALLOWANCE_WHEN_SHEDDING
-        } else if crowding > 0 || layout.core_requester.is_some() || layout.serving().any(is_helper)
-        {
+        } else if has_helper || crowding > 0 || cpus_in_use >= layout.usable_cpus {
             PATIENT_ALLOWANCE
         } else {
             takeover.threshold().min(LONG_TURN) / 4
