@@ -310,9 +310,14 @@ fn it_poisons_a_std_mutex_that_the_thread_holds() {
 #[test]
 fn a_panic_in_a_cancelled_scope_is_still_reported() {
     serial().run(|| {
-        let fail = || panic::catch_unwind(arachne::block).map_err(|_| -> () { panic!("frayed") });
+        let (start, started) = channel::oneshot();
+        let fail = || {
+            start.send(()).unwrap();
+            panic::catch_unwind(arachne::block).map_err(|_| -> () { panic!("frayed") })
+        };
         let thread = spawn(move || scope(|scope| drop(scope.spawn(AssertUnwindSafe(fail)))));
-        yield_now();
+        // A thread may have to wait for a donor, and one that is cancelled before it starts never runs.
+        started.recv().unwrap();
         thread.cancel();
         let cause = thread.join().unwrap_err();
         assert!(!cause.is::<Error>(), "{:?}", cause.downcast_ref::<Error>());
