@@ -204,7 +204,7 @@ impl Crew {
         let runner = &state.members[to].runner;
         runner.worker.put(worker, self.scheduler.takeover.barrier);
         state.holder = to;
-        self.publish_thread(&state.members[to].runner);
+        self.publish_thread(runner);
         state.wake(to);
     }
 

@@ -225,10 +225,10 @@ impl Shutdown {
                 wake::cancel_for(Mailbox::at(worker_id), runnable);
             }
         }
+        self.scheduler.queue.close(&mut stranded);
         for crew in self.crews() {
             let worker = &*crew.shared;
             crew.take_waiting_turns(&mut stranded);
-            self.scheduler.queue.close(&mut stranded);
             take_reachable_work(worker, &mut stranded);
             stranded.drain(..).for_each(|runnable| wake::cancel_for(worker.mailbox, runnable));
         }
