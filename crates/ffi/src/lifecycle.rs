@@ -40,6 +40,9 @@ use crate::{fork, log, policy, sanitizers, stalls};
 ///                                 blocked in the kernel for this long, and others wait. 0 means never.
 ///                                 By default it is off, and 200 once an independent thread has
 ///                                 started.
+///   --preemptAfter MICROSECONDS   Suspend an independent thread that has run for this long, while others
+///                                 wait. At least 50. It sends SIGURG, and needs takeover. By default,
+///                                 or with 0, it is off.
 ///   --independentThreads          Make every thread independent. See arachne_attr_setindependent().
 ///   --shedAbove MICROSECONDS      Have arachne_admit() refuse requests once their wait has stayed
 ///                                 above this. By default, or with 0, it refuses none.

@@ -32,6 +32,8 @@ pub struct arachne_metrics {
     pub min_cores: u64,
     pub max_cores: u64,
     pub stack_bytes: u64,
+    /// Times that a thread was suspended in a long turn. See --preemptAfter.
+    pub preemptions: u64,
 }
 
 /// One worker's state and running totals. Later versions may add fields at the end.
@@ -78,6 +80,7 @@ pub unsafe extern "C" fn arachne_get_metrics(metrics: *mut arachne_metrics, size
             min_cores: min_cores as u64,
             max_cores: max_cores as u64,
             stack_bytes: stack_bytes as u64,
+            preemptions: all.preemptions(),
         };
         // SAFETY: F1.
         unsafe { copy_out(&figures, metrics.cast(), size) }

@@ -21,6 +21,7 @@ pub(crate) struct Options {
     socket: Option<PathBuf>,
     pins: bool,
     takeover_after: Option<Duration>,
+    preempt_after: Option<Duration>,
     independent_threads: bool,
     shed_above: Option<Duration>,
     cancels_at_shutdown: bool,
@@ -50,6 +51,7 @@ impl Options {
                 "--corearbitersocketpath" => own.socket = Some(OsStr::from_bytes(value()?).into()),
                 "--pinworkers" => own.pins = switch(name, value()?)?,
                 "--takeoverafter" => own.takeover_after = Some(time(name, value()?)?),
+                "--preemptafter" => own.preempt_after = Some(time(name, value()?)?),
                 "--shedabove" => own.shed_above = Some(time(name, value()?)?),
                 "--independentthreads" => own.independent_threads = flag(name, halves.next())?,
                 "--cancelatshutdown" => own.cancels_at_shutdown = flag(name, halves.next())?,
@@ -88,6 +90,9 @@ impl Options {
         if let Some(time) = self.takeover_after {
             builder = builder.takeover_after(Some(time).filter(|time| !time.is_zero()));
         }
+        if let Some(time) = self.preempt_after.filter(|time| !time.is_zero()) {
+            builder = builder.preempt_after(time);
+        }
         if let Some(time) = self.shed_above.filter(|time| !time.is_zero()) {
             builder = builder.shed_above(time);
         }
@@ -101,6 +106,7 @@ pub(crate) fn option_for(setting: &str) -> Option<&'static str> {
         "min_cores" => Some("--minNumCores"),
         "max_cores" => Some("--maxNumCores"),
         "stack_size" => Some("--stackSize"),
+        "preempt_after" => Some("--preemptAfter"),
         "independent_threads" => Some("--independentThreads"),
         _ => None,
     }
@@ -112,7 +118,13 @@ pub(crate) fn resembled_by(argument: &[u8]) -> Option<&'static str> {
         |text: &str| text.replace(['-', '_'], "").to_lowercase().trim_end_matches('s').to_owned();
     let name = str::from_utf8(argument).ok()?.strip_prefix('-')?.split('=').next()?;
     // Programs often have a --stack-size of their own.
-    let distinctive = ["--minNumCores", "--maxNumCores", "--takeoverAfter", "--independentThreads"];
+    let distinctive = [
+        "--minNumCores",
+        "--maxNumCores",
+        "--takeoverAfter",
+        "--preemptAfter",
+        "--independentThreads",
+    ];
     distinctive.into_iter().find(|option| letters(option) == letters(name))
 }
 

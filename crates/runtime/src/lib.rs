@@ -63,6 +63,8 @@ pub mod inspect;
 
 mod cores;
 
+mod preempt;
+
 mod takeover;
 
 mod monitor;

@@ -60,6 +60,9 @@ impl Monitor {
             monitor.controller.add_helper_thread();
             drop(has_started);
             thread_state::shorten_own_slice();
+            if monitor.scheduler.settings.preempt_after.is_some() {
+                thread_state::wake_on_time();
+            }
             monitor.run();
         };
         let builder = thread::Builder::new().name("arachne-monitor".to_owned());

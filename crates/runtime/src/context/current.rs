@@ -16,6 +16,7 @@ use super::{
 };
 use crate::stack::{self, StackSize};
 use crate::sys::clock::{self, Nanos};
+use crate::sys::preemptible::NoPreemption;
 use crate::sys::thread_word::ThreadWord;
 use crate::sys::{donor, futex, hooks, threads};
 
@@ -329,6 +330,11 @@ pub(crate) fn yield_fiber() -> bool {
     suspend(WakeReasons::NONE)
 }
 
+/// For the handler that preempts a thread. No local task or hook runs, since the thread may be in the middle of anything.
+pub(crate) fn suspend_preempted() {
+    stack::suspend_from_slow_path(WakeReasons::PREEMPTED.0);
+}
+
 #[inline(always)]
 fn suspend(waits: WakeReasons) -> bool {
     stack::suspend(waits.0) || suspend_slowly(waits)
@@ -349,6 +355,7 @@ fn suspend_slowly(waits: WakeReasons) -> bool {
         return true;
     }
     let switch = |waits: WakeReasons| {
+        let _switching = NoPreemption::begin();
         hooks::switch_independent(&mut || stack::suspend_from_slow_path(waits.0));
     };
     match Host::current() {

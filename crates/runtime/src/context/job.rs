@@ -10,6 +10,7 @@ use std::task::{self, Poll};
 
 use super::Context;
 use super::join::{Ending, finish};
+use crate::sys::preemptible;
 use crate::unwind::{contain, explain};
 
 pub(crate) type Outcome<T> = Result<T, Failure>;
@@ -120,24 +121,24 @@ impl Entry {
 
 unsafe fn run<F: FnOnce() -> T, T>(context: *const (), payload: *const ()) -> u8 {
     // SAFETY: C3; the payload is an `F`, and no other copy of it will be used.
-    unsafe { run_to_end(context, || Payload::take::<F>(payload.cast())()) }
+    unsafe { run_to_end(context, Payload::take::<F>(payload.cast())) }
 }
 
 unsafe fn run_routine<F: FnOnce(CFunction) -> T, T>(context: *const (), payload: *const ()) -> u8 {
     // SAFETY: as in `run`, for a `Routine<F>`.
     unsafe {
-        run_to_end(context, || {
-            let Routine { function, closure } = Payload::take::<Routine<F>>(payload.cast());
-            closure(function)
-        })
+        let Routine { function, closure } = Payload::take::<Routine<F>>(payload.cast());
+        run_to_end(context, || closure(function))
     }
 }
 
 /// # Safety
-/// The caller has the rights of C3, and `body` empties the payload.
+/// The caller has the rights of C3, and has emptied the payload.
 #[inline(always)]
 unsafe fn run_to_end<T>(context: *const (), body: impl FnOnce() -> T) -> u8 {
+    preemptible::set(true);
     let outcome = panic::catch_unwind(AssertUnwindSafe(body));
+    preemptible::set(false);
     // SAFETY: C3; the payload has been taken.
     unsafe { finish(&*context.cast(), outcome.map_err(explain).map_err(Failure::Panicked)) as u8 }
 }

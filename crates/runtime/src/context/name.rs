@@ -1,12 +1,12 @@
 //! A thread's name, which a dump may read at any time (C6).
 
 use std::ptr;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 
 use crossbeam_utils::CachePadded;
 
 use super::Context;
-use crate::sys::atomics::lock;
+use crate::sys::atomics::{Locked, lock};
 
 /// The locks for names. A context has no room for one of its own, so its address picks one of
 /// these.
@@ -39,7 +39,7 @@ impl Context {
         }
     }
 
-    fn lock_name(&self) -> MutexGuard<'static, ()> {
+    fn lock_name(&self) -> Locked<'static, ()> {
         lock(&LOCKS[ptr::from_ref(self).addr() / size_of::<Context>() % LOCKS.len()])
     }
 }

@@ -4,13 +4,13 @@
 //! lock-free [`BatchQueues`]. The [`Arena`]'s lock is taken only when those run empty or overflow,
 //! or by a thread that is not a worker.
 
-use std::sync::{Mutex, MutexGuard};
+use std::sync::Mutex;
 
 use crossbeam_queue::ArrayQueue;
 
 use super::debug::debugger;
 use super::{Context, ContextId, SchedFlags, Tagged, Vacant, WakeReasons, Woken, WorkerId};
-use crate::sys::atomics::lock;
+use crate::sys::atomics::{Locked, lock};
 use crate::sys::fork::PerProcess;
 use crate::sys::heap::Shrink;
 
@@ -39,7 +39,7 @@ fn pool() -> &'static Pool {
     })
 }
 
-fn arena() -> MutexGuard<'static, Arena> {
+fn arena() -> Locked<'static, Arena> {
     lock(&pool().arena)
 }
 

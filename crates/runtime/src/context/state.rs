@@ -35,6 +35,9 @@ impl WakeReasons {
     /// its condition again on waking, so a spurious one is harmless.
     pub(crate) const NOTIFY: WakeReasons = WakeReasons(4);
 
+    /// Not a reason, but what a preempted thread passes to its runner in place of any.
+    pub(crate) const PREEMPTED: WakeReasons = WakeReasons(8);
+
     pub(super) const ALL: WakeReasons = WakeReasons(7);
 
     pub(crate) const BITS: u32 = 3;

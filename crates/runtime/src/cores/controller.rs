@@ -5,7 +5,7 @@
 
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::Thread;
 use std::time::Duration;
 
@@ -22,7 +22,7 @@ use crate::ops::ambient;
 use crate::runner::Crews;
 use crate::sched::{Activity, Assignment, CoreControl, STUCK, Scheduler};
 use crate::sys::affinity::{CpuMask, Tid};
-use crate::sys::atomics::lock;
+use crate::sys::atomics::{Locked, lock};
 use crate::sys::clock::{self, MILLISECOND, Nanos};
 
 /// How long to wait for the arbiter's answer. On a busy machine, that is enough for it to take a
@@ -101,7 +101,7 @@ impl Controller {
     }
 
     /// Locks the state, unless the controller has stopped.
-    fn running(&self) -> Option<MutexGuard<'_, State>> {
+    fn running(&self) -> Option<Locked<'_, State>> {
         Some(lock(&self.state)).filter(|state| !state.is_stopped)
     }
 
@@ -190,7 +190,7 @@ impl Controller {
     /// Gives `tenant` a worker, and returns its index.
     fn find_worker<'a>(
         &'a self,
-        mut state: MutexGuard<'a, State>,
+        mut state: Locked<'a, State>,
         tenant: Tenant,
     ) -> Result<usize, Error> {
         let mut tried = Vec::new();

@@ -9,7 +9,7 @@ mod io;
 mod timer;
 
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex};
 use std::task::Waker;
 use std::time::Duration;
 
@@ -58,8 +58,7 @@ impl Doorbell {
 
     fn wait_until(&self, deadline: Nanos) {
         let timeout = clock::until(deadline).unwrap_or(Duration::MAX);
-        let waited = self.rung.wait_timeout_while(lock(&self.has_rung), timeout, |it| !*it);
-        *waited.unwrap_or_else(PoisonError::into_inner).0 = false;
+        *lock(&self.has_rung).wait_while(&self.rung, timeout, |it| !*it) = false;
     }
 }
 

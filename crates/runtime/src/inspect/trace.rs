@@ -57,11 +57,11 @@ impl Trace {
         )?;
         timeline.cores(&cores)?;
         turns.iter().enumerate().try_for_each(|(worker, turns)| timeline.turns(worker, turns))?;
-        let takeovers = lock(&recorder.takeovers).clone();
-        for (time, (worker, site)) in takeovers {
+        let long_turns = lock(&recorder.long_turns).clone();
+        for (time, (ending, worker, site)) in long_turns {
             let args = format!(r#""args":{{"spawned":{}}}"#, Quoted(&site.to_string()));
             let fields =
-                format!(r#""ph":"i","s":"t","ts":{},"name":"takeover",{args}"#, Micros(time));
+                format!(r#""ph":"i","s":"t","ts":{},"name":"{ending}",{args}"#, Micros(time));
             timeline.event(Row::Turns(worker), fields)?;
         }
         timeline.out.write_all(b"\n]}\n")?;

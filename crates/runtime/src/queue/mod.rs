@@ -19,6 +19,7 @@ mod lane;
 #[cfg(all(test, loom))]
 mod models;
 mod nested;
+mod preempted;
 mod ready;
 mod run_queue;
 mod shared;
@@ -28,6 +29,7 @@ mod steal_queue;
 pub(crate) use forks::{Fork, ForkSlot, Forks};
 pub(crate) use inbox::Inbox;
 pub(crate) use lane::{AdvanceClaim, Arrival, Lane, LaneReader, LaneSender, Message};
+pub(crate) use preempted::{Preempted, PreemptedQueue};
 pub(crate) use ready::{ReadyQueue, Stealable};
 pub(crate) use run_queue::RunQueue;
 pub(crate) use shared::SharedQueue;

@@ -7,6 +7,7 @@ use crossbeam_queue::SegQueue;
 
 use crate::context::Runnable;
 use crate::sys::clock::Nanos;
+use crate::sys::preemptible::NoPreemption;
 
 #[derive(Default)]
 pub(crate) struct SharedQueue {
@@ -17,7 +18,8 @@ pub(crate) struct SharedQueue {
 impl SharedQueue {
     /// Returns the work that the caller must cancel. There is none unless the queue has been closed.
     pub(crate) fn push(&self, runnable: Runnable, now: Nanos) -> Vec<Runnable> {
-        let mut refused = Vec::new();
+        // A worker spins on an entry that is half written.
+        let (mut refused, _no_preemption) = (Vec::new(), NoPreemption::begin());
         self.entries.push((runnable, now));
         // This pairs with the fence in `close`. Either we see that it is closed, or the closer sees our entry.
         fence(SeqCst);

@@ -4,7 +4,7 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 use std::{io, mem};
@@ -64,11 +64,14 @@ struct Member {
     /// could not use the worker meanwhile.
     bound_work: Option<usize>,
     is_waiting: bool,
+    /// It serves only the worker's [`PreemptedQueue`](crate::queue::PreemptedQueue), and always counts as waiting.
+    is_standby: bool,
 }
 
 pub(super) enum Job {
     RunWorker,
     Turn(Runnable),
+    StandBy,
     Exit,
 }
 
@@ -90,7 +93,7 @@ impl Crew {
             crew.shared.mailbox.recycle();
         })?;
         crew.give(&mut state, first, worker);
-        drop(crew.changed.wait_while(state, |state| state.homes.is_empty()));
+        drop(state.wait_while(&crew.changed, Duration::MAX, |state| state.homes.is_empty()));
         Ok(crew)
     }
 
@@ -185,6 +188,20 @@ impl Crew {
         Ok(())
     }
 
+    /// Starts another standby for preempted threads, if one is wanted and the kernel allows it.
+    pub(crate) fn add_standby(self: &Arc<Self>) {
+        self.shared.preempted.add_standby(|| {
+            let mut state = lock(&self.state);
+            let is_stopped = self.scheduler.is_in(Phase::Stopped);
+            let Some(Ok(place)) = (!is_stopped).then(|| self.add_runner(&mut state, None)) else {
+                return false;
+            };
+            state.remove_spare(place);
+            state.members[place].is_standby = true;
+            true
+        });
+    }
+
     /// Returns a runner that has nothing to do. If it is not given anything, it remains a spare.
     fn find_spare(self: &Arc<Self>, state: &mut State) -> io::Result<Place> {
         state.spares.last().copied().map_or_else(|| self.add_runner(state, None), Ok)
@@ -193,8 +210,14 @@ impl Crew {
     fn add_runner(self: &Arc<Self>, state: &mut State, number: Option<usize>) -> io::Result<Place> {
         let (runner, thread) =
             thread::spawn(self, &self.scheduler, state.members.vacant_key(), number)?;
-        let member =
-            Member { runner, thread, turns: VecDeque::new(), bound_work: None, is_waiting: true };
+        let member = Member {
+            runner,
+            thread,
+            turns: VecDeque::new(),
+            bound_work: None,
+            is_waiting: true,
+            is_standby: false,
+        };
         let place = state.members.insert(member);
         state.spares.push(place);
         Ok(place)
@@ -220,11 +243,13 @@ impl Crew {
     pub(crate) fn is_quiet(&self) -> bool {
         let state = lock(&self.state);
         state.members.iter().all(|(place, member)| member.is_waiting || place == state.holder)
+            && self.shared.preempted.is_quiet()
     }
 
     /// Wakes every runner, once the runtime has stopped.
     pub(crate) fn stop(&self) {
         lock(&self.state).wake_all();
+        self.shared.preempted.close();
         self.shared.mailbox.wake();
     }
 
@@ -244,10 +269,8 @@ impl Crew {
     /// Waits for the runners of a stopped runtime to end. Returns false if any is still in a turn after `timeout`,
     /// and will end by itself.
     pub(crate) fn wait(&self, timeout: Duration) -> bool {
-        let waited = self
-            .changed
-            .wait_timeout_while(lock(&self.state), timeout, |it| !it.members.is_empty());
-        let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        let mut state =
+            lock(&self.state).wait_while(&self.changed, timeout, |it| !it.members.is_empty());
         let (ended, have_all_ended) = (mem::take(&mut state.ended), state.members.is_empty());
         drop(state);
         ended.into_iter().for_each(|thread| _ = thread.join());
@@ -270,6 +293,9 @@ impl Crew {
     /// Ends any turn that the caller has had without the worker, and waits for what it must do next.
     pub(super) fn next_job(&self, place: Place, bound_work: usize) -> Job {
         let mut state = lock(&self.state);
+        if state.members[place].is_standby {
+            return Job::StandBy;
+        }
         let runner = Arc::clone(&state.members[place].runner);
         runner.debug_info.clear();
         runner.taken_over_since.store(0, Relaxed);
@@ -291,10 +317,9 @@ impl Crew {
             } else if !mem::replace(&mut member.is_waiting, true) && bound_work == 0 {
                 state.spares.push(place);
             }
-            let waited = runner.woken.wait_timeout(state, keep_alive);
-            let (relocked, timeout) = waited.unwrap_or_else(PoisonError::into_inner);
-            state = relocked;
-            if timeout.timed_out() && state.members[place].is_waiting {
+            let has_timed_out;
+            (state, has_timed_out) = state.wait(&runner.woken, keep_alive);
+            if has_timed_out && state.members[place].is_waiting {
                 // A child may have asked to be killed when the thread that started it exits.
                 if !threads::has_children() {
                     return state.withdraw(place);

@@ -68,6 +68,9 @@ impl<'a> Loop<'a> {
                     }
                 }
                 Job::Turn(runnable) => self.give_turn_without_worker(runnable),
+                Job::StandBy => {
+                    return self.crew.shared.preempted.stand_by(|thread| self.rescue(thread));
+                }
                 Job::Exit => return,
             }
             self.cancel_parked_after_stop();

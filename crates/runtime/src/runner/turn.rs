@@ -17,6 +17,7 @@ use crate::sched::Phase;
 use crate::stack::Fiber;
 use crate::sys::atomics::out_of_line;
 use crate::sys::biased::Borrow;
+use crate::sys::clock;
 use crate::sys::thread_word::kernel_thread_key;
 use crate::unwind::contain;
 use crate::worker::{Worker, current};
@@ -111,7 +112,7 @@ impl<'a> Loop<'a> {
                 }
                 if !thread.flags().has(SchedFlags::BOUND) {
                     out_of_line();
-                    if self.current.runner().worker.is_empty() {
+                    if self.current.runner().worker.is_empty() && waits != WakeReasons::PREEMPTED {
                         self.note_takeover(&mut thread);
                     }
                 }
@@ -138,8 +139,12 @@ impl<'a> Loop<'a> {
     /// Parks a thread until one of `waits` arrives. Returns the thread if it only yielded, or if it
     /// has been woken already.
     #[inline(always)]
-    fn park(&self, thread: Runnable, waits: WakeReasons) -> Option<Runnable> {
-        if waits == WakeReasons::NONE { Some(thread) } else { thread.park(waits, self.worker_id) }
+    fn park(&mut self, thread: Runnable, waits: WakeReasons) -> Option<Runnable> {
+        match waits {
+            WakeReasons::NONE => Some(thread),
+            WakeReasons::PREEMPTED => self.queue_preempted(thread),
+            _ => thread.park(waits, self.worker_id),
+        }
     }
 
     #[inline(always)]
@@ -260,7 +265,8 @@ impl Loop<'_> {
         let would_hide_delay = habit.computes
             && scheduler.settings.shed_above.is_some()
             && scheduler.takeover.crowding(&scheduler.layout()) > 0;
-        if !would_hide_delay {
+        let can_be_preempted = habit.computes && self.crew.shared.preempted.has_room();
+        if !would_hide_delay && !can_be_preempted {
             habit.store(&mut thread);
             thread = self.crew.run_on_spare(thread, habit.computes).err()?;
             Habit::take(&mut thread);
@@ -291,5 +297,39 @@ impl Loop<'_> {
             }
         };
         self.send_to_worker(yielded);
+    }
+}
+
+/// A preempted thread may hold any lock, so these take none, and allocate nothing, while they have one.
+impl Loop<'_> {
+    #[cold]
+    #[inline(never)]
+    fn queue_preempted(&mut self, thread: Runnable) -> Option<Runnable> {
+        let id = thread.id();
+        let refused = match self.current.worker() {
+            Some(mut worker) => worker.queue_preempted(thread, clock::now()).err(),
+            None => Some(thread),
+        };
+        if let Some(thread) = refused {
+            // The worker or the room has gone since the handler looked.
+            let ran = thread.resume();
+            return self.after_turn(ran, None);
+        }
+        self.scheduler.record_preemption(&self.crew.shared, id);
+        None
+    }
+
+    /// Finishes the turn of a stranded thread on a standby, even if the runtime has stopped.
+    pub(super) fn rescue(&mut self, thread: Runnable) {
+        let runner = self.current.runner();
+        runner.debug_info.begin_turn(&thread);
+        runner.calls.store(0, Relaxed);
+        runner.set_computing(true);
+        let ran = thread.resume();
+        let yielded = self.after_turn(ran, None);
+        runner.set_computing(false);
+        runner.debug_info.clear();
+        self.send_to_worker(yielded);
+        self.cancel_parked_after_stop();
     }
 }

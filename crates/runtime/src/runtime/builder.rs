@@ -21,12 +21,13 @@ use crate::cores::{Controller, Embedded, Reconnector, Sampler};
 use crate::inspect::{Stall, StallSettings};
 use crate::monitor::Monitor;
 use crate::ops::{ambient, fork};
+use crate::preempt::{self, SHORTEST_SLICE};
 use crate::sched::{
     BlockingPool, CoreControl, LONG_TURN, Scheduler, Settings, Simulation, StackSizes,
     TakeoverSetting,
 };
 use crate::sys::affinity::{self, CpuMask};
-use crate::sys::clock;
+use crate::sys::clock::{self, MICROSECOND, NEVER, Nanos};
 use crate::sys::threads::ThreadFactory;
 use crate::thread::checked_stack_size;
 
@@ -55,6 +56,7 @@ pub struct RuntimeBuilder {
     stalls: StallSettings,
     carries_spans: Option<bool>,
     takeover_after: Option<Option<Duration>>,
+    preempt_after: Option<Duration>,
     /// See [`internal::for_c`](crate::internal::for_c).
     pub(crate) is_for_c: bool,
     thread_kind: ThreadKind,
@@ -165,6 +167,24 @@ impl RuntimeBuilder {
         Self { takeover_after: Some(limit), ..self }
     }
 
+    /// Suspends an [independent](crate::Builder::independent) thread, at whatever instruction, once its turn has lasted this long
+    /// and other work waits. It goes on when that work has run, perhaps on another core. It is off by default, needs
+    /// [takeover](Self::takeover_after), and must be at least 50 µs.
+    ///
+    /// The thread is sent `SIGURG`, which [`build`](Self::build) unblocks on its caller. If it is just then entering a system
+    /// call that the kernel does not restart, such as `poll`, that fails with `EINTR`. The program's own handler for the signal
+    /// gets only the program's own.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    ///
+    /// let runtime = arachne::Runtime::builder().preempt_after(Duration::from_micros(100)).build()?;
+    /// # Ok::<(), arachne::Error>(())
+    /// ```
+    pub fn preempt_after(self, slice: Duration) -> Self {
+        Self { preempt_after: Some(slice), ..self }
+    }
+
     /// With `true`, makes threads [independent](crate::Builder::independent) unless they ask otherwise. That is
     /// the default, so it only undoes [`light_threads`](Self::light_threads). `false` does nothing.
     pub fn independent_threads(self, are_independent: bool) -> Self {
@@ -262,6 +282,7 @@ impl RuntimeBuilder {
             return Err(InvalidSetting::new("tokio", true, reason).into());
         }
         let takeover = self.takeover(max)?;
+        let preempt_after = self.preemption(takeover)?;
         let priority = resolve_priority(self.priority)?;
         let arbiter = match self.arbiter {
             UseArbiter::IfRunning if self.oversubscribe => UseArbiter::Never,
@@ -286,6 +307,9 @@ impl RuntimeBuilder {
         let planner = Planner::start_on(topology.places().iter().map(location), policy, min, max)?;
 
         fork::LEAVE_WORKER.install();
+        if preempt_after.is_some() {
+            preempt::unblock_signal();
+        }
         let factory = Arc::new(ThreadFactory::new(cpus));
         let settings = Settings {
             stack_sizes,
@@ -295,6 +319,7 @@ impl RuntimeBuilder {
             threads: Arc::clone(&factory),
             may_pin: (self.pin || session.is_some()).into(),
             takeover,
+            preempt_after,
             shed_above: self.shed_above,
             cancels_at_shutdown: self.cancels_at_shutdown,
             simulation: self.simulation,
@@ -375,6 +400,21 @@ impl RuntimeBuilder {
             None if is_off => TakeoverSetting::OnceAThreadIsIndependent,
             None => TakeoverSetting::After(LONG_TURN),
         })
+    }
+
+    fn preemption(&self, takeover: TakeoverSetting) -> Result<Option<Nanos>, InvalidSetting> {
+        let Some(slice) = self.preempt_after else { return Ok(None) };
+        let refuse =
+            |reason: &str| Err(InvalidSetting::new("preempt_after", format!("{slice:?}"), reason));
+        match clock::span(slice) {
+            ..SHORTEST_SLICE => {
+                refuse(&format!("it must be at least {} µs", SHORTEST_SLICE / MICROSECOND))
+            }
+            _ if takeover == TakeoverSetting::Never => {
+                refuse("it needs takeover, which is turned off")
+            }
+            slice => Ok(Some(slice).filter(|&slice| slice != NEVER)),
+        }
     }
 }
 

@@ -36,6 +36,7 @@ const OF_RUNTIME: &[Series<Metrics>] = &[
     series("finished", "Threads and tasks that have ended", Counter(Metrics::finished)),
     series("stalls", "Turns that outlasted stall_after", Counter(Metrics::stalls)),
     series("takeovers", "Times that a spare took over from a long turn", Counter(Metrics::takeovers)),
+    series("preemptions", "Times that a thread was suspended in a long turn", Counter(Metrics::preemptions)),
     series("refusals", "Requests refused under overload", Counter(Metrics::refusals)),
 ];
 

@@ -29,6 +29,7 @@ pub struct Metrics {
     blocking_threads: usize,
     stalls: u64,
     takeovers: u64,
+    preemptions: u64,
     refusals: u64,
     scheduling_delay: Histogram,
     workers: Vec<WorkerMetrics>,
@@ -64,6 +65,7 @@ impl Metrics {
             blocking_threads: scheduler.blocking_pool.threads(),
             stalls: scheduler.stalls.load(Relaxed),
             takeovers: scheduler.takeover.count.load(Relaxed),
+            preemptions: scheduler.preemptions.load(Relaxed),
             refusals: scheduler.refusals.load(Relaxed),
             scheduling_delay,
             workers,
@@ -113,6 +115,11 @@ impl Metrics {
     /// How many times a spare has [taken over](crate::RuntimeBuilder::takeover_after) from a long turn.
     pub fn takeovers(&self) -> u64 {
         self.takeovers
+    }
+
+    /// How many times a thread has been [preempted](crate::RuntimeBuilder::preempt_after).
+    pub fn preemptions(&self) -> u64 {
+        self.preemptions
     }
 
     /// How many requests [`admit`](crate::admit) has refused.

@@ -2,7 +2,7 @@
 //! a thread that stays idle exits.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 use std::{io, mem, thread};
 
@@ -105,8 +105,7 @@ impl BlockingPool {
         let mut keep_alive = self.keep_alive;
         loop {
             let has_nothing = |state: &mut State| state.queue.is_empty() && !state.closed;
-            let waited = self.work_arrived.wait_timeout_while(state, keep_alive, has_nothing);
-            (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+            state = state.wait_while(&self.work_arrived, keep_alive, has_nothing);
             if state.closed {
                 break;
             }

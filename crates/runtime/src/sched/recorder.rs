@@ -25,8 +25,8 @@ pub(crate) struct Recorder {
     pub(crate) turns: Mutex<Vec<Arc<Turns>>>,
     /// For each change of layout, the core that each worker then held, by its number.
     pub(crate) cores: Mutex<Events<Vec<Option<CoreId>>>>,
-    /// For each takeover, the number of the stuck worker, and the spawn site of its job.
-    pub(crate) takeovers: Mutex<Events<(usize, Site)>>,
+    /// For each takeover or preemption: which it was, the number of the worker, and the spawn site of the job.
+    pub(crate) long_turns: Mutex<Events<(&'static str, usize, Site)>>,
 }
 
 impl Recorder {
@@ -43,8 +43,8 @@ impl Recorder {
         record(&self.cores, cores);
     }
 
-    pub(super) fn record_takeover(&self, worker: usize, site: Site) {
-        record(&self.takeovers, (worker, site));
+    pub(super) fn record_long_turn(&self, ending: &'static str, worker: usize, site: Site) {
+        record(&self.long_turns, (ending, worker, site));
     }
 }
 

@@ -15,7 +15,7 @@ use super::{
     Recorder, Simulation, StackSizes, Takeover, TakeoverSetting, Turns, WorkerShared,
 };
 use crate::Error;
-use crate::context::{self, Site, ThreadKind, WorkerId};
+use crate::context::{self, ContextId, Site, ThreadKind, WorkerId};
 use crate::queue::{AfterNotify, SharedQueue, SleepState};
 use crate::stack::{DonorPool, GuardSize, OverflowWatch, Shortage, StackPool};
 use crate::sys::affinity::Tid;
@@ -78,6 +78,7 @@ pub(crate) struct Settings {
     pub(crate) has_smt: bool,
     pub(crate) carries_spans: bool,
     pub(crate) takeover: TakeoverSetting,
+    pub(crate) preempt_after: Option<Nanos>,
     pub(crate) shed_above: Option<Duration>,
     pub(crate) cancels_at_shutdown: bool,
     pub(crate) simulation: Option<Arc<Simulation>>,
@@ -93,6 +94,7 @@ pub(crate) struct Scheduler {
     /// worker counts its other spawns itself.
     pub(crate) spawned_outside: CachePadded<AtomicU64>,
     pub(crate) stalls: AtomicU64,
+    pub(crate) preemptions: CachePadded<AtomicU64>,
     pub(crate) refusals: CachePadded<AtomicU64>,
     /// The recording in progress. Each `Trace` holds a strong reference to it.
     recorder: Mutex<Weak<Recorder>>,
@@ -133,12 +135,14 @@ impl Scheduler {
     pub(crate) fn new(settings: Settings, blocking_pool: Arc<BlockingPool>) -> Arc<Scheduler> {
         OverflowWatch::install_handler(context::describe_running);
         let guard = if settings.is_for_c { GuardSize::for_c() } else { GuardSize::FOR_RUST };
+        let uses_slow_path = settings.is_for_c || settings.preempt_after.is_some();
         Arc::new(Scheduler {
             hot: CachePadded::default(),
             layout: CachePadded::default(),
             next_call_for_help: CachePadded::default(),
             spawned_outside: CachePadded::default(),
             stalls: AtomicU64::new(0),
+            preemptions: CachePadded::default(),
             refusals: CachePadded::default(),
             recorder: Mutex::default(),
             monitor_sleep: SleepState::new().into(),
@@ -146,7 +150,7 @@ impl Scheduler {
             runner_numbers: Mutex::default(),
             queue: SharedQueue::default(),
             takeover: Takeover::new(settings.takeover),
-            donors: DonorPool::new(Arc::clone(&settings.threads), guard, settings.is_for_c),
+            donors: DonorPool::new(Arc::clone(&settings.threads), guard, uses_slow_path),
             control: OnceLock::new(),
             tokio: OnceLock::new(),
             child_pool: BlockingPool::new(Some(usize::MAX), None, Arc::clone(&settings.threads)),
@@ -213,7 +217,16 @@ impl Scheduler {
 
     pub(crate) fn record_takeover(&self, stuck: &WorkerShared, site: Site) {
         if let Some(recorder) = lock(&self.recorder).upgrade() {
-            recorder.record_takeover(stuck.number, site);
+            recorder.record_long_turn("takeover", stuck.number, site);
+        }
+    }
+
+    pub(crate) fn record_preemption(&self, worker: &WorkerShared, thread: ContextId) {
+        self.preemptions.fetch_add(1, Relaxed);
+        if let Some(recorder) = lock(&self.recorder).upgrade()
+            && let Some(thread) = thread.snapshot()
+        {
+            recorder.record_long_turn("preemption", worker.number, thread.site);
         }
     }
 
@@ -319,8 +332,8 @@ impl Scheduler {
     }
 
     /// Wakes an idle worker to steal from `victim`, or if there is none, a coreless worker to ask for a core first.
-    /// The caller never takes the policy's lock.
-    pub(crate) fn find_help(&self, layout: &Layout, victim: WorkerId) {
+    /// The caller never takes the policy's lock. Returns whether there was either.
+    pub(crate) fn find_help(&self, layout: &Layout, victim: WorkerId) -> bool {
         // A worker that serves no class has threads that may spawn and wake any work.
         let serves = layout.assignment(victim).map_or(ClassSet::default(), |it| it.serves);
         let is_thief = |it: &&Assignment| {
@@ -333,9 +346,8 @@ impl Scheduler {
             requester.worker.should_request_core.store(true, Relaxed);
             Some(requester)
         };
-        if let Some(helper) = layout.serving().find(is_thief).or_else(requester) {
-            helper.worker.ask_to_steal_from(victim);
-        }
+        let helper = layout.serving().find(is_thief).or_else(requester);
+        helper.map(|helper| helper.worker.ask_to_steal_from(victim)).is_some()
     }
 
     /// Wakes a sleeping worker that takes from the shared queue.

@@ -7,12 +7,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 use arachne_policy::{Class, Shedder};
 use crossbeam_utils::CachePadded;
 
+use super::Settings;
 use super::mailbox::Mailbox;
 use super::stats::{Counter, Counters, Delays, Status, Times};
 use crate::context::{WorkerDebugInfo, WorkerId};
 use crate::driver::DriverHandle;
-use crate::queue::{Lane, LaneReader, LaneSender, Message, Stealable};
+use crate::queue::{Lane, LaneReader, LaneSender, Message, PreemptedQueue, Stealable};
 use crate::sys::atomics::{ModelledMutex, ModelledMutexGuard, atomic};
+use crate::sys::clock::NEVER;
 use crate::sys::heap;
 
 /// The most lanes that lead to one worker. It polls each, and each takes over 4 KiB. Other senders use its inbox.
@@ -26,6 +28,7 @@ pub(crate) struct WorkerShared {
     pub(crate) debug_info: &'static WorkerDebugInfo,
     pub(crate) driver: DriverHandle,
     pub(crate) stealable: Stealable,
+    pub(crate) preempted: CachePadded<PreemptedQueue>,
     /// Set on a coreless worker by a thread that has seen a backlog. The worker then asks the
     /// policy for a core, which spares that thread the policy's lock.
     pub(crate) should_request_core: AtomicBool,
@@ -66,7 +69,7 @@ impl WorkerShared {
         mailbox: &'static Mailbox,
         driver: DriverHandle,
         stealable: Stealable,
-        shedder: Option<Shedder>,
+        settings: &Settings,
     ) -> WorkerShared {
         WorkerShared {
             number,
@@ -74,9 +77,10 @@ impl WorkerShared {
             debug_info: WorkerDebugInfo::at(mailbox.worker_id),
             driver,
             stealable,
+            preempted: PreemptedQueue::new(settings.preempt_after.unwrap_or(NEVER)).into(),
             should_request_core: AtomicBool::new(false),
             victim: AtomicU16::new(NO_WORKER),
-            shedder: shedder.map(Mutex::new),
+            shedder: settings.shed_above.map(Shedder::new).map(Mutex::new),
             lane_count: AtomicUsize::new(0),
             answer_to_loan: Mutex::default(),
             upkeep_at: CachePadded::default(),
@@ -168,14 +172,14 @@ impl WorkerShared {
         !self.mailbox.is_empty() || self.lanes().all.iter().any(|lane| !lane.is_empty())
     }
 
-    /// About how much work waits in the ready queue and the inboxes. Lanes are not counted.
+    /// About how much work waits in the ready queue and the inboxes, or has been preempted. Lanes are not counted.
     pub(crate) fn waiting(&self) -> usize {
-        self.status.waiting().max(self.stealable.len()) + self.mailbox.len()
+        self.status.waiting().max(self.stealable.len()) + self.mailbox.len() + self.preempted.len()
     }
 
     /// Whether anything is waiting that a thief may be able to take, leaving out background work and the halves of joins.
     pub(crate) fn needs_help(&self) -> bool {
-        self.stealable.len() > 0 || self.has_mail()
+        self.stealable.len() + self.preempted.len() > 0 || self.has_mail()
     }
 }
 

@@ -10,7 +10,7 @@ mod supplier;
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, mpsc};
 use std::time::Duration;
 use std::{io, mem, thread};
 
@@ -19,7 +19,7 @@ use supplier::Supplier;
 use super::fiber::Fiber;
 use super::{GuardSize, StackSize};
 use crate::Error;
-use crate::sys::atomics::lock;
+use crate::sys::atomics::{Locked, lock};
 use crate::sys::clock::{self, MILLISECOND, NEVER, Nanos};
 use crate::sys::donor;
 use crate::sys::threads::ThreadFactory;
@@ -173,12 +173,12 @@ impl DonorPool {
                 None => {}
             }
             stock.waiting += 1;
-            state = self.stock_has_changed.wait(state).unwrap_or_else(PoisonError::into_inner);
+            (state, _) = state.wait(&self.stock_has_changed, Duration::MAX);
             state.stocks[size.index()].waiting -= 1;
         }
     }
 
-    fn start_supplier(self: &Arc<Self>, state: &mut MutexGuard<'_, State>) -> Result<(), Shortage> {
+    fn start_supplier(self: &Arc<Self>, state: &mut Locked<'_, State>) -> Result<(), Shortage> {
         if state.supplier.is_none() && !state.is_closed {
             let (pool, (running, has_ended)) = (Arc::clone(self), mpsc::channel());
             // Donors inherit the name.

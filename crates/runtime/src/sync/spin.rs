@@ -11,8 +11,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crossbeam_utils::Backoff;
 
+use crate::sys::preemptible::NoPreemption;
+
 /// A lock that spins and never switches threads, so a task may use it too. It keeps no queue, and
-/// so is not fair.
+/// so is not fair. Its holder is not preempted.
 ///
 /// Do not block while holding it. Other work on the same worker could then spin on the lock, and
 /// keep the holder from ever resuming.
@@ -56,8 +58,12 @@ impl<T: ?Sized> SpinLock<T> {
     /// Takes the lock if it is free.
     #[inline]
     pub fn try_lock(&self) -> Option<SpinLockGuard<'_, T>> {
-        (!self.is_locked.swap(true, Acquire))
-            .then(|| SpinLockGuard { lock: self, not_send: PhantomData })
+        let no_preemption = NoPreemption::begin();
+        (!self.is_locked.swap(true, Acquire)).then(|| SpinLockGuard {
+            lock: self,
+            _no_preemption: no_preemption,
+            not_send: PhantomData,
+        })
     }
 
     /// Borrows the value without locking, since `&mut self` is already exclusive.
@@ -77,6 +83,7 @@ impl<T: ?Sized> fmt::Debug for SpinLock<T> {
 #[must_use = "dropping it unlocks"]
 pub struct SpinLockGuard<'a, T: ?Sized> {
     lock: &'a SpinLock<T>,
+    _no_preemption: NoPreemption,
     not_send: PhantomData<*mut T>,
 }
 

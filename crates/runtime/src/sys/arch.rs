@@ -33,7 +33,7 @@ pub(crate) fn prefetch_for_read<T>(target: *const T) {
 /// spaces stay within these unless a program asks otherwise.
 pub(crate) const ADDRESS_BITS: u32 = 48;
 
-/// The symbol of the four thread-local words behind [`ThreadWord`](super::thread_word::ThreadWord).
+/// The symbol of the five thread-local words behind [`ThreadWord`](super::thread_word::ThreadWord).
 /// It includes the crate's version, so that two releases in one program do not share them.
 macro_rules! thread_words_symbol {
     () => {
@@ -51,7 +51,7 @@ global_asm!(
     ".p2align 6",
     concat!(".globl ", thread_words_symbol!()),
     concat!(".type ", thread_words_symbol!(), ",%tls_object"),
-    concat!(thread_words_symbol!(), ": .zero 32"),
+    concat!(thread_words_symbol!(), ": .zero 40"),
     ".popsection",
 );
 
@@ -93,7 +93,7 @@ pub(super) fn thread_pointer() -> usize {
     pointer
 }
 
-/// Reads one of four words that belong to the calling kernel thread, and start as zero.
+/// Reads one of five words that belong to the calling kernel thread, and start as zero.
 #[inline(always)]
 pub(super) fn load_thread_word<const INDEX: usize>() -> usize {
     const { assert!(INDEX < 5) };

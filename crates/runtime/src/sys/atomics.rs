@@ -15,7 +15,11 @@ pub(crate) use loom::thread::yield_now as yield_cpu;
 #[cfg(not(all(test, loom)))]
 pub(crate) use std::thread::yield_now as yield_cpu;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::ops::{Deref, DerefMut};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use super::preemptible::NoPreemption;
 
 /// True in a build of the loom models. Queues then have tiny capacities, so that a model reaches
 /// the paths that handle a full one.
@@ -43,8 +47,45 @@ pub(crate) fn out_of_line() {}
 /// Locks a mutex, ignoring poison. While an Arachne thread is blocked in the middle of unwinding,
 /// `std::thread::panicking()` is true for the others on its worker, so they can poison a mutex
 /// without having panicked.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> Locked<'_, T> {
+    let no_preemption = NoPreemption::begin();
+    Locked(mutex.lock().unwrap_or_else(PoisonError::into_inner), no_preemption)
+}
+
+/// Its holder is not preempted, since a worker may need the lock next.
+pub(crate) struct Locked<'a, T>(MutexGuard<'a, T>, NoPreemption);
+
+impl<T> Locked<'_, T> {
+    /// Also returns whether the time ran out.
+    pub(crate) fn wait(self, condvar: &Condvar, timeout: Duration) -> (Self, bool) {
+        let waited = condvar.wait_timeout(self.0, timeout);
+        let (guard, timeout) = waited.unwrap_or_else(PoisonError::into_inner);
+        (Locked(guard, self.1), timeout.timed_out())
+    }
+
+    pub(crate) fn wait_while(
+        self,
+        condvar: &Condvar,
+        timeout: Duration,
+        must_wait: impl FnMut(&mut T) -> bool,
+    ) -> Self {
+        let waited = condvar.wait_timeout_while(self.0, timeout, must_wait);
+        Locked(waited.unwrap_or_else(PoisonError::into_inner).0, self.1)
+    }
+}
+
+impl<T> Deref for Locked<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T> DerefMut for Locked<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.0
+    }
 }
 
 #[cfg(not(all(test, loom)))]

@@ -23,6 +23,9 @@
 //!
 //! **K7.** Only one thread, its owner, borrows from a [`biased`] cell. Another takes the value only once it knows
 //! that no borrow is in progress, and that any later one will find the cell empty.
+//!
+//! **K8.** A handler that the kernel has called may leave the alternate stack for good, with a [copy](signal_frame) of its frame.
+//! If it then returns on another kernel thread, it first writes that thread's mask and alternate stack to the copy.
 
 #![allow(unsafe_code)]
 
@@ -45,8 +48,10 @@ pub(crate) mod page_cache;
 pub(crate) mod pidfd;
 pub(crate) mod pin_mark;
 pub(crate) mod poller;
+pub(crate) mod preemptible;
 pub(crate) mod quota;
 pub(crate) mod signal;
+pub(crate) mod signal_frame;
 pub(crate) mod socket;
 pub(crate) mod thread_state;
 pub(crate) mod thread_word;

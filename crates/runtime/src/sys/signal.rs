@@ -165,7 +165,7 @@ pub(crate) unsafe fn call_handler(
     }
 }
 
-pub(super) fn action_of(signal: c_int) -> libc::sigaction {
+pub(crate) fn action_of(signal: c_int) -> libc::sigaction {
     // SAFETY: K1; all zeros is a valid `sigaction`.
     unsafe {
         let mut action = mem::zeroed();
@@ -174,7 +174,7 @@ pub(super) fn action_of(signal: c_int) -> libc::sigaction {
     }
 }
 
-pub(super) fn set_action(signal: c_int, action: &libc::sigaction) {
+pub(crate) fn set_action(signal: c_int, action: &libc::sigaction) {
     // SAFETY: K1 and K3; the action is ours, or one that the signal had before.
     unsafe { libc::sigaction(signal, action, ptr::null_mut()) };
 }

@@ -1,7 +1,7 @@
 //! How the kernel is scheduling a thread of this process.
 
 use std::fs::File;
-use std::io::Read;
+use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use nix::time::ClockId;
@@ -11,12 +11,25 @@ use super::clock::{self, Nanos};
 
 /// Whether the thread is on a CPU or is waiting for one. It takes about 10 µs, and fails without `/proc` or a
 /// free descriptor.
-pub(crate) fn is_runnable(Tid(thread): Tid) -> Option<bool> {
-    let mut line = [0; 64];
-    let length = File::open(format!("/proc/self/task/{thread}/stat")).ok()?.read(&mut line).ok()?;
-    // The state follows the thread's name, which is in brackets and may contain anything.
-    let after_name = line[..length].rsplit(|&byte| byte == b')').next()?;
-    Some(*after_name.get(1)? == b'R')
+pub(crate) fn is_runnable(thread: Tid) -> Option<bool> {
+    StatFile::of(thread)?.is_runnable()
+}
+
+/// For asking that of one thread often, in a third of the time.
+pub(crate) struct StatFile(File);
+
+impl StatFile {
+    pub(crate) fn of(Tid(thread): Tid) -> Option<StatFile> {
+        File::open(format!("/proc/self/task/{thread}/stat")).ok().map(StatFile)
+    }
+
+    pub(crate) fn is_runnable(&self) -> Option<bool> {
+        let mut line = [0; 64];
+        let length = self.0.read_at(&mut line, 0).ok()?;
+        // The state follows the thread's name, which is in brackets and may contain anything.
+        let after_name = line[..length].rsplit(|&byte| byte == b')').next()?;
+        Some(*after_name.get(1)? == b'R')
+    }
 }
 
 /// An id of zero stands for the caller.
@@ -47,4 +60,10 @@ pub(crate) fn shorten_own_slice() {
             libc::syscall(libc::SYS_sched_setattr, 0, &raw const new, 0);
         }
     }
+}
+
+/// By default the kernel lets each of the caller's timeouts be 50 µs late.
+pub(crate) fn wake_on_time() {
+    // SAFETY: K1; the call takes no pointers.
+    unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, 1 as libc::c_ulong) };
 }

@@ -9,7 +9,7 @@ use std::ptr;
 
 use super::arch::{load_thread_word, store_thread_word, thread_pointer};
 
-/// Names one of the four thread-local words. Each is null until it is set.
+/// Names one of the five thread-local words. Each is null until it is set.
 #[derive(Clone, Copy)]
 pub(crate) enum ThreadWord {
     /// The fiber that is running, for `stack::fiber`.
@@ -20,6 +20,8 @@ pub(crate) enum ThreadWord {
     Runner,
     /// The donor that these thread-locals belong to, for `sys::donor`.
     Donor,
+    /// A count, for `sys::preemptible`.
+    Preemptible,
 }
 
 impl ThreadWord {
@@ -30,6 +32,7 @@ impl ThreadWord {
             ThreadWord::Context => load_thread_word::<1>(),
             ThreadWord::Runner => load_thread_word::<2>(),
             ThreadWord::Donor => load_thread_word::<3>(),
+            ThreadWord::Preemptible => load_thread_word::<4>(),
         })
     }
 
@@ -43,6 +46,7 @@ impl ThreadWord {
             ThreadWord::Context => store_thread_word::<1>(word),
             ThreadWord::Runner => store_thread_word::<2>(word),
             ThreadWord::Donor => store_thread_word::<3>(word),
+            ThreadWord::Preemptible => store_thread_word::<4>(word),
         }
     }
 }

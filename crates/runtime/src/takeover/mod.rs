@@ -3,7 +3,8 @@
 //!
 //! 1. It spends the turn's budget, so that its next call which could wait yields.
 //! 2. It wakes an idle worker to steal, or has the runtime ask for another core.
-//! 3. It passes the whole worker to a spare. The turn goes on without it, and nobody looks at that turn again.
+//! 3. If the runtime [preempts](crate::preempt), it suspends the thread.
+//! 4. It passes the whole worker to a spare. The turn goes on without it, and nobody looks at that turn again.
 
 mod log;
 mod long_turn;
@@ -16,6 +17,7 @@ use log::TakeoverLog;
 use long_turn::{Doing, LongTurn};
 
 use crate::ops::budget;
+use crate::preempt::Preempter;
 use crate::runner::Crew;
 use crate::sched::{Activity, Assignment, LONG_TURN, Layout, Scheduler};
 use crate::sys::clock::{MILLISECOND, NEVER, Nanos};
@@ -38,6 +40,7 @@ pub(crate) struct LongTurns {
     scheduler: Arc<Scheduler>,
     /// An entry for each worker, in the layout's order.
     turns: Vec<Option<LongTurn>>,
+    preempter: Option<Preempter>,
     log: TakeoverLog,
     alert_until: Nanos,
     /// The runners that have been taken over, for the caller to take.
@@ -56,7 +59,8 @@ struct Tick<'a> {
 impl LongTurns {
     pub(crate) fn new(scheduler: &Arc<Scheduler>) -> LongTurns {
         let (turns, log, taken_over) = Default::default();
-        LongTurns { scheduler: Arc::clone(scheduler), turns, log, alert_until: 0, taken_over }
+        let (preempter, scheduler) = (Preempter::new(scheduler), Arc::clone(scheduler));
+        LongTurns { scheduler, turns, preempter, log, alert_until: 0, taken_over }
     }
 
     /// Returns the time by which it must be called again.
@@ -70,7 +74,7 @@ impl LongTurns {
             !self.scheduler.queue.is_empty() || layout.serving().any(|it| it.worker.waiting() > 0);
         let threshold = self.scheduler.takeover.threshold();
         let period = threshold.min(LONG_TURN);
-        let mut next = NEVER;
+        let mut next = self.preempter.as_mut().map_or(NEVER, |it| it.check(layout, crews, now));
         for (index, (assignment, crew)) in layout.assignments.iter().zip(crews).enumerate() {
             let (status, earlier) = (&crew.shared.status, self.turns[index].take());
             if !status.is_busy_for(period, now) {
@@ -136,7 +140,11 @@ impl LongTurns {
                     || worker.driver.reactor().is_awaited()
                     || now - since >= LONGEST_WATCHED_SLEEP
             }
-            Doing::Computing { used } => may_be_waited_for && used >= self.allowance(tick, own),
+            Doing::Computing { used } => {
+                may_be_waited_for
+                    && !self.preempter.as_ref().is_some_and(|it| it.sees_to(layout, worker.id()))
+                    && used >= self.allowance(tick, own)
+            }
         };
         is_due && self.take_over(turn, crew, doing, is_waited_for, now)
     }

@@ -4,7 +4,7 @@
 //! - **W1.** The thread-local word points to a [`Runner`] only on that runner's kernel thread, or in the turn that it is
 //!   running, and only while the record is alive.
 //! - **W2.** No turn begins or ends while the worker is borrowed, or during [`with_runner`]. So each of those begins and
-//!   ends on one runner.
+//!   ends on one runner. Preemption keeps to this too (P2).
 
 #![allow(unsafe_code)]
 
@@ -20,7 +20,11 @@ use crate::sched::{Scheduler, WorkerShared};
 use crate::sys::affinity::Tid;
 use crate::sys::biased::{Biased, Borrow};
 use crate::sys::carrier::CarrierWatch;
+use crate::sys::preemptible::NoPreemption;
 use crate::sys::thread_word::ThreadWord;
+
+/// Set in the thread-local word if the runtime preempts. It is the sign bit, so that one comparison tests for it and for null.
+const PREEMPTS: usize = 1 << (usize::BITS - 1);
 
 /// A kernel thread that runs the work of one worker. At any time, one of a worker's runners *holds* it.
 #[repr(align(128))]
@@ -81,7 +85,8 @@ impl Runner {
     /// # Safety
     /// No other kernel thread ever installs this runner, and the caller calls [`uninstall`] before it is dropped (W1).
     pub(crate) unsafe fn install(&self) -> Installed<'_> {
-        ThreadWord::Runner.set(self);
+        let tag = if self.scheduler.settings.preempt_after.is_some() { PREEMPTS } else { 0 };
+        ThreadWord::Runner.set(ptr::from_ref(self).map_addr(|at| at | tag));
         self.carriers.follow_caller();
         Installed(self, PhantomData)
     }
@@ -110,14 +115,28 @@ pub(crate) fn uninstall() {
 #[inline(always)]
 pub(crate) fn worker() -> Option<Borrow<'static, Worker>> {
     // SAFETY: W1 and W2. The caller is in the runner's turn, and so is the owner of K7.
-    unsafe { ThreadWord::Runner.get::<Runner>().as_ref()?.worker.borrow() }
+    with_runner(|runner| unsafe { (*ptr::from_ref(runner)).worker.borrow() })?
 }
 
 /// Lends the caller's runner, if it has one, to `access`, which must not switch threads (W2).
 #[inline(always)]
 pub(crate) fn with_runner<R>(access: impl FnOnce(&Runner) -> R) -> Option<R> {
-    // SAFETY: W1 and W2.
-    unsafe { ThreadWord::Runner.get::<Runner>().as_ref() }.map(access)
+    #[cold]
+    #[inline(never)]
+    fn without_preemption<R>(access: impl FnOnce(&Runner) -> R) -> Option<R> {
+        let _no_preemption = NoPreemption::begin();
+        // The thread may have moved since the first reading.
+        let runner = ThreadWord::Runner.get::<Runner>().map_addr(|at| at & !PREEMPTS);
+        // SAFETY: W1 and W2.
+        unsafe { runner.as_ref() }.map(access)
+    }
+    let runner = ThreadWord::Runner.get::<Runner>();
+    match runner.addr() as isize {
+        // SAFETY: W1 and W2.
+        1.. => Some(access(unsafe { &*runner })),
+        0 => None,
+        _ => without_preemption(access),
+    }
 }
 
 /// Identifies the caller's runner among those that are running. It is zero off a runner.

@@ -79,7 +79,7 @@ impl Worker {
                 let class = self.debug_info.class();
                 // The mean number runnable: one running, plus the mean of the numbers that were
                 // waiting at the period's two ends.
-                let twice_mean = (2 + meter.waiting + queued) as u64;
+                let twice_mean = (2 + meter.waiting + queued + 2 * shared.preempted.len()) as u64;
                 let runnable = u128::from(elapsed) * u128::from(twice_mean) / 2;
                 shared.counters.runnable.add(runnable);
                 shared.runnable_by_class[usize::from(class.number())].add(runnable as u64);

@@ -10,6 +10,7 @@
 //! | `queueing` | Queues work here, or sends it to where it belongs |
 //! | `outbox`, `inbound` | The two halves of a hand-off |
 //! | `nesting` | Keeps trees of threads in few stacks |
+//! | `preempted` | Resumes preempted threads |
 //! | `idle`, `spin_limit`, `steal` | Spinning, sleeping and stealing |
 //! | `meter`, `delay` | Accounts for time, and measures queueing delay |
 //! | `updates` | Acts on a new layout |
@@ -26,6 +27,7 @@ mod meter;
 mod models;
 mod nesting;
 mod outbox;
+mod preempted;
 mod queueing;
 mod simulation;
 mod spin_limit;
@@ -40,7 +42,6 @@ use std::io;
 use std::sync::Arc;
 use std::task::Waker;
 
-use arachne_policy::Shedder;
 pub(crate) use current::Runner;
 use fibers::Fibers;
 use idle::Idle;
@@ -129,9 +130,8 @@ impl Worker {
         let driver = Driver::with_epoll(&handle)?;
         let mailbox = Mailbox::acquire(handle.clone())?;
         let (ready, background) = (ReadyQueue::new(), RunQueue::new());
-        let (stealable, shedder) =
-            (ready.stealable(&background), settings.shed_above.map(Shedder::new));
-        let shared = Arc::new(WorkerShared::new(number, mailbox, handle, stealable, shedder));
+        let stealable = ready.stealable(&background);
+        let shared = Arc::new(WorkerShared::new(number, mailbox, handle, stealable, settings));
         shared.debug_info.set_number(number);
         let mut worker = Box::new(Worker {
             scheduler: Arc::clone(scheduler),

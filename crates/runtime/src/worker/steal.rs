@@ -82,7 +82,7 @@ impl Worker {
         false
     }
 
-    /// Takes from the victim's run queue, or else from its mail, or else the half of a join.
+    /// Takes from the victim's run queue, or else from its mail, or else a preempted thread, or else the half of a join.
     fn steal_from(&mut self, victim: &WorkerShared, now: Nanos) -> bool {
         let (mut stolen, mut oldest) =
             (mem::take(&mut self.thief.stolen), victim.status.oldest_arrival());
@@ -91,7 +91,8 @@ impl Worker {
             oldest = victim.status.since();
             self.steal_mail(victim, now, &mut stolen);
         }
-        if stolen.is_empty() {
+        let has_preempted = stolen.is_empty() && self.steal_preempted(victim, now);
+        if stolen.is_empty() && !has_preempted {
             stolen.extend(victim.mailbox.forks.steal().map(Runnable::spread));
         }
         let (count, before) = (stolen.len(), self.ready.added(Level::Normal));
@@ -101,7 +102,7 @@ impl Worker {
             self.shared.counters.stolen.add(count as u64);
             self.note_older_work(before, (oldest, oldest), now);
         }
-        self.has_work() || !self.background.is_empty() || self.has_callbacks()
+        has_preempted || self.has_work() || !self.background.is_empty() || self.has_callbacks()
     }
 
     /// A stuck worker looks at no timer or descriptor either. The work that the thief wakes for those goes to the

@@ -59,7 +59,11 @@ impl Worker {
         }
         let mut now = clock::now();
         loop {
-            if let Some(step) = self.upkeep(now).or_else(|| self.next_turn(now)) {
+            if let Some(step) = self
+                .upkeep(now)
+                .or_else(|| self.resume_preempted(now))
+                .or_else(|| self.next_turn(now))
+            {
                 return step;
             } else if self.become_idle(now) || self.steal_if_due(now) {
                 continue;
@@ -119,7 +123,7 @@ impl Worker {
         // A turn comes between two rounds of wakers, or a timer that was always due would keep it out.
         if !(mem::take(&mut self.has_called_back) && has_work) {
             self.driver.expire_timers(now, &mut self.wakers);
-            if has_work || !self.background.is_empty() {
+            if has_work || !self.background.is_empty() || self.shared.preempted.len() > 0 {
                 self.driver.poll_io(now, false, &mut self.wakers);
             }
         }
@@ -170,7 +174,7 @@ impl Worker {
     #[inline]
     pub(super) fn turn_for(&mut self, next: Runnable) -> Step {
         if let Some(trace) = &self.trace {
-            trace.record(next.snapshot());
+            trace.record(next.id().snapshot());
             self.shared.request_upkeep();
         }
         if self.scheduler.is_in(Phase::Cancelling) {

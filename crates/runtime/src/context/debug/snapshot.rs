@@ -10,8 +10,8 @@ use arachne_policy::CoreId;
 
 use crate::context::state::{ABANDONED, DONE};
 use crate::context::{
-    Awaited, Context, ContextId, Kind, Runnable, SchedFlags, Site, Wait, WakeReasons,
-    WorkerDebugInfo, WorkerId, current, pool,
+    Awaited, Context, ContextId, Kind, SchedFlags, Site, Wait, WakeReasons, WorkerDebugInfo,
+    WorkerId, current, pool,
 };
 
 /// What a thread or task is doing.
@@ -90,9 +90,9 @@ impl ContextSnapshot {
     }
 }
 
-impl Runnable {
-    pub(crate) fn snapshot(&self) -> Option<ContextSnapshot> {
-        snapshot(self.context(), None)
+impl ContextId {
+    pub(crate) fn snapshot(self) -> Option<ContextSnapshot> {
+        snapshot(self.context, None)
     }
 }
 

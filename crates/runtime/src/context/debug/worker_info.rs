@@ -117,6 +117,11 @@ impl WorkerDebugInfo {
         self.work().map_or(Class::NORMAL, |work| SchedFlags(work.tag()).class())
     }
 
+    pub(crate) fn runs_independent_thread(&self) -> bool {
+        self.work()
+            .is_some_and(|it| !SchedFlags(it.tag()).has(SchedFlags::TASK | SchedFlags::LIGHT))
+    }
+
     #[inline]
     pub(super) fn work(&self) -> Option<Tagged> {
         NonNull::new(self.work.load(Relaxed)).map(Tagged)

@@ -1,8 +1,8 @@
 //! The loop of the kernel thread that looks after a [`DonorPool`]. It works in short steps, without the
 //! pool's lock, and the most urgent comes first.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{array, mem};
 
@@ -12,7 +12,7 @@ use super::maker::{Maker, Retiring};
 use super::{CLEAN_AFTER, DonorPool, KEEP_ALIVE, Shortage, State, Stock, list_for};
 use crate::stack::StackSize;
 use crate::stack::fiber::Fiber;
-use crate::sys::atomics::lock;
+use crate::sys::atomics::{Locked, lock};
 use crate::sys::clock::{self, MILLISECOND, NEVER, Nanos};
 use crate::sys::heap::{self, Shrink};
 
@@ -77,17 +77,12 @@ impl Supplier {
             }
             state.supplier_wakes_at = due;
             let timeout = clock::until(due).unwrap_or(Duration::MAX);
-            let waited = pool.supplier_is_needed.wait_timeout(state, timeout);
-            (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+            (state, _) = state.wait(&pool.supplier_is_needed, timeout);
         }
     }
 
     /// Gives the kernel the memory that retirements have freed.
-    fn tidy<'a>(
-        &self,
-        pool: &'a DonorPool,
-        mut state: MutexGuard<'a, State>,
-    ) -> MutexGuard<'a, State> {
+    fn tidy<'a>(&self, pool: &'a DonorPool, mut state: Locked<'a, State>) -> Locked<'a, State> {
         state.stocks.iter_mut().flat_map(|stock| &mut stock.lists).for_each(Shrink::shrink);
         drop(state);
         if self.maker.free_stacks() && heap::needs_trim() {

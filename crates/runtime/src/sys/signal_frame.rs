@@ -1,0 +1,110 @@
+//! Moving a signal handler from the alternate stack to the stack that it interrupted.
+//!
+//! The kernel's *frame* holds all the registers of the interrupted code, and a return from the handler restores them
+//! from wherever the frame then is. So once it is on that code's own stack, the handler can be suspended there and
+//! finish on another kernel thread. It has to begin on the alternate stack, since the other may be nearly full.
+
+use std::arch::asm;
+use std::ops::Range;
+use std::ptr;
+
+use libc::ucontext_t;
+
+/// Code may use this much below its stack pointer.
+const RED_ZONE: usize = 128;
+/// The saved vector registers need this.
+const ALIGNMENT: usize = 64;
+/// For the rest of the handler, and for any other that interrupts it.
+const SPARE_STACK: usize = 16 << 10;
+/// What comes before the context: on x86-64 a return address, and on aarch64 the `siginfo_t`.
+const BEFORE_CONTEXT: usize = if cfg!(target_arch = "x86_64") { 8 } else { 128 };
+
+/// A frame that is on the alternate stack, and the place for it on the interrupted stack.
+pub(crate) struct FrameMove {
+    context: *mut ucontext_t,
+    frame: Range<usize>,
+    /// What to add to each address, with wrapping.
+    shift: usize,
+}
+
+impl FrameMove {
+    /// `None` unless the interrupted code was on `stack`, and has left room there.
+    ///
+    /// # Safety
+    /// K3: `context` is the third argument of the running handler.
+    pub(crate) unsafe fn to(stack: Range<usize>, context: *mut ucontext_t) -> Option<FrameMove> {
+        // SAFETY: K3, by the caller's promise.
+        let (alternate, registers) = unsafe { ((*context).uc_stack, &(*context).uc_mcontext) };
+        #[cfg(target_arch = "x86_64")]
+        let pointer = registers.gregs[libc::REG_RSP as usize] as usize;
+        #[cfg(target_arch = "aarch64")]
+        let pointer = registers.sp as usize;
+        let alternate = alternate.ss_sp.addr()..alternate.ss_sp.addr() + alternate.ss_size;
+        let frame = context.expose_provenance() - BEFORE_CONTEXT..alternate.end;
+        let needed = RED_ZONE + frame.len() + ALIGNMENT + SPARE_STACK;
+        let shift = pointer.wrapping_sub(RED_ZONE + frame.end) & !(ALIGNMENT - 1);
+        (alternate.contains(&frame.start) && (stack.start + needed..stack.end).contains(&pointer))
+            .then_some(FrameMove { context, frame, shift })
+    }
+
+    /// Copies the frame, and goes on in `rest`, as if the kernel had called that as the handler. It is given the copy's context.
+    ///
+    /// # Safety
+    /// K8: nothing on the alternate stack needs to be dropped or returned to.
+    pub(crate) unsafe fn continue_in(self, rest: unsafe extern "C" fn(*mut ucontext_t)) -> ! {
+        let FrameMove { context, frame, shift } = self;
+        let moved = |address: usize| address.wrapping_add(shift);
+        let (from, to) = (frame.start, moved(frame.start));
+        // SAFETY: K8; the copy lies below all that the interrupted code uses, and its pointers are made to match.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            let inner_pointer = Some((&raw mut (*context).uc_mcontext.fpregs).cast::<usize>());
+            #[cfg(target_arch = "aarch64")]
+            let inner_pointer = pointer_to_extra_records(context);
+            if let Some(pointer) = inner_pointer.filter(|&pointer| *pointer != 0) {
+                *pointer = moved(*pointer);
+            }
+            let source = ptr::with_exposed_provenance::<u8>(from);
+            source.copy_to_nonoverlapping(ptr::with_exposed_provenance_mut(to), frame.len());
+            #[cfg(target_arch = "x86_64")]
+            asm!(
+                "mov rsp, {}; jmp {}",
+                in(reg) to, in(reg) rest, in("rdi") to + BEFORE_CONTEXT, options(noreturn),
+            );
+            // Here the kernel leaves the floating-point mode as it was, and keeps the return address in a register.
+            #[cfg(target_arch = "aarch64")]
+            asm!(
+                "msr fpcr, xzr; mov sp, {}; br x16",
+                in(reg) to, in("x16") rest, in("x0") to + BEFORE_CONTEXT,
+                in("x30") return_from_signal as *const () as usize + 4, options(noreturn),
+            );
+        }
+    }
+}
+
+/// Unwinders know a signal's frame by these instructions. They look at the one before a return address too.
+#[cfg(target_arch = "aarch64")]
+#[unsafe(naked)]
+unsafe extern "C" fn return_from_signal() {
+    std::arch::naked_asm!("nop; mov x8, #{}; svc 0", const libc::SYS_rt_sigreturn);
+}
+
+/// A list of records follows the general registers. One of them points to those that did not fit, if there are any.
+///
+/// # Safety
+/// As for [`FrameMove::to`].
+#[cfg(target_arch = "aarch64")]
+unsafe fn pointer_to_extra_records(context: *mut ucontext_t) -> Option<*mut usize> {
+    const EXTRA_MAGIC: u32 = 0x4558_5401;
+    // SAFETY: K3; each record begins with its kind and its size, and a kind of zero ends the list.
+    unsafe {
+        let mut record = (&raw mut (*context).uc_mcontext.pstate).add(2).cast::<[u32; 2]>();
+        loop {
+            match *record {
+                [0, _] => return None,
+                [EXTRA_MAGIC, _] => return Some(record.add(1).cast()),
+                [_, size] => record = record.byte_add(size as usize),
+            }
+        }
+    }
+}
