@@ -15,6 +15,7 @@ mod from_tokio;
 mod generator;
 mod http_clients;
 mod in_process;
+mod long_requests;
 mod over_sockets;
 mod overload;
 mod report;
@@ -38,6 +39,7 @@ fn main() {
     in_process::run(&mut report);
     beside_batch::run(&mut report);
     stalls::run(&mut report);
+    long_requests::run(&mut report);
     control::run(&mut report);
     overload::run(&mut report);
     fan_out::run(&mut report);

@@ -16,7 +16,7 @@ use crate::arrivals::{Outcome, poisson};
 
 pub const ARACHNE: &str = "Arachne";
 pub const NO_SPIN: &str = "no idle spin";
-pub const NO_TAKEOVER: &str = "no takeover";
+pub const PREEMPTING: &str = "preempting";
 pub const TOKIO: &str = "tokio";
 pub const OS_THREADS: &str = "OS threads";
 
@@ -82,8 +82,9 @@ impl Service {
                 });
                 Service::OsThreads(sender)
             }
-            NO_TAKEOVER => {
-                Service::Arachne(arachne::Runtime::builder().takeover_after(None).build().unwrap())
+            PREEMPTING => {
+                let builder = arachne::Runtime::builder().preempt_after(Duration::from_micros(100));
+                Service::Arachne(builder.build().unwrap())
             }
             NO_SPIN => Service::Arachne(
                 arachne::Runtime::builder().idle_spin(Duration::ZERO).build().unwrap(),

@@ -12,16 +12,16 @@ use support::server::Server;
 use crate::arrivals::Delays;
 use crate::connections;
 use crate::report::{Report, Target, round_length, show_share};
-use crate::service::{ARACHNE, Generator, NO_TAKEOVER, OS_THREADS, Service, TOKIO, Work};
+use crate::service::{ARACHNE, OS_THREADS, Service, TOKIO};
 
 pub fn run(report: &mut Report) {
-    let wanted = ["blocked", "computing", "client", "long"]
+    let wanted = ["blocked", "computing", "client"]
         .map(|part| is_selected(&format!("stalls {part}")));
     if !wanted.contains(&true) {
         return;
     }
     let peers: Vec<_> = [ARACHNE, TOKIO, GO, OS_THREADS].into_iter().map(|it| (it, it)).collect();
-    let [blocked, computing, client, long] = wanted;
+    let [blocked, computing, client] = wanted;
     if blocked {
         beside_blocked_tasks(&peers, report);
     }
@@ -30,9 +30,6 @@ pub fn run(report: &mut Report) {
     }
     if client {
         beside_blocking_clients(&peers, report);
-    }
-    if long {
-        beside_long_requests(report);
     }
 }
 
@@ -103,56 +100,5 @@ fn server_of(peer: &str) -> Server {
     match peer {
         GO => Server::start(&mut go::command("serve")),
         _ => connections::start_server(peer),
-    }
-}
-
-/// One CPU serves, and the generator has the other.
-fn beside_long_requests(report: &mut Report) {
-    let [generator, server] = two_cpus();
-    for percent in [10, 30, 60, 85] {
-        let work = Work {
-            usual: Duration::from_micros(1),
-            long: (0.01, Duration::from_millis(1)),
-            busy_cores: f64::from(percent) / 100.0,
-            length: 2 * round_length(),
-            spell: Duration::MAX,
-            generator: Generator::Apart(generator),
-        };
-        // A thread for each request cannot keep up with the higher loads.
-        let peers = [ARACHNE, NO_TAKEOVER, GO, OS_THREADS, TOKIO].map(|it| (it, it));
-        let peers: Vec<_> =
-            peers.into_iter().filter(|it| it.0 != OS_THREADS || percent == 10).collect();
-        let name = format!("one core, 1% long, {percent}% load");
-        let figures = report.comparison(&name, &peers, |&peer| match peer {
-            GO => {
-                let [figures @ .., _] = work.offer_to_go(&[server]);
-                figures
-            }
-            _ => {
-                let (outcome, used) = Service::start(peer, &[server]).offer(work);
-                let (short, long, took) = (outcome.latency, outcome.long_latency, outcome.took);
-                let rate = (short.count() + long.count()) as f64 / took.as_secs_f64();
-                [
-                    short.percentile(99.0),
-                    long.percentile(50.0),
-                    long.percentile(99.0),
-                    rate,
-                    used.div_duration_f64(took),
-                ]
-            }
-        });
-        let short = if percent <= 60 { Target::AtMost(1.0) } else { Target::None };
-        report.row(&name, "short p99", &figures, 0, show_nanos, short);
-        report.row(&name, "long p50", &figures, 1, show_nanos, Target::None);
-        report.row(&name, "long p99", &figures, 2, show_nanos, Target::None);
-        report.row(
-            &name,
-            "requests a second",
-            &figures,
-            3,
-            |rate| format!("{rate:.0}"),
-            Target::None,
-        );
-        report.row(&name, "CPU", &figures, 4, show_share, Target::None);
     }
 }
