@@ -19,6 +19,7 @@ pub fn run(report: &mut Report) {
         let name = format!("0% long, {percent}% load");
         if is_selected(&name) {
             let figures = compare(&name, &[PREEMPTING, ARACHNE], 0.0, percent, report);
+            report.row(&name, "p99", &figures, 0, show_nanos, Target::None);
             report.row(&name, "CPU", &figures, 4, show_share, Target::AtMost(1.1));
         }
     }
@@ -50,7 +51,7 @@ fn compare(name: &str, peers: &[&'static str], long_share: f64, percent: u32, re
         usual: Duration::from_micros(1),
         long: (long_share, Duration::from_millis(1)),
         busy_cores: f64::from(percent) / 100.0,
-        length: 2 * round_length(),
+        length: 5 * round_length(),
         spell: Duration::MAX,
         generator: Generator::Apart(generator),
     };

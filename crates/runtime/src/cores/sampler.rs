@@ -12,6 +12,7 @@ use super::inherited_pins::InheritedPins;
 use super::reclaim::Reclaimer;
 use super::{Controller, StartWatching, TokioWatch};
 use crate::sched::{Activity, Phase, Scheduler, WorkerShared};
+use crate::sys::atomics::lock;
 use crate::sys::clock::{self, MICROSECOND, MILLISECOND, NEVER, Nanos};
 
 /// The sampler ticks at least this often while the runtime is busy, however rarely the policy wants a sample.
@@ -112,6 +113,7 @@ impl Sampler {
             self.sample(now);
         }
         self.check_pins(now, is_idle);
+        self.add_standbys();
         if is_idle && has_changed {
             self.controller.report_idle();
         }
@@ -128,6 +130,14 @@ impl Sampler {
             NEVER
         } else {
             now + LONGEST_TICK
+        }
+    }
+
+    /// The monitor would be late for its next look if it started them.
+    fn add_standbys(&self) {
+        if self.scheduler.settings.preempt_after.is_some() {
+            let (layout, crews) = (self.scheduler.layout(), lock(&self.controller.crews).clone());
+            layout.serving.iter().for_each(|&index| crews[index].add_standbys());
         }
     }
 

@@ -9,6 +9,7 @@
 
 mod handler;
 
+use std::mem;
 use std::sync::Arc;
 
 use arachne_policy::Class;
@@ -25,6 +26,9 @@ use crate::sys::thread_state::{StatFile, cpu_time};
 pub(crate) const SHORTEST_SLICE: Nanos = 50 * MICROSECOND;
 /// After a long turn, the monitor looks once in each slice for this long. At other times it keeps its usual tick.
 const ALERT_FOR: Nanos = 1000 * MILLISECOND;
+/// The kernel lets a waking thread preempt another only if it has slept for longer than it ran, or else keeps it waiting for
+/// milliseconds. So the monitor sleeps for as long as its look took, and this much for the switches.
+const SHORTEST_SLEEP: Nanos = 30 * MICROSECOND;
 /// A turn is left to takeover once it has ignored the signal for this long.
 const GIVE_UP_AFTER: Nanos = 2 * MILLISECOND;
 /// Likewise once it has lasted this long, if the slice is longer still.
@@ -32,7 +36,6 @@ const LONGEST_WAIT_FOR_SLICE: Nanos = 100 * MILLISECOND;
 
 pub(crate) struct Preempter {
     scheduler: Arc<Scheduler>,
-    slice: Nanos,
     /// An entry for each worker, in the layout's order.
     watches: Vec<Watch>,
     alert_until: Nanos,
@@ -41,28 +44,30 @@ pub(crate) struct Preempter {
 #[derive(Default)]
 struct Watch {
     turn: Option<Turn>,
+    /// The kernel thread that ran the worker's turns at the last look, and its CPU time then.
+    last_look: Option<(Tid, Nanos)>,
+    looked_at: Nanos,
     /// It is kept from turn to turn, since opening it takes longer than reading it.
     stat: Option<(Tid, StatFile)>,
 }
 
 /// A turn of an independent thread.
+#[derive(Default)]
 struct Turn {
     /// The time in the worker's status.
     since: Nanos,
-    thread: Tid,
-    /// The thread's CPU time at the first look.
-    cpu_time: Nanos,
+    /// Only CPU time shows that a turn is long, since the kernel may have kept the runner waiting in a short one.
+    used: Nanos,
+    used_at_first_signal: Option<Nanos>,
     has_called_for_help: bool,
-    /// The same, at the first signal.
-    signalled_at: Option<Nanos>,
     is_left_to_takeover: bool,
 }
 
 impl Preempter {
     /// `None` if the runtime does not preempt.
     pub(crate) fn new(scheduler: &Arc<Scheduler>) -> Option<Preempter> {
-        let (slice, scheduler) = (scheduler.settings.preempt_after?, Arc::clone(scheduler));
-        Some(Preempter { scheduler, slice, watches: Vec::new(), alert_until: 0 })
+        let new = |_| Preempter { scheduler: Arc::clone(scheduler), watches: Vec::new(), alert_until: 0 };
+        scheduler.settings.preempt_after.map(new)
     }
 
     /// Whether a turn that computes on this worker will be preempted, and so needs no takeover.
@@ -78,89 +83,47 @@ impl Preempter {
         self.watches.resize_with(layout.assignments.len(), Watch::default);
         let mut next = NEVER;
         for (index, (assignment, crew)) in layout.assignments.iter().zip(crews).enumerate() {
-            self.watches[index].turn = self.present_turn(index, layout, crew, now);
-            let due = self.attend(index, layout, assignment, now);
-            if !assignment.serves.is_empty() || due.is_some() {
-                crew.add_standby();
+            let is_dedicated = layout.dedicated.contains(crew.shared.debug_info.class());
+            let is_alert = now < self.alert_until && !assignment.serves.is_empty();
+            let (watch, slice) = (&mut self.watches[index], crew.shared.preempted.slice());
+            if is_dedicated || (!is_alert && !crew.shared.status.is_busy_for(slice / 4, now)) {
+                (watch.turn, watch.last_look) = (None, None);
+            } else {
+                watch.look(crew, now);
+                let due = self.attend(index, layout, assignment, now);
+                let is_alert = now < self.alert_until;
+                next = next.min(due.or(is_alert.then(|| clock::now().saturating_add(slice))).unwrap_or(NEVER));
             }
-            next = next.min(due.unwrap_or(NEVER));
         }
-        // Shortly after a preemption, the worker begins the turn that the next look is for.
-        if now < self.alert_until {
-            next.min(clock::now().saturating_add(self.slice))
-        } else {
-            next
-        }
+        let end = clock::now();
+        next.max(end + SHORTEST_SLEEP + (end - now).min(SHORTEST_SLICE))
     }
 
-    fn present_turn(
-        &mut self,
-        index: usize,
-        layout: &Layout,
-        crew: &Crew,
-        now: Nanos,
-    ) -> Option<Turn> {
-        let (worker, since) = (&*crew.shared, crew.shared.status.since());
-        let is_independent =
-            matches!(worker.status.activity(), Activity::Busy | Activity::Background)
-                && worker.debug_info.runs_independent_thread();
-        if !is_independent || layout.dedicated.contains(worker.debug_info.class()) {
-            return None;
-        } else if let Some(turn) = self.watches[index].turn.take_if(|turn| turn.since == since) {
-            return Some(turn);
-        } else if now >= self.alert_until && now.saturating_sub(since) < self.slice / 4 {
-            return None;
-        }
-        // The status may span several turns. After this, it changes as soon as the present one ends.
-        worker.request_upkeep();
-        let thread = crew.holder().map(|it| it.running_thread()).filter(|tid| tid.0 != 0)?;
-        let (has_called_for_help, signalled_at, is_left_to_takeover) = Default::default();
-        let cpu_time = cpu_time(thread);
-        Some(Turn {
-            since,
-            thread,
-            cpu_time,
-            has_called_for_help,
-            signalled_at,
-            is_left_to_takeover,
-        })
-    }
-
-    /// Signals the worker's turn, if that is due. Returns when to look at it again.
-    fn attend(
-        &mut self,
-        index: usize,
-        layout: &Layout,
-        own: &Assignment,
-        now: Nanos,
-    ) -> Option<Nanos> {
-        let (Watch { turn, stat }, slice, worker) =
-            (&mut self.watches[index], self.slice, &*own.worker);
-        let turn = turn.as_mut()?;
-        let (age, time_at_front) =
-            (now.saturating_sub(turn.since), worker.preempted.time_at_front(turn.since, now));
-        turn.is_left_to_takeover =
-            !worker.preempted.has_room() || (age < slice && age > LONGEST_WAIT_FOR_SLICE);
-        // A thread that has been resumed is known to be long, so it is not worth another look to be exact.
-        if age < if time_at_front.is_some() { slice / 4 * 3 } else { slice } {
+    /// Signals the worker's turn, if that is due. Returns when to look at it again, if not after a slice.
+    fn attend(&mut self, index: usize, layout: &Layout, own: &Assignment, now: Nanos) -> Option<Nanos> {
+        let (Watch { turn, last_look, stat, .. }, worker) = (&mut self.watches[index], &*own.worker);
+        let (turn, (thread, _), queue) = (turn.as_mut()?, (*last_look)?, &worker.preempted);
+        let (age, slice) = (now.saturating_sub(turn.since), queue.slice());
+        turn.is_left_to_takeover = !queue.has_room()
+            || (LONGEST_WAIT_FOR_SLICE..slice).contains(&age)
+            || turn.used_at_first_signal.is_some_and(|used| turn.used - used > GIVE_UP_AFTER);
+        // Once the program is known to have long turns, it is not worth another look to be exact.
+        if age < if now < self.alert_until { slice / 4 * 3 } else { slice } {
             return Some(turn.since.saturating_add(slice));
-        }
-        // Only CPU time shows that a turn is long, since the kernel may have kept the runner waiting in a short one.
-        let used = cpu_time(turn.thread).saturating_sub(turn.cpu_time);
-        if time_at_front.is_none() && used < slice / 8 {
-            return Some(now + (age / 8).max(slice / 4));
+        } else if turn.used < slice / 4 {
+            return Some(now + age / 4);
         }
         self.alert_until = now + ALERT_FOR;
-        turn.is_left_to_takeover |= turn.signalled_at.is_some_and(|at| used - at > GIVE_UP_AFTER);
-        let has_movable = worker.stealable.len() > 0
-            || worker.has_mail()
-            || (own.serves.contains(Class::NORMAL) && !self.scheduler.queue.is_empty())
-            || worker.driver.has_events(now);
-        let is_waited_for = has_movable
-            || worker.status.has_work_for_core()
+        if queue.needs_standby() && !own.serves.is_empty() {
+            self.scheduler.review_cores_soon();
+        }
+        let is_waited_for = worker.stealable.len() > 0
             || worker.status.waiting() > 0
-            || (worker.preempted.len() > 0
-                && time_at_front.is_none_or(|time| time >= worker.preempted.longest_at_front()));
+            || worker.status.has_work_for_core()
+            || queue.waits_for_turn(turn.since, now)
+            || (own.serves.contains(Class::NORMAL) && !self.scheduler.queue.is_empty())
+            || worker.has_mail()
+            || worker.driver.has_events(now);
         if !is_waited_for || turn.is_left_to_takeover {
             return None;
         } else if !turn.has_called_for_help && self.scheduler.find_help(layout, worker.id()) {
@@ -168,13 +131,37 @@ impl Preempter {
             turn.has_called_for_help = true;
             return Some(now + slice / 2);
         }
-        if stat.as_ref().is_none_or(|(thread, _)| *thread != turn.thread) {
-            *stat = StatFile::of(turn.thread).map(|file| (turn.thread, file));
+        if stat.as_ref().is_none_or(|(of, _)| *of != thread) {
+            *stat = StatFile::of(thread).map(|file| (thread, file));
         }
         if stat.as_ref().and_then(|(_, file)| file.is_runnable()) != Some(false) {
-            turn.signalled_at.get_or_insert(used);
-            handler::send(turn.thread, turn.since);
+            turn.used_at_first_signal.get_or_insert(turn.used);
+            handler::send(thread, turn.since);
         }
         None
+    }
+}
+
+impl Watch {
+    fn look(&mut self, crew: &Crew, now: Nanos) {
+        let (worker, since) = (&*crew.shared, crew.shared.status.since());
+        let thread = crew.holder().map(|it| it.running_thread()).filter(|tid| tid.0 != 0);
+        let before = mem::replace(&mut self.last_look, thread.map(|tid| (tid, cpu_time(tid))));
+        let gained = match (before, self.last_look) {
+            (Some((earlier, from)), Some((thread, to))) if earlier == thread => to.saturating_sub(from),
+            _ => 0,
+        };
+        let is_in_turn = matches!(worker.status.activity(), Activity::Busy | Activity::Background);
+        self.turn = match self.turn.take() {
+            _ if !is_in_turn || !worker.debug_info.runs_independent_thread() => None,
+            Some(turn) if turn.since == since => Some(Turn { used: turn.used + gained, ..turn }),
+            _ => {
+                // The status may span several turns. After this, it changes as soon as the present one ends.
+                worker.request_upkeep();
+                let before_turn = since.saturating_sub(self.looked_at);
+                Some(Turn { since, used: gained.saturating_sub(before_turn), ..Turn::default() })
+            }
+        };
+        self.looked_at = now;
     }
 }

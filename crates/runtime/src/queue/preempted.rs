@@ -18,7 +18,9 @@ use crate::sys::clock::{self, MILLISECOND, NEVER, Nanos};
 /// With this many waiting, a long turn goes on as if preemption were off. Overload then shows as queueing delay.
 const CAPACITY: usize = 32;
 /// A standby takes a while to start, so this many more are started than are needed.
-const STANDBYS_AHEAD: usize = 2;
+const STANDBYS_AHEAD: usize = 4;
+/// As a multiple of the setting.
+const LONGEST_SLICE: usize = 4;
 /// A thread keeps its place at the front for this many slices. The oldest then finishes first, but cannot starve the rest.
 const SLICES_AT_FRONT: Nanos = 20;
 /// The threads are stranded once the queue has stood still for this much longer than one can stay at the front.
@@ -38,7 +40,8 @@ pub(crate) struct PreemptedQueue {
     resumed_at: AtomicU64,
     resumed_after: AtomicU64,
     state: Mutex<State>,
-    needs_standby: Condvar,
+    /// The standbys wait on it.
+    stranding: Condvar,
 }
 
 pub(crate) struct Preempted {
@@ -67,7 +70,7 @@ impl PreemptedQueue {
     pub(crate) fn new(slice: Nanos) -> PreemptedQueue {
         let threads = VecDeque::with_capacity(if slice == NEVER { 0 } else { CAPACITY });
         let state = Mutex::new(State { threads, ..State::default() });
-        let (len, room, resumed_after, needs_standby) = Default::default();
+        let (len, room, resumed_after, stranding) = Default::default();
         let [owed_at, resumed_at] = [NEVER; 2].map(AtomicU64::new);
         PreemptedQueue {
             slice,
@@ -77,7 +80,7 @@ impl PreemptedQueue {
             resumed_at,
             resumed_after,
             state,
-            needs_standby,
+            stranding,
         }
     }
 
@@ -95,7 +98,17 @@ impl PreemptedQueue {
         now >= self.owed_at.load(Relaxed)
     }
 
-    pub(crate) fn longest_at_front(&self) -> Nanos {
+    /// How long a turn may last. Switching costs CPU time, which a worker with a backlog cannot spare, so that grows with the queue.
+    pub(crate) fn slice(&self) -> Nanos {
+        self.slice.saturating_mul(self.len().saturating_sub(1).clamp(1, LONGEST_SLICE) as Nanos)
+    }
+
+    /// Whether a thread from here should replace the one whose turn began at `since`.
+    pub(crate) fn waits_for_turn(&self, since: Nanos, now: Nanos) -> bool {
+        self.len() > 0 && self.time_at_front(since, now).is_none_or(|it| it >= self.longest_at_front())
+    }
+
+    fn longest_at_front(&self) -> Nanos {
         self.slice.saturating_mul(SLICES_AT_FRONT)
     }
 
@@ -172,18 +185,19 @@ impl PreemptedQueue {
         let mut state = lock(&self.state);
         state.is_closed = true;
         self.publish(&state);
-        self.needs_standby.notify_all();
+        self.stranding.notify_all();
     }
 
-    /// Calls `start` if another standby is wanted. That returns whether it has started a thread, which
-    /// must call [`stand_by`](Self::stand_by). Only one thread may call this.
-    pub(crate) fn add_standby(&self, start: impl FnOnce() -> bool) {
-        let is_wanted = |state: Locked<'_, State>| {
+    pub(crate) fn needs_standby(&self) -> bool {
+        self.room.load(Relaxed) < STANDBYS_AHEAD && self.slice != NEVER && {
+            let state = lock(&self.state);
             state.standbys < CAPACITY.min(state.threads.len() + state.rescuing + STANDBYS_AHEAD)
-        };
-        if self.room.load(Relaxed) < STANDBYS_AHEAD && is_wanted(lock(&self.state)) && start() {
-            lock(&self.state).standbys += 1;
         }
+    }
+
+    /// Counts a thread that has been started, and will call [`stand_by`](Self::stand_by).
+    pub(crate) fn count_standby(&self) {
+        lock(&self.state).standbys += 1;
     }
 
     /// Passes stranded threads to `run`, until the queue is closed. The newest goes first, since it is the likeliest to hold the
@@ -210,7 +224,7 @@ impl PreemptedQueue {
         while !state.is_closed {
             let (now, is_empty) = (clock::now(), state.threads.is_empty());
             if state.is_watched || (is_empty && now > state.moved_at + WATCHED_FOR) {
-                (state, _) = state.wait(&self.needs_standby, Duration::MAX);
+                (state, _) = state.wait(&self.stranding, Duration::MAX);
                 continue;
             }
             let since = if is_empty { now } else { state.moved_at };
@@ -219,7 +233,7 @@ impl PreemptedQueue {
                 break;
             }
             state.is_watched = true;
-            (state, _) = state.wait(&self.needs_standby, Duration::from_nanos(due - now));
+            (state, _) = state.wait(&self.stranding, Duration::from_nanos(due - now));
             state.is_watched = false;
         }
         state
@@ -227,19 +241,20 @@ impl PreemptedQueue {
 
     /// Call it after each change.
     fn publish(&self, state: &State) {
-        // How long fresh work may run between two slices. So these threads get 3/4, 1/4 or 1/8 of the CPU, and half of it once
+        self.len.store(state.threads.len(), Relaxed);
+        let slice = self.slice();
+        // How long fresh work may run between two slices. So these threads get 3/4, 1/4 or 1/6 of the CPU, and half of it once
         // they are at their limit.
         let wait = state.threads.iter().map(|it| match it.level {
-            Level::High => self.slice / 3,
-            _ if state.threads.len() == CAPACITY => self.slice,
-            Level::Normal => self.slice.saturating_mul(3),
-            Level::Low => self.slice.saturating_mul(7),
+            Level::High => slice / 3,
+            _ if state.threads.len() == CAPACITY => slice,
+            Level::Normal => slice.saturating_mul(3),
+            Level::Low => slice.saturating_mul(5),
         });
         self.owed_at.store(wait.min().unwrap_or(NEVER).saturating_add(state.moved_at), Relaxed);
-        self.len.store(state.threads.len(), Relaxed);
         self.room.store(state.room(), Relaxed);
         if !state.is_watched && !state.threads.is_empty() {
-            self.needs_standby.notify_one();
+            self.stranding.notify_one();
         }
     }
 }

@@ -188,18 +188,18 @@ impl Crew {
         Ok(())
     }
 
-    /// Starts another standby for preempted threads, if one is wanted and the kernel allows it.
-    pub(crate) fn add_standby(self: &Arc<Self>) {
-        self.shared.preempted.add_standby(|| {
+    /// Starts the standbys that preempted threads may soon need, as far as the kernel allows.
+    pub(crate) fn add_standbys(self: &Arc<Self>) {
+        while self.shared.preempted.needs_standby() {
             let mut state = lock(&self.state);
             let is_stopped = self.scheduler.is_in(Phase::Stopped);
             let Some(Ok(place)) = (!is_stopped).then(|| self.add_runner(&mut state, None)) else {
-                return false;
+                return;
             };
             state.remove_spare(place);
             state.members[place].is_standby = true;
-            true
-        });
+            self.shared.preempted.count_standby();
+        }
     }
 
     /// Returns a runner that has nothing to do. If it is not given anything, it remains a spare.
