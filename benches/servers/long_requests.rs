@@ -45,7 +45,13 @@ fn at_load(name: &str, percent: u32, report: &mut Report) {
     report.row(name, "CPU", &figures, 4, show_share, Target::None);
 }
 
-fn compare(name: &str, peers: &[&'static str], long_share: f64, percent: u32, report: &Report) -> Figures<5> {
+fn compare(
+    name: &str,
+    peers: &[&'static str],
+    long_share: f64,
+    percent: u32,
+    report: &Report,
+) -> Figures<5> {
     let [generator, server] = two_cpus();
     let work = Work {
         usual: Duration::from_micros(1),

@@ -15,8 +15,8 @@ use crate::report::{Report, Target, round_length, show_share};
 use crate::service::{ARACHNE, OS_THREADS, Service, TOKIO};
 
 pub fn run(report: &mut Report) {
-    let wanted = ["blocked", "computing", "client"]
-        .map(|part| is_selected(&format!("stalls {part}")));
+    let wanted =
+        ["blocked", "computing", "client"].map(|part| is_selected(&format!("stalls {part}")));
     if !wanted.contains(&true) {
         return;
     }

@@ -28,6 +28,8 @@ impl Store {
 
     /// Answers each line until the client leaves.
     pub fn serve(&self, mut stream: impl Read + Write + Copy) -> io::Result<()> {
-        BufReader::new(stream).lines().try_for_each(|it| stream.write_all(self.answer(&it?).as_bytes()))
+        BufReader::new(stream)
+            .lines()
+            .try_for_each(|it| stream.write_all(self.answer(&it?).as_bytes()))
     }
 }

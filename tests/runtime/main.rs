@@ -17,6 +17,7 @@ mod memory;
 mod overload;
 mod panics;
 mod policies;
+mod preemption;
 mod priorities;
 mod resources;
 mod scopes;

@@ -15,6 +15,7 @@ use crate::runner::Crew;
 use crate::sched::{Activity, Layout, Phase, Scheduler};
 use crate::sys::atomics::lock;
 use crate::sys::clock::{self, MILLISECOND, Nanos};
+use crate::sys::nap::{LONGEST_NAP, Napper};
 use crate::sys::thread_state;
 use crate::takeover::LongTurns;
 
@@ -31,6 +32,8 @@ pub(crate) struct Monitor {
     long_turns: LongTurns,
     stalls: StallWatch,
     tokio: Option<TokioWatch>,
+    /// Only preemption needs its ticks to be exact.
+    napper: Option<Napper>,
     /// The workers' total of turns at the last tick.
     turns: u64,
     /// When a worker was last seen to have done anything.
@@ -51,6 +54,11 @@ impl Monitor {
             long_turns: LongTurns::new(scheduler),
             stalls: StallWatch::new(stalls, Arc::clone(scheduler)),
             tokio: scheduler.tokio.get().cloned().map(TokioWatch::new),
+            napper: scheduler
+                .settings
+                .preempt_after
+                .map(|_| Napper::new(&scheduler.settings.threads))
+                .transpose()?,
             turns: 0,
             worked_at: clock::now(),
         };
@@ -60,9 +68,6 @@ impl Monitor {
             monitor.controller.add_helper_thread();
             drop(has_started);
             thread_state::shorten_own_slice();
-            if monitor.scheduler.settings.preempt_after.is_some() {
-                thread_state::wake_on_time();
-            }
             monitor.run();
         };
         let builder = thread::Builder::new().name("arachne-monitor".to_owned());
@@ -85,13 +90,22 @@ impl Monitor {
             self.controller.set_idle(is_idle);
             let sleeps = is_idle && self.announce_sleep();
             let next = if sleeps { next_stall } else { next_look.min(now + tick_for(&layout)) };
-            thread::park_timeout(clock::until(next).unwrap_or(Duration::MAX));
+            self.sleep_until(next, now);
             if sleeps {
                 self.scheduler.monitor_sleep.wake_up();
                 self.worked_at = clock::now();
                 self.controller.set_idle(false);
             }
         }
+    }
+
+    fn sleep_until(&self, next: Nanos, now: Nanos) {
+        match &self.napper {
+            Some(napper) if next < now + LONGEST_NAP => return napper.nap_until(next),
+            Some(napper) => napper.stop_nudging(),
+            None => {}
+        }
+        thread::park_timeout(clock::until(next).unwrap_or(Duration::MAX));
     }
 
     /// Whether nothing has run for [`IDLE_AFTER`].

@@ -26,9 +26,6 @@ use crate::sys::thread_state::{StatFile, cpu_time};
 pub(crate) const SHORTEST_SLICE: Nanos = 50 * MICROSECOND;
 /// After a long turn, the monitor looks once in each slice for this long. At other times it keeps its usual tick.
 const ALERT_FOR: Nanos = 1000 * MILLISECOND;
-/// The kernel lets a waking thread preempt another only if it has slept for longer than it ran, or else keeps it waiting for
-/// milliseconds. So the monitor sleeps for as long as its look took, and this much for the switches.
-const SHORTEST_SLEEP: Nanos = 30 * MICROSECOND;
 /// A turn is left to takeover once it has ignored the signal for this long.
 const GIVE_UP_AFTER: Nanos = 2 * MILLISECOND;
 /// Likewise once it has lasted this long, if the slice is longer still.
@@ -66,7 +63,8 @@ struct Turn {
 impl Preempter {
     /// `None` if the runtime does not preempt.
     pub(crate) fn new(scheduler: &Arc<Scheduler>) -> Option<Preempter> {
-        let new = |_| Preempter { scheduler: Arc::clone(scheduler), watches: Vec::new(), alert_until: 0 };
+        let new =
+            |_| Preempter { scheduler: Arc::clone(scheduler), watches: Vec::new(), alert_until: 0 };
         scheduler.settings.preempt_after.map(new)
     }
 
@@ -92,16 +90,24 @@ impl Preempter {
                 watch.look(crew, now);
                 let due = self.attend(index, layout, assignment, now);
                 let is_alert = now < self.alert_until;
-                next = next.min(due.or(is_alert.then(|| clock::now().saturating_add(slice))).unwrap_or(NEVER));
+                next = next.min(
+                    due.or(is_alert.then(|| clock::now().saturating_add(slice))).unwrap_or(NEVER),
+                );
             }
         }
-        let end = clock::now();
-        next.max(end + SHORTEST_SLEEP + (end - now).min(SHORTEST_SLICE))
+        next
     }
 
     /// Signals the worker's turn, if that is due. Returns when to look at it again, if not after a slice.
-    fn attend(&mut self, index: usize, layout: &Layout, own: &Assignment, now: Nanos) -> Option<Nanos> {
-        let (Watch { turn, last_look, stat, .. }, worker) = (&mut self.watches[index], &*own.worker);
+    fn attend(
+        &mut self,
+        index: usize,
+        layout: &Layout,
+        own: &Assignment,
+        now: Nanos,
+    ) -> Option<Nanos> {
+        let (Watch { turn, last_look, stat, .. }, worker) =
+            (&mut self.watches[index], &*own.worker);
         let (turn, (thread, _), queue) = (turn.as_mut()?, (*last_look)?, &worker.preempted);
         let (age, slice) = (now.saturating_sub(turn.since), queue.slice());
         turn.is_left_to_takeover = !queue.has_room()
@@ -148,7 +154,9 @@ impl Watch {
         let thread = crew.holder().map(|it| it.running_thread()).filter(|tid| tid.0 != 0);
         let before = mem::replace(&mut self.last_look, thread.map(|tid| (tid, cpu_time(tid))));
         let gained = match (before, self.last_look) {
-            (Some((earlier, from)), Some((thread, to))) if earlier == thread => to.saturating_sub(from),
+            (Some((earlier, from)), Some((thread, to))) if earlier == thread => {
+                to.saturating_sub(from)
+            }
             _ => 0,
         };
         let is_in_turn = matches!(worker.status.activity(), Activity::Busy | Activity::Background);

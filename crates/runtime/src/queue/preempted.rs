@@ -19,7 +19,8 @@ use crate::sys::clock::{self, MILLISECOND, NEVER, Nanos};
 const CAPACITY: usize = 32;
 /// A standby takes a while to start, so this many more are started than are needed.
 const STANDBYS_AHEAD: usize = 4;
-/// As a multiple of the setting.
+/// A turn may last for one slice for each so many threads that wait here, up to the longest.
+const THREADS_PER_SLICE: usize = 4;
 const LONGEST_SLICE: usize = 4;
 /// A thread keeps its place at the front for this many slices. The oldest then finishes first, but cannot starve the rest.
 const SLICES_AT_FRONT: Nanos = 20;
@@ -72,16 +73,7 @@ impl PreemptedQueue {
         let state = Mutex::new(State { threads, ..State::default() });
         let (len, room, resumed_after, stranding) = Default::default();
         let [owed_at, resumed_at] = [NEVER; 2].map(AtomicU64::new);
-        PreemptedQueue {
-            slice,
-            len,
-            room,
-            owed_at,
-            resumed_at,
-            resumed_after,
-            state,
-            stranding,
-        }
+        PreemptedQueue { slice, len, room, owed_at, resumed_at, resumed_after, state, stranding }
     }
 
     #[inline]
@@ -100,12 +92,13 @@ impl PreemptedQueue {
 
     /// How long a turn may last. Switching costs CPU time, which a worker with a backlog cannot spare, so that grows with the queue.
     pub(crate) fn slice(&self) -> Nanos {
-        self.slice.saturating_mul(self.len().saturating_sub(1).clamp(1, LONGEST_SLICE) as Nanos)
+        self.slice.saturating_mul((self.len() / THREADS_PER_SLICE).clamp(1, LONGEST_SLICE) as Nanos)
     }
 
     /// Whether a thread from here should replace the one whose turn began at `since`.
     pub(crate) fn waits_for_turn(&self, since: Nanos, now: Nanos) -> bool {
-        self.len() > 0 && self.time_at_front(since, now).is_none_or(|it| it >= self.longest_at_front())
+        self.len() > 0
+            && self.time_at_front(since, now).is_none_or(|it| it >= self.longest_at_front())
     }
 
     fn longest_at_front(&self) -> Nanos {

@@ -44,6 +44,7 @@ pub(crate) mod hooks;
 #[cfg(feature = "backtrace")]
 pub(crate) mod interrupt;
 pub(crate) mod memory;
+pub(crate) mod nap;
 pub(crate) mod page_cache;
 pub(crate) mod pidfd;
 pub(crate) mod pin_mark;

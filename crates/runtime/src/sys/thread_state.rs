@@ -61,9 +61,3 @@ pub(crate) fn shorten_own_slice() {
         }
     }
 }
-
-/// By default the kernel lets each of the caller's timeouts be 50 µs late.
-pub(crate) fn wake_on_time() {
-    // SAFETY: K1; the call takes no pointers.
-    unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, 1 as libc::c_ulong) };
-}

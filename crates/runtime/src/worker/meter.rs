@@ -65,10 +65,16 @@ impl Worker {
     /// Ends the present period, begins one of `activity`, and publishes the worker's status.
     #[inline]
     pub(super) fn enter(&mut self, activity: Activity, now: Nanos) {
+        self.enter_taking(1, activity, now);
+    }
+
+    /// As [`enter`](Self::enter), when `taken` of the queued work is about to run.
+    #[inline]
+    pub(super) fn enter_taking(&mut self, taken: usize, activity: Activity, now: Nanos) {
         let (shared, meter) = (&*self.shared, &mut self.meter);
         let elapsed = now.saturating_sub(meter.since).max(1);
         let (queued, movable) = (self.ready.len(), self.ready.movable_len());
-        let waiting = (queued + usize::from(self.yielded.is_some())).saturating_sub(1);
+        let waiting = (queued + usize::from(self.yielded.is_some())).saturating_sub(taken);
         shared.counters.turns.set(self.turns);
         shared.status.publish(activity, now, waiting);
         if queued == movable || waiting == 0 {

@@ -32,7 +32,14 @@ impl Worker {
         let (id, flags) = self.shared.preempted.front()?;
         let is_background = self.layout.classes.is_background(flags);
         self.idle.interrupt();
-        self.enter(if is_background { Activity::Background } else { Activity::Busy }, now);
+        if let Some(yielded) = self.yielded.take() {
+            self.admit(yielded);
+        }
+        self.enter_taking(
+            0,
+            if is_background { Activity::Background } else { Activity::Busy },
+            now,
+        );
         self.shared.request_upkeep();
         if let Some(trace) = &self.trace {
             trace.record(id.snapshot());
