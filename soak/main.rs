@@ -6,7 +6,7 @@
 //! ```
 //!
 //! It runs until it has reached both numbers. An operation is a spawn, or a turn of a thread or task. Each runtime
-//! has a random part of the features, unless `--all-on` gives it takeover, independent threads and the daemon.
+//! has a random part of the features, unless `--all-on` gives it takeover, preemption, independent threads and the daemon.
 //!
 //! The seed fixes the work and the settings, though not how the kernel interleaves them.
 
@@ -135,11 +135,15 @@ fn build(
     if !settings.is_all_on && random.u8(..3) == 0 {
         builder = support::light(builder);
     }
-    builder = match random.u8(settings.is_all_on.into()..3) {
+    let takeover = random.u8(settings.is_all_on.into()..3);
+    builder = match takeover {
         0 => builder.takeover_after(None),
         1 => builder.takeover_after(Some(Duration::from_micros(random.u64(20..500)))),
         _ => builder,
     };
+    if takeover > 0 && (settings.is_all_on || random.bool()) {
+        builder = builder.preempt_after(Duration::from_micros(random.u64(50..200)));
+    }
     if number.is_multiple_of(2) || settings.is_all_on {
         builder = builder.arbiter(UseArbiter::Required).socket(daemon.socket());
     }

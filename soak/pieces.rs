@@ -178,7 +178,7 @@ fn compute_with_checkpoints(length: Duration) {
     }
 }
 
-/// Computes or blocks in the kernel. Now and then that is long enough for a takeover.
+/// Computes or blocks in the kernel. Now and then that is long enough for a takeover or a preemption.
 fn hog(_: &Arc<Shared>, random: &mut Rng, work: Work) {
     let behind = arachne::spawn(work);
     let length = moment(random) * if random.u8(..32) == 0 { 32 } else { 1 };

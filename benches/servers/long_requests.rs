@@ -1,9 +1,11 @@
 //! One core serves requests of 1 µs, of which one in a hundred takes 1 ms instead. The generator has the other CPU.
 
-use std::time::Duration;
+use std::iter;
+use std::time::{Duration, Instant};
 
 use support::bench::go::GO;
-use support::bench::{is_selected, show_nanos, two_cpus};
+use support::bench::{is_selected, on_cpus, show_nanos, two_cpus};
+use support::compute_for;
 
 use crate::report::{Figures, Report, Target, round_length, show_share};
 use crate::service::{ARACHNE, Generator, OS_THREADS, PREEMPTING, Service, TOKIO, Work};
@@ -23,6 +25,32 @@ pub fn run(report: &mut Report) {
             report.row(&name, "CPU", &figures, 4, show_share, Target::AtMost(1.1));
         }
     }
+    if is_selected("interrupted calls") {
+        let peers = [("one CPU", 1), ("two CPUs", 2)];
+        let name = "interrupted calls";
+        let figures = report
+            .comparison(name, &peers, |&cpus| [on_cpus(&two_cpus()[..cpus], interrupted_calls)]);
+        report.row(name, "after a long turn", &figures, 0, show_share, Target::None);
+    }
+}
+
+/// The share of `poll` calls that fail in the worst case: each ends a long turn, and other work is always waiting.
+fn interrupted_calls() -> f64 {
+    let runtime =
+        arachne::Runtime::builder().max_cores(1).preempt_after(Duration::from_micros(100));
+    let (runtime, began) = (runtime.build().unwrap(), Instant::now());
+    let is_running = move || began.elapsed() < 5 * round_length();
+    runtime.spawn(move || {
+        while is_running() {
+            arachne::yield_now()
+        }
+    });
+    let call = || {
+        compute_for(Duration::from_micros(fastrand::u64(100..1000)));
+        nix::poll::poll(&mut [], 1u8).is_err()
+    };
+    let calls: Vec<_> = iter::from_fn(|| is_running().then(|| runtime.run(call))).collect();
+    calls.iter().filter(|&&has_failed| has_failed).count() as f64 / calls.len() as f64
 }
 
 fn at_load(name: &str, percent: u32, report: &mut Report) {

@@ -19,6 +19,7 @@ mod long_requests;
 mod over_sockets;
 mod overload;
 mod report;
+mod scans;
 mod service;
 mod stalls;
 
@@ -32,6 +33,7 @@ fn main() {
     support::subprocess::play();
     beside_batch::play_service();
     connections::play_server();
+    scans::play_server();
     fork_join::play();
     two_cpus();
     let mut report = Report::new(profile_directory().with_file_name("servers"));
@@ -40,6 +42,7 @@ fn main() {
     beside_batch::run(&mut report);
     stalls::run(&mut report);
     long_requests::run(&mut report);
+    scans::run(&mut report);
     control::run(&mut report);
     overload::run(&mut report);
     fan_out::run(&mut report);

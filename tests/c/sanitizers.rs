@@ -15,7 +15,9 @@ fn check(sanitizer: &str, [c, cpp]: [&str; 2], runtime: &str) {
         let is_silent = report.lines().all(|line| line.starts_with("arachne: "));
         assert!(output.status.success() && is_silent, "{case:?}: {}\n{report}", output.status);
     };
-    cpp.cases().iter().for_each(|name| is_silent(cpp.case(name)));
+    // ThreadSanitizer runs signal handlers itself, later, so it leaves long turns to takeover.
+    let can_run = |name: &&String| sanitizer != "thread" || !name.contains("preempted");
+    cpp.cases().iter().filter(can_run).for_each(|name| is_silent(cpp.case(name)));
     for option in ["--independentThreads=0", "--independentThreads=1"] {
         for name in c.cases() {
             let mut case = c.case(&name);

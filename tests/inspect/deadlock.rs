@@ -1,9 +1,10 @@
 //! Something for a debugger to find. It prints its own dump and an empty line, and then stays as it
 //! is until its input ends. With `--independent`, a spare has taken over from the hog, which computes, and
-//! the threads after the first have threadless donors.
+//! the threads after the first have threadless donors. With `--preempting`, there are only hogs, which take turns.
 
 use std::hint::black_box;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
 
 use arachne::inspect::{State, dump};
 use arachne::sync::{Barrier, Mutex};
@@ -50,12 +51,18 @@ fn hog_the_core() {
 }
 
 fn is_independent() -> bool {
-    std::env::args().any(|argument| argument == "--independent")
+    std::env::args().any(|argument| argument == "--independent" || argument == "--preempting")
 }
 
 fn main() {
     // SAFETY: it only lets a debugger that is not this process's parent attach.
     unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY) };
+    if std::env::args().any(|argument| argument == "--preempting") {
+        let runtime = cores(1, 1).preempt_after(Duration::from_millis(5)).build().unwrap();
+        (0..3).for_each(|_| drop(runtime.spawn(hog_the_core)));
+        hold_until("each has been preempted", || runtime.metrics().preemptions() >= 3);
+        return wait_for_debugger();
+    }
     let runtime =
         support::light(cores(1, 1)).independent_threads(is_independent()).stack_size(64 << 10);
     let runtime = runtime.build().unwrap();
@@ -72,6 +79,10 @@ fn main() {
     start("hog", hog_the_core);
     hold_until("the core is taken", || IS_HOGGING.load(SeqCst));
     runtime.spawn(|| ());
+    wait_for_debugger();
+}
+
+fn wait_for_debugger() {
     println!("{}", dump());
     std::io::stdin().lines().count();
     std::process::exit(0);

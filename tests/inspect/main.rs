@@ -3,6 +3,7 @@
 mod dumps;
 mod metrics;
 mod outside_tools;
+mod preemptions;
 mod spans;
 mod stalls;
 mod takeovers;

@@ -80,6 +80,20 @@ fn gdb_shows_threads_on_both_kinds_of_donor_in_the_middle_of_a_takeover() {
     }
 }
 
+#[test]
+fn gdb_unwinds_preempted_threads() {
+    tools::require("gdb");
+    let mut program = Command::new(DEADLOCK);
+    let program = program.arg("--preempting").stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut program = program.spawn().unwrap();
+    let mut lines = BufReader::new(program.stdout.take().unwrap()).lines().map(Result::unwrap);
+    lines.find(String::is_empty).unwrap();
+    let output = gdb(&["-p", &program.id().to_string()], &["arachne bt runnable"]);
+    assert!(program.wait().unwrap().success(), "the debugger has left it unharmed");
+    let is_whole = |stack: &&str| stack.contains(" runnable") && stack.contains("hog_the_core");
+    assert!(output.split("\n\n").any(|it| is_whole(&it)), "{output}");
+}
+
 #[inline(never)]
 fn outer_user_frame(innermost: fn()) {
     arachne::yield_now();
@@ -98,9 +112,15 @@ fn a_panics_backtrace_has_the_threads_frames() {
 #[test]
 fn perfs_call_graphs_have_the_threads_frames() {
     const MARKER: &str = "ARACHNE_TEST_PROFILED";
-    if std::env::var_os(MARKER).is_some() {
-        // The profiled thread is independent, and is taken over.
-        let runtime = cores(1, 1).independent_threads(true).build().unwrap();
+    if let Some(ending) = std::env::var_os(MARKER) {
+        // The profiled thread is independent, and is taken over or preempted.
+        let runtime = cores(1, 1).independent_threads(true);
+        let runtime = if ending == "preemption" {
+            runtime.preempt_after(Duration::from_micros(100))
+        } else {
+            runtime
+        };
+        let runtime = runtime.build().unwrap();
         let profiled = runtime.spawn(|| outer_user_frame(|| spin_for(Duration::from_millis(300))));
         while !profiled.is_finished() {
             runtime.run(|| arachne::sleep(Duration::from_millis(1)));
@@ -118,8 +138,14 @@ fn perfs_call_graphs_have_the_threads_frames() {
         return eprintln!("skipped: perf may not record here");
     }
     let (program, thread) = (std::env::current_exe().unwrap(), std::thread::current());
-    run(perf(record).arg(program).args([thread.name().unwrap(), "--exact"]).env(MARKER, "1"));
-    let stacks = run(&mut perf("script -i perf.data -F ip,sym --no-inline"));
-    let is_whole = |stack: &str| stack.contains("spin_for") && stack.contains("outer_user_frame");
-    assert!(stacks.split("\n\n").any(is_whole), "{stacks}");
+    for ending in ["takeover", "preemption"] {
+        run(perf(record)
+            .arg(&program)
+            .args([thread.name().unwrap(), "--exact"])
+            .env(MARKER, ending));
+        let stacks = run(&mut perf("script -i perf.data -F ip,sym --no-inline"));
+        let is_whole =
+            |stack: &str| stack.contains("spin_for") && stack.contains("outer_user_frame");
+        assert!(stacks.split("\n\n").any(is_whole), "{stacks}");
+    }
 }

@@ -1,7 +1,9 @@
 //! Preemption lets work past a long turn, and the preempted thread notices nothing.
 
 use std::cell::Cell;
+use std::collections::HashMap;
 use std::hint::{black_box, spin_loop};
+use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
@@ -407,13 +409,19 @@ extern "C" fn count<const AT: usize>(_: libc::c_int) {
 fn the_programs_handler_gets_its_own_signals_and_no_others_whenever_it_is_installed() {
     isolated(&[], || {
         let runtime = preempting(1).build().unwrap();
+        let mut replaced = Vec::new();
         for (at, handler) in [count::<0> as extern "C" fn(_), count::<1>].into_iter().enumerate() {
-            handle(Signal::SIGURG, handler);
+            replaced.push(handle(Signal::SIGURG, handler));
             stress(&runtime, |_| ());
             (0..10).for_each(|_| nix::sys::signal::raise(Signal::SIGURG).unwrap());
             assert_eq!(HEARD[at].swap(0, SeqCst), 10);
             assert!(HEARD.iter().all(|count| count.load(SeqCst) == 0));
         }
+        // SAFETY: it puts back the action that was there when the second handler came.
+        unsafe { sigaction(Signal::SIGURG, &replaced[1]) }.unwrap();
+        stress(&runtime, |_| ());
+        nix::sys::signal::raise(Signal::SIGURG).unwrap();
+        assert_eq!(HEARD.each_ref().map(|count| count.load(SeqCst)), [1, 0]);
     });
 }
 
@@ -474,5 +482,62 @@ fn tasks_light_threads_and_sleepers_get_no_signal_and_an_idle_runtime_never_wake
         });
         drop(runtime);
         hold_until("its threads have ended", || process::arachne_threads().is_empty());
+    });
+}
+
+#[test]
+fn each_kernel_thread_keeps_its_alternate_stack_when_a_handler_with_no_mask_moves() {
+    extern "C" fn linger(_: libc::c_int) {
+        let before = kernel_thread();
+        compute_for(Duration::from_micros(300));
+        HEARD[0].fetch_add(usize::from(kernel_thread() != before), SeqCst);
+    }
+    isolated(&[], || {
+        let action =
+            SigAction::new(SigHandler::Handler(linger), SaFlags::SA_NODEFER, SigSet::empty());
+        // SAFETY: the handler is async-signal-safe.
+        unsafe { sigaction(Signal::SIGUSR1, &action) }.unwrap();
+        let (runtime, stacks) = (preempting(2).build().unwrap(), Mutex::new(HashMap::new()));
+        hold_until("handlers have moved", || {
+            stress(&runtime, |_| {
+                let (urgent, mut stack) = (SigSet::from(Signal::SIGURG), MaybeUninit::uninit());
+                // SAFETY: the signal goes to a runner, and the second call fills `stack`.
+                let (thread, stack) = unsafe {
+                    libc::syscall(libc::SYS_tgkill, libc::getpid(), kernel_thread(), libc::SIGUSR1);
+                    urgent.thread_block().unwrap();
+                    libc::sigaltstack(ptr::null(), stack.as_mut_ptr());
+                    (kernel_thread(), stack.assume_init().ss_sp.addr())
+                };
+                urgent.thread_unblock().unwrap();
+                assert_eq!(*stacks.lock().unwrap().entry(thread).or_insert(stack), stack);
+            });
+            HEARD[0].load(SeqCst) >= 10
+        });
+    });
+}
+
+#[test]
+fn setgid_in_a_long_turn_reaches_every_kernel_thread() {
+    if !nix::unistd::Uid::effective().is_root() || std::env::var_os("ARACHNE_TEST_RUNNER").is_some()
+    {
+        return eprintln!("skipped: it needs root, and a real kernel");
+    }
+    isolated(&[], || {
+        let (runtime, last_group) = (preempting(2).build().unwrap(), Mutex::new(1000));
+        stress(&runtime, |number| {
+            compute_for(Duration::from_micros(200));
+            let Some(mut group) = last_group.try_lock().ok().filter(|_| number == 0) else {
+                return;
+            };
+            *group += 1;
+            nix::unistd::setegid(nix::unistd::Gid::from_raw(*group)).unwrap();
+            for thread in process::kernel_threads() {
+                let status = std::fs::read_to_string(format!("/proc/self/task/{thread}/status"));
+                let is_right = |it: &str| {
+                    it.contains(&format!("Gid:\t0\t{group}\t")) || !it.contains("sleeping")
+                };
+                assert!(status.as_deref().map_or(true, is_right), "{group}: {status:?}");
+            }
+        });
     });
 }

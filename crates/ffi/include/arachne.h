@@ -357,6 +357,10 @@ typedef struct arachne_metrics {
   uint64_t min_cores;
   uint64_t max_cores;
   uint64_t stack_bytes;
+  /**
+   * Times that a thread was suspended in a long turn. See --preemptAfter.
+   */
+  uint64_t preemptions;
 } arachne_metrics;
 
 /**
@@ -1004,6 +1008,9 @@ int arachne_poll(struct pollfd *fds, nfds_t count, int milliseconds);
  *                                 blocked in the kernel for this long, and others wait. 0 means never.
  *                                 By default it is off, and 200 once an independent thread has
  *                                 started.
+ *   --preemptAfter MICROSECONDS   Suspend an independent thread that has run for this long, while others
+ *                                 wait. At least 50. It sends SIGURG, and needs takeover. By default,
+ *                                 or with 0, it is off.
  *   --independentThreads          Make every thread independent. See arachne_attr_setindependent().
  *   --shedAbove MICROSECONDS      Have arachne_admit() refuse requests once their wait has stayed
  *                                 above this. By default, or with 0, it refuses none.

@@ -215,6 +215,11 @@ pub fn current_class() -> Class {
     current::get().class()
 }
 
+/// Keeps the calling thread from being preempted, for the rest of its life.
+pub fn end_preemption() {
+    crate::sys::preemptible::set(false);
+}
+
 /// Whether the caller is an independent thread.
 #[inline(always)]
 pub fn is_independent() -> bool {

@@ -101,3 +101,24 @@ CASE(an_exception_that_leaves_a_thread_terminates) {
     const auto fromC = [] { init_one_core(), finish(start(escape, nullptr)); };
     CHECK(strstr(report_of_abort(fromCpp), "escaped") && strstr(report_of_abort(fromC), "terminate called"));
 }
+
+static void throwInLongTurn(int number) {
+    const std::string own = "the error of request " + std::to_string(number);
+    for (int round = 0; round < 1000; round++) {
+        try {
+            throw std::runtime_error(own);
+        } catch (const std::exception& error) {
+            CHECK(own == error.what());
+        }
+        CHECK(!std::current_exception());
+    }
+}
+
+CASE(independent_threads_may_be_preempted_as_they_throw) {
+    CHECK(init_with("--independentThreads", "--preemptAfter=50us", "--maxNumCores=2", nullptr) == 0);
+    arachne_metrics metrics;
+    do {
+        together(6, throwInLongTurn);
+        CHECK(arachne_get_metrics(&metrics, sizeof metrics) == 0);
+    } while (metrics.preemptions < 500);
+}

@@ -89,6 +89,7 @@ pub(crate) fn begin(inherited: Option<Box<Inherited>>) {
 pub(crate) fn end() {
     // In a forked child, there is no worker to return to.
     if internal::is_independent() {
+        internal::end_preemption();
         drop(leave_mask());
         leave_mode();
     }

@@ -1,14 +1,13 @@
 //! The signal that preempts a thread, and its handler.
 //!
 //! # Rules
-//! - **P1.** The handler suspends only an independent thread that is in its own closure, on its own stack, and outside all
-//!   other handlers. To such a thread that is no more than what the kernel does to a pthread.
+//! - **P1.** The handler suspends only an independent thread that is in its own closure, on its own stack, and has its
+//!   runner's signal mask. To such a thread that is no more than what the kernel does to a pthread.
 //! - **P2.** It never does so while the thread has a pointer to its runner or worker, or is switching stacks.
 
 #![allow(unsafe_code)]
 
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::OnceLock;
 use std::{mem, process, ptr};
 
 use libc::{SA_ONSTACK, SA_RESTART, SA_SIGINFO, SIG_DFL, SIG_IGN, SIG_SETMASK, SIGURG};
@@ -21,11 +20,12 @@ use crate::stack;
 use crate::sys::affinity::Tid;
 use crate::sys::arch::system_call;
 use crate::sys::clock::Nanos;
+use crate::sys::donor::setxid;
 use crate::sys::preemptible::{self, NoPreemption};
 use crate::sys::signal::{action_of, call_handler, set_action};
-use crate::sys::signal_frame::FrameMove;
+use crate::sys::signal_frame::{FrameMove, adopt_frames};
 use crate::sys::{donor, pin_mark};
-use crate::worker::current::worker;
+use crate::worker::current::{with_runner, worker};
 
 /// The kernel's form of a set of signals, with which libc's begins.
 type Mask = u64;
@@ -38,7 +38,6 @@ const OURS: u32 = 0xA7AC_4E00;
 #[repr(C)]
 struct Message {
     signal: c_int,
-    /// For the program's signals, how many of its handlers have passed this one on to ours.
     error: c_int,
     code: [c_int; 2],
     sender: [u32; 2],
@@ -47,23 +46,32 @@ struct Message {
     unused: [u64; 12],
 }
 
-/// A handler of the program's, with those that it had before.
-struct Replaced {
-    action: libc::sigaction,
-    earlier: Option<&'static Replaced>,
-}
+type Handler = unsafe extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
 
-/// Its records are never freed.
-static REPLACED: AtomicPtr<Replaced> = AtomicPtr::new(ptr::null_mut());
+/// The program may install a handler over ours, and then call ours from it, or put ours back. So each action that ours replaces
+/// has an entry point of its own, which passes the program's signals on to that one.
+const ENTRIES: [Handler; 6] = [
+    on_signal::<0>,
+    on_signal::<1>,
+    on_signal::<2>,
+    on_signal::<3>,
+    on_signal::<4>,
+    on_signal::<5>,
+];
+static REPLACED: [OnceLock<libc::sigaction>; ENTRIES.len()] =
+    [const { OnceLock::new() }; ENTRIES.len()];
 
-/// The threads that the caller starts afterwards can get the signal too.
-pub(crate) fn unblock_signal() {
+/// Unblocks the signal on the caller, and so on the threads that it starts afterwards.
+pub(crate) fn prepare() {
+    setxid::find_setuid_flags();
     let _ = SigSet::from(Signal::SIGURG).thread_unblock();
 }
 
 /// Asks a kernel thread of this process to suspend the turn that began at `since`.
 pub(super) fn send(Tid(thread): Tid, since: Nanos) {
-    install();
+    if !install() {
+        return;
+    }
     let (process, code) = (process::id(), [libc::SI_QUEUE, 0]);
     let message =
         Message { signal: SIGURG, code, sender: [process, OURS], since, ..Message::default() };
@@ -73,28 +81,33 @@ pub(super) fn send(Tid(thread): Tid, since: Nanos) {
     };
 }
 
-/// Ours must be the handler that the kernel calls, and the program may install its own at any time.
-fn install() {
-    let (mut action, ours) = (action_of(SIGURG), on_signal as *const () as usize);
-    if action.sa_sigaction == ours {
-        return;
+/// Ours must be the handler that the kernel calls. Fails if the program has had too many of its own.
+fn install() -> bool {
+    let mut action = action_of(SIGURG);
+    if ENTRIES.iter().any(|&entry| entry as usize == action.sa_sigaction) {
+        return true;
     }
-    let earlier = replaced(0);
-    if earlier.is_none_or(|it| it.action.sa_sigaction != action.sa_sigaction) {
-        REPLACED.store(Box::into_raw(Box::new(Replaced { action, earlier })), SeqCst);
-    }
-    (action.sa_sigaction, action.sa_flags) = (ours, SA_SIGINFO | SA_ONSTACK | SA_RESTART);
+    let is_for_it = |it: &OnceLock<libc::sigaction>| {
+        it.get_or_init(|| action).sa_sigaction == action.sa_sigaction
+    };
+    let Some(at) = REPLACED.iter().position(is_for_it) else { return false };
+    let restart = if is_handler(&action) { action.sa_flags & SA_RESTART } else { SA_RESTART };
+    (action.sa_sigaction, action.sa_flags) =
+        (ENTRIES[at] as usize, SA_SIGINFO | SA_ONSTACK | restart);
     action.sa_mask = *SigSet::all().as_ref();
     set_action(SIGURG, &action);
+    true
 }
 
-/// The program's latest handler but `skipped`.
-fn replaced(skipped: usize) -> Option<&'static Replaced> {
-    // SAFETY: K3; a record is complete before it is stored, and lives for ever.
-    std::iter::successors(unsafe { REPLACED.load(SeqCst).as_ref() }, |it| it.earlier).nth(skipped)
+fn is_handler(action: &libc::sigaction) -> bool {
+    !matches!(action.sa_sigaction, SIG_DFL | SIG_IGN)
 }
 
-unsafe extern "C" fn on_signal(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
+unsafe extern "C" fn on_signal<const AT: usize>(
+    signal: c_int,
+    info: *mut siginfo_t,
+    context: *mut c_void,
+) {
     let message = info.cast::<Message>();
     // SAFETY: K3; the kernel passes a valid `info` and `context`. K8: this frame owns nothing.
     unsafe {
@@ -108,10 +121,7 @@ unsafe extern "C" fn on_signal(signal: c_int, info: *mut siginfo_t, context: *mu
             {
                 frame.continue_in(suspend);
             }
-        } else if let Some(Replaced { action, .. }) = replaced((*message).error as usize)
-            && !matches!(action.sa_sigaction, SIG_DFL | SIG_IGN)
-        {
-            (*message).error += 1;
+        } else if let Some(action) = REPLACED[AT].get().filter(|it| is_handler(it)) {
             call_handler(
                 action.sa_sigaction,
                 action.sa_flags & SA_SIGINFO != 0,
@@ -129,6 +139,7 @@ fn may_suspend(since: Nanos, mask: Mask) -> bool {
     let bits = |set: SigSet| unsafe { ptr::from_ref(set.as_ref()).cast::<Mask>().read() };
     preemptible::get()
         && donor::is_borrower()
+        && !setxid::may_be_in_setuid(since)
         && stack::uses_slow_path()
         && current::existing().is_some_and(|it| !it.is_task() && !it.is_kernel_thread())
         && worker().is_some_and(|worker| {
@@ -142,15 +153,16 @@ fn may_suspend(since: Nanos, mask: Mask) -> bool {
 /// The rest of the handler, on the thread's own stack.
 unsafe extern "C" fn suspend(context: *mut ucontext_t) {
     let (errno, _in_handler) = (Errno::last_raw(), NoPreemption::begin());
-    // SAFETY: K1, K3 and K8. The context is the thread's own, and what is written there applies when this returns.
+    // SAFETY: K1, K3, K5 and K8. The context is the thread's own, and what is written there applies when this returns.
     unsafe {
         let mask = (&raw mut (*context).uc_sigmask).cast::<Mask>();
         replace_mask(mask);
+        with_runner(|runner| runner.scheduler.settings.float_mode.replace_current());
         current::suspend_preempted();
         // This may be another kernel thread, which must keep its own mask and alternate stack.
         *mask = Mask::MAX;
         replace_mask(mask);
-        libc::sigaltstack(ptr::null(), &raw mut (*context).uc_stack);
+        adopt_frames(context, stack::current_stack().map_or(0, |it| it.end));
     }
     Errno::set_raw(errno);
 }

@@ -13,7 +13,7 @@ use std::mem;
 use std::sync::Arc;
 
 use arachne_policy::Class;
-pub(crate) use handler::unblock_signal;
+pub(crate) use handler::prepare;
 
 use crate::context::WorkerId;
 use crate::runner::Crew;
@@ -26,8 +26,8 @@ use crate::sys::thread_state::{StatFile, cpu_time};
 pub(crate) const SHORTEST_SLICE: Nanos = 50 * MICROSECOND;
 /// After a long turn, the monitor looks once in each slice for this long. At other times it keeps its usual tick.
 const ALERT_FOR: Nanos = 1000 * MILLISECOND;
-/// A turn is left to takeover once it has ignored the signal for this long.
-const GIVE_UP_AFTER: Nanos = 2 * MILLISECOND;
+/// A turn is left to takeover once it has ignored the signal, or lacked a standby, for this long.
+const GIVE_UP_AFTER: Nanos = 5 * MILLISECOND;
 /// Likewise once it has lasted this long, if the slice is longer still.
 const LONGEST_WAIT_FOR_SLICE: Nanos = 100 * MILLISECOND;
 
@@ -79,12 +79,15 @@ impl Preempter {
     /// Returns the time by which it must be called again.
     pub(crate) fn check(&mut self, layout: &Layout, crews: &[Arc<Crew>], now: Nanos) -> Nanos {
         self.watches.resize_with(layout.assignments.len(), Watch::default);
-        let mut next = NEVER;
+        // It must know of a turn before that could be taken over.
+        let (noticed_after, mut next) = (self.scheduler.takeover.threshold(), NEVER);
         for (index, (assignment, crew)) in layout.assignments.iter().zip(crews).enumerate() {
             let is_dedicated = layout.dedicated.contains(crew.shared.debug_info.class());
             let is_alert = now < self.alert_until && !assignment.serves.is_empty();
             let (watch, slice) = (&mut self.watches[index], crew.shared.preempted.slice());
-            if is_dedicated || (!is_alert && !crew.shared.status.is_busy_for(slice / 4, now)) {
+            if is_dedicated
+                || (!is_alert && !crew.shared.status.is_busy_for(noticed_after.min(slice / 4), now))
+            {
                 (watch.turn, watch.last_look) = (None, None);
             } else {
                 watch.look(crew, now);
@@ -110,7 +113,7 @@ impl Preempter {
             (&mut self.watches[index], &*own.worker);
         let (turn, (thread, _), queue) = (turn.as_mut()?, (*last_look)?, &worker.preempted);
         let (age, slice) = (now.saturating_sub(turn.since), queue.slice());
-        turn.is_left_to_takeover = !queue.has_room()
+        turn.is_left_to_takeover = queue.is_full()
             || (LONGEST_WAIT_FOR_SLICE..slice).contains(&age)
             || turn.used_at_first_signal.is_some_and(|used| turn.used - used > GIVE_UP_AFTER);
         // Once the program is known to have long turns, it is not worth another look to be exact.
@@ -142,7 +145,9 @@ impl Preempter {
         }
         if stat.as_ref().and_then(|(_, file)| file.is_runnable()) != Some(false) {
             turn.used_at_first_signal.get_or_insert(turn.used);
-            handler::send(thread, turn.since);
+            if queue.has_room() {
+                handler::send(thread, turn.since);
+            }
         }
         None
     }

@@ -24,6 +24,7 @@ const THREADS_PER_SLICE: usize = 4;
 const LONGEST_SLICE: usize = 4;
 /// A thread keeps its place at the front for this many slices. The oldest then finishes first, but cannot starve the rest.
 const SLICES_AT_FRONT: Nanos = 20;
+const LONGEST_AT_FRONT: Nanos = 100 * MILLISECOND;
 /// The threads are stranded once the queue has stood still for this much longer than one can stay at the front.
 const STRANDED_AFTER: Nanos = 3 * MILLISECOND;
 const BETWEEN_RESCUES: Nanos = MILLISECOND;
@@ -85,6 +86,14 @@ impl PreemptedQueue {
         self.room.load(Relaxed) > 0
     }
 
+    /// Whether there is no room, and no standby is on its way to make more.
+    pub(crate) fn is_full(&self) -> bool {
+        !self.has_room() && {
+            let state = lock(&self.state);
+            state.threads.len() + state.rescuing == CAPACITY
+        }
+    }
+
     /// Whether fresh work has had its share, and a thread from here must come next.
     pub(crate) fn is_owed_a_turn(&self, now: Nanos) -> bool {
         now >= self.owed_at.load(Relaxed)
@@ -102,7 +111,7 @@ impl PreemptedQueue {
     }
 
     fn longest_at_front(&self) -> Nanos {
-        self.slice.saturating_mul(SLICES_AT_FRONT)
+        self.slice.saturating_mul(SLICES_AT_FRONT).min(LONGEST_AT_FRONT)
     }
 
     /// Fails if no standby is free for it.

@@ -27,6 +27,7 @@ use crate::sched::{
     TakeoverSetting,
 };
 use crate::sys::affinity::{self, CpuMask};
+use crate::sys::arch::FloatMode;
 use crate::sys::clock::{self, MICROSECOND, NEVER, Nanos};
 use crate::sys::threads::ThreadFactory;
 use crate::thread::checked_stack_size;
@@ -308,7 +309,7 @@ impl RuntimeBuilder {
 
         fork::LEAVE_WORKER.install();
         if preempt_after.is_some() {
-            preempt::unblock_signal();
+            preempt::prepare();
         }
         let factory = Arc::new(ThreadFactory::new(cpus));
         let settings = Settings {
@@ -320,6 +321,7 @@ impl RuntimeBuilder {
             may_pin: (self.pin || session.is_some()).into(),
             takeover,
             preempt_after,
+            float_mode: FloatMode::current(),
             shed_above: self.shed_above,
             cancels_at_shutdown: self.cancels_at_shutdown,
             simulation: self.simulation,

@@ -19,6 +19,7 @@ use crate::context::{self, ContextId, Site, ThreadKind, WorkerId};
 use crate::queue::{AfterNotify, SharedQueue, SleepState};
 use crate::stack::{DonorPool, GuardSize, OverflowWatch, Shortage, StackPool};
 use crate::sys::affinity::Tid;
+use crate::sys::arch::FloatMode;
 use crate::sys::atomics::lock;
 use crate::sys::clock::{MICROSECOND, NEVER, Nanos};
 use crate::sys::fork::Process;
@@ -79,6 +80,8 @@ pub(crate) struct Settings {
     pub(crate) carries_spans: bool,
     pub(crate) takeover: TakeoverSetting,
     pub(crate) preempt_after: Option<Nanos>,
+    /// What runners inherit. The kernel starts a signal handler in another.
+    pub(crate) float_mode: FloatMode,
     pub(crate) shed_above: Option<Duration>,
     pub(crate) cancels_at_shutdown: bool,
     pub(crate) simulation: Option<Arc<Simulation>>,

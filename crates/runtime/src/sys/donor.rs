@@ -29,7 +29,7 @@
 //!   owner's id. No two pthreads of the process have the same one.
 
 mod rseq;
-mod setxid;
+pub(crate) mod setxid;
 pub(crate) mod threadless;
 
 use std::ffi::c_void;

@@ -43,8 +43,10 @@ impl FrameMove {
         let frame = context.expose_provenance() - BEFORE_CONTEXT..alternate.end;
         let needed = RED_ZONE + frame.len() + ALIGNMENT + SPARE_STACK;
         let shift = pointer.wrapping_sub(RED_ZONE + frame.end) & !(ALIGNMENT - 1);
-        (alternate.contains(&frame.start) && (stack.start + needed..stack.end).contains(&pointer))
-            .then_some(FrameMove { context, frame, shift })
+        (alternate.contains(&frame.start)
+            && (stack.start + needed..stack.end).contains(&pointer)
+            && !sizes_differ())
+        .then_some(FrameMove { context, frame, shift })
     }
 
     /// Copies the frame, and goes on in `rest`, as if the kernel had called that as the handler. It is given the copy's context.
@@ -71,13 +73,51 @@ impl FrameMove {
                 "mov rsp, {}; jmp {}",
                 in(reg) to, in(reg) rest, in("rdi") to + BEFORE_CONTEXT, options(noreturn),
             );
-            // Here the kernel leaves the floating-point mode as it was, and keeps the return address in a register.
+            // Here the kernel keeps the return address in a register.
             #[cfg(target_arch = "aarch64")]
             asm!(
-                "msr fpcr, xzr; mov sp, {}; br x16",
+                "mov sp, {}; br x16",
                 in(reg) to, in("x16") rest, in("x0") to + BEFORE_CONTEXT,
                 in("x30") return_from_signal as *const () as usize + 4, options(noreturn),
             );
+        }
+    }
+}
+
+/// Once a process may use Intel's AMX, its kernel threads have frames of two sizes, and none restores one of the other size whole.
+fn sizes_differ() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    {
+        const ARCH_GET_XCOMP_PERM: usize = 0x1022;
+        const TILE_DATA: u64 = 1 << 18;
+        let mut allowed = 0;
+        let arguments = [ARCH_GET_XCOMP_PERM, (&raw mut allowed).expose_provenance()];
+        // SAFETY: K1. A kernel that does not know the call has no AMX.
+        unsafe { super::arch::system_call(libc::SYS_arch_prctl, arguments) };
+        allowed & TILE_DATA != 0
+    }
+    #[cfg(target_arch = "aarch64")]
+    false
+}
+
+/// A return from a handler puts back the alternate stack that its frame names. This has each frame from `context` up to `top`
+/// name the caller's instead. There is more than one if the interrupted code was itself a handler, and had no mask to show it.
+///
+/// # Safety
+/// K8: `context` is in a frame on the caller's stack, which ends at `top`.
+pub(crate) unsafe fn adopt_frames(context: *mut ucontext_t, top: usize) {
+    // SAFETY: K1, and the caller's promise. Only a `stack_t` has both of the words that are sought.
+    unsafe {
+        let (old, mut new) = ((*context).uc_stack, (*context).uc_stack);
+        libc::sigaltstack(ptr::null(), &mut new);
+        let end = if new.ss_sp == old.ss_sp { 0 } else { top - size_of_val(&old) };
+        for address in (context.expose_provenance()..end).step_by(size_of::<usize>()) {
+            let found = ptr::with_exposed_provenance_mut::<libc::stack_t>(address);
+            if (&raw const (*found).ss_sp).read_volatile() == old.ss_sp
+                && (&raw const (*found).ss_size).read_volatile() == old.ss_size
+            {
+                ((*found).ss_sp, (*found).ss_size) = (new.ss_sp, new.ss_size);
+            }
         }
     }
 }

@@ -162,9 +162,10 @@ impl ThreadFactory {
             let _ = wait_until_placed.recv();
             main()
         });
+        let inherited = CpuMask::of_thread(Tid::current());
         callers_mask.thread_set_mask()?;
         let (handle, cpus) = (spawned?, self.current_cpus());
-        if CpuMask::of_thread(Tid::current()).is_ok_and(|inherited| inherited != cpus) {
+        if inherited.is_ok_and(|inherited| inherited != cpus) {
             cpus.apply_to_pthread(handle.as_pthread_t() as _);
         }
         drop(placed);

@@ -9,19 +9,54 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::Once;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicI32, AtomicU64, AtomicUsize};
 
 use super::Shared;
 use super::threadless::{NEW_THREAD, clone};
 use crate::sys::affinity::Tid;
 use crate::sys::arch::{self, set_thread_pointer, thread_pointer};
+use crate::sys::clock::{self, Nanos};
 use crate::sys::signal::call_handler;
 use crate::sys::thread_word::ThreadWord;
 
 const SIGSETXID: c_int = 33;
 
+/// glibc sets this in every other pthread's flags before it sends the first signal, and each handler clears its own.
+const AWAITS_SIGNAL: i32 = 0x40;
+
 static GLIBCS_HANDLER: AtomicUsize = AtomicUsize::new(0);
+/// Where those flags lie from a thread pointer, or zero if glibc does not say.
+static FLAGS_OFFSET: AtomicUsize = AtomicUsize::new(0);
+static LAST_SIGNAL_AT: AtomicU64 = AtomicU64::new(0);
+
+/// Whether the caller, which is a borrower, may have begun a `setuid` after `since`. That call must end on the kernel thread
+/// where it began. It is async-signal-safe.
+pub(crate) fn may_be_in_setuid(since: Nanos) -> bool {
+    let offset = FLAGS_OFFSET.load(Relaxed);
+    // SAFETY: T4, and the pthread of the kernel thread that is running the caller is alive. glibc's accesses are atomic too.
+    let flags = unsafe { ThreadWord::Donor.get::<Shared>().as_ref() }.filter(|_| offset != 0).map(
+        |donor| unsafe {
+            (*ptr::with_exposed_provenance::<AtomicI32>(
+                donor.borrower.load(Relaxed).wrapping_add(offset),
+            ))
+            .load(SeqCst)
+        },
+    );
+    flags.is_some_and(|flags| flags & AWAITS_SIGNAL != 0) || LAST_SIGNAL_AT.load(SeqCst) >= since
+}
+
+/// Call it before [`may_be_in_setuid`], which may otherwise miss the first microseconds of a call.
+pub(crate) fn find_setuid_flags() {
+    // SAFETY: K1. glibc describes the field to debuggers by its width, count and offset.
+    unsafe {
+        let field = libc::dlsym(libc::RTLD_DEFAULT, c"_thread_db_pthread_cancelhandling".as_ptr());
+        if let Some(&[32, 1, offset]) = field.cast::<[u32; 3]>().as_ref() {
+            let to_pthread = (libc::pthread_self() as usize).wrapping_sub(thread_pointer());
+            FLAGS_OFFSET.store(to_pthread.wrapping_add(offset as usize), Relaxed);
+        }
+    }
+}
 
 /// Call it after a pthread has been created, which makes glibc install its own handler.
 pub(super) fn install_handler() {
@@ -78,6 +113,7 @@ pub(super) fn await_call_in_progress() {
 }
 
 unsafe extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
+    LAST_SIGNAL_AT.fetch_max(clock::now(), SeqCst);
     let (found, tid) = (thread_pointer(), Tid::current().0);
     // SAFETY: T4; the word is cleared before the donor exits.
     let pointer = match unsafe { ThreadWord::Donor.get::<Shared>().as_ref() } {
