@@ -25,8 +25,8 @@ use crate::service::{ARACHNE, OS_THREADS, PREEMPTING, TOKIO};
 
 const ROLE: &str = "scans";
 const SCAN_SHARE: f64 = 0.01;
-/// A scan of so many takes about 1 ms.
-const SCANNED: u64 = 250_000;
+/// A scan of so many takes 0.5 to 1 ms.
+const SCANNED: u64 = 500_000;
 /// Each kind of request has this many connections, so that no read is behind a scan on its own.
 const CONNECTIONS: usize = 32;
 const P99_LIMIT: f64 = 500e3;
@@ -39,7 +39,7 @@ pub fn run(report: &mut Report) {
     let peers = [PREEMPTING, ARACHNE, OS_THREADS, TOKIO].map(|it| (it, start_server(it, cpu)));
     let mut chart =
         Chart::new("scans", "thousands of requests a second", "p99 of reads, µs").log_y();
-    let mut most_served = [0; 4];
+    let (mut most_served, mut is_within) = ([0; 4], [true; 4]);
     for thousands in
         [1, 2, 5, 10, 15, 20, 25, 30, 40].into_iter().step_by(if is_quick() { 8 } else { 1 })
     {
@@ -52,8 +52,11 @@ pub fn run(report: &mut Report) {
         report.row(&name, "p99 of reads", &figures, 0, show_nanos, Target::None);
         report.row(&name, "p50 of scans", &figures, 1, show_nanos, Target::None);
         chart.add(thousands.into(), figures.scaled(0, 1e-3));
-        for ((peer, _), most) in peers.iter().zip(&mut most_served) {
-            *most = if figures.of(peer)[0] <= P99_LIMIT { thousands * 1000 } else { *most };
+        for (at, (peer, _)) in peers.iter().enumerate() {
+            is_within[at] &= figures.of(peer)[0] <= P99_LIMIT;
+            if is_within[at] {
+                most_served[at] = thousands * 1000;
+            }
         }
     }
     report.save(&chart);

@@ -19,9 +19,8 @@ use crate::sys::clock::{self, MILLISECOND, NEVER, Nanos};
 const CAPACITY: usize = 32;
 /// A standby takes a while to start, so this many more are started than are needed.
 const STANDBYS_AHEAD: usize = 4;
-/// A turn may last for one slice for each so many threads that wait here, up to the longest.
+/// A turn may last for one slice for each so many threads that wait here.
 const THREADS_PER_SLICE: usize = 4;
-const LONGEST_SLICE: usize = 4;
 /// A thread keeps its place at the front for this many slices. The oldest then finishes first, but cannot starve the rest.
 const SLICES_AT_FRONT: Nanos = 20;
 const LONGEST_AT_FRONT: Nanos = 100 * MILLISECOND;
@@ -101,7 +100,7 @@ impl PreemptedQueue {
 
     /// How long a turn may last. Switching costs CPU time, which a worker with a backlog cannot spare, so that grows with the queue.
     pub(crate) fn slice(&self) -> Nanos {
-        self.slice.saturating_mul((self.len() / THREADS_PER_SLICE).clamp(1, LONGEST_SLICE) as Nanos)
+        self.slice.saturating_mul((self.len() / THREADS_PER_SLICE).max(1) as Nanos)
     }
 
     /// Whether a thread from here should replace the one whose turn began at `since`.
