@@ -7,14 +7,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use arachne_policy::{Class, Shedder};
 use crossbeam_utils::CachePadded;
 
-use super::Settings;
 use super::mailbox::Mailbox;
 use super::stats::{Counter, Counters, Delays, Status, Times};
 use crate::context::{WorkerDebugInfo, WorkerId};
 use crate::driver::DriverHandle;
 use crate::queue::{Lane, LaneReader, LaneSender, Message, PreemptedQueue, Stealable};
 use crate::sys::atomics::{ModelledMutex, ModelledMutexGuard, atomic};
-use crate::sys::clock::NEVER;
+use crate::sys::clock::Nanos;
 use crate::sys::heap;
 
 /// The most lanes that lead to one worker. It polls each, and each takes over 4 KiB. Other senders use its inbox.
@@ -69,7 +68,8 @@ impl WorkerShared {
         mailbox: &'static Mailbox,
         driver: DriverHandle,
         stealable: Stealable,
-        settings: &Settings,
+        shedder: Option<Shedder>,
+        slice: Nanos,
     ) -> WorkerShared {
         WorkerShared {
             number,
@@ -77,10 +77,10 @@ impl WorkerShared {
             debug_info: WorkerDebugInfo::at(mailbox.worker_id),
             driver,
             stealable,
-            preempted: PreemptedQueue::new(settings.preempt_after.unwrap_or(NEVER)).into(),
+            preempted: PreemptedQueue::new(slice).into(),
             should_request_core: AtomicBool::new(false),
             victim: AtomicU16::new(NO_WORKER),
-            shedder: settings.shed_above.map(Shedder::new).map(Mutex::new),
+            shedder: shedder.map(Mutex::new),
             lane_count: AtomicUsize::new(0),
             answer_to_loan: Mutex::default(),
             upkeep_at: CachePadded::default(),

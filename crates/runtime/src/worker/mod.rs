@@ -42,6 +42,7 @@ use std::io;
 use std::sync::Arc;
 use std::task::Waker;
 
+use arachne_policy::Shedder;
 pub(crate) use current::Runner;
 use fibers::Fibers;
 use idle::Idle;
@@ -61,6 +62,7 @@ use crate::driver::{Driver, DriverHandle};
 use crate::queue::{ReadyQueue, RunQueue};
 use crate::sched::{Mailbox, Scheduler, Turns, WorkerShared};
 use crate::stack::Shortage;
+use crate::sys::clock::NEVER;
 
 /// Other threads see only its [`WorkerShared`].
 pub(crate) struct Worker {
@@ -131,7 +133,10 @@ impl Worker {
         let mailbox = Mailbox::acquire(handle.clone())?;
         let (ready, background) = (ReadyQueue::new(), RunQueue::new());
         let stealable = ready.stealable(&background);
-        let shared = Arc::new(WorkerShared::new(number, mailbox, handle, stealable, settings));
+        let (shedder, slice) =
+            (settings.shed_above.map(Shedder::new), settings.preempt_after.unwrap_or(NEVER));
+        let shared =
+            Arc::new(WorkerShared::new(number, mailbox, handle, stealable, shedder, slice));
         shared.debug_info.set_number(number);
         let mut worker = Box::new(Worker {
             scheduler: Arc::clone(scheduler),

@@ -19,7 +19,14 @@ const RECEIVER: WorkerId = WorkerId(1);
 fn new_worker(id: WorkerId) -> Arc<WorkerShared> {
     let mailbox = Box::leak(Box::new(Mailbox::new(id)));
     let stealable = ReadyQueue::new().stealable(&RunQueue::new());
-    Arc::new(WorkerShared::new(id.index(), mailbox, DriverHandle::new(), stealable, None))
+    Arc::new(WorkerShared::new(
+        id.index(),
+        mailbox,
+        DriverHandle::new(),
+        stealable,
+        None,
+        crate::sys::clock::NEVER,
+    ))
 }
 
 /// The sender's outbox, and the receiver.
