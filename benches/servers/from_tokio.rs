@@ -16,7 +16,13 @@ use crate::http_clients::{Request, send_all};
 use crate::report::{Report, Target, round_length};
 
 const CONNECTIONS: usize = 64;
-const BLOCKING_ONE_IN: usize = 500;
+/// The requests that compute bring it to about two thirds of the CPUs.
+const SHARE_BESIDE_STALLS: f64 = 0.25;
+
+/// What the request with this number asks for, if not an item, and whether its latency is kept apart.
+type Mix = fn(usize) -> Option<(String, bool)>;
+
+const ONLY_ITEMS: Mix = |_| None;
 
 pub fn run(report: &mut Report) {
     if !is_selected("from tokio") {
@@ -31,36 +37,73 @@ pub fn run(report: &mut Report) {
     let programs = ["on-arachne", "on-arachne-serve", "on-tokio"].map(start);
     let [attribute, serve, tokio] = programs.each_ref();
     let all = [("attribute", attribute), ("with serve", serve), ("tokio", tokio)];
-    let length = 5 * round_length();
+    // These tails vary more than most.
+    let (length, usual_rounds) = (4 * round_length(), std::mem::replace(&mut report.rounds, 9));
 
-    let name = "from tokio, saturated";
-    let figures = report.comparison(name, &all, |server| {
+    let saturate = |server: &Server, mix| {
         let end = Instant::now() + length;
-        let dues = iter::repeat(None).take_while(|_| Instant::now() < end);
-        let (outcome, cpu) = offer(server, dues, false);
+        let (outcome, cpu) =
+            offer(server, iter::repeat(None).take_while(|_| Instant::now() < end), mix);
         let count = outcome.latency.count() as f64;
-        [count / length.as_secs_f64(), cpu.as_nanos() as f64 / count]
-    });
+        [
+            count / length.as_secs_f64(),
+            cpu.as_nanos() as f64 / count,
+            outcome.latency.percentile(99.0),
+        ]
+    };
+    let name = "from tokio, saturated";
+    let figures = report.comparison(name, &all, |server| saturate(server, ONLY_ITEMS));
     report.row(
         name,
         "requests a second",
         &figures,
         0,
         |it| format!("{it:.0}"),
-        Target::AtLeast(0.95),
+        Target::AtLeast(0.97),
     );
-    report.row(name, "CPU for each", &figures, 1, show_nanos, Target::AtMost(1.15));
+    report.row(name, "CPU for each", &figures, 1, show_nanos, Target::AtMost(1.1));
 
     let peak = figures.of("tokio")[0];
-    let at_load = |server: &Server, share: f64, some_block| {
-        let (outcome, cpu) = offer(server, poisson(share * peak, length, 1).map(Some), some_block);
-        let [p50, p99, lateness] = outcome.figures();
-        [p50, p99, lateness, cpu.as_nanos() as f64 / outcome.latency.count() as f64]
+    let at_load = |server: &Server, share: f64, mix| {
+        let (outcome, cpu) = offer(server, poisson(share * peak, length, 1).map(Some), mix);
+        [outcome.latency.percentile(99.0), cpu.as_nanos() as f64 / outcome.latency.count() as f64]
     };
     let name = "from tokio, half load";
-    let figures = report.comparison(name, &all, |server| at_load(server, 0.5, false));
-    report.latency_rows(name, &figures, Target::None, Target::AtMost(1.1));
-    report.row(name, "CPU for each", &figures, 3, show_nanos, Target::AtMost(1.15));
+    let figures = report.comparison(name, &all, |server| at_load(server, 0.5, ONLY_ITEMS));
+    report.row_with_range(name, "p99", &figures, 0, Target::AtMost(1.1));
+    report.row(name, "CPU for each", &figures, 1, show_nanos, Target::AtMost(1.1));
+
+    let name = "from tokio, saturated with handlers of 100 µs";
+    let figures =
+        report.comparison(name, &all, |it| saturate(it, |_| Some(("/compute/100".into(), false))));
+    report.row_with_range(name, "p99", &figures, 2, Target::AtMost(1.2));
+
+    let stalls: [(_, Mix, _); 3] = [
+        (
+            "1 in 500 blocks for 10 ms",
+            |at| (at % 500 == 0).then(|| ("/block/10000".into(), true)),
+            Target::AtMost(0.25),
+        ),
+        (
+            "1 in 100 computes for 1 to 10 ms",
+            |at| {
+                (at % 100 == 0)
+                    .then(|| (format!("/compute/{}", 1000 + at / 100 * 7919 % 9000), true))
+            },
+            Target::AtMost(0.4),
+        ),
+        (
+            "12 block for 300 ms",
+            |at| (100..112).contains(&at).then(|| ("/block/300000".into(), true)),
+            Target::Below(3e6),
+        ),
+    ];
+    for (name, mix, target) in stalls {
+        let name = format!("from tokio, {name}");
+        let figures =
+            report.comparison(&name, &all, |server| at_load(server, SHARE_BESIDE_STALLS, mix));
+        report.row_with_range(&name, "p99 of the rest", &figures, 0, target);
+    }
 
     let name = "from tokio, 200 computing tasks";
     let figures = report.comparison(name, &all, |server| {
@@ -70,26 +113,20 @@ pub fn run(report: &mut Report) {
         [(cpu_time_of(server.pid()) - before).div_duration_f64(began.elapsed())]
     });
     report.row(name, "cores used", &figures, 0, |it| format!("{it:.2}"), Target::Above(1.8));
-
-    for (load, share) in [("half load", 0.5), ("a tenth of the load", 0.1)] {
-        let name = format!("from tokio, 1 in 500 blocks, {load}");
-        let figures =
-            report.comparison(&name, &[all[1], all[0], all[2]], |it| at_load(it, share, true));
-        report.latency_rows(&name, &figures, Target::None, Target::AtMost(0.2));
-    }
+    report.rounds = usual_rounds;
 }
 
 /// Sends a request at each of `dues`. Also returns the CPU time that the server used.
 fn offer(
     server: &Server,
     dues: impl Iterator<Item = Option<Instant>>,
-    some_block: bool,
+    mix: Mix,
 ) -> (Outcome, Duration) {
     let request = |(due, number): (_, usize)| {
-        let (id, is_long) = (1 + number % 1000, some_block && number % BLOCKING_ONE_IN == 0);
-        let (path, answer) = match is_long {
-            true => ("/report".to_owned(), String::new()),
-            false => (format!("/items/{id}"), format!("item {id}: view")),
+        let id = 1 + number % 1000;
+        let (path, answer, is_long) = match mix(number) {
+            Some((path, is_long)) => (path, String::new(), is_long),
+            None => (format!("/items/{id}"), format!("item {id}: view"), false),
         };
         Request { due, path, answer, is_long }
     };

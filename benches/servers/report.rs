@@ -34,8 +34,11 @@ pub enum Target {
 }
 
 /// For each contender, the median of each of its figures.
+#[derive(Clone)]
 pub struct Figures<const N: usize> {
     all: Vec<(&'static str, [f64; N])>,
+    /// The same for the lowest of each, and the highest.
+    extremes: [Vec<(&'static str, [f64; N])>; 2],
     /// The contender that the first is compared with. At first it is the last.
     peer: &'static str,
 }
@@ -46,7 +49,7 @@ impl<const N: usize> Figures<N> {
     }
 
     pub fn against(&self, peer: &'static str) -> Figures<N> {
-        Figures { all: self.all.clone(), peer }
+        Figures { peer, ..self.clone() }
     }
 
     pub fn scaled(&self, at: usize, factor: f64) -> impl Iterator<Item = (String, f64)> {
@@ -57,6 +60,7 @@ impl<const N: usize> Figures<N> {
 pub struct Report {
     /// There is none if the figures mean nothing.
     directory: Option<PathBuf>,
+    pub rounds: usize,
     /// One for each set of contenders.
     tables: Vec<(Vec<&'static str>, Table)>,
 }
@@ -65,12 +69,12 @@ impl Report {
     pub fn new(directory: PathBuf) -> Report {
         let directory = if is_quick() { directory.join("quick") } else { directory };
         std::fs::create_dir_all(&directory).unwrap();
-        Report { directory: Some(directory), tables: Vec::new() }
+        Report { directory: Some(directory), rounds: ROUNDS, tables: Vec::new() }
     }
 
     /// For experiments that are run only to see that they work.
     pub fn discarded() -> Report {
-        Report { directory: None, tables: Vec::new() }
+        Report { directory: None, rounds: ROUNDS, tables: Vec::new() }
     }
 
     pub fn round_length(&self) -> Duration {
@@ -83,7 +87,7 @@ impl Report {
         contenders: &[(&'static str, T)],
         measure: impl Fn(&T) -> [f64; N],
     ) -> Figures<N> {
-        let count = if is_quick() || self.directory.is_none() { 1 } else { ROUNDS };
+        let count = if is_quick() || self.directory.is_none() { 1 } else { self.rounds };
         let round = |done: usize| -> Vec<_> {
             if stderr().is_terminal() {
                 eprint!("\r[{:count$}] {name}", "#".repeat(done));
@@ -92,20 +96,26 @@ impl Report {
         };
         let rounds: Vec<_> = (0..count).map(round).collect();
         eprintln!("\r[{}] {name}", "#".repeat(count));
-        let median = |contender: usize, at: usize| {
-            let mut all: Vec<_> = rounds.iter().map(|round| round[contender][at]).collect();
-            *all.select_nth_unstable_by(count / 2, f64::total_cmp).1
+        let ranked = |rank: usize| {
+            let figure = |contender: usize, at: usize| {
+                let mut all: Vec<_> = rounds.iter().map(|round| round[contender][at]).collect();
+                *all.select_nth_unstable_by(rank, f64::total_cmp).1
+            };
+            let names = contenders.iter().map(|(name, _)| *name).enumerate();
+            names.map(|(it, name)| (name, std::array::from_fn(|at| figure(it, at)))).collect()
         };
-        let names = contenders.iter().map(|(name, _)| *name).enumerate();
-        let all = names.map(|(it, name)| (name, std::array::from_fn(|at| median(it, at))));
-        Figures { all: all.collect(), peer: contenders[contenders.len() - 1].0 }
+        Figures {
+            all: ranked(count / 2),
+            extremes: [0, count - 1].map(ranked),
+            peer: contenders[contenders.len() - 1].0,
+        }
     }
 
     pub fn row<const N: usize>(
         &mut self,
         name: &str,
         figure: &str,
-        compared @ Figures { all: figures, peer }: &Figures<N>,
+        compared @ Figures { all: figures, peer, .. }: &Figures<N>,
         at: usize,
         show: fn(f64) -> String,
         target: Target,
@@ -126,6 +136,24 @@ impl Report {
             self.tables.push((columns.clone(), Table::of_medians(&columns)));
         }
         self.tables.last_mut().unwrap().1.row(&format!("{name}: {figure}"), &cells, ratio, verdict);
+    }
+
+    /// A row for a time, and then one for its range over the rounds.
+    pub fn row_with_range<const N: usize>(
+        &mut self,
+        name: &str,
+        figure: &str,
+        figures: &Figures<N>,
+        at: usize,
+        target: Target,
+    ) {
+        self.row(name, figure, figures, at, show_nanos, target);
+        let [lowest, highest] = &figures.extremes;
+        let range = |((name, low), (_, high)): (&(_, [f64; N]), &(_, [f64; N]))| {
+            (*name, format!("{} to {}", show_nanos(low[at]), show_nanos(high[at])))
+        };
+        let cells: Vec<_> = lowest.iter().zip(highest).map(range).collect();
+        self.tables.last_mut().unwrap().1.row("its range", &cells, String::new(), None);
     }
 
     /// A row for each of [`Outcome::FIGURES`], with which `figures` must begin.

@@ -5,11 +5,12 @@
 //! | Path | Does |
 //! |---|---|
 //! | `/items/7` | Reads the item's name from PostgreSQL, and counts the view in Redis |
-//! | `/report` | Blocks for 10 ms, as a synchronous library might |
+//! | `/block/10000` | Blocks for so many microseconds, as a synchronous library might |
+//! | `/compute/10000` | Computes for that long |
 //! | `/primes` | Counts primes in 200 tasks |
 
 use std::error::Error;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::Router;
 use axum::extract::{Path, State};
@@ -48,7 +49,11 @@ impl Service {
         let redis = redis::Client::open(redis)?.get_multiplexed_async_connection().await?;
         let router = Router::new()
             .route("/items/{id}", get(item))
-            .route("/report", get(async || std::thread::sleep(Duration::from_millis(10))))
+            .route(
+                "/block/{micros}",
+                get(async |Path(it)| std::thread::sleep(Duration::from_micros(it))),
+            )
+            .route("/compute/{micros}", get(compute))
             .route("/primes", get(primes))
             .with_state(Stores { postgres, redis });
         Ok(Service { address, router })
@@ -82,6 +87,15 @@ async fn item(State(mut stores): State<Stores>, Path(id): Path<i32>) -> Answer {
     let row = row.ok_or_else(|| (StatusCode::NOT_FOUND, format!("there is no item {id}\n")))?;
     let views: u64 = stores.redis.incr(format!("views:{id}"), 1).await.map_err(failed)?;
     Ok(format!("{}: view {views}\n", row.get::<_, &str>(0)))
+}
+
+async fn compute(Path(micros): Path<u64>) {
+    let (mut left, mut last) = (Duration::from_micros(micros), Instant::now());
+    while !left.is_zero() {
+        // A long step is time for which the thread had no CPU.
+        let before = std::mem::replace(&mut last, Instant::now());
+        left = left.saturating_sub((last - before).min(Duration::from_micros(1)));
+    }
 }
 
 async fn primes() -> Answer {

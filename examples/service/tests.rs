@@ -31,7 +31,7 @@ fn each_program_answers_alike_and_stops_cleanly() {
         };
         assert_eq!(get("/items/7"), format!("item 7: view {view}\n200"));
         assert_eq!(get("/items/0"), "there is no item 0\n404");
-        assert_eq!(get("/report"), "200");
+        assert_eq!(get("/block/1000"), "200");
         assert!(server.terminate().success());
     }
 }

@@ -5,9 +5,9 @@ use std::sync::mpsc;
 use arachne::{Runtime, RuntimeBuilder};
 use support::child::isolated;
 use support::hold_until;
-use support::process::allowed_cpus;
+use support::process::{allowed_cpus, kernel_thread, real_time_priority};
 
-use crate::one_core;
+use crate::{NO_FORCE, boosting, one_core};
 
 /// Checks that tokio's tasks run on the one core that `builder` gets, and what they start does not.
 fn stays_on_its_core(builder: RuntimeBuilder) {
@@ -42,5 +42,28 @@ fn tokios_workers_stay_on_the_arbiters_cores() {
     isolated(&[], || {
         let (daemon, _) = one_core(&[]);
         stays_on_its_core(daemon.runtime());
+    });
+}
+
+#[test]
+fn a_boosted_worker_that_computes_has_none_of_tokios_on_its_cpu() {
+    isolated(&[], || {
+        let Some((daemon, _)) = boosting(&NO_FORCE) else { return };
+        let runtime = daemon.runtime().tokio(true).build().unwrap();
+        let (report, reports) = mpsc::sync_channel(0);
+        let busy = runtime.spawn_task(async move {
+            while !matches!(
+                report.try_send((kernel_thread(), allowed_cpus())),
+                Err(mpsc::TrySendError::Disconnected(_))
+            ) {}
+        });
+        hold_until("they are apart", || {
+            let (worker, its_cpus) = reports.recv().unwrap();
+            let of_tokio =
+                runtime.block_on(async { tokio::spawn(async { allowed_cpus() }).await }).unwrap();
+            real_time_priority(worker) > 0 && !of_tokio.contains(&its_cpus[0])
+        });
+        drop(reports);
+        arachne::wait(busy).unwrap();
     });
 }

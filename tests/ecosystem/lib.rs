@@ -7,6 +7,8 @@ mod attributes;
 #[cfg(test)]
 mod blocking_clients;
 #[cfg(test)]
+mod budget;
+#[cfg(test)]
 mod channels;
 #[cfg(test)]
 mod hosting;
@@ -15,11 +17,17 @@ mod http;
 #[cfg(test)]
 mod libraries;
 #[cfg(test)]
+mod moved;
+#[cfg(test)]
 mod ordinary_crates;
 #[cfg(test)]
 mod ported;
 #[cfg(test)]
+mod promises;
+#[cfg(test)]
 mod server;
+#[cfg(test)]
+mod stalls;
 #[cfg(test)]
 mod tls;
 

@@ -89,6 +89,30 @@ async fn a_write_is_made_once_whoever_sees_it_end() {
 }
 
 #[arachne::test(tokio = false)]
+async fn a_write_to_a_full_pipe_waits_and_one_that_is_dropped_writes_nothing() {
+    let (mut reader, writer) = std::io::pipe().unwrap();
+    let (mut file, mut acknowledged) =
+        (File::from(std::fs::File::from(std::os::fd::OwnedFd::from(writer))), 0);
+    while let Some(count) = file.write(&[1; 5000]).now_or_never() {
+        acknowledged += count.unwrap();
+    }
+    let reading = std::thread::spawn(move || std::io::copy(&mut reader, &mut std::io::sink()));
+    file.write_all(&[2; 100_000]).await.unwrap();
+    drop(file);
+    assert_eq!(reading.join().unwrap().unwrap() as usize, acknowledged + 100_000);
+}
+
+#[arachne::test(tokio = false)]
+async fn a_folder_is_a_stream() {
+    let folder = tempfile::tempdir().unwrap();
+    (0..600).for_each(|name| std::fs::write(folder.path().join(name.to_string()), "").unwrap());
+    assert_eq!(
+        arachne::fs::ReadDir::open_async(&folder).await.unwrap().into_stream().count().await,
+        600
+    );
+}
+
+#[arachne::test(tokio = false)]
 async fn a_childs_pipes_have_the_traits() {
     let mut command = Command::new("cat");
     command.stdin(Stdio::piped()).stdout(Stdio::piped());

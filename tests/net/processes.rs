@@ -44,6 +44,20 @@ fn ctrl_c_completes_on_an_interrupt() {
 }
 
 #[test]
+fn ctrl_c_listens_between_the_rounds_of_a_loop_until_it_has_completed() {
+    let output = child::output(&[], || {
+        assert!(futures::FutureExt::now_or_never(arachne::signal::ctrl_c()).is_none());
+        raise(signal::SIGINT).unwrap();
+        wait(arachne::signal::ctrl_c()).unwrap();
+        println!("heard the first");
+        raise(signal::SIGINT).unwrap();
+    });
+    let Some(output) = output else { return };
+    assert!(String::from_utf8_lossy(&output.stdout).contains("heard the first"));
+    assert_eq!(output.status.signal(), Some(libc::SIGINT));
+}
+
+#[test]
 fn a_child_does_not_inherit_a_workers_pin() {
     let count = || {
         let mut command = support::tools::command("nproc");

@@ -41,7 +41,8 @@ fn check(attribute: Attribute, function: &ItemFn) -> syn::Result<()> {
 }
 
 fn rewrite(settings: Settings, mut function: ItemFn) -> ItemFn {
-    let Settings { of_builder, start_paused, seed, runtime_crate } = &settings;
+    let Settings { of_builder, worker_threads, current_thread, start_paused, seed, runtime_crate } =
+        &settings;
     let (block, entry) = (&function.block, quote!(#runtime_crate::entry));
     let (output, is_unit) = match &function.sig.output {
         ReturnType::Default => (quote!(()), true),
@@ -66,7 +67,12 @@ fn rewrite(settings: Settings, mut function: ItemFn) -> ItemFn {
     }
 
     let calls = of_builder.iter().map(|(name, value)| quote!(.#name(#value)));
-    let builder = quote!(#entry::builder(#is_simulated) #(#calls)*);
+    let mut builder = quote!(#entry::builder(#is_simulated) #(#calls)*);
+    if let Some(count) = worker_threads {
+        builder = quote!(#entry::worker_threads(#builder, #count));
+    } else if current_thread.is_some() {
+        builder = quote!(#entry::current_thread(#builder));
+    }
     function.block = if is_simulated {
         let is_paused = start_paused.as_ref().map_or(quote!(false), ToTokens::to_token_stream);
         let seed = match seed {

@@ -8,17 +8,15 @@ use syn::{Error, Expr, Ident, LitStr, Path, Result, Token, parse_quote, parse_qu
 
 use crate::Attribute;
 
-/// tokio's settings, and what to write instead.
-const OF_TOKIO: [(&str, &str); 2] = [
-    ("worker_threads", "write `max_cores = N`"),
-    ("flavor", "remove it, or for one worker write `max_cores = 1`"),
-];
 /// What `start_paused` and `seed` decide themselves.
 const SET_BY_SIMULATION: [&str; 4] = ["min_cores", "max_cores", "takeover_after", "arbiter"];
 
 pub(crate) struct Settings {
     /// The methods to call on the builder. The compiler checks them, at the user's own tokens.
     pub(crate) of_builder: Vec<(Ident, Expr)>,
+    /// These two are tokio's settings.
+    pub(crate) worker_threads: Option<Expr>,
+    pub(crate) current_thread: Option<Span>,
     pub(crate) start_paused: Option<Expr>,
     pub(crate) seed: Option<Expr>,
     pub(crate) runtime_crate: Path,
@@ -27,7 +25,14 @@ pub(crate) struct Settings {
 impl Default for Settings {
     fn default() -> Settings {
         let runtime_crate = parse_quote!(::arachne);
-        Settings { of_builder: Vec::new(), start_paused: None, seed: None, runtime_crate }
+        Settings {
+            of_builder: Vec::new(),
+            worker_threads: None,
+            current_thread: None,
+            start_paused: None,
+            seed: None,
+            runtime_crate,
+        }
     }
 }
 
@@ -41,14 +46,23 @@ impl Settings {
             let (text, span) = (name.to_string(), name.span());
             if seen.contains(&text) {
                 return refuse(span, format!("`{name}` is set twice"));
-            } else if let Some((_, advice)) = OF_TOKIO.iter().find(|(it, _)| *it == text) {
-                return refuse(span, format!("`{name}` is a setting of tokio's; {advice}"));
             }
             match text.as_str() {
                 "start_paused" | "seed" if attribute == Attribute::Main => {
                     return refuse(span, format!("`{name}` is only for `#[arachne::test]`"));
                 }
                 "start_paused" => settings.start_paused = Some(value),
+                "worker_threads" => settings.worker_threads = Some(value),
+                "flavor" => match &*syn::parse2::<LitStr>(parse_quote!(#value))?.value() {
+                    "multi_thread" => {}
+                    "current_thread" => settings.current_thread = Some(span),
+                    _ => {
+                        return refuse(
+                            span,
+                            "`flavor` must be \"multi_thread\" or \"current_thread\"".to_owned(),
+                        );
+                    }
+                },
                 "seed" => settings.seed = Some(value),
                 "crate" => {
                     settings.runtime_crate =
@@ -59,6 +73,14 @@ impl Settings {
             seen.push(text);
         }
         settings.start_paused.take_if(|value| is_false(value));
+        if let Some(span) = settings.current_thread {
+            if settings.worker_threads.is_some() {
+                return refuse(span, "this flavor has no `worker_threads`".to_owned());
+            } else if settings.is_simulated() {
+                let advice = "`start_paused` and `seed` are for Arachne's timers and tasks; for tokio's, call `tokio::time::pause()`";
+                return refuse(span, advice.to_owned());
+            }
+        }
         let mut names = settings.of_builder.iter().map(|(name, _)| name);
         match names.find(|name| SET_BY_SIMULATION.iter().any(|it| name == it)) {
             Some(name) if settings.is_simulated() => refuse(
@@ -117,7 +139,13 @@ mod tests {
     fn each_mistake_is_named() {
         for (attribute, text, cause) in [
             (Attribute::Main, "pin = true, pin = false", "`pin` is set twice"),
-            (Attribute::Main, "worker_threads = 4", "write `max_cores = N`"),
+            (Attribute::Main, "flavor = \"local\"", "`flavor` must be"),
+            (
+                Attribute::Main,
+                "flavor = \"current_thread\", worker_threads = 2",
+                "no `worker_threads`",
+            ),
+            (Attribute::Test, "flavor = \"current_thread\", start_paused", "tokio::time::pause"),
             (Attribute::Main, "seed = 1", "only for `#[arachne::test]`"),
             (Attribute::Test, "max_cores = 2, seed = 1", "`max_cores` cannot be set"),
             (Attribute::Test, "max_cores: 2", "expected `=`"),

@@ -108,6 +108,7 @@ pub use error::Error;
 pub use runtime::{
     Handle, Histogram, Metrics, Runtime, RuntimeBuilder, UseArbiter, WorkerMetrics, run,
 };
+pub use sched::TokioMetrics;
 pub use thread::{
     Builder, Full, JoinHandle, LocalKey, Overloaded, Scope, ScopedJoinHandle, Thread, ThreadId,
     admit, block, block_timeout, checkpoint, current, current_core, current_priority, is_cancelled,

@@ -83,10 +83,14 @@ impl Monitor {
                 self.crews = lock(&self.controller.crews).clone();
             }
             self.wake_sleepers_with_mail(&layout);
-            let next_look = self.long_turns.check(&layout, &self.crews, now);
+            let mut next_look = self.long_turns.check(&layout, &self.crews, now);
             self.stalls.follow(self.long_turns.taken_over.drain(..));
             let next_stall = self.stalls.check(&layout, now);
-            let is_idle = self.has_gone_idle(&layout, now);
+            let has_tokio_worked = self.tokio.as_mut().is_some_and(TokioWatch::has_worked);
+            if let Some(tokio) = self.scheduler.tokio.get().filter(|_| has_tokio_worked) {
+                next_look = next_look.min(tokio.attend(&self.scheduler, now)).min(now + FAST_TICK);
+            }
+            let is_idle = self.has_gone_idle(&layout, has_tokio_worked, now);
             self.controller.set_idle(is_idle);
             let sleeps = is_idle && self.announce_sleep();
             let next = if sleeps { next_stall } else { next_look.min(now + tick_for(&layout)) };
@@ -109,12 +113,9 @@ impl Monitor {
     }
 
     /// Whether nothing has run for [`IDLE_AFTER`].
-    fn has_gone_idle(&mut self, layout: &Layout, now: Nanos) -> bool {
+    fn has_gone_idle(&mut self, layout: &Layout, has_tokio_worked: bool, now: Nanos) -> bool {
         let turns = layout.turns();
-        if self.tokio.as_mut().is_some_and(TokioWatch::has_worked)
-            || turns != self.turns
-            || is_busy(layout)
-        {
+        if has_tokio_worked || turns != self.turns || is_busy(layout) {
             (self.turns, self.worked_at) = (turns, now);
         }
         now.saturating_sub(self.worked_at) >= IDLE_AFTER

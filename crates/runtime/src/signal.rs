@@ -13,11 +13,14 @@ use std::collections::HashSet;
 use std::fmt;
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
+use std::sync::Mutex;
 
 use crate::driver::Direction;
 use crate::io::{Watched, plain};
 use crate::ops::wait::BlockingScope;
+use crate::sys::atomics::lock;
 use crate::sys::clock::NEVER;
+use crate::sys::fork::PerProcess;
 use crate::sys::signal::{self, Listener};
 
 /// A signal that a program can wait for.
@@ -46,13 +49,23 @@ impl fmt::Display for Signal {
     }
 }
 
-/// Completes when `SIGINT` arrives. It listens from its first poll until it is dropped, so a second
-/// Ctrl-C ends the process.
+/// Completes when `SIGINT` arrives.
+///
+/// If the future is dropped first, as in a `select!` loop, the process goes on listening, and a signal that comes meanwhile completes
+/// the next one. Unlike tokio's, it stops listening once it has completed, so that a second Ctrl-C ends a shutdown that hangs. To
+/// hear every one, keep a [`Signals`].
 ///
 /// # Errors
 /// If the kernel refuses a descriptor.
 pub async fn ctrl_c() -> io::Result<()> {
-    Signals::new([Signal::Interrupt])?.recv_async().await.map(drop)
+    static BETWEEN_CALLS: PerProcess<Mutex<Option<Listener>>> = PerProcess::new();
+    let (signals, kept) =
+        (Signals::new([Signal::Interrupt])?, BETWEEN_CALLS.get_or_init(Mutex::default));
+    if lock(kept).get_or_insert_with(|| Listener::new(libc::SIGINT)).pending().is_none() {
+        signals.recv_async().await?;
+    }
+    *lock(kept) = None;
+    Ok(())
 }
 
 /// Receives a set of signals, from when it is made until it is dropped. If several `Signals` listen

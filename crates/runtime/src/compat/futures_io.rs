@@ -12,6 +12,7 @@ use crate::driver::Direction;
 use crate::fs::File;
 use crate::io::Waitable;
 use crate::net::{Stream, TcpStream, UnixStream, calls};
+use crate::sys::socket::end_output;
 
 fn read(stream: &impl Stream, cx: &mut Context<'_>, buffer: &mut [u8]) -> Count {
     if buffer.is_empty() {
@@ -34,7 +35,7 @@ impl<T: AsFd> AsyncRead for Waitable<T> {
     }
 }
 
-/// Closing does nothing. The descriptor stays open until the `Waitable` is dropped.
+/// Closing gives the reader of a pipe or a socket the end of its input. The process's standard output and error stay open.
 impl<T: AsFd> AsyncWrite for Waitable<T> {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Count {
         self.poll_write_with(cx, |inner| Ok(nix::unistd::write(inner, bytes)?))
@@ -44,8 +45,8 @@ impl<T: AsFd> AsyncWrite for Waitable<T> {
         Poll::Ready(Ok(()))
     }
 
-    fn poll_close(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.poll_flush(cx)
+    fn poll_close(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(end_output(self.get_ref().as_fd()))
     }
 }
 
@@ -79,7 +80,6 @@ impl AsyncSeek for File {
         position: SeekFrom,
     ) -> Poll<io::Result<u64>> {
         ready!(self.as_mut().poll_flush(cx))?;
-        let (polled, file) = self.get_mut().polled();
-        Poll::Ready(polled.seek(file, position))
+        Poll::Ready(io::Seek::seek(self.get_mut(), position))
     }
 }

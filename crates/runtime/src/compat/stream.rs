@@ -1,14 +1,16 @@
-//! `Stream`s of connections, messages, ticks and signals.
+//! `Stream`s of connections, messages, entries, ticks and signals.
 //!
 //! A stream keeps its place in the queue of waiters from one poll to the next, so each is a value of
 //! its own, and the types that it is made from stay small.
 
+use std::fs::DirEntry;
 use std::io;
 use std::time::Instant;
 
 use futures_util::stream::{FusedStream, unfold};
 use futures_util::{Stream, StreamExt};
 
+use crate::fs::ReadDir;
 use crate::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use crate::signal::{Signal, Signals};
 use crate::sync::channel::Receiver;
@@ -32,6 +34,13 @@ impl<T: Send> Receiver<T> {
     /// The messages, until the channel is disconnected. It needs the feature `stream`.
     pub fn into_stream(self) -> impl FusedStream<Item = T> + Send + Unpin {
         Box::pin(unfold(self, async |it| Some((it.recv_async().await.ok()?, it))).fuse())
+    }
+}
+
+impl ReadDir {
+    /// The entries. It needs the feature `stream`.
+    pub fn into_stream(self) -> impl Stream<Item = io::Result<DirEntry>> + Send + Unpin {
+        Box::pin(unfold(self, async |mut it| Some((it.next_entry().await.transpose()?, it))))
     }
 }
 

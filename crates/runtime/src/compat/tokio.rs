@@ -61,7 +61,7 @@ fn handle() -> io::Result<Handle> {
     hosted.map(Ok).unwrap_or_else(|| match &mut *lock(SHARED.get_or_init(Mutex::default)) {
         Some(shared) => Ok(shared.handle.clone()),
         not_started => {
-            let started = Tokio::start(Weak::new(), ambient::thread_factory()?, 1)?;
+            let started = Tokio::start(Weak::new(), ambient::thread_factory()?, 1, 0)?;
             Ok(not_started.insert(started).handle.clone())
         }
     })

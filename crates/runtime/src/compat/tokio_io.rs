@@ -11,6 +11,7 @@ use super::polled::{self, AsStream, Count, impl_for_streams, write_streams};
 use crate::fs::File;
 use crate::io::Waitable;
 use crate::net::{TcpStream, UnixStream};
+use crate::sys::socket::end_output;
 
 type Done = Poll<io::Result<()>>;
 
@@ -33,7 +34,7 @@ impl<T: AsFd> AsyncRead for Waitable<T> {
     }
 }
 
-/// Shutting down does nothing. The descriptor stays open until the `Waitable` is dropped.
+/// Shutting down gives the reader of a pipe or a socket the end of its input. The process's standard output and error stay open.
 impl<T: AsFd> AsyncWrite for Waitable<T> {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Count {
         self.poll_write_with(cx, |inner| Ok(nix::unistd::write(inner, bytes)?))
@@ -43,8 +44,8 @@ impl<T: AsFd> AsyncWrite for Waitable<T> {
         Poll::Ready(Ok(()))
     }
 
-    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Done {
-        self.poll_flush(cx)
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Done {
+        Poll::Ready(end_output(self.get_ref().as_fd()))
     }
 }
 
@@ -74,8 +75,7 @@ impl AsyncWrite for File {
 /// Callers await `poll_complete` before `start_seek`, so no call is on the pool then.
 impl AsyncSeek for File {
     fn start_seek(self: Pin<&mut Self>, position: SeekFrom) -> io::Result<()> {
-        let (polled, file) = self.get_mut().polled();
-        polled.seek(file, position).map(drop)
+        self.get_mut().seek(position).map(drop)
     }
 
     fn poll_complete(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<u64>> {

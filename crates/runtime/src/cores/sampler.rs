@@ -145,8 +145,9 @@ impl Sampler {
         if !self.scheduler.may_pin() {
             return;
         }
-        if let Some(tokio) = &self.tokio {
-            self.inherited_pins.note(&tokio.confine(&self.scheduler.layout()));
+        if let Some(tokio) = &mut self.tokio {
+            let shared = self.scheduler.settings.threads.current_cpus();
+            self.inherited_pins.note(&tokio.confine(&self.scheduler.layout(), shared, now));
         }
         self.inherited_pins.check(&self.scheduler, &self.controller.crews, now, is_about_to_sleep);
     }

@@ -232,7 +232,7 @@ impl State {
         layout.shared_cpus = (layout.cores.iter().flatten().count() + more).max(1);
         layout.usable_cpus = self.embedded.capacity().min(self.embedded.cpu_count());
         if let Some(arbiter) = &self.arbiter {
-            layout.has_arbiter = true;
+            (layout.has_arbiter, layout.may_be_boosted) = (true, arbiter.may_boost());
             for (index, assignment) in layout.assignments.iter_mut().enumerate() {
                 assignment.watch = arbiter.watch(index);
             }

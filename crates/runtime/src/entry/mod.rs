@@ -7,12 +7,13 @@ use std::panic::{self, AssertUnwindSafe};
 use std::pin::pin;
 use std::process::{ExitCode, Termination};
 use std::sync::{Arc, mpsc};
+use std::task::Context;
 use std::thread;
 
 use crate::context::current;
 use crate::inspect::dump_of;
-use crate::ops::{hosting, timer_clock};
-use crate::sched::{DEADLOCKED_AFTER, Simulation};
+use crate::ops::{ambient, hosting, timer_clock};
+use crate::sched::{DEADLOCKED_AFTER, HostedTokio, Simulation};
 use crate::sys::clock::MILLISECOND;
 use crate::unwind::explain;
 use crate::{Builder, Runtime, RuntimeBuilder, UseArbiter};
@@ -32,7 +33,7 @@ pub fn run<T>(builder: RuntimeBuilder, body: impl FnOnce() -> T) -> T {
     let runtime = builder.build_or_panic();
     let main = AssertUnwindSafe(|| runtime.handle().enter(|| hosting::host_during(body)));
     let ended = panic::catch_unwind(main);
-    runtime.shut_down_and_wait();
+    runtime.shut_down_after_main();
     ended.unwrap_or_else(|payload| panic::resume_unwind(explain(payload)))
 }
 
@@ -85,8 +86,37 @@ pub fn reporting<T: Termination>(
     move || body().report()
 }
 
-/// As [`wait`](crate::wait), but blocking calls panic inside the future, as they do in a task.
+/// As [`wait`](crate::wait), but blocking calls panic inside the future, as they do in a task. To a hosted tokio, it is as
+/// the body of `#[tokio::main]`.
 pub fn wait_as_task<T>(future: impl Future<Output = T>) -> T {
     let mut future = pin!(future);
-    crate::wait(poll_fn(|cx| current::as_task(|| future.as_mut().poll(cx))))
+    let mut poll = |cx: &mut Context<'_>| current::as_task(|| future.as_mut().poll(cx));
+    let Some(tokio) = ambient::scheduler().and_then(|it| it.tokio.get().cloned()) else {
+        return crate::wait(poll_fn(poll));
+    };
+    if tokio.metrics().workers == 0 {
+        return block_on(&*tokio, poll_fn(poll));
+    }
+    // Between polls it waits in our way, which runs the local tasks.
+    crate::wait(poll_fn(|cx| block_on(&*tokio, async { poll(cx) })))
+}
+
+fn block_on<T>(tokio: &dyn HostedTokio, future: impl Future<Output = T>) -> T {
+    let mut output = None;
+    tokio.block_on(pin!(async { output = Some(future.await) }));
+    output.expect("it has finished")
+}
+
+/// tokio's `flavor = "current_thread"`.
+pub fn current_thread(mut builder: RuntimeBuilder) -> RuntimeBuilder {
+    builder.tokio_workers = Some(0);
+    builder
+}
+
+/// tokio's setting of this name.
+#[track_caller]
+pub fn worker_threads(mut builder: RuntimeBuilder, count: usize) -> RuntimeBuilder {
+    assert!(count > 0, "`worker_threads` must be at least 1");
+    builder.tokio_workers = Some(count);
+    builder
 }

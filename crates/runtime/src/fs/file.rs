@@ -23,7 +23,8 @@ use crate::thread::{offload, run_blocking_as};
 /// cursor past bytes that nobody received.
 ///
 /// With the feature `futures-io` or `tokio-io` it has those crates' traits, which use the cursor. A write
-/// through them is ready only once it is done. After dropping one of their futures, flush the file
+/// through them is ready only once it is done, and one that is dropped before that has written nothing. It is made on the caller's
+/// worker. After dropping one of their reads, flush the file
 /// before using its own methods.
 pub struct File {
     file: Arc<std::fs::File>,

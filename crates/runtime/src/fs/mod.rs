@@ -25,12 +25,14 @@ mod cached;
 mod file;
 #[cfg(any(feature = "futures-io", feature = "tokio-io"))]
 mod polled;
+mod read_dir;
 
 use std::fs::{DirEntry, Metadata, Permissions};
 use std::io;
 use std::path::{Path, PathBuf};
 
 pub use file::File;
+pub use read_dir::ReadDir;
 
 use crate::ops::wait::BlockingScope;
 use crate::thread::{offload, run_blocking_as};
@@ -98,7 +100,7 @@ pub fn read_dir(path: impl AsRef<Path>) -> io::Result<Vec<DirEntry>> {
     run_blocking_as(blocking, || std::fs::read_dir(path)?.collect())
 }
 
-/// [`read_dir`] as a future.
+/// [`read_dir()`] as a future. For a large folder, use [`ReadDir`].
 pub async fn read_dir_async(path: impl AsRef<Path>) -> io::Result<Vec<DirEntry>> {
     let path = path.as_ref().to_owned();
     offload(|| std::fs::read_dir(path)?.collect()).await

@@ -1,28 +1,36 @@
 //! Reading and writing a file from `poll_` methods, whose buffers the blocking pool cannot borrow.
 
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io::{self, Read, Seek, Write};
+use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker, ready};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::cached::{CachedReads, LARGEST_READ};
 use crate::ops::budget;
 use crate::sys::atomics::lock;
 use crate::thread::offload;
 
-/// The most that one call copies.
+/// The most that one read copies.
 const LARGEST_CALL: usize = 2 << 20;
+
+/// It takes the page cache about 100 µs.
+const LARGEST_WRITE: usize = 128 << 10;
+/// A wait for room ends after this, in case its future has been dropped.
+const LONGEST_WAIT_MILLISECONDS: u16 = 100;
 
 type Call = Pin<Box<dyn Future<Output = io::Result<Vec<u8>>> + Send>>;
 
-/// The call that is on the pool. It gives the bytes that it has read or written.
+/// The call that is on the pool. A read gives its bytes.
 #[derive(Default)]
 pub(crate) struct PolledFile {
     cached: CachedReads,
     reading: Option<Call>,
-    writing: Option<Call>,
-    /// What a write wrote, if a read, flush or seek saw it end. The writer may yet come back for that.
-    written: Option<Vec<u8>>,
+    /// Ends when the file can take a write.
+    making_room: Option<Call>,
+    is_regular: Option<bool>,
     waiters: Arc<Waiters>,
     /// Bytes that have been read and not yet taken. Only a file that cannot seek keeps any.
     unread: Vec<u8>,
@@ -48,7 +56,6 @@ impl PolledFile {
         room: usize,
         take: impl FnOnce(&[u8]),
     ) -> Poll<io::Result<usize>> {
-        ready!(self.poll_end_of_write(cx))?;
         // Once the budget is spent, the trip to the pool is what ends the turn.
         if self.unread.is_empty() && self.reading.is_none() && !budget::count_call() {
             let mut bytes = vec![0; room.min(LARGEST_READ)];
@@ -70,51 +77,33 @@ impl PolledFile {
         Poll::Ready(Ok(count))
     }
 
-    /// It is ready only once the bytes are written, so there is never anything to flush.
+    /// A write on the pool would go on after its future was dropped, unacknowledged. So the write is made here, where one that
+    /// the disk holds up is taken over, and the pool only waits for room in a pipe or a device. There is never anything to flush.
     pub(crate) fn poll_write(
         &mut self,
         file: &Arc<std::fs::File>,
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        ready!(self.poll_end_of_write(cx))?;
-        // The call may have been that of another write, whose future was dropped.
-        if let Some(written) = self.written.take().filter(|it| bytes.starts_with(it)) {
-            return Poll::Ready(Ok(written.len()));
-        } else if bytes.is_empty() {
-            return Poll::Ready(Ok(0));
+        ready!(budget::poll_proceed(cx.waker()));
+        ready!(self.poll_idle(file, cx))?;
+        let is_regular =
+            *self.is_regular.get_or_insert_with(|| file.metadata().is_ok_and(|it| it.is_file()));
+        while !is_regular && !has_room(file, PollTimeout::ZERO) {
+            self.making_room.get_or_insert_with(|| {
+                let file = Arc::clone(file);
+                let wait =
+                    move || Ok((has_room(&file, LONGEST_WAIT_MILLISECONDS.into()), Vec::new()).1);
+                Box::pin(offload(wait))
+            });
+            ready!(finish(&mut self.making_room, &self.waiters, cx))?;
         }
-        ready!(self.poll_end_of_read(file, cx))?;
-        let (file, bytes) = (Arc::clone(file), bytes[..bytes.len().min(LARGEST_CALL)].to_vec());
-        let write = move || (&*file).write(&bytes).map(|count| cut(bytes, count));
-        self.writing = Some(Box::pin(offload(write)));
-        finish(&mut self.writing, &self.waiters, cx).map_ok(|written| written.len())
+        let most = if is_regular { LARGEST_WRITE } else { libc::PIPE_BUF };
+        Poll::Ready((&**file).write(&bytes[..bytes.len().min(most)]))
     }
 
-    /// Ready once no call is on the pool, and the file's cursor is where its user left it.
+    /// Ready once no read is on the pool, and the file's cursor is where its user left it.
     pub(crate) fn poll_idle(
-        &mut self,
-        file: &std::fs::File,
-        cx: &mut Context<'_>,
-    ) -> Poll<io::Result<()>> {
-        ready!(self.poll_end_of_write(cx))?;
-        self.poll_end_of_read(file, cx)
-    }
-
-    /// Call it only when [idle](Self::poll_idle).
-    pub(crate) fn seek(&mut self, mut file: &std::fs::File, position: SeekFrom) -> io::Result<u64> {
-        self.written = None;
-        file.seek(position)
-    }
-
-    fn poll_end_of_write(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self.writing.is_some() {
-            self.written = Some(ready!(finish(&mut self.writing, &self.waiters, cx))?);
-        }
-        Poll::Ready(Ok(()))
-    }
-
-    fn poll_end_of_read(
         &mut self,
         file: &std::fs::File,
         cx: &mut Context<'_>,
@@ -155,6 +144,14 @@ fn finish(
     lock(&waiters.0).retain(|it| !it.will_wake(cx.waker()));
     all.wake();
     Poll::Ready(result)
+}
+
+/// After an error it is true, so that the write reports that.
+fn has_room(file: &std::fs::File, timeout: PollTimeout) -> bool {
+    !matches!(
+        poll(&mut [PollFd::new(file.as_fd(), PollFlags::POLLOUT)], timeout),
+        Ok(0) | Err(nix::Error::EINTR)
+    )
 }
 
 fn cut(mut bytes: Vec<u8>, count: usize) -> Vec<u8> {

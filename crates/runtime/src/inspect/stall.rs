@@ -8,7 +8,7 @@ use std::{fmt, thread};
 
 use super::Entry;
 use crate::context::{ContextSnapshot, Kind};
-use crate::sched::{Layout, Scheduler, TokioProgress};
+use crate::sched::{Layout, Scheduler, TokioBatches};
 use crate::sys::affinity::Tid;
 use crate::sys::clock::{self, NEVER, Nanos};
 use crate::sys::threads::Detached;
@@ -86,7 +86,7 @@ pub(crate) struct StallWatch {
     scheduler: Arc<Scheduler>,
     /// One for each worker, in the order in which the workers were created.
     long_turns: Vec<LongTurn>,
-    of_tokio: Vec<TokioBatch>,
+    of_tokio: OfTokio,
     /// The turns that have been taken over and may yet be stalls, with their starts, oldest first.
     taken_over: VecDeque<(Arc<Runner>, Nanos)>,
 }
@@ -103,12 +103,12 @@ struct LongTurn {
     reporter: Option<Detached>,
 }
 
-/// The batch of polls that one of tokio's workers is in. It counts as one turn.
+/// A batch of polls counts as one turn.
 #[derive(Default)]
-struct TokioBatch {
-    progress: TokioProgress,
-    /// When that was first seen.
-    since: Nanos,
+struct OfTokio {
+    batches: TokioBatches,
+    /// How many of the workers that are stalled have been reported.
+    reported: usize,
     long_turn: LongTurn,
 }
 
@@ -190,23 +190,27 @@ impl StallWatch {
 
     fn check_tokio(&mut self, now: Nanos) {
         let Some(tokio) = self.scheduler.tokio.get() else { return };
-        let workers = tokio.workers();
-        self.of_tokio
-            .resize_with(workers.len(), || TokioBatch { since: now, ..Default::default() });
-        for (index, (progress, batch)) in workers.into_iter().zip(&mut self.of_tokio).enumerate() {
-            if progress != batch.progress || !progress.is_awake() {
-                (batch.progress, batch.since) = (progress, now);
-            } else if now - batch.since >= clock::span(self.settings.after)
-                && batch.long_turn.is_due(batch.since)
-            {
-                let (culprit, tokio) =
-                    (ContextSnapshot::of_other(Kind::TokioTask, None), tokio.clone());
-                let suspects = move || {
-                    let is_stalled = tokio.workers()[index] == progress;
-                    let awake = tokio.threads().into_iter().filter(|(_, is_parked)| !is_parked);
-                    awake.filter(|_| is_stalled).map(|(tid, _)| tid).collect()
-                };
-                batch.long_turn.report(&self.scheduler, &self.settings, culprit, now, suspects);
+        let (OfTokio { batches, reported, long_turn }, after) =
+            (&mut self.of_tokio, clock::span(self.settings.after));
+        batches.update(tokio.workers(), now);
+        // Spares that are held look stalled too. They cannot be told apart, but have mostly been so for longer.
+        let old = || batches.ages(now).filter(|&age| age >= after);
+        let stalled = old().count().saturating_sub(tokio.held());
+        *reported = stalled.min(*reported);
+        let Some(age) = old().min().filter(|_| stalled > *reported) else { return };
+        if long_turn.is_due(now - age) {
+            let (culprit, tokio) =
+                (ContextSnapshot::of_other(Kind::TokioTask, None), tokio.clone());
+            let suspects = move || {
+                let threads = tokio.threads().into_iter();
+                threads
+                    .filter(|&(_, since)| now.saturating_sub(since) >= after)
+                    .map(|(tid, _)| tid)
+                    .collect()
+            };
+            long_turn.report(&self.scheduler, &self.settings, culprit, now, suspects);
+            if long_turn.is_reported {
+                *reported = stalled;
             }
         }
     }

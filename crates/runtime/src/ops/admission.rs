@@ -39,7 +39,7 @@ pub(crate) fn admit() -> bool {
     is_admitted
 }
 
-/// A caller with no worker is judged by the wait of what it might spawn.
+/// A caller with no worker is judged by the wait of what it might spawn, here or on a hosted tokio. It may be a task of tokio's.
 fn admit_without_worker(scheduler: &Scheduler, level: Level) -> bool {
     if scheduler.settings.shed_above.is_none() || scheduler.process.is_ancestor() {
         return true;
@@ -49,7 +49,8 @@ fn admit_without_worker(scheduler: &Scheduler, level: Level) -> bool {
     let [first, second] =
         [first, second].map(|id| &*layout.assignment(id).expect("it is routed").worker);
     let oldest = first.status.oldest_arrival().max(second.status.oldest_arrival());
-    judge(scheduler, &layout, first, level, (now, now.saturating_sub(oldest)))
+    let in_tokio = scheduler.tokio.get().map_or(0, |tokio| tokio.delay(now));
+    judge(scheduler, &layout, first, level, (now, now.saturating_sub(oldest).max(in_tokio)))
 }
 
 fn judge(

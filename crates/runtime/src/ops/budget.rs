@@ -20,11 +20,14 @@ use std::pin::Pin;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker};
 
+#[cfg(feature = "tokio")]
+pub(crate) use super::tokio_budget::with_tokios_budget;
 use super::wake;
 use crate::context::{ContextId, current};
 use crate::sched::LONG_TURN;
 use crate::sys::atomics::MODELLED;
 use crate::sys::clock::{self, MICROSECOND, Nanos};
+use crate::sys::donor;
 use crate::worker::Runner;
 use crate::worker::current::{with_runner, worker};
 
@@ -196,6 +199,34 @@ fn has_spent_tokios_budget(waker: &Waker) -> bool {
 #[cfg(not(feature = "tokio"))]
 fn has_spent_tokios_budget(_: &Waker) -> bool {
     false
+}
+
+/// As [`with_tokios_budget`], for a future that the caller will block on.
+#[inline]
+pub(crate) fn wait_with_tokios_budget<T>(waker: &Waker, poll: impl FnOnce() -> Poll<T>) -> Poll<T> {
+    // The future may block, and a light thread's neighbours would then find its budget in their thread-locals.
+    if !cfg!(feature = "tokio") || !(donor::is_borrower() || current::get().is_kernel_thread()) {
+        return poll();
+    }
+    let (polled, is_spent) = with_tokios_budget(|| (poll(), is_tokios_budget_spent()));
+    if is_spent {
+        // On one of its own workers, tokio would put this off until the caller had returned.
+        waker.wake_by_ref();
+    }
+    polled
+}
+
+fn is_tokios_budget_spent() -> bool {
+    #[cfg(feature = "tokio")]
+    return !tokio::task::coop::has_budget_remaining();
+    #[cfg(not(feature = "tokio"))]
+    false
+}
+
+#[cfg(not(feature = "tokio"))]
+#[inline(always)]
+pub(crate) fn with_tokios_budget<T>(poll: impl FnOnce() -> T) -> T {
+    poll()
 }
 
 impl PollBudget {

@@ -57,7 +57,7 @@ fn poll(task: Runnable) -> Polled {
         task.cancel()
     } else {
         let waker = wake::future_waker(task.id());
-        match budget::with_extra_budget(|| task.poll(&waker)) {
+        match budget::with_extra_budget(|| budget::with_tokios_budget(|| task.poll(&waker))) {
             Ok(ended) => ended,
             Err(task) => {
                 let parked_on = worker.map_or(WorkerId(0), |(mailbox, _)| mailbox.worker_id);

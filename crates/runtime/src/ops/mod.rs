@@ -10,5 +10,7 @@ pub(crate) mod nesting;
 pub(crate) mod scoped;
 pub(crate) mod spawn;
 pub(crate) mod timer_clock;
+#[cfg(feature = "tokio")]
+mod tokio_budget;
 pub(crate) mod wait;
 pub(crate) mod wake;

@@ -12,7 +12,7 @@ use super::lifetimes::spread_target;
 use crate::context::{
     self, Ended, Origin, Ran, Runnable, SchedFlags, ThreadOptions, Unstarted, WakeReasons,
 };
-use crate::ops::{hosting, wake};
+use crate::ops::{budget, hosting, wake};
 use crate::sched::Phase;
 use crate::stack::Fiber;
 use crate::sys::atomics::out_of_line;
@@ -154,7 +154,7 @@ impl<'a> Loop<'a> {
             return None;
         }
         let waker = wake::future_waker(task.id());
-        match task.poll(&waker) {
+        match budget::with_tokios_budget(|| task.poll(&waker)) {
             Ok(ended) => {
                 self.conclude(ended, None);
                 None

@@ -64,6 +64,9 @@ pub struct RuntimeBuilder {
     shed_above: Option<Duration>,
     cancels_at_shutdown: bool,
     hosts_tokio: bool,
+    /// Set by the attributes. Zero stands for tokio's current-thread flavour.
+    #[cfg_attr(not(all(feature = "tokio", feature = "macros")), allow(dead_code))]
+    pub(crate) tokio_workers: Option<usize>,
     /// For `#[arachne::test]`.
     pub(crate) simulation: Option<Arc<Simulation>>,
 }
@@ -222,7 +225,8 @@ impl RuntimeBuilder {
     ///
     /// tokio gets a worker for each core that this runtime may hold, or `TOKIO_WORKER_THREADS` if that is
     /// fewer. Their load counts as demand for cores, they stay on its CPUs, and their stalls are reported.
-    /// They are not [taken over](Self::takeover_after). At shutdown tokio's tasks are dropped, after this
+    /// While up to 32 of its tasks block or compute, spare workers run the rest, unless [takeover](Self::takeover_after) is
+    /// off. At shutdown tokio's tasks are dropped, after this
     /// runtime's threads have had their time to finish.
     pub fn tokio(self, hosts_tokio: bool) -> Self {
         Self { hosts_tokio, ..self }
@@ -339,7 +343,8 @@ impl RuntimeBuilder {
         #[cfg(feature = "tokio")]
         if self.hosts_tokio {
             let workers = max.min(source.capacity()).min(limits::tokio_workers()?);
-            super::tokio::host(&scheduler, workers).map_err(Error::os("start tokio"))?;
+            super::tokio::host(&scheduler, self.tokio_workers.unwrap_or(workers))
+                .map_err(Error::os("start tokio"))?;
         }
         let controller = Controller::new(&scheduler, planner, source);
 

@@ -5,6 +5,7 @@ use std::fmt::{self, Display};
 use std::time::Duration;
 
 use super::{Histogram, Metrics, WorkerMetrics};
+use crate::sched::TokioMetrics;
 use Figure::{Counter, Gauge, Seconds};
 
 struct Series<T> {
@@ -56,6 +57,15 @@ const OF_WORKER: &[Series<WorkerMetrics>] = &[
     series("sleeps", "Sleeps in the kernel", Counter(|it| it.sleeps)),
 ];
 
+#[rustfmt::skip]
+const OF_TOKIO: &[Series<TokioMetrics>] = &[
+    series("workers", "tokio's workers while no task is stuck", Gauge(|it| it.workers as u64)),
+    series("spares_in_use", "Further workers that it has now", Gauge(|it| it.spares_in_use as u64)),
+    series("busy_workers", "Workers that are running tasks", Gauge(|it| it.busy_workers as u64)),
+    series("queued", "Tasks in its shared queue", Gauge(|it| it.queued as u64)),
+    series("stalls", "Times that a worker was found stuck in a task", Counter(|it| it.stalls)),
+];
+
 impl Metrics {
     /// The figures in Prometheus's text format. Every name begins with `arachne_`.
     ///
@@ -83,6 +93,11 @@ impl Display for Page<'_> {
                 "arachne_worker",
                 workers.map(|(at, it)| (format!("{{worker=\"{at}\"}}"), it)),
             )?;
+        }
+        if let Some(tokio) = self.0.tokio() {
+            OF_TOKIO
+                .iter()
+                .try_for_each(|it| it.write(f, "arachne_tokio", [(String::new(), tokio)]))?;
         }
         write_delays(f, self.0.scheduling_delay())
     }
@@ -127,14 +142,15 @@ mod serialize {
 
     use super::*;
 
-    /// Starts a struct and serialises the figures in `table`. The caller must add two more fields.
+    /// Starts a struct and serialises the figures in `table`. The caller must add `more` fields.
     fn figures<T, S: Serializer>(
         serializer: S,
         name: &'static str,
         table: &[Series<T>],
         source: &T,
+        more: usize,
     ) -> Result<S::SerializeStruct, S::Error> {
-        let mut fields = serializer.serialize_struct(name, table.len() + 2)?;
+        let mut fields = serializer.serialize_struct(name, table.len() + more)?;
         for Series { name, read, .. } in table {
             match read {
                 Gauge(read) | Counter(read) => fields.serialize_field(name, &read(source))?,
@@ -146,16 +162,23 @@ mod serialize {
 
     impl Serialize for Metrics {
         fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-            let mut fields = figures(serializer, "Metrics", OF_RUNTIME, self)?;
+            let mut fields = figures(serializer, "Metrics", OF_RUNTIME, self, 3)?;
             fields.serialize_field("scheduling_delay", self.scheduling_delay())?;
             fields.serialize_field("workers", self.workers())?;
+            fields.serialize_field("tokio", &self.tokio())?;
             fields.end()
+        }
+    }
+
+    impl Serialize for TokioMetrics {
+        fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+            figures(serializer, "TokioMetrics", OF_TOKIO, self, 0)?.end()
         }
     }
 
     impl Serialize for WorkerMetrics {
         fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-            let mut fields = figures(serializer, "WorkerMetrics", OF_WORKER, self)?;
+            let mut fields = figures(serializer, "WorkerMetrics", OF_WORKER, self, 2)?;
             fields.serialize_field("core", &self.core.map(|core| core.number()))?;
             fields.serialize_field("scheduling_delay", &self.scheduling_delay)?;
             fields.end()

@@ -8,7 +8,7 @@ use std::time::Duration;
 use arachne_policy::{Class, CoreId};
 
 use super::Histogram;
-use crate::sched::{Activity, Assignment, Scheduler, Times};
+use crate::sched::{Activity, Assignment, Scheduler, Times, TokioMetrics};
 use crate::sys::atomics::lock;
 use crate::sys::clock::{self, Nanos};
 
@@ -33,6 +33,7 @@ pub struct Metrics {
     refusals: u64,
     scheduling_delay: Histogram,
     workers: Vec<WorkerMetrics>,
+    tokio: Option<TokioMetrics>,
 }
 
 impl Metrics {
@@ -69,6 +70,7 @@ impl Metrics {
             refusals: scheduler.refusals.load(Relaxed),
             scheduling_delay,
             workers,
+            tokio: scheduler.tokio.get().map(|tokio| tokio.metrics()),
         }
     }
 
@@ -112,14 +114,20 @@ impl Metrics {
         self.stalls
     }
 
-    /// How many times a spare has [taken over](crate::RuntimeBuilder::takeover_after) from a long turn.
+    /// How many times a spare has [taken over](crate::RuntimeBuilder::takeover_after) from a long turn. It
+    /// includes the [stalls](TokioMetrics::stalls) of a hosted tokio.
     pub fn takeovers(&self) -> u64 {
-        self.takeovers
+        self.takeovers + self.tokio.map_or(0, |tokio| tokio.stalls)
     }
 
     /// How many times a thread has been [preempted](crate::RuntimeBuilder::preempt_after).
     pub fn preemptions(&self) -> u64 {
         self.preemptions
+    }
+
+    /// The state of the tokio runtime that this one [hosts](crate::RuntimeBuilder::tokio), if any.
+    pub fn tokio(&self) -> Option<&TokioMetrics> {
+        self.tokio.as_ref()
     }
 
     /// How many requests [`admit`](crate::admit) has refused.

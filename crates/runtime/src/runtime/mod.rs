@@ -151,6 +151,15 @@ impl Runtime {
         self.shut_down(WAIT_ON_DROP, MayBlock::Yes);
     }
 
+    /// As the end of `#[tokio::main]`.
+    #[cfg(feature = "macros")]
+    pub(crate) fn shut_down_after_main(mut self) {
+        if !self.handle.scheduler.process.is_ancestor() {
+            self.handle.scheduler.blocking_pool.finish_all();
+        }
+        self.shut_down(WAIT_ON_DROP, MayBlock::Yes);
+    }
+
     fn shut_down(&mut self, until: WaitUntil, may_block: MayBlock) {
         if let Some(threads) = self.threads.take() {
             threads.shut_down(until, may_block);

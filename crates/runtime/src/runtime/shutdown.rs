@@ -14,7 +14,7 @@ use crate::context::{self, Runnable, Woken, current};
 use crate::cores::{Controller, Reconnector, SamplerHandle};
 use crate::ops::{ambient, interrupt, wake};
 use crate::runner::Crew;
-use crate::sched::{Layout, Mailbox, Phase, Scheduler, WorkerShared};
+use crate::sched::{BlockingPool, Layout, Mailbox, Phase, Scheduler, WorkerShared};
 use crate::sync::channel::{self, RecvTimeoutError};
 use crate::sys::atomics::lock;
 use crate::sys::clock::{self, MILLISECOND, Nanos};
@@ -95,7 +95,9 @@ impl RuntimeThreads {
         if !can_wait {
             return;
         }
-        let timeout = timeout.saturating_add(Duration::from_nanos(2 * MIN_EXIT_WAIT));
+        let timeout = shutdown
+            .limit_for_jobs(timeout)
+            .saturating_add(Duration::from_nanos(2 * MIN_EXIT_WAIT));
         if interrupt::shield(|| finished.recv_timeout(timeout)) == Err(RecvTimeoutError::Timeout) {
             shutdown.stop_workers();
             shutdown.log();
@@ -116,7 +118,10 @@ impl RuntimeThreads {
 impl Shutdown {
     /// `tick` does the sampler's usual work, which the threads that are finishing still need.
     fn run(&self, tick: &mut dyn FnMut()) {
-        self.scheduler.pools().for_each(|pool| pool.cancel_queued());
+        self.scheduler
+            .pools()
+            .filter(|pool| !pool.finishes_all())
+            .for_each(|pool| pool.cancel_queued());
         if self.scheduler.settings.cancels_at_shutdown {
             let now = clock::now();
             self.wait(self.until, now + self.deadline.saturating_sub(now) / 2, tick);
@@ -140,7 +145,12 @@ impl Shutdown {
         self.cancel_for_stuck_workers();
         let deadline = self.deadline.max(soon);
         if let Some(tokio) = self.scheduler.tokio.get() {
-            tokio.shut_down(left(deadline));
+            tokio.shut_down(self.limit_for_jobs(left(deadline)));
+        }
+        let (pool, mut pause) = (&self.scheduler.blocking_pool, FIRST_PAUSE);
+        while pool.finishes_all() && pool.is_busy() {
+            thread::sleep(pause);
+            pause = (pause * 2).min(LONGEST_PAUSE);
         }
         let all_have_stopped = wait_for_runners(deadline);
         self.scheduler.donors.close(deadline);
@@ -153,6 +163,11 @@ impl Shutdown {
             self.scheduler.retire();
         }
         context::trim_pool();
+    }
+
+    /// How long to wait for blocking jobs, ours and tokio's.
+    fn limit_for_jobs(&self, usual: Duration) -> Duration {
+        if self.scheduler.blocking_pool.finishes_all() { Duration::MAX } else { usual }
     }
 
     /// Gives back the cores, and tells the workers to stop. It runs no destructor, and may be called
@@ -184,7 +199,12 @@ impl Shutdown {
         let mut quiet_at_turn = None;
         loop {
             // Read first, since the end of a blocking job can make a thread runnable.
-            let has_blocking_jobs = self.scheduler.pools().any(|pool| pool.threads() > 0);
+            // A job that will be waited for anyway may itself be waiting for tokio's tasks to be dropped.
+            let matters = |pool: &&Arc<BlockingPool>| {
+                !pool.finishes_all() || self.scheduler.has_unfinished_work()
+            };
+            let has_blocking_jobs =
+                self.scheduler.pools().filter(matters).any(|pool| pool.threads() > 0);
             let layout = self.scheduler.layout();
             let has_work = self.scheduler.has_unfinished_work();
             if has_work {

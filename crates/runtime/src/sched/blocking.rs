@@ -38,6 +38,8 @@ struct State {
     /// How many jobs have been submitted, and have yet to wake their joiners.
     unfinished: usize,
     closed: bool,
+    /// See [`BlockingPool::finish_all`].
+    finishes_all: bool,
 }
 
 impl BlockingPool {
@@ -106,7 +108,7 @@ impl BlockingPool {
         loop {
             let has_nothing = |state: &mut State| state.queue.is_empty() && !state.closed;
             state = state.wait_while(&self.work_arrived, keep_alive, has_nothing);
-            if state.closed {
+            if state.closed && (!state.finishes_all || state.queue.is_empty()) {
                 break;
             }
             let Some(job) = state.queue.pop_front() else {
@@ -136,6 +138,16 @@ impl BlockingPool {
     pub(crate) fn close(&self) {
         lock(&self.state).closed = true;
         self.work_arrived.notify_all();
+    }
+
+    /// Has every job that was submitted before the [`close`](Self::close) run, and shutdown wait for it, however long that takes.
+    #[cfg(feature = "macros")]
+    pub(crate) fn finish_all(&self) {
+        lock(&self.state).finishes_all = true;
+    }
+
+    pub(crate) fn finishes_all(&self) -> bool {
+        lock(&self.state).finishes_all
     }
 
     /// Cancels the jobs that were waiting at the [`close`](Self::close).

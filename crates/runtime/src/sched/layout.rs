@@ -46,6 +46,7 @@ pub(crate) struct Layout {
     /// How many CPUs the affinity and the quota allow, whatever `max_cores` is.
     pub(crate) usable_cpus: usize,
     pub(crate) has_arbiter: bool,
+    pub(crate) may_be_boosted: bool,
     pub(crate) cores_gained: u64,
     pub(crate) cores_released: u64,
 }

@@ -26,4 +26,5 @@ pub(crate) use shortages::{FiberKind, StackSizes};
 pub(crate) use simulation::{DEADLOCKED_AFTER, Simulation};
 pub(crate) use stats::{Activity, Delays, STUCK, Times};
 pub(crate) use takeover::{LONG_TURN, Takeover, TakeoverSetting};
-pub(crate) use tokio::{HostedTokio, TokioProgress};
+pub use tokio::TokioMetrics;
+pub(crate) use tokio::{HostedTokio, TokioBatches, TokioProgress};

@@ -122,3 +122,27 @@ pub(crate) fn set_nonblocking(fd: BorrowedFd<'_>, nonblocking: bool) -> io::Resu
     }
     Ok(before.contains(OFlag::O_NONBLOCK))
 }
+
+/// Gives the reader of a socket or a pipe the end of its input. The descriptor stays open, and a write to it fails.
+#[cfg(any(feature = "futures-io", feature = "tokio-io"))]
+pub(crate) fn end_output(fd: BorrowedFd<'_>) -> io::Result<()> {
+    use nix::errno::Errno;
+    use nix::fcntl::{FcntlArg, OFlag, fcntl};
+    let writes_only = fcntl(fd, FcntlArg::F_GETFL)? & libc::O_ACCMODE == libc::O_WRONLY;
+    let ended = match nix::sys::stat::fstat(fd)?.st_mode & libc::S_IFMT {
+        _ if fd.as_raw_fd() <= libc::STDERR_FILENO => Ok(()),
+        libc::S_IFSOCK => {
+            nix::sys::socket::shutdown(fd.as_raw_fd(), nix::sys::socket::Shutdown::Write)
+        }
+        libc::S_IFIFO if writes_only => {
+            let (_, broken) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
+            // SAFETY: K1; the descriptor stays open, and stays the writing end of a pipe.
+            Errno::result(unsafe {
+                libc::dup3(broken.as_raw_fd(), fd.as_raw_fd(), libc::O_CLOEXEC)
+            })
+            .map(drop)
+        }
+        _ => Ok(()),
+    };
+    ended.or_else(|errno| if errno == Errno::ENOTCONN { Ok(()) } else { Err(errno.into()) })
+}

@@ -146,7 +146,11 @@ pub(crate) fn wait_as<F: IntoFuture>(blocking: BlockingScope, future: F) -> F::O
     let mut may_unwind = MayUnwind::default();
     loop {
         current.forget_wait();
-        let mut poll = || future.as_mut().poll(&mut Context::from_waker(&waker));
+        let mut poll = || {
+            budget::wait_with_tokios_budget(&waker, || {
+                future.as_mut().poll(&mut Context::from_waker(&waker))
+            })
+        };
         let polled =
             if current.is_kernel_thread() { budget::with_poll_budget(poll) } else { poll() };
         if let Poll::Ready(output) = polled {

@@ -6,6 +6,9 @@ use super::sleep::later_by;
 use super::sleep_until;
 use crate::ops::timer_clock;
 
+/// As in tokio.
+const MISSED_AFTER: Duration = Duration::from_millis(5);
+
 /// Creates an interval that ticks now, and then every `period`. With a period of zero, every tick
 /// is ready at once.
 pub fn interval(period: Duration) -> Interval {
@@ -25,7 +28,7 @@ pub struct Interval {
     on_miss: MissedTickBehavior,
 }
 
-/// What an [`Interval`] does when a tick is taken a whole period or more after it was due.
+/// What an [`Interval`] does when a tick is taken 5 ms or more after it was due, or a whole period if that is less.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum MissedTickBehavior {
@@ -46,7 +49,7 @@ impl Interval {
         let (due, now) = (self.next, timer_clock::instant());
         let late = now - due;
         let from = match self.on_miss {
-            _ if late < self.period || self.period.is_zero() => due,
+            _ if late < self.period.min(MISSED_AFTER) || self.period.is_zero() => due,
             MissedTickBehavior::Burst => due,
             MissedTickBehavior::Delay => now,
             MissedTickBehavior::Skip => {

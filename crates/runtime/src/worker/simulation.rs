@@ -116,7 +116,7 @@ impl Worker {
             && scheduler.has_unfinished_work()
             && !scheduler.pools().any(|pool| pool.is_busy())
             && others.all(|worker| worker.mailbox.sleep.is_asleep() && !worker.has_mail())
-            && !scheduler.tokio.get().is_some_and(|it| it.workers().iter().any(|it| it.is_awake()))
+            && scheduler.tokio.get().is_none_or(|it| it.metrics().busy_workers == 0)
     }
 
     /// Whether some work may be waiting for the world outside.

@@ -61,6 +61,10 @@ impl ArbiterCores {
         }
     }
 
+    pub(in crate::cores) fn may_boost(&self) -> bool {
+        self.session.may_boost()
+    }
+
     /// Introduces to the daemon the workers that it does not know yet.
     pub(in crate::cores) fn enroll(&mut self, pool: &WorkerPool) -> Result<(), Error> {
         for (index, thread) in self.unenrolled(pool) {

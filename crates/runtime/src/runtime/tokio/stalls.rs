@@ -1,0 +1,137 @@
+//! What the monitor does when a task of tokio's blocks or computes.
+//!
+//! A parked worker may be asleep on a condition variable, with nobody polling the driver or stealing. So the first step is a probe,
+//! which wakes one. If none is parked, spares are released: one for each worker that is asleep in the kernel. A spare adds no CPU,
+//! so for workers that compute there is one only when a probe goes unanswered.
+
+use std::mem;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustc_hash::FxHashMap;
+
+use super::Tokio;
+use super::probe::Probes;
+use crate::sched::{HostedTokio, LONG_TURN, Scheduler, TokioBatches};
+use crate::sys::affinity::Tid;
+use crate::sys::atomics::lock;
+use crate::sys::clock::{MILLISECOND, NEVER, Nanos};
+use crate::sys::thread_state::{cpu_time, is_runnable};
+
+/// A worker that is running short tasks looks at the shared queue well within this.
+const PROBE_OVERDUE_AFTER: Nanos = MILLISECOND / 2;
+/// After that, one more is released each time that no worker has shown progress for this long.
+const BETWEEN_RELEASES: Nanos = 5 * MILLISECOND;
+/// Shedding cannot measure the kernel's queue for the CPUs, so it is slower to add to that.
+const BETWEEN_RELEASES_WHEN_SHEDDING: Nanos = 100 * MILLISECOND;
+/// A spare is held again once none has been needed for this long.
+const KEPT_FOR: Nanos = 50 * MILLISECOND;
+/// A batch of polls that takes this long counts as a stall, even if it has held nothing up.
+const LONG_BATCH: Nanos = 100 * MILLISECOND;
+
+#[derive(Default)]
+pub(super) struct Stalls {
+    batches: TokioBatches,
+    probes: Arc<Probes>,
+    /// The threads that were awake for long at the last look.
+    suspects: FxHashMap<Tid, Suspect>,
+    looked_at: Nanos,
+    progressed_at: Nanos,
+    released_at: Nanos,
+    needed_at: Nanos,
+    /// How many workers were stuck at the last look.
+    stuck: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Suspect {
+    cpu_time: Nanos,
+    is_asleep: bool,
+}
+
+impl Stalls {
+    /// Returns when to call it again, if that should be sooner than the next tick.
+    pub(super) fn attend(&mut self, tokio: &Tokio, scheduler: &Scheduler, now: Nanos) -> Nanos {
+        let (threshold, held) = (scheduler.takeover.threshold(), tokio.spares.held());
+        if self.batches.update(tokio.workers(), now) {
+            self.progressed_at = now;
+        }
+        let (asleep, suspects) = self.look_at_threads(tokio, threshold, now);
+        // A thread that has given its worker away in `block_in_place` looks asleep too, so tokio's own figures are a limit.
+        let blocked = asleep.min(self.batches.older_than(0, now).saturating_sub(held));
+        let (in_use, parked) = (tokio.spare_count - held, self.batches.parked());
+        let waited = self.probes.delay(now);
+        let is_overdue = parked == 0 && waited >= PROBE_OVERDUE_AFTER.max(threshold);
+        if self.probes.is_idle()
+            && self.batches.older_than(if suspects > 0 { 0 } else { threshold }, now) > held
+        {
+            self.probes.send(&tokio.handle, now, false);
+        }
+
+        let patience = match scheduler.settings.shed_above {
+            Some(_) => BETWEEN_RELEASES_WHEN_SHEDDING,
+            None if in_use <= blocked => 0,
+            None => BETWEEN_RELEASES,
+        };
+        let wanted = if parked > 0 {
+            0
+        } else if blocked >= tokio.core_count + in_use {
+            // The tasks that wait may well block too, so the number doubles.
+            blocked
+        } else {
+            let is_starved =
+                is_overdue && now - self.progressed_at.max(self.released_at) >= patience;
+            blocked.saturating_sub(in_use).max(is_starved.into())
+        };
+        let has_released = tokio.spares.release(wanted) > 0;
+        if has_released {
+            self.released_at = now;
+        }
+        if has_released || is_overdue {
+            self.needed_at = now;
+        } else if in_use > blocked && parked > 0 && now - self.needed_at >= KEPT_FOR {
+            tokio.spares.hold_one(&tokio.handle);
+        }
+
+        let long = self.batches.older_than(LONG_BATCH.max(threshold), now).saturating_sub(held);
+        let stuck = blocked.max(long).max(has_released.into());
+        let new = stuck.saturating_sub(mem::replace(&mut self.stuck, stuck));
+        tokio.stall_count.fetch_add(new as u64, Relaxed);
+        let is_in_doubt = parked == 0
+            && held > 0
+            && waited < PROBE_OVERDUE_AFTER
+            && !self.probes.is_idle()
+            && in_use > 0;
+        if has_released || is_in_doubt {
+            now + threshold.clamp(LONG_TURN, MILLISECOND)
+        } else {
+            NEVER
+        }
+    }
+
+    /// Returns how many of the threads that have been awake for `threshold` are asleep in the kernel, and how many there are.
+    fn look_at_threads(&mut self, tokio: &Tokio, threshold: Nanos, now: Nanos) -> (usize, usize) {
+        let (before, elapsed) =
+            (mem::take(&mut self.suspects), now - mem::replace(&mut self.looked_at, now));
+        let threads = lock(&tokio.hooks.workers).clone();
+        for thread in threads
+            .iter()
+            .filter(|it| now.saturating_sub(it.awake_since.load(Relaxed)) >= threshold)
+        {
+            let cpu_time = cpu_time(thread.tid);
+            // Its CPU time often tells, and is far cheaper to read than `/proc`.
+            let is_asleep = match before
+                .get(&thread.tid)
+                .map(|it| (cpu_time.saturating_sub(it.cpu_time), it.is_asleep))
+            {
+                Some((0, true)) => true,
+                Some((gained, _)) if 2 * gained > elapsed => false,
+                earlier => {
+                    is_runnable(thread.tid).map_or(matches!(earlier, Some((0, _))), |it| !it)
+                }
+            };
+            self.suspects.insert(thread.tid, Suspect { cpu_time, is_asleep });
+        }
+        (self.suspects.values().filter(|it| it.is_asleep).count(), self.suspects.len())
+    }
+}
