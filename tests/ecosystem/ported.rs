@@ -91,6 +91,8 @@ async fn a_write_is_made_once_whoever_sees_it_end() {
 #[arachne::test(tokio = false)]
 async fn a_write_to_a_full_pipe_waits_and_one_that_is_dropped_writes_nothing() {
     let (mut reader, writer) = std::io::pipe().unwrap();
+    let read_only = std::os::fd::OwnedFd::from(reader.try_clone().unwrap());
+    assert!(File::from(std::fs::File::from(read_only)).write(b"!").await.is_err());
     let (mut file, mut acknowledged) =
         (File::from(std::fs::File::from(std::os::fd::OwnedFd::from(writer))), 0);
     while let Some(count) = file.write(&[1; 5000]).now_or_never() {

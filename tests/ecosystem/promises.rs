@@ -100,6 +100,16 @@ macro_rules! promises {
             }
 
             #[test]
+            fn the_body_may_hold_another_runtimes_guard_across_a_wait() {
+                let other = tokio::runtime::Runtime::new().unwrap();
+                run(async {
+                    let _entered = other.enter();
+                    time::sleep(Duration::from_millis(1)).await;
+                    assert_eq!(Handle::current().id(), other.handle().id());
+                });
+            }
+
+            #[test]
             fn a_local_set_works() {
                 let body = async { task::spawn_local(async { Rc::new(7) }).await.unwrap() };
                 assert_eq!(*run(task::LocalSet::new().run_until(body)), 7);

@@ -18,11 +18,17 @@ pub(crate) fn expand(
         Err(error) => return error.into_compile_error(),
     };
     // The function is still emitted after an error, so that no second error says it is missing.
-    let (settings, error) =
-        match check(attribute, &function).and(Settings::parse(attribute, settings)) {
-            Ok(settings) => (settings, None),
-            Err(error) => (Settings::default(), Some(error.into_compile_error())),
-        };
+    let (settings, error) = match check(attribute, &function)
+        .and(Settings::parse(attribute, settings))
+        .and_then(|it| match it.current_thread {
+            Some(span) if function.sig.asyncness.is_none() => {
+                Err(Error::new(span, "this flavor needs an `async` function"))
+            }
+            _ => Ok(it),
+        }) {
+        Ok(settings) => (settings, None),
+        Err(error) => (Settings::default(), Some(error.into_compile_error())),
+    };
     let mark = (attribute == Attribute::Test && error.is_none())
         .then(|| quote!(#[::core::prelude::v1::test]));
     let function = rewrite(settings, function);

@@ -7,7 +7,6 @@ use std::panic::{self, AssertUnwindSafe};
 use std::pin::pin;
 use std::process::{ExitCode, Termination};
 use std::sync::{Arc, mpsc};
-use std::task::Context;
 use std::thread;
 
 use crate::context::current;
@@ -30,8 +29,11 @@ pub fn builder(is_simulated: bool) -> RuntimeBuilder {
 /// hold it up.
 #[track_caller]
 pub fn run<T>(builder: RuntimeBuilder, body: impl FnOnce() -> T) -> T {
+    // On the current thread, the body waits in tokio's way, and so could not run our local tasks.
+    let can_host = builder.tokio_workers != Some(0);
     let runtime = builder.build_or_panic();
-    let main = AssertUnwindSafe(|| runtime.handle().enter(|| hosting::host_during(body)));
+    let body = || if can_host { hosting::host_during(body) } else { body() };
+    let main = AssertUnwindSafe(|| runtime.handle().enter(body));
     let ended = panic::catch_unwind(main);
     runtime.shut_down_after_main();
     ended.unwrap_or_else(|payload| panic::resume_unwind(explain(payload)))
@@ -90,15 +92,13 @@ pub fn reporting<T: Termination>(
 /// the body of `#[tokio::main]`.
 pub fn wait_as_task<T>(future: impl Future<Output = T>) -> T {
     let mut future = pin!(future);
-    let mut poll = |cx: &mut Context<'_>| current::as_task(|| future.as_mut().poll(cx));
-    let Some(tokio) = ambient::scheduler().and_then(|it| it.tokio.get().cloned()) else {
-        return crate::wait(poll_fn(poll));
-    };
-    if tokio.metrics().workers == 0 {
-        return block_on(&*tokio, poll_fn(poll));
+    let task = poll_fn(|cx| current::as_task(|| future.as_mut().poll(cx)));
+    match ambient::scheduler().and_then(|it| it.tokio.get().cloned()) {
+        Some(tokio) if tokio.metrics().workers == 0 => block_on(&*tokio, task),
+        // Our way of waiting runs the local tasks.
+        Some(tokio) => block_on(&*tokio, async { crate::wait(task) }),
+        None => crate::wait(task),
     }
-    // Between polls it waits in our way, which runs the local tasks.
-    crate::wait(poll_fn(|cx| block_on(&*tokio, async { poll(cx) })))
 }
 
 fn block_on<T>(tokio: &dyn HostedTokio, future: impl Future<Output = T>) -> T {

@@ -6,6 +6,7 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker, ready};
 
+use nix::fcntl::{FcntlArg, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::cached::{CachedReads, LARGEST_READ};
@@ -30,7 +31,7 @@ pub(crate) struct PolledFile {
     reading: Option<Call>,
     /// Ends when the file can take a write.
     making_room: Option<Call>,
-    is_regular: Option<bool>,
+    may_lack_room: Option<bool>,
     waiters: Arc<Waiters>,
     /// Bytes that have been read and not yet taken. Only a file that cannot seek keeps any.
     unread: Vec<u8>,
@@ -87,9 +88,8 @@ impl PolledFile {
     ) -> Poll<io::Result<usize>> {
         ready!(budget::poll_proceed(cx.waker()));
         ready!(self.poll_idle(file, cx))?;
-        let is_regular =
-            *self.is_regular.get_or_insert_with(|| file.metadata().is_ok_and(|it| it.is_file()));
-        while !is_regular && !has_room(file, PollTimeout::ZERO) {
+        let may_lack_room = *self.may_lack_room.get_or_insert_with(|| may_lack_room(file));
+        while may_lack_room && !has_room(file, PollTimeout::ZERO) {
             self.making_room.get_or_insert_with(|| {
                 let file = Arc::clone(file);
                 let wait =
@@ -98,7 +98,7 @@ impl PolledFile {
             });
             ready!(finish(&mut self.making_room, &self.waiters, cx))?;
         }
-        let most = if is_regular { LARGEST_WRITE } else { libc::PIPE_BUF };
+        let most = if may_lack_room { libc::PIPE_BUF } else { LARGEST_WRITE };
         Poll::Ready((&**file).write(&bytes[..bytes.len().min(most)]))
     }
 
@@ -144,6 +144,13 @@ fn finish(
     lock(&waiters.0).retain(|it| !it.will_wake(cx.waker()));
     all.wake();
     Poll::Ready(result)
+}
+
+/// A write to a file that is open only for reading fails at once.
+fn may_lack_room(file: &std::fs::File) -> bool {
+    file.metadata().is_ok_and(|it| !it.is_file())
+        && fcntl(file, FcntlArg::F_GETFL)
+            .is_ok_and(|flags| flags & libc::O_ACCMODE != libc::O_RDONLY)
 }
 
 /// After an error it is true, so that the write reports that.

@@ -65,7 +65,6 @@ pub struct RuntimeBuilder {
     cancels_at_shutdown: bool,
     hosts_tokio: bool,
     /// Set by the attributes. Zero stands for tokio's current-thread flavour.
-    #[cfg_attr(not(all(feature = "tokio", feature = "macros")), allow(dead_code))]
     pub(crate) tokio_workers: Option<usize>,
     /// For `#[arachne::test]`.
     pub(crate) simulation: Option<Arc<Simulation>>,

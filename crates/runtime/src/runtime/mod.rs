@@ -152,7 +152,6 @@ impl Runtime {
     }
 
     /// As the end of `#[tokio::main]`.
-    #[cfg(feature = "macros")]
     pub(crate) fn shut_down_after_main(mut self) {
         if !self.handle.scheduler.process.is_ancestor() {
             self.handle.scheduler.blocking_pool.finish_all();

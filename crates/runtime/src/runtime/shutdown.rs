@@ -14,7 +14,7 @@ use crate::context::{self, Runnable, Woken, current};
 use crate::cores::{Controller, Reconnector, SamplerHandle};
 use crate::ops::{ambient, interrupt, wake};
 use crate::runner::Crew;
-use crate::sched::{BlockingPool, Layout, Mailbox, Phase, Scheduler, WorkerShared};
+use crate::sched::{Layout, Mailbox, Phase, Scheduler, WorkerShared};
 use crate::sync::channel::{self, RecvTimeoutError};
 use crate::sys::atomics::lock;
 use crate::sys::clock::{self, MILLISECOND, Nanos};
@@ -199,12 +199,7 @@ impl Shutdown {
         let mut quiet_at_turn = None;
         loop {
             // Read first, since the end of a blocking job can make a thread runnable.
-            // A job that will be waited for anyway may itself be waiting for tokio's tasks to be dropped.
-            let matters = |pool: &&Arc<BlockingPool>| {
-                !pool.finishes_all() || self.scheduler.has_unfinished_work()
-            };
-            let has_blocking_jobs =
-                self.scheduler.pools().filter(matters).any(|pool| pool.threads() > 0);
+            let has_blocking_jobs = self.scheduler.pools().any(|pool| pool.threads() > 0);
             let layout = self.scheduler.layout();
             let has_work = self.scheduler.has_unfinished_work();
             if has_work {

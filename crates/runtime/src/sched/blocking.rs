@@ -141,7 +141,6 @@ impl BlockingPool {
     }
 
     /// Has every job that was submitted before the [`close`](Self::close) run, and shutdown wait for it, however long that takes.
-    #[cfg(feature = "macros")]
     pub(crate) fn finish_all(&self) {
         lock(&self.state).finishes_all = true;
     }

@@ -22,15 +22,19 @@ use tokio::task;
 
 use super::threads::Hooks;
 use crate::sys::atomics::{Locked, lock};
+use crate::sys::clock::{self, MILLISECOND, Nanos};
 
 /// So many of tokio's tasks can be stuck at once, and leave it all its usual workers.
 pub(super) const SPARES: usize = 32;
 /// A worker whose queue has not been stolen in this long is not held after all.
 const LONGEST_HAND_OVER: Duration = Duration::from_millis(1);
+/// A try is work too, so this is long enough for an idle runtime to fall asleep.
+const AFTER_FAILED_HOLD: Nanos = 20 * MILLISECOND;
 /// Only a worker that the kernel has refused a thread takes longer to start.
 const LONGEST_START: Duration = Duration::from_secs(1);
 
 pub(super) struct Spares {
+    count: usize,
     hooks: Arc<Hooks>,
     state: Mutex<State>,
     released: Condvar,
@@ -44,6 +48,7 @@ struct State {
     releases: usize,
     /// A task is on its way to hold one more.
     is_holding: bool,
+    next_try_at: Nanos,
     is_closed: bool,
 }
 
@@ -51,7 +56,8 @@ impl Spares {
     /// Holds `count` workers of a runtime that has had no task yet.
     pub(super) fn hold_all(handle: &Handle, hooks: &Arc<Hooks>, count: usize) -> Arc<Spares> {
         let (state, released, all_are_held) = Default::default();
-        let spares = Arc::new(Spares { hooks: Arc::clone(hooks), state, released, all_are_held });
+        let spares =
+            Arc::new(Spares { count, hooks: Arc::clone(hooks), state, released, all_are_held });
         for own in vec![Arc::clone(&spares); count] {
             handle.spawn(async move {
                 let state = lock(&own.state);
@@ -97,7 +103,9 @@ impl Spares {
     /// Tries to hold one more, unless a try is under way.
     pub(super) fn hold_one(self: &Arc<Self>, handle: &Handle) {
         let mut state = lock(&self.state);
-        if !state.is_closed && !std::mem::replace(&mut state.is_holding, true) {
+        let is_due =
+            !state.is_closed && state.held < self.count && clock::now() >= state.next_try_at;
+        if is_due && !std::mem::replace(&mut state.is_holding, true) {
             drop(state);
             let own = Arc::clone(self);
             handle.spawn(async move {
@@ -106,6 +114,8 @@ impl Spares {
                 state.is_holding = false;
                 if is_empty {
                     own.wait_for_release(state);
+                } else {
+                    state.next_try_at = clock::now() + AFTER_FAILED_HOLD;
                 }
             });
         }

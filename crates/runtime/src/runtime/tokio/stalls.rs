@@ -14,7 +14,6 @@ use super::Tokio;
 use super::probe::Probes;
 use crate::sched::{HostedTokio, LONG_TURN, Scheduler, TokioBatches};
 use crate::sys::affinity::Tid;
-use crate::sys::atomics::lock;
 use crate::sys::clock::{MILLISECOND, NEVER, Nanos};
 use crate::sys::thread_state::{cpu_time, is_runnable};
 
@@ -56,9 +55,12 @@ impl Stalls {
         if self.batches.update(tokio.workers(), now) {
             self.progressed_at = now;
         }
-        let (asleep, suspects) = self.look_at_threads(tokio, threshold, now);
-        // A thread that has given its worker away in `block_in_place` looks asleep too, so tokio's own figures are a limit.
-        let blocked = asleep.min(self.batches.older_than(0, now).saturating_sub(held));
+        let threads = tokio.threads();
+        let (asleep, suspects) = self.look_at_threads(&threads, threshold, now);
+        // A thread that has given its worker away in `block_in_place` seems to be a worker that is asleep.
+        let awake = threads.iter().filter(|(_, since)| *since != NEVER).count();
+        let blocked =
+            asleep.saturating_sub((awake + held).saturating_sub(self.batches.older_than(0, now)));
         let (in_use, parked) = (tokio.spare_count - held, self.batches.parked());
         let waited = self.probes.delay(now);
         let is_overdue = parked == 0 && waited >= PROBE_OVERDUE_AFTER.max(threshold);
@@ -110,27 +112,28 @@ impl Stalls {
     }
 
     /// Returns how many of the threads that have been awake for `threshold` are asleep in the kernel, and how many there are.
-    fn look_at_threads(&mut self, tokio: &Tokio, threshold: Nanos, now: Nanos) -> (usize, usize) {
+    fn look_at_threads(
+        &mut self,
+        threads: &[(Tid, Nanos)],
+        threshold: Nanos,
+        now: Nanos,
+    ) -> (usize, usize) {
         let (before, elapsed) =
             (mem::take(&mut self.suspects), now - mem::replace(&mut self.looked_at, now));
-        let threads = lock(&tokio.hooks.workers).clone();
-        for thread in threads
-            .iter()
-            .filter(|it| now.saturating_sub(it.awake_since.load(Relaxed)) >= threshold)
+        for &(thread, _) in
+            threads.iter().filter(|&&(_, since)| now.saturating_sub(since) >= threshold)
         {
-            let cpu_time = cpu_time(thread.tid);
+            let cpu_time = cpu_time(thread);
             // Its CPU time often tells, and is far cheaper to read than `/proc`.
             let is_asleep = match before
-                .get(&thread.tid)
+                .get(&thread)
                 .map(|it| (cpu_time.saturating_sub(it.cpu_time), it.is_asleep))
             {
                 Some((0, true)) => true,
                 Some((gained, _)) if 2 * gained > elapsed => false,
-                earlier => {
-                    is_runnable(thread.tid).map_or(matches!(earlier, Some((0, _))), |it| !it)
-                }
+                earlier => is_runnable(thread).map_or(matches!(earlier, Some((0, _))), |it| !it),
             };
-            self.suspects.insert(thread.tid, Suspect { cpu_time, is_asleep });
+            self.suspects.insert(thread, Suspect { cpu_time, is_asleep });
         }
         (self.suspects.values().filter(|it| it.is_asleep).count(), self.suspects.len())
     }
