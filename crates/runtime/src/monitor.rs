@@ -88,7 +88,7 @@ impl Monitor {
             let next_stall = self.stalls.check(&layout, now);
             let has_tokio_worked = self.tokio.as_mut().is_some_and(TokioWatch::has_worked);
             if let Some(tokio) = self.scheduler.tokio.get().filter(|_| has_tokio_worked) {
-                next_look = next_look.min(tokio.attend(&self.scheduler, now)).min(now + FAST_TICK);
+                next_look = next_look.min(tokio.attend(&self.scheduler, now));
             }
             let is_idle = self.has_gone_idle(&layout, has_tokio_worked, now);
             self.controller.set_idle(is_idle);

@@ -27,6 +27,8 @@ use crate::sys::atomics::lock;
 use crate::sys::clock::{self, MILLISECOND, NEVER, Nanos};
 use crate::sys::threads::ThreadFactory;
 
+/// It is the resolution of the delay by which tokio's tasks are shed.
+const BETWEEN_PROBES: Nanos = MILLISECOND;
 /// So many probes are few beside the backlog that holds them up.
 const LONGEST_PROBED_DELAY: Nanos = 1000 * MILLISECOND;
 
@@ -146,7 +148,12 @@ impl HostedTokio for Tokio {
         {
             self.for_shedding.send(&self.handle, now, true);
         }
-        if self.spare_count > 0 { lock(&self.stalls).attend(self, scheduler, now) } else { NEVER }
+        let next = if self.spare_count > 0 {
+            lock(&self.stalls).attend(self, scheduler, now)
+        } else {
+            NEVER
+        };
+        if scheduler.settings.shed_above.is_some() { next.min(now + BETWEEN_PROBES) } else { next }
     }
 
     fn delay(&self, now: Nanos) -> Nanos {

@@ -17,8 +17,14 @@ use crate::sys::affinity::Tid;
 use crate::sys::clock::{MILLISECOND, NEVER, Nanos};
 use crate::sys::thread_state::{cpu_time, is_runnable};
 
-/// A worker that is running short tasks looks at the shared queue well within this.
+/// A look takes a worker's CPU for a moment, so they are rare until a task has been stuck. It is then soon noticed for a while.
+const BETWEEN_LOOKS: Nanos = 2 * MILLISECOND;
+const BETWEEN_ALERT_LOOKS: Nanos = MILLISECOND / 2;
+const ALERT_FOR: Nanos = 100 * MILLISECOND;
+/// A worker that is running short tasks looks at the shared queue before it has used this much CPU time.
 const PROBE_OVERDUE_AFTER: Nanos = MILLISECOND / 2;
+/// Not every worker's thread is known, so a probe is overdue after this long in any case.
+const LONGEST_PROBE: Nanos = 20 * MILLISECOND;
 /// After that, one more is released each time that no worker has shown progress for this long.
 const BETWEEN_RELEASES: Nanos = 5 * MILLISECOND;
 /// Shedding cannot measure the kernel's queue for the CPUs, so it is slower to add to that.
@@ -38,6 +44,7 @@ pub(super) struct Stalls {
     progressed_at: Nanos,
     released_at: Nanos,
     needed_at: Nanos,
+    alert_until: Nanos,
     /// How many workers were stuck at the last look.
     stuck: usize,
 }
@@ -46,10 +53,12 @@ pub(super) struct Stalls {
 struct Suspect {
     cpu_time: Nanos,
     is_asleep: bool,
+    /// How much of that it has used while the present probe waited. The kernel may have kept it waiting, and that is no stall.
+    used_since_probe: Nanos,
 }
 
 impl Stalls {
-    /// Returns when to call it again, if that should be sooner than the next tick.
+    /// Returns when to call it again.
     pub(super) fn attend(&mut self, tokio: &Tokio, scheduler: &Scheduler, now: Nanos) -> Nanos {
         let (threshold, held) = (scheduler.takeover.threshold(), tokio.spares.held());
         if self.batches.update(tokio.workers(), now) {
@@ -62,8 +71,10 @@ impl Stalls {
         let blocked =
             asleep.saturating_sub((awake + held).saturating_sub(self.batches.older_than(0, now)));
         let (in_use, parked) = (tokio.spare_count - held, self.batches.parked());
-        let waited = self.probes.delay(now);
-        let is_overdue = parked == 0 && waited >= PROBE_OVERDUE_AFTER.max(threshold);
+        let used = self.suspects.values().map(|it| it.used_since_probe).max().unwrap_or(0);
+        let is_overdue = parked == 0
+            && (used >= PROBE_OVERDUE_AFTER.max(threshold)
+                || self.probes.delay(now) >= LONGEST_PROBE.max(threshold));
         if self.probes.is_idle()
             && self.batches.older_than(if suspects > 0 { 0 } else { threshold }, now) > held
         {
@@ -99,15 +110,13 @@ impl Stalls {
         let stuck = blocked.max(long).max(has_released.into());
         let new = stuck.saturating_sub(mem::replace(&mut self.stuck, stuck));
         tokio.stall_count.fetch_add(new as u64, Relaxed);
-        let is_in_doubt = parked == 0
-            && held > 0
-            && waited < PROBE_OVERDUE_AFTER
-            && !self.probes.is_idle()
-            && in_use > 0;
-        if has_released || is_in_doubt {
-            now + threshold.clamp(LONG_TURN, MILLISECOND)
-        } else {
-            NEVER
+        if new > 0 {
+            self.alert_until = now + ALERT_FOR;
+        }
+        now + match now < self.alert_until {
+            _ if has_released => LONG_TURN,
+            true => BETWEEN_ALERT_LOOKS,
+            false => BETWEEN_LOOKS,
         }
     }
 
@@ -124,16 +133,17 @@ impl Stalls {
             threads.iter().filter(|&&(_, since)| now.saturating_sub(since) >= threshold)
         {
             let cpu_time = cpu_time(thread);
+            let earlier = before.get(&thread).map(|it| (cpu_time.saturating_sub(it.cpu_time), it));
+            let used_since_probe = earlier
+                .filter(|_| !self.probes.is_idle())
+                .map_or(0, |(gained, it)| it.used_since_probe + gained);
             // Its CPU time often tells, and is far cheaper to read than `/proc`.
-            let is_asleep = match before
-                .get(&thread)
-                .map(|it| (cpu_time.saturating_sub(it.cpu_time), it.is_asleep))
-            {
-                Some((0, true)) => true,
+            let is_asleep = match earlier {
+                Some((0, Suspect { is_asleep: true, .. })) => true,
                 Some((gained, _)) if 2 * gained > elapsed => false,
-                earlier => is_runnable(thread).map_or(matches!(earlier, Some((0, _))), |it| !it),
+                _ => is_runnable(thread).map_or(matches!(earlier, Some((0, _))), |it| !it),
             };
-            self.suspects.insert(thread, Suspect { cpu_time, is_asleep });
+            self.suspects.insert(thread, Suspect { cpu_time, is_asleep, used_since_probe });
         }
         (self.suspects.values().filter(|it| it.is_asleep).count(), self.suspects.len())
     }
