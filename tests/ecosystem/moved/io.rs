@@ -88,8 +88,12 @@ pub(crate) async fn files(random: &mut Rng, log: &mut Log) {
                 kind(file.seek(SeekFrom::End(-random.i64(..60).rem_euclid(60))).await),
             ),
             4 => log.add("position", kind(file.stream_position().await)),
-            _ => log
-                .add("length", pick!(file.metadata(), file.metadata_async()).await.unwrap().len()),
+            _ => {
+                // The oldest tokio's `metadata` does not wait for a write.
+                file.flush().await.unwrap();
+                let metadata = pick!(file.metadata(), file.metadata_async()).await;
+                log.add("length", metadata.unwrap().len());
+            }
         }
     }
     if random.bool() {
