@@ -143,7 +143,7 @@ pub(crate) async fn children(random: &mut Rng, log: &mut Log) {
     );
     log.add("shut", kind(input.shutdown().await));
     // tokio's pipe stays open until it is dropped.
-    let _input = pick!(drop(input), random.fork().bool().then_some(input));
+    let _input = pick!(false, random.bool()).then_some(input);
     let mut text = String::new();
     output.read_to_string(&mut text).await.unwrap();
     for _ in 0..2 {

@@ -163,7 +163,8 @@ pub(crate) async fn tokios_own(random: &mut Rng, log: &mut Log) {
         *watcher.borrow()
     });
     (0..count).for_each(|number| _ = (sender.send(number), changer.send(number)));
-    (drop(changer), stopper.notify_one());
+    drop(changer);
+    stopper.notify_one();
     let (sum, last) = tokio::join!(listener, last);
     log.add("heard", (sum.unwrap(), last.unwrap()));
 }
