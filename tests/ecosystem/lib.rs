@@ -7,6 +7,8 @@ mod attributes;
 #[cfg(test)]
 mod blocking_clients;
 #[cfg(test)]
+mod blocking_handlers;
+#[cfg(test)]
 mod budget;
 #[cfg(test)]
 mod channels;
@@ -28,6 +30,8 @@ mod promises;
 mod server;
 #[cfg(test)]
 mod stalls;
+#[cfg(test)]
+mod states;
 #[cfg(test)]
 mod tls;
 

@@ -10,18 +10,34 @@ use arachne::net::{TcpListener, TcpStream};
 use arachne::sync::channel;
 use arachne::{task, time, wait};
 use axum::Router;
-use axum::extract::ConnectInfo;
+use axum::extract::{ConnectInfo, WebSocketUpgrade};
 use axum::http::Version;
-use axum::routing::get;
+use axum::routing::{get, post};
 
 use crate::http::Serving;
 
 const HOUR: Duration = Duration::from_secs(3600);
 
-fn start(server: Server) -> Serving {
+pub(crate) fn start(server: Server) -> Serving {
     let router = Router::new()
         .route("/", get(async |ConnectInfo(peer): ConnectInfo<SocketAddr>| peer.to_string()))
         .route("/version", get(async |version: Version| format!("{version:?}")))
+        .route("/large", get(async || vec![0u8; 32 << 20]))
+        .route("/slow", get(|| time::sleep(Duration::from_millis(300))))
+        .route("/length", post(async |body: String| body.len().to_string()))
+        .route(
+            "/socket",
+            get(async |upgrade: WebSocketUpgrade| {
+                upgrade
+                    .on_upgrade(async |mut socket| while let Some(Ok(_)) = socket.recv().await {})
+            }),
+        )
+        .route(
+            "/unread",
+            post(async |request: axum::extract::Request| {
+                (std::future::pending::<()>().await, request).0
+            }),
+        )
         .route("/never", get(std::future::pending::<()>));
     let (listener, (stop, stopped)) =
         (TcpListener::bind("127.0.0.1:0").unwrap(), channel::oneshot());
@@ -40,7 +56,7 @@ fn send(serving: &Serving, text: &str) -> TcpStream {
     client
 }
 
-fn request(path: &str) -> String {
+pub(crate) fn request(path: &str) -> String {
     format!("GET {path} HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n")
 }
 
@@ -175,4 +191,82 @@ fn hypers_timer_reads_the_paused_clock() {
     use hyper::rt::Timer;
     arachne::sleep(HOUR);
     assert_eq!(arachne::compat::hyper::Timer::new().now(), arachne::time::now());
+}
+
+fn status(client: &mut TcpStream) -> String {
+    let mut line = [0; 12];
+    client.set_read_timeout(Some(Duration::from_secs(25))).unwrap();
+    client.read_exact(&mut line).unwrap();
+    String::from_utf8_lossy(&line[9..]).into()
+}
+
+pub(crate) fn upload(path: &str, length: usize) -> String {
+    format!("POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {length}\r\n\r\n")
+}
+
+#[arachne::test]
+fn a_client_that_half_closes_is_answered_and_one_that_goes_frees_its_place() {
+    let serving = start(Server::new().max_connections(1));
+    drop(send(&serving, &request("/never")));
+    let mut client = send(&serving, &request("/slow"));
+    client.shutdown(std::net::Shutdown::Write).unwrap();
+    assert_eq!(status(&mut client), "200");
+    serving.finish();
+}
+
+#[arachne::test]
+fn an_early_reply_reaches_a_client_that_is_still_uploading() {
+    let serving = start(Server::new().max_header_bytes(10_000));
+    let mut client = send(&serving, &upload("/", 8 << 13));
+    for _ in 0..8 {
+        client.write_all(&[b'x'; 1 << 13]).unwrap();
+        arachne::sleep(Duration::from_millis(20));
+    }
+    assert_eq!(status(&mut client), "405");
+    assert_eq!(status(&mut send(&serving, &request(&"/x".repeat(8000)))), "431");
+    drop(client);
+    serving.finish();
+}
+
+#[arachne::test]
+fn a_request_that_came_before_shutdown_is_answered() {
+    for _ in 0..20 {
+        let (listener, (stop, stopped)) =
+            (TcpListener::bind("127.0.0.1:0").unwrap(), channel::unbounded());
+        // The second is still in the kernel's queue.
+        let mut clients =
+            [(); 2].map(|()| TcpStream::connect(listener.local_addr().unwrap()).unwrap());
+        clients.iter_mut().for_each(|it| it.write_all(request("/").as_bytes()).unwrap());
+        let make = tower::service_fn(move |_| {
+            std::future::ready(io::Result::Ok((stop.try_send(()), Router::new()).1))
+        });
+        let shutdown = async move { _ = stopped.recv_async().await };
+        arachne::wait(Server::new().serve_with_connect_info(listener, make, shutdown)).unwrap();
+        assert_eq!(clients.each_mut().map(status), ["404"; 2]);
+    }
+}
+
+#[arachne::test]
+fn under_http2_a_client_that_idles_or_holds_up_a_reply_loses_its_place_but_not_one_that_waits() {
+    use arachne::compat::hyper::Executor;
+    let serving =
+        start(Server::new().idle_timeout(Some(Duration::from_millis(200))).max_connections(1));
+    let ask = async |path: &str| {
+        let stream = TcpStream::connect_async(serving.address).await.unwrap();
+        let (mut client, connection) =
+            hyper::client::conn::http2::handshake(Executor::current(), stream).await.unwrap();
+        task::spawn(connection);
+        let request = hyper::Request::get(format!("http://x{path}")).body(String::new());
+        (client.send_request(request.unwrap()), client)
+    };
+    arachne::wait(async {
+        let mut kept = Vec::new();
+        for path in ["/", "/large", "/"] {
+            let (response, client) = ask(path).await;
+            kept.push((response.await.unwrap(), client));
+        }
+        let (response, _client) = ask("/never").await;
+        assert!(time::timeout(Duration::from_secs(2), response).await.is_err());
+        assert_eq!(arachne::Handle::current().metrics().http_connections(), 1);
+    });
 }

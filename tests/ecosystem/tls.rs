@@ -23,13 +23,16 @@ pub(crate) fn server_config() -> (ServerConfig, rcgen::Certificate) {
     (server.with_single_cert(vec![identity.cert.der().clone()], key.into()).unwrap(), identity.cert)
 }
 
-#[test]
-fn a_blocking_client_talks_to_a_task_over_tls() {
-    let ((server, certificate), mut roots) = (server_config(), RootCertStore::empty());
+pub(crate) fn client_config(certificate: &rcgen::Certificate) -> Arc<ClientConfig> {
+    let mut roots = RootCertStore::empty();
     roots.add(certificate.der().clone()).unwrap();
     let client = ClientConfig::builder_with_provider(ring()).with_safe_default_protocol_versions();
-    let client = client.unwrap().with_root_certificates(roots).with_no_client_auth();
+    Arc::new(client.unwrap().with_root_certificates(roots).with_no_client_auth())
+}
 
+#[test]
+fn a_blocking_client_talks_to_a_task_over_tls() {
+    let (server, certificate) = server_config();
     support::fixed(1).run(|| {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
@@ -40,7 +43,8 @@ fn a_blocking_client_talks_to_a_task_over_tls() {
             let count = tokio::io::copy(&mut reader, &mut writer).await?;
             writer.shutdown().await.map(|()| count)
         });
-        let session = ClientConnection::new(Arc::new(client), "localhost".try_into().unwrap());
+        let session =
+            ClientConnection::new(client_config(&certificate), "localhost".try_into().unwrap());
         let mut stream = StreamOwned::new(session.unwrap(), stream);
         for round in 0..20 {
             let (sent, mut received) = ([round; 20_000], [0; 20_000]);

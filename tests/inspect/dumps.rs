@@ -150,3 +150,20 @@ fn dumps_that_race_with_spawns_and_ends_show_whole_names() {
     }
     churn.join().unwrap();
 }
+
+#[test]
+fn a_lock_is_shown_with_its_holder() {
+    let (runtime, mutex, rwlock) = (fixed(1), Mutex::new(()), RwLock::new(()));
+    runtime.run(|| {
+        arachne::scope(|scope| {
+            let _held = (mutex.lock(), rwlock.write());
+            for waiter in [scope.spawn(|| drop(mutex.lock())), scope.spawn(|| drop(rwlock.read()))]
+            {
+                await_wait(waiter.thread().id(), "");
+                let entry = entry_of(waiter.thread().id()).unwrap();
+                assert_eq!(entry.lock_holder(), Some(arachne::current().id()));
+                assert!(entry.to_string().contains(", held by 0x"));
+            }
+        });
+    });
+}

@@ -6,6 +6,7 @@ use arachne::{Builder, task};
 use support::{child, cores};
 use tracing::{Instrument, Span, info_span};
 use tracing_subscriber::Registry;
+use tracing_subscriber::layer::{Identity, SubscriberExt};
 use tracing_subscriber::registry::LookupSpan;
 
 /// The names of the current span and its ancestors.
@@ -89,5 +90,33 @@ fn spans_follow_a_movable_thread() {
             .unwrap()
             .join()
             .unwrap();
+    });
+}
+
+#[test]
+fn a_dump_gives_the_span_and_does_not_keep_it_open() {
+    child::isolated(&[], || {
+        // With no layer, a registry never forgets a span.
+        tracing::subscriber::set_global_default(Registry::default().with(Identity::new())).unwrap();
+        cores(1, 1).build().unwrap().run(|| {
+            let span = info_span!("checkout");
+            let id = span.id().unwrap();
+            let waiter = arachne::spawn(move || span.in_scope(arachne::block));
+            support::hold_until("it is listed in its span", || {
+                let dump = arachne::inspect::dump();
+                let entry = dump.entries().iter().find(|it| it.id() == waiter.thread().id());
+                entry.is_some_and(|it| {
+                    it.span().and_then(Span::id).as_ref() == Some(&id)
+                        && it.to_string().contains("; in span \"checkout\"")
+                })
+            });
+            waiter.thread().signal();
+            waiter.join().unwrap();
+            support::hold_until("the span closes", || {
+                tracing::dispatcher::get_default(|it| {
+                    it.downcast_ref::<Registry>().unwrap().span(&id).is_none()
+                })
+            });
+        });
     });
 }

@@ -90,3 +90,25 @@ fn each_way_to_end_closes_the_connection_and_gives_its_reason() {
         assert_eq!(end(b"p"), ("".into(), Err("frayed".into())));
     });
 }
+
+#[test]
+fn a_drain_closes_idle_connections_and_answers_what_has_arrived() {
+    use std::io::{BufRead, Write};
+    support::fixed(2).run(|| {
+        let drain = arachne::net::Drain::new();
+        let connect = |sent: &str| {
+            let (mut client, stream) = arachne::net::UnixStream::pair().unwrap();
+            drain.thread_per_request(stream, |connection| {
+                connection.skip_until(b'\n')?;
+                arachne::sleep(std::time::Duration::from_millis(5));
+                connection.write_all(b"!").map(std::ops::ControlFlow::Continue)
+            });
+            client.write_all(sent.as_bytes()).unwrap();
+            client
+        };
+        let clients = ["", "a\n", "a\nb\nc\n"].map(connect);
+        drain.finish();
+        clients.iter().for_each(|client| client.set_nonblocking(true).unwrap());
+        assert_eq!(clients.map(|it| std::io::read_to_string(it).unwrap()), ["", "!", "!!!"]);
+    });
+}

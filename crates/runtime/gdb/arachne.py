@@ -47,6 +47,7 @@ AWAITED = [
     "input on descriptor {}",
     "room in descriptor {}",
 ]
+LOCKS = (2, 3)  # The places there of a mutex, and of a semaphore or rwlock.
 
 STATES = ["running", "runnable", "blocked", "abandoned"]
 
@@ -119,7 +120,11 @@ class Context:
         if self.note >> 62 != 0b11:
             return "a future"
         kind: int = (self.note >> 48) & 0xFF
-        return AWAITED[kind].format(self.note & ADDRESS)
+        # A lock begins with its holder.
+        holder = words(self.note & ADDRESS, 1)[0] & ADDRESS if kind in LOCKS else 0
+        return AWAITED[kind].format(self.note & ADDRESS) + (
+            f", held by {holder:#x}" if holder else ""
+        )
 
     def site(self) -> str:
         address = self.origin & ADDRESS

@@ -292,6 +292,8 @@ impl Current {
     pub(crate) fn pause(self, waits: WakeReasons) {
         if self.is_kernel_thread() {
             self.sleep_in_kernel(waits, clock::NEVER);
+        } else if spans::may_exist() {
+            spans::publish_during(|| _ = suspend(waits));
         } else {
             suspend(waits);
         }

@@ -43,6 +43,7 @@
 
 #![allow(unsafe_code)]
 
+mod annex;
 pub(crate) mod current;
 mod debug;
 mod flags;
@@ -67,8 +68,8 @@ use std::task::Waker;
 
 use arachne_policy::Class;
 pub(crate) use debug::{
-    Awaited, ContextSnapshot, Origin, Site, WorkerDebugInfo, describe_running, snapshot_all,
-    snapshot_parked,
+    Awaited, ContextSnapshot, Holder, Origin, Site, WorkerDebugInfo, describe_running,
+    snapshot_all, snapshot_parked,
 };
 pub use debug::{Kind, State, Wait};
 pub(crate) use flags::{Level, SchedFlags};
@@ -83,6 +84,7 @@ pub(crate) use pool::{
     ContextCache, parked_threads, release, seize_parked, take_vacant, trim_pool,
 };
 pub(crate) use runnable::{Arrived, BOUND_LATE, LATE_BOUND_THREADS, Ran, Runnable, Unstarted};
+pub(crate) use spans::in_span;
 pub(crate) use state::{WakeReasons, WorkerId};
 pub(crate) use vacant::{Inherited, MayMove, MayShare, ThreadKind, ThreadOptions, Vacant};
 

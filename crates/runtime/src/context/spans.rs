@@ -1,19 +1,66 @@
-//! Keeps `tracing` spans with the light thread that entered them.
+//! Shows a thread's `tracing` span to dumps, and keeps it with the light thread that entered it.
 //!
-//! A subscriber keeps one stack of entered spans for each kernel thread, which all the light threads on a
-//! worker share. So a thread exits its spans before it suspends, and enters them again when it
+//! A subscriber keeps its stack of entered spans in a thread-local, which nobody else can read. So a thread publishes
+//! the span that it starts in, and the one that it waits in.
+//!
+//! All the light threads on a worker share that stack. So each exits its spans before it suspends, and enters them again when it
 //! resumes, as an instrumented future does around each poll.
 
 use tracing::Span;
+use tracing::level_filters::LevelFilter;
 
-use super::current;
+use super::{ContextId, annex, current};
 use crate::stack;
-use crate::sys::hooks;
+use crate::sys::{donor, hooks};
 use crate::unwind::contain;
 
 /// The most spans to exit. Without a limit, the loop would never end under a subscriber whose
 /// current span does not change on exit.
 const DEEPEST: usize = 1024;
+
+/// Whether there is a subscriber.
+#[inline(always)]
+pub(crate) fn may_exist() -> bool {
+    LevelFilter::current() != LevelFilter::OFF
+}
+
+/// Shows a span as the caller's, until it is dropped. It holds the one that was shown before.
+struct Published(ContextId, Option<Span>);
+
+impl Published {
+    fn new(span: Span) -> Published {
+        let thread = current::get().id();
+        Published(thread, annex::with(thread, |it| it.span.replace(span)))
+    }
+}
+
+impl Drop for Published {
+    fn drop(&mut self) {
+        annex::with(self.0, |it| std::mem::swap(&mut it.span, &mut self.1));
+    }
+}
+
+/// Runs `body` in `span`, where dumps and stall reports can see that.
+pub(crate) fn in_span<R>(span: Span, body: impl FnOnce() -> R) -> R {
+    let _published = (!span.is_disabled()).then(|| Published::new(span.clone()));
+    span.in_scope(body)
+}
+
+/// Runs `wait` with the caller's span published, unless that may be a neighbour's.
+#[cold]
+#[inline(never)]
+pub(super) fn publish_during(wait: impl FnOnce()) {
+    let mut published = None;
+    if donor::is_borrower() || stack::uses_slow_path() {
+        call_subscriber(&mut || {
+            published = Some(Span::current()).filter(|it| !it.is_disabled()).map(Published::new)
+        });
+    }
+    wait();
+    if published.is_some() {
+        call_subscriber(&mut || published = None);
+    }
+}
 
 /// Exits the caller's spans, suspends, and enters them again. The caller's fiber
 /// [uses the slow path](stack::uses_slow_path), as all light ones do in a runtime that carries spans or has

@@ -92,6 +92,17 @@ impl Entry {
         self.0.place?.1
     }
 
+    /// The `tracing` span that a thread is waiting in. Of one that is not waiting, it is the span that it inherited, or that a
+    /// blocking HTTP handler is given. Only the subscriber knows a span's fields, so to see them, log the entry with this as its `parent`.
+    pub fn span(&self) -> Option<&tracing::Span> {
+        self.0.span.as_ref()
+    }
+
+    /// Who locked the [`Mutex`](crate::sync::Mutex) that it waits for, or locked the [`RwLock`](crate::sync::RwLock) for writing.
+    pub fn lock_holder(&self) -> Option<ThreadId> {
+        self.0.holder.map(ThreadId::of)
+    }
+
     /// The call that spawned it, unless that was made from C.
     pub fn spawned_at(&self) -> Option<&'static Location<'static>> {
         match self.0.site {
@@ -118,6 +129,10 @@ impl fmt::Display for Entry {
         }
         if let State::Blocked(wait) = self.0.state {
             write!(f, "; waits for {wait}")?;
+        }
+        self.0.holder.iter().try_for_each(|holder| write!(f, ", held by {:p}", holder.context))?;
+        if let Some((metadata, id)) = self.span().and_then(|it| it.metadata().zip(it.id())) {
+            write!(f, "; in span {:?} {:#x}", metadata.name(), id.into_u64())?;
         }
         if matches!(self.0.kind, Kind::Callback | Kind::TokioTask) {
             return Ok(());

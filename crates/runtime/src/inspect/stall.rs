@@ -75,7 +75,9 @@ impl Default for StallSettings {
             after: Duration::from_secs(1),
             #[cfg(feature = "backtrace")]
             takes_backtraces: false,
-            report: Arc::new(|stall| tracing::warn!("{stall}")),
+            report: Arc::new(
+                |stall| tracing::warn!(parent: stall.culprit.span().and_then(tracing::Span::id), "{stall}"),
+            ),
         }
     }
 }

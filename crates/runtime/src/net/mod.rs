@@ -31,6 +31,7 @@
 //!   transferred some of the bytes.
 //! - No call fails with `Interrupted`, and none raises `SIGPIPE`.
 
+mod drain;
 mod listener;
 mod lookup;
 mod requests;
@@ -41,6 +42,7 @@ mod tcp;
 mod udp;
 mod unix;
 
+pub use drain::Drain;
 pub use lookup::{ToSocketAddrs, lookup_host, lookup_host_async};
 pub use requests::{Connection, thread_per_request, thread_per_request_or};
 #[cfg(any(feature = "futures-io", feature = "hyper", feature = "tokio-io"))]

@@ -4,6 +4,8 @@
 use std::cell::Cell;
 use std::io::{self, BufRead, ErrorKind, IoSlice, Read, Write};
 use std::ops::ControlFlow;
+use std::os::fd::AsFd;
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 use std::{fmt, future, panic};
 
@@ -12,6 +14,7 @@ use super::stream::calls;
 use crate::context::Origin;
 use crate::driver::Direction;
 use crate::ops::admission;
+use crate::sys::socket;
 use crate::thread::spawn_continuation;
 use crate::{Error, task, time};
 
@@ -32,7 +35,8 @@ thread_local! {
 ///
 /// Serving ends when the peer closes the connection, or when the handler returns `Break`, fails or
 /// panics. If the stream has a read timeout, serving also ends, with `TimedOut`, after that long
-/// without a request. The returned handle gives the outcome. Dropping it does not stop the serving.
+/// without a request. The returned handle gives the outcome. Dropping it does not stop the serving: for
+/// that, use a [`Drain`](super::Drain).
 ///
 /// ```
 /// use std::io::{BufRead, Write};
@@ -64,11 +68,29 @@ where
     S: Stream,
     F: FnMut(&mut Connection<S>) -> io::Result<ControlFlow<()>> + Send + 'static,
 {
+    serve_until(stream, handler, future::pending(), ())
+}
+
+/// Once `closing` completes, it serves only what has arrived. `held` is dropped at the end.
+#[track_caller]
+pub(super) fn serve_until<S, F>(
+    stream: S,
+    handler: F,
+    closing: impl Future<Output = ()> + Send + 'static,
+    held: impl Send + 'static,
+) -> task::JoinHandle<io::Result<()>>
+where
+    S: Stream,
+    F: FnMut(&mut Connection<S>) -> io::Result<ControlFlow<()>> + Send + 'static,
+{
     let connection =
         Connection { stream, input: Vec::new(), read: 0, has_consumed: false, output: Vec::new() };
-    let (mut session, caller) = (Box::new((connection, handler)), panic::Location::caller());
+    let (session, caller) = (Box::new((connection, handler)), panic::Location::caller());
     task::spawn(async move {
-        while session.0.await_request().await? {
+        let (_held, mut closing) = (held, pin!(Some(closing)));
+        // The connection must be closed before `held` is dropped.
+        let mut session = session;
+        while session.0.await_request(closing.as_mut()).await? {
             let input_age = admission::input_age();
             let thread = spawn_continuation(Origin::at(caller), move || {
                 admission::inherit_input_age(input_age);
@@ -78,8 +100,10 @@ where
             let flow;
             (flow, session) = match thread.await {
                 Ok(ended) => ended,
-                Err(cause) if cause.is::<Error>() => return Err(io::Error::other(Error::ShutDown)),
-                Err(payload) => panic::resume_unwind(payload),
+                Err(cause) => match cause.downcast::<Error>() {
+                    Ok(error) => return Err(io::Error::other(*error)),
+                    Err(payload) => panic::resume_unwind(payload),
+                },
             };
             if flow?.is_break() {
                 break;
@@ -136,14 +160,31 @@ impl<S: Stream> Connection<S> {
     }
 
     /// Waits until there is input, and frees both buffers meanwhile. Returns false if the peer has
-    /// closed the connection.
-    async fn await_request(&mut self) -> io::Result<bool> {
-        if !self.buffer().is_empty() {
-            return Ok(true);
+    /// closed the connection, or there is none when `closing` completes. That is then cleared, and nothing more is read here.
+    async fn await_request(
+        &mut self,
+        mut closing: Pin<&mut Option<impl Future<Output = ()>>>,
+    ) -> io::Result<bool> {
+        if !self.buffer().is_empty() || closing.is_none() {
+            return Ok(!self.buffer().is_empty());
         }
         self.output = Vec::new();
         let limit = self.stream.socket().timeout(Direction::Read);
-        let arrival = future::poll_fn(|cx| self.poll_input(cx));
+        let arrival = future::poll_fn(|cx| {
+            if closing.as_mut().as_pin_mut().is_some_and(|it| it.poll(cx).is_ready()) {
+                closing.set(None);
+            }
+            // The driver may not have seen the last input yet, so the socket is asked.
+            if closing.is_none()
+                && !matches!(
+                    socket::peek(self.stream.socket().watched.get().as_fd(), &mut [0]),
+                    Ok(1..)
+                )
+            {
+                return Poll::Ready(Ok(false));
+            }
+            self.poll_input(cx)
+        });
         match limit {
             Some(limit) => Box::pin(time::timeout(limit, arrival)).await?,
             None => arrival.await,

@@ -5,9 +5,10 @@
 
 use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
-use super::{timer_clock, wake};
+use super::{ambient, timer_clock, wake};
 use crate::context::current::{self, Current};
 use crate::context::{ContextId, Controls, Inherited};
 use crate::error::{Elapsed, Error};
@@ -24,6 +25,11 @@ impl Interrupt {
     #[cold]
     pub(crate) fn raise(self) {
         if cfg!(panic = "unwind") {
+            if let Some(scheduler) = ambient::scheduler() {
+                let is_cancelled = self == Interrupt::Cancelled;
+                if is_cancelled { &scheduler.cancellations } else { &scheduler.expired_deadlines }
+                    .fetch_add(1, Relaxed);
+            }
             panic::resume_unwind(match self {
                 Interrupt::Cancelled => Box::new(Error::Cancelled),
                 Interrupt::Elapsed => Box::new(Elapsed(())),

@@ -82,5 +82,5 @@ pub(crate) fn carry_values<T, F: FnOnce() -> T>(job: F) -> impl FnOnce() -> T + 
 /// As [`carry_values`], and in the caller's span.
 pub(crate) fn carry<T, F: FnOnce() -> T>(job: F) -> impl FnOnce() -> T + use<T, F> {
     let (job, span) = (carry_values(job), Span::current());
-    move || span.in_scope(job)
+    move || crate::context::in_span(span, job)
 }

@@ -27,6 +27,10 @@ pub struct Metrics {
     spawned: u64,
     finished: u64,
     blocking_threads: usize,
+    blocking_queue: usize,
+    http_connections: usize,
+    expired_deadlines: u64,
+    cancellations: u64,
     stalls: u64,
     takeovers: u64,
     preemptions: u64,
@@ -64,6 +68,10 @@ impl Metrics {
             spawned,
             finished,
             blocking_threads: scheduler.blocking_pool.threads(),
+            blocking_queue: scheduler.blocking_pool.queued(),
+            http_connections: scheduler.connections.load(Relaxed),
+            expired_deadlines: scheduler.expired_deadlines.load(Relaxed),
+            cancellations: scheduler.cancellations.load(Relaxed),
             stalls: scheduler.stalls.load(Relaxed),
             takeovers: scheduler.takeover.count.load(Relaxed),
             preemptions: scheduler.preemptions.load(Relaxed),
@@ -107,6 +115,26 @@ impl Metrics {
     /// The number of OS threads now in the pool behind [`spawn_blocking`](crate::spawn_blocking).
     pub fn blocking_threads(&self) -> usize {
         self.blocking_threads
+    }
+
+    /// The jobs that are waiting for one of those.
+    pub fn blocking_queue(&self) -> usize {
+        self.blocking_queue
+    }
+
+    /// The connections that its HTTP servers have open, upgraded ones included.
+    pub fn http_connections(&self) -> usize {
+        self.http_connections
+    }
+
+    /// How many times a thread has been unwound by a [deadline](crate::with_deadline).
+    pub fn expired_deadlines(&self) -> u64 {
+        self.expired_deadlines
+    }
+
+    /// How many times a thread has been unwound because it was [cancelled](crate::JoinHandle::cancel).
+    pub fn cancellations(&self) -> u64 {
+        self.cancellations
     }
 
     /// How many [stalls](crate::inspect::Stall) have been reported.

@@ -160,6 +160,10 @@ impl BlockingPool {
         lock(&self.state).unfinished > 0
     }
 
+    pub(crate) fn queued(&self) -> usize {
+        lock(&self.state).queue.len()
+    }
+
     pub(crate) fn threads(&self) -> usize {
         lock(&self.state).threads
     }

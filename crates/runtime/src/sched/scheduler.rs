@@ -97,6 +97,10 @@ pub(crate) struct Scheduler {
     /// worker counts its other spawns itself.
     pub(crate) spawned_outside: CachePadded<AtomicU64>,
     pub(crate) stalls: AtomicU64,
+    pub(crate) expired_deadlines: AtomicU64,
+    pub(crate) cancellations: AtomicU64,
+    /// Of its HTTP servers.
+    pub(crate) connections: AtomicUsize,
     pub(crate) preemptions: CachePadded<AtomicU64>,
     pub(crate) refusals: CachePadded<AtomicU64>,
     /// The recording in progress. Each `Trace` holds a strong reference to it.
@@ -145,6 +149,9 @@ impl Scheduler {
             next_call_for_help: CachePadded::default(),
             spawned_outside: CachePadded::default(),
             stalls: AtomicU64::new(0),
+            expired_deadlines: AtomicU64::new(0),
+            cancellations: AtomicU64::new(0),
+            connections: AtomicUsize::new(0),
             preemptions: CachePadded::default(),
             refusals: CachePadded::default(),
             recorder: Mutex::default(),

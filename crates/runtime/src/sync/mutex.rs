@@ -10,6 +10,7 @@ use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
 use super::raw_mutex::RawMutex;
+use crate::context::current;
 use crate::ops::wait::BlockingScope;
 use crate::ops::{budget, timer_clock};
 
@@ -92,6 +93,7 @@ impl<T: ?Sized> Mutex<T> {
     /// Makes the guard. The caller must have just taken the lock (L1).
     #[inline(always)]
     fn guard(&self) -> MutexGuard<'_, T> {
+        self.raw.holder.set(Some(current::get().id()));
         MutexGuard { mutex: self, value: PhantomData }
     }
 }

@@ -7,7 +7,7 @@
 use std::task::{Poll, Waker};
 
 use super::wait_queue::{Status, WaiterKey, WatchedGuard, WatchedQueue};
-use crate::context::Awaited;
+use crate::context::{Awaited, Holder};
 use crate::sys::atomics::MODELLED;
 use crate::sys::atomics::atomic::AtomicU8;
 use crate::sys::atomics::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -22,7 +22,9 @@ const LOSSES_BEFORE_FIRM_HANDOFF: u8 = 2 * LOSSES_BEFORE_HANDOFF;
 /// Spins before queueing. They last about as long as blocking and being woken from another core.
 const SPINS: u32 = if MODELLED { 0 } else { 40 };
 
+#[repr(C)]
 pub(super) struct RawMutex {
+    pub(super) holder: Holder,
     state: AtomicU8,
     pub(super) waiters: WatchedQueue<Waiter>,
 }
@@ -38,7 +40,7 @@ pub(super) struct Waiter {
 impl RawMutex {
     const_unless_modelled! {
         pub(super) fn new() -> RawMutex {
-            RawMutex { state: AtomicU8::new(0), waiters: WatchedQueue::new() }
+            RawMutex { holder: Holder::new(), state: AtomicU8::new(0), waiters: WatchedQueue::new() }
         }
     }
 

@@ -9,6 +9,7 @@ use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
 use super::{Semaphore, SemaphorePermit};
+use crate::context::current;
 use crate::ops::timer_clock;
 use crate::ops::wait::BlockingScope;
 
@@ -49,12 +50,12 @@ macro_rules! access {
             #[track_caller]
             pub fn $block(&self) -> $guard<'_, T> {
                 let blocking = BlockingScope::enter($what, concat!("`", $what, "_async().await`"));
-                $guard { lock: self, _permit: self.permits.acquire_as(blocking, $permits) }
+                $guard::new(self, self.permits.acquire_as(blocking, $permits))
             }
 
             #[doc = concat!("[`", $what, "`](Self::", $what, ") as a future.")]
             pub async fn $future(&self) -> $guard<'_, T> {
-                $guard { lock: self, _permit: self.permits.acquire_many_async($permits).await }
+                $guard::new(self, self.permits.acquire_many_async($permits).await)
             }
 
             #[doc = concat!("As [`", $what, "`](Self::", $what, "), for at most `timeout`.")]
@@ -63,12 +64,12 @@ macro_rules! access {
                 let instead = concat!("`time::timeout(.., ", $what, "_async())`");
                 let blocking = BlockingScope::enter(stringify!($timeout), instead);
                 let permit = self.permits.acquire_by(blocking, $permits, timer_clock::deadline_after(timeout))?;
-                Some($guard { lock: self, _permit: permit })
+                Some($guard::new(self, permit))
             }
 
             #[doc = concat!("Succeeds if the caller may ", $what, " at once, and nobody is waiting.")]
             pub fn $try(&self) -> Option<$guard<'_, T>> {
-                Some($guard { lock: self, _permit: self.permits.try_acquire_many($permits)? })
+                Some($guard::new(self, self.permits.try_acquire_many($permits)?))
             }
         }
 
@@ -77,6 +78,14 @@ macro_rules! access {
         pub struct $guard<'a, T: ?Sized> {
             lock: &'a RwLock<T>,
             _permit: SemaphorePermit<'a>,
+        }
+
+        impl<'a, T: ?Sized> $guard<'a, T> {
+            #[inline(always)]
+            fn new(lock: &'a RwLock<T>, permit: SemaphorePermit<'a>) -> Self {
+                lock.permits.holder.set(($permits == ALL).then(|| current::get().id()));
+                $guard { lock, _permit: permit }
+            }
         }
 
         impl<T: ?Sized> Deref for $guard<'_, T> {

@@ -6,7 +6,7 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use super::wait_queue::{Status, WaiterKey, WatchedGuard, WatchedQueue};
-use crate::context::Awaited;
+use crate::context::{Awaited, Holder};
 use crate::ops::wait::BlockingScope;
 use crate::ops::{budget, timer_clock};
 use crate::sys::atomics::atomic::AtomicUsize;
@@ -26,7 +26,10 @@ const MAX_LOSSES: u8 = 3;
 ///
 /// The exception is a waiter that has been given its permits, and then does not run for a
 /// millisecond or more. A later waiter that runs first may take them, at most three times.
+#[repr(C)]
 pub struct Semaphore {
+    /// The writer, if this is part of an `RwLock`.
+    pub(super) holder: Holder,
     state: AtomicUsize,
     pub(super) waiters: WatchedQueue<Waiter>,
 }
@@ -47,7 +50,7 @@ impl Semaphore {
         #[track_caller]
         pub fn new(permits: usize) -> Semaphore {
             assert!(permits <= Self::MAX_PERMITS, "more permits than Semaphore::MAX_PERMITS");
-            Semaphore { state: AtomicUsize::new(permits * PERMIT), waiters: WatchedQueue::new() }
+            Semaphore { holder: Holder::new(), state: AtomicUsize::new(permits * PERMIT), waiters: WatchedQueue::new() }
         }
     }
 

@@ -1,19 +1,29 @@
 //! hyper on Arachne, and with it axum, tonic and other tower services.
 //!
-//! [`serve`] is the one call that most servers need, and [`Server`] has its settings. Otherwise, hand hyper's own builders
+//! [`serve`] is the one call that most servers need, and [`Server`] has its settings. With [`blocking()`], handlers are plain functions.
+//! Otherwise, hand hyper's own builders
 //! an [`Executor`], a [`Timer`] and a stream from [`net`](crate::net).
 
+mod activity;
 mod admitting;
+mod blocking;
+mod bodies;
 mod connection;
+mod frames;
+mod link;
 mod serve;
 mod settings;
 mod shutdown_signal;
+mod websocket;
 
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+pub use admitting::MaybeBody;
+pub use blocking::{Blocking, Handling, blocking};
+pub use bodies::{RequestBody, Streamed, streamed};
 use hyper::rt::{self, ReadBufCursor};
 pub use serve::serve;
 pub use settings::Server;

@@ -13,8 +13,9 @@ use tower_service::Service;
 
 use super::Server;
 use super::connection::{self, AnyError, unless};
+use super::link::Link;
 use super::shutdown_signal::ShutdownSignal;
-use crate::net::TcpListener;
+use crate::net::{TcpListener, TcpStream};
 use crate::sync::{Semaphore, channel};
 use crate::task;
 
@@ -126,32 +127,46 @@ impl Server {
         let (alive, all_ended) = channel::unbounded::<Infallible>();
         let closing = ShutdownSignal::default();
         let mut shutdown = pin!(shutdown);
+        let mut start = |link, peer: SocketAddr| {
+            let (server, service) = (Arc::clone(&server), service_for(peer));
+            let (held, closing) = (alive.clone(), closing.listen());
+            task::spawn(async move {
+                if let Err(error) = connection::serve(&server, link, service, closing, held).await {
+                    tracing::debug!(%peer, %error, "an HTTP connection failed");
+                }
+            });
+        };
         let outcome = loop {
             let next = async {
                 (Arc::clone(&room).acquire_owned_async().await, listener.accept_async().await)
             };
             match unless(shutdown.as_mut(), next).await {
                 None => break Ok(()),
-                Some((place, Ok((stream, peer)))) => {
-                    let (server, service) = (Arc::clone(&server), service_for(peer));
-                    let (held, closing) = ((place, alive.clone()), closing.listen());
-                    task::spawn(async move {
-                        let _held = held;
-                        if let Err(error) =
-                            connection::serve(&server, stream, service, closing).await
-                        {
-                            tracing::debug!(%peer, %error, "an HTTP connection failed");
-                        }
-                    });
-                }
+                Some((place, Ok((stream, peer)))) => start(Link::new(stream, place), peer),
                 Some((_, Err(error))) if error.kind() == io::ErrorKind::InvalidInput => {
                     break Err(error);
                 }
                 Some((_, Err(error))) => tracing::warn!(%error, "could not accept a connection"),
             }
         };
-        drop((listener, closing, alive));
+        // Closing the listener would reset these, though their requests may have arrived.
+        for (stream, peer) in queued_on(listener) {
+            let Some(place) = Arc::clone(&room).try_acquire_owned() else { break };
+            start(Link::new(stream, place), peer);
+        }
+        drop((closing, alive));
         let _ = all_ended.recv_async().await;
         outcome
     }
+}
+
+/// The connections in the kernel's queue. The limit keeps a flood of new ones from holding up shutdown.
+fn queued_on(listener: TcpListener) -> impl Iterator<Item = (TcpStream, SocketAddr)> {
+    const MOST: usize = 4096;
+    let listener = listener.into_std().and_then(|it| it.set_nonblocking(true).map(|()| it)).ok();
+    let accept = move || {
+        let (stream, peer) = listener.as_ref()?.accept().ok()?;
+        Some((TcpStream::from_std(stream).ok()?, peer))
+    };
+    std::iter::from_fn(accept).take(MOST)
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use arachne_policy::InvalidSetting;
 use hyper_util::server::conn::auto;
 
+use super::activity::WINDOW;
 use super::{Executor, Timer};
 
 const USUAL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -25,8 +26,8 @@ const FEWEST_HEADER_BYTES: u32 = 8192;
 /// }
 /// ```
 ///
-/// A connection that has been upgraded, as to a WebSocket, belongs to its handler. None of these apply
-/// to it, and shutdown does not wait for it. The size of a body is for the service to limit.
+/// A connection that has been upgraded, as to a WebSocket, belongs to its handler. It still counts against
+/// [`max_connections`](Self::max_connections), but may be quiet for any time, and shutdown does not wait for it. The size of a body is for the service to limit.
 #[derive(Clone, Debug)]
 #[must_use = "a server does nothing until it serves"]
 pub struct Server {
@@ -36,7 +37,7 @@ pub struct Server {
     pub(super) shutdown_timeout: Option<Duration>,
     pub(super) max_connections: Option<usize>,
     max_streams: Option<u32>,
-    max_header_bytes: Option<u32>,
+    pub(super) max_header_bytes: Option<u32>,
     #[cfg(feature = "rustls")]
     pub(super) tls: Option<std::sync::Arc<tokio_rustls::rustls::ServerConfig>>,
 }
@@ -63,8 +64,9 @@ impl Server {
         Server::default()
     }
 
-    /// How long a client may take over a TLS handshake, to begin speaking HTTP, or under HTTP/1 to send
-    /// the head of its next request. Its connection is then closed. The default is 30 s.
+    /// How long a client may take over a TLS handshake or the head of its next request, send none of a body, or take none of a
+    /// reply. Its connection is then closed, though under HTTP/2 not while the service is at work on another of its requests.
+    /// The default is 30 s.
     pub fn idle_timeout(self, timeout: Option<Duration>) -> Server {
         Server { idle_timeout: timeout, ..self }
     }
@@ -143,8 +145,13 @@ impl Server {
         // hyper adds these to an `Instant`, which would overflow.
         let capped = |timeout: Option<Duration>| timeout.map(|it| it.min(crate::time::CENTURY));
         let mut builder = auto::Builder::new(Executor::current());
-        builder.http1().timer(Timer).header_read_timeout(capped(self.idle_timeout));
+        builder
+            .http1()
+            .timer(Timer)
+            .half_close(true)
+            .header_read_timeout(capped(self.idle_timeout));
         builder.http2().timer(Timer).enable_connect_protocol();
+        builder.http2().initial_connection_window_size(WINDOW).initial_stream_window_size(WINDOW);
         builder.http2().keep_alive_interval(capped(self.ping_interval));
         if let Some(streams) = self.max_streams {
             builder.http2().max_concurrent_streams(streams);

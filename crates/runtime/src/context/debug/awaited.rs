@@ -102,6 +102,11 @@ impl Wait {
     pub(super) fn plain(kind: Awaited) -> Wait {
         Wait { kind, object: 0 }
     }
+
+    /// The address of what it waits for, if that begins with a [`Holder`](super::Holder).
+    pub(super) fn lock(self) -> Option<usize> {
+        matches!(self.kind, Awaited::Mutex | Awaited::Permits).then_some(self.object)
+    }
 }
 
 impl fmt::Display for Wait {

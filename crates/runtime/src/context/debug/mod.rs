@@ -2,12 +2,14 @@
 
 mod awaited;
 pub(super) mod debugger;
+mod holder;
 mod origin;
 mod snapshot;
 mod worker_info;
 
 pub(crate) use awaited::Awaited;
 pub use awaited::Wait;
+pub(crate) use holder::Holder;
 pub use origin::Kind;
 pub(crate) use origin::{Origin, Site, describe_running};
 pub use snapshot::State;

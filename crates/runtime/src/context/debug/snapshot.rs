@@ -7,11 +7,13 @@ use std::ptr;
 use std::sync::Arc;
 
 use arachne_policy::CoreId;
+use tracing::Span;
 
+use super::Holder;
 use crate::context::state::{ABANDONED, DONE};
 use crate::context::{
     Awaited, Context, ContextId, Kind, SchedFlags, Site, Wait, WakeReasons, WorkerDebugInfo,
-    WorkerId, current, pool,
+    WorkerId, annex, current, pool,
 };
 
 /// What a thread or task is doing.
@@ -38,6 +40,9 @@ pub(crate) struct ContextSnapshot {
     pub(crate) site: Site,
     pub(crate) name: Option<Arc<String>>,
     pub(crate) state: State,
+    pub(crate) span: Option<Span>,
+    /// Who holds the lock that it waits for.
+    pub(crate) holder: Option<ContextId>,
     /// The number of the worker that is running the context, or on which it last blocked, and that
     /// worker's core.
     pub(crate) place: Option<(usize, Option<CoreId>)>,
@@ -49,7 +54,22 @@ pub(crate) fn snapshot_all() -> Vec<ContextSnapshot> {
         |worker: &'static WorkerDebugInfo| Some((ptr::from_ref(worker.work()?.context()), worker));
     let running: HashMap<_, _> = WorkerDebugInfo::all().filter_map(by_context).collect();
     let running_on = |context| running.get(&ptr::from_ref(context)).copied();
-    pool::all().filter_map(|context| snapshot(context, running_on(context))).collect()
+    with_holders(pool::all().filter_map(|context| snapshot(context, running_on(context))).collect())
+}
+
+fn with_holders(mut all: Vec<ContextSnapshot>) -> Vec<ContextSnapshot> {
+    let by_word: HashMap<_, _> = pool::all()
+        .map(ContextId::of)
+        .filter(|it| !it.is_finished())
+        .map(|it| (it.to_word().addr(), it))
+        .collect();
+    for seen in &mut all {
+        if let State::Blocked(wait) = seen.state {
+            seen.holder =
+                wait.lock().and_then(Holder::peek).and_then(|word| by_word.get(&word).copied());
+        }
+    }
+    all
 }
 
 /// The threads and tasks that are parked on a worker that `is_wanted`.
@@ -60,7 +80,9 @@ pub(crate) fn snapshot_parked(is_wanted: impl Fn(WorkerId) -> bool) -> Vec<Conte
             && !state.flags().has(SchedFlags::KERNEL)
             && is_wanted(state.parked_on())
     };
-    pool::all().filter(is_parked_there).filter_map(|context| snapshot(context, None)).collect()
+    with_holders(
+        pool::all().filter(is_parked_there).filter_map(|context| snapshot(context, None)).collect(),
+    )
 }
 
 impl WorkerDebugInfo {
@@ -84,6 +106,8 @@ impl ContextSnapshot {
             kind,
             site: Site::Source(Location::caller()),
             name: None,
+            span: None,
+            holder: None,
             state: State::Running,
             place: worker.map(|worker| (worker.number(), worker.core())),
         }
@@ -125,5 +149,15 @@ fn snapshot(
     };
     let id = ContextId { context, generation: seen.generation() };
     let (name, place) = (context.name_from_outside(), worker.map(|it| (it.number(), it.core())));
-    (ContextId::of(context) == id).then_some(ContextSnapshot { id, kind, site, name, state, place })
+    let span = annex::with(id, |it| it.span.clone());
+    (ContextId::of(context) == id).then_some(ContextSnapshot {
+        id,
+        kind,
+        site,
+        name,
+        state,
+        span,
+        holder: None,
+        place,
+    })
 }

@@ -1,0 +1,93 @@
+//! Ending many connections of `thread_per_request` with no request lost.
+
+use std::convert::Infallible;
+use std::ops::ControlFlow;
+use std::{fmt, io};
+
+use super::requests::serve_until;
+use super::{Connection, Stream};
+use crate::ops::wait::BlockingScope;
+use crate::sync::channel::{self, Receiver, Sender};
+use crate::task;
+use crate::thread::wait_as;
+
+/// A set of connections that can be ended together. Idle ones then close, and the others once they have answered the requests that had
+/// arrived. Dropping it begins that, and [`finish`](Self::finish) also waits for it.
+///
+/// A handler that waits for a stalled client holds it up, so give the streams timeouts.
+///
+/// ```
+/// use std::io::{BufRead, Write};
+/// use std::ops::ControlFlow;
+/// use arachne::net::{Drain, UnixStream};
+///
+/// arachne::run(|| {
+///     let ((mut client, stream), drain) = (UnixStream::pair()?, Drain::new());
+///     drain.thread_per_request(stream, |connection| {
+///         connection.skip_until(b'\n')?;
+///         writeln!(connection, "done").map(ControlFlow::Continue)
+///     });
+///     client.write_all(b"work\n")?;
+///     drain.finish();
+///     assert_eq!(std::io::read_to_string(client)?, "done\n");
+///     Ok::<(), std::io::Error>(())
+/// })?;
+/// # Ok::<(), std::io::Error>(())
+/// ```
+pub struct Drain {
+    /// Nothing is ever sent. Each connection has a receiver of the first and a sender of the second, which signal by disconnecting.
+    closing: (Sender<Infallible>, Receiver<Infallible>),
+    alive: (Sender<Infallible>, Receiver<Infallible>),
+}
+
+impl Drain {
+    /// An empty set.
+    pub fn new() -> Drain {
+        Drain { closing: channel::unbounded(), alive: channel::unbounded() }
+    }
+
+    /// As [`thread_per_request`](super::thread_per_request), for a connection of this set.
+    #[track_caller]
+    pub fn thread_per_request<S, F>(
+        &self,
+        stream: S,
+        handler: F,
+    ) -> task::JoinHandle<io::Result<()>>
+    where
+        S: Stream,
+        F: FnMut(&mut Connection<S>) -> io::Result<ControlFlow<()>> + Send + 'static,
+    {
+        let closing = self.closing.1.clone();
+        serve_until(
+            stream,
+            handler,
+            async move { _ = closing.recv_async().await },
+            self.alive.0.clone(),
+        )
+    }
+
+    /// Ends the connections, and blocks until all have closed.
+    #[track_caller]
+    pub fn finish(self) {
+        wait_as(BlockingScope::enter("finish", "`finish_async().await`"), self.finish_async());
+    }
+
+    /// [`finish`](Self::finish) as a future.
+    pub async fn finish_async(self) {
+        let Drain { closing, alive: (alive, all_ended) } = self;
+        drop((closing, alive));
+        let _ = all_ended.recv_async().await;
+    }
+}
+
+impl Default for Drain {
+    fn default() -> Drain {
+        Drain::new()
+    }
+}
+
+impl fmt::Debug for Drain {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Drain").finish_non_exhaustive()
+    }
+}
