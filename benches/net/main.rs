@@ -7,9 +7,10 @@ use std::io::Read;
 use std::time::{Duration, Instant};
 
 use arachne::net::{UnixDatagram, UnixStream};
-use clients::{echo_round_trips, memory_for_each_connection, wrk};
+use clients::{echo_round_trips, memory_for_each_connection};
 use support::bench::go::GO;
 use support::bench::runtimes::{named_spawns, pinned};
+use support::bench::wrk::{has_wrk, wrk};
 use support::bench::{
     Comparison, Figure, Goal, Notes, Table, is_selected, scaled, steal, two_cpus,
 };
@@ -68,7 +69,7 @@ fn round_trips(table: &mut Table) {
 
 /// A figure is the time for each request, so a lower one is more requests a second.
 fn throughput(table: &mut Table) {
-    if !clients::has_wrk() {
+    if !has_wrk() {
         return eprintln!("Skipped the HTTP rows: they need wrk (`apt install wrk`).");
     }
     let rate = Notes::new("requests a second", |rate| format!("{rate:.0}"));

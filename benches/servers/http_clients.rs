@@ -82,8 +82,11 @@ impl Connection {
         assert!(count > 0, "the server closed a connection");
         self.received.extend(&bytes[..count]);
         let (head, body) = str::from_utf8(&self.received).unwrap().split_once("\r\n\r\n")?;
-        let length = head.lines().find_map(|line| line.strip_prefix("content-length: "));
-        let (request, due) = self.awaited.take_if(|_| length.unwrap().parse() == Ok(body.len()))?;
+        let length = head.lines().find_map(|line| {
+            line.split_once(": ").filter(|it| it.0.eq_ignore_ascii_case("content-length"))
+        });
+        let (request, due) =
+            self.awaited.take_if(|_| length.unwrap().1.parse() == Ok(body.len()))?;
         assert!(
             head.starts_with("HTTP/1.1 200") && body.starts_with(&request.answer),
             "{head}{body}"

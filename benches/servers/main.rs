@@ -13,6 +13,7 @@ mod files;
 mod fork_join;
 mod from_tokio;
 mod generator;
+mod handlers;
 mod http_clients;
 mod in_process;
 mod long_requests;
@@ -34,6 +35,7 @@ fn main() {
     beside_batch::play_service();
     connections::play_server();
     scans::play_server();
+    handlers::play_server();
     fork_join::play();
     two_cpus();
     let mut report = Report::new(profile_directory().with_file_name("servers"));
@@ -48,6 +50,7 @@ fn main() {
     fan_out::run(&mut report);
     files::run(&mut report);
     fork_join::run(&mut report);
+    handlers::run(&mut report);
     from_tokio::run(&mut report);
     println!("{report}");
     if is_selected("nested waits") {

@@ -8,16 +8,19 @@ use super::{on_cpus, scaled};
 
 pub const GO: &str = "Go";
 
+/// Builds the program in this folder of `benches/go`, and returns its path.
+pub fn build(folder: &str) -> PathBuf {
+    let program = std::env::current_exe().unwrap().with_file_name(format!("go-peer-{folder}"));
+    let mut build = Command::new("go");
+    build.current_dir(format!("{}/benches/go/{folder}", env!("CARGO_MANIFEST_DIR")));
+    let built = build.args(["build", "-buildvcs=false", "-o"]).arg(&program).status();
+    assert!(built.expect("this needs Go (`apt install golang-go`)").success());
+    program
+}
+
 /// It has a processor for each CPU that it starts on. Memory is traded for fewer collections.
 pub fn command(mode: &str) -> Command {
-    static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
-        let program = std::env::current_exe().unwrap().with_file_name("go-peer");
-        let mut build = Command::new("go");
-        build.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/go"));
-        let built = build.args(["build", "-buildvcs=false", "-o"]).arg(&program).status();
-        assert!(built.expect("this needs Go (`apt install golang-go`)").success());
-        program
-    });
+    static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| build(""));
     let mut command = Command::new(&*PROGRAM);
     command.arg(mode).env("GOGC", "400");
     command

@@ -11,6 +11,7 @@ pub mod paired;
 pub mod runtimes;
 pub mod steal;
 mod table;
+pub mod wrk;
 
 use std::sync::{LazyLock, OnceLock};
 
