@@ -127,6 +127,7 @@ pub fn run(report: &mut Report) {
     if !is_selected("blocking handlers") || !has_wrk() {
         return;
     }
+    let usual_rounds = std::mem::replace(&mut report.rounds, 11);
     let (whole, descriptors) = (|it| format!("{it:.0}"), raise_descriptor_limit());
     // Pipelining makes the server the limit.
     let rate = |server: &Server| wrk(server, CONNECTIONS, 16);
@@ -166,6 +167,7 @@ pub fn run(report: &mut Report) {
         0,
         Target::AtMost(1.0),
     );
+    report.rounds = usual_rounds;
 }
 
 /// Returns the p99 and the number of the requests that do not block.
