@@ -8,7 +8,7 @@ use arachne::sync::channel;
 use arachne::{Builder, Error, Priority};
 use fastrand::Rng;
 
-use crate::pieces::{Work, moment};
+use crate::pieces::{ON_PURPOSE, Work, moment};
 use crate::shared::Shared;
 
 /// Uses everything that is shared, for as long as it is allowed to.
@@ -74,4 +74,64 @@ pub fn join(_: &Arc<Shared>, random: &mut Rng, work: Work) {
     }
     let depth = random.u8(..7);
     assert_eq!(arachne::join(|| leaves(depth, random.fork()), work).0, 1 << depth);
+}
+
+/// Runs `request` until it ends, or a deadline, a cancellation or a panic ends it. Returns its result, if it has one.
+fn disturbed<T: Send>(random: &mut Rng, request: impl FnOnce() -> T + Send) -> Option<T> {
+    let deadline = Instant::now() + 4 * moment(random);
+    arachne::scope(|scope| {
+        let thread = scope.spawn(|| arachne::with_deadline(deadline, request));
+        if random.bool() {
+            arachne::sleep(moment(random));
+            thread.cancel();
+        }
+        thread.join().ok()?.ok()
+    })
+}
+
+fn wait_or_panic(random: &mut Rng) {
+    match random.u8(..32) {
+        0 => std::panic::panic_any(ON_PURPOSE),
+        1..16 => arachne::sleep(moment(random)),
+        _ => arachne::yield_now(),
+    }
+}
+
+pub fn transfer(shared: &Arc<Shared>, random: &mut Rng, work: Work) {
+    let mut inner = random.fork();
+    disturbed(random, || {
+        for _ in 0..4 {
+            let (at, amount) = (inner.usize(1..shared.accounts.len()), inner.i64(-9..9));
+            let mut from = shared.accounts[inner.usize(..at)].lock();
+            *from -= amount;
+            arachne::scope(|scope| _ = scope.spawn(|| arachne::sleep(moment(&mut inner))));
+            *shared.accounts[at].lock() += amount;
+            drop(from);
+            inner.bool().then(|| wait_or_panic(&mut inner));
+        }
+    });
+    work();
+}
+
+pub fn fan_out(_: &Arc<Shared>, random: &mut Rng, work: Work) {
+    let mut inner = random.fork();
+    let parts = disturbed(random, || {
+        let mut parts = [[false; 2]; 3];
+        arachne::scope(|scope| {
+            for [left, right] in &mut parts {
+                let (mut first, mut second) = (inner.fork(), inner.fork());
+                let fill =
+                    |part: &mut bool, random: &mut Rng| *part = (wait_or_panic(random), true).1;
+                let spawn = || {
+                    _ = scope.spawn(move || {
+                        arachne::join(|| fill(left, &mut first), || fill(right, &mut second))
+                    })
+                };
+                let _ = arachne::with_deadline(Instant::now() + 64 * moment(&mut inner), spawn);
+            }
+        });
+        parts
+    });
+    assert!(parts.is_none_or(|parts| parts == [[true; 2]; 3]), "{parts:?}");
+    work();
 }

@@ -115,7 +115,8 @@ impl Settings {
 fn fail_on_unexpected_panics() {
     let usual = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {
-        if message(panic.payload()) != pieces::ON_PURPOSE {
+        let text = message(panic.payload());
+        if text != pieces::ON_PURPOSE && !text.starts_with("a scoped thread") {
             usual(panic);
             eprint!("{}", arachne::inspect::dump());
             chaos::dismiss_daemon();

@@ -32,6 +32,8 @@ const PIECES: &[Piece] = &[
     control::cancel_receiver,
     control::prioritize,
     control::join,
+    control::transfer,
+    control::fan_out,
     waits::mutex,
     waits::rwlock,
     waits::semaphore,

@@ -14,6 +14,8 @@ pub struct Shared {
     pub mutex: Mutex<u64>,
     /// The two are equal between writers.
     pub rwlock: RwLock<(u64, u64)>,
+    /// They add up to zero.
+    pub accounts: [Mutex<i64>; 4],
     pub semaphore: Semaphore,
     pub permits_held: AtomicUsize,
     pub delegates: [Delegate<u64>; 3],
@@ -29,6 +31,7 @@ impl Shared {
             stage,
             mutex: Mutex::new(0),
             rwlock: RwLock::new((0, 0)),
+            accounts: Default::default(),
             semaphore: Semaphore::new(PERMITS),
             permits_held: AtomicUsize::new(0),
             delegates: delegates.map(Result::unwrap),
@@ -41,6 +44,7 @@ impl Shared {
         let delegated: u64 = shards.map(|shard| shard.call(|count| *count)).sum();
         let locked = *self.mutex.try_lock().unwrap() + self.rwlock.try_write().unwrap().0;
         assert_eq!(delegated + locked, self.increments.load(SeqCst));
+        assert_eq!(self.accounts.iter().map(|it| *it.try_lock().unwrap()).sum::<i64>(), 0);
         assert_eq!(self.semaphore.available_permits(), PERMITS);
     }
 }

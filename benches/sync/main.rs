@@ -60,6 +60,7 @@ fn main() {
     locks::enter(&mut comparison, &runtimes, &spreads);
     channels::enter(&mut comparison, &runtimes);
     timers::enter(&mut comparison, &runtimes);
+    timers::enter_hooks(&mut comparison, &runtimes);
     comparison.run(ROUNDS, &mut table);
     spreads.report(&mut table);
     println!("{table}");

@@ -51,3 +51,26 @@ pub fn enter<'a>(comparison: &mut Comparison<'a>, runtimes: &'a Runtimes) {
             runtimes.in_tokio(tokio::task::unconstrained(set_and_cancel!(tokio::time::sleep)))
         });
 }
+
+/// The body is asleep in the kernel, as a library's would be.
+pub fn enter_hooks<'a>(comparison: &mut Comparison<'a>, runtimes: &'a Runtimes) {
+    const FLOOR: &str = "wake floor";
+    let lateness = |_| {
+        let (deadline, (ran, has_run)) =
+            (Instant::now() + Duration::from_millis(1), std::sync::mpsc::channel());
+        let mut late = None;
+        let call = || {
+            arachne::on_cancel(
+                || ran.send(deadline.elapsed()).unwrap(),
+                || late = has_run.recv().ok(),
+            )
+        };
+        arachne::with_deadline(deadline, call).unwrap_err();
+        late.map(|it| it.as_nanos() as f64)
+    };
+    comparison.local(FLOOR, Goal::LineFloor(None)).with("floor", support::bench::floor::wake);
+    (comparison.local("from a deadline to its hook", Goal::Row(FLOOR, Some(10.0))))
+        .with("Arachne", move || {
+            runtimes.two_cores.run(|| (0..scaled(100)).filter_map(lateness).collect())
+        });
+}

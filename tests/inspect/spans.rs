@@ -120,3 +120,19 @@ fn a_dump_gives_the_span_and_does_not_keep_it_open() {
         });
     });
 }
+
+#[test]
+fn a_stall_report_gives_the_span_that_a_thread_inherited() {
+    child::isolated(&[], || {
+        tracing::subscriber::set_global_default(Registry::default()).unwrap();
+        let (report, stalls) = std::sync::mpsc::channel();
+        let runtime = cores(1, 1)
+            .stall_after(Duration::from_millis(20))
+            .on_stall(move |stall| _ = report.send(stall.to_string()));
+        let stall = move || stalls.iter().find(|it| it.contains("; in span \"checkout\""));
+        let request = || arachne::scope(|scope| scope.spawn(stall).join().unwrap());
+        assert!(
+            runtime.build().unwrap().run(|| info_span!("checkout").in_scope(request)).is_some()
+        );
+    });
+}

@@ -3,21 +3,26 @@
 use std::fmt::Debug;
 use std::io::{self, IoSlice, IoSliceMut, Read, Seek, SeekFrom, Write};
 use std::net::Shutdown;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use fastrand::Rng;
+use nix::poll::{PollFd, PollFlags, poll};
 use support::child::isolated;
 use support::{PATIENCE, fixed};
 
-const SEEDS: u64 = 60;
+const SEEDS: u64 = 120;
 const STEPS: usize = 40;
 const BRIEFLY: Duration = Duration::from_millis(1);
 
 /// Each call's result, or the kind of its error.
 #[derive(Default)]
-struct Results(Vec<String>);
+struct Results(Vec<String>, IsAsync);
+
+/// Whether ours makes the calls as futures.
+type IsAsync = bool;
 
 impl Results {
     fn add<T: Debug>(&mut self, call: &str, result: io::Result<T>) {
@@ -80,23 +85,19 @@ macro_rules! scripts {
             }
 
             socket_script!(tcp, tcp_pair(), |end, rng, results| match rng.u8(..8) {
-                0 => results.add_read("peek", rng.usize(1..12), |it| end.peek(it)),
+                0 => receive!(results, end, rng, peek, peek_async),
                 _ => stream_step!(end, rng, results),
             });
             socket_script!(unix, UnixStream::pair().unwrap(), |end, rng, results| {
                 stream_step!(end, rng, results)
             });
-            socket_script!(udp, udp_pair(), |end, rng, results| match rng.u8(..4) {
-                0 => results.add_read("peek", rng.usize(1..12), |it| end.peek(it)),
-                1 => results.add_read("recv", rng.usize(1..12), |it| end.recv(it)),
-                _ => results.add("send", end.send(&bytes(rng))),
+            socket_script!(udp, udp_pair(), |end, rng, results| match rng.u8(..8) {
+                0 => receive!(results, end, rng, peek, peek_async),
+                1 => receive!(results, end, rng, peek_from, peek_from_async, .0),
+                _ => datagram_step!(end, rng, results),
             });
             socket_script!(datagrams, UnixDatagram::pair().unwrap(), |end, rng, results| {
-                match rng.u8(..16) {
-                    0 => results.add("shutdown", end.shutdown(any_side(rng))),
-                    1..8 => results.add_read("recv", rng.usize(1..12), |it| end.recv(it)),
-                    _ => results.add("send", end.send(&bytes(rng))),
-                }
+                datagram_step!(end, rng, results)
             });
             wake_script!(tcp_wakes, tcp_pair());
             wake_script!(unix_wakes, UnixStream::pair().unwrap());
@@ -104,6 +105,22 @@ macro_rules! scripts {
             pub fn listeners(_: Rng) -> Results {
                 let (mut results, listener) = (Results::default(), TcpListener::bind("127.0.0.1:0").unwrap());
                 let address = listener.local_addr().unwrap();
+                let folder = tempfile::tempdir().unwrap();
+                let path = folder.path().join("socket");
+                let unix = UnixListener::bind(&path).unwrap();
+                results.add("bind a path twice", UnixListener::bind(&path).map(drop));
+                for is_async in [false, true] {
+                    let _clients = (
+                        UnixStream::connect(&path).unwrap(),
+                        TcpStream::connect(address).unwrap(),
+                    );
+                    let accepted = either!(is_async, &unix, PollFlags::POLLIN, unix.accept(), unix.accept_async());
+                    results.add("accept", accepted.map(|(_, peer)| peer.is_unnamed()));
+                    let accepted = either!(is_async, &listener, PollFlags::POLLIN, listener.accept(), listener.accept_async());
+                    results.add("accept", accepted.map(|(stream, peer)| stream.peer_addr().unwrap() == peer));
+                }
+                unix.set_nonblocking(true).unwrap();
+                results.add("accept none", unix.accept().map(drop));
                 results.add("bind", TcpListener::bind(address).map(drop));
                 listener.set_nonblocking(true).unwrap();
                 results.add("accept none", listener.accept().map(drop));
@@ -162,6 +179,8 @@ macro_rules! scripts {
                 let waited = spawn(&mut command).map(|mut child| (wait(&mut child).ok(), wait(&mut child).ok()));
                 results.add("spawn and wait twice", waited);
                 results.add("output", output(Command::new("sh").args(["-c", scripts[0]])));
+                results.add("output of set streams", output(&mut command));
+                results.add("wait_with_output", spawn(command.args(["-c", scripts[0]])).and_then(|it| it.wait_with_output()));
                 results
             }
         }
@@ -172,7 +191,7 @@ macro_rules! scripts {
 macro_rules! socket_script {
     ($name:ident, $pair:expr, |$end:ident, $rng:ident, $results:ident| $step:expr) => {
         pub fn $name(mut rng: Rng) -> Results {
-            let (mut $results, $rng) = (Results::default(), &mut rng);
+            let (mut $results, $rng) = (Results(Vec::new(), rng.bool()), &mut rng);
             let mut ends = <[_; 2]>::from($pair).map(Some);
             for end in ends.iter().flatten() {
                 end.set_read_timeout(Some(BRIEFLY))
@@ -185,6 +204,8 @@ macro_rules! socket_script {
                 match $rng.u8(..40) {
                     0 => *slot = None,
                     1..3 => *$end = $end.try_clone().unwrap(),
+                    // A future waits in either mode.
+                    3..6 if $results.1 => either!(set_mode $end, $rng.bool()),
                     3..6 => $results.add("set_nonblocking", $end.set_nonblocking($rng.bool())),
                     6 => $results.add("no timeout", $end.set_read_timeout(Some(Duration::ZERO))),
                     7 => $results
@@ -197,21 +218,75 @@ macro_rules! socket_script {
     };
 }
 
+/// Waits for `future` as a blocking call would, which is briefly unless the socket is ready.
+fn wait_for<T>(
+    socket: BorrowedFd<'_>,
+    events: PollFlags,
+    future: impl Future<Output = io::Result<T>>,
+) -> io::Result<T> {
+    let is_ready = poll(&mut [PollFd::new(socket, events)], 0u8)? > 0;
+    let limited = arachne::time::timeout(if is_ready { PATIENCE } else { BRIEFLY }, future);
+    arachne::wait(limited).map_err(|_| io::ErrorKind::WouldBlock)?
+}
+
+macro_rules! receive {
+    ($results:ident, $end:ident, $rng:ident, $call:ident, $future:ident $(, .$count:tt)?) => {{
+        let is_async = $results.1;
+        $results.add_read(stringify!($call), $rng.usize(1..12), |it| {
+            either!(is_async, &*$end, PollFlags::POLLIN, $end.$call(it), $end.$future(it))$(.map(|it| it.$count))?
+        })
+    }};
+}
+
+macro_rules! send {
+    ($results:ident, $end:ident, $call:ident, $future:ident, $bytes:expr) => {{
+        let sent = either!(
+            $results.1,
+            &*$end,
+            PollFlags::POLLOUT,
+            $end.$call($bytes),
+            $end.$future($bytes)
+        );
+        $results.add(stringify!($call), sent)
+    }};
+}
+
+macro_rules! datagram_step {
+    ($end:ident, $rng:ident, $results:ident) => {
+        match $rng.u8(..16) {
+            0 => $results.add("shutdown", socket2::SockRef::from(&*$end).shutdown(any_side($rng))),
+            1..5 => receive!($results, $end, $rng, recv, recv_async),
+            5..8 => receive!($results, $end, $rng, recv_from, recv_from_async, .0),
+            _ => send!($results, $end, send, send_async, &bytes($rng)),
+        }
+    };
+}
+
 macro_rules! stream_step {
     ($end:ident, $rng:ident, $results:ident) => {
-        match $rng.u8(..17) {
-            0 => $results.add("shutdown", $end.shutdown(any_side($rng))),
-            1..6 => $results.add_read("read", $rng.usize(1..12), |it| $end.read(it)),
-            6..8 => $results.add_read("read_vectored", 9, |it| {
+        match ($rng.u8(..17), $results.1) {
+            (0, _) => $results.add("shutdown", $end.shutdown(any_side($rng))),
+            (1..6, _) => receive!($results, $end, $rng, read, read_async),
+            (6..8, is_async) => $results.add_read("read_vectored", 9, |it| {
                 let (first, second) = it.split_at_mut($rng.usize(..9));
-                $end.read_vectored(&mut [first, second].map(IoSliceMut::new))
+                let parts = &mut [first, second].map(IoSliceMut::new);
+                either!(
+                    is_async,
+                    &*$end,
+                    PollFlags::POLLIN,
+                    $end.read_vectored(parts),
+                    $end.read_vectored_async(parts)
+                )
             }),
-            8..14 => $results.add("write", $end.write(&bytes($rng))),
+            (8..14, _) => send!($results, $end, write, write_async, &bytes($rng)),
             _ => {
                 let parts = [bytes($rng), bytes($rng)];
-                $results.add(
-                    "write_vectored",
-                    $end.write_vectored(&parts.each_ref().map(|it| IoSlice::new(it))),
+                send!(
+                    $results,
+                    $end,
+                    write_vectored,
+                    write_vectored_async,
+                    &parts.each_ref().map(|it| IoSlice::new(it))
                 )
             }
         }
@@ -262,9 +337,13 @@ macro_rules! wake_script {
 }
 
 scripts!(with_std:
+    macro_rules! either {
+        (set_mode $end:ident, $mode:expr) => { _ = $mode };
+        ($is_async:expr, $socket:expr, $events:expr, $call:expr, $future:expr) => { ($is_async, $call).1 };
+    }
     use std::fs;
     use std::net::{TcpListener, TcpStream, UdpSocket};
-    use std::os::unix::net::{UnixDatagram, UnixStream};
+    use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
     use std::process::{Child, ExitStatus, Output};
     #[allow(non_upper_case_globals)]
     const status: fn(&mut Command) -> io::Result<ExitStatus> = Command::status;
@@ -277,8 +356,14 @@ scripts!(with_std:
 );
 
 scripts!(with_ours:
+    macro_rules! either {
+        (set_mode $end:ident, $mode:expr) => { $end.set_nonblocking($mode).unwrap() };
+        ($is_async:expr, $socket:expr, $events:expr, $call:expr, $future:expr) => {
+            if $is_async { wait_for($socket.as_fd(), $events, $future) } else { $call }
+        };
+    }
     use arachne::fs;
-    use arachne::net::{TcpListener, TcpStream, UdpSocket, UnixDatagram, UnixStream};
+    use arachne::net::{TcpListener, TcpStream, UdpSocket, UnixDatagram, UnixListener, UnixStream};
     use arachne::process::{output, spawn, status, wait};
 );
 
@@ -301,5 +386,5 @@ compare! {
     unix_wakes: 2,
     listeners: 2,
     files: SEEDS,
-    children: SEEDS / 2,
+    children: SEEDS / 4,
 }

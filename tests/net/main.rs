@@ -6,6 +6,7 @@ mod differential;
 mod files;
 mod processes;
 mod requests;
+mod restored;
 mod streams;
 mod workers;
 

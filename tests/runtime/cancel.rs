@@ -1,4 +1,4 @@
-//! Cancelling a thread unwinds it from any wait, and loses nothing.
+//! Cancelling a thread loses nothing.
 
 use std::io::{Read, Write};
 use std::panic::{self, AssertUnwindSafe};
@@ -9,18 +9,22 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use arachne::delegate::Delegate;
-use arachne::net::{TcpListener, UnixDatagram, UnixStream};
+use arachne::net::UnixStream;
 use arachne::policy::StagePolicy;
 use arachne::stage::Stage;
-use arachne::sync::{Barrier, Condvar, Mutex, OnceCell, RwLock, Semaphore, channel};
-use arachne::{Builder, Error, scope, shield, sleep, spawn, task, with_deadline, yield_now};
+use arachne::sync::{Barrier, Condvar, Mutex, OnceCell, Semaphore, channel};
+use arachne::{
+    Builder, Error, JoinErrorExt, scope, shield, sleep, spawn, with_deadline, yield_now,
+};
 use support::child::isolated;
-use support::{PATIENCE, cores, fixed, hold_until, serial, spin_for};
+use support::{cores, fixed, hold_until, serial, spin_for};
 
-const FOR_EVER: Duration = Duration::MAX;
+use crate::every_wait::ENDLESS;
+
+pub const FOR_EVER: Duration = Duration::MAX;
 
 pub fn is_cancellation<T>(outcome: thread::Result<T>) -> bool {
-    outcome.is_err_and(|cause| matches!(cause.downcast_ref(), Some(Error::Cancelled)))
+    outcome.is_err_and(|cause| cause.is_cancelled())
 }
 
 pub struct OnDrop<F: FnMut()>(pub F);
@@ -28,90 +32,6 @@ pub struct OnDrop<F: FnMut()>(pub F);
 impl<F: FnMut()> Drop for OnDrop<F> {
     fn drop(&mut self) {
         self.0();
-    }
-}
-
-macro_rules! waits {
-    ($($wait:expr,)*) => {
-        &[$((stringify!($wait), || _ = $wait),)*]
-    };
-}
-
-fn repeat(step: impl Fn()) {
-    let start = Instant::now();
-    while start.elapsed() < PATIENCE {
-        step();
-    }
-}
-
-/// Each of these waits for ever.
-const ENDLESS: &[(&str, fn())] = waits![
-    sleep(FOR_EVER),
-    sleep(PATIENCE),
-    arachne::block(),
-    arachne::block_timeout(PATIENCE),
-    repeat(yield_now),
-    repeat(arachne::checkpoint),
-    repeat(|| drop(Mutex::new(()).lock())),
-    arachne::wait(std::future::pending::<()>()),
-    arachne::wait(task::spawn(std::future::pending::<()>())),
-    [Mutex::new(())].map(|it| drop((it.lock(), it.lock()))),
-    [Mutex::new(())].map(|it| drop((it.lock(), it.lock_timeout(PATIENCE)))),
-    [RwLock::new(())].map(|it| drop((it.read(), it.write()))),
-    [RwLock::new(())].map(|it| drop((it.write(), it.read()))),
-    Semaphore::new(0).acquire(),
-    Condvar::new().wait(Mutex::new(()).lock()),
-    Condvar::new().wait_timeout(Mutex::new(()).lock(), PATIENCE),
-    Barrier::new(2).wait(),
-    OnceCell::new().get_or_init(arachne::block),
-    channel::unbounded::<()>().1.recv(),
-    channel::bounded::<()>(1).1.recv_timeout(PATIENCE),
-    channel::bounded(0).0.send(()),
-    [channel::oneshot::<()>()].map(|(_sender, receiver)| receiver.recv()),
-    UnixStream::pair().unwrap().0.read(&mut [0]),
-    UnixStream::pair().unwrap().0.write_all(&vec![0; 16 << 20]),
-    UnixDatagram::pair().unwrap().0.recv(&mut [0]),
-    TcpListener::bind("127.0.0.1:0").unwrap().accept(),
-    scope(|scope| drop(scope.spawn(arachne::block))),
-    scope(|scope| scope.spawn(arachne::block).join().is_err().then(arachne::block)),
-    scope(|scope| (drop(scope.spawn(arachne::block)), arachne::block())),
-    arachne::join(arachne::block, arachne::block),
-    arachne::join(|| (), arachne::block),
-    arachne::join(yield_now, arachne::block),
-    arachne::run_blocking(arachne::block),
-];
-
-#[test]
-fn every_wait_unwinds_before_or_after_it_has_begun() {
-    for builder in [Builder::new(), Builder::new().independent()] {
-        for runtime in [serial(), fixed(2)] {
-            for (&(name, wait), has_begun) in
-                ENDLESS.iter().flat_map(|it| [(it, false), (it, true)])
-            {
-                println!("{name}, {builder:?}");
-                let (alive, dropped) = mpsc::channel::<()>();
-                let thread = builder.clone().spawn_on(&runtime.handle(), move || {
-                    let _alive = alive;
-                    wait();
-                });
-                let thread = thread.unwrap();
-                has_begun.then(|| thread::sleep(Duration::from_millis(2)));
-                (0..2).for_each(|_| thread.cancel());
-                assert!(is_cancellation(thread.join()), "{name}");
-                assert_eq!(dropped.try_recv(), Err(mpsc::TryRecvError::Disconnected));
-            }
-        }
-    }
-}
-
-#[test]
-fn a_deadline_ends_every_wait() {
-    let runtime = fixed(2);
-    for (name, wait) in ENDLESS {
-        println!("{name}");
-        let deadline = Instant::now() + Duration::from_millis(2);
-        assert!(runtime.run(|| with_deadline(deadline, wait)).is_err(), "{name}");
-        assert!(Instant::now() >= deadline, "{name}");
     }
 }
 
@@ -130,7 +50,7 @@ fn a_thread_that_never_waits_again_or_has_ended_gives_its_result() {
     });
 }
 
-fn repeat_until(condition: impl Fn() -> bool) {
+pub fn repeat_until(condition: impl Fn() -> bool) {
     while !condition() {
         yield_now();
     }

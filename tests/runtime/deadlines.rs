@@ -9,11 +9,11 @@ use support::{PATIENCE, fixed, message};
 
 use crate::cancel::{OnDrop, is_cancellation};
 
-fn soon() -> Instant {
+pub fn soon() -> Instant {
     Instant::now() + Duration::from_millis(2)
 }
 
-fn late() -> Instant {
+pub fn late() -> Instant {
     Instant::now() + PATIENCE
 }
 

@@ -40,17 +40,12 @@ fn threads_keep_their_values_across_a_block_and_into_blocking_jobs() {
 }
 
 #[test]
-fn both_closures_of_a_join_see_the_value_and_no_delegated_call_does() {
+fn both_closures_of_a_join_see_the_value() {
     let read = || REQUEST.try_get().ok();
     let join =
         || REQUEST.sync_scope(5, || arachne::join(|| (arachne::yield_now(), read()).1, read));
     let runtime = fixed(1);
     assert_eq!([runtime.run(join), runtime.handle().enter(join)], [(Some(5), Some(5)); 2]);
-    runtime.run(|| {
-        let value = arachne::delegate::Delegate::designated(0, ()).unwrap();
-        let seen = REQUEST.sync_scope(6, || ([(); 3].map(|()| value.call(|_| read())), read()));
-        assert_eq!(seen, ([None; 3], Some(6)));
-    });
 }
 
 #[test]

@@ -699,6 +699,15 @@ void *arachne_shield(arachne_routine routine, void *argument);
 void *arachne_with_deadline(uint64_t nanoseconds, arachne_routine routine, void *argument);
 
 /**
+ * Returns `routine(argument)`. If the caller is cancelled or its deadline passes meanwhile, `hook(argument)` runs on another
+ * kernel thread, even while the routine is in a system call. It should make the routine end, as shutdown() does for a read.
+ * The hook runs at most once, and has ended before this returns. If the caller was cancelled or out of time already, it runs the hook first.
+ */
+void *arachne_on_cancel(void (*hook)(void*),
+                        arachne_routine routine,
+                        void *argument);
+
+/**
  * Returns the nanoseconds until the caller's earliest deadline, or UINT64_MAX if it has none.
  */
 uint64_t arachne_time_left(void);

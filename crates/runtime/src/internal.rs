@@ -17,7 +17,7 @@ pub use crate::context::CFunction;
 use crate::context::{Awaited, ContextId, Joiner, Origin, Runnable, ThreadOptions, current};
 use crate::ops::spawn::{FailOn, Refusal, SpawnOptions, SpawnSlot};
 use crate::ops::{ambient, interrupt, spawn, wake};
-use crate::sync::Condvar;
+use crate::sync::{Condvar, Mutex, MutexGuard};
 pub use crate::sys::arch::{FloatMode, system_call};
 pub use crate::sys::fork::PerProcess;
 pub use crate::sys::hooks::{Hooks, around_independent_switch};
@@ -196,6 +196,20 @@ pub fn current_stack() -> Option<Range<usize>> {
 /// before that. Returns false if `timeout` passes first.
 pub fn wait_unlocking(condvar: &Condvar, timeout: Duration, unlock: impl FnOnce()) -> bool {
     condvar.wait_unlocking(timeout, unlock)
+}
+
+/// Forgets `guard`, in such a way that its holder can still be cancelled.
+#[inline(always)]
+pub fn keep_locked(guard: MutexGuard<'_, ()>) {
+    std::mem::forget(MutexGuard::uncounted(guard));
+}
+
+/// # Safety
+/// Each call undoes one of [`keep_locked`] on this mutex.
+#[inline(always)]
+pub unsafe fn take_guard(mutex: &Mutex<()>) -> MutexGuard<'_, ()> {
+    // SAFETY: L1, by the caller's promise.
+    unsafe { mutex.remake_guard() }
 }
 
 /// The number of the caller's kernel thread, among those that run this runtime's work.

@@ -15,7 +15,7 @@
 //! | start a thread | [`spawn`], [`try_spawn`], [`scope`], [`Builder`] |
 //! | wait | [`JoinHandle::join`], [`block`] and [`Thread::signal`], [`sleep`], [`yield_now`], [`checkpoint`] |
 //! | compute in parallel | [`join`] |
-//! | keep requests under control | [`JoinHandle::cancel`], [`with_deadline`], [`shield`], [`Priority`], [`admit`] |
+//! | keep requests under control | [`JoinHandle::cancel`], [`with_deadline`], [`on_cancel`], [`shield`], [`Priority`], [`admit`] |
 //! | mix in futures | [`task::spawn`], [`wait`], [`Runtime::block_on`] |
 //! | share data, pass messages, set timers | [`sync`], [`sync::channel`], [`time`] |
 //! | use sockets, files, signals and child processes | [`net`], [`io`], [`fs`], [`signal`], [`process`] |
@@ -27,6 +27,13 @@
 //! A thread keeps its worker until it blocks, yields or ends. If that takes long, a spare kernel thread
 //! [takes over](RuntimeBuilder::takeover_after) the worker. Each thread has
 //! [thread-locals of its own](Builder::independent), so code that is right on a pool of OS threads is right here.
+//!
+//! # Parts of a request
+//!
+//! Work that its caller waits for is a part of the caller's request: the threads of a [`scope`], the halves of a [`join`], and the closures of
+//! [`run_blocking`], [`Stage::run`](stage::Stage::run) and a [delegated call](delegate::Shard::call). A part has its caller's `tracing`
+//! span, [`task_local!`] values, [`Priority`] and [deadline](with_deadline). Work that may outlive its caller has no deadline:
+//! [`spawn_blocking`] gets the other three, a spawn only the priority, and a delegate's `send` nothing.
 
 #![deny(unsafe_code)]
 
@@ -110,8 +117,8 @@ pub use runtime::{
 };
 pub use sched::TokioMetrics;
 pub use thread::{
-    Builder, Full, JoinHandle, LocalKey, Overloaded, Scope, ScopedJoinHandle, Thread, ThreadId,
-    admit, block, block_timeout, checkpoint, current, current_core, current_priority, is_cancelled,
-    join, run_blocking, scope, shield, sleep, spawn, spawn_blocking, spawn_os_thread, time_left,
-    try_spawn, wait, with_deadline, yield_now,
+    Builder, Full, JoinErrorExt, JoinHandle, LocalKey, Overloaded, Scope, ScopedJoinHandle, Thread,
+    ThreadId, admit, block, block_timeout, checkpoint, current, current_core, current_priority,
+    is_cancelled, join, on_cancel, run_blocking, scope, shield, sleep, spawn, spawn_blocking,
+    spawn_os_thread, time_left, try_spawn, wait, with_deadline, yield_now,
 };

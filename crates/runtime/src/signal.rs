@@ -61,7 +61,8 @@ pub async fn ctrl_c() -> io::Result<()> {
     static BETWEEN_CALLS: PerProcess<Mutex<Option<Listener>>> = PerProcess::new();
     let (signals, kept) =
         (Signals::new([Signal::Interrupt])?, BETWEEN_CALLS.get_or_init(Mutex::default));
-    if lock(kept).get_or_insert_with(|| Listener::new(libc::SIGINT)).pending().is_none() {
+    let listener = Listener::new(libc::SIGINT)?;
+    if lock(kept).get_or_insert(listener).pending().is_none() {
         signals.recv_async().await?;
     }
     *lock(kept) = None;
@@ -72,7 +73,7 @@ pub async fn ctrl_c() -> io::Result<()> {
 /// for the same signal, each receives it. A signal that arrives again before it has been received
 /// counts only once.
 ///
-/// A handler that the program had already installed still runs. Once no `Signals` is listening for a
+/// It hears a signal even if that is blocked. A handler that the program had already installed still runs. Once no `Signals` is listening for a
 /// signal, it gets back the action that it had. So dropping this lets a second Ctrl-C end the process
 /// during a slow shutdown.
 pub struct Signals {
@@ -85,7 +86,10 @@ impl Signals {
     pub fn new(signals: impl IntoIterator<Item = Signal>) -> io::Result<Signals> {
         let announcements = Watched::new(signal::announcements()?);
         let signals: HashSet<Signal> = signals.into_iter().collect();
-        let listeners = signals.into_iter().map(|it| (it, Listener::new(it as i32))).collect();
+        let listeners = signals
+            .into_iter()
+            .map(|it| Ok((it, Listener::new(it as i32)?)))
+            .collect::<io::Result<_>>()?;
         Ok(Signals { listeners, announcements })
     }
 

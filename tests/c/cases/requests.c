@@ -51,6 +51,34 @@ CASE(a_deadline_fails_the_waits_inside_it) {
     CHECK(finish(start(run_out_of_time, ends)) == ends);
 }
 
+static void stop_reading(void *fd) { CHECK(shutdown(*(int *)fd, SHUT_RD) == 0); }
+
+static void *read_in_the_kernel(void *fd) {
+    char byte;
+    CHECK(read(*(int *)fd, &byte, 1) == 0);
+    return fd;
+}
+
+static void *read_with_hook(void *fd) { return arachne_on_cancel(stop_reading, read_in_the_kernel, fd); }
+
+static void *sleep_under_a_mutex(void *argument) {
+    CHECK(arachne_mutex_lock(&mutex) == 0);
+    SETS(arachne_sleep(UINT64_MAX), ECANCELED);
+    CHECK(arachne_mutex_unlock(&mutex) == 0);
+    return read_with_hook(argument);
+}
+
+static void *read_until_late(void *fd) {
+    CHECK(arachne_with_deadline(2 * MILLISECOND, read_with_hook, fd) == fd);
+    return arachne_with_deadline(0, sleep_under_a_mutex, (int *)fd + 1);
+}
+
+CASE(a_hook_passes_a_deadline_on_to_the_kernel) {
+    CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
+    init_one_core();
+    CHECK(finish(start(read_until_late, ends)) == ends + 1);
+}
+
 static void *finish_late(void *count) {
     arachne_sleep(UINT64_MAX);
     arachne_shield(sleep_a_little, NULL);

@@ -6,7 +6,7 @@ use std::ptr;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use arachne::internal::RawThread;
+use arachne::internal::{RawThread, keep_locked, take_guard};
 use arachne::sync::{Mutex, MutexGuard};
 use libc::timespec;
 
@@ -37,12 +37,12 @@ type Guard = MutexGuard<'static, ()>;
 #[repr(C)]
 pub(super) struct Lock {
     mutex: Mutex<()>,
-    /// The guard, kept here between C's lock and unlock calls.
-    guard: Cell<Option<Guard>>,
     /// Who holds a recursive mutex. A thread finds itself here only if it wrote that, so no order is needed.
     holder: AtomicU64,
     /// How many more times the holder has locked it.
     depth: Cell<u32>,
+    /// Its guard has been forgotten, as it is between C's lock and unlock calls.
+    is_held: Cell<bool>,
     is_recursive: bool,
 }
 
@@ -72,7 +72,7 @@ impl Lock {
     }
 
     #[inline(always)]
-    fn unlock(&self) -> Result<()> {
+    fn unlock(&'static self) -> Result<()> {
         self.check_holder()?;
         match self.is_recursive.then(|| self.depth.get().checked_sub(1)).flatten() {
             Some(depth) => self.depth.set(depth),
@@ -106,7 +106,8 @@ impl Lock {
 
     #[inline(always)]
     fn store_guard(&self, guard: Guard) {
-        self.guard.set(Some(guard));
+        keep_locked(guard);
+        self.is_held.set(true);
         if self.is_recursive {
             self.holder.store(caller(), Relaxed);
         }
@@ -114,8 +115,10 @@ impl Lock {
     }
 
     #[inline(always)]
-    fn take_guard(&self) -> Result<Guard> {
-        let guard = self.guard.take().ok_or(NOT_HELD)?;
+    fn take_guard(&'static self) -> Result<Guard> {
+        // SAFETY: F3; `store_guard` has forgotten the guard.
+        let guard =
+            self.is_held.take().then(|| unsafe { take_guard(&self.mutex) }).ok_or(NOT_HELD)?;
         self.holder.store(NOBODY, Relaxed);
         sanitizers::release(ptr::from_ref(self).addr());
         Ok(guard)

@@ -5,8 +5,10 @@ use std::time::{Duration, Instant};
 
 use super::exit::{self, ENDED, PTHREAD};
 use super::id::{arachne_thread_id, thread_of};
-use crate::boundary::{Errno, Required, arachne_routine, error_number, invalid, or_else};
-use crate::runtime;
+use crate::boundary::{
+    Errno, Opaque, Required, arachne_routine, cancellable, error_number, invalid, or_else,
+};
+use crate::{runtime, sanitizers};
 
 /// Cancels a thread, and returns at once. Nothing is unwound. From then on, each of the thread's calls
 /// that has to wait fails with ECANCELED instead, and others sometimes do, so check their results: a
@@ -56,6 +58,35 @@ pub unsafe extern "C" fn arachne_with_deadline(
     let deadline = Instant::now() + Duration::from_nanos(nanoseconds);
     // SAFETY: F1.
     unsafe { call_inside(routine, argument, |call| _ = arachne::with_deadline(deadline, call)) }
+}
+
+/// Returns `routine(argument)`. If the caller is cancelled or its deadline passes meanwhile, `hook(argument)` runs on another
+/// kernel thread, even while the routine is in a system call. It should make the routine end, as shutdown() does for a read.
+/// The hook runs at most once, and has ended before this returns. If the caller was cancelled or out of time already, it runs the hook first.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn arachne_on_cancel(
+    hook: Option<unsafe extern "C" fn(*mut c_void)>,
+    routine: arachne_routine,
+    argument: *mut c_void,
+) -> *mut c_void {
+    let Some(hook) = or_else(None, || hook.map(Some).required("the hook")) else {
+        return std::ptr::null_mut();
+    };
+    let (shared, key) = (Opaque(argument), (&raw const hook).addr());
+    let hook = || {
+        sanitizers::acquire(key);
+        // SAFETY: F1.
+        unsafe { hook(shared.get()) };
+        sanitizers::release(key);
+    };
+    let with_hook = |call: &mut dyn FnMut()| {
+        sanitizers::release(key);
+        // It is unwound only before the routine starts.
+        cancellable(|| arachne::on_cancel(hook, &mut *call)).unwrap_or_else(|_| call());
+        sanitizers::acquire(key);
+    };
+    // SAFETY: F1.
+    unsafe { call_inside(routine, argument, with_hook) }
 }
 
 /// Leaves `errno` as the routine did.

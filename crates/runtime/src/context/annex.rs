@@ -2,6 +2,7 @@
 
 use std::ptr;
 use std::sync::Mutex;
+use std::task::Waker;
 
 use crossbeam_utils::CachePadded;
 use rustc_hash::FxHashMap;
@@ -19,11 +20,19 @@ type Shard = CachePadded<Mutex<FxHashMap<usize, (u32, Annex)>>>;
 #[derive(Default)]
 pub(super) struct Annex {
     pub(super) span: Option<Span>,
+    /// How many of its guards other threads have dropped since it last asked.
+    pub(super) guards_dropped: isize,
+    /// The next such drop must wake it.
+    pub(super) awaits_guards: bool,
+    pub(super) cancel_wakers: Vec<Waker>,
 }
 
 impl Annex {
     fn is_empty(&self) -> bool {
         self.span.is_none()
+            && self.guards_dropped == 0
+            && !self.awaits_guards
+            && self.cancel_wakers.is_empty()
     }
 }
 

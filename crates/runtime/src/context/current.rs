@@ -85,6 +85,12 @@ pub(crate) fn priority() -> SchedFlags {
     SchedFlags(tag as u16).only(SchedFlags::PRIORITY)
 }
 
+/// Gives the caller this priority, for what it spawns, until the [`as_task`] that it is in returns.
+pub(crate) fn set_priority(priority: SchedFlags) {
+    let others = |running: Tagged| SchedFlags(running.tag()).without(SchedFlags::PRIORITY);
+    set(running().map(|running| Tagged::new(running.context(), (others(running) | priority).0)));
+}
+
 /// A thread that waits for work which another kernel thread may start on its behalf.
 #[derive(Clone, Copy)]
 pub(crate) struct Parent(Tagged);
@@ -176,7 +182,7 @@ impl Drop for ReleaseAtExit {
 
 impl Current {
     #[inline(always)]
-    fn context(self) -> &'static Context {
+    pub(super) fn context(self) -> &'static Context {
         self.0.context()
     }
 
@@ -292,7 +298,7 @@ impl Current {
     pub(crate) fn pause(self, waits: WakeReasons) {
         if self.is_kernel_thread() {
             self.sleep_in_kernel(waits, clock::NEVER);
-        } else if spans::may_exist() {
+        } else if spans::may_have_spans() {
             spans::publish_during(|| _ = suspend(waits));
         } else {
             suspend(waits);

@@ -1,15 +1,19 @@
 //! Naming one generation of a context, and waking it.
 
 use std::ptr::{self, NonNull};
+use std::task::Waker;
 
-use super::state::{ABORT, DONE, State};
-use super::{Context, Runnable, SchedFlags, Tagged, WakeReasons, WorkerId, local_task};
+use super::state::{ABORT, DONE, EXTRAS, State};
+use super::{Context, Runnable, SchedFlags, Tagged, WakeReasons, WorkerId, annex, local_task};
 use crate::sys::atomics::atomic::Ordering::{Relaxed, Release};
 use crate::sys::futex;
 
 pub(super) const NO_ROUTE: u64 = u64::MAX;
 /// Set in the route of movable work, which only says where it last parked.
 const IS_HINT: u64 = 1 << 15;
+
+pub(super) const ENDS_WITH_LENDER: u8 = 1;
+pub(super) const DISMISSED: u8 = 2;
 
 /// Identifies one thread or task by its context and generation. No id is reused, so using one after
 /// its work has ended is harmless.
@@ -80,7 +84,35 @@ impl ContextId {
     /// Whether shutdown must leave the thread to the one that it borrows from, which cannot end without
     /// it, and which cancels it when it is cancelled itself. Of work that has ended, it says nothing.
     pub(crate) fn ends_with_lender(self) -> bool {
-        self.context.cold.ends_with_lender.load(Relaxed)
+        self.context.cold.marks.load(Relaxed) & ENDS_WITH_LENDER != 0
+    }
+
+    /// Records that the thread's result is not wanted. Only the holder of its `Joiner` may call this.
+    pub(crate) fn dismiss(self) {
+        self.context.cold.marks.fetch_or(DISMISSED, Relaxed);
+        self.context.state.set(EXTRAS);
+    }
+
+    #[inline]
+    pub(crate) fn is_dismissed(self) -> bool {
+        self.context.state.load().has(EXTRAS)
+            && self.context.cold.marks.load(Relaxed) & DISMISSED != 0
+    }
+
+    /// Lends the wakers that a cancellation of this thread wakes. The thread calls it, and then asks whether it is cancelled.
+    pub(crate) fn edit_cancel_wakers<R>(self, edit: impl FnOnce(&mut Vec<Waker>) -> R) -> R {
+        self.context.state.set(EXTRAS);
+        annex::with(self, |it| edit(&mut it.cancel_wakers))
+    }
+
+    /// Call it after [`cancel`](Self::cancel).
+    pub(crate) fn take_cancel_wakers(self) -> Vec<Waker> {
+        let may_have_any = self.context.state.load().has(EXTRAS);
+        if may_have_any {
+            annex::with(self, |it| std::mem::take(&mut it.cancel_wakers))
+        } else {
+            Vec::new()
+        }
     }
 
     pub(crate) fn is_finished(self) -> bool {

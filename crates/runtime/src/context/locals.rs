@@ -28,6 +28,8 @@ pub(crate) struct Controls {
     pub(crate) deadline: Nanos,
     /// Whether cancellation is held back.
     pub(crate) is_shielded: bool,
+    /// An interrupt that could not unwind it has made one of its calls fail.
+    pub(crate) is_cut_short: bool,
     /// Since when the input that the work last read may have been waiting.
     pub(crate) input_since: Nanos,
 }
@@ -35,7 +37,7 @@ pub(crate) struct Controls {
 impl Default for Controls {
     #[inline]
     fn default() -> Controls {
-        Controls { deadline: NEVER, is_shielded: false, input_since: NEVER }
+        Controls { deadline: NEVER, is_shielded: false, is_cut_short: false, input_since: NEVER }
     }
 }
 

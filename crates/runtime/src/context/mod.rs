@@ -40,6 +40,7 @@
 //!   output is.
 //! - **C11.** A thread shares its runner's thread-locals only if its author has promised, through `light`,
 //!   that it may, or if it is the second half of such a thread's `join`.
+//! - **C12.** Once a thread has started, nothing reads its job's entry point, and only the thread itself touches that word.
 
 #![allow(unsafe_code)]
 
@@ -47,6 +48,7 @@ mod annex;
 pub(crate) mod current;
 mod debug;
 mod flags;
+mod guards;
 mod hosted;
 mod id;
 mod job;
@@ -84,7 +86,7 @@ pub(crate) use pool::{
     ContextCache, parked_threads, release, seize_parked, take_vacant, trim_pool,
 };
 pub(crate) use runnable::{Arrived, BOUND_LATE, LATE_BOUND_THREADS, Ran, Runnable, Unstarted};
-pub(crate) use spans::in_span;
+pub(crate) use spans::{in_span, may_have_spans, outside_spans};
 pub(crate) use state::{WakeReasons, WorkerId};
 pub(crate) use vacant::{Inherited, MayMove, MayShare, ThreadKind, ThreadOptions, Vacant};
 
@@ -116,8 +118,8 @@ struct Cold {
     route: AtomicU64,
     locals: UnsafeCell<Option<Box<locals::Locals>>>,
     stack_size: UnsafeCell<Option<StackSize>>,
-    /// See [`ContextId::ends_with_lender`].
-    ends_with_lender: std::sync::atomic::AtomicBool,
+    /// [`ENDS_WITH_LENDER`](id::ENDS_WITH_LENDER) and [`DISMISSED`](id::DISMISSED).
+    marks: std::sync::atomic::AtomicU8,
     /// A forked child must not wait for, or reuse, a context of its parent.
     process: Process,
     /// The futex on which the context of a kernel thread sleeps. Each wake-up increments it.
@@ -152,7 +154,7 @@ impl Context {
                 name: UnsafeCell::new(None),
                 locals: UnsafeCell::new(None),
                 stack_size: UnsafeCell::new(None),
-                ends_with_lender: false.into(),
+                marks: 0.into(),
                 futex: futex::Word::new(0),
                 process: Process::current(),
                 embedder: 0.into(),

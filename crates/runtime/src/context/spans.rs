@@ -20,7 +20,7 @@ const DEEPEST: usize = 1024;
 
 /// Whether there is a subscriber.
 #[inline(always)]
-pub(crate) fn may_exist() -> bool {
+pub(crate) fn may_have_spans() -> bool {
     LevelFilter::current() != LevelFilter::OFF
 }
 
@@ -66,26 +66,36 @@ pub(super) fn publish_during(wait: impl FnOnce()) {
 /// [uses the slow path](stack::uses_slow_path), as all light ones do in a runtime that carries spans or has
 /// [`hooks`].
 pub(super) fn suspend_outside_spans(reason: u8) {
-    let mut spans = Vec::new();
+    outside_spans(|| match hooks::installed() {
+        Some(hooks) => (hooks.around_switch)(&mut || stack::suspend_from_slow_path(reason)),
+        None => stack::suspend_from_slow_path(reason),
+    });
+}
+
+pub(crate) fn outside_spans<R>(body: impl FnOnce() -> R) -> R {
+    struct Exited(Vec<Span>);
+    impl Drop for Exited {
+        #[inline]
+        fn drop(&mut self) {
+            if !self.0.is_empty() {
+                call_subscriber(&mut || {
+                    for span in self.0.drain(..).rev() {
+                        span.with_subscriber(|(id, subscriber)| subscriber.enter(id));
+                    }
+                });
+            }
+        }
+    }
+    let mut exited = Exited(Vec::new());
     call_subscriber(&mut || {
-        while spans.len() < DEEPEST
+        while exited.0.len() < DEEPEST
             && let span = Span::current()
             && span.with_subscriber(|(id, subscriber)| subscriber.exit(id)).is_some()
         {
-            spans.push(span);
+            exited.0.push(span);
         }
     });
-    match hooks::installed() {
-        Some(hooks) => (hooks.around_switch)(&mut || stack::suspend_from_slow_path(reason)),
-        None => stack::suspend_from_slow_path(reason),
-    }
-    if !spans.is_empty() {
-        call_subscriber(&mut || {
-            for span in spans.drain(..).rev() {
-                span.with_subscriber(|(id, subscriber)| subscriber.enter(id));
-            }
-        });
-    }
+    body()
 }
 
 /// Runs `calls` so that the subscriber can neither block nor unwind, because the thread is in the

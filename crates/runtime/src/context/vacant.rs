@@ -4,7 +4,8 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::job::{CFunction, Entry, Payload, Routine};
+use super::id::ENDS_WITH_LENDER;
+use super::job::{CFunction, Entry, Job, Payload, Routine};
 use super::local_task::LocalFuture;
 use super::state::{ABANDONED, EXTRAS, HANDLE};
 use super::{Context, ContextId, Controls, Host, Joiner, Runnable, SchedFlags, locals};
@@ -36,7 +37,7 @@ impl Vacant {
         if last.has(EXTRAS) {
             // SAFETY: C2.
             unsafe { context.rename(None) };
-            context.cold.ends_with_lender.store(false, Relaxed);
+            context.cold.marks.store(0, Relaxed);
         }
         if last.generation() as u16 == u16::MAX {
             context.forget_route();
@@ -122,7 +123,7 @@ impl Vacant {
             unsafe { locals::set_controls(self.0, Controls { deadline, ..Controls::default() }) };
         }
         if inherited.ends_with_lender {
-            self.0.cold.ends_with_lender.store(true, Relaxed);
+            self.0.cold.marks.store(ENDS_WITH_LENDER, Relaxed);
             self.0.state.set(EXTRAS);
         }
         flags = match kind {
@@ -178,6 +179,8 @@ impl Vacant {
     /// Makes the context of a kernel thread that the runtime did not start.
     pub(super) fn kernel_thread(self) -> &'static Context {
         self.0.cold.origin.store(ptr::null_mut(), Relaxed);
+        // SAFETY: C2. This clears any count of guards.
+        self.0.job.with_mut(|job| unsafe { job.write(Job::EMPTY) });
         self.0.state.occupy(0);
         self.0
     }

@@ -12,7 +12,7 @@ use super::request::{self, Request};
 use super::ring::{AfterPush, ConsumerGuard, Ring};
 use crate::Error;
 use crate::context::current;
-use crate::ops::scoped;
+use crate::ops::request::{Delegated, leave};
 use crate::ops::wait::BlockingScope;
 use crate::sync::channel;
 use crate::sys::atomics::lock;
@@ -65,15 +65,35 @@ impl<T> Shard<T> {
         let blocking = BlockingScope::enter("call", "`call_async(..).await` or `send`");
         match self.short_cut() {
             Some(short_cut) => short_cut.run(f),
-            None => request::call(
-                self.unless_inherited(blocking),
-                #[inline(always)]
-                |blocking| blocking.may_spin_for_reply(),
-                f,
-                #[inline(always)]
-                |request| self.submit(request),
-            ),
+            None => match Delegated::of(blocking.current()) {
+                None => self.call_server(blocking, f),
+                Some(request) => {
+                    // The server borrows these, so that the call still needs no allocation.
+                    let mut lent = Some((request, f));
+                    self.call_server(blocking, |value| {
+                        let (request, f) = lent.take().expect("it runs once");
+                        request.enter(|| f(value))
+                    })
+                }
+            },
         }
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn call_server<R: Send>(
+        &self,
+        blocking: BlockingScope,
+        f: impl FnOnce(&mut T) -> R + Send,
+    ) -> R {
+        request::call(
+            self.unless_inherited(blocking),
+            #[inline(always)]
+            |blocking| blocking.may_spin_for_reply(),
+            f,
+            #[inline(always)]
+            |request| self.submit(request),
+        )
     }
 
     /// Submits `f` at once, and returns a future of its result. Dropping the future does not cancel
@@ -84,9 +104,12 @@ impl<T> Shard<T> {
         R: Send + 'static,
     {
         let (reply, replied) = channel::oneshot();
-        self.send(move |value| {
-            drop(reply.send(panic::catch_unwind(AssertUnwindSafe(|| f(value)))))
-        });
+        let call =
+            |value: &mut T| drop(reply.send(panic::catch_unwind(AssertUnwindSafe(|| f(value)))));
+        match Delegated::of(current::get()) {
+            Some(request) => self.send(|value| request.enter(|| call(value))),
+            None => self.send(call),
+        }
         async {
             let result =
                 replied.await.expect("it was dropped in an endless chain of sends after shutdown");
@@ -103,7 +126,7 @@ impl<T> Shard<T> {
         // Inside another closure, a short cut would nest, and a chain of sends would overflow the
         // stack.
         match (!current::get().is_bound_task()).then(|| self.short_cut()).flatten() {
-            Some(short_cut) => short_cut.run(f),
+            Some(short_cut) => leave(|| short_cut.run(f)),
             None if self.ring.is_orphaned() && !orphans::admit_send() => {}
             None => self.submit(Request::new(self.unless_inherited(f))),
         }
@@ -206,17 +229,11 @@ impl Batch {
     }
 }
 
-/// Runs `body` as the server would, whoever calls: under the rules of a task, and with no task-local value.
-#[inline(always)]
-fn as_server<R>(body: impl FnOnce() -> R) -> R {
-    scoped::hide(|| current::as_task(body))
-}
-
 /// Runs up to `BATCH` requests, and then wakes their blocked callers.
 #[inline(never)]
 pub(super) fn serve_batch<T>(guard: &mut ShardGuard<'_, T>) -> Batch {
     let (mut callers, mut count) = ([None; BATCH], 0);
-    as_server(|| {
+    leave(|| {
         while count < BATCH
             && let Some(request) = guard.pop()
         {
@@ -242,7 +259,7 @@ struct ShortCut<'a, T> {
 impl<T> ShortCut<'_, T> {
     #[inline(always)]
     fn run<R>(mut self, f: impl FnOnce(&mut T) -> R) -> R {
-        as_server(|| self.guard.as_mut().expect("it has not been dropped").with_value(f))
+        current::as_task(|| self.guard.as_mut().expect("it has not been dropped").with_value(f))
     }
 }
 

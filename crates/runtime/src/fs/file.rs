@@ -12,7 +12,7 @@ use std::sync::Arc;
 use super::cached::{CachedReads, LARGEST_READ};
 use crate::ops::wait::BlockingScope;
 use crate::ops::{budget, interrupt};
-use crate::sync::Mutex;
+use crate::sync::{Mutex, MutexGuard};
 use crate::thread::{offload, run_blocking_as};
 
 /// An open file, whose calls go to the blocking pool, except for reads of cached data. Wrap it in a
@@ -216,14 +216,14 @@ impl Read for &File {
     #[track_caller]
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let blocking = BlockingScope::enter("read", "`read_at_async(..).await`");
-        let _alone = self.reading_at_cursor.lock();
+        let _alone = MutexGuard::uncounted(self.reading_at_cursor.lock());
         self.read_once(blocking, buffer, None)
     }
 
     #[track_caller]
     fn read_vectored(&mut self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
         let blocking = BlockingScope::enter("read_vectored", "`read_at_async(..).await`");
-        let _alone = self.reading_at_cursor.lock();
+        let _alone = MutexGuard::uncounted(self.reading_at_cursor.lock());
         run_blocking_as(blocking, || (&*self.file).read_vectored(buffers))
     }
 }

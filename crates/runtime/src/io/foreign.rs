@@ -16,7 +16,7 @@ impl<T: AsFd> Waitable<T> {
     pub fn unchanged(inner: T) -> Waitable<T> {
         let watched = Watched::new(inner);
         watched.source().allow_replacement();
-        Waitable { watched, was_nonblocking: true }
+        Waitable { watched, _flag: None }
     }
 
     /// Wakes every waiter and makes it repeat its call, for example so that the call can notice a

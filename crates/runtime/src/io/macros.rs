@@ -38,7 +38,7 @@ macro_rules! as_in_std {
     ($std:ty: $(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {$(
         #[doc = concat!("As [`", stringify!($std), "::", stringify!($name), "`].")]
         pub fn $name(&self, $($argument: $type),*) -> std::io::Result<$result> {
-            self.0.get().$name($($argument),*)
+            self.get().$name($($argument),*)
         }
     )*};
 }

@@ -13,8 +13,9 @@ use crate::driver::Direction;
 use crate::ops::timer_clock;
 use crate::ops::wait::BlockingScope;
 use crate::sys::clock::NEVER;
+use crate::sys::nonblocking::Nonblocking;
 use crate::sys::poller;
-use crate::sys::socket::{MOST_SLICES, set_nonblocking};
+use crate::sys::socket::MOST_SLICES;
 
 /// Wraps a descriptor so that a call on it blocks only the calling thread, not its worker, or can
 /// be awaited.
@@ -37,13 +38,13 @@ use crate::sys::socket::{MOST_SLICES, set_nonblocking};
 /// # Ok::<(), std::io::Error>(())
 /// ```
 pub struct Waitable<T: AsFd> {
+    /// It comes first, and so is dropped while the descriptor is open.
+    pub(super) _flag: Option<Nonblocking>,
     pub(crate) watched: Watched<T>,
-    /// Whether `O_NONBLOCK` was already set, in which case `into_inner` leaves it alone.
-    pub(super) was_nonblocking: bool,
 }
 
 impl<T: AsFd> Waitable<T> {
-    /// Wraps `inner`, and sets `O_NONBLOCK` on it until [`into_inner`](Self::into_inner). The flag
+    /// Wraps `inner`, and sets `O_NONBLOCK` on it until this is dropped or unwrapped. The flag
     /// also affects any duplicates of the descriptor. One descriptor must not be in two wrappers at
     /// once.
     ///
@@ -51,8 +52,10 @@ impl<T: AsFd> Waitable<T> {
     /// If epoll cannot watch the descriptor, for example because it is a regular file.
     pub fn new(inner: T) -> io::Result<Waitable<T>> {
         poller::check_pollable(inner.as_fd())?;
-        let was_nonblocking = set_nonblocking(inner.as_fd(), true)?;
-        Ok(Waitable { watched: Watched::of_socket(inner), was_nonblocking })
+        Ok(Waitable {
+            _flag: Some(Nonblocking::set(inner.as_fd())?),
+            watched: Watched::of_socket(inner),
+        })
     }
 
     /// The wrapped value.
@@ -61,15 +64,8 @@ impl<T: AsFd> Waitable<T> {
     }
 
     /// Returns the wrapped value, with `O_NONBLOCK` restored to what it was before.
-    ///
-    /// # Errors
-    /// If the flags cannot be set.
     pub fn into_inner(self) -> io::Result<T> {
-        let inner = self.watched.into_inner();
-        if !self.was_nonblocking {
-            set_nonblocking(inner.as_fd(), false)?;
-        }
-        Ok(inner)
+        Ok(self.watched.into_inner())
     }
 }
 

@@ -163,7 +163,10 @@ impl<'a> Waiter<'a> {
             return polled;
         };
         self.source().assume_ready(self.direction);
-        self.gives_up_at = self.gives_up_at.min(clock::now() + LONGEST_SHORTAGE);
+        // A busy server may have no descriptor free for any time, and must still serve those that it has.
+        if !matches!(error.raw_os_error(), Some(EMFILE | ENFILE)) {
+            self.gives_up_at = self.gives_up_at.min(clock::now() + LONGEST_SHORTAGE);
+        }
         if clock::now() >= self.gives_up_at {
             // As it is, `EAGAIN` would be taken for a timeout.
             return polled

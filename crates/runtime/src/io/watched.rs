@@ -3,7 +3,7 @@
 
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
@@ -16,6 +16,7 @@ use crate::ops::{ambient, budget};
 use crate::sys::clock::Nanos;
 use crate::sys::fork::PerProcess;
 use crate::sys::{poller, socket};
+use crate::thread::run_detached;
 
 /// The result of a call that succeeded.
 pub(crate) struct Progress<R> {
@@ -111,11 +112,13 @@ impl<T: AsFd> Watched<T> {
         mut call: impl Call<T, R>,
     ) -> io::Result<R> {
         let mut waiter = self.waiters().join(direction);
-        blocking
-            .until_ready_by(deadline, |waker| self.attempt(&mut waiter, waker, &mut call))
-            .unwrap_or_else(|| {
+        blocking.io_call(|| {
+            let done = blocking
+                .until_ready_by(deadline, |waker| self.attempt(&mut waiter, waker, &mut call));
+            done.unwrap_or_else(|| {
                 retry_interrupted(|| call(self.get())).map(|progress| progress.value)
             })
+        })
     }
 
     /// [`block`](Self::block) as a future, with no deadline. It is cancel-safe: `call` succeeds
@@ -200,18 +203,16 @@ impl<T: AsFd> Watched<T> {
 
 impl<T: AsFd> Drop for Watched<T> {
     fn drop(&mut self) {
+        // The last close waits under `SO_LINGER`, so on a worker it is left to another thread.
         if let Some(inner) = self.deregister()
             && self.may_linger
+            && ambient::runner_number().is_some()
+            && socket::lingers(inner.as_fd())
+            && let Ok(last) = inner.as_fd().try_clone_to_owned()
         {
-            skip_linger_on_worker(inner.as_fd());
+            drop(inner);
+            run_detached(|| drop(last));
         }
-    }
-}
-
-/// Keeps the close that is about to follow from holding up a worker under `SO_LINGER`.
-fn skip_linger_on_worker(fd: BorrowedFd<'_>) {
-    if ambient::runner_number().is_some() {
-        socket::skip_linger(fd);
     }
 }
 

@@ -6,12 +6,12 @@ use std::vec;
 
 use crate::ops::budget;
 use crate::ops::wait::BlockingScope;
-use crate::thread::{offload, run_blocking_as};
+use crate::thread::{Pool, offload, run_or_leave};
 
 /// A value that can be resolved to socket addresses. It is implemented for the same types as
 /// [`std::net::ToSocketAddrs`].
 ///
-/// A host name is looked up on the blocking pool. A literal address needs no lookup.
+/// A host name is looked up on the blocking pool, and a caller that is cancelled leaves the lookup behind. A literal address needs no lookup.
 pub trait ToSocketAddrs: Sealed {}
 
 pub trait Sealed {
@@ -20,6 +20,7 @@ pub trait Sealed {
 }
 
 /// An owned copy of a [`ToSocketAddrs`] value, which can be sent to the blocking pool.
+#[derive(Clone)]
 pub enum Target {
     /// Literal addresses, which need no lookup.
     Known(Vec<SocketAddr>),
@@ -44,7 +45,7 @@ impl Target {
     pub(super) fn look_up(self, blocking: BlockingScope) -> io::Result<Vec<SocketAddr>> {
         match self {
             Target::Known(addresses) => Ok(addresses),
-            name => run_blocking_as(blocking, || name.resolve()),
+            name => run_or_leave(Pool::Bounded, blocking, || name.resolve(), |_| {}),
         }
     }
 

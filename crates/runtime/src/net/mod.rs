@@ -31,7 +31,10 @@
 //!   transferred some of the bytes.
 //! - No call fails with `Interrupted`, and none raises `SIGPIPE`.
 
+mod bind;
+mod datagram;
 mod drain;
+mod endpoint;
 mod listener;
 mod lookup;
 mod requests;
@@ -43,14 +46,16 @@ mod udp;
 mod unix;
 
 pub use drain::Drain;
+pub use listener::Incoming;
 pub use lookup::{ToSocketAddrs, lookup_host, lookup_host_async};
 pub use requests::{Connection, thread_per_request, thread_per_request_or};
+pub use socket::Socket;
 #[cfg(any(feature = "futures-io", feature = "hyper", feature = "tokio-io"))]
 pub(crate) use split::end_writing;
 pub use split::{OwnedReadHalf, OwnedWriteHalf};
 pub use stream::Stream;
 #[cfg(any(feature = "futures-io", feature = "hyper", feature = "tokio-io"))]
 pub(crate) use stream::calls;
-pub use tcp::{Incoming, TcpListener, TcpStream};
+pub use tcp::{TcpListener, TcpStream};
 pub use udp::UdpSocket;
 pub use unix::{UnixDatagram, UnixIncoming, UnixListener, UnixStream};

@@ -1,14 +1,16 @@
-//! The generic socket inside every public socket type.
+//! What every socket has.
 //!
 //! The descriptor always has `O_NONBLOCK`. The blocking mode and the timeouts that the user sees
 //! are kept in [`Settings`], and applied by [`Socket::block`].
 
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::net as unix;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
+use std::{fmt, net};
 
 use socket2::SockRef;
 
@@ -20,33 +22,95 @@ use crate::sys::atomics::lock;
 use crate::sys::clock::{self, NEVER};
 use crate::sys::fork::PerProcess;
 
-/// A std socket of type `T`, with its readiness and its settings. It is `pub` only because the
-/// sealed `Stream` trait mentions it.
-pub struct Socket<T: AsFd> {
+/// A socket that wraps std's type `T`. Each has an alias with std's name, such as [`TcpStream`](super::TcpStream).
+pub struct Socket<T: StdSocket> {
     pub(crate) watched: Watched<T>,
-    settings: Arc<Settings>,
+    pub(super) settings: Arc<Settings>,
+}
+
+/// One of std's six types.
+pub trait StdSocket: AsFd + From<OwnedFd> + fmt::Debug + Send + Sync + 'static {
+    type Address;
+
+    fn local_addr(&self) -> io::Result<Self::Address>;
+}
+
+/// A stream or a datagram socket.
+pub trait StdEndpoint: StdSocket {
+    fn peer_addr(&self) -> io::Result<Self::Address>;
+}
+
+/// A TCP or UDP socket.
+pub trait StdInternet: StdSocket<Address = net::SocketAddr> {}
+
+macro_rules! std_sockets {
+    ($($std:ty: $address:ty $(, $peer:ident)?;)*) => {$(
+        impl StdSocket for $std {
+            type Address = $address;
+
+            fn local_addr(&self) -> io::Result<$address> {
+                self.local_addr()
+            }
+        }
+
+        $(impl StdEndpoint for $std {
+            fn $peer(&self) -> io::Result<$address> {
+                self.$peer()
+            }
+        })?
+
+        impl TryFrom<$std> for Socket<$std> {
+            type Error = io::Error;
+
+            fn try_from(socket: $std) -> io::Result<Self> {
+                Socket::from_std(socket)
+            }
+        }
+
+        impl TryFrom<Socket<$std>> for $std {
+            type Error = io::Error;
+
+            fn try_from(socket: Socket<$std>) -> io::Result<$std> {
+                socket.into_std()
+            }
+        }
+    )*};
+}
+
+std_sockets! {
+    net::TcpListener: net::SocketAddr;
+    net::TcpStream: net::SocketAddr, peer_addr;
+    net::UdpSocket: net::SocketAddr, peer_addr;
+    unix::UnixListener: unix::SocketAddr;
+    unix::UnixStream: unix::SocketAddr, peer_addr;
+    unix::UnixDatagram: unix::SocketAddr, peer_addr;
 }
 
 /// A socket's timeouts and blocking mode. Its clones share them, as clones of a std socket share
 /// the kernel's. Keeping them here saves asking the kernel on each call.
 #[derive(Default)]
-struct Settings {
+pub(super) struct Settings {
     /// In nanoseconds, indexed by `Direction`. Zero means no timeout.
     timeouts: [AtomicU64; 2],
     is_nonblocking: AtomicBool,
+    /// A listener's last `accept` lacked descriptors or memory.
+    pub(super) backs_off: AtomicBool,
     /// Empty unless the socket has been cloned.
     clones: PerProcess<Mutex<Vec<Weak<Source>>>>,
 }
 
-impl<T: AsFd> Socket<T> {
+impl<T: StdSocket> Socket<T> {
     /// Wraps a socket that already has `O_NONBLOCK` and has no timeouts.
-    pub(super) fn new(inner: impl Into<T>) -> Socket<T> {
-        Socket { watched: Watched::of_socket(inner.into()), settings: Arc::default() }
+    pub(super) fn new(inner: impl Into<OwnedFd>) -> Socket<T> {
+        Socket { watched: Watched::of_socket(inner.into().into()), settings: Arc::default() }
     }
 
-    /// Wraps any std socket: copies its timeouts from the kernel, and sets `O_NONBLOCK`.
-    pub(super) fn from_std(inner: T) -> io::Result<Socket<T>> {
-        let socket = Socket::new(inner);
+    /// Takes over a std socket, and keeps its timeouts. The result is in blocking mode, whichever
+    /// mode `socket` was in.
+    ///
+    /// This sets `O_NONBLOCK` on the descriptor, which also affects any duplicates of it.
+    pub fn from_std(socket: T) -> io::Result<Self> {
+        let socket = Socket { watched: Watched::of_socket(socket), settings: Arc::default() };
         let raw = SockRef::from(socket.get());
         socket.set_timeout(Direction::Read, raw.read_timeout()?)?;
         socket.set_timeout(Direction::Write, raw.write_timeout()?)?;
@@ -54,8 +118,9 @@ impl<T: AsFd> Socket<T> {
         Ok(socket)
     }
 
-    /// Unwraps the std socket, after handing the settings back to the kernel.
-    pub(super) fn into_std(self) -> io::Result<T> {
+    /// Converts this to a std socket with the same timeouts and blocking mode. If clones of this
+    /// socket exist, the result is always nonblocking, because they still need `O_NONBLOCK`.
+    pub fn into_std(self) -> io::Result<T> {
         let raw = SockRef::from(self.get());
         raw.set_read_timeout(self.timeout(Direction::Read))?;
         raw.set_write_timeout(self.timeout(Direction::Write))?;
@@ -67,16 +132,31 @@ impl<T: AsFd> Socket<T> {
         Ok(self.watched.into_inner())
     }
 
-    pub(super) fn try_clone(&self) -> io::Result<Socket<T>>
-    where
-        T: From<OwnedFd>,
-    {
+    /// Makes another handle to the same socket, with the same timeouts and blocking mode.
+    pub fn try_clone(&self) -> io::Result<Self> {
         let watched = Watched::of_socket(self.get().as_fd().try_clone_to_owned()?.into());
         let mut clones = lock(self.settings.clones.get_or_init(Mutex::default));
         let own = Arc::downgrade(self.watched.source());
         clones.retain(|clone| clone.strong_count() > 0 && !clone.ptr_eq(&own));
         clones.extend([own, Arc::downgrade(watched.source())]);
         Ok(Socket { watched, settings: Arc::clone(&self.settings) })
+    }
+
+    /// The address that it is bound to.
+    pub fn local_addr(&self) -> io::Result<T::Address> {
+        self.get().local_addr()
+    }
+
+    /// Takes the value of `SO_ERROR`.
+    pub fn take_error(&self) -> io::Result<Option<io::Error>> {
+        SockRef::from(self).take_error()
+    }
+
+    /// Makes the blocking calls fail with `WouldBlock` instead of waiting. A task may then use them
+    /// too.
+    pub fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {
+        self.settings.is_nonblocking.store(nonblocking, Relaxed);
+        Ok(())
     }
 
     /// Makes every waiter of this socket, or of any of its clones, try its call again.
@@ -109,10 +189,6 @@ impl<T: AsFd> Socket<T> {
         Ok(())
     }
 
-    pub(super) fn set_nonblocking(&self, nonblocking: bool) {
-        self.settings.is_nonblocking.store(nonblocking, Relaxed);
-    }
-
     pub(super) fn is_nonblocking(&self) -> bool {
         self.settings.is_nonblocking.load(Relaxed)
     }
@@ -139,21 +215,34 @@ impl<T: AsFd> Socket<T> {
         let deadline = self.timeout(direction).map_or(NEVER, timer_clock::deadline_after);
         self.watched.block(blocking, direction, deadline, call)
     }
+}
 
-    #[track_caller]
-    pub(super) fn readable(&self) -> io::Result<()> {
-        let probe = Watched::probe(Direction::Read);
-        self.block("readable", "`readable_async(..).await`", Direction::Read, probe)
+impl<T: StdInternet> Socket<T> {
+    /// The value of `IP_TTL`.
+    pub fn ttl(&self) -> io::Result<u32> {
+        SockRef::from(self).ttl_v4()
     }
 
-    #[track_caller]
-    pub(super) fn writable(&self) -> io::Result<()> {
-        let probe = Watched::probe(Direction::Write);
-        self.block("writable", "`writable_async(..).await`", Direction::Write, probe)
+    /// Sets `IP_TTL`.
+    pub fn set_ttl(&self, ttl: u32) -> io::Result<()> {
+        SockRef::from(self).set_ttl_v4(ttl)
     }
+}
 
-    /// Completes when a call in `direction` would not block.
-    pub(super) fn ready_async(&self, direction: Direction) -> impl Future<Output = io::Result<()>> {
-        self.watched.future(direction, Watched::probe(direction))
+impl<T: StdSocket> AsFd for Socket<T> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.get().as_fd()
+    }
+}
+
+impl<T: StdSocket> AsRawFd for Socket<T> {
+    fn as_raw_fd(&self) -> RawFd {
+        self.as_fd().as_raw_fd()
+    }
+}
+
+impl<T: StdSocket> fmt::Debug for Socket<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.get().fmt(f)
     }
 }

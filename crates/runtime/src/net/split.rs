@@ -5,9 +5,8 @@ use std::net::Shutdown;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use socket2::SockRef;
-
-use super::{Stream, TcpStream, UnixStream};
+use super::stream::StdStream;
+use super::{Socket, Stream, TcpStream};
 
 /// The half of a stream that reads. It dereferences to the stream, for `read_async` and the like.
 #[derive(Debug)]
@@ -18,29 +17,23 @@ pub struct OwnedReadHalf<S: Stream = TcpStream>(Arc<S>);
 #[derive(Debug)]
 pub struct OwnedWriteHalf<S: Stream = TcpStream>(Option<Arc<S>>);
 
-macro_rules! splittable {
-    ($($stream:ty),*) => {$(
-        impl $stream {
-            /// Splits the stream in two. For halves that may borrow, use two references to it.
-            pub fn into_split(self) -> (OwnedReadHalf<Self>, OwnedWriteHalf<Self>) {
-                let stream = Arc::new(self);
-                (OwnedReadHalf(Arc::clone(&stream)), OwnedWriteHalf(Some(stream)))
-            }
+impl<T: StdStream> Socket<T> {
+    /// Splits the stream in two. For halves that may borrow, use two references to it.
+    pub fn into_split(self) -> (OwnedReadHalf<Self>, OwnedWriteHalf<Self>) {
+        let stream = Arc::new(self);
+        (OwnedReadHalf(Arc::clone(&stream)), OwnedWriteHalf(Some(stream)))
+    }
 
-            /// Shuts down writing, as tokio's `AsyncWriteExt::shutdown` does.
-            /// [`shutdown`](Self::shutdown) hides that method, so ported code calls this.
-            pub async fn shutdown_async(&self) -> io::Result<()> {
-                end_writing(self)
-            }
-        }
-    )*};
+    /// Shuts down writing, as tokio's `AsyncWriteExt::shutdown` does.
+    /// [`shutdown`](Self::shutdown) hides that method, so ported code calls this.
+    pub async fn shutdown_async(&self) -> io::Result<()> {
+        end_writing(self)
+    }
 }
-
-splittable!(TcpStream, UnixStream);
 
 /// `NotConnected` counts as success: the peer has gone, so nothing is left to close.
 pub(crate) fn end_writing(stream: &impl Stream) -> io::Result<()> {
-    match SockRef::from(stream).shutdown(Shutdown::Write) {
+    match stream.socket().shutdown(Shutdown::Write) {
         Err(error) if error.kind() == ErrorKind::NotConnected => Ok(()),
         ended => ended,
     }

@@ -1,9 +1,9 @@
 //! Reading and writing, for both TCP and Unix streams.
 
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::os::fd::AsFd;
 
-use super::socket::Socket;
+use super::socket::{Socket, StdEndpoint};
 use crate::driver::Direction;
 
 /// A [`TcpStream`](super::TcpStream) or a [`UnixStream`](super::UnixStream).
@@ -12,14 +12,24 @@ pub trait Stream: Sealed + AsFd + io::Read + io::Write + Send + Sync + 'static {
 /// Keeps other crates from implementing [`Stream`], and gives generic code the socket inside one.
 pub trait Sealed {
     #[doc(hidden)]
-    type Std: StdStream + Send + Sync;
+    type Std: StdStream;
 
     #[doc(hidden)]
     fn socket(&self) -> &Socket<Self::Std>;
 }
 
+impl<T: StdStream> Stream for Socket<T> {}
+
+impl<T: StdStream> Sealed for Socket<T> {
+    type Std = T;
+
+    fn socket(&self) -> &Socket<T> {
+        self
+    }
+}
+
 /// The std type inside a [`Stream`].
-pub trait StdStream: AsFd {
+pub trait StdStream: StdEndpoint {
     /// Whether a read that does not fill its buffer proves that the socket is now empty. That holds
     /// for TCP. A Unix stream's read also stops early where the sender or the ancillary data
     /// changes.
@@ -60,10 +70,6 @@ pub(crate) mod calls {
         }
     }
 
-    pub(crate) fn peek<T: StdStream>(buffer: &mut [u8]) -> impl Call<T, usize> {
-        |it: &T| socket::peek(it.as_fd(), buffer).map(Progress::from)
-    }
-
     pub(crate) fn write<T: StdStream>(bytes: &[u8]) -> impl Call<T, usize> {
         |it: &T| socket::send(it.as_fd(), bytes).map(Progress::from)
     }
@@ -73,13 +79,11 @@ pub(crate) mod calls {
     }
 }
 
-/// The bodies of the reads and writes of `TcpStream` and `UnixStream`.
-///
 /// A read into an empty buffer returns at once, without waiting for the socket to be readable.
-impl<T: StdStream> Socket<T> {
+impl<T: StdStream> Read for &Socket<T> {
     #[inline]
     #[track_caller]
-    pub(super) fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if buffer.is_empty() {
             return Ok(0);
         }
@@ -88,51 +92,65 @@ impl<T: StdStream> Socket<T> {
 
     #[inline]
     #[track_caller]
-    pub(super) fn read_vectored(&self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+    fn read_vectored(&mut self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
         if buffers.iter().all(|buffer| buffer.is_empty()) {
             return Ok(0);
         }
         let call = calls::read_vectored(buffers);
         self.block("read_vectored", "`read_vectored_async(..).await`", Direction::Read, call)
     }
+}
 
+impl<T: StdStream> Write for &Socket<T> {
     #[inline]
     #[track_caller]
-    pub(super) fn peek(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.block("peek", "`peek_async(..).await`", Direction::Read, calls::peek(buffer))
-    }
-
-    #[inline]
-    #[track_caller]
-    pub(super) fn write(&self, bytes: &[u8]) -> io::Result<usize> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.block("write", "`write_async(..).await`", Direction::Write, calls::write(bytes))
     }
 
     #[inline]
     #[track_caller]
-    pub(super) fn write_vectored(&self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+    fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         let call = calls::write_vectored(slices);
         self.block("write_vectored", "`write_vectored_async(..).await`", Direction::Write, call)
     }
 
-    pub(super) async fn read_async(&self, buffer: &mut [u8]) -> io::Result<usize> {
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+io_by_reference!([T: StdStream] Socket<T>);
+
+impl<T: StdStream> Socket<T> {
+    /// [`Write::write`] as a future.
+    pub async fn write_async(&self, bytes: &[u8]) -> io::Result<usize> {
+        self.watched.future(Direction::Write, calls::write(bytes)).await
+    }
+
+    /// [`Write::write_vectored`] as a future.
+    pub async fn write_vectored_async(&self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.watched.future(Direction::Write, calls::write_vectored(slices)).await
+    }
+
+    /// [`Read::read`] as a future.
+    pub async fn read_async(&self, buffer: &mut [u8]) -> io::Result<usize> {
         if buffer.is_empty() {
             return Ok(0);
         }
         self.watched.future(Direction::Read, calls::read(buffer)).await
     }
 
-    pub(super) async fn read_vectored_async(
-        &self,
-        buffers: &mut [IoSliceMut<'_>],
-    ) -> io::Result<usize> {
+    /// [`Read::read_vectored`] as a future.
+    pub async fn read_vectored_async(&self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
         if buffers.iter().all(|buffer| buffer.is_empty()) {
             return Ok(0);
         }
         self.watched.future(Direction::Read, calls::read_vectored(buffers)).await
     }
 
-    pub(super) async fn read_exact_async(&self, mut buffer: &mut [u8]) -> io::Result<()> {
+    /// [`Read::read_exact`] as a future.
+    pub async fn read_exact_async(&self, mut buffer: &mut [u8]) -> io::Result<()> {
         while !buffer.is_empty() {
             match self.read_async(buffer).await? {
                 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
@@ -142,7 +160,8 @@ impl<T: StdStream> Socket<T> {
         Ok(())
     }
 
-    pub(super) async fn read_to_end_async(&self, bytes: &mut Vec<u8>) -> io::Result<usize> {
+    /// [`Read::read_to_end`] as a future. If the future is dropped, what it has read so far is in `bytes`.
+    pub async fn read_to_end_async(&self, bytes: &mut Vec<u8>) -> io::Result<usize> {
         let before = bytes.len();
         loop {
             bytes.reserve(1024);
@@ -152,7 +171,8 @@ impl<T: StdStream> Socket<T> {
         }
     }
 
-    pub(super) async fn write_all_async(&self, mut bytes: &[u8]) -> io::Result<()> {
+    /// [`Write::write_all`] as a future.
+    pub async fn write_all_async(&self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
             let sent = self.watched.future(Direction::Write, calls::write(bytes)).await?;
             bytes = &bytes[sent..];

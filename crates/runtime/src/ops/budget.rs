@@ -54,6 +54,7 @@ struct PollBudget {
 }
 
 thread_local! {
+    static CALLS_OFF_RUNNER: Cell<usize> = const { Cell::new(0) };
     /// The budget of an OS thread that is polling a future in `wait`.
     static POLL_BUDGET: Cell<Option<PollBudget>> = const { Cell::new(None) };
 }
@@ -79,10 +80,21 @@ pub(crate) fn spend(runner: &Runner) {
     _ = runner.calls.fetch_update(Relaxed, Relaxed, spend);
 }
 
-/// Counts a call, and returns whether the turn's budget is spent. Off a runner it never is.
+/// Counts a call, and returns whether the budget is spent. An OS thread has nothing to yield to, but must look for an interrupt.
 #[inline]
 pub(crate) fn count_call() -> bool {
-    update_calls(|calls| calls + 1).is_some_and(|calls| calls >= CALLS_PER_TURN)
+    #[inline(never)]
+    fn count_off_runner() -> usize {
+        CALLS_OFF_RUNNER.replace((CALLS_OFF_RUNNER.get() + 1) % CALLS_PER_TURN) + 1
+    }
+    update_calls(|calls| calls + 1).unwrap_or_else(count_off_runner) >= CALLS_PER_TURN
+}
+
+/// Gives an OS thread a whole budget.
+pub(super) fn renew_off_runner() {
+    if calls().is_none() {
+        CALLS_OFF_RUNNER.set(0);
+    }
 }
 
 /// Whether the turn has lasted for `length`, in which case an upkeep follows it. One that has no worker counts as long. So does
@@ -117,7 +129,7 @@ pub(crate) fn has_turn_run_long() -> bool {
 /// Gives a thread whose calls have run out as many again, unless its turn has been long. Returns whether it did.
 #[cold]
 pub(crate) fn renew_for_thread() -> bool {
-    let renews = !has_lasted(LONG_TURN) && calls().is_some_and(|calls| calls < OUT_OF_TIME);
+    let renews = calls().is_none_or(|calls| !has_lasted(LONG_TURN) && calls < OUT_OF_TIME);
     if renews {
         update_calls(|_| 0);
     }

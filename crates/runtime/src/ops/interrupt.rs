@@ -2,16 +2,20 @@
 //!
 //! Both unwind the thread, with a payload that says which. A wait checks for them only when it is
 //! about to block, after its last poll, so whatever it has been given is returned and not lost.
+//!
+//! A thread that holds a guard is not unwound. Its I/O fails instead, and it is then *cut short*.
 
 use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::Ordering::Relaxed;
-use std::thread;
+use std::task::Waker;
+use std::{io, thread};
 
-use super::{ambient, timer_clock, wake};
+use super::{ambient, budget, timer_clock, wake};
 use crate::context::current::{self, Current};
-use crate::context::{ContextId, Controls, Inherited};
+use crate::context::{ContextId, Controls, Holder};
 use crate::error::{Elapsed, Error};
+use crate::sys::atomics::MODELLED;
 use crate::sys::clock::{NEVER, Nanos, RETRY_PERIOD};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -21,15 +25,29 @@ pub(crate) enum Interrupt {
 }
 
 impl Interrupt {
+    /// The interrupt that has come for the caller, whether or not it can be unwound.
+    pub(crate) fn due(current: Current) -> Option<Interrupt> {
+        let Controls { deadline, is_shielded, .. } = current.controls();
+        if current.is_cancelled() && !is_shielded {
+            return Some(Interrupt::Cancelled);
+        }
+        (deadline != NEVER && timer_clock::now() >= deadline).then_some(Interrupt::Elapsed)
+    }
+
+    /// Counts it in the metrics.
+    pub(crate) fn count(self) {
+        if let Some(scheduler) = ambient::scheduler() {
+            let is_cancelled = self == Interrupt::Cancelled;
+            if is_cancelled { &scheduler.cancellations } else { &scheduler.expired_deadlines }
+                .fetch_add(1, Relaxed);
+        }
+    }
+
     /// Unwinds, without the panic hook. Under `panic = "abort"` it returns.
     #[cold]
     pub(crate) fn raise(self) {
         if cfg!(panic = "unwind") {
-            if let Some(scheduler) = ambient::scheduler() {
-                let is_cancelled = self == Interrupt::Cancelled;
-                if is_cancelled { &scheduler.cancellations } else { &scheduler.expired_deadlines }
-                    .fetch_add(1, Relaxed);
-            }
+            self.count();
             panic::resume_unwind(match self {
                 Interrupt::Cancelled => Box::new(Error::Cancelled),
                 Interrupt::Elapsed => Box::new(Elapsed(())),
@@ -94,19 +112,63 @@ impl MayUnwind {
 
     /// The time by which a wait must look again, or else why it must end now.
     pub(crate) fn next_check(self, current: Current) -> Result<Nanos, Interrupt> {
-        let Controls { deadline, is_shielded, .. } = current.controls();
-        let due = if current.is_cancelled() && !is_shielded {
-            Interrupt::Cancelled
-        } else if deadline != NEVER && timer_clock::now() >= deadline {
-            Interrupt::Elapsed
-        } else {
-            return Ok(deadline);
-        };
-        if self.0 || !thread::panicking() {
-            Err(due)
-        } else {
-            Ok(timer_clock::now() + RETRY_PERIOD)
+        match Interrupt::due(current) {
+            None => Ok(current.controls().deadline),
+            Some(_) if current.holds_guards(true) => Ok(NEVER),
+            Some(due) if self.0 || !thread::panicking() => Err(due),
+            Some(_) => Ok(timer_clock::now() + RETRY_PERIOD),
         }
+    }
+}
+
+/// Counts a guard as its taker's, until this is dropped.
+pub(crate) struct CriticalSection(Option<ContextId>);
+
+impl CriticalSection {
+    /// For a guard that does not count.
+    pub(crate) const NONE: CriticalSection = CriticalSection(None);
+
+    #[inline(always)]
+    pub(crate) fn begin(holder: &Holder) -> CriticalSection {
+        if MODELLED {
+            return CriticalSection::NONE;
+        }
+        let current = current::get();
+        holder.set(Some(current.id()));
+        CriticalSection(current.count_guard())
+    }
+}
+
+impl Drop for CriticalSection {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if let Some(woken) = self.0.and_then(ContextId::uncount_guard) {
+            wake::schedule(Some(woken));
+        }
+    }
+}
+
+/// Makes a call that waits for the world outside, and so may never finish. If the caller's guards keep an interrupt from unwinding it,
+/// the call alone is unwound, and fails.
+#[inline(always)]
+pub(crate) fn io_call<T>(current: Current, call: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    #[cold]
+    fn fail(payload: Box<dyn Any + Send>) -> io::Error {
+        if Interrupt::of(&*payload).is_none() || !current::get().holds_guards(true) {
+            panic::resume_unwind(payload);
+        }
+        cut_short(current::get());
+        io::Error::from_raw_os_error(libc::ECANCELED)
+    }
+    panic::catch_unwind(AssertUnwindSafe(|| current.without_guards(call)))
+        .unwrap_or_else(|payload| Err(fail(payload)))
+}
+
+/// Records that an interrupt has made a call of the caller's fail, or of a thread that worked for it.
+#[cold]
+pub(crate) fn cut_short(current: Current) {
+    if Interrupt::due(current).is_some() {
+        current.edit_controls(|it| it.is_cut_short = true);
     }
 }
 
@@ -118,6 +180,7 @@ pub(crate) fn check() {
 
 pub(crate) fn cancel(thread: ContextId) {
     wake::schedule(thread.cancel());
+    thread.take_cancel_wakers().into_iter().for_each(Waker::wake);
 }
 
 /// Cancels a thread for a runtime that is shutting down.
@@ -127,26 +190,8 @@ pub(crate) fn cancel_for_shutdown(thread: ContextId) {
     }
 }
 
-/// What threads that borrow from the caller inherit. Whatever cannot interrupt the caller, in a shield
-/// or a destructor, must not interrupt them.
-#[inline]
-pub(crate) fn inheritance(current: Current) -> Inherited {
-    #[cold]
-    #[inline(never)]
-    fn of(current: Current) -> Inherited {
-        let (controls, is_unwinding) = (current.controls(), thread::panicking());
-        Inherited {
-            deadline: Some(controls.deadline).filter(|&it| it != NEVER && !is_unwinding),
-            ends_with_lender: controls.is_shielded
-                || is_unwinding
-                || current.id().ends_with_lender(),
-        }
-    }
-    if current.may_be_interrupted() { of(current) } else { Inherited::default() }
-}
-
 /// Runs `body` with this deadline and shield, and then restores the caller's.
-fn limited<R>(deadline: Nanos, is_shielded: bool, body: impl FnOnce() -> R) -> R {
+pub(super) fn limited<R>(deadline: Nanos, is_shielded: bool, body: impl FnOnce() -> R) -> R {
     struct Restore(Nanos, bool);
     impl Drop for Restore {
         fn drop(&mut self) {
@@ -169,9 +214,22 @@ pub(crate) fn with_deadline<R>(deadline: Nanos, body: impl FnOnce() -> R) -> Res
         // The outer deadline comes first, and its unwinding must not stop here.
         return Ok(body());
     }
-    let run = AssertUnwindSafe(|| limited(deadline, outer.is_shielded, body));
-    panic::catch_unwind(run).map_err(|payload| match Interrupt::of(&*payload) {
-        Some(Interrupt::Elapsed) if timer_clock::now() >= deadline => Elapsed(()),
-        _ => panic::resume_unwind(payload),
-    })
+    current::get().edit_controls(|it| it.is_cut_short = false);
+    budget::renew_off_runner();
+    let ended =
+        panic::catch_unwind(AssertUnwindSafe(|| limited(deadline, outer.is_shielded, body)));
+    let (current, has_passed) = (current::get(), || timer_clock::now() >= deadline);
+    let is_cut_short = current.controls().is_cut_short;
+    current.edit_controls(|it| it.is_cut_short = outer.is_cut_short);
+    if is_cut_short {
+        cut_short(current);
+    }
+    match ended {
+        Ok(_) if is_cut_short && has_passed() => Err(Elapsed(())),
+        Ok(value) => Ok(value),
+        Err(payload) if Interrupt::of(&*payload) == Some(Interrupt::Elapsed) && has_passed() => {
+            Err(Elapsed(()))
+        }
+        Err(payload) => panic::resume_unwind(payload),
+    }
 }

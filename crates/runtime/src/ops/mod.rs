@@ -7,6 +7,7 @@ pub(crate) mod fork;
 pub(crate) mod hosting;
 pub(crate) mod interrupt;
 pub(crate) mod nesting;
+pub(crate) mod request;
 pub(crate) mod scoped;
 pub(crate) mod spawn;
 pub(crate) mod timer_clock;

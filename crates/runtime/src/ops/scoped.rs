@@ -1,5 +1,4 @@
-//! Values that are set for the length of a call, and carrying them and the current `tracing` span to a
-//! blocking job.
+//! Values that are set for the length of a call.
 
 use std::any::Any;
 use std::cell::RefCell;
@@ -8,21 +7,19 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{mem, ptr};
 
-use tracing::Span;
-
 use crate::context::current::{self, Current};
 
 pub(crate) type Value = Arc<dyn Any + Send + Sync>;
 
 /// Each key and its value, innermost last.
-type Bindings = Vec<(usize, Value)>;
+pub(super) type Bindings = Vec<(usize, Value)>;
 
 /// Whether the program has ever set a key. Its address is the key under which a context stores its [`Bindings`].
 static IS_USED: AtomicBool = AtomicBool::new(false);
 
 /// Only the caller can have set its own keys, so the load needs no ordering.
 #[inline]
-pub(crate) fn may_have_values(current: Current) -> bool {
+pub(super) fn may_have_values(current: Current) -> bool {
     current.may_have_locals() && IS_USED.load(Relaxed)
 }
 
@@ -57,7 +54,7 @@ pub(crate) fn bind<R>(
 
 /// Runs `body` with no key set, for code that may belong to another request.
 #[inline]
-pub(crate) fn hide<R>(body: impl FnOnce() -> R) -> R {
+pub(super) fn hide<R>(body: impl FnOnce() -> R) -> R {
     struct Restore(Bindings);
     impl Drop for Restore {
         #[cold]
@@ -73,14 +70,6 @@ pub(crate) fn get(key: usize) -> Option<Value> {
     read_bindings(|all| all.iter().rfind(|(it, _)| *it == key).map(|(_, value)| Arc::clone(value)))
 }
 
-/// Wraps `job` so that it runs with the caller's values.
-pub(crate) fn carry_values<T, F: FnOnce() -> T>(job: F) -> impl FnOnce() -> T + use<T, F> {
-    let bindings = read_bindings(Bindings::clone);
-    move || if bindings.is_empty() { job() } else { bind(bindings, job) }
-}
-
-/// As [`carry_values`], and in the caller's span.
-pub(crate) fn carry<T, F: FnOnce() -> T>(job: F) -> impl FnOnce() -> T + use<T, F> {
-    let (job, span) = (carry_values(job), Span::current());
-    move || crate::context::in_span(span, job)
+pub(super) fn all() -> Bindings {
+    read_bindings(Bindings::clone)
 }

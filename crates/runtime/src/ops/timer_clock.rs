@@ -46,3 +46,26 @@ pub(crate) fn deadline_after(duration: Duration) -> Nanos {
 pub(crate) fn until(deadline: Nanos) -> Option<Duration> {
     (deadline != NEVER).then(|| Duration::from_nanos(deadline.saturating_sub(now())))
 }
+
+/// While this lives, a paused clock goes at the speed of the real one, and does not jump. A child process goes by real time, so a jump
+/// would make any timeout beat it, and a clock that stood still would never end a wait for one that hangs.
+pub(crate) struct RealTime(Option<Arc<Simulation>>);
+
+impl RealTime {
+    pub(crate) fn begin() -> RealTime {
+        RealTime(simulation().inspect(|it| it.count_real_waits(1)))
+    }
+}
+
+impl Drop for RealTime {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|it| it.count_real_waits(-1));
+    }
+}
+
+/// In a simulation, gives the real time at which `deadline` will come, for as long as the first value lives.
+pub(crate) fn in_real_time(deadline: Nanos) -> Option<(RealTime, Nanos)> {
+    let clock = Some(RealTime::begin()).filter(|it| it.0.is_some())?;
+    let left = deadline.saturating_sub(now());
+    Some((clock, clock::now().saturating_add(left)))
+}

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 use std::task::{Poll, Waker};
 
-use super::interrupt::{Interrupt, MayUnwind};
+use super::interrupt::{self, Interrupt, MayUnwind};
 use super::wake::ThreadWaker;
 use super::{budget, timer_clock, wake};
 use crate::context::current::Current;
@@ -51,21 +51,30 @@ impl BlockingScope {
         BlockingScope(current)
     }
 
-    /// Counts a call, and yields if the budget is spent. That counts as a wait, so it may unwind.
+    /// Counts a call, and yields if the budget is spent. That counts as a wait, so it may unwind. So may the first call
+    /// after a critical section, or a loop that waits only inside those could never be cancelled.
     #[inline(always)]
     pub(crate) fn consume_budget(self) {
         #[cold]
         #[inline(never)]
-        fn yield_turn() {
-            if !budget::renew_for_thread() && budget::may_force_yield() {
-                let may_unwind = MayUnwind::now();
+        fn end_turn(is_spent: bool) {
+            let may_unwind = MayUnwind::now();
+            if is_spent && !budget::renew_for_thread() && budget::may_force_yield() {
                 current::yield_fiber();
-                may_unwind.check(current::get());
             }
+            current::get().clear_overdue();
+            may_unwind.check(current::get());
         }
-        if budget::count_call() {
-            yield_turn();
+        let is_spent = budget::count_call();
+        if is_spent || self.0.is_overdue() {
+            end_turn(is_spent);
         }
+    }
+
+    /// See [`interrupt::io_call`].
+    #[inline(always)]
+    pub(crate) fn io_call<T>(self, call: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        interrupt::io_call(self.0, call)
     }
 
     #[inline(always)]
@@ -320,6 +329,15 @@ pub(crate) fn keep_timer(timer: &mut Option<Timer>, deadline: Nanos, waker: &Wak
     };
     if timer.is_none() {
         sleep_and_wake(deadline, waker);
+    }
+}
+
+/// Sets a timer that fires even while the caller's worker is stuck. If there is no thread for that, it is left to the worker.
+pub(crate) fn timer_off_worker(deadline: Nanos, waker: &Waker) -> Option<Timer> {
+    let set = |driver: &DriverHandle| driver.set_timer(deadline, waker.clone());
+    match timer_clock::simulation() {
+        Some(simulation) => Some(simulation.set_timer(deadline, waker.clone())),
+        None => fallback::set_timer(deadline, set).or_else(|_| with_driver(deadline, set)).ok(),
     }
 }
 

@@ -1,17 +1,21 @@
 //! Waiting for a child process, and reaping one that nobody waits for.
 
-use std::io::{self, ErrorKind};
+use std::fs::File;
+use std::future::poll_fn;
+use std::io::{self, ErrorKind, Read};
 use std::ops::{Deref, DerefMut};
-use std::os::fd::AsFd;
-use std::process::{self, Command, ExitStatus};
+use std::os::fd::{AsFd, OwnedFd};
+use std::process::{self, Command, ExitStatus, Output};
+use std::task::Poll;
 use std::time::Duration;
 
 use crate::driver::Direction;
 use crate::io::{Waitable, Watched, plain};
 use crate::ops::budget;
+use crate::ops::timer_clock::RealTime;
 use crate::ops::wait::BlockingScope;
 use crate::sys::pidfd;
-use crate::thread::{offload, run_detached, wait_as};
+use crate::thread::{offload, run_blocking_as, run_detached, wait_for_io};
 use crate::time;
 
 /// Without a pidfd, a child is checked on at intervals that double up to this.
@@ -43,10 +47,11 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 pub struct Child(Option<process::Child>);
 
 impl Child {
-    /// As [`process::spawn`](super::spawn).
+    /// As [`Command::spawn`].
     #[track_caller]
     pub fn spawn(command: &mut Command) -> io::Result<Child> {
-        super::spawn(command).map(Child::from)
+        let blocking = BlockingScope::enter("spawn", "`spawn_async(..).await`");
+        run_blocking_as(blocking, || command.spawn().map(Child::from))
     }
 
     /// [`spawn`](Self::spawn) as a future. Dropping the future does not stop the child.
@@ -57,12 +62,45 @@ impl Child {
     /// Closes the child's standard input, if that is a pipe, and blocks until the child has ended.
     #[track_caller]
     pub fn wait(&mut self) -> io::Result<ExitStatus> {
-        wait_as(BlockingScope::enter("wait", "`wait_async().await`"), self.wait_async())
+        wait_for_io(BlockingScope::enter("wait", "`wait_async().await`"), self.wait_async())
     }
 
     /// [`wait`](Self::wait) as a future. It may be dropped, and the wait begun again.
     pub async fn wait_async(&mut self) -> io::Result<ExitStatus> {
         wait_for(self).await
+    }
+
+    /// As std's [`wait_with_output`](process::Child::wait_with_output).
+    #[track_caller]
+    pub fn wait_with_output(mut self) -> io::Result<Output> {
+        let blocking =
+            BlockingScope::enter("wait_with_output", "the pipes, and `wait_async().await`,");
+        let pipes = [self.stdout.take().map(OwnedFd::from), self.stderr.take().map(OwnedFd::from)];
+        let [stdout, stderr] =
+            pipes.map(|pipe| pipe.map(|it| Waitable::new(File::from(it))).transpose());
+        let mut pipes = [stdout?, stderr?].map(|pipe| (pipe, Vec::new()));
+        let _clock = RealTime::begin();
+        self.stdin = None;
+        wait_for_io(
+            blocking,
+            poll_fn(|cx| {
+                for (pipe, bytes) in &mut pipes {
+                    if let Some(Poll::Ready(read)) = pipe
+                        .as_ref()
+                        .map(|it| it.poll_read_with(cx, |mut it| it.read_to_end(bytes)))
+                    {
+                        *pipe = read.map(|_| None)?;
+                    }
+                }
+                if pipes.iter().all(|(pipe, _)| pipe.is_none()) {
+                    Poll::Ready(Ok(()))
+                } else {
+                    Poll::Pending
+                }
+            }),
+        )?;
+        let [stdout, stderr] = pipes.map(|(_, bytes)| bytes);
+        Ok(Output { status: self.wait()?, stdout, stderr })
     }
 
     /// Takes the pipe to its standard input, as one that has the async traits and blocks only its caller.
@@ -129,6 +167,7 @@ impl Drop for Child {
 pub(super) async fn wait_for(child: &mut process::Child) -> io::Result<ExitStatus> {
     budget::consume().await;
     child.stdin = None;
+    let _clock = RealTime::begin();
     let mut pause = Duration::from_millis(1);
     loop {
         // Until this reaps the child, its id cannot pass to another process.

@@ -24,6 +24,18 @@ struct PausedClock {
     now: Nanos,
     /// The deadlines that timers have been set for. The timers themselves keep them rounded up.
     deadlines: BTreeSet<Nanos>,
+    /// How many waits need it to go at real speed, and the real time at which `now` was right.
+    real_waits: isize,
+    read_at: Nanos,
+}
+
+impl PausedClock {
+    fn read(&mut self) -> Nanos {
+        let real = clock::now();
+        let passed = real - std::mem::replace(&mut self.read_at, real);
+        self.now += if self.real_waits > 0 { passed } else { 0 };
+        self.now
+    }
 }
 
 impl Simulation {
@@ -34,12 +46,21 @@ impl Simulation {
     ) -> Simulation {
         // Starting on a tick makes the rounding, and so the order of close timers, repeat.
         let now = clock::now().next_multiple_of(TIMER_RESOLUTION);
-        let paused = is_paused.then(|| Mutex::new(PausedClock { now, deadlines: BTreeSet::new() }));
+        let paused = is_paused.then(|| {
+            Mutex::new(PausedClock { now, deadlines: BTreeSet::new(), real_waits: 0, read_at: 0 })
+        });
         Simulation { seed, paused, timers: DriverHandle::new(), on_deadlock: Box::new(on_deadlock) }
     }
 
     pub(crate) fn now(&self) -> Nanos {
-        self.paused.as_ref().map_or_else(clock::now, |clock| lock(clock).now)
+        self.paused.as_ref().map_or_else(clock::now, |clock| lock(clock).read())
+    }
+
+    pub(crate) fn count_real_waits(&self, change: isize) {
+        if let Some(mut clock) = self.paused.as_ref().map(lock) {
+            clock.read();
+            clock.real_waits += change;
+        }
     }
 
     pub(crate) fn set_timer(&self, deadline: Nanos, waker: Waker) -> Timer {
@@ -55,9 +76,11 @@ impl Simulation {
     }
 
     /// Moves the clock to the exact deadline of the timer that fires at `rounded`. Returns false if
-    /// the clock is not paused.
+    /// the clock is not paused, or is going at real speed.
     pub(crate) fn jump_to(&self, rounded: Nanos) -> bool {
-        let Some(mut clock) = self.paused.as_ref().map(lock) else { return false };
+        let Some(mut clock) = self.paused.as_ref().map(lock).filter(|it| it.real_waits == 0) else {
+            return false;
+        };
         let passed = clock.now.max(rounded.saturating_sub(TIMER_RESOLUTION));
         clock.deadlines = clock.deadlines.split_off(&(passed + 1));
         clock.now = clock.deadlines.first().copied().filter(|&at| at <= rounded).unwrap_or(passed);

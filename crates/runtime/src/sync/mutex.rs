@@ -10,7 +10,7 @@ use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
 use super::raw_mutex::RawMutex;
-use crate::context::current;
+use crate::ops::interrupt::CriticalSection;
 use crate::ops::wait::BlockingScope;
 use crate::ops::{budget, timer_clock};
 
@@ -90,11 +90,23 @@ impl<T: ?Sized> Mutex<T> {
         self.value.get_mut()
     }
 
+    /// Makes a guard that is [uncounted](MutexGuard::uncounted).
+    ///
+    /// # Safety
+    /// The mutex's guard has been forgotten (L1).
+    #[inline(always)]
+    pub(crate) unsafe fn remake_guard(&self) -> MutexGuard<'_, T> {
+        MutexGuard { mutex: self, section: CriticalSection::NONE, value: PhantomData }
+    }
+
     /// Makes the guard. The caller must have just taken the lock (L1).
     #[inline(always)]
     fn guard(&self) -> MutexGuard<'_, T> {
-        self.raw.holder.set(Some(current::get().id()));
-        MutexGuard { mutex: self, value: PhantomData }
+        MutexGuard {
+            mutex: self,
+            section: CriticalSection::begin(&self.raw.holder),
+            value: PhantomData,
+        }
     }
 }
 
@@ -117,14 +129,24 @@ impl<T: ?Sized + fmt::Debug> fmt::Debug for Mutex<T> {
 }
 
 /// Access to a locked [`Mutex`]'s value. Dropping it unlocks the mutex, and any thread may drop it.
+///
+/// Until then, no cancellation or deadline unwinds the thread that took it: see [`cancel`](crate::JoinHandle::cancel).
 #[must_use = "dropping it unlocks"]
 pub struct MutexGuard<'a, T: ?Sized> {
     mutex: &'a Mutex<T>,
+    section: CriticalSection,
     /// Makes the guard `Sync` only if `T` is, because a shared guard gives out `&T`.
     value: PhantomData<&'a mut T>,
 }
 
 impl<'a, T: ?Sized> MutexGuard<'a, T> {
+    /// Lets its holder be unwound.
+    #[inline(always)]
+    pub(crate) fn uncounted(mut guard: Self) -> Self {
+        guard.section = CriticalSection::NONE;
+        guard
+    }
+
     /// Drops the guard, and returns the mutex so that it can be locked again.
     pub(super) fn unlock(guard: Self) -> &'a Mutex<T> {
         guard.mutex

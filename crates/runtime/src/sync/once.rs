@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::sync::OnceLock;
 
-use super::Mutex;
+use super::{Mutex, MutexGuard};
 use crate::ops::budget;
 use crate::ops::wait::BlockingScope;
 
@@ -52,7 +52,8 @@ impl<T> OnceCell<T> {
     #[track_caller]
     pub fn get_or_try_init<E>(&self, init: impl FnOnce() -> Result<T, E>) -> Result<&T, E> {
         let blocking = BlockingScope::enter("get_or_init", "`get_or_init_async(..).await`");
-        let _turn = self.get().is_none().then(|| self.turn.lock_as(blocking));
+        let _turn =
+            self.get().is_none().then(|| MutexGuard::uncounted(self.turn.lock_as(blocking)));
         self.get().map_or_else(|| init().map(|value| self.value.get_or_init(|| value)), Ok)
     }
 
@@ -72,7 +73,11 @@ impl<T> OnceCell<T> {
         F: Future<Output = Result<T, E>>,
     {
         budget::consume().await;
-        let _turn = if self.get().is_none() { Some(self.turn.lock_async().await) } else { None };
+        let _turn = if self.get().is_none() {
+            Some(MutexGuard::uncounted(self.turn.lock_async().await))
+        } else {
+            None
+        };
         match self.get() {
             Some(value) => Ok(value),
             None => init().await.map(|value| self.value.get_or_init(|| value)),

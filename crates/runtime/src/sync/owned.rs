@@ -10,13 +10,13 @@ use std::sync::Arc;
 use std::{fmt, mem};
 
 use super::rwlock::ALL;
-use super::{Mutex, RwLock, Semaphore};
+use super::{Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard, Semaphore};
 use crate::ops::wait::BlockingScope;
 
 /// Defines a guard, and the blocking, async and `try_` methods that return it.
 macro_rules! owned_guard {
     (
-        $guard:ident of $lock:ident, unlocked by |$held:ident| $unlock:expr;
+        $guard:ident of $lock:ident for $borrowed:ident, unlocked by |$held:ident| $unlock:expr;
         $block:ident from $plain:ident, $future:ident from $plain_future:ident, $try:ident from $plain_try:ident
     ) => {
         impl<T: ?Sized> $lock<T> {
@@ -27,24 +27,24 @@ macro_rules! owned_guard {
                     stringify!($block),
                     concat!("`", stringify!($future), "().await`"),
                 );
-                mem::forget(self.$plain());
+                mem::forget($borrowed::uncounted(self.$plain()));
                 $guard { lock: self, value: PhantomData }
             }
 
             #[doc = concat!("[`", stringify!($block), "`](Self::", stringify!($block), ") as a future.")]
             pub async fn $future(self: Arc<Self>) -> $guard<T> {
-                mem::forget(self.$plain_future().await);
+                mem::forget($borrowed::uncounted(self.$plain_future().await));
                 $guard { lock: self, value: PhantomData }
             }
 
             #[doc = concat!("As [`", stringify!($plain_try), "`](Self::", stringify!($plain_try), "), for a guard that borrows nothing.")]
             pub fn $try(self: Arc<Self>) -> Option<$guard<T>> {
-                mem::forget(self.$plain_try()?);
+                mem::forget($borrowed::uncounted(self.$plain_try()?));
                 Some($guard { lock: self, value: PhantomData })
             }
         }
 
-        #[doc = concat!("The guard that [`", stringify!($lock), "::", stringify!($block), "`] returns. Dropping it unlocks.")]
+        #[doc = concat!("The guard that [`", stringify!($lock), "::", stringify!($block), "`] returns. Dropping it unlocks. It does not hold a cancellation back.")]
         #[must_use = "dropping it unlocks"]
         pub struct $guard<T: ?Sized> {
             lock: Arc<$lock<T>>,
@@ -77,15 +77,15 @@ macro_rules! owned_guard {
 }
 
 owned_guard! {
-    OwnedMutexGuard of Mutex, unlocked by |mutex| mutex.raw.unlock();
+    OwnedMutexGuard of Mutex for MutexGuard, unlocked by |mutex| mutex.raw.unlock();
     lock_owned from lock, lock_owned_async from lock_async, try_lock_owned from try_lock
 }
 owned_guard! {
-    OwnedRwLockReadGuard of RwLock, unlocked by |lock| lock.permits.release(1);
+    OwnedRwLockReadGuard of RwLock for RwLockReadGuard, unlocked by |lock| lock.permits.release(1);
     read_owned from read, read_owned_async from read_async, try_read_owned from try_read
 }
 owned_guard! {
-    OwnedRwLockWriteGuard of RwLock, unlocked by |lock| lock.permits.release(ALL);
+    OwnedRwLockWriteGuard of RwLock for RwLockWriteGuard, unlocked by |lock| lock.permits.release(ALL);
     write_owned from write, write_owned_async from write_async, try_write_owned from try_write
 }
 

@@ -9,7 +9,7 @@ use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
 use super::{Semaphore, SemaphorePermit};
-use crate::context::current;
+use crate::ops::interrupt::CriticalSection;
 use crate::ops::timer_clock;
 use crate::ops::wait::BlockingScope;
 
@@ -78,13 +78,22 @@ macro_rules! access {
         pub struct $guard<'a, T: ?Sized> {
             lock: &'a RwLock<T>,
             _permit: SemaphorePermit<'a>,
+            section: CriticalSection,
         }
 
         impl<'a, T: ?Sized> $guard<'a, T> {
             #[inline(always)]
             fn new(lock: &'a RwLock<T>, permit: SemaphorePermit<'a>) -> Self {
-                lock.permits.holder.set(($permits == ALL).then(|| current::get().id()));
-                $guard { lock, _permit: permit }
+                let holder = &lock.permits.holder;
+                holder.set(None);
+                let section = if $permits == ALL { CriticalSection::begin(holder) } else { CriticalSection::NONE };
+                $guard { lock, _permit: permit, section }
+            }
+
+            /// Lets its holder be unwound.
+            pub(super) fn uncounted(mut guard: Self) -> Self {
+                guard.section = CriticalSection::NONE;
+                guard
             }
         }
 

@@ -45,6 +45,7 @@ pub(crate) mod hooks;
 pub(crate) mod interrupt;
 pub(crate) mod memory;
 pub(crate) mod nap;
+pub(crate) mod nonblocking;
 pub(crate) mod page_cache;
 pub(crate) mod pidfd;
 pub(crate) mod pin_mark;

@@ -6,14 +6,17 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Mutex, OnceLock, mpsc};
+use std::thread::{self, JoinHandle};
 use std::{io, mem, ptr};
 
 use libc::{SA_RESTART, SA_SIGINFO, SIG_DFL, SIG_IGN, c_int, c_void, siginfo_t};
 use nix::errno::Errno;
 use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::signal::{SigSet, Signal};
 
 use super::atomics::lock;
+use super::fork::PerProcess;
 
 const SIGNALS: usize = 32;
 
@@ -64,13 +67,48 @@ pub(crate) struct Listener {
     signal: c_int,
     /// The latest arrival that has been taken.
     taken: AtomicU64,
+    receiver: PerProcess<Receiver>,
+}
+
+/// A thread that has a signal unblocked, for a program that was started with it blocked. No other thread's mask changes.
+struct Receiver(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
+
+impl Receiver {
+    fn start(signal: SigSet) -> io::Result<Receiver> {
+        let (stop, stopped) = mpsc::channel();
+        let receive = move || _ = (signal.thread_unblock(), stopped.recv(), signal.thread_block());
+        Ok(Receiver(Some((
+            stop,
+            thread::Builder::new().name("arachne-signal".to_owned()).spawn(receive)?,
+        ))))
+    }
+}
+
+impl Drop for Receiver {
+    fn drop(&mut self) {
+        let _ = self.0.take().map(|(stop, thread)| (drop(stop), thread.join()));
+    }
 }
 
 impl Listener {
-    pub(crate) fn new(signal: c_int) -> Listener {
+    pub(crate) fn new(signal: c_int) -> io::Result<Listener> {
+        // The handler comes first, since the signal may be pending.
+        let (listener, name) = (Listener::install(signal), Signal::try_from(signal)?);
+        if SigSet::thread_get_mask()?.contains(name) {
+            let receiver = Receiver::start(name.into())?;
+            listener.receiver.get_or_init(|| receiver);
+        }
+        Ok(listener)
+    }
+
+    fn install(signal: c_int) -> Listener {
         let state = &STATES[signal as usize];
         let mut replaced = lock(&state.replaced);
-        let listener = Listener { signal, taken: state.last_arrival.load(SeqCst).into() };
+        let listener = Listener {
+            signal,
+            taken: state.last_arrival.load(SeqCst).into(),
+            receiver: PerProcess::new(),
+        };
         state.listeners.fetch_add(1, SeqCst);
         let current = action_of(signal);
         // A handler that was installed over ours is taken to call ours, as ours calls the one before.
@@ -101,6 +139,7 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
+        self.receiver = PerProcess::new();
         let state = &STATES[self.signal as usize];
         let mut replaced = lock(&state.replaced);
         let is_last = state.listeners.fetch_sub(1, SeqCst) == 1;

@@ -4,7 +4,6 @@ use std::io::{self, IoSlice, IoSliceMut, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::socket::{self, MsgFlags};
 use socket2::SockRef;
 
@@ -102,25 +101,9 @@ impl Unfilled for hyper::rt::ReadBufCursor<'_> {
     }
 }
 
-/// Keeps a close of `fd` from waiting under `SO_LINGER`. The kernel then sends what is left in the
-/// background, as it does anyway once that wait times out. A time of zero, which asks for a reset,
-/// is left alone.
-pub(crate) fn skip_linger(fd: BorrowedFd<'_>) {
-    let socket = SockRef::from(&fd);
-    if socket.linger().is_ok_and(|linger| linger.is_some_and(|time| !time.is_zero())) {
-        let _ = socket.set_linger(None);
-    }
-}
-
-/// Sets or clears `O_NONBLOCK` on any descriptor. Returns whether it was set before the call.
-pub(crate) fn set_nonblocking(fd: BorrowedFd<'_>, nonblocking: bool) -> io::Result<bool> {
-    let before = OFlag::from_bits_retain(fcntl(fd, FcntlArg::F_GETFL)?);
-    let mut flags = before;
-    flags.set(OFlag::O_NONBLOCK, nonblocking);
-    if flags != before {
-        fcntl(fd, FcntlArg::F_SETFL(flags))?;
-    }
-    Ok(before.contains(OFlag::O_NONBLOCK))
+/// Whether a close of `fd` may wait. A time of zero asks for a reset instead.
+pub(crate) fn lingers(fd: BorrowedFd<'_>) -> bool {
+    SockRef::from(&fd).linger().is_ok_and(|linger| linger.is_some_and(|time| !time.is_zero()))
 }
 
 /// Gives the reader of a socket or a pipe the end of its input. The descriptor stays open, and a write to it fails.

@@ -12,9 +12,8 @@ use crate::ops::scoped::{self, Value};
 /// Declares a key whose value is set for the length of a future or a closure, as tokio's macro does.
 ///
 /// Use it, and not [`local!`](crate::local), for whatever belongs to a request: one thread or task may
-/// serve many requests in turn, or several at once. The value carries into
-/// [`run_blocking`](crate::run_blocking), [`spawn_blocking`](crate::spawn_blocking) and
-/// [`join`](crate::join), so it must be `Sync`. It does not carry into other spawns, or delegated calls.
+/// serve many requests in turn, or several at once. The value carries into the
+/// [parts of a request](crate#parts-of-a-request) and into [`spawn_blocking`](crate::spawn_blocking), so it must be `Sync`.
 ///
 /// ```
 /// arachne::task_local! {

@@ -1,18 +1,18 @@
 //! Deadlines, and what a thread can do about being cancelled.
 
+use std::any::Any;
 use std::time::{Duration, Instant};
 
 use crate::context::current;
 use crate::error::Elapsed;
-use crate::ops::{interrupt, timer_clock};
+use crate::ops::interrupt::{self, Interrupt};
+use crate::ops::timer_clock;
 use crate::sys::clock;
 
 /// Runs `f`, and unwinds it if it is still waiting in any of Arachne's calls at `deadline`, or waits
 /// after that. It is unwound just as a [cancelled](crate::JoinHandle::cancel) thread is.
 ///
-/// Deadlines nest, and the earliest holds. The threads of a [`scope`](crate::scope), the halves of a
-/// [`join`](crate::join) and the closure of [`run_blocking`](crate::run_blocking) inherit it. Threads
-/// from [`spawn`](crate::spawn) do not.
+/// Deadlines nest, and the earliest holds. The [parts of a request](crate#parts-of-a-request) inherit it.
 ///
 /// ```
 /// use std::time::{Duration, Instant};
@@ -23,7 +23,7 @@ use crate::sys::clock;
 /// ```
 ///
 /// # Errors
-/// If this deadline unwound `f`. Under `panic = "abort"` nothing is unwound, and `f` must consult
+/// If this deadline unwound `f`, made one of its calls fail, or ran a [hook](crate::on_cancel). Under `panic = "abort"` nothing is unwound, and `f` must consult
 /// [`time_left`] itself.
 pub fn with_deadline<T>(deadline: Instant, f: impl FnOnce() -> T) -> Result<T, Elapsed> {
     interrupt::with_deadline(clock::at(deadline), f)
@@ -57,4 +57,23 @@ pub fn is_cancelled() -> bool {
 /// ```
 pub fn shield<T>(f: impl FnOnce() -> T) -> T {
     interrupt::shield(f)
+}
+
+/// Says why a join has failed.
+pub trait JoinErrorExt {
+    /// Whether the thread was [cancelled](crate::JoinHandle::cancel).
+    fn is_cancelled(&self) -> bool;
+
+    /// Whether it ran past a [deadline](with_deadline) that it had inherited.
+    fn is_elapsed(&self) -> bool;
+}
+
+impl JoinErrorExt for Box<dyn Any + Send> {
+    fn is_cancelled(&self) -> bool {
+        Interrupt::of(&**self) == Some(Interrupt::Cancelled)
+    }
+
+    fn is_elapsed(&self) -> bool {
+        Interrupt::of(&**self) == Some(Interrupt::Elapsed)
+    }
 }

@@ -16,8 +16,9 @@ use super::scope::run_on;
 use crate::context::current::{self, Parent};
 use crate::context::{self, Inherited, MayShare, Origin, Runnable, ThreadKind, ThreadOptions};
 use crate::ops::interrupt::{self, Interrupt, MayUnwind};
+use crate::ops::request::{self, Request};
 use crate::ops::wait::BlockingScope;
-use crate::ops::{ambient, nesting, scoped, spawn};
+use crate::ops::{ambient, nesting, spawn};
 use crate::queue::Fork;
 use crate::sys::clock::Nanos;
 use crate::sys::donor;
@@ -28,7 +29,7 @@ use crate::unwind::contain;
 ///
 /// The caller runs `a`, and then `b` too, for a few nanoseconds more than two calls. `b` becomes a
 /// thread only if another worker steals it, or if `a` blocks or yields. It then has the caller's
-/// kind, priority, deadline, stack size and [`task_local!`](crate::task_local) values, is cancelled with the
+/// kind and stack size, is [part of its request](crate#parts-of-a-request), is cancelled with the
 /// caller, and has its own [`local!`](crate::local) values.
 ///
 /// ```
@@ -58,20 +59,21 @@ where
     let blocking = BlockingScope::enter_without_budget("join", "the futures crate's `join!`");
     if blocking.current().is_kernel_thread() {
         return join_from_outside(a, b);
-    } else if scoped::may_have_values(blocking.current()) {
-        return join_with_values(blocking, Origin::caller(), a, b);
+    } else if let Some(request) = Request::of(blocking.current()) {
+        return join_in_request(request, blocking, Origin::caller(), a, b);
     }
     join_in_thread(blocking, Origin::caller(), a, b)
 }
 
 #[inline(never)]
-fn join_with_values<RA, RB: Send>(
+fn join_in_request<RA, RB: Send>(
+    request: Box<Request>,
     blocking: BlockingScope,
     origin: Origin,
     a: impl FnOnce() -> RA,
     b: impl FnOnce() -> RB + Send,
 ) -> (RA, RB) {
-    join_in_thread(blocking, origin, a, scoped::carry_values(b))
+    join_in_thread(blocking, origin, a, request.carry(b))
 }
 
 #[cold]
@@ -82,7 +84,7 @@ fn join_from_outside<RA: Send, RB: Send>(
     b: impl FnOnce() -> RB + Send,
 ) -> (RA, RB) {
     let Some(scheduler) = ambient::scheduler() else { spawn::no_runtime() };
-    run_on(&scheduler, scoped::carry_values(|| join(a, b)))
+    run_on(&scheduler, || join(a, b))
 }
 
 #[inline(always)]
@@ -95,7 +97,7 @@ fn join_in_thread<RA, B: FnOnce() -> RB + Send, RB: Send>(
     let half = Half {
         fork: Fork { into_thread: Half::<B, RB>::into_thread },
         parent: blocking.current().as_parent(),
-        deadline: interrupt::inheritance(blocking.current()).deadline,
+        deadline: request::inheritance(blocking.current()).deadline,
         is_independent: donor::is_borrower(),
         origin,
         link: Link::new(),
@@ -124,8 +126,8 @@ struct Half<B, R> {
     origin: Origin,
     link: Link,
     closure: UnsafeCell<ManuallyDrop<B>>,
-    /// Written by the half's thread, before it tells the link that it has run.
-    result: UnsafeCell<MaybeUninit<thread::Result<R>>>,
+    /// Written by the half's thread, before it tells the link that it has run. The flag says that it was cut short.
+    result: UnsafeCell<MaybeUninit<(thread::Result<R>, bool)>>,
 }
 
 impl<B: FnOnce() -> R + Send, R: Send> Half<B, R> {
@@ -175,7 +177,11 @@ impl<B: FnOnce() -> R + Send, R: Send> Half<B, R> {
         // SAFETY: H3; either the thread has left a result and gone, or nobody has taken the closure.
         let second = unsafe {
             match has_run {
-                true => Some((*self.result.get()).assume_init_read()),
+                true => {
+                    let (result, is_cut_short) = (*self.result.get()).assume_init_read();
+                    is_cut_short.then(|| interrupt::cut_short(blocking.current()));
+                    Some(result)
+                }
                 false if is_interrupted => {
                     interrupt::shield(|| contain(|| drop(self.take_closure())));
                     None
@@ -185,6 +191,11 @@ impl<B: FnOnce() -> R + Send, R: Send> Half<B, R> {
         };
         match (first, second) {
             (Ok(first), Some(Ok(second))) => (first, second),
+            (Err(_), Some(Err(payload)))
+                if is_interrupted && Interrupt::of(&*payload).is_none() =>
+            {
+                panic::resume_unwind(payload)
+            }
             (Err(payload), _) => panic::resume_unwind(payload),
             (Ok(_), second) => {
                 let payload = second.and_then(Result::err).expect("it has run, and failed");
@@ -211,7 +222,7 @@ impl<B: FnOnce() -> R + Send, R: Send> Stolen<B, R> {
             let half = self.half.as_ref();
             half.link.announce(current::get().id());
             let result = panic::catch_unwind(AssertUnwindSafe(half.take_closure()));
-            (*half.result.get()).write(result);
+            (*half.result.get()).write((result, current::get().controls().is_cut_short));
         }
         self.has_run = true;
     }

@@ -171,15 +171,19 @@ impl<T> JoinHandle<T> {
     /// [`join`](crate::join) cancel their threads and wait for them. [`shield`](crate::shield) holds
     /// cancellation back.
     ///
+    /// So does a borrowed guard of a [`Mutex`](crate::sync::Mutex), or a write guard, for its taker and the scoped threads that it starts. Until
+    /// the last is dropped, the thread's waits finish, except that those for a descriptor, a name or a child fail with `ECANCELED`.
+    ///
     /// Under `panic = "abort"` nothing unwinds, and the thread must ask
     /// [`is_cancelled`](crate::is_cancelled).
     ///
     /// ```
+    /// use arachne::JoinErrorExt;
+    ///
     /// arachne::run(|| {
     ///     let thread = arachne::spawn(|| arachne::sleep(std::time::Duration::MAX));
     ///     thread.cancel();
-    ///     let cause = thread.join().unwrap_err();
-    ///     assert!(matches!(cause.downcast_ref(), Some(arachne::Error::Cancelled)));
+    ///     assert!(thread.join().unwrap_err().is_cancelled());
     /// });
     /// ```
     pub fn cancel(&self) {

@@ -1,5 +1,6 @@
 //! Calls that block in the kernel, made on OS threads outside the workers.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::{io, panic};
 
@@ -7,7 +8,7 @@ use super::{JoinHandle, RawJoinHandle, scope};
 use crate::Error;
 use crate::context::{self, Origin, ThreadOptions, current};
 use crate::ops::wait::BlockingScope;
-use crate::ops::{ambient, interrupt, scoped, spawn};
+use crate::ops::{ambient, interrupt, request, spawn};
 use crate::sched::{BlockingPool, Scheduler};
 use crate::sys::fork::PerProcess;
 use crate::sys::threads;
@@ -39,7 +40,7 @@ where
 {
     scheduler.assert_not_inherited();
     let pool = Arc::clone(&scheduler.blocking_pool);
-    let f = scoped::carry(f);
+    let f = request::carry(f);
     submit(&pool, move || ambient::enter(&scheduler, f))
 }
 
@@ -80,22 +81,13 @@ pub fn run_blocking<T: Send>(f: impl FnOnce() -> T + Send) -> T {
 
 #[track_caller]
 pub(crate) fn run_blocking_as<T: Send>(blocking: BlockingScope, f: impl FnOnce() -> T + Send) -> T {
-    run_blocking_on(Pool::Bounded, blocking, f)
-}
-
-#[track_caller]
-pub(crate) fn run_blocking_on<T: Send>(
-    pool: Pool,
-    blocking: BlockingScope,
-    f: impl FnOnce() -> T + Send,
-) -> T {
     interrupt::check();
     let (mut unused, origin) = (Some(f), Origin::caller());
     let mut call = || unused.take().expect("it is called once")();
     // A thread that has its own credentials has its own kernel thread too, and the call may need them.
     ambient::of_worker()
         .filter(|_| !threads::has_own_credentials())
-        .and_then(|scheduler| scope::run_on_pool(scheduler, pool, blocking, origin, &mut call))
+        .and_then(|scheduler| scope::run_on_pool(scheduler, blocking, origin, &mut call))
         .unwrap_or_else(call)
 }
 
@@ -110,16 +102,37 @@ pub(crate) async fn offload_to<T: Send + 'static>(
     pool: Pool,
     call: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
-    let job = match ambient::scheduler().filter(|scheduler| !scheduler.process.is_ancestor()) {
-        Some(scheduler) => {
-            submit(&Arc::clone(pool.of(&scheduler)), move || ambient::enter(&scheduler, call))
+    pool.submit(call)?.await.unwrap_or_else(|cause| Err(io::Error::other(refusal(cause))))
+}
+
+/// Makes a blocking I/O call that may never end. If the caller is interrupted, `leave` is given the job, which goes on without it.
+pub(crate) fn run_or_leave<T: Send + 'static>(
+    pool: Pool,
+    blocking: BlockingScope,
+    call: impl FnOnce() -> io::Result<T> + Clone + Send + 'static,
+    leave: impl FnOnce(&mut JoinHandle<io::Result<T>>),
+) -> io::Result<T> {
+    let can_be_interrupted =
+        ambient::runner_number().is_some() || blocking.current().may_be_interrupted();
+    blocking.io_call(|| {
+        interrupt::check();
+        let uses_pool = can_be_interrupted && !threads::has_own_credentials();
+        let Some(mut job) = uses_pool.then(|| pool.submit(call.clone()).ok()).flatten() else {
+            return call();
+        };
+        match panic::catch_unwind(panic::AssertUnwindSafe(|| job.join_in_place())) {
+            Ok(ended) => ended.map_err(refusal).unwrap_or_else(|_| call()),
+            Err(interrupt) => {
+                interrupt::shield(|| leave(&mut job));
+                panic::resume_unwind(interrupt)
+            }
         }
-        None => submit(pool.of_process()?, call),
-    };
-    job.await.unwrap_or_else(|cause| match cause.downcast::<Error>() {
-        Ok(error) => Err(io::Error::other(*error)),
-        Err(payload) => panic::resume_unwind(payload),
     })
+}
+
+/// Why a job never ran. If it panicked, so does this.
+fn refusal(cause: Box<dyn Any + Send>) -> Error {
+    *cause.downcast().unwrap_or_else(|payload| panic::resume_unwind(payload))
 }
 
 /// Runs `job` on an OS thread that no runtime waits for. If there is none to be had, `job` is
@@ -138,7 +151,19 @@ pub(crate) enum Pool {
 }
 
 impl Pool {
-    pub(super) fn of(self, scheduler: &Scheduler) -> &Arc<BlockingPool> {
+    fn submit<T: Send + 'static>(
+        self,
+        call: impl FnOnce() -> T + Send + 'static,
+    ) -> io::Result<JoinHandle<T>> {
+        Ok(match ambient::scheduler().filter(|scheduler| !scheduler.process.is_ancestor()) {
+            Some(scheduler) => {
+                submit(&Arc::clone(self.of(&scheduler)), move || ambient::enter(&scheduler, call))
+            }
+            None => submit(self.of_process()?, call),
+        })
+    }
+
+    fn of(self, scheduler: &Scheduler) -> &Arc<BlockingPool> {
         match self {
             Pool::Bounded => &scheduler.blocking_pool,
             Pool::Unbounded => &scheduler.child_pool,

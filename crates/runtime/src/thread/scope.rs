@@ -10,28 +10,31 @@ mod state;
 use std::marker::PhantomData;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
+use std::task::{Poll, Waker};
 use std::{fmt, thread};
 
 use state::{ScopeState, Tracked};
 
 use super::builder::with_lease;
 use super::join::into_result;
-use super::pool::Pool;
 use super::{Builder, RawJoinHandle, Thread};
 use crate::Error;
 use crate::context::{
     self, Joiner, Origin, Outcome, Runnable, SchedFlags, ThreadOptions, Vacant, current,
 };
 use crate::ops::interrupt::{self, Interrupt, MayUnwind};
+use crate::ops::request::{self, Request};
 use crate::ops::spawn::{SpawnOptions, SpawnSlot};
 use crate::ops::wait::BlockingScope;
-use crate::ops::{ambient, scoped, spawn};
+use crate::ops::{ambient, spawn, timer_clock};
 use crate::sched::Scheduler;
 use crate::sys::atomics::atomic::Ordering::Relaxed;
 
 /// Runs `f` with a [`Scope`], whose threads may borrow from the caller. Returns when all those
-/// threads have ended. They inherit their spawner's [deadline](crate::with_deadline). If the caller is
-/// [cancelled](crate::JoinHandle::cancel), it cancels them, and waits for them before it unwinds.
+/// threads have ended. They are [parts of their spawner's request](crate#parts-of-a-request).
+///
+/// It never returns with a part missing. If the caller is [cancelled](crate::JoinHandle::cancel) or out of time, or the scope is certain to
+/// panic, it cancels the threads, and waits for them before it unwinds.
 ///
 /// ```
 /// let mut numbers = vec![1, 2, 3, 4];
@@ -46,8 +49,8 @@ use crate::sys::atomics::atomic::Ordering::Relaxed;
 /// ```
 ///
 /// # Panics
-/// Inside a task, or outside a runtime. Also, once all its threads have ended, if `f` panicked, if
-/// a thread that was not joined panicked, or if shutdown cancelled one.
+/// Inside a task, or outside a runtime. Also, once all its threads have ended, if `f` panicked, or shutdown kept a thread from running. And
+/// if a thread that was not joined panicked, or was cut short by a deadline that the caller does not have.
 #[track_caller]
 pub fn scope<'env, F, T>(f: F) -> T
 where
@@ -67,20 +70,24 @@ where
     let scope = Scope { scheduler, state, scope: PhantomData, env: PhantomData };
     let mut may_unwind = MayUnwind::now();
     let result = panic::catch_unwind(AssertUnwindSafe(|| f(&scope)));
-    if result.as_ref().is_err_and(|payload| Interrupt::of(&**payload).is_some()) {
-        scope.state.children.cancel();
+    let (state, current) = (&scope.state, blocking.current());
+    if result.is_err() {
+        state.children.cancel();
     }
-    scope.state.wait(blocking, &mut may_unwind);
+    state.wait(blocking, &mut may_unwind);
+    if state.had_failed_call.load(Relaxed) {
+        interrupt::cut_short(current);
+    }
     match result {
+        Err(payload) if Interrupt::of(&*payload).is_none() => panic::resume_unwind(payload),
+        _ if state.panicked.load(Relaxed) => panic!("a scoped thread panicked"),
         Err(payload) => panic::resume_unwind(payload),
-        Ok(_) if scope.state.panicked.load(Relaxed) => panic!("a scoped thread panicked"),
-        Ok(_) if scope.state.never_ran.load(Relaxed) => panic!("{}", Error::ShutDown),
-        Ok(value) => {
-            if scope.state.interrupted.load(Relaxed) {
-                may_unwind.check(blocking.current());
-            }
-            value
+        Ok(_) if state.never_ran.load(Relaxed) => panic!("{}", Error::ShutDown),
+        Ok(_) if state.lacks_part.load(Relaxed) => {
+            Interrupt::due(current).into_iter().for_each(Interrupt::raise);
+            panic!("a scoped thread ran out of time or was cancelled, and was not joined")
         }
+        Ok(value) => value,
     }
 }
 
@@ -95,21 +102,27 @@ pub(crate) fn run_on<T: Send>(scheduler: &Arc<Scheduler>, f: impl FnOnce() -> T 
     result.unwrap_or_else(|payload| panic::resume_unwind(payload))
 }
 
-/// Runs `f`, which may borrow, on a pool of OS threads. Waits for it, and propagates its panic.
+/// Runs `f`, which may borrow, on the blocking pool. Waits for it, and propagates its panic.
 /// Returns `None` if the pool could not run the job.
 pub(super) fn run_on_pool<T: Send>(
     scheduler: Arc<Scheduler>,
-    pool: Pool,
     blocking: BlockingScope,
     origin: Origin,
     f: impl FnOnce() -> T + Send,
 ) -> Option<T> {
+    // The pool's threads know nothing of a paused clock.
+    let real_time =
+        request::inheritance(blocking.current()).deadline.and_then(timer_clock::in_real_time);
+    let real_deadline = real_time.as_ref().map(|(_clock, deadline)| *deadline);
     let result = scope_on(scheduler, blocking, |scope| {
-        let f = scoped::carry(f);
-        let job = || ambient::enter(&scope.scheduler, f);
+        let job = || {
+            real_deadline
+                .inspect(|&deadline| current::get().edit_controls(|it| it.deadline = deadline));
+            ambient::enter(&scope.scheduler, f)
+        };
         let (flags, options) = (current::priority(), ThreadOptions::default());
         let (runnable, joiner) = scope.fill(context::take_vacant(), flags, options, job);
-        pool.of(&scope.scheduler).submit(runnable, origin);
+        scope.scheduler.blocking_pool.submit(runnable, origin);
         let result = ScopedJoinHandle::new(joiner).join_or_cancel();
         (!scope.state.never_ran.swap(false, Relaxed)).then_some(result)
     });
@@ -177,12 +190,17 @@ impl<'scope> Scope<'scope, '_> {
         F: FnOnce() -> T + Send + 'scope,
         T: Send + 'scope,
     {
-        let main = self.state.track(f);
-        let options =
-            ThreadOptions { inherited: interrupt::inheritance(current::get()), ..options };
+        let options = ThreadOptions { inherited: request::inheritance(current::get()), ..options };
         // SAFETY: C8; the scope waits for the thread's `ScopeRef`, which is dropped after the
         // closure and the result.
-        unsafe { vacant.borrowing_thread(flags, options, main) }
+        unsafe {
+            match Request::of(current::get()) {
+                Some(request) => {
+                    vacant.borrowing_thread(flags, options, self.state.track(request.carry(f)))
+                }
+                None => vacant.borrowing_thread(flags, options, self.state.track(f)),
+            }
+        }
     }
 }
 
@@ -267,9 +285,9 @@ impl<T> ScopedJoinHandle<'_, T> {
         result.inspect_err(|payload| may_unwind.check_after(&**payload))
     }
 
-    /// As [`JoinHandle::cancel`](crate::JoinHandle::cancel). A cancelled thread does not make the scope
-    /// panic.
+    /// As [`JoinHandle::cancel`](crate::JoinHandle::cancel). The scope can then return without this thread's result.
     pub fn cancel(&self) {
+        self.raw.joiner().inspect(|joiner| joiner.id().dismiss());
         self.raw.cancel();
     }
 
@@ -281,6 +299,18 @@ impl<T> ScopedJoinHandle<'_, T> {
     /// Whether [`join`](Self::join) would return at once.
     pub fn is_finished(&self) -> bool {
         self.raw.is_finished()
+    }
+}
+
+impl<T> Drop for ScopedJoinHandle<'_, T> {
+    #[inline]
+    fn drop(&mut self) {
+        // The thread may have ended before it was cancelled.
+        if self.raw.joiner().is_some_and(|it| it.is_finished() && it.id().is_dismissed())
+            && let Poll::Ready(Ok(mut result)) = self.raw.poll(Waker::noop())
+        {
+            result.set_partial(false);
+        }
     }
 }
 

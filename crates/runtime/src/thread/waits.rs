@@ -133,6 +133,14 @@ pub fn wait<F: IntoFuture>(future: F) -> F::Output {
     wait_as(BlockingScope::enter("wait", "the `_async` form, `.await`,"), future)
 }
 
+/// As [`wait_as`], for an [I/O call](BlockingScope::io_call).
+pub(crate) fn wait_for_io<T>(
+    blocking: BlockingScope,
+    call: impl Future<Output = std::io::Result<T>>,
+) -> std::io::Result<T> {
+    blocking.io_call(|| wait_as(blocking, call))
+}
+
 pub(crate) fn wait_as<F: IntoFuture>(blocking: BlockingScope, future: F) -> F::Output {
     let current = blocking.current();
     let waker = wake::future_waker(current.id());

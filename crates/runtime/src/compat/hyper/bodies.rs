@@ -10,7 +10,11 @@ use hyper::body::{Body, Buf, Bytes, Frame};
 
 use super::connection::AnyError;
 use crate::JoinHandle;
+use crate::context::current;
+use crate::ops::wait::BlockingScope;
+use crate::ops::{interrupt, request};
 use crate::sync::channel::{self, Receiver, Sender};
+use crate::thread::wait_for_io;
 
 /// A reply is sent in chunks of up to this, and its writer waits while one is queued.
 const CHUNK_BYTES: usize = 16 << 10;
@@ -49,7 +53,7 @@ impl RequestBody {
 impl BufRead for RequestBody {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         while let Some(rest) = self.rest.as_mut().filter(|_| self.chunk.is_empty()) {
-            match crate::wait(poll_fn(rest)) {
+            match wait_for_io(BlockingScope::enter("read", "a thread"), poll_fn(rest)) {
                 Ok(Some(chunk)) => self.chunk = chunk,
                 ended => {
                     (self.rest, self.has_failed) = (None, ended.is_err());
@@ -87,12 +91,12 @@ impl Read for RequestBody {
 /// Outside a runtime.
 #[track_caller]
 pub fn streamed(write: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'static) -> Streamed {
-    let ((sender, chunks), span) = (channel::bounded(1), tracing::Span::current());
-    let thread = crate::spawn(move || {
+    let (sender, chunks) = channel::bounded(1);
+    let thread = crate::spawn(request::carry(move || {
         let mut out = BufWriter::with_capacity(CHUNK_BYTES, Chunks(sender));
-        crate::context::in_span(span, || write(&mut out))?;
+        write(&mut out)?;
         out.flush()
-    });
+    }));
     Streamed { next: Some(next_of(chunks)), thread: Some(CancelOnDrop(thread)) }
 }
 
@@ -101,8 +105,12 @@ struct Chunks(Sender<Bytes>);
 impl Write for Chunks {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let count = bytes.len().min(CHUNK_BYTES);
-        self.0.send(Bytes::copy_from_slice(&bytes[..count])).map_err(|_| ErrorKind::BrokenPipe)?;
-        Ok(count)
+        let send = || {
+            self.0
+                .send(Bytes::copy_from_slice(&bytes[..count]))
+                .map_err(|_| ErrorKind::BrokenPipe.into())
+        };
+        interrupt::io_call(current::get(), send).map(|()| count)
     }
 
     fn flush(&mut self) -> io::Result<()> {

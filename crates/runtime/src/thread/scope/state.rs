@@ -12,6 +12,7 @@ use crate::context::{Awaited, ContextId, WakeReasons, current};
 use crate::ops::interrupt::{self, Interrupt, MayUnwind};
 use crate::ops::wait::BlockingScope;
 use crate::ops::{nesting, wake};
+use crate::sys::atomics::MODELLED;
 use crate::sys::atomics::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::sys::atomics::atomic::{AtomicBool, AtomicUsize};
 use crate::sys::fork::Process;
@@ -25,8 +26,10 @@ pub(super) struct ScopeState {
     pub(super) panicked: AtomicBool,
     /// Whether a thread's closure was dropped without having run.
     pub(super) never_ran: AtomicBool,
-    /// As `panicked`, for a thread that was cancelled or ran out of time.
-    pub(super) interrupted: AtomicBool,
+    /// As `panicked`, for a thread whose result is [partial](Tracked::set_partial).
+    pub(super) lacks_part: AtomicBool,
+    /// Whether an interrupt made a thread's call fail, joined or not.
+    pub(super) had_failed_call: AtomicBool,
     pub(super) children: Children,
     parent: ContextId,
     process: Process,
@@ -39,7 +42,8 @@ impl ScopeState {
             outstanding: AtomicUsize::new(0),
             panicked: AtomicBool::new(false),
             never_ran: AtomicBool::new(false),
-            interrupted: AtomicBool::new(false),
+            lacks_part: AtomicBool::new(false),
+            had_failed_call: AtomicBool::new(false),
             children: Children::default(),
             parent: parent.current().id(),
             process: Process::current(),
@@ -61,8 +65,20 @@ impl ScopeState {
         move || {
             let Closure(f) = closure.take().expect("a thread runs once");
             let result = panic::catch_unwind(AssertUnwindSafe(f)).map_err(explain);
-            Tracked::new(result, closure.scope_ref.take())
+            let is_unwound = result.as_ref().is_err_and(|it| Interrupt::of(&**it).is_some());
+            let mut result = Tracked::new(result, closure.scope_ref.take());
+            if !MODELLED && (is_unwound || current::get().may_have_locals()) {
+                result.note_interrupts(is_unwound);
+            }
+            result
         }
+    }
+
+    /// The scope is now certain to unwind, and its other threads may be waiting for the one that has failed.
+    #[cold]
+    fn fail(&self, cause: &AtomicBool) {
+        cause.store(true, Relaxed);
+        self.children.cancel();
     }
 
     /// Blocks the parent until every [`ScopeRef`] has been dropped. If it is interrupted, it cancels
@@ -88,13 +104,16 @@ impl ScopeState {
 /// from a thread's closure to its result, and is dropped after them.
 struct ScopeRef(NonNull<ScopeState>);
 
+/// Set in the address of a partial result's [`ScopeRef`]. A field would make more results too large to be stored inline.
+const PARTIAL: usize = 1;
+
 // SAFETY: C8; a `ScopeRef` acts as a `&ScopeState`, and is valid until it is dropped.
 unsafe impl Send for ScopeRef {}
 
 impl ScopeRef {
     fn state(&self) -> &ScopeState {
         // SAFETY: C8; the scope cannot return while this reference exists.
-        unsafe { self.0.as_ref() }
+        unsafe { &*self.0.as_ptr().map_addr(|address| address & !PARTIAL) }
     }
 }
 
@@ -134,10 +153,8 @@ impl<F> ReportUnused for Closure<F> {
 
 impl<T> ReportUnused for thread::Result<T> {
     fn report(&self, state: &ScopeState) {
-        match self.as_ref().map_err(|payload| Interrupt::of(&**payload)) {
-            Ok(_) => {}
-            Err(Some(_)) => state.interrupted.store(true, Relaxed),
-            Err(None) => state.panicked.store(true, Relaxed),
+        if self.as_ref().is_err_and(|payload| Interrupt::of(&**payload).is_none()) {
+            state.fail(&state.panicked);
         }
     }
 }
@@ -146,6 +163,26 @@ impl<V: ReportUnused> Tracked<V> {
     #[inline(always)]
     fn new(value: V, scope_ref: Option<ScopeRef>) -> Tracked<V> {
         Tracked { value: MaybeUninit::new(Some(value)), scope_ref }
+    }
+
+    /// The thread calls this as it ends.
+    #[cold]
+    fn note_interrupts(&mut self, is_unwound: bool) {
+        let (thread, Some(scope_ref)) = (current::get(), &self.scope_ref) else { return };
+        let has_failed_call = thread.controls().is_cut_short;
+        if (is_unwound || has_failed_call) && !thread.id().is_dismissed() {
+            scope_ref.state().had_failed_call.fetch_or(has_failed_call, Relaxed);
+            self.set_partial(true);
+        }
+    }
+
+    /// A result is partial if its thread was interrupted, and not through its own handle.
+    pub(super) fn set_partial(&mut self, is_partial: bool) {
+        if let Some(ScopeRef(state)) = &mut self.scope_ref {
+            let marked =
+                state.as_ptr().map_addr(|address| address & !PARTIAL | usize::from(is_partial));
+            *state = NonNull::new(marked).expect("only its lowest bit has changed");
+        }
     }
 
     #[inline(always)]
@@ -159,7 +196,11 @@ impl<V: ReportUnused> Drop for Tracked<V> {
     #[inline]
     fn drop(&mut self) {
         if let (Some(value), Some(scope_ref)) = (self.take(), &self.scope_ref) {
-            value.report(scope_ref.state());
+            let state = scope_ref.state();
+            value.report(state);
+            if scope_ref.0.addr().get() & PARTIAL != 0 {
+                state.fail(&state.lacks_part);
+            }
             // An interrupt would be caught here, with the destructor left half done.
             if current::existing().is_some_and(|it| it.may_be_interrupted()) {
                 return interrupt::shield(|| contain(|| drop(value)));

@@ -1,0 +1,122 @@
+//! A thread that holds a guard is not unwound.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arachne::sync::{Condvar, Mutex, RwLock, channel};
+use arachne::{block, scope, sleep, spawn, time_left, with_deadline, yield_now};
+use support::fixed;
+
+use crate::cancel::is_cancellation;
+use crate::deadlines::soon;
+use crate::every_wait::ENDLESS_IO;
+
+const MOMENT: Duration = Duration::from_micros(300);
+
+#[test]
+fn a_loop_of_transfers_is_ended_and_never_torn() {
+    let waits: [fn(); 6] = [
+        || (),
+        yield_now,
+        || sleep(MOMENT),
+        || arachne::run_blocking(|| sleep(MOMENT)),
+        || arachne::join(|| sleep(MOMENT), || sleep(MOMENT)).0,
+        || {
+            scope(|scope| {
+                scope.spawn(|| (sleep(MOMENT), assert_eq!(time_left(), None)).0).join().unwrap()
+            })
+        },
+    ];
+    let (runtime, from, to) = (fixed(2), Mutex::new(0i64), RwLock::new(0i64));
+    for wait in waits {
+        let transfers = || loop {
+            let mut from = from.lock();
+            *from -= 1;
+            wait();
+            let mut to = to.write();
+            drop(from);
+            wait();
+            *to += 1;
+        };
+        assert!(runtime.run(|| with_deadline(soon(), transfers)).is_err());
+        assert!(runtime.handle().enter(|| with_deadline(soon(), transfers)).is_err());
+        runtime.run(|| {
+            scope(|scope| {
+                let thread = scope.spawn(transfers);
+                sleep(MOMENT);
+                thread.cancel();
+                assert!(is_cancellation(thread.join()));
+            });
+        });
+        assert_eq!(*from.lock() + *to.read(), 0);
+    }
+}
+
+#[test]
+fn its_io_fails_and_the_deadline_says_so() {
+    let (runtime, mutex) = (fixed(1), Mutex::new(None));
+    for (name, call) in ENDLESS_IO {
+        let section = || {
+            let mut error = mutex.lock();
+            *error = call().unwrap_err().raw_os_error();
+        };
+        assert!(runtime.run(|| with_deadline(soon(), section)).is_err(), "{name}");
+        assert_eq!(mutex.lock().take(), Some(libc::ECANCELED), "{name}");
+    }
+}
+
+#[test]
+fn one_that_finishes_late_gives_its_result() {
+    let mutex = Mutex::new(7);
+    let section = || *(mutex.lock(), sleep(MOMENT)).0;
+    assert_eq!(fixed(1).run(|| with_deadline(Instant::now(), section)), Ok(7));
+}
+
+#[test]
+fn a_guard_counts_until_it_is_dropped_on_any_thread() {
+    let mutex = Mutex::new(());
+    fixed(2).run(|| {
+        scope(|scope| {
+            let (sender, guards) = channel::unbounded();
+            let mutex = &mutex;
+            let taker =
+                scope.spawn(move || (sender.send(mutex.lock()).unwrap(), sleep(Duration::MAX)));
+            let guard = guards.recv().unwrap();
+            taker.cancel();
+            sleep(10 * MOMENT);
+            assert!(!taker.is_finished());
+            drop(guard);
+            assert!(is_cancellation(taker.join()));
+        });
+    });
+}
+
+#[test]
+fn a_guard_that_outlives_its_taker_counts_for_nobody() {
+    static MUTEX: Mutex<()> = Mutex::new(());
+    fixed(1).run(|| {
+        let guard = spawn(|| MUTEX.lock()).join().unwrap();
+        assert!(spawn(|| with_deadline(soon(), block)).join().unwrap().is_err());
+        drop(guard);
+        assert!(with_deadline(soon(), block).is_err());
+    });
+}
+
+#[test]
+fn owned_guards_read_guards_and_a_condition_variables_do_not_count() {
+    let (mutex, rwlock) = (Arc::new(Mutex::new(())), Arc::new(RwLock::new(())));
+    fixed(1).run(|| {
+        assert!(
+            with_deadline(soon(), || drop((
+                mutex.clone().lock_owned(),
+                rwlock.clone().write_owned(),
+                block()
+            )))
+            .is_err()
+        );
+        assert!(
+            with_deadline(soon(), || drop((rwlock.read(), Condvar::new().wait(mutex.lock()))))
+                .is_err()
+        );
+    });
+}
