@@ -90,7 +90,9 @@ impl Catalog {
         let search = |shard: &r2d2::Pool<SqliteConnectionManager>| -> Result<Vec<u32>, Failure> {
             let shard = shard.get()?;
             let mut query = shard.prepare_cached("SELECT id FROM items WHERE instr(name, ?)")?;
-            Ok(query.query_map([word], |row| row.get(0))?.collect::<Result<_, _>>()?)
+            let running = shard.get_interrupt_handle();
+            let scan = || query.query_map([word], |row| row.get(0))?.collect::<Result<_, _>>();
+            Ok(arachne::on_cancel(|| running.interrupt(), scan)?)
         };
         let mut ids = Vec::new();
         arachne::scope(|scope| {

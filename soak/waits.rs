@@ -73,7 +73,9 @@ pub fn condvar(_: &Arc<Shared>, random: &mut Rng, work: Work) {
                     _ => arachne::wait(filled.wait_async(guard)),
                 };
             }
-            guard.take().unwrap()();
+            let work = guard.take().unwrap();
+            drop(guard);
+            work();
         });
         arachne::sleep(moment(random));
         *slot.lock() = Some(work);
@@ -90,7 +92,8 @@ pub fn barrier(_: &Arc<Shared>, random: &mut Rng, work: Work) {
                 if barrier.wait().is_leader() {
                     arachne::yield_now();
                 }
-                once.get_or_init(|| work.lock().take().unwrap()());
+                let take = || work.lock().take().unwrap();
+                once.get_or_init(|| take()());
             });
         }
     });

@@ -89,12 +89,13 @@ async fn a_paused_clock_jumps_to_each_timer_exactly() {
 fn every_blocking_wait_goes_by_the_paused_clock() {
     let (start, lock, (_sender, receiver)) =
         (time::now(), Mutex::new(()), channel::unbounded::<()>());
-    let _held = lock.lock();
+    let held = lock.lock();
     let listener = arachne::net::TcpListener::bind("127.0.0.1:0").unwrap();
     listener.set_accept_timeout(Some(HOUR)).unwrap();
     arachne::sleep(HOUR);
     arachne::block_timeout(HOUR);
     assert!(lock.lock_timeout(HOUR).is_none() && receiver.recv_timeout(HOUR).is_err());
+    drop(held);
     assert!(listener.accept().is_err());
     assert!(arachne::with_deadline(time::now() + HOUR, || receiver.recv()).is_err());
     arachne::Builder::new().independent().spawn(|| arachne::sleep(HOUR)).unwrap().join().unwrap();

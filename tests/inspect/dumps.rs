@@ -162,7 +162,7 @@ fn a_lock_is_shown_with_its_holder() {
                 await_wait(waiter.thread().id(), "");
                 let entry = entry_of(waiter.thread().id()).unwrap();
                 assert_eq!(entry.lock_holder(), Some(arachne::current().id()));
-                assert!(entry.to_string().contains(", held by 0x"));
+                assert!(entry.to_string().contains("; held by 0x"));
             }
         });
     });

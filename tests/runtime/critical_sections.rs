@@ -120,3 +120,35 @@ fn owned_guards_read_guards_and_a_condition_variables_do_not_count() {
         );
     });
 }
+
+#[test]
+fn a_thread_that_is_given_a_guard_outlasts_its_scopes_interrupt_and_its_siblings() {
+    let pair = Mutex::new((0, 0));
+    let update = |mut pair: arachne::sync::MutexGuard<'_, (u32, u32)>| {
+        pair.0 += 1;
+        sleep(Duration::from_millis(30));
+        pair.1 += 1;
+    };
+    let soon = || Instant::now() + 16 * MOMENT;
+    fixed(1).run(|| {
+        let started_by_a_child = with_deadline(soon(), || {
+            scope(|scope| {
+                scope.spawn(|| {
+                    let guard = pair.lock();
+                    scope.spawn(move || update(guard));
+                });
+                sleep(Duration::MAX);
+            })
+        });
+        assert!(started_by_a_child.is_err());
+        let beside_a_late_sibling = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            scope(|scope| {
+                let _ = with_deadline(soon(), || _ = scope.spawn(|| sleep(Duration::MAX)));
+                let guard = pair.lock();
+                scope.spawn(move || update(guard));
+            })
+        }));
+        assert!(beside_a_late_sibling.is_err());
+    });
+    assert_eq!(*pair.lock(), (2, 2));
+}

@@ -52,7 +52,7 @@ fn a_scope_unwinds_only_after_its_threads_have_ended() {
         let result = catch_unwind(AssertUnwindSafe(|| {
             arachne::scope(|scope| {
                 scope.spawn(|| {
-                    arachne::sleep(Duration::from_millis(2));
+                    arachne::shield(|| arachne::sleep(Duration::from_millis(2)));
                     ended.store(true, SeqCst);
                 });
                 panic!("the parent");

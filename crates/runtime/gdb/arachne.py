@@ -123,7 +123,7 @@ class Context:
         # A lock begins with its holder.
         holder = words(self.note & ADDRESS, 1)[0] & ADDRESS if kind in LOCKS else 0
         return AWAITED[kind].format(self.note & ADDRESS) + (
-            f", held by {holder:#x}" if holder else ""
+            f"; held by {holder:#x}" if holder else ""
         )
 
     def site(self) -> str:

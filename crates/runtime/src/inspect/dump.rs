@@ -130,7 +130,7 @@ impl fmt::Display for Entry {
         if let State::Blocked(wait) = self.0.state {
             write!(f, "; waits for {wait}")?;
         }
-        self.0.holder.iter().try_for_each(|holder| write!(f, ", held by {:p}", holder.context))?;
+        self.0.holder.iter().try_for_each(|holder| write!(f, "; held by {:p}", holder.context))?;
         if let Some((metadata, id)) = self.span().and_then(|it| it.metadata().zip(it.id())) {
             write!(f, "; in span {:?} {:#x}", metadata.name(), id.into_u64())?;
         }

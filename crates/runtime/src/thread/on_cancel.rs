@@ -18,7 +18,7 @@ use crate::unwind::contain;
 ///
 /// The hook runs at most once, even while `body` is in the kernel or the caller holds a guard, and has ended before this returns. This still
 /// returns what `body` does, but that may be partial, so an enclosing `with_deadline` gives `Elapsed`. If the cancellation or the deadline came
-/// before the call, the caller runs the hook, and then unwinds without starting `body`.
+/// before the call, the caller runs the hook, and then unwinds without starting `body`. One that cannot be unwound runs `body` after the hook.
 ///
 /// ```
 /// use std::io::Read;

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::{fmt, thread};
 
+use children::Cause;
 use state::{ScopeState, Tracked};
 
 use super::builder::with_lease;
@@ -71,8 +72,10 @@ where
     let mut may_unwind = MayUnwind::now();
     let result = panic::catch_unwind(AssertUnwindSafe(|| f(&scope)));
     let (state, current) = (&scope.state, blocking.current());
-    if result.is_err() {
-        state.children.cancel();
+    if let Err(payload) = &result {
+        state
+            .children
+            .cancel(Interrupt::of(&**payload).map_or(Cause::Panic, |_| Cause::ParentInterrupted));
     }
     state.wait(blocking, &mut may_unwind);
     if state.had_failed_call.load(Relaxed) {
@@ -151,11 +154,10 @@ impl<'scope> Scope<'scope, '_> {
         self.adopt(self.spawn_from(Origin::caller(), f))
     }
 
-    /// Has the thread cancelled along with the scope.
     #[inline(always)]
     fn adopt<T>(&self, thread: ScopedJoinHandle<'scope, T>) -> ScopedJoinHandle<'scope, T> {
         if let Some(joiner) = thread.raw.joiner() {
-            self.state.children.add(joiner.id());
+            self.state.adopt(joiner.id());
         }
         thread
     }

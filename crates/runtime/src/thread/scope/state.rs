@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::task::Poll;
 use std::thread;
 
-use super::children::Children;
+use super::children::{Cause, Children};
 use crate::Error;
 use crate::context::{Awaited, ContextId, WakeReasons, current};
 use crate::ops::interrupt::{self, Interrupt, MayUnwind};
@@ -74,11 +74,24 @@ impl ScopeState {
         }
     }
 
+    /// Has a thread that the caller has just started cancelled along with the scope.
+    #[inline(always)]
+    pub(super) fn adopt(&self, thread: ContextId) {
+        let caller = current::get();
+        match caller.holds_guards(false) {
+            false => self.children.add(thread),
+            true if caller.id() == self.parent => {
+                self.children.add_guarded(thread, Cause::ParentInterrupted)
+            }
+            true => self.children.add_guarded(thread, Cause::Panic),
+        }
+    }
+
     /// The scope is now certain to unwind, and its other threads may be waiting for the one that has failed.
     #[cold]
-    fn fail(&self, cause: &AtomicBool) {
-        cause.store(true, Relaxed);
-        self.children.cancel();
+    fn fail(&self, flag: &AtomicBool, cause: Cause) {
+        flag.store(true, Relaxed);
+        self.children.cancel(cause);
     }
 
     /// Blocks the parent until every [`ScopeRef`] has been dropped. If it is interrupted, it cancels
@@ -96,7 +109,11 @@ impl ScopeState {
             joining.get_or_insert_with(nesting::begin_join);
             Awaited::Scope.pending(self)
         };
-        parent.until_borrowers_end(may_unwind, || self.children.cancel(), poll);
+        parent.until_borrowers_end(
+            may_unwind,
+            || self.children.cancel(Cause::ParentInterrupted),
+            poll,
+        );
     }
 }
 
@@ -154,7 +171,7 @@ impl<F> ReportUnused for Closure<F> {
 impl<T> ReportUnused for thread::Result<T> {
     fn report(&self, state: &ScopeState) {
         if self.as_ref().is_err_and(|payload| Interrupt::of(&**payload).is_none()) {
-            state.fail(&state.panicked);
+            state.fail(&state.panicked, Cause::Panic);
         }
     }
 }
@@ -199,7 +216,7 @@ impl<V: ReportUnused> Drop for Tracked<V> {
             let state = scope_ref.state();
             value.report(state);
             if scope_ref.0.addr().get() & PARTIAL != 0 {
-                state.fail(&state.lacks_part);
+                state.fail(&state.lacks_part, Cause::MissingPart);
             }
             // An interrupt would be caught here, with the destructor left half done.
             if current::existing().is_some_and(|it| it.may_be_interrupted()) {
