@@ -1,6 +1,8 @@
 //! The C library, statically linked, beside the Rust interface and pthreads.
 
+mod connections;
 mod porting;
+mod rust;
 
 use std::cell::RefCell;
 use std::io::{BufRead, BufReader, Write};
@@ -54,6 +56,7 @@ fn compare_primitives(folder: &Path) {
     let on_one_core = |it, options| on_cpu(two_cpus()[0], || Sampler::start(it, 1, options));
     let one_core = [&c, &cpp].map(|it| on_one_core(it, &[]));
     let independent = on_one_core(&c, &["--independentThreads"]);
+    let rust_alone = on_cpu(two_cpus()[0], || pinned(1));
     let spawns = || on_first_core(&rust, || hand_offs(FAST, || arachne::spawn(arrive)));
 
     let mut table = Table::new(&["C", "C++", "Rust", "pthreads", "floor"]);
@@ -67,6 +70,15 @@ fn compare_primitives(folder: &Path) {
     (comparison.remote("remote signal", Goal::Peer("Rust", Some(1.1))))
         .with("C", || two_cores[0].take("signal", FAST))
         .with("Rust", || signals(&rust));
+    (comparison.remote("notify until running", Goal::Peer("Rust", Some(1.15))))
+        .with("C++", || two_cores[1].take("notify", FAST))
+        .with("Rust", || rust::notices(&rust));
+    (comparison.local("null yield", Goal::Peer("Rust", Some(1.15))))
+        .with("C++", || one_core[1].take("null", 100))
+        .with("Rust", || rust_alone.run(|| support::laps!(100, 500, 1, arachne::yield_now())));
+    (comparison.local("exit to the next thread", Goal::Peer("Rust", Some(1.15))))
+        .with("C++", || one_core[1].take("exit", 200))
+        .with("Rust", || rust::exits(&rust_alone, scaled(200)));
     for (name, kind) in [("yield", "yield"), ("yield, one thread inside catch", "catch")] {
         (comparison.local(name, Goal::Peer("C", Some(1.25))))
             .with("C++", || one_core[1].take(kind, 100))
@@ -87,6 +99,7 @@ fn main() {
     confine_to(&two_cpus());
     let folder = tempfile::tempdir().unwrap();
     compare_primitives(folder.path());
+    connections::compare(&build(folder.path(), "benches/c/connections.c", &[]));
     porting::compare(|step| {
         build(folder.path(), &format!("examples/c/porting/{step}.c"), &["-lhiredis"])
     });

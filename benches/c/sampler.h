@@ -31,10 +31,12 @@ static inline void *arrive(void *unused) {
     return unused;
 }
 
-#define HAND_OFFS(send)                                                                            \
+#define HAND_OFFS(send) PREPARED_HAND_OFFS((void)0, send)
+#define PREPARED_HAND_OFFS(prepare, send)                                                          \
     for (int at = -count / 10; at < count; at++) {                                                 \
         __atomic_store_n(&arrived_at.value, 0, __ATOMIC_RELAXED);                                  \
         spin_for(1000 + (uint64_t)rand() % 2000);                                                  \
+        prepare;                                                                                   \
         uint64_t sent_at = ticks(), time;                                                          \
         if ((send) != 0) abort();                                                                  \
         while ((time = __atomic_load_n(&arrived_at.value, __ATOMIC_ACQUIRE)) == 0) {}              \

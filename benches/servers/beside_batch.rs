@@ -104,14 +104,12 @@ fn memcached(cpus: &[usize], report: &mut Report) {
         let (server, arbiter) =
             (if way == BOOSTED { WRAPPED } else { STOCK }, batch.as_ref().and_then(Batch::arbiter));
         let cache = filled(Cache::start(server, servers, load.connections, arbiter.as_deref()));
-        let wrapper = || match server {
-            WRAPPED => cpu_time_of(cache.process.pid() as u32),
-            _ => Duration::ZERO,
-        };
+        let helper = cache.helper();
+        let wrapper = || helper.map_or(Duration::ZERO, cpu_time_of);
         let (began, before) = (Instant::now(), wrapper());
         let [p50, p99, lateness] = offer(&cache, generators, load).figures();
         [p50, p99, lateness, (wrapper() - before).div_duration_f64(began.elapsed())]
     });
-    report.latency_rows(name, &figures, Target::None, Target::AtMost(1.5));
-    report.row(name, "the wrapper's CPU", &figures, 3, show_share, Target::Below(0.01));
+    report.latency_rows(name, &figures, Target::None, Target::AtMost(1.3));
+    report.row(name, "the helper's CPU", &figures, 3, show_share, Target::Below(0.003));
 }

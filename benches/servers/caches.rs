@@ -51,13 +51,21 @@ impl Cache {
         let cpus = if name == WRAPPED { &support::process::allowed_cpus() } else { cpus };
         let process = on_cpus(cpus, || Actor::start(&mut command));
         hold_until("the cache listens", || TcpStream::connect(address).is_ok());
+        if name == WRAPPED {
+            // It is left alone while it starts.
+            std::thread::sleep(std::time::Duration::from_millis(1200));
+        }
         Cache { process, address }
     }
-}
 
-impl Drop for Cache {
-    fn drop(&mut self) {
-        // A wrapper cannot pass on a kill.
-        self.process.end_with(nix::sys::signal::Signal::SIGTERM);
+    /// Under `run`, the process that measures it, which has kept its command line.
+    pub fn helper(&self) -> Option<u32> {
+        let port = format!("\0--\0memcached\0--port={}\0", self.address.port());
+        let processes = std::fs::read_dir("/proc").unwrap().flatten();
+        let mut pids = processes.filter_map(|it| it.file_name().to_str()?.parse().ok());
+        pids.find(|pid| {
+            std::fs::read_to_string(format!("/proc/{pid}/cmdline"))
+                .is_ok_and(|it| it.contains(&port))
+        })
     }
 }

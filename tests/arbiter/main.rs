@@ -1,6 +1,7 @@
 //! The daemon and its clients, on this machine. Each test has its own daemon, socket and processes.
 
 mod boost;
+mod filters;
 mod hosted_tokio;
 mod isolation;
 mod library;
@@ -10,6 +11,7 @@ mod run;
 mod runtime;
 mod start_up;
 mod top;
+mod transparency;
 
 use arachne_arbiter::CpuList;
 use support::daemon::Daemon;

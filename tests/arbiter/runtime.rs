@@ -82,14 +82,16 @@ fn a_spare_runs_on_the_granted_core_and_leaves_it_when_that_is_recalled() {
 }
 
 #[test]
-fn an_exclusive_thread_gets_the_core_or_a_clear_error() {
+fn an_exclusive_thread_runs_without_a_core_until_there_is_one() {
     let (daemon, cpu) = one_core(&NO_FORCE);
     let (runtime, (release, released)) =
-        (daemon.runtime().min_cores(1).build().unwrap(), mpsc::channel::<()>());
-    hold_until("it has the core", || runtime.metrics().cores() == 1);
+        (daemon.runtime().max_cores(1).build().unwrap(), mpsc::channel::<()>());
+    let rival = daemon.runtime().priority(0).min_cores(1).build().unwrap();
+    hold_until("the rival has the core", || rival.metrics().cores() == 1);
     let exclusive = || Builder::new().class(Class::EXCLUSIVE);
     let tenant =
         exclusive().spawn_on(&runtime.handle(), move || (await_running_on(cpu), released.recv()));
+    drop(rival);
     assert!(matches!(
         exclusive().spawn_on(&runtime.handle(), || ()),
         Err(Error::NoCoreAvailable(_))
@@ -165,5 +167,17 @@ fn competing_runtimes_finish_all_their_work() {
                 hold_until("its cores are back", || runtime.metrics().cores() == 0);
             });
         }
+    });
+}
+
+#[test]
+fn the_blocking_pools_threads_are_freed_when_the_daemon_dies() {
+    isolated(&[], || {
+        let Some((mut daemon, cpu)) = crate::boosting(&NO_FORCE) else { return };
+        let (runtime, all) = (daemon.runtime().min_cores(1).build().unwrap(), cpus_allowed_for(0));
+        await_work_on(&runtime, cpu);
+        let thread = runtime.run(|| arachne::run_blocking(support::process::kernel_thread));
+        daemon.process.end_with(Signal::SIGKILL);
+        hold_until("it may use every CPU", || cpus_allowed_for(thread) == all);
     });
 }

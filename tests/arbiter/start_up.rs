@@ -100,11 +100,11 @@ fn roots_umask_does_not_shut_other_users_out() {
 }
 
 #[test]
-fn a_client_in_a_user_namespace_accepts_roots_daemon() {
+fn a_client_in_a_user_namespace_accepts_an_outsiders_daemon_only_in_roots_folder() {
     let in_namespace = || {
         let mut command = tools::command("setpriv");
         command.args(["--reuid=1234", "--regid=1234", "--clear-groups"]);
-        command.args(["unshare", "--map-root-user"]);
+        command.args(["unshare", "--map-root-user", "--mount"]);
         command
     };
     let works = || in_namespace().arg("true").output().unwrap().status.success();
@@ -113,9 +113,15 @@ fn a_client_in_a_user_namespace_accepts_roots_daemon() {
         daemon.open_to_all();
         let copy = daemon.directory.path().join("player");
         assert!(tools::command("install").arg(PLAYER).arg(&copy).status().unwrap().success());
+        let mut elsewhere = in_namespace();
+        elsewhere.arg(&copy).args(["--role", "arbiter", "run", "true"]);
+        let errors = elsewhere.env("ARACHNE_SOCKET", daemon.socket()).output().unwrap().stderr;
+        assert!(String::from_utf8(errors).unwrap().contains("must be in /run/arachne"));
+        let script = r#"mount -nt tmpfs none /run && mkdir /run/arachne && mount -n --bind "$1" /run/arachne &&
+            exec "$0" --role program 4 1"#;
         let mut program = in_namespace();
-        program.arg(copy).args(["--role", "program", "4", "1"]);
-        let mut program = Actor::start(program.env("ARACHNE_SOCKET", daemon.socket()));
+        program.args(["sh", "-c", script]).arg(copy).arg(daemon.socket().parent().unwrap());
+        let mut program = Actor::start(program.env_remove("ARACHNE_SOCKET"));
         hold_until("it runs on the core", || program.ask("") == cpu.to_string());
     }
 }

@@ -62,7 +62,10 @@ impl fmt::Display for Error {
                 write!(f, "no arbiter answers at {}: {source}", socket.display())
             }
             Error::Untrusted { uid } => {
-                write!(f, "the arbiter is run by user {uid}, who is neither root nor this user")
+                write!(
+                    f,
+                    "the arbiter is run by user {uid}, who is neither root nor this user. In a user namespace, root's socket must be in /run/arachne"
+                )
             }
             Error::Refused { reason } => write!(f, "the arbiter refused: {reason}"),
             Error::Disconnected => f.write_str("the connection to the arbiter was lost"),

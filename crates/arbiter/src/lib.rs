@@ -24,9 +24,12 @@
 // From the bottom up. Each module imports only from those before it.
 mod cpus;
 mod error;
-mod paths;
 mod priority;
+mod prometheus;
+mod quota;
+mod settings;
 
+mod paths;
 mod sys;
 mod topology;
 
@@ -49,9 +52,17 @@ pub use priority::Priority;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::client::{Grant, Rendezvous, Session, Watch};
+    pub use crate::prometheus::Family;
     pub use crate::protocol::Slot;
+    pub use crate::quota::Quota;
     pub use crate::sys::scheduling::unboost;
+    pub use crate::sys::seccomp::may_schedule;
     pub use crate::topology::{Place, Topology};
+
+    /// Parsers for what people type.
+    pub mod settings {
+        pub use crate::settings::{cores, path, priority, trim, variable};
+    }
 
     /// The daemon's allocator, a pure function, for tests and simulations.
     pub mod allocate {

@@ -5,15 +5,17 @@ use std::path::PathBuf;
 
 use nix::unistd::geteuid;
 
+use crate::settings;
+
 pub(crate) const SYSTEM_DIRECTORY: &str = "/run/arachne";
 const FILE: &str = "arbiter.sock";
 
 fn variable(name: &str) -> Option<PathBuf> {
-    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+    Some(settings::path(&env::var_os(name)?)).filter(|path| !path.as_os_str().is_empty())
 }
 
 /// The last resort of a user who has no runtime directory.
-pub(crate) fn directory_in_tmp() -> PathBuf {
+fn directory_in_tmp() -> PathBuf {
     format!("/tmp/arachne-{}", geteuid()).into()
 }
 

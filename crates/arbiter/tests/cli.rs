@@ -66,10 +66,17 @@ fn bad_settings() {
         (&["serve", "--unmanaged", "1024"], "--unmanaged 1024"),
         (&["serve", "--unmanaged", " 1024\r"], "--unmanaged 1024"),
         (&["serve", "--release-timeout-ms", "5 ,", "--cpus", ""], "none of the CPUs"),
+        (&["serve", "--release-timeout-ms", "1S", "--cpus", "1022,", "1023"], "\"1022-1023\""),
+        (&["serve", "\u{201c}--Cpus=0", "--cpus", "1023\u{201d}\r"], "\"1023\""),
+        (&["serve", "--boost", "--boost-user", "root,", "0", "--unmanaged=0"], "with --boost"),
+        (&["serve", "--cap", "*:", "priority=High,", "cores=1.5", "--cpus="], "none of the CPUs"),
+        (
+            &["run", "--min-cores", "2.5", "--max-cores=9", "--max-cores", "2000m", "true"],
+            "3: it is above --max-cores 2",
+        ),
         (&["serve", "--boost", "--unmanaged", "0"], "with --boost, other processes need a CPU"),
         (&["serve", "--metrics", "localhost:port"], "invalid --metrics"),
         (&["run", "--min-cores", "3", "--max-cores", "2", "true"], "above --max-cores 2"),
-        (&["run", "--", "/no/such/program"], "cannot run \"/no/such/program\""),
         (&["serve", "--isolate", "--cgroup-root", not_a_cgroup], "not a cgroup"),
         (&["restore", "--cgroup-root", not_a_cgroup], "not a cgroup"),
         (&["status"], "no arbiter answers"),
@@ -127,4 +134,18 @@ fn one_daemon_has_the_socket_and_removes_it_on_sigterm() {
     kill(Pid::from_raw(daemon.0.id() as i32), Signal::SIGTERM).unwrap();
     assert!(daemon.0.wait().unwrap().success());
     assert_eq!(fs::read_dir(directory).unwrap().count(), 0);
+}
+
+#[test]
+fn a_near_miss_is_named_and_a_missing_program_fails_as_in_a_shell() {
+    let directory = tempfile::tempdir().unwrap();
+    for (arguments, code, expected) in [
+        (&["run", "--max-core", "1", "true"][..], 2, "'--max-cores'"),
+        (&["run", "--", "/no/such/program"], 127, "cannot run \"/no/such/program\""),
+        (&["run", "/"], 126, "cannot run"),
+    ] {
+        let output = arbiter(directory.path(), arguments).output().unwrap();
+        assert_eq!(output.status.code(), Some(code));
+        assert!(String::from_utf8(output.stderr).unwrap().contains(expected));
+    }
 }

@@ -998,7 +998,8 @@ int arachne_poll(struct pollfd *fds, nfds_t count, int milliseconds);
  * parent's runtime, and may call this to start its own.
  *
  * It removes the options below from `argv`, up to any "--", and leaves the other arguments in
- * order. If `argc` or `argv` is NULL there are no options. A value may also follow an equals sign.
+ * order. `argc` and `argv` may be NULL. Options may also be in the variable ARACHNE_OPTIONS, which `argv`
+ * overrides. A value may follow an equals sign.
  * Letter case does not matter. A size may have a unit, as in 8M, and so may a time, as in 2ms.
  *
  *   --minNumCores N               Cores held even when idle. Default: ARACHNE_MIN_CORES, or 0. It is

@@ -21,7 +21,8 @@ use crate::{fork, log, policy, sanitizers, stalls};
 /// parent's runtime, and may call this to start its own.
 ///
 /// It removes the options below from `argv`, up to any "--", and leaves the other arguments in
-/// order. If `argc` or `argv` is NULL there are no options. A value may also follow an equals sign.
+/// order. `argc` and `argv` may be NULL. Options may also be in the variable ARACHNE_OPTIONS, which `argv`
+/// overrides. A value may follow an equals sign.
 /// Letter case does not matter. A size may have a unit, as in 8M, and so may a time, as in 2ms.
 ///
 ///   --minNumCores N               Cores held even when idle. Default: ARACHNE_MIN_CORES, or 0. It is
@@ -55,9 +56,10 @@ use crate::{fork, log, policy, sanitizers, stalls};
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_init(argc: *mut c_int, argv: *mut *const c_char) -> c_int {
     status(|| {
+        let options = Options::from_environment().map_err(|invalid| log_error(invalid.into()))?;
         // SAFETY: F1.
         let (Some(count), false) = (unsafe { argc.as_mut() }, argv.is_null()) else {
-            return start(Options::default());
+            return start(options);
         };
         let length = (*count).try_into().map_err(|_| invalid("argc is negative"))?;
         // SAFETY: F1.
@@ -68,7 +70,7 @@ pub unsafe extern "C" fn arachne_init(argc: *mut c_int, argv: *mut *const c_char
         let arguments =
             argv.iter().map(text).collect::<Option<Vec<_>>>().required("an element of argv")?;
         let (options, kept) =
-            Options::parse(&arguments).map_err(|invalid| log_error(invalid.into()))?;
+            options.parse(&arguments).map_err(|invalid| log_error(invalid.into()))?;
         let own = kept.iter().map(|&at| arguments[at]).take_while(|&it| it != b"--");
         for option in own.filter_map(resembled_by) {
             log::report(format_args!(

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use arachne::policy::InvalidSetting;
 use arachne::{RuntimeBuilder, UseArbiter};
+use arachne_arbiter::internal::settings;
 
 const DEFAULT_STACK: usize = 1 << 20;
 /// What a pthread usually has. Independent threads run code that was written for those.
@@ -29,9 +30,34 @@ pub(crate) struct Options {
 }
 
 impl Options {
-    /// Returns the options, and the indexes of the other arguments, which belong to the program.
-    pub(crate) fn parse(arguments: &[&[u8]]) -> Result<(Options, Vec<usize>), InvalidSetting> {
-        let (mut options, mut kept) = (Options::default(), Vec::new());
+    pub(crate) fn from_environment() -> Result<Options, InvalidSetting> {
+        const NAME: &str = "ARACHNE_OPTIONS";
+        let text = std::env::var_os(NAME).unwrap_or_default();
+        let refuse = |reason: String| InvalidSetting::new(NAME, format!("{text:?}"), reason);
+        let split = |text: &[u8]| shlex::bytes::split(text.trim_ascii());
+        let mut words =
+            split(text.as_bytes()).ok_or_else(|| refuse("a quote is not closed".to_owned()))?;
+        // A file of variables may leave its quotes around the whole value.
+        if let [only] = &words[..]
+            && !text.as_bytes().trim_ascii().starts_with(b"-")
+        {
+            words = split(only).unwrap_or(words);
+        }
+        let line =
+            [&b""[..]].into_iter().chain(words.iter().map(Vec::as_slice).filter(|it| it != b","));
+        let line = Vec::from_iter(line);
+        let (options, kept) = Options::default().parse(&line)?;
+        kept.get(1).map_or(Ok(options), |&at| {
+            Err(refuse(format!("{:?} is not an option", String::from_utf8_lossy(line[at]))))
+        })
+    }
+
+    /// Adds the options among `arguments`. Also returns the indexes of the others, which belong to the program.
+    pub(crate) fn parse(
+        self,
+        arguments: &[&[u8]],
+    ) -> Result<(Options, Vec<usize>), InvalidSetting> {
+        let (mut options, mut kept) = (self, Vec::new());
         let end = arguments.iter().position(|&it| it == b"--").unwrap_or(arguments.len());
         let mut rest = arguments[..end].iter().copied().enumerate();
         kept.extend(rest.next().map(|(program, _)| program));
@@ -43,12 +69,14 @@ impl Options {
                 value.ok_or_else(|| InvalidSetting::new(&name, "(nothing)", "it needs a value"))
             };
             let (name, own) = (&*name, &mut options);
-            match &*name.trim().to_ascii_lowercase() {
-                "--minnumcores" => own.min_cores = Some(number(name, value()?)?),
-                "--maxnumcores" => own.max_cores = Some(number(name, value()?)?),
+            match &*name.trim().trim_end_matches(',').to_ascii_lowercase() {
+                "--minnumcores" => own.min_cores = Some(cores(name, value()?)?),
+                "--maxnumcores" => own.max_cores = Some(cores(name, value()?)?),
                 "--stacksize" => own.stack_bytes = Some(size(name, value()?)?),
                 "--enablearbiter" => own.uses_arbiter = Some(switch(name, value()?)?),
-                "--corearbitersocketpath" => own.socket = Some(OsStr::from_bytes(value()?).into()),
+                "--corearbitersocketpath" => {
+                    own.socket = Some(settings::path(OsStr::from_bytes(value()?)))
+                }
                 "--pinworkers" => own.pins = switch(name, value()?)?,
                 "--takeoverafter" => own.takeover_after = Some(time(name, value()?)?),
                 "--preemptafter" => own.preempt_after = Some(time(name, value()?)?),
@@ -128,7 +156,7 @@ pub(crate) fn resembled_by(argument: &[u8]) -> Option<&'static str> {
     distinctive.into_iter().find(|option| letters(option) == letters(name))
 }
 
-/// Parses a value, whatever its letter case, and the spaces or comma after it.
+/// Parses a value, whatever its letter case, and whatever is around it.
 fn parse<T>(
     name: &str,
     value: &[u8],
@@ -136,13 +164,14 @@ fn parse<T>(
     parser: impl FnOnce(&str) -> Option<T>,
 ) -> Result<T, InvalidSetting> {
     let text = String::from_utf8_lossy(value);
-    parser(text.trim().trim_end_matches(',').trim_end().to_lowercase().as_str()).ok_or_else(|| {
+    parser(settings::trim(&text).to_lowercase().as_str()).ok_or_else(|| {
         InvalidSetting::new(name, format!("{text:?}"), format!("it must be {wanted}"))
     })
 }
 
-fn number(name: &str, value: &[u8]) -> Result<usize, InvalidSetting> {
-    parse(name, value, "a whole number", |text| text.parse().ok())
+fn cores(name: &str, value: &[u8]) -> Result<usize, InvalidSetting> {
+    let text = String::from_utf8_lossy(value);
+    settings::cores(&text).map_err(|why| InvalidSetting::new(name, format!("{text:?}"), why))
 }
 
 fn size(name: &str, value: &[u8]) -> Result<usize, InvalidSetting> {
@@ -177,7 +206,7 @@ fn flag(name: &str, value: Option<&[u8]>) -> Result<bool, InvalidSetting> {
 #[cfg(any(test, fuzzing))]
 pub(crate) fn check(line: &[u8]) {
     let arguments: Vec<_> = line.split(|&byte| byte == 0).collect();
-    let kept = match Options::parse(&arguments) {
+    let kept = match Options::default().parse(&arguments) {
         Ok((_, kept)) => kept,
         Err(invalid) => return assert!(invalid.setting().trim().starts_with("--")),
     };
@@ -189,7 +218,11 @@ pub(crate) fn check(line: &[u8]) {
     assert!(taken.all(|at| is_ours(at) || is_ours(at - 1)));
     let rest: Vec<_> = kept.iter().map(|&at| arguments[at]).collect();
     let all = (0..rest.len()).collect();
-    assert_eq!(Options::parse(&rest).ok(), Some((Options::default(), all)), "none of ours is left");
+    assert_eq!(
+        Options::default().parse(&rest).ok(),
+        Some((Options::default(), all)),
+        "none of ours is left"
+    );
 }
 
 #[cfg(test)]
@@ -198,7 +231,7 @@ mod tests {
 
     fn parse(line: &str) -> Result<(Options, Vec<usize>), String> {
         let arguments: Vec<_> = line.split(' ').map(str::as_bytes).collect();
-        Options::parse(&arguments).map_err(|invalid| invalid.to_string())
+        Options::default().parse(&arguments).map_err(|invalid| invalid.to_string())
     }
 
     #[test]
@@ -216,7 +249,7 @@ mod tests {
     fn values_are_taken_as_people_type_them() {
         let same = |name: &str, values: &[&str]| {
             let options = |name: &str, value: &str| {
-                Options::parse(&[b"p", name.as_bytes(), value.as_bytes()]).unwrap()
+                Options::default().parse(&[b"p", name.as_bytes(), value.as_bytes()]).unwrap()
             };
             for value in values {
                 assert_eq!(options(name, value), options(name, values[0]), "{value}");
@@ -226,7 +259,7 @@ mod tests {
         same("--stackSize", &["8388608", "8M", "8m", "8MB", " 8 MiB ", "8192k", "8M,"]);
         same("--stackSize", &["1572864", "1.5M"]);
         same("--takeoverAfter", &["2000", "2ms", "2 MS", "2000us", "2000\u{b5}s"]);
-        same("--maxNumCores", &["4", " 4", "4,", "+4"]);
+        same("--maxNumCores", &["4", " 4", "4,", "+4", "3.5", "4000m", "'4'"]);
         same("--pinWorkers", &["1", "TRUE", "Yes", "on "]);
         assert_eq!(parse("p --disableLoadEstimation=0").unwrap(), parse("p").unwrap());
     }
@@ -242,8 +275,8 @@ mod tests {
     #[test]
     fn an_error_names_the_option_and_the_value() {
         assert_eq!(
-            parse("p --maxNumCores 1M").unwrap_err(),
-            "invalid --maxNumCores = \"1M\": it must be a whole number"
+            parse("p --maxNumCores 1G").unwrap_err(),
+            "invalid --maxNumCores = \"1G\": it must be a number of cores, such as 2, 1.5, 500m or all"
         );
         assert!(parse("p --stackSize big").unwrap_err().contains("such as 512K"));
         assert!(parse("p --stackSize -1").is_err() && parse("p --takeoverAfter soon").is_err());

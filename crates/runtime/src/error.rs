@@ -84,7 +84,7 @@ impl fmt::Display for Error {
             Error::NoCoreAvailable(class) => write!(
                 f,
                 "no core can be had for a thread of class {class}: other such threads have all \
-                 that max_cores, the machine and the arbiter allow"
+                 that max_cores and the machine allow"
             ),
             Error::NotMovable => f.write_str(
                 "only a task, or a thread that is independent or movable, can enter a stage; others use \

@@ -184,3 +184,31 @@ CASE(a_sockets_timeout_covers_a_whole_call) {
     init_one_core();
     finish(start(time_out_in_whole_calls, NULL));
 }
+
+static void *send_in_two_parts(void *fd) {
+    CHECK(write(*(int *)fd, "abc", 3) == 3);
+    usleep(5000);
+    CHECK(write(*(int *)fd, "defghijk", 8) == 8);
+    return NULL;
+}
+
+static void *receive_above_a_low_water_mark(void *argument) {
+    struct script *script = argument;
+    int ends[2], least = 8;
+    char buffer[32] = "";
+    pthread_t peer;
+    connect_pair(script->type, ends);
+    CHECK(setsockopt(ends[0], SOL_SOCKET, SO_RCVLOWAT, &least, sizeof least) == 0);
+    CHECK(pthread_create(&peer, NULL, send_in_two_parts, ends + 1) == 0);
+    usleep(1000);
+    long count = script->seed ? CALL(recv, ends[0], buffer, 31, 0) : CALL(read, ends[0], buffer, 31);
+    sprintf(script->results, "%ld %s", count, buffer);
+    CHECK(pthread_join(peer, NULL) == 0 && close(ends[0]) == 0 && close(ends[1]) == 0);
+    return NULL;
+}
+
+CASE(a_receive_waits_for_the_low_water_mark) {
+    init_one_core();
+    for (unsigned seed = 0; seed < 4; seed++)
+        compare(receive_above_a_low_water_mark, (struct script){.seed = seed / 2, .type = types[seed % 2]});
+}

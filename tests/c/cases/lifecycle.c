@@ -160,3 +160,13 @@ CASE(a_threads_forked_child_runs_alone_and_can_start_its_own_runtime) {
     init_one_core();
     finish(start(fork_and_start_afresh, NULL));
 }
+
+CASE(options_come_from_the_environment_unless_argv_has_them) {
+    arachne_metrics metrics;
+    arachne_set_errorstream(NULL);
+    CHECK(setenv("ARACHNE_OPTIONS", "--maxCores 1", 1) == 0);
+    FAILS(arachne_init(NULL, NULL), EINVAL);
+    CHECK(setenv("ARACHNE_OPTIONS", "\"--MAXNUMCORES 500m, --stackSize=2M\"\r", 1) == 0);
+    CHECK(init_with("--stackSize=4M", NULL) == 0 && arachne_get_metrics(&metrics, sizeof metrics) == 0);
+    CHECK(metrics.max_cores == 1 && metrics.stack_bytes == 4 << 20);
+}

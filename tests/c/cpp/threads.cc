@@ -99,3 +99,20 @@ CASE(a_signal_wakes_a_thread_and_shutdown_ends_the_wait) {
     Arachne::waitForTermination();
     CHECK(seen == id && !!id && Arachne::getThreadId() == Arachne::NullThread);
 }
+
+CASE(an_idle_core_runs_nothing_until_it_is_made_busy_again) {
+    Arachne::Logger::setLogLevel(Arachne::SILENT);
+    initTwoCores();
+    const Arachne::CorePolicy::CoreList cores = Arachne::getCorePolicy()->getCores(0);
+    CHECK(cores.size() == 1 || cores.size() == 2);
+    const int last = cores[cores.size() - 1];
+    std::atomic<bool> hasRun(false);
+    Arachne::join(Arachne::createThreadOnCore(last, [&] {
+        Arachne::idleCore(last);
+        Arachne::createThreadOnCore(last, [&] { hasRun = true; });
+    }));
+    usleep(5000);
+    CHECK(!hasRun);
+    Arachne::unidleCore(last);
+    while (!hasRun) usleep(100);
+}

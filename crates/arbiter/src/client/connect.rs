@@ -104,6 +104,12 @@ impl DaemonSocket {
             socket::setsockopt(&socket, sockopt::SendTimeout, &timeout)?;
             socket::setsockopt(&socket, sockopt::ReceiveTimeout, &timeout)?;
             socket::connect(socket.as_raw_fd(), &UnixAddr::new(path)?)?;
+            if !sys::seccomp::may_join() {
+                return Err(io::Error::new(
+                    io::ErrorKind::PermissionDenied,
+                    "a seccomp filter forbids a client's calls",
+                ));
+            }
             Ok((socket::getsockopt(&socket, sockopt::PeerCredentials)?.uid(), socket))
         };
         match uninterrupted(connect) {
@@ -162,16 +168,17 @@ impl DaemonSocket {
 }
 
 /// In a user namespace, the machine's root cannot be told from its other users: all have the overflow id.
-/// So there that id passes too, except in `/tmp`, where anyone could have put the default socket.
+/// So there that id passes too, but only in the system's folder, where nobody else can put a socket.
 fn is_root_or_self(uid: u32, socket: &Path) -> bool {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
     let is_outside_namespace = || {
         read("/proc/sys/kernel/overflowuid").trim().parse() == Ok(uid)
             && !read("/proc/self/uid_map").split_whitespace().eq(["0", "0", "4294967295"])
     };
-    uid == 0
-        || uid == geteuid().as_raw()
-        || (!socket.starts_with(paths::directory_in_tmp()) && is_outside_namespace())
+    let is_in = |folder: &str| socket.parent() == Some(Path::new(folder));
+    let is_systems =
+        is_in(paths::SYSTEM_DIRECTORY) || is_in(&format!("/var{}", paths::SYSTEM_DIRECTORY));
+    uid == 0 || uid == geteuid().as_raw() || (is_systems && is_outside_namespace())
 }
 
 fn uninterrupted<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {

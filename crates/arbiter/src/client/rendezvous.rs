@@ -1,7 +1,7 @@
 //! Waiting for the daemon to disconnect, and for one to start.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -22,18 +22,24 @@ const TIME_TO_LISTEN: Duration = Duration::from_millis(300);
 
 /// Waits for a daemon to go or to come, in a way that another thread can cancel.
 pub struct Rendezvous {
-    cancelled: EventFd,
+    cancelled: OwnedFd,
 }
 
 impl Rendezvous {
     /// Creates a `Rendezvous` that has not been cancelled.
     pub fn new() -> io::Result<Rendezvous> {
-        Ok(Rendezvous { cancelled: EventFd::from_flags(EfdFlags::EFD_CLOEXEC)? })
+        Ok(Rendezvous { cancelled: EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?.into() })
+    }
+
+    /// One that is cancelled by the end of the process that `pidfd` names.
+    #[cfg(feature = "daemon")]
+    pub(crate) fn until_exit_of(pidfd: OwnedFd) -> Rendezvous {
+        Rendezvous { cancelled: pidfd }
     }
 
     /// Ends the current wait, and every later one.
     pub fn cancel(&self) {
-        let _ = self.cancelled.write(1);
+        let _ = nix::unistd::write(&self.cancelled, &1u64.to_ne_bytes());
     }
 
     /// Sleeps until the connection ends. Returns false if cancelled.

@@ -9,7 +9,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use super::connect::{DaemonSocket, Options};
 use crate::protocol::{ClientMessage, DaemonMessage, Hello, Page, Reply, Slot};
-use crate::{CpuList, Error, Priority};
+use crate::quota::Quota;
+use crate::{CpuList, Error, Priority, sys};
 
 /// A connection to the daemon.
 pub struct Session {
@@ -51,9 +52,13 @@ impl Session {
     pub fn connect(options: &Options, allowed: CpuList) -> Result<Session, Error> {
         let daemon = DaemonSocket::open(options)?;
         let Options { no_shared_hypertwins, one_numa_node, .. } = *options;
+        // A daemon in a container cannot see this quota, and none can see a filter that would keep a boost from being dropped.
+        let quota = || Quota::of_this_process().cores().map(|cores| cores as u8);
+        let most_boosted = if sys::seccomp::may_schedule() { quota() } else { Some(0) };
         let (answer, files) = daemon.request(&ClientMessage::Hello(Hello {
             no_shared_hypertwins,
             one_numa_node,
+            most_boosted,
             allowed,
         }))?;
         let (DaemonMessage::Welcome { grantable, allowed }, Ok([page, doorbell])) =
@@ -89,7 +94,7 @@ impl Session {
         self.page.may_boost()
     }
 
-    /// Makes this client the wrapper of one of its children.
+    /// Makes this client the wrapper of another process.
     #[cfg(feature = "daemon")]
     pub(crate) fn wrap(&self, program: i32) -> Result<(), Error> {
         let _slots = self.slots.lock().unwrap_or_else(PoisonError::into_inner);

@@ -149,7 +149,9 @@ impl CoreThread {
             WakeUp::TimedOut => Ok(false),
             WakeUp::Closed => {
                 self.unboost();
-                sys::set_affinity(0, &self.session.allowed())?;
+                if sys::seccomp::may_schedule() {
+                    sys::set_affinity(0, &self.session.allowed())?;
+                }
                 Err(Error::Disconnected)
             }
         }
@@ -157,7 +159,7 @@ impl CoreThread {
 
     /// A daemon that has died cannot do this.
     fn unboost(&self) {
-        if self.session.may_boost() {
+        if self.session.may_boost() && sys::seccomp::may_schedule() {
             sys::scheduling::unboost(0);
         }
     }

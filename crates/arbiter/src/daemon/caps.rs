@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use nix::unistd::User;
 
-use crate::Priority;
+use crate::{Priority, settings};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Limits {
@@ -49,26 +49,22 @@ fn uid_from(name: &str, uid_of: fn(&str) -> Option<u32>) -> Result<u32, String> 
 
 impl Cap {
     pub(super) fn parse(text: &str, uid_of: fn(&str) -> Option<u32>) -> Result<Cap, String> {
-        let (user, settings) = text.split_once(':').ok_or("expected USER:priority=P,cores=N")?;
+        let (user, list) = text.split_once(':').ok_or("expected USER:priority=P,cores=N")?;
         let user = match user.trim() {
             "*" => None,
             name => Some(uid_from(name, uid_of)?),
         };
         let mut limits = Limits::NONE;
-        let settings = settings.to_lowercase();
-        for setting in
-            settings.trim_end_matches(|it: char| it == ',' || it.is_whitespace()).split(',')
-        {
+        for setting in settings::trim(list).to_lowercase().split(',') {
             match setting.split_once('=').map(|(key, value)| (key.trim(), value.trim())) {
                 Some(("priority", value)) => {
-                    let priority = value.parse().ok().and_then(Priority::new);
-                    limits.priority =
-                        priority.ok_or(format!("priority {value:?} is not from 0 to 7"))?;
+                    limits.priority = settings::priority(value)
+                        .map_err(|why| format!("priority {value:?}: {why}"))?;
                 }
+                Some(("cores", "all")) => limits.cores = usize::MAX,
                 Some(("cores", value)) => {
-                    limits.cores = value
-                        .parse()
-                        .map_err(|_| format!("cores {value:?} is not a whole number"))?
+                    limits.cores =
+                        settings::cores(value).map_err(|why| format!("cores {value:?}: {why}"))?;
                 }
                 _ => return Err(format!("expected priority=P or cores=N, not {setting:?}")),
             }

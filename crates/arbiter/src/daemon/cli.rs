@@ -5,9 +5,8 @@ use std::io::{self, Write};
 use std::num::NonZero;
 use std::process::ExitCode;
 use std::thread;
-use std::time::Duration;
 
-use clap::{CommandFactory, Parser};
+use clap::CommandFactory;
 
 use super::arguments::{Cgroups, Command, Wrap};
 use super::run::Run;
@@ -15,6 +14,7 @@ use super::serve::serve;
 use super::status::Status;
 use super::top::Top;
 use super::{Failure, boost};
+use crate::{Priority, settings};
 
 /// The definition of the command line.
 pub fn command() -> clap::Command {
@@ -23,7 +23,7 @@ pub fn command() -> clap::Command {
 
 /// Runs the command that `arguments` give. The first is the program's name.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
-    let result = match Command::parse_from(arguments) {
+    let result = match Command::parse_typed(arguments) {
         Command::Serve(settings) => serve(settings),
         Command::Run(settings) => run(settings),
         Command::Status { socket, json, prometheus } => {
@@ -35,8 +35,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
                 })
             })
         }
-        Command::Top { socket, interval_ms, count } => {
-            let interval = Duration::from_millis(interval_ms.get().into());
+        Command::Top { socket, interval_ms: interval, count } => {
             Top { options: socket.options(), interval, count: count.map(NonZero::get) }.run()
         }
         Command::Restore(cgroups) => restore(&cgroups),
@@ -51,15 +50,29 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
 }
 
 fn run(Wrap { socket, min_cores, max_cores, priority, command }: Wrap) -> Result<(), Failure> {
-    // The kernel does not hold boosted threads to a CPU quota, so this does.
+    let min_cores = or_variable(min_cores, "ARACHNE_MIN_CORES", settings::cores)?.unwrap_or(0);
     let allowed = || thread::available_parallelism().map_or(1, NonZero::get).max(min_cores);
-    let max_cores = max_cores.map_or_else(allowed, NonZero::get);
-    if min_cores > max_cores {
+    let max_cores =
+        or_variable(max_cores, "ARACHNE_MAX_CORES", settings::cores)?.unwrap_or_else(allowed);
+    let priority =
+        or_variable(priority, "ARACHNE_PRIORITY", settings::priority)?.unwrap_or(Priority::DEFAULT);
+    if max_cores == 0 {
+        return Err("invalid --max-cores 0: it must be at least 1".to_owned());
+    } else if min_cores > max_cores {
         return Err(format!(
             "invalid --min-cores {min_cores}: it is above --max-cores {max_cores}"
         ));
     }
     Run { options: socket.options(), cores: min_cores..=max_cores, priority, command }.run()
+}
+
+fn or_variable<T>(
+    flag: Option<T>,
+    name: &str,
+    parse: fn(&str) -> Result<T, &'static str>,
+) -> Result<Option<T>, Failure> {
+    let read = |text: String| parse(&text).map_err(|why| format!("invalid {name} {text:?}: {why}"));
+    flag.map(Ok).or_else(|| settings::variable(name).map(read)).transpose()
 }
 
 fn restore(cgroups: &Cgroups) -> Result<(), Failure> {

@@ -2,51 +2,47 @@
 //! namespace, unless stated.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::ops::RangeInclusive;
 use std::os::unix::fs::MetadataExt;
-use std::str::FromStr;
 use std::time::Duration;
 use std::{fs, io};
+
+use procfs_core::FromRead;
+use procfs_core::process::{LimitValue, Limits, Schedstat, Stat, Status};
 
 use crate::{CpuList, sys};
 
 /// The most threads that one search examines. This many take some tens of milliseconds.
 const MOST_SCANNED: usize = 4096;
 
+/// A process's name may be any bytes, which the parsers do not all allow for.
+fn read<T: FromRead>(path: String) -> Option<T> {
+    T::from_read(String::from_utf8_lossy(&fs::read(path).ok()?).as_bytes()).ok()
+}
+
+pub(super) fn stat(pid: i32) -> Option<Stat> {
+    read(format!("/proc/{pid}/stat"))
+}
+
 pub(super) fn name(pid: i32) -> String {
-    let name = fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
-    String::from_utf8_lossy(&name).trim_end().replace(char::is_control, "?")
+    stat(pid).map_or_else(String::new, |it| it.comm.replace(char::is_control, "?"))
 }
 
 /// When a process started. Ids are reused, but an id and a start time identify one process until
 /// the machine reboots.
 pub(super) fn start_time(pid: i32) -> Option<u64> {
-    stat_fields(pid, 22..=22)?.pop()
-}
-
-/// The CPU time of a process, and of the children that it has reaped.
-pub(super) fn cpu_time_with_children(pid: i32) -> Option<Duration> {
-    const TICK: Duration = Duration::from_millis(10);
-    Some(TICK.mul_f64(stat_fields(pid, 14..=17)?.iter().sum::<u64>() as f64))
-}
-
-/// The fields are numbered as in proc_pid_stat(5).
-fn stat_fields(pid: i32, numbers: RangeInclusive<usize>) -> Option<Vec<u64>> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let after_name = stat.rsplit(|&byte| byte == b')').next()?;
-    let fields = (3..).zip(str::from_utf8(after_name).ok()?.split_whitespace());
-    fields
-        .filter(|(number, _)| numbers.contains(number))
-        .map(|(_, field)| field.parse().ok())
-        .collect()
+    Some(stat(pid)?.starttime)
 }
 
 /// How long a thread has run, and how long it has waited for a CPU.
 pub(super) fn run_and_wait_times(pid: i32, thread: i32) -> Option<[Duration; 2]> {
-    let text = fs::read_to_string(format!("/proc/{pid}/task/{thread}/schedstat")).ok()?;
-    let mut times =
-        text.split_whitespace().map(|field| field.parse().ok().map(Duration::from_nanos));
-    Some([times.next()??, times.next()??])
+    let times: Schedstat = read(format!("/proc/{pid}/task/{thread}/schedstat"))?;
+    Some([times.sum_exec_runtime, times.run_delay].map(Duration::from_nanos))
+}
+
+/// Whether the kernel would kill the process if a real-time thread of it ran for long.
+pub(super) fn has_real_time_limit(pid: i32) -> bool {
+    let limits = read::<Limits>(format!("/proc/{pid}/limits"));
+    limits.is_none_or(|it| !matches!(it.max_realtime_timeout.soft_limit, LimitValue::Unlimited))
 }
 
 /// The children that one of a process's threads has.
@@ -72,33 +68,22 @@ pub(super) fn trees(roots: impl IntoIterator<Item = i32>) -> Vec<(i32, Vec<i32>)
     found
 }
 
-/// What `/proc` says of one thread.
-pub(super) struct ThreadStatus(String);
+fn status(pid: i32, thread: i32) -> Option<Status> {
+    read(format!("/proc/{pid}/task/{thread}/status"))
+}
 
-impl ThreadStatus {
-    pub(super) fn read(pid: i32, thread: i32) -> ThreadStatus {
-        let status = fs::read(format!("/proc/{pid}/task/{thread}/status")).unwrap_or_default();
-        ThreadStatus(String::from_utf8_lossy(&status).into_owned())
-    }
-
-    fn numbers<T: FromStr>(&self, name: &str) -> Vec<T> {
-        let line = self.0.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default();
-        line.split_whitespace().filter_map(|number| number.parse().ok()).collect()
-    }
-
-    /// Whether its real, effective and saved user are all `uid`.
-    pub(super) fn belongs_to(&self, uid: u32) -> bool {
-        self.numbers("Uid:").starts_with(&[uid; 3])
-    }
-
-    pub(super) fn parent(&self) -> Option<i32> {
-        self.numbers("PPid:").pop()
-    }
+/// Whether a thread's real, effective and saved user are all `uid`.
+pub(super) fn belongs_to(pid: i32, thread: i32, uid: u32) -> bool {
+    status(pid, thread).is_some_and(|it| [it.ruid, it.euid, it.suid] == [uid; 3])
 }
 
 /// The ids of a process's threads, oldest first.
 pub(super) fn threads(pid: i32) -> impl Iterator<Item = i32> {
-    let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    numbers_in(format!("/proc/{pid}/task"))
+}
+
+pub(super) fn numbers_in(folder: String) -> impl Iterator<Item = i32> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
@@ -110,7 +95,7 @@ pub(super) fn thread_count(pid: i32) -> usize {
 
 /// A thread's id in each PID namespace, from the daemon's down to its own.
 fn ids(pid: i32, thread: i32) -> Vec<i32> {
-    ThreadStatus::read(pid, thread).numbers("NSpid:")
+    status(pid, thread).and_then(|it| it.nspid).unwrap_or_default()
 }
 
 /// Finds the thread of `pid` whose id in its own PID namespace is `claimed`. Adds the number of
@@ -127,14 +112,23 @@ pub(super) fn find_thread(pid: i32, claimed: i32, cost: &mut usize) -> Option<i3
     })
 }
 
-/// Finds the child of `pid`'s main thread whose id in `pid`'s own PID namespace is `claimed`. It is among
-/// the oldest.
-pub(super) fn find_child(pid: i32, claimed: i32) -> Option<i32> {
-    let depth = ids(pid, pid).len().checked_sub(1)?;
-    children(pid, pid)
-        .into_iter()
-        .take(16)
-        .find(|&child| ids(child, child).get(depth) == Some(&claimed))
+/// Finds the process whose id in `pid`'s own PID namespace is `claimed`. Adds the number of files read to `cost`.
+///
+/// Without the right to trace them, processes of sibling namespaces can be told apart only by their cgroups, and by
+/// having started at about the same time as `pid`.
+pub(super) fn find_neighbour(pid: i32, claimed: i32, cost: &mut usize) -> Option<i32> {
+    let depth = ids(pid, pid).len().saturating_sub(1);
+    if depth == 0 {
+        return sys::is_thread_of(claimed, claimed).then_some(claimed);
+    }
+    let cgroups = |pid| fs::read(format!("/proc/{pid}/cgroup")).ok();
+    let (mut others, own) = (Vec::from_iter(numbers_in("/proc".to_owned())), cgroups(pid));
+    others.sort_by_key(|other| other.abs_diff(pid));
+    *cost += others.len() / 8;
+    others.into_iter().take(256).find(|&other| {
+        *cost += 1;
+        ids(other, other).get(depth) == Some(&claimed) && cgroups(other) == own
+    })
 }
 
 /// Sets a thread's affinity, after checking that its id has not been reused by another process.

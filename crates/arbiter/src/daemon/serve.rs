@@ -1,7 +1,5 @@
 //! The daemon's start-up. It checks its settings before it creates the socket or isolates anything.
 
-use std::time::Duration;
-
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::geteuid;
@@ -23,7 +21,8 @@ pub(super) fn serve(settings: Serve) -> Result<(), Failure> {
     let last_cpu = std::fs::read_to_string("/sys/devices/system/cpu/possible").ok();
     let last_cpu = last_cpu.and_then(|list| list.parse::<CpuList>().ok()?.iter().last());
     let parse = |list: &String| {
-        CpuList::parse(list, last_cpu).map_err(|error| format!("invalid --cpus: {error}"))
+        CpuList::parse(crate::settings::trim(list), last_cpu)
+            .map_err(|error| format!("invalid --cpus: {error}"))
     };
     let listed = settings.cpus.as_ref().map(parse).transpose()?;
     if settings.isolate && !geteuid().is_root() {
@@ -86,10 +85,7 @@ pub(super) fn serve(settings: Serve) -> Result<(), Failure> {
             started.inspect_err(|reason| tracing::warn!(reason, "going on without --boost")).ok()
         });
 
-    let timing = Timing {
-        release_timeout: Duration::from_millis(settings.release_timeout_ms.into()),
-        ..Timing::default()
-    };
+    let timing = Timing { release_timeout: settings.release_timeout_ms, ..Timing::default() };
     let ledger = Ledger::new(&machine.restricted_to(managed), timing);
     tracing::info!(socket = %socket.display(), %managed, isolate = settings.isolate, boost = booster.is_some(), "listening");
     let caps = Caps::new(settings.cap);

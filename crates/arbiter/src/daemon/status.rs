@@ -1,11 +1,12 @@
 //! The daemon's state as `status` shows it. Later versions may add fields, but not change these.
 
-use std::fmt::Write;
+use std::fmt::{self, Write};
 
 use serde::{Deserialize, Serialize};
 
 use super::Failure;
 use crate::client::DaemonSocket;
+use crate::prometheus::Family;
 use crate::protocol::{ClientMessage, DaemonMessage};
 use crate::{CpuList, Error, Options, Priority};
 
@@ -46,6 +47,9 @@ pub(super) enum CpuState {
 pub(super) struct ClientStatus {
     pub(super) id: u64,
     pub(super) pid: i32,
+    /// Under `run`, the process that stands for the program.
+    #[serde(default)]
+    pub(super) helper_pid: Option<i32>,
     pub(super) uid: u32,
     pub(super) name: String,
     pub(super) demand: usize,
@@ -139,48 +143,34 @@ impl Status {
     }
 
     pub(super) fn to_prometheus(&self) -> String {
-        let mut text = String::new();
-        let mut family = |name: &str, kind: &str, help: &str, samples: Vec<(String, u64)>| {
-            let _ = writeln!(
-                text,
-                "# HELP arachne_arbiter_{name} {help}\n# TYPE arachne_arbiter_{name} {kind}"
-            );
-            samples.iter().for_each(|(labels, value)| {
-                _ = writeln!(text, "arachne_arbiter_{name}{{{labels}}} {value}")
-            });
-        };
-        let in_state = |state: CpuState| {
-            (
-                format!("state=\"{}\"", state.name()),
-                self.cpus.iter().filter(|cpu| cpu.state == state).count() as u64,
+        let mut page = String::new();
+        self.write_metrics(&mut page).expect("a string takes any text");
+        page
+    }
+
+    fn write_metrics(&self, page: &mut String) -> fmt::Result {
+        let name = |name| format!("arachne_arbiter_{name}");
+        let mut family = Family::begin(page, name("cpus"), "gauge", "CPUs in each state")?;
+        for state in CpuState::ALL {
+            let count = self.cpus.iter().filter(|cpu| cpu.state == state).count();
+            family.sample("", &[("state", &state.name())], count)?;
+        }
+        let mut of_clients = |suffix, kind, help, read: fn(&ClientStatus) -> u64| {
+            let mut family = Family::begin(page, name(suffix), kind, help)?;
+            self.clients.iter().try_for_each(
+                |client @ ClientStatus { id, pid, uid, name, .. }| {
+                    family.sample(
+                        "",
+                        &[("client", id), ("pid", pid), ("uid", uid), ("name", name)],
+                        read(client),
+                    )
+                },
             )
         };
-        let of_clients = |value: fn(&ClientStatus) -> u64| {
-            let labels = |ClientStatus { id, pid, uid, name, .. }: &ClientStatus| {
-                let name = name.replace('\\', "\\\\").replace('"', "\\\"");
-                format!("client=\"{id}\",pid=\"{pid}\",uid=\"{uid}\",name=\"{name}\"")
-            };
-            self.clients.iter().map(|client| (labels(client), value(client))).collect()
-        };
-        family("cpus", "gauge", "CPUs in each state.", CpuState::ALL.map(in_state).to_vec());
-        family(
-            "client_demand_cores",
-            "gauge",
-            "Cores requested.",
-            of_clients(|client| client.demand as u64),
-        );
-        family(
-            "client_granted_cores",
-            "gauge",
-            "Cores held.",
-            of_clients(|client| client.cpus.len() as u64),
-        );
-        family(
-            "client_forced_releases_total",
-            "counter",
-            "Cores taken by force.",
-            of_clients(|client| client.forced_releases),
-        );
-        text
+        of_clients("client_demand_cores", "gauge", "Cores requested", |it| it.demand as u64)?;
+        of_clients("client_granted_cores", "gauge", "Cores held", |it| it.cpus.len() as u64)?;
+        of_clients("client_forced_releases_total", "counter", "Cores taken by force", |it| {
+            it.forced_releases
+        })
     }
 }

@@ -30,7 +30,7 @@ pub(crate) enum ClientMessage {
     Leave {
         slot: Slot,
     },
-    /// Makes the client a wrapper of this child of its own.
+    /// Makes the client a wrapper of this process, which is its user's.
     Wrap {
         program: i32,
     },
@@ -40,6 +40,8 @@ pub(crate) enum ClientMessage {
 pub(crate) struct Hello {
     pub(crate) no_shared_hypertwins: bool,
     pub(crate) one_numa_node: bool,
+    /// It wants no boost while it holds more cores than this. From 63 up, it is sent as `None`.
+    pub(crate) most_boosted: Option<u8>,
     pub(crate) allowed: CpuList,
 }
 
@@ -91,8 +93,10 @@ impl ClientMessage {
         };
         match self {
             ClientMessage::Hello(hello) => {
-                let flags =
-                    u8::from(hello.no_shared_hypertwins) | u8::from(hello.one_numa_node) << 1;
+                let limit = hello.most_boosted.filter(|&it| it < 63).map_or(0, |it| it + 1);
+                let flags = u8::from(hello.no_shared_hypertwins)
+                    | u8::from(hello.one_numa_node) << 1
+                    | limit << 2;
                 [opening(1, &(VERSION..=VERSION)), vec![flags], cpu_bytes(&hello.allowed)].concat()
             }
             ClientMessage::Status => opening(2, &(VERSION..=VERSION)),
@@ -121,6 +125,7 @@ impl ClientMessage {
                 ClientMessage::Hello(Hello {
                     no_shared_hypertwins: flags & 1 != 0,
                     one_numa_node: flags & 2 != 0,
+                    most_boosted: (flags >> 2).checked_sub(1),
                     allowed,
                 })
             }
@@ -170,6 +175,7 @@ mod tests {
     #[test]
     fn questions_survive_extra_fields_and_fail_when_cut_short() {
         let hello = Hello {
+            most_boosted: None,
             no_shared_hypertwins: false,
             one_numa_node: true,
             allowed: "1,900".parse().unwrap(),

@@ -14,7 +14,7 @@
 //!    | -- Leave (slot) --------------------------------------> |
 //!    | <- the end of the wake-up socket ---------------------- |   its affinity is its own again
 //!
-//!    | -- Wrap (process id) ---------------------------------> |   the cores are for that child
+//!    | -- Wrap (process id) ---------------------------------> |   the cores are for that process
 //!    | <- Enrolled ------------------------------------------- |
 //! ```
 //!

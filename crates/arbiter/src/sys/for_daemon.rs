@@ -2,11 +2,6 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
-use std::os::unix::process::CommandExt;
-use std::process::Command;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-
-use nix::sys::signal::SigSet;
 
 const SO_PEERPIDFD: libc::c_int = 77;
 const SO_PASSRIGHTS: libc::c_int = 83;
@@ -42,14 +37,6 @@ pub(crate) fn peer_pidfd(socket: BorrowedFd<'_>, pid: i32) -> io::Result<Option<
     }
 }
 
-/// A terminal's columns and rows, if it knows them.
-pub(crate) fn terminal_size(terminal: BorrowedFd<'_>) -> Option<(usize, usize)> {
-    let mut size = libc::winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
-    // SAFETY: A1.
-    unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCGWINSZ, &raw mut size) };
-    (size.ws_col > 0 && size.ws_row > 0).then_some((size.ws_col.into(), size.ws_row.into()))
-}
-
 /// Makes Linux 6.16 and later refuse descriptors that a peer sends. Earlier kernels close them
 /// as the message is read.
 pub(crate) fn refuse_files(socket: BorrowedFd<'_>) {
@@ -80,55 +67,4 @@ pub(crate) fn pidfd(pid: i32) -> io::Result<OwnedFd> {
 pub(crate) fn passed_files() -> io::Result<Vec<OwnedFd>> {
     // SAFETY: A1; they are this process's by the protocol, and nothing else in it knows of them.
     Ok(sd_notify::listen_fds()?.map(|file| unsafe { OwnedFd::from_raw_fd(file) }).collect())
-}
-
-/// What `SIGPIPE` did when the process began. Rust's start-up overwrites that, so it is read earlier.
-static FIRST_SIGPIPE_ACTION: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
-
-// SAFETY: A1; the C library calls each pointer in this section once, before `main`.
-#[unsafe(link_section = ".init_array")]
-#[used]
-static READ_FIRST_SIGPIPE_ACTION: extern "C" fn() = {
-    extern "C" fn read() {
-        // SAFETY: A1; zeroes are a valid `sigaction`.
-        unsafe {
-            let mut action: libc::sigaction = std::mem::zeroed();
-            libc::sigaction(libc::SIGPIPE, std::ptr::null(), &mut action);
-            FIRST_SIGPIPE_ACTION.store(action.sa_sigaction, Relaxed);
-        }
-    }
-    read
-};
-
-/// Has the child start with this signal mask, and ignore `SIGPIPE` if its parent began so, as services do.
-pub(crate) fn start_with_signals(command: &mut Command, mask: SigSet) {
-    let ignores_sigpipe = FIRST_SIGPIPE_ACTION.load(Relaxed) == libc::SIG_IGN;
-    let prepare = move || {
-        if ignores_sigpipe {
-            // SAFETY: A1; no handler is installed.
-            unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
-        }
-        Ok(mask.thread_set_mask()?)
-    };
-    // SAFETY: A3.
-    unsafe { command.pre_exec(prepare) };
-}
-
-pub(crate) fn restore_default_action(signal: i32) {
-    // SAFETY: A1; no handler is installed.
-    unsafe { libc::signal(signal, libc::SIG_DFL) };
-}
-
-/// It takes a number, since `nix` cannot name the real-time signals.
-pub(crate) fn send_signal(pid: i32, signal: i32) {
-    // SAFETY: A1.
-    unsafe { libc::kill(pid, signal) };
-}
-
-/// The id and raw status of any child that has ended or stopped.
-pub(crate) fn reap() -> Option<(i32, i32)> {
-    let mut status = 0;
-    // SAFETY: A1.
-    let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG | libc::WUNTRACED) };
-    (pid > 0).then_some((pid, status))
 }

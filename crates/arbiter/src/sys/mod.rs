@@ -5,13 +5,16 @@
 //!   manual page asks for, and a descriptor that it returns has no other owner.
 //! - **A2.** Shared memory is mapped only from a file that is sealed against shrinking, and is
 //!   used only as atomics, for which every bit pattern is valid.
-//! - **A3.** Between a fork and an exec, a child makes only calls that are async-signal-safe.
+//! - **A3.** A forked child makes only calls that are async-signal-safe, unless its parent had one thread.
 
 #![allow(unsafe_code)]
 
 #[cfg(feature = "daemon")]
 mod for_daemon;
+#[cfg(feature = "daemon")]
+pub(crate) mod launch;
 pub(crate) mod scheduling;
+pub(crate) mod seccomp;
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
@@ -97,6 +100,16 @@ pub(crate) fn receive_with_files(
         }
     }
     Ok((message.bytes, files))
+}
+
+/// As `fork`, but no signal tells of the child's end, and only a wait with `__WCLONE` finds it.
+///
+/// # Safety
+/// The child keeps to A3.
+unsafe fn fork_unseen() -> io::Result<i32> {
+    // SAFETY: A1; with no flags, the child has its own copy of the stack.
+    let pid = unsafe { libc::syscall(libc::SYS_clone, 0usize, 0usize, 0usize, 0usize, 0usize) };
+    Ok(nix::errno::Errno::result(pid)? as i32)
 }
 
 /// A thread's affinity mask. Thread 0 is the caller.

@@ -38,6 +38,22 @@ pub(crate) fn boost(thread: i32) -> io::Result<()> {
     set(thread, BOOSTED, BOOSTED_PRIORITY)
 }
 
+/// It is 0 for a thread that has ended.
+#[cfg(feature = "daemon")]
+pub(crate) fn nice(thread: i32) -> i32 {
+    // SAFETY: A1.
+    match unsafe { libc::syscall(libc::SYS_getpriority, libc::PRIO_PROCESS, thread) } {
+        ..0 => 0,
+        biased => 20 - biased as i32,
+    }
+}
+
+#[cfg(feature = "daemon")]
+pub(crate) fn set_nice(thread: i32, nice: i32) {
+    // SAFETY: A1.
+    unsafe { libc::syscall(libc::SYS_setpriority, libc::PRIO_PROCESS, thread, nice) };
+}
+
 /// Lets the caller preempt boosted threads.
 #[cfg(feature = "daemon")]
 pub(crate) fn run_above_boosted() -> io::Result<()> {

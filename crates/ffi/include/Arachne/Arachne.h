@@ -1,6 +1,6 @@
 // The C++ interface of the original Arachne, over this library's C interface. It needs C++11.
 //
-// This file starts and stops the runtime. detail/threads.h and detail/locks.h document the rest.
+// This file starts and stops the runtime. The files that it includes document the rest.
 #ifndef ARACHNE_ARACHNE_H
 #define ARACHNE_ARACHNE_H
 
@@ -17,6 +17,8 @@
 #include <system_error>
 #include <vector>
 
+#include "CorePolicy.h"
+#include "Logger.h"
 #include "detail/locks.h"
 #include "detail/threads.h"
 
@@ -95,12 +97,6 @@ inline void shutDown() { arachne_shutdown(); }
 
 // As arachne_wait_termination().
 inline void waitForTermination() { arachne_wait_termination(); }
-
-// As arachne_set_errorstream().
-inline void setErrorStream(FILE* stream) {
-    detail::errorStream() = stream;
-    arachne_set_errorstream(stream);
-}
 
 }  // namespace Arachne
 

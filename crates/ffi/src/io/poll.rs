@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_short};
 use std::future::poll_fn;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::Poll;
 
@@ -37,6 +37,14 @@ pub unsafe extern "C" fn arachne_poll(
         }
         let mut limit = arachne::time::sleep(clock::milliseconds(milliseconds));
         let mut is_over = milliseconds == 0;
+        // SAFETY: F1.
+        let only = (count == 1 && !is_over).then(|| unsafe { fds.as_ref() }.copied());
+        if let Some(only) = only.flatten().filter(|it| it.fd >= 0)
+            && let Some(direction) = sole_direction(only.events)
+            && let Some(ready) = await_one(only.fd, direction, &mut limit, || poll(0))?
+        {
+            return Ok(ready);
+        }
         loop {
             match poll(0).map_err(Errno::from) {
                 Ok(0) if !is_over => {}
@@ -49,6 +57,43 @@ pub unsafe extern "C" fn arachne_poll(
             is_over = !await_any(&wanted, &mut limit)?;
         }
     })
+}
+
+fn sole_direction(events: c_short) -> Option<Direction> {
+    match (events & READING != 0, events & WRITING != 0) {
+        (true, false) => Some(Direction::Read),
+        (false, true) if events & !WRITING == 0 => Some(Direction::Write),
+        _ => None,
+    }
+}
+
+/// The usual poll of a thread that has one connection. It allocates nothing, and the call that finds the descriptor ready is also
+/// the one that reports it. `None` leaves the answer to the general form.
+fn await_one(
+    fd: c_int,
+    direction: Direction,
+    limit: &mut arachne::time::Sleep,
+    poll: impl Fn() -> io::Result<c_int>,
+) -> Result<Option<c_int>> {
+    let (entry, mut has_waited) = (table::entry(fd)?, false);
+    let call = || {
+        poll().and_then(
+            |ready| if ready == 0 { Err(io::ErrorKind::WouldBlock.into()) } else { Ok(ready) },
+        )
+    };
+    let mut attempt = pin!(attempt(&entry, direction, call));
+    arachne::wait(poll_fn(|cx| match attempt.as_mut().poll(cx) {
+        Poll::Ready(result) => {
+            Poll::Ready(entry.get_ref().check_open().map(|()| result.ok()).map_err(Errno::from))
+        }
+        Poll::Pending
+            if !std::mem::replace(&mut has_waited, true)
+                && entry.renew(direction == Direction::Write).is_err() =>
+        {
+            Poll::Ready(Ok(None))
+        }
+        Poll::Pending => Pin::new(&mut *limit).poll(cx).map(|()| Ok(None)),
+    }))
 }
 
 /// Blocks until one of the `wanted` events occurs. Returns false if `limit` expires first.

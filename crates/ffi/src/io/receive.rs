@@ -9,9 +9,9 @@ use libc::{
     socklen_t, ssize_t,
 };
 
-use super::system::{checked, is_arachne_thread, is_stream, is_unix, probe};
+use super::system::{checked, is_arachne_thread, is_stream, is_unix, option, probe};
 use super::table;
-use super::transfer::{count, on_file, transfer_all, would_consume_error};
+use super::transfer::{count, on_file, transfer_rest, would_consume_error};
 use super::vectors::{Vectors, plain_header};
 use super::waiting::{Direction, Operation};
 use crate::boundary::{Errno, Opaque, Result};
@@ -101,7 +101,8 @@ unsafe fn passes_descriptors(message: &msghdr) -> bool {
 pub unsafe extern "C" fn arachne_read(fd: c_int, buffer: *mut c_void, size: usize) -> ssize_t {
     let start = Opaque(buffer);
     // SAFETY: F1.
-    let recv = |_, flags| checked(unsafe { libc::recv(fd, buffer, size, flags) });
+    let recv =
+        |done, flags| checked(unsafe { libc::recv(fd, buffer.byte_add(done), size - done, flags) });
     // SAFETY: F1.
     count(|| read(fd, size, recv, || checked(unsafe { libc::read(fd, start.get(), size) })))
 }
@@ -165,8 +166,15 @@ fn wait_to_receive(
     mut call: impl FnMut(usize, c_int) -> io::Result<usize>,
 ) -> Result<usize> {
     let mut receiving = Operation::begin(fd, Direction::Read)?;
-    if flags & MSG_WAITALL == 0 || !is_stream(fd) {
-        return receive_once(&mut receiving, fd, |more| call(0, flags | more));
+    let mut count = receive_once(&mut receiving, fd, |more| call(0, flags | more))?;
+    if !(1..size).contains(&count) {
+        return Ok(count);
+    }
+    // A call that does not wait ignores the low-water mark.
+    let low_water = || option::<c_int>(fd, libc::SO_RCVLOWAT, 1).map_or(1, |it| it as usize);
+    let least = if flags & MSG_WAITALL == 0 { low_water().min(size) } else { size };
+    if count >= least || !is_stream(fd) {
+        return Ok(count);
     }
     let mut step = |receiving: &mut Operation, done| {
         receiving.step(|| match done > 0 && would_consume_error(fd, Direction::Read) {
@@ -175,14 +183,14 @@ fn wait_to_receive(
         })
     };
     if flags & MSG_PEEK == 0 {
-        return transfer_all(&mut receiving, size, step);
+        return Ok(transfer_rest(&mut receiving, count, least, step));
     }
     // Telling epoll that a short peek blocked would hide those bytes from the socket's other readers.
     // So it looks again after a pause. On a Unix socket the kernel returns a short peek.
     loop {
         let has_ended = is_unix(fd) || probe(fd, POLLRDHUP).is_ok();
-        let count = step(&mut receiving, 0)?;
-        if has_ended || !(1..size).contains(&count) || receiving.pause().is_err() {
+        count = step(&mut receiving, 0)?;
+        if has_ended || !(1..least).contains(&count) || receiving.pause().is_err() {
             return Ok(count);
         }
     }

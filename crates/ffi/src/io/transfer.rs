@@ -22,8 +22,18 @@ pub(super) fn transfer_all(
     size: usize,
     mut step: impl FnMut(&mut Operation, usize) -> Result<usize>,
 ) -> Result<usize> {
+    let done = step(operation, 0)?;
+    Ok(transfer_rest(operation, done, size, step))
+}
+
+/// As [`transfer_all`], after a first step that has done `done`.
+pub(super) fn transfer_rest(
+    operation: &mut Operation,
+    mut done: usize,
+    size: usize,
+    mut step: impl FnMut(&mut Operation, usize) -> Result<usize>,
+) -> usize {
     use libc::{ECONNABORTED, ECONNRESET, EHOSTUNREACH, ENETUNREACH, ETIMEDOUT};
-    let mut done = step(operation, 0)?;
     while (1..size).contains(&done) {
         match step(operation, done) {
             Ok(count @ 1..) => done += count,
@@ -37,7 +47,7 @@ pub(super) fn transfer_all(
             _ => break,
         }
     }
-    Ok(done)
+    done
 }
 
 /// Whether a call would only report that the connection has failed, and so clear that error. A transfer

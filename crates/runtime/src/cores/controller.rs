@@ -95,6 +95,7 @@ impl Controller {
             if let Some(arbiter) = &state.arbiter {
                 arbiter.undo_pins(&cpus);
             }
+            self.scheduler.settings.threads.widen_threads();
             state.pool.unpin_all(&cpus);
             state.change_source(None, &self.scheduler);
         }
@@ -241,11 +242,10 @@ impl CoreControl for Controller {
         }
         let tenant = state.planner.tenant_arrived(class);
         let index = self.find_worker(state, tenant).inspect_err(|_| self.remove_tenant(tenant))?;
-        // While the arbiter hangs, the tenant starts on its own worker, and gets a core later.
-        let has_answer = self.await_arbiter();
+        // While the arbiter hangs or withholds a core, the tenant runs without one.
+        self.await_arbiter();
         let mut state = self.running().ok_or(Error::ShutDown)?;
-        let is_enrolled = state.arbiter.as_ref().is_none_or(|arbiter| arbiter.is_enrolled(index));
-        if has_answer && !(is_enrolled && state.pool.entries[index].core().is_some()) {
+        if state.arbiter.is_none() && state.pool.entries[index].core().is_none() {
             state.remove_tenant(tenant, &self.scheduler);
             return Err(Error::NoCoreAvailable(class));
         }

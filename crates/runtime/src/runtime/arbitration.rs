@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use arachne_arbiter::internal::Session;
+use arachne_arbiter::internal::{Session, settings};
 use arachne_arbiter::{Options, Priority};
 use arachne_policy::InvalidSetting;
 
-use super::limits::ConfiguredValue;
+use super::limits::read_variable;
 use crate::Error;
 use crate::sys::affinity::CpuMask;
 
@@ -24,12 +24,13 @@ pub enum UseArbiter {
 }
 
 pub(super) fn resolve_priority(in_code: Option<u8>) -> Result<Priority, InvalidSetting> {
-    let configured =
-        ConfiguredValue::from("priority", in_code.map(usize::from), "ARACHNE_PRIORITY")?;
-    configured.map_or(Ok(Priority::DEFAULT), |configured| {
-        let priority = u8::try_from(configured.value).ok().and_then(Priority::new);
-        priority
-            .ok_or_else(|| configured.invalid("it must be from 0, the highest, to 7".to_owned()))
+    let Some(level) = in_code else {
+        return Ok(
+            read_variable("ARACHNE_PRIORITY", settings::priority)?.unwrap_or(Priority::DEFAULT)
+        );
+    };
+    Priority::new(level).ok_or_else(|| {
+        InvalidSetting::new("priority", level, "it must be from 0, the highest, to 7")
     })
 }
 

@@ -4,6 +4,8 @@
 use std::fmt::{self, Display};
 use std::time::Duration;
 
+use arachne_arbiter::internal::Family;
+
 use super::{Histogram, Metrics, WorkerMetrics};
 use crate::sched::TokioMetrics;
 use Figure::{Counter, Gauge, Seconds};
@@ -87,57 +89,53 @@ struct Page<'a>(&'a Metrics);
 
 impl Display for Page<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for series in OF_RUNTIME {
-            series.write(f, "arachne", [(String::new(), self.0)])?;
-        }
-        for series in OF_WORKER {
-            let workers = self.0.workers().iter().enumerate();
-            series.write(
-                f,
-                "arachne_worker",
-                workers.map(|(at, it)| (format!("{{worker=\"{at}\"}}"), it)),
-            )?;
-        }
+        OF_RUNTIME.iter().try_for_each(|it| it.write(f, "arachne", None, &[self.0]))?;
+        let workers = Vec::from_iter(self.0.workers());
+        OF_WORKER
+            .iter()
+            .try_for_each(|it| it.write(f, "arachne_worker", Some("worker"), &workers))?;
         if let Some(tokio) = self.0.tokio() {
-            OF_TOKIO
-                .iter()
-                .try_for_each(|it| it.write(f, "arachne_tokio", [(String::new(), tokio)]))?;
+            OF_TOKIO.iter().try_for_each(|it| it.write(f, "arachne_tokio", None, &[tokio]))?;
         }
         write_delays(f, self.0.scheduling_delay())
     }
 }
 
 impl<T> Series<T> {
-    fn write<'a>(
-        &'a self,
+    /// `label` tells the `sources` apart, by their positions.
+    fn write(
+        &self,
         f: &mut fmt::Formatter<'_>,
         prefix: &str,
-        samples: impl IntoIterator<Item = (String, &'a T)>,
+        label: Option<&str>,
+        sources: &[&T],
     ) -> fmt::Result {
         let (suffix, kind) =
             if matches!(self.read, Gauge(_)) { ("", "gauge") } else { ("_total", "counter") };
-        let name = format!("{prefix}_{}{suffix}", self.name);
-        writeln!(f, "# HELP {name} {}.\n# TYPE {name} {kind}", self.help)?;
-        samples.into_iter().try_for_each(|(labels, source)| match self.read {
-            Gauge(read) | Counter(read) => writeln!(f, "{name}{labels} {}", read(source)),
-            Seconds(read) => writeln!(f, "{name}{labels} {}", read(source).as_secs_f64()),
+        let mut family =
+            Family::begin(f, format!("{prefix}_{}{suffix}", self.name), kind, self.help)?;
+        sources.iter().enumerate().try_for_each(|(at, source)| {
+            let label = label.map(|name| (name, &at as &dyn Display));
+            match self.read {
+                Gauge(read) | Counter(read) => family.sample("", label.as_slice(), read(source)),
+                Seconds(read) => family.sample("", label.as_slice(), read(source).as_secs_f64()),
+            }
         })
     }
 }
 
 fn write_delays(f: &mut fmt::Formatter<'_>, delays: &Histogram) -> fmt::Result {
-    let name = "arachne_scheduling_delay_seconds";
-    writeln!(f, "# HELP {name} Samples of how long work waits on a busy worker.")?;
-    writeln!(f, "# TYPE {name} histogram")?;
-    let mut so_far = 0;
+    let (name, help) =
+        ("arachne_scheduling_delay_seconds", "Samples of how long work waits on a busy worker");
+    let (mut family, mut so_far) = (Family::begin(f, name.to_owned(), "histogram", help)?, 0);
     for (bound, count) in delays.buckets() {
         so_far += count;
-        match bound {
-            Duration::MAX => writeln!(f, "{name}_bucket{{le=\"+Inf\"}} {so_far}")?,
-            _ => writeln!(f, "{name}_bucket{{le=\"{}\"}} {so_far}", bound.as_secs_f64())?,
-        }
+        let bound: &dyn Display =
+            if bound == Duration::MAX { &"+Inf" } else { &bound.as_secs_f64() };
+        family.sample("_bucket", &[("le", bound)], so_far)?;
     }
-    writeln!(f, "{name}_sum {}\n{name}_count {so_far}", delays.sum().as_secs_f64())
+    family.sample("_sum", &[], delays.sum().as_secs_f64())?;
+    family.sample("_count", &[], so_far)
 }
 
 #[cfg(feature = "serde")]

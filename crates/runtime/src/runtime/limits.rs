@@ -1,8 +1,7 @@
 //! Works out the minimum and maximum numbers of cores from the builder, the environment and the
 //! machine.
 
-use std::env;
-
+use arachne_arbiter::internal::settings;
 use arachne_policy::InvalidSetting;
 
 /// The cap on both limits. Each core may need two workers, and a process can have only 4,096
@@ -28,18 +27,8 @@ impl ConfiguredValue {
         if let Some(value) = in_code {
             return Ok(Some(ConfiguredValue { name: setting, value }));
         }
-        let text = env::var_os(variable).unwrap_or_default();
-        match text.to_string_lossy().trim() {
-            "" => Ok(None),
-            number => match number.parse() {
-                Ok(value) => Ok(Some(ConfiguredValue { name: variable, value })),
-                Err(_) => Err(InvalidSetting::new(
-                    variable,
-                    format!("{text:?}"),
-                    "it must be a whole number",
-                )),
-            },
-        }
+        let cores = read_variable(variable, settings::cores)?;
+        Ok(cores.map(|value| ConfiguredValue { name: variable, value }))
     }
 
     /// Lowers a minimum to the cores that can be had. One above `max` is left, to be refused.
@@ -58,6 +47,16 @@ impl ConfiguredValue {
     pub(super) fn invalid(self, reason: String) -> InvalidSetting {
         InvalidSetting::new(self.name, self.value, reason)
     }
+}
+
+pub(super) fn read_variable<T>(
+    name: &'static str,
+    parse: fn(&str) -> Result<T, &'static str>,
+) -> Result<Option<T>, InvalidSetting> {
+    let read = |text: String| {
+        parse(&text).map_err(|why| InvalidSetting::new(name, format!("{text:?}"), why))
+    };
+    settings::variable(name).map(read).transpose()
 }
 
 /// Checks the configured limits, and returns the minimum and maximum numbers of cores. `grantable`

@@ -2,6 +2,7 @@
 
 use std::{fs, io};
 
+use arachne_arbiter::internal::may_schedule;
 use nix::errno::Errno;
 
 /// The most CPUs that Linux can be built for. The kernel refuses to report a mask into a buffer
@@ -49,10 +50,10 @@ impl CpuMask {
         words.flat_map(bits_of).collect()
     }
 
-    /// Makes no change to a thread that has this mask already. A service's seccomp filter may
-    /// forbid the change, and kill the process for trying.
+    /// Makes no change to a thread that has this mask already, nor one that a seccomp filter forbids.
     pub(crate) fn apply_to(&self, thread: Tid) -> io::Result<()> {
         if CpuMask::of_thread(thread)? != *self {
+            may_schedule().then_some(()).ok_or(Errno::EPERM)?;
             // SAFETY: K1.
             Errno::result(unsafe {
                 libc::sched_setaffinity(thread.0, size_of::<CpuMask>(), (&raw const *self).cast())
@@ -61,14 +62,20 @@ impl CpuMask {
         Ok(())
     }
 
-    /// As [`apply_to`](Self::apply_to), without the check, for a thread that cannot have exited.
+    /// As [`apply_to`](Self::apply_to), for a thread that cannot have exited.
     pub(super) fn apply_to_pthread(&self, thread: libc::pthread_t) {
         // A failure means that the cpuset no longer has these CPUs, so the thread can only keep the
         // mask that it inherited.
-        // SAFETY: K1; the caller keeps the thread alive.
-        unsafe {
-            libc::pthread_setaffinity_np(thread, size_of::<CpuMask>(), (&raw const *self).cast())
-        };
+        if may_schedule() {
+            // SAFETY: K1; the caller keeps the thread alive.
+            unsafe {
+                libc::pthread_setaffinity_np(
+                    thread,
+                    size_of::<CpuMask>(),
+                    (&raw const *self).cast(),
+                )
+            };
+        }
     }
 }
 

@@ -51,7 +51,6 @@ pub(crate) mod pidfd;
 pub(crate) mod pin_mark;
 pub(crate) mod poller;
 pub(crate) mod preemptible;
-pub(crate) mod quota;
 pub(crate) mod signal;
 pub(crate) mod signal_frame;
 pub(crate) mod socket;

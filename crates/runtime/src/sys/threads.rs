@@ -11,9 +11,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
 use std::{io, ptr, thread};
 
+use arachne_arbiter::internal::Quota;
 use nix::errno::Errno;
+use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
+use rustc_hash::FxHashSet;
 
 use super::affinity::{CpuMask, Tid};
 use super::atomics::lock;
@@ -42,6 +45,8 @@ pub(crate) struct ThreadFactory {
     /// A thread that is never pinned, whose affinity new threads copy. An operator changes it along
     /// with the rest of the process, and an arbiter that isolates or boosts keeps it off the granted cores.
     reference_thread: AtomicI32,
+    /// The living threads that were started on only some of `cpus`.
+    narrowed: Arc<Mutex<FxHashSet<Tid>>>,
     signal_mask: SigSet,
     on_start: OnceLock<Arc<dyn Fn() + Send + Sync>>,
     /// Starts threads for callers that have credentials of their own.
@@ -54,6 +59,7 @@ impl ThreadFactory {
         ThreadFactory {
             cpus: Mutex::new(cpus),
             reference_thread: AtomicI32::new(NO_THREAD),
+            narrowed: Arc::default(),
             signal_mask: pin_mark::without(SigSet::thread_get_mask().expect("the call is valid")),
             on_start: OnceLock::new(),
             proxy: Mutex::new(None),
@@ -152,14 +158,14 @@ impl ThreadFactory {
         // The parent sets the child's CPUs, because the child starts on the parent's busy CPU and
         // might wait long before it could set its own. The child waits for that, so that it cannot
         // exit before the call that names it.
-        let (placed, wait_until_placed) = mpsc::sync_channel::<()>(0);
+        let (placed, wait_until_placed) = mpsc::sync_channel(1);
         let (signal_mask, start_hooks) = (self.signal_mask, self.start_hooks());
         // Until it has its own mask, the child must not take a signal that is meant for others.
         let callers_mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
         let spawned = builder.spawn(move || {
             start_hooks();
             let _ = signal_mask.thread_set_mask();
-            let _ = wait_until_placed.recv();
+            let _listing = wait_until_placed.recv().map(Listing::of_caller);
             main()
         });
         let inherited = CpuMask::of_thread(Tid::current());
@@ -168,8 +174,16 @@ impl ThreadFactory {
         if inherited.is_ok_and(|inherited| inherited != cpus) {
             cpus.apply_to_pthread(handle.as_pthread_t() as _);
         }
-        drop(placed);
+        if cpus != self.cpus() {
+            let _ = placed.send(Arc::clone(&self.narrowed));
+        }
         Ok(handle)
+    }
+
+    /// Gives all the runtime's CPUs to the threads that were started while an arbiter had granted some.
+    pub(crate) fn widen_threads(&self) {
+        let cpus = self.cpus();
+        lock(&self.narrowed).iter().for_each(|&thread| _ = cpus.apply_to(thread));
     }
 
     /// For a thread that nobody will join, which would otherwise keep its stack once it had ended.
@@ -184,12 +198,37 @@ impl ThreadFactory {
     }
 }
 
+/// Keeps a thread in a set for as long as it lives.
+struct Listing(Arc<Mutex<FxHashSet<Tid>>>, Tid);
+
+impl Listing {
+    fn of_caller(set: Arc<Mutex<FxHashSet<Tid>>>) -> Listing {
+        lock(&set).insert(Tid::current());
+        Listing(set, Tid::current())
+    }
+}
+
+impl Drop for Listing {
+    fn drop(&mut self) {
+        // In a forked child, the lock's holder may not exist.
+        if self.1 == Tid::current() {
+            lock(&self.0).remove(&self.1);
+        }
+    }
+}
+
 pub(crate) struct Detached(Weak<()>);
 
 impl Detached {
     pub(crate) fn is_finished(&self) -> bool {
         self.0.strong_count() == 0
     }
+}
+
+/// The most kernel threads that this process could have, if it had its user and its cgroup to itself.
+pub(crate) fn process_limit() -> usize {
+    let of_user = getrlimit(Resource::RLIMIT_NPROC).map_or(usize::MAX, |(soft, _)| soft as usize);
+    Quota::most_threads().unwrap_or(usize::MAX).min(of_user)
 }
 
 /// std aborts the process if a new thread gets its stack, and then no signal stack can be mapped.

@@ -5,6 +5,7 @@
 //! that for enrolled threads, through [`Booster`]. [`Programs`] does it for those of wrapped programs.
 
 mod journal;
+mod limits;
 mod programs;
 mod rest;
 
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 
 use journal::Journal;
 pub(super) use journal::restore;
+use limits::Limits;
 pub(super) use programs::{Program, Programs};
 use rest::Rest;
 
@@ -39,6 +41,8 @@ struct Client {
     pid: i32,
     /// It may use no unmanaged CPU, so a boosted thread can starve its others.
     is_cramped: bool,
+    limits: Limits,
+    cores: usize,
     has_been_refused: bool,
 }
 
@@ -58,10 +62,21 @@ impl Booster {
     }
 
     /// Returns whether the client may be boosted.
-    pub(super) fn admit(&mut self, id: ClientId, pid: i32, uid: u32, is_cramped: bool) -> bool {
-        let may_boost = self.users.contains(&uid) && self.journal.add(pid);
-        self.clients
-            .extend(may_boost.then_some((id, Client { pid, is_cramped, has_been_refused: false })));
+    pub(super) fn admit(
+        &mut self,
+        id: ClientId,
+        (pid, uid): (i32, u32),
+        most_boosted: Option<u8>,
+        is_cramped: bool,
+    ) -> bool {
+        let may_boost =
+            self.users.contains(&uid) && most_boosted != Some(0) && self.journal.add(pid);
+        if may_boost {
+            let limits =
+                Limits::of(pid, most_boosted.map_or(usize::MAX, usize::from), Instant::now());
+            self.clients
+                .insert(id, Client { pid, is_cramped, limits, cores: 0, has_been_refused: false });
+        }
         may_boost
     }
 
@@ -81,14 +96,18 @@ impl Booster {
         if self.holders.is_empty() {
             self.next_check = now + CHECK_PERIOD;
         }
-        self.holders
-            .insert((id, slot), Holder { thread, cpu, rest: Rest::new(now, client.is_cramped) });
-        boost_thread(client.pid, thread, &mut client.has_been_refused);
+        let holder = Holder { thread, cpu, rest: Rest::new(now, client.is_cramped) };
+        client.cores += usize::from(self.holders.insert((id, slot), holder).is_none());
+        if client.limits.allow(client.cores) && is_fit(thread, cpu) {
+            boost_thread(client.pid, thread, &mut client.has_been_refused);
+        }
     }
 
     pub(super) fn unboost(&mut self, id: ClientId, slot: Slot) {
         if let Some(holder) = self.holders.remove(&(id, slot)) {
-            unboost_thread(self.clients[&id].pid, holder.thread);
+            let client = self.clients.get_mut(&id).expect("a holder's client is admitted");
+            client.cores -= 1;
+            unboost_thread(client.pid, holder.thread);
         }
     }
 
@@ -103,7 +122,9 @@ impl Booster {
         self.next_check = now + CHECK_PERIOD;
         for ((id, _), Holder { thread, cpu, rest }) in &mut self.holders {
             let client = self.clients.get_mut(id).expect("a holder's client is admitted");
-            if !rest.is_due(now, 1, [(client.pid, *thread)]) && is_within(*thread, *cpu) {
+            client.limits.refresh(now);
+            let may_boost = client.limits.allow(client.cores) && is_fit(*thread, *cpu);
+            if !rest.is_due(now, 1, [(client.pid, *thread)]) && may_boost {
                 boost_thread(client.pid, *thread, &mut client.has_been_refused);
             } else {
                 unboost_thread(client.pid, *thread);
@@ -120,8 +141,10 @@ impl Drop for Booster {
     }
 }
 
-fn is_within(thread: i32, cpus: CpuList) -> bool {
+/// Whether a thread is confined to these CPUs, and has not been deprioritised.
+fn is_fit(thread: i32, cpus: CpuList) -> bool {
     sys::affinity(thread).is_ok_and(|mask| (mask - cpus).is_empty())
+        && scheduling::nice(thread) <= 0
 }
 
 /// A refusal is logged once for each client.

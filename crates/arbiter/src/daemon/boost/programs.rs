@@ -1,7 +1,7 @@
 //! The daemon's part in a wrapped program: it boosts the program's threads, and frees them if the wrapper
 //! dies. That takes many reads of `/proc`, so a separate thread does it.
 //!
-//! It touches only descendants of the wrapper whose real, effective and saved user are the wrapper's.
+//! It touches only the program and its descendants, and of those, the ones whose real, effective and saved user are the wrapper's.
 //! Root's wrapper can confine a program that has become another user, so such a one is freed too.
 
 use std::collections::BTreeMap;
@@ -13,10 +13,11 @@ use std::time::{Duration, Instant};
 use nix::poll::{PollFd, PollFlags, poll};
 
 use super::{
-    Booster, CHECK_PERIOD, Journal, Rest, boost_thread, is_within, unboost_process, unboost_thread,
+    Booster, CHECK_PERIOD, Journal, Limits, Rest, boost_thread, is_fit, unboost_process,
+    unboost_thread,
 };
 use crate::daemon::ledger::ClientId;
-use crate::daemon::process::{self, ThreadStatus};
+use crate::daemon::process;
 use crate::sys::scheduling;
 use crate::{CpuList, sys};
 
@@ -46,7 +47,7 @@ pub(crate) struct Program {
     allowed: CpuList,
     first: Process,
     /// `None` if it may not be boosted.
-    journal: Option<Arc<Journal>>,
+    boost: Option<(Arc<Journal>, Limits)>,
     cpus: CpuList,
     /// The processes that are in the journal, parents first.
     boosted: Vec<Process>,
@@ -144,22 +145,25 @@ fn serve((inbox, posted): &(Mutex<Inbox>, Condvar)) {
 }
 
 impl Program {
-    /// `claimed` is the program's id in the PID namespace of its `wrapper`.
-    pub(crate) fn find(
-        wrapper: i32,
-        uid: u32,
-        claimed: i32,
+    /// `None` unless the process is the user's, or the user is root. `booster` has admitted the `wrapper`, if it may be boosted.
+    pub(crate) fn new(
+        pid: i32,
+        (id, wrapper, uid): (ClientId, i32, u32),
         allowed: CpuList,
         booster: Option<&Booster>,
     ) -> Option<Program> {
-        let (first, now) = (Process::hold(process::find_child(wrapper, claimed)?)?, Instant::now());
-        first.parent_and_status().filter(|(parent, _)| *parent == wrapper)?;
+        let (first, now) = (Process::hold(pid)?, Instant::now());
+        (pid != wrapper && (uid == 0 || first.belongs_to(uid))).then_some(())?;
+        let boost = booster.and_then(|booster| {
+            let most_asked = booster.clients.get(&id)?.limits.most_asked();
+            Some((Arc::clone(&booster.journal), Limits::of(pid, most_asked, now)))
+        });
         Some(Program {
             wrapper,
             uid,
             allowed,
             first,
-            journal: booster.map(|booster| Arc::clone(&booster.journal)),
+            boost,
             cpus: CpuList::EMPTY,
             boosted: Vec::new(),
             threads: Vec::new(),
@@ -170,12 +174,8 @@ impl Program {
         })
     }
 
-    pub(crate) fn pid(&self) -> i32 {
-        self.first.pid
-    }
-
     fn is_boosted(&self) -> bool {
-        self.journal.is_some() && !self.cpus.is_empty()
+        self.boost.is_some() && !self.cpus.is_empty()
     }
 
     /// Gives the boost to the threads that may have it now, and takes it from the rest. It preempts other
@@ -200,13 +200,18 @@ impl Program {
                 |&Process { pid, .. }: &Process| process::threads(pid).map(move |it| (pid, it));
             self.threads = self.boosted.iter().flat_map(threads_of).collect();
         }
-        let must_rest = self.rest.is_due(now, self.cpus.len(), self.threads.iter().copied());
+        let Some((_, limits)) = self.boost.as_mut().filter(|_| !self.cpus.is_empty()) else {
+            return;
+        };
+        limits.refresh(now);
+        let must_rest = self.rest.is_due(now, self.cpus.len(), self.threads.iter().copied())
+            || !limits.allow(self.cpus.len());
         for &(pid, thread) in &self.threads {
-            if must_rest || !is_within(thread, self.cpus) {
+            if must_rest || !is_fit(thread, self.cpus) {
                 unboost_thread(pid, thread);
             } else if scheduling::is_ordinary(thread)
-                && ThreadStatus::read(pid, thread).belongs_to(self.uid)
-                && self.boosted.iter().any(|it| it.pid == pid && self.includes(it))
+                && process::belongs_to(pid, thread, self.uid)
+                && self.boosted.iter().any(|it| it.pid == pid && it.may_be_boosted(self.uid))
             {
                 boost_thread(pid, thread, &mut self.has_been_refused);
             }
@@ -216,7 +221,7 @@ impl Program {
     /// Brings `boosted` up to date.
     fn search(&mut self) {
         for process in std::mem::take(&mut self.boosted) {
-            if self.is_boosted() && self.includes(&process) {
+            if self.is_boosted() && process.may_be_boosted(self.uid) {
                 self.boosted.push(process);
             } else {
                 self.forget(&process);
@@ -225,30 +230,38 @@ impl Program {
         if !self.is_boosted() {
             return;
         }
-        for (pid, _) in process::trees([self.wrapper]).into_iter().skip(1) {
+        for (pid, _) in self.trees() {
             if self.boosted.len() < MOST_BOOSTED
                 && self.boosted.iter().all(|known| known.pid != pid)
                 && let Some(process) = Process::hold(pid).filter(|it| self.includes(it))
-                && self.journal.as_ref().is_some_and(|journal| journal.add(pid))
+                && self.boost.as_ref().is_some_and(|(journal, _)| journal.add(pid))
             {
                 self.boosted.push(process);
             }
         }
     }
 
-    /// Whether `process` is the user's, and a child of the wrapper or of another such process.
+    /// The processes that are known, even if they are orphans now, and their descendants.
+    fn trees(&self) -> impl Iterator<Item = (i32, Vec<i32>)> + use<> {
+        let roots = [&self.first].into_iter().chain(&self.boosted).filter(|it| it.is_alive());
+        let wrapper = self.wrapper;
+        process::trees(roots.map(|it| it.pid)).into_iter().filter(move |(pid, _)| *pid != wrapper)
+    }
+
+    /// Whether `process` may be boosted, and is the first, or a child of that or of a boosted one.
     fn includes(&self, process: &Process) -> bool {
-        process.parent_and_status().is_some_and(|(parent, status)| {
-            status.belongs_to(self.uid)
-                && (parent == self.wrapper || self.boosted.iter().any(|it| it.pid == parent))
-        })
+        let is_known = |pid| {
+            [&self.first].into_iter().chain(&self.boosted).any(|it| it.pid == pid && it.is_alive())
+        };
+        (is_known(process.pid) || process::stat(process.pid).is_some_and(|it| is_known(it.ppid)))
+            && process.may_be_boosted(self.uid)
     }
 
     fn forget(&self, process: &Process) {
         if process.is_alive() {
             unboost_process(process.pid);
         }
-        if let Some(journal) = &self.journal {
+        if let Some((journal, _)) = &self.boost {
             journal.remove(process.pid);
         }
     }
@@ -256,9 +269,8 @@ impl Program {
     /// Lets the program carry on with no boost, on all of its CPUs.
     fn free(self) {
         self.boosted.iter().for_each(|process| self.forget(process));
-        let roots = self.boosted.iter().chain([&self.first]).filter(|it| it.is_alive());
-        for (pid, threads) in process::trees(roots.map(|it| it.pid)) {
-            let is_users = |&thread: &i32| ThreadStatus::read(pid, thread).belongs_to(self.uid);
+        for (pid, threads) in self.trees() {
+            let is_users = |&thread: &i32| process::belongs_to(pid, thread, self.uid);
             let may_move = threads.into_iter().filter(|thread| self.uid == 0 || is_users(thread));
             may_move.for_each(|thread| _ = process::move_thread(pid, thread, &self.allowed));
         }
@@ -274,9 +286,12 @@ impl Process {
         poll(&mut [PollFd::new(self.pidfd.as_fd(), PollFlags::POLLIN)], 0u8) == Ok(0)
     }
 
-    /// It is `None` once the process has ended, when `/proc` may describe another.
-    fn parent_and_status(&self) -> Option<(i32, ThreadStatus)> {
-        let status = ThreadStatus::read(self.pid, self.pid);
-        Some((status.parent()?, status)).filter(|_| self.is_alive())
+    /// It is false once the process has ended, when `/proc` may describe another.
+    fn belongs_to(&self, uid: u32) -> bool {
+        process::belongs_to(self.pid, self.pid, uid) && self.is_alive()
+    }
+
+    fn may_be_boosted(&self, uid: u32) -> bool {
+        !process::has_real_time_limit(self.pid) && self.belongs_to(uid)
     }
 }

@@ -70,6 +70,7 @@ impl World {
         let mut ledger = Ledger::new(&machine, Timing::default());
         for client in CLIENTS {
             let hello = Hello {
+                most_boosted: None,
                 no_shared_hypertwins: client == NO_TWINS,
                 one_numa_node: client == ONE_NODE,
                 allowed: if client == CONFINED { (1..6).collect() } else { CpuList::ALL },

@@ -41,8 +41,12 @@ fn one_of<const N: usize>(texts: [&str; N]) -> impl Fn(&mut Rng) -> Vec<u8> {
 fn messages() {
     run(super::message, 2000, |random| {
         let (slot, allowed) = (Slot(random.u16(..2048)), CpuList::from_iter(0..random.usize(..99)));
-        let hello =
-            Hello { no_shared_hypertwins: random.bool(), one_numa_node: random.bool(), allowed };
+        let hello = Hello {
+            no_shared_hypertwins: random.bool(),
+            one_numa_node: random.bool(),
+            most_boosted: random.u8(..64).checked_sub(1),
+            allowed,
+        };
         match random.u8(..10) {
             8 => ClientMessage::Wrap { program: random.i32(..) }.encode(),
             0 => ClientMessage::Hello(hello).encode(),

@@ -112,6 +112,27 @@ impl Enforcer {
         Ok(self.clients[&pid].allowed)
     }
 
+    /// If a wrapper had to be moved into the clients' group, moves its program there too.
+    pub(super) fn admit_program(&mut self, wrapper: ClientId, program: i32) {
+        let entry = self.pids.get(&wrapper).and_then(|pid| self.journal.confined.get(pid));
+        let Some(cpus) = entry.filter(|it| it.moved).map(|it| it.cpus.clone()) else { return };
+        let root = self.root.group.clone();
+        let (in_root, in_shared) = (root.processes(), root.child(SHARED).processes());
+        self.journal.confined.retain(|&pid, it| process::start_time(pid) == Some(it.start_time));
+        let mut moved = Vec::from_iter(process::trees([program]).into_iter().map(|(pid, _)| pid));
+        moved.retain(|pid| in_root.contains(pid) || in_shared.contains(pid));
+        let entry = |&pid: &i32| {
+            Some((
+                pid,
+                Confined { start_time: process::start_time(pid)?, cpus: cpus.clone(), moved: true },
+            ))
+        };
+        self.journal.confined.extend(moved.iter().filter_map(entry));
+        if self.save().is_ok() {
+            moved.into_iter().for_each(|pid| _ = root.child(CLIENTS).attach(pid));
+        }
+    }
+
     /// Forgets a connection. If it was its process's last, undoes what `admit` did.
     pub(super) fn dismiss(&mut self, id: ClientId) {
         let Some(pid) =

@@ -37,6 +37,7 @@ enum Command {
         pid: i32,
         claimed: CpuList,
     },
+    AdmitProgram(ClientId, i32),
     Dismiss(ClientId),
     SetUnshared(CpuList),
     /// Changes nothing, but wakes the thread, which applies isolation again after every command.
@@ -83,6 +84,10 @@ impl Isolator {
 
     pub(super) fn admit(&self, id: ClientId, pid: i32, claimed: CpuList) {
         self.send(Command::Admit { id, pid, claimed });
+    }
+
+    pub(super) fn admit_program(&self, wrapper: ClientId, pid: i32) {
+        self.send(Command::AdmitProgram(wrapper, pid));
     }
 
     pub(super) fn next_admission(&self) -> Option<Admission> {
@@ -154,6 +159,7 @@ fn serve(
                     let _ = admissions.send((id, enforcer.admit(id, pid, claimed)));
                     let _ = for_admissions.write(1);
                 }
+                Command::AdmitProgram(id, pid) => enforcer.admit_program(id, pid),
                 Command::Dismiss(id) => enforcer.dismiss(id),
                 Command::SetUnshared(latest) => unshared = latest,
                 Command::Recheck => {}

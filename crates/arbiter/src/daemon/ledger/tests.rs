@@ -11,6 +11,7 @@ fn ledger(machine: &Topology, clients: u64) -> Ledger {
     let mut ledger = Ledger::new(machine, Timing::default());
     for client in 0..clients {
         let hello = Hello {
+            most_boosted: None,
             no_shared_hypertwins: client % 3 == 2,
             one_numa_node: client % 2 == 1,
             allowed: CpuList::ALL,
@@ -77,7 +78,12 @@ fn an_unwanted_core_lingers_and_is_then_shared() {
 #[test]
 fn an_equal_does_not_displace_the_incumbent_and_a_cap_demotes() {
     let (mut ledger, now) = (ledger(&Topology::uniform(1, 1, 1), 2), Instant::now());
-    let hello = Hello { no_shared_hypertwins: false, one_numa_node: false, allowed: CpuList::ALL };
+    let hello = Hello {
+        most_boosted: None,
+        no_shared_hypertwins: false,
+        one_numa_node: false,
+        allowed: CpuList::ALL,
+    };
     ledger.add_client(
         9,
         ClientState::new(9, &hello, Limits { priority: Priority::DEFAULT, cores: 8 }),

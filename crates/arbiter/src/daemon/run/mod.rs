@@ -1,29 +1,30 @@
-//! The `run` command, a *wrapper* that takes cores for a program which knows nothing of the daemon.
+//! The `run` command, which takes cores for a program that knows nothing of the daemon.
 //!
-//! The main thread talks to the daemon and confines the program. A second passes on signals, and waits for
-//! the program to end.
+//! It starts a helper, and then executes the program under its own process id. The helper is the client, which the daemon
+//! calls a *wrapper*. It measures and confines the program, and ends when that does.
 
-mod child;
 mod demand;
 mod tree;
 
 use std::ffi::OsString;
+use std::fmt::Display;
+use std::io::{self, Write};
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use child::{Child, Inherited, Signals};
 use demand::Demand;
 use nix::errno::Errno;
 use nix::poll::PollFlags;
-use nix::sys::resource::UsageWho;
+use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::socket::{MsgFlags, recv};
+use nix::sys::time::TimeValLike;
 use tree::Tree;
 
-use super::Failure;
-use crate::client::{Rendezvous, Session};
+use super::process;
+use crate::client::{DaemonSocket, Rendezvous, Session};
 use crate::protocol::Slot;
+use crate::sys::launch;
 use crate::{CpuList, Error, Options, Priority, sys};
 
 const SAMPLE_PERIOD: Duration = Duration::from_millis(100);
@@ -40,42 +41,60 @@ pub(super) struct Run {
     pub(super) command: Vec<OsString>,
 }
 
-/// A connection in which the main thread is enrolled, so that the daemon keeps it on the shared CPUs.
+/// A connection in which the helper's thread is enrolled, so that the daemon keeps it on the shared CPUs.
 struct Link {
     session: Session,
     wake_ups: OwnedFd,
 }
 
 impl Run {
-    /// Exits as the program does, unless that cannot be started.
-    pub(super) fn run(&self) -> Result<(), Failure> {
-        let cannot_start = |error| format!("cannot start: {error}");
-        let (inherited, allowed) = (Inherited::list(), sys::affinity(0).map_err(cannot_start)?);
-        let rendezvous = Arc::new(Rendezvous::new().map_err(cannot_start)?);
-        let mut first = Some(Session::connect(&self.options, allowed).and_then(Link::new));
-        let (signals, ended) = (Signals::block().map_err(cannot_start)?, Arc::clone(&rendezvous));
-        let child = Child::start(&self.command, (signals, inherited), move || ended.cancel())
-            .map_err(cannot_start)?;
+    /// If the program cannot be run, this exits as a shell would.
+    pub(super) fn run(&self) -> ! {
+        if let Err(error) = self.start_helper() {
+            warn(format_args!("the program will have no cores of its own: {error}"));
+        } else if let Err(error) = DaemonSocket::open(&self.options) {
+            warn(format_args!("the program has no cores of its own for now: {error}"));
+        }
+        let error = launch::execute(&self.command);
+        warn(format_args!("cannot run {:?}: {error}", self.command[0]));
+        std::process::exit(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
+    }
 
-        let (mut tree, mut has_warned) = (Tree::default(), false);
-        let next = || rendezvous.await_daemon(&self.options, || allowed, |_| ()).map(Link::new);
-        let pause = |length| rendezvous.wait(None, Some(Instant::now() + length));
-        while let Some(link) = first.take().or_else(next) {
-            let served =
-                link.and_then(|link| self.serve(&link, child.pid(), &mut tree, &rendezvous));
+    fn start_helper(&self) -> io::Result<()> {
+        if !sys::seccomp::may_schedule() {
+            return Err(io::Error::other("a seccomp filter forbids setting an affinity"));
+        }
+        let program = std::process::id() as i32;
+        let (allowed, pidfd, tree) = (sys::affinity(0)?, sys::pidfd(program)?, Tree::new(program));
+        launch::detach(move || {
+            // Whatever the program closes or leaves must be free.
+            let files = Vec::from_iter(process::numbers_in("/proc/self/fd".to_owned()));
+            files
+                .into_iter()
+                .filter(|&it| it != pidfd.as_raw_fd())
+                .for_each(|it| _ = nix::unistd::close(it));
+            let _ = std::env::set_current_dir("/");
+            self.help(program, allowed, tree, &Rendezvous::until_exit_of(pidfd));
+        })
+    }
+
+    fn help(&self, program: i32, mut allowed: CpuList, mut tree: Tree, rendezvous: &Rendezvous) {
+        while let Some(session) = rendezvous.await_daemon(&self.options, || allowed, |_| ()) {
+            // Isolation may have narrowed the mask that was read.
+            allowed = session.allowed();
+            let served = Link::new(session)
+                .and_then(|link| self.serve(&link, program, &mut tree, rendezvous));
             tree.release(allowed);
             let _ = sys::set_affinity(0, &allowed);
-            let Err(error) = served else { break };
-            // A program that has just ended is refused, which is not worth a word.
-            let is_refusal = matches!(error, Error::Refused { .. });
-            if (!is_refusal || pause(SHORT_PAUSE)) && !std::mem::replace(&mut has_warned, true) {
-                child::warn(format_args!("the program has no cores of its own for now: {error}"));
-            }
-            if !pause(if is_refusal { PAUSE_AFTER_REFUSAL } else { SHORT_PAUSE }) {
+            let pause = if matches!(served, Err(Error::Refused { .. })) {
+                PAUSE_AFTER_REFUSAL
+            } else {
+                SHORT_PAUSE
+            };
+            if !rendezvous.wait(None, Some(Instant::now() + pause)) {
                 break;
             }
         }
-        child.exit_alike()
     }
 
     /// Returns once the program has ended, or the connection has.
@@ -91,7 +110,7 @@ impl Run {
         (1..=session.grantable().len() as u16).for_each(|slot| session.set_rank(Slot(slot), 1));
         let (mut demand, mut next_sample) = (Demand::default(), Instant::now());
         loop {
-            let (now, used) = (Instant::now(), tree::usage(UsageWho::RUSAGE_THREAD));
+            let (now, used) = (Instant::now(), cpu_time());
             let (is_sample, mut must_ring) = (now >= next_sample, false);
             if is_sample {
                 let wanted = demand
@@ -110,7 +129,7 @@ impl Run {
                 session.ring();
             }
             if is_sample {
-                let cost = tree::usage(UsageWho::RUSAGE_THREAD) - used;
+                let cost = cpu_time() - used;
                 next_sample = now + SAMPLE_PERIOD.max(REST_AFTER_SAMPLE * cost);
             }
             if !rendezvous.wait(Some((wake_ups.as_fd(), PollFlags::POLLIN)), Some(next_sample)) {
@@ -129,4 +148,14 @@ impl Link {
         let (_, wake_ups) = session.enroll(nix::unistd::gettid().as_raw())?;
         Ok(Link { session, wake_ups })
     }
+}
+
+fn cpu_time() -> Duration {
+    let usage = getrusage(UsageWho::RUSAGE_SELF).map(|it| it.user_time() + it.system_time());
+    Duration::from_micros(usage.map_or(0, |it| it.num_microseconds() as u64))
+}
+
+/// Unlike `eprintln`, it does not panic if the stream is closed.
+fn warn(message: impl Display) {
+    let _ = writeln!(io::stderr(), "arachne-arbiter: {message}");
 }

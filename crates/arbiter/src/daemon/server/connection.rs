@@ -172,7 +172,7 @@ impl Server {
             }
             (Phase::Active(_), Ok((_, Some(ClientMessage::Wrap { program })))) => {
                 cost += 20;
-                self.wrap(id, program)
+                self.wrap(id, program, &mut cost)
             }
             _ => Err("the message makes no sense".to_owned()),
         };
@@ -245,7 +245,8 @@ impl Server {
         let grantable = (allowed & self.ledger.managed()) - unfit;
         let is_cramped = (allowed - self.ledger.managed()).is_empty();
         let booster = self.booster.as_mut();
-        let may_boost = booster.is_some_and(|booster| booster.admit(id, pid, uid, is_cramped));
+        let may_boost = booster
+            .is_some_and(|booster| booster.admit(id, (pid, uid), hello.most_boosted, is_cramped));
         page.set_may_boost(may_boost);
         let welcome = DaemonMessage::Welcome { grantable, allowed };
         sys::send(

@@ -7,6 +7,7 @@ use nix::sys::epoll::EpollFlags;
 
 use super::connection::Phase;
 use super::{ClientId, Server, Source};
+use crate::daemon::process;
 use crate::daemon::status::{ClientStatus, CpuState, CpuStatus, Status};
 use crate::protocol::{DaemonMessage, MAX_MESSAGE, VERSION};
 use crate::sys;
@@ -66,8 +67,13 @@ impl Server {
             Some(ClientStatus {
                 id,
                 pid: connection.program(),
+                helper_pid: active.wrapped.as_ref().map(|_| connection.pid),
                 uid: connection.uid,
-                name: active.name.clone(),
+                // A wrapped program may have become another since.
+                name: active
+                    .wrapped
+                    .as_ref()
+                    .map_or_else(|| active.name.clone(), |it| process::name(it.pid)),
                 demand: state.requests.iter().sum(),
                 demand_by_priority: state.requests,
                 cpus: state.held.iter().collect(),

@@ -12,16 +12,22 @@ const MOST_WAITING: usize = 64;
 
 impl Server {
     /// Answers `Wrap`.
-    pub(super) fn wrap(&mut self, id: ClientId, claimed: i32) -> Result<(), String> {
+    pub(super) fn wrap(
+        &mut self,
+        id: ClientId,
+        claimed: i32,
+        cost: &mut usize,
+    ) -> Result<(), String> {
         let connection = self.connections.get_mut(&id).expect("the caller found it");
         let Connection { pid, uid, .. } = *connection;
         let active = connection
             .active()
             .filter(|it| it.wrapped.is_none())
             .ok_or("it wraps a program already")?;
-        let booster = self.booster.as_ref().filter(|_| active.may_boost);
-        let program = Program::find(pid, uid, claimed, active.allowed, booster)
-            .ok_or(format!("process {claimed} is not the client's child"))?;
+        let (wrapper, refusal) = (pid, || format!("process {claimed} is not of the client's user"));
+        let pid = process::find_neighbour(wrapper, claimed, cost).ok_or_else(refusal)?;
+        let program = Program::new(pid, (id, wrapper, uid), active.allowed, self.booster.as_ref())
+            .ok_or_else(refusal)?;
         let programs = match &mut self.programs {
             Some(programs) if programs.backlog() >= MOST_WAITING => {
                 return Err("it is busy".to_owned());
@@ -31,10 +37,10 @@ impl Server {
                 Programs::start(self.booster.is_some()).map_err(|error| error.to_string())?,
             ),
         };
-        let (pid, cores) = (program.pid(), (active.allowed & self.ledger.managed()).len());
-        (active.name, active.wrapped) =
-            (process::name(pid), Some(Wrapped { pid, cores, cpus: CpuList::EMPTY }));
-        tracing::info!(client = id, pid, name = active.name, "wraps a program");
+        let cores = (active.allowed & self.ledger.managed()).len();
+        active.wrapped = Some(Wrapped { pid, cores, cpus: CpuList::EMPTY });
+        tracing::info!(client = id, pid, "wraps a program");
+        self.isolator.iter().for_each(|isolator| isolator.admit_program(id, pid));
         programs.add(id, program);
         let sent = sys::send(&connection.socket, &DaemonMessage::Enrolled.encode(), &[]);
         sent.map_err(|error| format!("cannot answer: {error}"))

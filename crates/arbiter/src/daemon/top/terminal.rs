@@ -4,20 +4,16 @@ use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::time::Instant;
 
+use crossterm::terminal::{self, Clear, ClearType, EnterAlternateScreen, LeaveAlternateScreen};
+use crossterm::{cursor, execute, queue, style};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::signal::{SigSet, Signal, raise};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::sys::termios::{
-    InputFlags, LocalFlags, SetArg, SpecialCharacterIndices, Termios, tcgetattr, tcsetattr,
-};
 
-use crate::sys;
-
-/// Escape codes that switch to the alternate screen and hide the cursor, and that undo both.
-const ENTER: &str = "\x1b[?1049h\x1b[?25l";
-const LEAVE: &str = "\x1b[?25h\x1b[?1049l";
-const ERASE_REST_OF_ROW: &str = "\x1b[K";
+/// In raw mode these keys send no signals.
+const CTRL_C: u8 = 0x03;
+const CTRL_Z: u8 = 0x1a;
 
 #[derive(Clone, Copy)]
 pub(super) struct Size {
@@ -30,25 +26,25 @@ pub(super) fn can_redraw() -> bool {
 }
 
 pub(super) fn size() -> Size {
-    let (columns, rows) = sys::terminal_size(io::stdout().as_fd()).unwrap_or((80, 24));
-    Size { columns, rows }
+    let known = terminal::window_size().ok().filter(|it| it.columns > 0 && it.rows > 0);
+    known.map_or(Size { columns: 80, rows: 24 }, |it| Size {
+        columns: it.columns.into(),
+        rows: it.rows.into(),
+    })
 }
 
 /// Overwrites the previous frame row by row, because clearing the screen first would flicker.
 pub(super) fn draw(lines: &[String]) -> io::Result<()> {
-    let Size { columns, rows } = size();
-    let row = |row: usize| {
+    let (Size { columns, rows }, mut frame) = (size(), Vec::new());
+    for row in 0..rows {
         let line = lines.get(row).map_or("", String::as_str);
+        queue!(frame, cursor::MoveTo(0, row as u16), style::Print(line))?;
         // After a full row the cursor is still on the last character, which would be erased.
-        let erase = if line.len() < columns { ERASE_REST_OF_ROW } else { "" };
-        format!("\x1b[{};1H{line}{erase}", row + 1)
-    };
-    send(&(0..rows).map(row).collect::<String>())
-}
-
-fn send(text: &str) -> io::Result<()> {
-    io::stdout().write_all(text.as_bytes())?;
-    io::stdout().flush()
+        if line.len() < columns {
+            queue!(frame, Clear(ClearType::UntilNewLine))?;
+        }
+    }
+    io::stdout().write_all(&frame).and_then(|()| io::stdout().flush())
 }
 
 pub(super) enum Event {
@@ -59,8 +55,7 @@ pub(super) enum Event {
 
 pub(super) struct Terminal {
     signals: SignalFd,
-    /// The settings to put back, if standard input is a terminal.
-    keyboard: Option<Termios>,
+    has_keyboard: bool,
 }
 
 impl Terminal {
@@ -69,34 +64,29 @@ impl Terminal {
         let handled = SigSet::from_iter([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGWINCH]);
         handled.thread_block()?;
         let signals = SignalFd::with_flags(&handled, SfdFlags::SFD_CLOEXEC)?;
-        let terminal = Terminal { signals, keyboard: tcgetattr(io::stdin()).ok() };
+        let terminal = Terminal { signals, has_keyboard: io::stdin().is_terminal() };
         terminal.enter()?;
         Ok(terminal)
     }
 
     fn enter(&self) -> io::Result<()> {
-        if let Some(mut settings) = self.keyboard.clone() {
-            settings.local_flags -= LocalFlags::ICANON | LocalFlags::ECHO;
-            // Turn off flow control: Ctrl-S would block a write, and signals are not read
-            // meanwhile.
-            settings.input_flags -= InputFlags::IXON;
-            settings.control_chars[SpecialCharacterIndices::VMIN as usize] = 1;
-            tcsetattr(io::stdin(), SetArg::TCSANOW, &settings)?;
+        if self.has_keyboard {
+            terminal::enable_raw_mode()?;
         }
-        send(ENTER)
+        execute!(io::stdout(), EnterAlternateScreen, cursor::Hide)
     }
 
     fn leave(&self) {
-        let _ = send(LEAVE);
-        if let Some(settings) = &self.keyboard {
-            let _ = tcsetattr(io::stdin(), SetArg::TCSANOW, settings);
-        }
+        let _ = (
+            execute!(io::stdout(), cursor::Show, LeaveAlternateScreen),
+            terminal::disable_raw_mode(),
+        );
     }
 
     pub(super) fn next_event(&mut self, deadline: Instant) -> io::Result<Event> {
         let stdin = io::stdin();
         loop {
-            let keys = self.keyboard.as_ref().map(|_| stdin.as_fd());
+            let keys = self.has_keyboard.then(|| stdin.as_fd());
             let files = [self.signals.as_fd()].into_iter().chain(keys);
             let mut files: Vec<_> = files.map(|it| PollFd::new(it, PollFlags::POLLIN)).collect();
             let left = deadline.saturating_duration_since(Instant::now());
@@ -134,7 +124,8 @@ impl Drop for Terminal {
 fn is_told_to_quit(keyboard: impl AsFd) -> bool {
     let mut keys = [0; 64];
     match nix::unistd::read(keyboard, &mut keys) {
-        Ok(count @ 1..) => keys[..count].contains(&b'q'),
+        Ok(count @ 1..) if keys[..count].contains(&CTRL_Z) => raise(Signal::SIGTSTP).is_err(),
+        Ok(count @ 1..) => keys[..count].iter().any(|&key| matches!(key, b'q' | b'Q' | CTRL_C)),
         Err(Errno::EAGAIN | Errno::EINTR) => false,
         _ => true,
     }

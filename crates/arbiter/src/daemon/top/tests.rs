@@ -28,6 +28,7 @@ fn machine(cpus: usize, clients: usize, name: &str) -> Result<Status, Failure> {
         forced_releases: 7,
         no_shared_hypertwins: false,
         one_numa_node: true,
+        helper_pid: None,
         may_boost: false,
     };
     let (cpus, clients) = ((0..cpus).map(cpu).collect(), (0..clients).map(client).collect());

@@ -20,6 +20,13 @@ inline std::atomic<FILE*>& errorStream() {
     return stream;
 }
 
+inline std::atomic<bool>& isSilent() {
+    static std::atomic<bool> silent(false);
+    return silent;
+}
+
+inline FILE* logStream() { return isSilent() ? nullptr : errorStream().load(); }
+
 // Calls `acquire`, which returns an error number, and again under a shield if that was ECANCELED.
 // After any other error the caller cannot go on. The library has reported its cause.
 template <class Acquire>
@@ -58,7 +65,7 @@ class SpinLock {
             if (shouldYield_) arachne_thread_yield();
             if (Clock::now() - since < std::chrono::seconds(1)) continue;
             since = Clock::now();
-            FILE* stream = detail::errorStream();
+            FILE* stream = detail::logStream();
             if (stream == nullptr) continue;
             fprintf(stream, "arachne: a thread has waited a second for the SpinLock \"%s\"\n", name_ ? name_ : "");
             fflush(stream);

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use arachne_arbiter::internal::{Grant, Session, Slot, Watch, unboost};
+use arachne_arbiter::internal::{Grant, Session, Slot, Watch, may_schedule, unboost};
 use arachne_arbiter::{Error, Priority};
 use arachne_policy::CoreId;
 
@@ -87,7 +87,7 @@ impl ArbiterCores {
     /// Undoes what a daemon that has gone has done to threads. Each loses its boost before its pin.
     pub(in crate::cores) fn undo_pins(&self, cpus: &CpuMask) {
         for &(thread, _) in self.slots.values().chain(&self.leaving) {
-            if self.session.may_boost() {
+            if self.session.may_boost() && may_schedule() {
                 unboost(thread.0);
             }
             let _ = cpus.apply_to(thread);
@@ -192,7 +192,7 @@ impl ArbiterCores {
         self.rung_at.filter(|_| self.session.allotment().is_none())
     }
 
-    pub(in crate::cores) fn is_enrolled(&self, index: usize) -> bool {
+    fn is_enrolled(&self, index: usize) -> bool {
         self.slots.contains_key(&index)
     }
 

@@ -1,10 +1,10 @@
 //! The source of cores that needs no daemon: the CPUs that the process may use.
 
+use arachne_arbiter::internal::Quota;
 use arachne_policy::{CoreId, Plan};
 
 use crate::sys::affinity::CpuMask;
 use crate::sys::clock::{MILLISECOND, Nanos};
-use crate::sys::quota::Quota;
 
 /// The cgroup's CPU quota can change, but reading it takes tens of microseconds.
 const BETWEEN_QUOTA_READS: Nanos = 1000 * MILLISECOND;
@@ -85,7 +85,9 @@ impl Embedded {
 
     fn read_quota(&mut self) {
         self.capacity = match &self.quota {
-            Some(quota) => quota.cores().unwrap_or(usize::MAX).min(self.cpus.len()),
+            Some(quota) => {
+                quota.cores().map_or(usize::MAX, |it| it.ceil() as usize).min(self.cpus.len())
+            }
             None => usize::MAX,
         };
     }

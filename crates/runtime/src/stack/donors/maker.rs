@@ -14,7 +14,7 @@ use crate::sys::clock::{self, NEVER, Nanos};
 use crate::sys::donor::{self, Donor, Job, Role, threadless};
 use crate::sys::fork::PerProcess;
 use crate::sys::threads::ThreadFactory;
-use crate::sys::{heap, quota};
+use crate::sys::{heap, threads};
 
 /// Threadless donors lean on how glibc behaves, so this many in a process keep their kernel threads. Most
 /// programs have no more.
@@ -55,7 +55,7 @@ impl Maker {
             stacks: StackPool::with_headroom(pool.guard, support.headroom),
             uses_slow_path: pool.uses_slow_path,
             lends: *pool.lends.get_or_init(|| obstacle.is_none()),
-            most_live: MOST_LIVE.min(quota::process_limit() / SHARE_OF_LIMIT).max(1),
+            most_live: MOST_LIVE.min(threads::process_limit() / SHARE_OF_LIMIT).max(1),
         }
     }
 
