@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use support::bench::clock::{arrive, hand_offs};
-use support::bench::runtimes::{FAST, on_first_core, pinned, signals};
+use support::bench::runtimes::{FAST, on_first_core, pinned_light, signals};
 use support::bench::{Comparison, Goal, Table, on_cpu, scaled, two_cpus};
 use support::c::{ROOT, compiler, run, static_link_flags};
 use support::process::confine_to;
@@ -51,12 +51,12 @@ fn build(folder: &Path, source: &str, libraries: &[&str]) -> PathBuf {
 
 fn compare_primitives(folder: &Path) {
     let [c, cpp] = ["benches/c/samples.c", "benches/c/samples.cc"].map(|it| build(folder, it, &[]));
-    let (rust, two_cores) = (pinned(2), [&c, &cpp].map(|it| Sampler::start(it, 2, &[])));
+    let (rust, two_cores) = (pinned_light(2), [&c, &cpp].map(|it| Sampler::start(it, 2, &[])));
     // Pthreads are at their best on one CPU too.
     let on_one_core = |it, options| on_cpu(two_cpus()[0], || Sampler::start(it, 1, options));
     let one_core = [&c, &cpp].map(|it| on_one_core(it, &[]));
     let independent = on_one_core(&c, &["--independentThreads"]);
-    let rust_alone = on_cpu(two_cpus()[0], || pinned(1));
+    let rust_alone = on_cpu(two_cpus()[0], || pinned_light(1));
     let spawns = || on_first_core(&rust, || hand_offs(FAST, || arachne::spawn(arrive)));
 
     let mut table = Table::new(&["C", "C++", "Rust", "pthreads", "floor"]);

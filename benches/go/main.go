@@ -18,6 +18,12 @@ func main() {
 		blocking(time.Duration(argument(2)))
 	case "long":
 		long(argument(2), time.Duration(argument(3)), int(argument(4)), time.Duration(argument(5)), argument(6))
+	case "spawn rate":
+		spawnRate(time.Duration(argument(2)))
+	case "steps":
+		for at := 3; at < len(os.Args); at++ {
+			offer(argument(at), time.Duration(argument(2)))
+		}
 	case "echo", "http", "net/http":
 		serveSockets(mode)
 	default:

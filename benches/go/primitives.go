@@ -67,6 +67,7 @@ var primitives = map[string]func(count int) []float64{
 	},
 	"fan-out": func(count int) []float64 {
 		var group sync.WaitGroup
+		parts := 4 * runtime.GOMAXPROCS(0)
 		part := func() {
 			spinFor(5 * time.Microsecond)
 			group.Done()
@@ -74,8 +75,8 @@ var primitives = map[string]func(count int) []float64{
 		return sample(count, func() float64 {
 			spinFor(20 * time.Microsecond)
 			began := time.Now()
-			group.Add(8)
-			for i := 0; i < 8; i++ {
+			group.Add(parts)
+			for i := 0; i < parts; i++ {
 				go part()
 			}
 			group.Wait()

@@ -5,7 +5,6 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use arachne::Runtime;
-use support::bench::paired::Probe;
 use support::bench::{Figure, Table, is_selected, scaled};
 use support::{process, spin_for};
 
@@ -35,24 +34,16 @@ pub fn report(table: &mut Table) {
     }
 }
 
-pub fn probes() -> Vec<Probe<'static>> {
-    vec![
-        Probe::new("burst to a second core", "µs", 120, || bursts(3).0.p50 / 1e3),
-        Probe::new("calm to the minimum", "ms", 60, || bursts(3).1.p50 / 1e6),
-        Probe::new("idle program", "wake-ups", 5, || idle_cost(Duration::from_secs(1)).1 as f64),
-    ]
-}
-
 /// The two times of [`burst`], over `count` bursts.
 fn bursts(count: usize) -> (Figure, Figure) {
-    let runtime = support::light(Runtime::builder()).min_cores(1).build().unwrap();
+    let runtime = Runtime::builder().min_cores(1).build().unwrap();
     let (up, down) = (0..count).map(|_| burst(&runtime)).unzip();
     (Figure::of(up), Figure::of(down))
 }
 
 /// The percentage of a CPU that an idle runtime uses over `window`, and how often it wakes.
 fn idle_cost(window: Duration) -> (f64, u64) {
-    let runtime = support::light(Runtime::builder()).build().unwrap();
+    let runtime = Runtime::builder().build().unwrap();
     burst(&runtime);
     sleep(Duration::from_millis(300));
     let (sleeps, used) = (process::arachne_sleeps(), process::cpu_time());

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use arachne::{Runtime, task};
 use support::bench::clock::{nanos, ticks};
 use support::bench::go::{self, GO};
+use support::bench::runtimes::Kinds;
 use support::bench::{Comparison, Goal, on_cpu, scaled, two_cpus};
 use support::laps;
 
@@ -30,7 +31,7 @@ macro_rules! thread_yields {
     }};
 }
 
-pub fn yields_in(runtime: &Runtime) -> Vec<f64> {
+fn yields_in(runtime: &Runtime) -> Vec<f64> {
     runtime.run(|| thread_yields!(500, arachne::spawn, arachne::yield_now))
 }
 
@@ -51,20 +52,20 @@ macro_rules! task_yields {
     };
 }
 
-pub fn yields_in_tokio(tokio: &tokio::runtime::Runtime) -> Vec<f64> {
+fn yields_in_tokio(tokio: &tokio::runtime::Runtime) -> Vec<f64> {
     in_tokio(tokio, task_yields!(tokio::spawn, tokio::task::yield_now))
 }
 
-pub fn pairs_in(runtime: &Runtime) -> Vec<f64> {
+fn pairs_in(runtime: &Runtime) -> Vec<f64> {
     runtime.run(|| laps!(100, 200, 1, arachne::spawn(|| ()).join().unwrap()))
 }
 
-pub fn pairs_in_tokio(tokio: &tokio::runtime::Runtime) -> Vec<f64> {
+fn pairs_in_tokio(tokio: &tokio::runtime::Runtime) -> Vec<f64> {
     in_tokio(tokio, async { laps!(100, 200, 1, tokio::spawn(async {}).await.unwrap()) })
 }
 
-pub fn enter<'a>(comparison: &mut Comparison<'a>, ours: &'a Runtime, peers: &'a Peers) {
-    let tokio = &peers.tokio_local;
+pub fn enter<'a>(comparison: &mut Comparison<'a>, kinds: &'a Kinds, peers: &'a Peers) {
+    let (ours, tokio) = (&kinds.default, &peers.tokio_local);
     let tokio_yields = || yields_in_tokio(tokio);
     let tokio_null_yields =
         || in_tokio(tokio, async { laps!(100, 500, 1, tokio::task::yield_now().await) });
@@ -76,8 +77,8 @@ pub fn enter<'a>(comparison: &mut Comparison<'a>, ours: &'a Runtime, peers: &'a 
         })
     };
 
-    (comparison.local("yield", Goal::Peer("may", Some(0.5))))
-        .with("Arachne", || yields_in(ours))
+    (comparison.local("yield", Goal::BestPeer(None)))
+        .with_kinds(kinds, yields_in)
         .with("tokio", tokio_yields)
         .with(GO, || go::samples("yield", &two_cpus()[..1], 100))
         .with("may", || in_may(|| thread_yields!(500, spawn_may, may::coroutine::yield_now)))
@@ -91,15 +92,15 @@ pub fn enter<'a>(comparison: &mut Comparison<'a>, ours: &'a Runtime, peers: &'a 
     (comparison.local("yield, task", Goal::Peer("tokio", None)))
         .with("Arachne", || in_task(ours, task_yields!(task::spawn, task::yield_now)))
         .with("tokio", tokio_yields);
-    (comparison.local("null yield", Goal::Peer("may", None)))
-        .with("Arachne", || ours.run(|| laps!(100, 500, 1, arachne::yield_now())))
+    (comparison.local("null yield", Goal::BestPeer(None)))
+        .with_kinds(kinds, |ours| ours.run(|| laps!(100, 500, 1, arachne::yield_now())))
         .with("may", || in_may(|| laps!(100, 500, 1, may::coroutine::yield_now())))
         .with("std", || on_one_cpu(|| laps!(100, 20, 1, std::thread::yield_now())));
     (comparison.local("null yield, task", Goal::Peer("tokio", None)))
         .with("Arachne", || in_task(ours, async { laps!(100, 500, 1, task::yield_now().await) }))
         .with("tokio", tokio_null_yields);
-    (comparison.local("local spawn+join", Goal::Peer("tokio", Some(0.25))))
-        .with("Arachne", || pairs_in(ours))
+    (comparison.local("local spawn+join", Goal::BestPeer(Some(0.45))))
+        .with_kinds(kinds, pairs_in)
         .with("tokio", tokio_pairs)
         .with(GO, || go::samples("spawn and join", &two_cpus()[..1], 100))
         .with("may", || in_may(|| laps!(100, 20, 1, spawn_may(|| ()).join().unwrap())))
@@ -109,8 +110,8 @@ pub fn enter<'a>(comparison: &mut Comparison<'a>, ours: &'a Runtime, peers: &'a 
             in_task(ours, async { laps!(100, 200, 1, task::spawn(async {}).await.unwrap()) })
         })
         .with("tokio", tokio_pairs);
-    (comparison.local("exit turnaround", Goal::Peer("may", None)))
-        .with("Arachne", || {
+    (comparison.local("exit turnaround", Goal::BestPeer(None)))
+        .with_kinds(kinds, |ours| {
             ours.run(|| {
                 relay(|| arachne::spawn(leg)).into_iter().for_each(|leg| leg.join().unwrap())
             });

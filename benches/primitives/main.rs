@@ -2,7 +2,6 @@
 //!
 //! `cargo bench --bench primitives -- WORD` measures only the rows whose names contain `WORD`, and
 //! `-- criterion` has criterion track the single-core figures from run to run instead.
-//! `benches/against-release` compares Arachne's figures with those of the release.
 
 mod crowds;
 mod elasticity;
@@ -10,69 +9,47 @@ mod local;
 mod memory;
 mod peers;
 mod remote;
-mod since_release;
 
 use std::time::Duration;
 
-use support::bench::runtimes::pinned;
-use support::bench::{Comparison, Goal, Table, floor, is_quick, is_selected, paired, two_cpus};
+use support::bench::runtimes::{Kinds, LIGHT, pinned};
+use support::bench::{Comparison, Goal, Table, floor, is_quick, is_selected, two_cpus};
 
 const ROUNDS: usize = 21;
-const ROUNDS_BESIDE_BASELINE: usize = 240;
 
 fn main() {
     two_cpus();
     if memory::serve_as_child() || crowds::serve_as_child() {
         return;
     }
-    if std::env::args().any(|word| word == paired::SERVE) {
-        return serve_probes();
-    }
-    if let Some(baseline) = std::env::var_os("PRIMITIVES_BASELINE") {
-        return println!("{}", paired::compare(baseline.as_ref(), 1.05));
-    }
-    let one_core = pinned(1);
+    let one_core = Kinds::pinned(1);
     let asks_for_criterion = std::env::args().any(|word| word == "criterion");
     if asks_for_criterion || is_quick() {
-        track_with_criterion(&one_core);
+        track_with_criterion(&one_core.default);
     }
     if asks_for_criterion {
         return;
     }
 
-    let mut table = Table::new(&["Arachne", "tokio", "Go", "may", "std", "floor"]);
+    let mut table =
+        Table::new(&["Arachne", LIGHT, "tokio", remote::FROM_OUTSIDE, "Go", "may", "std", "floor"]);
     // First, because may's threads never stop, and would count as the idle program's.
     elasticity::report(&mut table);
     {
-        let (two_cores, peers) = (pinned(2), peers::Peers::start());
+        let (two_cores, peers) = (Kinds::pinned(2), peers::Peers::start());
         let crowd = is_selected("blocked on target").then(|| remote::Crowd::gather(pinned(2)));
         let mut comparison = Comparison::default();
         comparison.local("wake floor", Goal::LineFloor(None)).with("floor", floor::wake);
         remote::enter(&mut comparison, &two_cores, crowd.as_ref(), &peers);
         local::enter(&mut comparison, &one_core, &peers);
         comparison.run(ROUNDS, &mut table);
-        remote::report_cpu(&mut table, &two_cores, &peers);
+        remote::report_cpu(&mut table, &two_cores.default, &peers);
     }
     drop(one_core);
-    since_release::report(&mut table);
     memory::report(&mut table);
     memory::report_bursts(&mut table);
     crowds::report(&mut table);
     println!("{table}");
-}
-
-/// Measures Arachne's figure for any row, as the parent process asks.
-fn serve_probes() {
-    let (one_core, two_cores, peers) = (pinned(1), pinned(2), peers::Peers::start());
-    let crowd = is_selected("blocked on target").then(|| remote::Crowd::gather(pinned(2)));
-    let mut comparison = Comparison::default();
-    remote::enter(&mut comparison, &two_cores, crowd.as_ref(), &peers);
-    local::enter(&mut comparison, &one_core, &peers);
-    let mut probes = elasticity::probes();
-    probes.extend(comparison.into_probes(ROUNDS_BESIDE_BASELINE));
-    probes.push(remote::cpu_probe(&two_cores));
-    probes.extend(memory::probes());
-    paired::serve(probes);
 }
 
 fn track_with_criterion(one_core: &arachne::Runtime) {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, future};
 
 use support::bench::bursts::{self, used};
-use support::bench::paired::Probe;
+use support::bench::runtimes::LIGHT;
 use support::bench::{Table, is_selected, scaled, show_nanos};
 use support::hold_until;
 
@@ -26,7 +26,7 @@ pub fn report(table: &mut Table) {
             [Some(small), Some(large)] => {
                 table.row(
                     &format!("memory for each blocked thread of {few}"),
-                    &[("Arachne", show(small))],
+                    &[(LIGHT, show(small))],
                     String::new(),
                     None,
                 );
@@ -36,7 +36,7 @@ pub fn report(table: &mut Table) {
                 );
                 table.row(
                     &format!("memory for each blocked thread of {many}"),
-                    &[("Arachne", show(large))],
+                    &[(LIGHT, show(large))],
                     String::new(),
                     Some(target),
                 );
@@ -75,23 +75,6 @@ pub fn report_bursts(table: &mut Table) {
             table.row(&name, &[cell], format!("{:.3} × taken", kept / taken), Some(target));
         }
     }
-}
-
-pub fn probes() -> Vec<Probe<'static>> {
-    let mut probes = Vec::new();
-    for (kind, what, timed_rounds) in
-        [("threads", "blocked thread", 30), ("tasks", "idle task", 300)]
-    {
-        let figures = move |count| measure(kind, count).unwrap_or((f64::NAN, f64::NAN));
-        let [few, many] = [100_000, 1_000_000].map(scaled);
-        for (count, rounds) in [(few, 5), (many, 1)] {
-            let name = format!("memory for each {what} of {count}");
-            probes.push(Probe::new(name, "B", rounds, move || figures(count).0));
-        }
-        let name = format!("time to make each {what} of {few}");
-        probes.push(Probe::new(name, "ns", timed_rounds, move || figures(few).1));
-    }
-    probes
 }
 
 pub fn available_kib() -> Option<usize> {

@@ -10,15 +10,16 @@ use std::time::Instant;
 use arachne::{Runtime, task};
 use support::bench::clock::{Laps, arrive, hand_offs};
 use support::bench::go::{self, GO};
-use support::bench::paired::Probe;
 use support::bench::runtimes::{
-    FAST, STOP, await_signals, named_spawns, on_first_core, second_core, send_signals, signals,
+    FAST, Kinds, STOP, await_signals, named_spawns, on_first_core, second_core, send_signals,
+    signals,
 };
 use support::bench::{Comparison, Goal, Line, Table, is_selected, on_cpu, scaled, two_cpus};
 use support::process;
 
 use crate::peers::{Peers, spawn_may};
 
+pub const FROM_OUTSIDE: &str = "tokio, from outside";
 const SLOW: usize = 300;
 const NAMED: &str = "remote spawn, named core";
 const SIGNAL: &str = "remote signal";
@@ -51,26 +52,41 @@ impl Drop for Crowd {
 
 pub fn enter<'a>(
     comparison: &mut Comparison<'a>,
-    ours: &'a Runtime,
+    kinds: &'a Kinds,
     crowd: Option<&'a Crowd>,
     peers: &'a Peers,
 ) {
-    let tokio = &peers.tokio_remote;
+    let (ours, tokio) = (&kinds.default, &peers.tokio_remote);
+    let in_worker = |send: fn() -> Vec<f64>| {
+        arachne::wait(peers.tokio_pair.spawn(async move { send() })).unwrap()
+    };
+    let worker_spawn = move || {
+        in_worker(|| hand_offs(SLOW, || (tokio::spawn(async { arrive() }), let_it_be_stolen())))
+    };
+    let worker_wake =
+        move || in_worker(|| wakes(SLOW, |waiter| drop(tokio::spawn(waiter)), let_it_be_stolen));
+    let worker_dispatch =
+        move || in_worker(|| dispatch(2000, || tokio::spawn(async { finish() }), let_it_be_stolen));
     let tokio_spawn = || from_first_cpu(|| hand_offs(SLOW, || tokio.spawn(async { arrive() })));
-    let tokio_wake = || from_first_cpu(|| wakes(SLOW, |waiter| drop(tokio.spawn(waiter))));
-    let tokio_dispatch = || from_first_cpu(|| dispatch(2000, || tokio.spawn(async { finish() })));
+    let tokio_wake = || from_first_cpu(|| wakes(SLOW, |waiter| drop(tokio.spawn(waiter)), || ()));
+    let tokio_dispatch =
+        || from_first_cpu(|| dispatch(2000, || tokio.spawn(async { finish() }), || ()));
 
-    (comparison.remote(NAMED, Goal::LineFloor(Some(1.3))))
-        .with("Arachne", || named_spawns(ours))
-        .with("tokio", tokio_spawn)
+    (comparison.remote(NAMED, Goal::LineFloor(Some(1.45))))
+        .with_kinds(kinds, named_spawns)
+        .with("tokio", worker_spawn)
+        .with(FROM_OUTSIDE, tokio_spawn)
         .with(GO, || go::samples("remote spawn", &two_cpus(), SLOW))
         .with("may", || from_first_cpu(|| hand_offs(SLOW, || spawn_may(arrive))))
         .with("std", std_spawns);
     (comparison.remote("remote spawn, placed by policy", Goal::LineFloor(Some(1.6))))
-        .with("Arachne", || on_first_core(ours, || hand_offs(FAST, || arachne::spawn(arrive))));
-    (comparison.remote(SIGNAL, Goal::LineFloor(Some(1.25))))
-        .with("Arachne", || signals(ours))
-        .with("tokio", tokio_wake)
+        .with_kinds(kinds, |ours| {
+            on_first_core(ours, || hand_offs(FAST, || arachne::spawn(arrive)))
+        });
+    (comparison.remote(SIGNAL, Goal::LineFloor(Some(1.45))))
+        .with_kinds(kinds, signals)
+        .with("tokio", worker_wake)
+        .with(FROM_OUTSIDE, tokio_wake)
         .with(GO, || go::samples("remote signal", &two_cpus(), SLOW))
         .with("may", may_signals)
         .with("std", std_signals);
@@ -85,22 +101,28 @@ pub fn enter<'a>(
         .with("Arachne", || {
             on_first_core(ours, || hand_offs(FAST, || task::spawn(async { arrive() })))
         })
-        .with("tokio", tokio_spawn);
+        .with("tokio", worker_spawn)
+        .with(FROM_OUTSIDE, tokio_spawn);
     (comparison.remote("remote wake, task", Goal::LineFloor(Some(1.5))))
-        .with("Arachne", || on_first_core(ours, || wakes(FAST, |waiter| drop(task::spawn(waiter)))))
-        .with("tokio", tokio_wake);
-    (comparison.remote("dispatch", Goal::Peer("tokio", Some(0.066))))
         .with("Arachne", || {
-            on_first_core(ours, || dispatch(2000, || second_core().spawn(finish).unwrap()))
+            on_first_core(ours, || wakes(FAST, |waiter| drop(task::spawn(waiter)), || ()))
         })
-        .with("tokio", tokio_dispatch)
+        .with("tokio", worker_wake)
+        .with(FROM_OUTSIDE, tokio_wake);
+    (comparison.remote("dispatch", Goal::BestPeer(Some(1.0))))
+        .with_kinds(kinds, |ours| {
+            on_first_core(ours, || dispatch(2000, || second_core().spawn(finish).unwrap(), || ()))
+        })
+        .with("tokio", worker_dispatch)
+        .with(FROM_OUTSIDE, tokio_dispatch)
         .with(GO, || go::samples("dispatch", &two_cpus(), 20))
-        .with("may", || from_first_cpu(|| dispatch(200, || spawn_may(finish))));
-    (comparison.remote("dispatch, task placed by policy", Goal::Peer("tokio", None)))
+        .with("may", || from_first_cpu(|| dispatch(200, || spawn_may(finish), || ())));
+    (comparison.remote("dispatch, task placed by policy", Goal::BestPeer(None)))
         .with("Arachne", || {
-            on_first_core(ours, || dispatch(2000, || task::spawn(async { finish() })))
+            on_first_core(ours, || dispatch(2000, || task::spawn(async { finish() }), || ()))
         })
-        .with("tokio", tokio_dispatch);
+        .with("tokio", worker_dispatch)
+        .with(FROM_OUTSIDE, tokio_dispatch);
 }
 
 /// What the low latencies cost: the CPU that the receiving side uses while spawns arrive.
@@ -112,15 +134,11 @@ pub fn report_cpu(table: &mut Table, ours: &Runtime, peers: &Peers) {
         let may = || from_first_cpu(|| hand_offs(SLOW, || spawn_may(arrive)));
         let cells = [
             ("Arachne", share(&|| named_spawns(ours))),
-            ("tokio", share(&tokio)),
+            (FROM_OUTSIDE, share(&tokio)),
             ("may", share(&may)),
         ];
         table.row(CPU, &cells, String::new(), None);
     }
-}
-
-pub fn cpu_probe(ours: &Runtime) -> Probe<'_> {
-    Probe::new(CPU, "%", 30, || receivers_cpu(&|| named_spawns(ours)))
 }
 
 /// As a percentage of one CPU. The sender never rests, so its whole CPU is subtracted.
@@ -129,6 +147,11 @@ fn receivers_cpu(spawns: &dyn Fn() -> Vec<f64>) -> f64 {
     (0..scaled(20)).for_each(|_| drop(spawns()));
     let cpus = (process::cpu_time() - used).div_duration_f64(start.elapsed());
     (cpus - 1.0).max(0.0) * 100.0
+}
+
+/// A tokio worker keeps its newest task from the others, until there is a newer one.
+fn let_it_be_stolen() {
+    tokio::spawn(async {});
 }
 
 fn from_first_cpu(send: impl FnOnce() -> Vec<f64> + Send) -> Vec<f64> {
@@ -158,7 +181,7 @@ fn std_signals() -> Vec<f64> {
 type Waiter = std::pin::Pin<Box<dyn Future<Output = ()> + Send>>;
 
 /// Wakes a task through its bare `Waker`, which is the least that any primitive needs.
-fn wakes(count: usize, spawn: impl FnOnce(Waiter)) -> Vec<f64> {
+fn wakes(count: usize, spawn: impl FnOnce(Waiter), after_each: impl Fn()) -> Vec<f64> {
     let (report, reports) = mpsc::channel::<Waker>();
     let mut is_known = false;
     spawn(Box::pin(poll_fn(move |cx| {
@@ -168,8 +191,13 @@ fn wakes(count: usize, spawn: impl FnOnce(Waiter)) -> Vec<f64> {
         }
         if STOP.0.load(Acquire) { Poll::Ready(()) } else { Poll::Pending }
     })));
+    after_each();
     let waker = reports.recv().unwrap();
-    send_signals(count, || waker.wake_by_ref(), || assert!(reports.recv().is_err()))
+    send_signals(
+        count,
+        || (waker.wake_by_ref(), after_each()).0,
+        || assert!(reports.recv().is_err()),
+    )
 }
 
 /// A spare may run some of a batch, so the count can have two writers.
@@ -180,11 +208,12 @@ fn finish() {
 
 /// Each batch is timed until its last thread has run.
 #[inline(always)]
-fn dispatch<T>(batch: usize, spawn: impl Fn() -> T) -> Vec<f64> {
+fn dispatch<T>(batch: usize, spawn: impl Fn() -> T, after_batch: impl Fn()) -> Vec<f64> {
     let mut laps = Laps::new(20);
     while laps.is_running() {
         FINISHED.0.store(0, Release);
         (0..batch).for_each(|_| drop(spawn()));
+        after_batch();
         while FINISHED.0.load(Acquire) < batch {}
         laps.lap(batch);
     }

@@ -15,6 +15,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use crate::arrivals::Delays;
 use crate::service::{ARACHNE, TOKIO};
 
+pub const OFFLOADING: &str = "tokio with spawn_blocking";
 const ROLE: &str = "connections";
 /// Set in a request that sleeps, as a call to a client library that blocks would.
 const SLEEPS: u32 = 1 << 31;
@@ -36,11 +37,11 @@ pub fn play_server() {
             let listener = arachne::net::TcpListener::from_std(listener).unwrap();
             listener.incoming().flatten().for_each(|stream| drop(arachne::spawn(|| serve(stream))));
         }),
-        TOKIO => tokio::runtime::Runtime::new().unwrap().block_on(async {
+        TOKIO | OFFLOADING => tokio::runtime::Runtime::new().unwrap().block_on(async {
             listener.set_nonblocking(true).unwrap();
             let listener = tokio::net::TcpListener::from_std(listener).unwrap();
             while let Ok((stream, _)) = listener.accept().await {
-                tokio::spawn(serve_async(stream));
+                tokio::spawn(serve_async(stream, peer == OFFLOADING));
             }
         }),
         _ => listener.incoming().flatten().for_each(|stream| drop(thread::spawn(|| serve(stream)))),
@@ -61,10 +62,13 @@ fn serve(mut stream: impl Read + Write) -> io::Result<()> {
     }
 }
 
-async fn serve_async(mut stream: tokio::net::TcpStream) -> io::Result<()> {
+async fn serve_async(mut stream: tokio::net::TcpStream, offloads: bool) -> io::Result<()> {
     loop {
         let micros = stream.read_u32_le().await?;
-        handle(micros);
+        match offloads && micros != 0 {
+            true => tokio::task::spawn_blocking(move || handle(micros)).await?,
+            false => handle(micros),
+        }
         stream.write_u32_le(micros).await?;
     }
 }
@@ -74,7 +78,7 @@ async fn serve_async(mut stream: tokio::net::TcpStream) -> io::Result<()> {
 pub fn beside_computing(server: &Server, length: Duration) -> [f64; 4] {
     let (began, cpu_before) = (Instant::now(), cpu_time_of(server.pid()));
     let heavy = |random: &mut fastrand::Rng| random.u32(1000..=50_000);
-    let (light, computed) = load(server, length, 4, heavy, Duration::from_millis(1));
+    let (light, computed) = load(server, length, (4, heavy), (4, 0), Duration::from_millis(1));
     let in_cpus = |time: Duration| time.div_duration_f64(began.elapsed());
     [
         light.percentile(90.0),
@@ -86,17 +90,26 @@ pub fn beside_computing(server: &Server, length: Duration) -> [f64; 4] {
 
 /// The rate and the p99 of light requests, whose clients never pause.
 pub fn beside_blocking(server: &Server, length: Duration) -> [f64; 2] {
-    let (light, _) = load(server, length, 8, |_| SLEEPS | 20_000, Duration::ZERO);
+    let (light, _) = load(server, length, (8, |_| SLEEPS | 20_000), (8, 0), Duration::ZERO);
     [light.count() as f64 / length.as_secs_f64(), light.percentile(99.0)]
 }
 
-/// Runs `count` heavy clients and as many light ones, each of which waits for its reply. Returns the light requests'
-/// latencies, and the total length of the heavy ones.
+/// As a number of CPUs, the computing done, and then the p99 of light requests. There are 16 connections for each core. One of them
+/// asks for 300 µs at a time, and the rest for 20 µs.
+pub fn under_skew(server: &Server, length: Duration, cores: u64) -> [f64; 2] {
+    let began = Instant::now();
+    let (light, computed) =
+        load(server, length, (cores, |_| 300), (15 * cores, 20), Duration::ZERO);
+    [computed.div_duration_f64(began.elapsed()), light.percentile(99.0)]
+}
+
+/// Runs heavy clients and light ones, each of which waits for its reply. Each kind has a count, and its request. Returns the light
+/// requests' latencies, and the total length of all.
 fn load(
     server: &Server,
     length: Duration,
-    count: u64,
-    heavy: fn(&mut fastrand::Rng) -> u32,
+    (count, heavy): (u64, fn(&mut fastrand::Rng) -> u32),
+    (light_count, light_request): (u64, u32),
     pause: Duration,
 ) -> (Delays, Duration) {
     let began = Instant::now();
@@ -105,7 +118,8 @@ fn load(
         let mut stream = net::TcpStream::connect(server.address).unwrap();
         let (mut light, mut total) = (Delays::default(), Duration::ZERO);
         while began.elapsed() < length {
-            let (request, sent) = (if is_heavy { heavy(&mut random) } else { 0 }, Instant::now());
+            let (request, sent) =
+                (if is_heavy { heavy(&mut random) } else { light_request }, Instant::now());
             stream.write_all(&request.to_le_bytes()).unwrap();
             stream.read_exact(&mut [0; 4]).unwrap();
             total += Duration::from_micros((request & !SLEEPS).into());
@@ -119,7 +133,7 @@ fn load(
     let (mut light, mut total) = (Delays::default(), Duration::ZERO);
     thread::scope(|scope| {
         let clients: Vec<_> =
-            (0..2 * count).map(|seed| scope.spawn(move || client(seed))).collect();
+            (0..count + light_count).map(|seed| scope.spawn(move || client(seed))).collect();
         for (delays, done) in clients.into_iter().map(|client| client.join().unwrap()) {
             light.merge(&delays);
             total += done;

@@ -12,34 +12,39 @@ use crate::service::{ARACHNE, TOKIO};
 const NAME: &str = "fan-out to 8 parts of 5 µs";
 const TASKS: &str = "Arachne's tasks";
 const PARTS: usize = 8;
-const PART: Duration = Duration::from_micros(5);
+pub const PART: Duration = Duration::from_micros(5);
 /// What the requester does between requests.
-const GAP: Duration = Duration::from_micros(20);
+pub const GAP: Duration = Duration::from_micros(20);
 const REQUESTS: usize = 5000;
 
 /// It is a macro so that the request may await.
 macro_rules! requests {
-    ($request:expr) => {{
-        let mut samples = Vec::with_capacity(2 * REQUESTS);
-        for _ in 0..scaled(REQUESTS) + scaled(REQUESTS) / 10 {
-            spin_for(GAP);
+    ($count:expr, $request:expr) => {{
+        let mut samples = Vec::with_capacity(2 * $count);
+        for _ in 0..scaled($count) + scaled($count) / 10 {
+            spin_for($crate::fan_out::GAP);
             let began = Instant::now();
             $request;
             samples.push(began.elapsed().as_nanos() as f64);
         }
-        samples.split_off(scaled(REQUESTS) / 10)
+        samples.split_off(scaled($count) / 10)
     }};
 }
 
 macro_rules! with_tasks {
-    ($spawn:path) => {
-        async {
-            requests!(for part in [(); PARTS].map(|()| $spawn(async { spin_for(PART) })) {
-                part.await.unwrap();
-            })
+    ($count:expr, $parts:expr, $spawn:path) => {
+        async move {
+            requests!(
+                $count,
+                for part in Vec::from_iter((0..$parts).map(|_| $spawn(async { spin_for(PART) }))) {
+                    part.await.unwrap();
+                }
+            )
         }
     };
 }
+
+pub(crate) use {requests, with_tasks};
 
 pub fn run(report: &mut Report) {
     if !is_selected(NAME) {
@@ -66,19 +71,26 @@ fn samples(peer: &str) -> Vec<f64> {
     let ours = || arachne::Runtime::new().unwrap();
     match peer {
         ARACHNE => ours().run(|| {
-            requests!(arachne::scope(|s| (0..PARTS).for_each(|_| drop(s.spawn(|| spin_for(PART))))))
+            requests!(
+                REQUESTS,
+                arachne::scope(|s| (0..PARTS).for_each(|_| drop(s.spawn(|| spin_for(PART)))))
+            )
         }),
         TASKS => {
             let runtime = ours();
-            arachne::wait(runtime.spawn_task(with_tasks!(arachne::task::spawn))).unwrap()
+            arachne::wait(runtime.spawn_task(with_tasks!(REQUESTS, PARTS, arachne::task::spawn)))
+                .unwrap()
         }
         TOKIO => {
             let runtime = tokio::runtime::Builder::new_multi_thread().build().unwrap();
-            runtime.block_on(runtime.spawn(with_tasks!(tokio::spawn))).unwrap()
+            runtime.block_on(runtime.spawn(with_tasks!(REQUESTS, PARTS, tokio::spawn))).unwrap()
         }
         GO => go::samples("fan-out", &two_cpus(), REQUESTS),
         _ => rayon::ThreadPoolBuilder::new().build().unwrap().install(|| {
-            requests!(rayon::scope(|s| (0..PARTS).for_each(|_| s.spawn(|_| spin_for(PART)))))
+            requests!(
+                REQUESTS,
+                rayon::scope(|s| (0..PARTS).for_each(|_| s.spawn(|_| spin_for(PART))))
+            )
         }),
     }
 }

@@ -20,6 +20,7 @@ mod long_requests;
 mod over_sockets;
 mod overload;
 mod report;
+mod scaling;
 mod scans;
 mod service;
 mod stalls;
@@ -52,6 +53,7 @@ fn main() {
     fork_join::run(&mut report);
     handlers::run(&mut report);
     from_tokio::run(&mut report);
+    scaling::run(&mut report);
     println!("{report}");
     if is_selected("nested waits") {
         let rounds = if is_quick() { "1" } else { "9" };

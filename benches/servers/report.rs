@@ -132,9 +132,13 @@ impl Report {
         let ratio = if ratio.is_finite() { format!("{ratio:.2} × {peer}") } else { String::new() };
         let cells: Vec<_> = figures.iter().map(|(name, all)| (*name, show(all[at]))).collect();
         let columns: Vec<_> = figures.iter().map(|(name, _)| *name).collect();
-        if self.tables.last().is_none_or(|(last, _)| *last != columns) {
-            self.tables.push((columns.clone(), Table::of_medians(&columns)));
-        }
+        // Rows that have the same contenders share a table.
+        let earlier = self.tables.iter().position(|(others, _)| *others == columns);
+        let table = earlier.map_or_else(
+            || (columns.clone(), Table::of_medians(&columns)),
+            |at| self.tables.remove(at),
+        );
+        self.tables.push(table);
         self.tables.last_mut().unwrap().1.row(&format!("{name}: {figure}"), &cells, ratio, verdict);
     }
 

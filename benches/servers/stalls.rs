@@ -10,7 +10,7 @@ use support::process::cpu_time;
 use support::server::Server;
 
 use crate::arrivals::Delays;
-use crate::connections;
+use crate::connections::{self, OFFLOADING};
 use crate::report::{Report, Target, round_length, show_share};
 use crate::service::{ARACHNE, OS_THREADS, Service, TOKIO};
 
@@ -25,6 +25,7 @@ pub fn run(report: &mut Report) {
     if blocked {
         beside_blocked_tasks(&peers, report);
     }
+    let peers = [&peers[..2], &[(OFFLOADING, OFFLOADING)], &peers[2..]].concat();
     if computing {
         beside_computing_connections(&peers, report);
     }

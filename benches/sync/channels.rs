@@ -28,8 +28,8 @@ pub fn enter<'a>(comparison: &mut Comparison<'a>, runtimes: &'a Runtimes) {
         })
     };
     (comparison.local("channel ping-pong on one core", Goal::Peer("tokio", Some(0.5))))
-        .with("Arachne", || {
-            runtimes.one_core.run(|| {
+        .with_kinds(&runtimes.one_core, |ours| {
+            ours.run(|| {
                 let ((ping, pings), (pong, pongs)) = (channel::bounded(1), channel::bounded(1));
                 let partner = arachne::spawn(move || {
                     while let Ok(number) = pings.recv() {
@@ -52,8 +52,8 @@ pub fn enter<'a>(comparison: &mut Comparison<'a>, runtimes: &'a Runtimes) {
     };
     (comparison
         .remote("channel between two cores, each message", Goal::Peer("tokio", Some(0.666))))
-    .with("Arachne", move || {
-        on_first_core(&runtimes.two_cores, || {
+    .with_kinds(&runtimes.two_cores, move |ours| {
+        on_first_core(ours, || {
             let ((sender, receiver), start) = (channel::bounded(CAPACITY), Instant::now());
             let consumer = second_core().spawn(move || receiver.iter().sum()).unwrap();
             (0..count).for_each(|number| sender.send(number).unwrap());

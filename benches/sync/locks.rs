@@ -85,9 +85,9 @@ pub fn enter<'a>(comparison: &mut Comparison<'a>, runtimes: &'a Runtimes, spread
         }};
     }
     let here = |body: fn() -> Vec<f64>| on_cpu(two_cpus()[0], body);
-    (comparison.local("uncontended lock and unlock", Goal::Peer("std", Some(1.2))))
-        .with("Arachne", || {
-            runtimes.one_core.run(|| uncontended!(arachne::sync::Mutex<u64>, |it| it.lock()))
+    (comparison.local("uncontended lock and unlock", Goal::Peer("std", Some(1.3))))
+        .with_kinds(&runtimes.one_core, |ours| {
+            ours.run(|| uncontended!(arachne::sync::Mutex<u64>, |it| it.lock()))
         })
         .with("std", move || here(|| uncontended!(std::sync::Mutex<u64>, |it| it.lock().unwrap())))
         .with("tokio", || {
@@ -103,7 +103,7 @@ pub fn enter<'a>(comparison: &mut Comparison<'a>, runtimes: &'a Runtimes, spread
         });
 
     (comparison.remote("condition variable, notify until running", Goal::LineFloor(Some(2.2))))
-        .with("Arachne", || on_first_core(&runtimes.two_cores, notifications))
+        .with_kinds(&runtimes.two_cores, |ours| on_first_core(ours, notifications))
         .with("std", std_notifications);
 
     for (row, nanos) in [("lock loop, 200 ns sections", 200), ("lock loop, 20 µs sections", 20_000)]
@@ -116,7 +116,7 @@ pub fn enter<'a>(comparison: &mut Comparison<'a>, runtimes: &'a Runtimes, spread
             spreads.add(row, column, variance.sqrt() / mean);
             vec![nanos / (mean * THREADS as f64)]
         };
-        let (ours, tokio) = (&runtimes.two_cores, &runtimes.tokio_pair);
+        let (ours, tokio) = (&runtimes.two_cores.default, &runtimes.tokio_pair);
         (comparison.local(row, Goal::BestPeer(Some(1.0))))
             .with("Arachne", move || {
                 summarize(

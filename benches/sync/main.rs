@@ -6,7 +6,7 @@ mod timers;
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use support::bench::runtimes::pinned;
+use support::bench::runtimes::{Kinds, LIGHT};
 use support::bench::{Comparison, Notes, Table, on_cpu, two_cpus};
 use support::process::confine_to;
 use tokio::runtime::Builder;
@@ -15,15 +15,15 @@ const ROUNDS: usize = 13;
 
 /// Every runtime, on one core and on two.
 pub struct Runtimes {
-    pub one_core: arachne::Runtime,
-    pub two_cores: arachne::Runtime,
+    pub one_core: Kinds,
+    pub two_cores: Kinds,
     pub tokio_local: tokio::runtime::Runtime,
     pub tokio_pair: tokio::runtime::Runtime,
 }
 
 impl Runtimes {
     pub fn in_task<T: Send + 'static>(&self, body: impl Future<Output = T> + Send + 'static) -> T {
-        arachne::wait(self.one_core.spawn_task(body)).unwrap()
+        arachne::wait(self.one_core.default.spawn_task(body)).unwrap()
     }
 
     pub fn in_tokio<T: Send + 'static>(&self, body: impl Future<Output = T> + Send + 'static) -> T {
@@ -45,8 +45,8 @@ fn main() {
     let started = AtomicUsize::new(0);
     let pin = move || confine_to(&[two_cpus()[started.fetch_add(1, Relaxed) % 2]]);
     let runtimes = Runtimes {
-        one_core: pinned(1),
-        two_cores: pinned(2),
+        one_core: Kinds::pinned(1),
+        two_cores: Kinds::pinned(2),
         tokio_local: Builder::new_current_thread().enable_time().build().unwrap(),
         tokio_pair: Builder::new_multi_thread()
             .worker_threads(2)
@@ -54,7 +54,8 @@ fn main() {
             .build()
             .unwrap(),
     };
-    let mut table = Table::new(&["Arachne", "tokio", "Go", "may", "std", "parking_lot", "floor"]);
+    let mut table =
+        Table::new(&["Arachne", LIGHT, "tokio", "Go", "may", "std", "parking_lot", "floor"]);
     let spreads = Notes::new("spread of work", |spread| format!("{spread:.2}"));
     let mut comparison = Comparison::default();
     locks::enter(&mut comparison, &runtimes, &spreads);

@@ -71,6 +71,6 @@ pub fn enter_hooks<'a>(comparison: &mut Comparison<'a>, runtimes: &'a Runtimes) 
     comparison.local(FLOOR, Goal::LineFloor(None)).with("floor", support::bench::floor::wake);
     (comparison.local("from a deadline to its hook", Goal::Row(FLOOR, Some(10.0))))
         .with("Arachne", move || {
-            runtimes.two_cores.run(|| (0..scaled(100)).filter_map(lateness).collect())
+            runtimes.two_cores.default.run(|| (0..scaled(100)).filter_map(lateness).collect())
         });
 }

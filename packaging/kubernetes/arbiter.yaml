@@ -18,7 +18,7 @@ spec:
       containers:
         - name: arbiter
           # Built from packaging/Containerfile.
-          image: arachne-arbiter:0.1.0
+          image: arachne-arbiter:0.2.0
           # 11211 is the user in client.yaml.
           args: [serve, --boost, --boost-user=11211, "--cap=*:priority=4", "--metrics=:9479"]
           ports:

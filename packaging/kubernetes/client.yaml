@@ -22,7 +22,7 @@ spec:
             matchLabels: {app: memcached}
       initContainers:
         - name: wrapper
-          image: arachne-arbiter:0.1.0
+          image: arachne-arbiter:0.2.0
           command: [cp, /usr/bin/arachne-arbiter, /wrapper]
           volumeMounts:
             - {name: wrapper, mountPath: /wrapper}

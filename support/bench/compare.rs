@@ -7,7 +7,7 @@
 use std::io::{self, IsTerminal};
 
 use super::figure::median;
-use super::paired::Probe;
+use super::runtimes::{Kinds, LIGHT};
 use super::{Figure, Table, floor, is_quick, is_selected};
 
 const FEWEST_ROUNDS: usize = 5;
@@ -54,6 +54,16 @@ impl<'a> Row<'a> {
         self.entries.push(Entry { column, measure: Box::new(measure), rounds: Vec::new() });
         self
     }
+
+    /// Adds default threads, and then light ones.
+    pub fn with_kinds(
+        &mut self,
+        kinds: &'a Kinds,
+        measure: impl Fn(&arachne::Runtime) -> Vec<f64> + Copy + 'a,
+    ) -> &mut Self {
+        self.with("Arachne", move || measure(&kinds.default))
+            .with(LIGHT, move || measure(&kinds.light))
+    }
 }
 
 #[derive(Default)]
@@ -73,19 +83,6 @@ impl<'a> Comparison<'a> {
         let row = self.local(name, goal);
         row.crosses_cpus = true;
         row
-    }
-
-    /// Arachne's entry in each row, for a [`paired`](super::paired) comparison with another build.
-    pub fn into_probes(self, rounds: usize) -> Vec<Probe<'a>> {
-        let probe = |row: Row<'a>| {
-            let mut entry = row.entries.into_iter().find(|entry| entry.column == "Arachne")?;
-            let measure = move || Figure::of((entry.measure)()).p50;
-            Some(Probe {
-                crosses_cpus: row.crosses_cpus,
-                ..Probe::new(row.name, "ns", rounds, measure)
-            })
-        };
-        self.rows.into_iter().filter_map(probe).collect()
     }
 
     pub fn run(mut self, rounds: usize, table: &mut Table) {
@@ -141,9 +138,15 @@ impl<'a> Comparison<'a> {
                 peer,
                 limit,
             ),
-            Goal::BestPeer(limit) => {
-                (row.entries[1..].iter().filter_map(against).reduce(f64::max), "best peer", limit)
-            }
+            Goal::BestPeer(limit) => (
+                row.entries[1..]
+                    .iter()
+                    .filter(|it| it.column != LIGHT)
+                    .filter_map(against)
+                    .reduce(f64::max),
+                "best peer",
+                limit,
+            ),
             Goal::Row(name, limit) => {
                 let other = self.rows.iter().find(|other| other.name == name);
                 (other.and_then(|other| against(&other.entries[0])), name, limit)

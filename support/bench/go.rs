@@ -8,6 +8,10 @@ use super::{on_cpus, scaled};
 
 pub const GO: &str = "Go";
 
+pub fn is_available() -> bool {
+    Command::new("go").arg("version").output().is_ok()
+}
+
 /// Builds the program in this folder of `benches/go`, and returns its path.
 pub fn build(folder: &str) -> PathBuf {
     let program = std::env::current_exe().unwrap().with_file_name(format!("go-peer-{folder}"));

@@ -7,7 +7,6 @@ mod figure;
 pub mod floor;
 pub mod go;
 mod notes;
-pub mod paired;
 pub mod runtimes;
 pub mod steal;
 mod table;

@@ -13,13 +13,32 @@ pub const FAST: usize = 3000;
 
 pub static STOP: Line<AtomicBool> = Line(AtomicBool::new(false));
 
-/// Default settings, except that it has light threads, and exactly `cores`, pinned.
+/// The column for light threads.
+pub const LIGHT: &str = "light";
+
+/// Default settings, except that it has exactly `cores`, pinned.
 pub fn pinned(cores: usize) -> Runtime {
+    pinned_settings(cores).build().unwrap()
+}
+
+pub fn pinned_light(cores: usize) -> Runtime {
     crate::light(pinned_settings(cores)).build().unwrap()
 }
 
-pub fn pinned_settings(cores: usize) -> RuntimeBuilder {
+fn pinned_settings(cores: usize) -> RuntimeBuilder {
     Runtime::builder().arbiter(UseArbiter::Never).min_cores(cores).max_cores(cores).pin(true)
+}
+
+/// A runtime for each kind of thread.
+pub struct Kinds {
+    pub default: Runtime,
+    pub light: Runtime,
+}
+
+impl Kinds {
+    pub fn pinned(cores: usize) -> Kinds {
+        Kinds { default: pinned(cores), light: pinned_light(cores) }
+    }
 }
 
 /// Runs `body` as a thread on the runtime's first core.

@@ -144,6 +144,8 @@ impl RuntimeBuilder {
 
     /// The priority of requests to the arbiter, from 0, the highest, to 7. The default is
     /// `ARACHNE_PRIORITY`, or else 4.
+    ///
+    /// It ranks programs. To rank the work inside one, use [`Builder::priority`](crate::Builder::priority).
     pub fn priority(self, priority: u8) -> Self {
         Self { priority: Some(priority), ..self }
     }

@@ -120,7 +120,8 @@ impl Handle {
 }
 
 impl Builder {
-    /// Starts the thread on the runtime that `handle` names.
+    /// Starts the thread on the runtime that `handle` names. The handle comes first, where
+    /// [`JoinSet::spawn_on`](crate::task::JoinSet::spawn_on) takes it last.
     ///
     /// # Errors
     /// As [`spawn`](Self::spawn).
@@ -135,7 +136,8 @@ impl Builder {
 }
 
 impl task::Builder {
-    /// Starts the task on the runtime of `handle`.
+    /// Starts the task on the runtime of `handle`. The handle comes first, where
+    /// [`JoinSet::spawn_on`](crate::task::JoinSet::spawn_on) takes it last.
     ///
     /// # Errors
     /// As [`spawn`](Self::spawn).

@@ -62,7 +62,7 @@ impl Builder {
     }
 
     /// Sets which runnable work goes first on the thread's core. Without this, a thread or task has the
-    /// priority of whatever spawned it.
+    /// priority of whatever spawned it. [`RuntimeBuilder::priority`](crate::RuntimeBuilder::priority) is unrelated: it ranks programs.
     ///
     /// A lower priority that has been passed over 31 times in a row gets the next turn, so a lock's
     /// holder always gets to run. No turn is cut short for a higher one.

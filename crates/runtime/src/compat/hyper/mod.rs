@@ -21,12 +21,14 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-pub use admitting::MaybeBody;
-pub use blocking::{Blocking, Handling, blocking};
+pub use blocking::{Blocking, blocking};
+// The traits' signatures need these, and programs do not.
 pub use bodies::{RequestBody, Streamed, streamed};
 use hyper::rt::{self, ReadBufCursor};
 pub use serve::serve;
 pub use settings::Server;
+#[doc(hidden)]
+pub use {admitting::MaybeBody, blocking::Handling};
 
 use super::polled::{self, AsStream, impl_for_streams, write_streams};
 use crate::net::{TcpStream, UnixStream};
