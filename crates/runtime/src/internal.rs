@@ -198,6 +198,20 @@ pub fn wait_unlocking(condvar: &Condvar, timeout: Duration, unlock: impl FnOnce(
     condvar.wait_unlocking(timeout, unlock)
 }
 
+/// Does what `notify_one` would, if the waiter is alone. It does not touch `condvar` once the waiter can run.
+#[inline(always)]
+pub fn notify_lone_waiter(condvar: &Condvar) -> bool {
+    condvar.notify_lone_waiter()
+}
+
+/// Does a yield's work without a switch, if nothing else could run. C has more to save around a switch than Rust has.
+#[inline(always)]
+pub fn yield_in_place() -> bool {
+    current::is_bound_thread()
+        && !current::get().may_be_interrupted()
+        && crate::worker::current::worker().is_some_and(|mut it| it.renew_turn())
+}
+
 /// Forgets `guard`, in such a way that its holder can still be cancelled.
 #[inline(always)]
 pub fn keep_locked(guard: MutexGuard<'_, ()>) {

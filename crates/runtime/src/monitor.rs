@@ -22,6 +22,7 @@ use crate::takeover::LongTurns;
 /// The tick while a worker is busy and another could help it. A tick can take a busy worker's CPU for some
 /// microseconds, so at other times the monitor ticks more slowly.
 const FAST_TICK: Nanos = MILLISECOND;
+/// A tick costs CPU time, so it is fast only when it may help.
 const SLOW_TICK: Nanos = 5 * MILLISECOND;
 const IDLE_AFTER: Nanos = 10 * MILLISECOND;
 

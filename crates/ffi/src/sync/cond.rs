@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 use std::time::Duration;
 
-use arachne::internal::wait_unlocking;
+use arachne::internal::{notify_lone_waiter, wait_unlocking};
 use arachne::sync::Condvar;
 use libc::timespec;
 
@@ -99,8 +99,14 @@ pub unsafe extern "C" fn arachne_cond_wait_unlocking(
 /// As pthread_cond_signal.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn arachne_cond_signal(cond: *mut arachne_cond_t) -> c_int {
-    // SAFETY: F1.
-    error_number(|| unsafe { condvar(cond) }.map(|it| it.notify_one()))
+    error_number(|| {
+        // SAFETY: F1.
+        let condvar = unsafe { LazyInPlace::<Arc<Condvar>>::at(cond.cast()) }?.get(Arc::default)?;
+        if !notify_lone_waiter(condvar) {
+            Arc::clone(condvar).notify_one();
+        }
+        Ok(())
+    })
 }
 
 /// As pthread_cond_broadcast.

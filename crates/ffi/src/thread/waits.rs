@@ -30,7 +30,13 @@ fn await_signal(body: impl FnOnce()) {
 /// Lets the other threads that can run on this core go first.
 #[unsafe(no_mangle)]
 pub extern "C" fn arachne_thread_yield() {
-    no_result(arachne::yield_now);
+    #[inline(never)]
+    fn switch() {
+        no_result(arachne::yield_now);
+    }
+    if !arachne::internal::yield_in_place() {
+        switch();
+    }
 }
 
 /// As arachne_thread_yield(), but only if this thread has run for over 20 microseconds. Otherwise it

@@ -85,6 +85,13 @@ pub(crate) fn priority() -> SchedFlags {
     SchedFlags(tag as u16).only(SchedFlags::PRIORITY)
 }
 
+/// Whether the caller is a light thread that cannot move.
+#[inline(always)]
+pub(crate) fn is_bound_thread() -> bool {
+    let flags = SchedFlags((ThreadWord::Context.get::<Context>().addr() >> Tagged::SHIFT) as u16);
+    flags.only(SchedFlags::LIGHT | SchedFlags::MOVABLE) == SchedFlags::LIGHT && !get().is_task()
+}
+
 /// Gives the caller this priority, for what it spawns, until the [`as_task`] that it is in returns.
 pub(crate) fn set_priority(priority: SchedFlags) {
     let others = |running: Tagged| SchedFlags(running.tag()).without(SchedFlags::PRIORITY);

@@ -39,6 +39,7 @@ use crate::sys::atomics::{
 use crate::sys::heap::Shrink;
 
 const SLOTS: u64 = if MODELLED { 1 } else { 128 };
+/// It covers one cache miss.
 const PREFETCH_DISTANCE: u64 = 4;
 
 /// The server is asleep, and the next client must wake it.

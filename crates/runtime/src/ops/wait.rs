@@ -19,6 +19,7 @@ use crate::sys::clock;
 use crate::sys::clock::{NEVER, Nanos, RETRY_PERIOD};
 use crate::worker::current::{with_runner, worker};
 
+/// Behind a longer queue, a joiner's yield gains nothing.
 const MOST_TO_GIVE_WAY_TO: usize = 16;
 
 /// Proof that the caller is not a task, and so may block. It is valid only within the call that
@@ -149,6 +150,7 @@ impl BlockingScope {
     /// producing, so it checks only twice, and lets several items build up in between.
     #[inline]
     pub(crate) fn linger(self, is_ready: impl Fn() -> bool) -> bool {
+        /// Few, since each takes the producer's cache line.
         const LOOKS: usize = 2;
         const PAUSES_BEFORE_LOOK: usize = 24;
         can_spare_core()

@@ -12,6 +12,7 @@ use crate::sys::atomics::MODELLED;
 use crate::sys::atomics::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::sys::atomics::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 
+/// Enough that a half seldom has to run in place.
 const SLOTS: usize = if MODELLED { 2 } else { 128 };
 
 /// The first field of a half.

@@ -28,6 +28,7 @@ use crate::sys::atomics::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::sys::atomics::atomic::{AtomicPtr, AtomicU64};
 use crate::sys::atomics::{MODELLED, UnsafeCell};
 
+/// So that a lane takes one page.
 const SLOTS: u64 = if MODELLED { 2 } else { 64 };
 /// The sender prefetches this many slots ahead. Stores commit in order, so a stream of sends would
 /// otherwise wait for each slot's cache line in turn.

@@ -11,6 +11,7 @@ use crate::sys::atomics::atomic::{AtomicPtr, AtomicU64};
 use crate::sys::atomics::{MODELLED, ModelledMutex, ModelledMutexGuard};
 use crate::sys::heap;
 
+/// Enough that the ring seldom grows.
 const FIRST_RING: usize = if MODELLED { 2 } else { 256 };
 
 type Ring = [AtomicPtr<Context>];

@@ -121,7 +121,7 @@ impl Handle {
 
 impl Builder {
     /// Starts the thread on the runtime that `handle` names. The handle comes first, where
-    /// [`JoinSet::spawn_on`](crate::task::JoinSet::spawn_on) takes it last.
+    /// [a task's builder](task::Builder::spawn_on) takes it last.
     ///
     /// # Errors
     /// As [`spawn`](Self::spawn).
@@ -136,8 +136,8 @@ impl Builder {
 }
 
 impl task::Builder {
-    /// Starts the task on the runtime of `handle`. The handle comes first, where
-    /// [`JoinSet::spawn_on`](crate::task::JoinSet::spawn_on) takes it last.
+    /// Starts the task on the runtime of `handle`. The handle comes last, as in tokio, where
+    /// [a thread's builder](Builder::spawn_on) takes it first.
     ///
     /// # Errors
     /// As [`spawn`](Self::spawn).

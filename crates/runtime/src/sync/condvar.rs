@@ -49,10 +49,21 @@ impl Condvar {
     #[track_caller]
     pub fn wait<'a, T: ?Sized>(&self, guard: MutexGuard<'a, T>) -> MutexGuard<'a, T> {
         let blocking = BlockingScope::enter_without_budget("wait", "`wait_async(..).await`");
+        self.wait_between(blocking, || MutexGuard::unlock(guard), |mutex| mutex.lock_as(blocking))
+    }
+
+    /// `unlock` returns the lock, which a dump shows.
+    #[inline(always)]
+    fn wait_between<'a, L: ?Sized + 'a, R>(
+        &self,
+        blocking: BlockingScope,
+        unlock: impl FnOnce() -> &'a L,
+        relock: impl FnOnce(&'a L) -> R,
+    ) -> R {
         let in_slot = Some(blocking.thread_waker()).filter(|&thread| self.try_occupy_slot(thread));
         let mut wait = if in_slot.is_some() { None } else { Some(self.enqueue(&blocking.waker())) };
         let if_unwound = SlotWait { condvar: self, thread: in_slot };
-        let mutex = MutexGuard::unlock(guard);
+        let mutex = unlock();
         blocking.consume_budget();
         // Check for a notification before blocking. The unlock may have run a waker that itself
         // blocked, and so consumed this thread's `NOTIFY` wake reason.
@@ -64,7 +75,7 @@ impl Condvar {
                 None => Poll::Ready(()),
             },
         );
-        let guard = mutex.lock_as(blocking);
+        let guard = relock(mutex);
         wait.iter_mut().for_each(|wait| wait.must_pass_on = false);
         std::mem::forget(if_unwound);
         guard
@@ -107,6 +118,9 @@ impl Condvar {
     /// See [`internal::wait_unlocking`](crate::internal::wait_unlocking).
     pub(crate) fn wait_unlocking(&self, timeout: Duration, unlock: impl FnOnce()) -> bool {
         let blocking = BlockingScope::enter_without_budget("wait", "`wait_async(..).await`");
+        if timeout == Duration::MAX {
+            return self.wait_between(blocking, || (unlock(), self).1, |_| true);
+        }
         let mut wait = self.enqueue(Waker::noop());
         unlock();
         let deadline = timer_clock::deadline_after(timeout);
@@ -141,6 +155,12 @@ impl Condvar {
                 }
             });
         }
+    }
+
+    /// See [`internal::notify_lone_waiter`](crate::internal::notify_lone_waiter).
+    #[inline(always)]
+    pub(crate) fn notify_lone_waiter(&self) -> bool {
+        self.notify_slot().occupant().is_some()
     }
 
     /// Wakes every waiter.

@@ -12,6 +12,7 @@ use crate::sys::clock::{self, MICROSECOND, Nanos};
 const BRIEF_SPIN: Nanos = MICROSECOND;
 /// A sleep and a wake-up would take about this long, so such a period is always worth a spin.
 const BRIEF_PERIOD: Nanos = 8 * MICROSECOND;
+/// The most that is worth spending to save a sleep.
 const LONG_SPIN: Nanos = 50 * MICROSECOND;
 const PERIODS_NEEDED: u32 = 12;
 

@@ -16,6 +16,7 @@ use crate::sys::heap::Shrink;
 const STEAL_PERIOD: Nanos = 8 * MICROSECOND;
 /// How many workers it looks at before it sleeps. Any other that needs help will wake it.
 const LOOKS_BEFORE_SLEEP: usize = 4;
+/// What a worker has taken waits for it alone, so it takes little.
 const MOST_STOLEN: usize = 64;
 
 #[derive(Default)]

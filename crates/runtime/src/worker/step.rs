@@ -30,6 +30,15 @@ impl Worker {
         if self.is_upkeep_due() { None } else { self.next_after(yielded.take()) }
     }
 
+    /// Counts a new turn for a bound thread that would yield, if [`next`](Self::next) would only pick it again.
+    #[inline(always)]
+    pub(crate) fn renew_turn(&mut self) -> bool {
+        let is_alone =
+            !self.is_upkeep_due() && !self.ready.is_mixed() && self.ready.plain().is_empty();
+        self.turns += is_alone as u64;
+        is_alone
+    }
+
     #[inline]
     fn is_upkeep_due(&self) -> bool {
         self.turns >= self.shared.upkeep_at.load(Relaxed)

@@ -19,6 +19,7 @@ use crate::sys::thread_state::{cpu_time, is_runnable};
 
 /// A look takes a worker's CPU for a moment, so they are rare until a task has been stuck. It is then soon noticed for a while.
 const BETWEEN_LOOKS: Nanos = 2 * MILLISECOND;
+/// Looks this frequent cost a saturated service some percent, so they follow only a stall.
 const BETWEEN_ALERT_LOOKS: Nanos = MILLISECOND / 2;
 const ALERT_FOR: Nanos = 100 * MILLISECOND;
 /// A worker that is running short tasks looks at the shared queue before it has used this much CPU time.
