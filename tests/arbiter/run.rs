@@ -118,11 +118,12 @@ fn a_wrapper_in_another_pid_namespace_is_boosted() {
 fn it_plans_for_every_cpu_and_takes_its_settings_from_variables() {
     let (daemon, cpu) = one_core(&[]);
     let mut command = wrap(&daemon, &[], &[], "read -r; nproc; read -r");
-    let socket = format!("\"unix:{}\" \r", daemon.socket().display());
+    let socket = "\"unix:run/arbiter.sock\" \r";
+    command.current_dir(&daemon.directory);
     command.envs([
         ("ARACHNE_MIN_CORES", "500m,"),
         ("ARACHNE_PRIORITY", "High"),
-        ("ARACHNE_SOCKET", &socket),
+        ("ARACHNE_SOCKET", socket),
     ]);
     let (start, mut program) = (std::time::Instant::now(), Actor::start(&mut command));
     let counted = program.ask("");

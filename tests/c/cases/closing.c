@@ -113,3 +113,18 @@ CASE(a_file_that_epoll_refuses_may_take_a_sockets_number) {
     init_one_core();
     finish(start(reuse_a_number_for_a_file, NULL));
 }
+
+static void *poll_a_file_that_took_a_sockets_number(void *unused) {
+    int ends[2];
+    CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
+    struct pollfd input = {ends[0], POLLIN, 0};
+    CHECK(arachne_poll(&input, 1, 1) == 0);
+    CHECK(dup2(fileno(tmpfile()), ends[0]) == ends[0]);
+    CHECK(arachne_poll(&input, 1, -1) == 1 && input.revents == POLLIN);
+    return unused;
+}
+
+CASE(a_poll_sees_a_file_that_epoll_refuses) {
+    init_one_core();
+    finish(start(poll_a_file_that_took_a_sockets_number, NULL));
+}

@@ -123,11 +123,15 @@ pub(super) fn find_neighbour(pid: i32, claimed: i32, cost: &mut usize) -> Option
     }
     let cgroups = |pid| fs::read(format!("/proc/{pid}/cgroup")).ok();
     let (mut others, own) = (Vec::from_iter(numbers_in("/proc".to_owned())), cgroups(pid));
+    let namespace = |pid| fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
+    let is_beside = |other| {
+        namespace(pid).zip(namespace(other)).map_or_else(|| cgroups(other) == own, |(a, b)| a == b)
+    };
     others.sort_by_key(|other| other.abs_diff(pid));
     *cost += others.len() / 8;
     others.into_iter().take(256).find(|&other| {
         *cost += 1;
-        ids(other, other).get(depth) == Some(&claimed) && cgroups(other) == own
+        ids(other, other).get(depth) == Some(&claimed) && is_beside(other)
     })
 }
 

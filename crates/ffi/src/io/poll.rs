@@ -1,5 +1,6 @@
 //! Waiting for any of several descriptors.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_short};
 use std::future::poll_fn;
 use std::io;
@@ -75,21 +76,21 @@ fn await_one(
     limit: &mut arachne::time::Sleep,
     poll: impl Fn() -> io::Result<c_int>,
 ) -> Result<Option<c_int>> {
-    let (entry, mut has_waited) = (table::entry(fd)?, false);
-    let call = || {
-        poll().and_then(
-            |ready| if ready == 0 { Err(io::ErrorKind::WouldBlock.into()) } else { Ok(ready) },
-        )
+    let (entry, has_polled, mut has_waited) = (table::entry(fd)?, Cell::new(false), false);
+    let call = || match (has_polled.set(true), poll()?).1 {
+        0 => Err(io::ErrorKind::WouldBlock.into()),
+        ready => Ok(ready),
+    };
+    // The number may name another file now, which the entry knows nothing of, and which epoll may refuse.
+    let must_wait = || {
+        entry.renew(direction == Direction::Write).is_ok() && (has_polled.get() || call().is_err())
     };
     let mut attempt = pin!(attempt(&entry, direction, call));
     arachne::wait(poll_fn(|cx| match attempt.as_mut().poll(cx) {
         Poll::Ready(result) => {
             Poll::Ready(entry.get_ref().check_open().map(|()| result.ok()).map_err(Errno::from))
         }
-        Poll::Pending
-            if !std::mem::replace(&mut has_waited, true)
-                && entry.renew(direction == Direction::Write).is_err() =>
-        {
+        Poll::Pending if !std::mem::replace(&mut has_waited, true) && !must_wait() => {
             Poll::Ready(Ok(None))
         }
         Poll::Pending => Pin::new(&mut *limit).poll(cx).map(|()| Ok(None)),

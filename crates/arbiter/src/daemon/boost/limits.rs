@@ -5,12 +5,14 @@ use std::time::{Duration, Instant};
 
 use crate::daemon::process;
 use crate::quota::Quota;
-use crate::sys::{self, scheduling};
+use crate::sys::scheduling;
 
 const READ_PERIOD: Duration = Duration::from_millis(100);
 
 pub(super) struct Limits {
     pid: i32,
+    uid: u32,
+    start_time: Option<u64>,
     /// The kernel does not hold a real-time thread to it.
     quota: Quota,
     /// What the client has said of itself.
@@ -22,9 +24,18 @@ pub(super) struct Limits {
 }
 
 impl Limits {
-    pub(super) fn of(pid: i32, most_asked: usize, now: Instant) -> Limits {
+    pub(super) fn of(pid: i32, uid: u32, most_asked: usize, now: Instant) -> Limits {
         let (quota, known) = (Quota::of(&pid.to_string(), "cpu"), BTreeSet::new());
-        let mut limits = Limits { pid, quota, most_asked, most_cores: 0, next_read: now, known };
+        let mut limits = Limits {
+            pid,
+            uid,
+            start_time: process::start_time(pid),
+            quota,
+            most_asked,
+            most_cores: 0,
+            next_read: now,
+            known,
+        };
         limits.refresh(now);
         limits
     }
@@ -53,10 +64,12 @@ impl Limits {
     fn pass_nice_on(&mut self) {
         let (nice, earlier) = (scheduling::nice(self.pid), std::mem::take(&mut self.known));
         let began = Instant::now();
-        for (pid, threads) in process::trees((nice < 0).then_some(self.pid)) {
+        for (pid, threads) in process::trees(
+            (nice < 0 && process::start_time(self.pid) == self.start_time).then_some(self.pid),
+        ) {
             let is_new = |thread: &&i32| !earlier.is_empty() && !earlier.contains(thread);
             for &thread in threads.iter().filter(is_new) {
-                if scheduling::nice(thread) == 0 && sys::is_thread_of(pid, thread) {
+                if scheduling::nice(thread) == 0 && process::belongs_to(pid, thread, self.uid) {
                     scheduling::set_nice(thread, nice);
                 }
             }

@@ -73,7 +73,7 @@ impl Booster {
             self.users.contains(&uid) && most_boosted != Some(0) && self.journal.add(pid);
         if may_boost {
             let limits =
-                Limits::of(pid, most_boosted.map_or(usize::MAX, usize::from), Instant::now());
+                Limits::of(pid, uid, most_boosted.map_or(usize::MAX, usize::from), Instant::now());
             self.clients
                 .insert(id, Client { pid, is_cramped, limits, cores: 0, has_been_refused: false });
         }

@@ -156,7 +156,7 @@ impl Program {
         (pid != wrapper && (uid == 0 || first.belongs_to(uid))).then_some(())?;
         let boost = booster.and_then(|booster| {
             let most_asked = booster.clients.get(&id)?.limits.most_asked();
-            Some((Arc::clone(&booster.journal), Limits::of(pid, most_asked, now)))
+            Some((Arc::clone(&booster.journal), Limits::of(pid, uid, most_asked, now)))
         });
         Some(Program {
             wrapper,

@@ -20,6 +20,8 @@ pub(super) struct Enforcer {
     enrolled: Enrolled,
     /// Each connection's process. A process may have several connections.
     pids: BTreeMap<ClientId, i32>,
+    /// The processes that were moved for each wrapper.
+    programs: BTreeMap<ClientId, Vec<i32>>,
     /// By process id.
     clients: BTreeMap<i32, OtherThreads>,
 }
@@ -32,8 +34,16 @@ impl Enforcer {
         enrolled: Enrolled,
     ) -> Result<Enforcer, Failure> {
         let (_lock, (pids, clients)) = (root.lock()?, Default::default());
-        let mut enforcer =
-            Enforcer { root, _lock, journal: Journal::new(), managed, enrolled, pids, clients };
+        let mut enforcer = Enforcer {
+            root,
+            _lock,
+            journal: Journal::new(),
+            managed,
+            enrolled,
+            pids,
+            clients,
+            programs: BTreeMap::new(),
+        };
         match enforcer.make_groups() {
             Ok(()) => Ok(enforcer),
             Err(failure) => {
@@ -112,15 +122,19 @@ impl Enforcer {
         Ok(self.clients[&pid].allowed)
     }
 
-    /// If a wrapper had to be moved into the clients' group, moves its program there too.
-    pub(super) fn admit_program(&mut self, wrapper: ClientId, program: i32) {
+    /// If a wrapper had to be moved into the clients' group, moves its program there too. `uid` is its user.
+    pub(super) fn admit_program(&mut self, wrapper: ClientId, program: i32, uid: u32) {
         let entry = self.pids.get(&wrapper).and_then(|pid| self.journal.confined.get(pid));
         let Some(cpus) = entry.filter(|it| it.moved).map(|it| it.cpus.clone()) else { return };
         let root = self.root.group.clone();
-        let (in_root, in_shared) = (root.processes(), root.child(SHARED).processes());
-        self.journal.confined.retain(|&pid, it| process::start_time(pid) == Some(it.start_time));
-        let mut moved = Vec::from_iter(process::trees([program]).into_iter().map(|(pid, _)| pid));
-        moved.retain(|pid| in_root.contains(pid) || in_shared.contains(pid));
+        let outside = [root.processes(), root.child(SHARED).processes()];
+        let is_moved = |pid: &i32| {
+            outside.iter().any(|group| group.contains(pid))
+                && (uid == 0 || process::belongs_to(*pid, *pid, uid))
+        };
+        let moved = Vec::from_iter(
+            process::trees([program]).into_iter().map(|(pid, _)| pid).filter(is_moved),
+        );
         let entry = |&pid: &i32| {
             Some((
                 pid,
@@ -129,12 +143,33 @@ impl Enforcer {
         };
         self.journal.confined.extend(moved.iter().filter_map(entry));
         if self.save().is_ok() {
-            moved.into_iter().for_each(|pid| _ = root.child(CLIENTS).attach(pid));
+            moved.iter().for_each(|&pid| _ = root.child(CLIENTS).attach(pid));
+        }
+        self.programs.insert(wrapper, moved);
+    }
+
+    /// Undoes [`admit_program`](Self::admit_program), for the children that the program has had since too.
+    fn dismiss_program(&mut self, wrapper: ClientId) {
+        let Some(mut moved) = self.programs.remove(&wrapper) else { return };
+        moved.retain(|pid| {
+            !self.clients.contains_key(pid)
+                && self
+                    .journal
+                    .confined
+                    .remove(pid)
+                    .is_some_and(|it| process::start_time(*pid) == Some(it.start_time))
+        });
+        let admitted = self.root.group.child(CLIENTS).processes();
+        for (pid, _) in process::trees(moved) {
+            if admitted.contains(&pid) && !self.clients.contains_key(&pid) {
+                let _ = self.root.group.child(SHARED).attach(pid);
+            }
         }
     }
 
     /// Forgets a connection. If it was its process's last, undoes what `admit` did.
     pub(super) fn dismiss(&mut self, id: ClientId) {
+        self.dismiss_program(id);
         let Some(pid) =
             self.pids.remove(&id).filter(|pid| !self.pids.values().any(|other| other == pid))
         else {

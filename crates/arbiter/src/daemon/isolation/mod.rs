@@ -37,7 +37,7 @@ enum Command {
         pid: i32,
         claimed: CpuList,
     },
-    AdmitProgram(ClientId, i32),
+    AdmitProgram(ClientId, i32, u32),
     Dismiss(ClientId),
     SetUnshared(CpuList),
     /// Changes nothing, but wakes the thread, which applies isolation again after every command.
@@ -86,8 +86,8 @@ impl Isolator {
         self.send(Command::Admit { id, pid, claimed });
     }
 
-    pub(super) fn admit_program(&self, wrapper: ClientId, pid: i32) {
-        self.send(Command::AdmitProgram(wrapper, pid));
+    pub(super) fn admit_program(&self, wrapper: ClientId, pid: i32, uid: u32) {
+        self.send(Command::AdmitProgram(wrapper, pid, uid));
     }
 
     pub(super) fn next_admission(&self) -> Option<Admission> {
@@ -159,7 +159,7 @@ fn serve(
                     let _ = admissions.send((id, enforcer.admit(id, pid, claimed)));
                     let _ = for_admissions.write(1);
                 }
-                Command::AdmitProgram(id, pid) => enforcer.admit_program(id, pid),
+                Command::AdmitProgram(id, pid, uid) => enforcer.admit_program(id, pid, uid),
                 Command::Dismiss(id) => enforcer.dismiss(id),
                 Command::SetUnshared(latest) => unshared = latest,
                 Command::Recheck => {}

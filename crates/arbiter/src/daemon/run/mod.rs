@@ -73,7 +73,9 @@ impl Run {
                 .into_iter()
                 .filter(|&it| it != pidfd.as_raw_fd())
                 .for_each(|it| _ = nix::unistd::close(it));
-            let _ = std::env::set_current_dir("/");
+            if self.options.sockets().iter().all(|socket| socket.is_absolute()) {
+                let _ = std::env::set_current_dir("/");
+            }
             self.help(program, allowed, tree, &Rendezvous::until_exit_of(pidfd));
         })
     }

@@ -21,6 +21,8 @@ const TICK: Duration = Duration::from_millis(10);
 pub(super) struct Tree {
     /// Each process that has been seen, and its start time. It stays the program's if it becomes an orphan.
     processes: BTreeMap<i32, u64>,
+    /// The process that started the program.
+    launcher: i32,
     /// The other children of the process that adopts orphans.
     strangers: BTreeSet<i32>,
     /// `None` once its start-up is over.
@@ -41,7 +43,12 @@ impl Tree {
     pub(super) fn new(program: i32) -> Tree {
         let processes =
             process::start_time(program).map(|time| (program, time)).into_iter().collect();
-        Tree { processes, started_at: Some(Instant::now()), ..Tree::default() }
+        Tree {
+            processes,
+            launcher: nix::unistd::getppid().as_raw(),
+            started_at: Some(Instant::now()),
+            ..Tree::default()
+        }
     }
 
     /// Returns each process with its threads, and their CPU time, with that of the children that they have reaped.
@@ -53,9 +60,11 @@ impl Tree {
         // An orphan that was never seen is known by a group or session that one of the program's processes began.
         let (reaper, earlier) =
             (nix::unistd::getppid().as_raw(), std::mem::take(&mut self.strangers));
+        // A shell that adopts orphans also puts the rest of a pipeline in the program's group.
+        let is_known = |id| self.processes.contains_key(&id);
         let is_ours = |pid| {
             process::stat(pid).is_some_and(|it| {
-                [it.pgrp, it.session].iter().any(|id| self.processes.contains_key(id))
+                is_known(it.session) || (reaper != self.launcher && is_known(it.pgrp))
             })
         };
         let orphans: BTreeSet<i32>;

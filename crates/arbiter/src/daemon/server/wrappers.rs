@@ -40,7 +40,7 @@ impl Server {
         let cores = (active.allowed & self.ledger.managed()).len();
         active.wrapped = Some(Wrapped { pid, cores, cpus: CpuList::EMPTY });
         tracing::info!(client = id, pid, "wraps a program");
-        self.isolator.iter().for_each(|isolator| isolator.admit_program(id, pid));
+        self.isolator.iter().for_each(|isolator| isolator.admit_program(id, pid, uid));
         programs.add(id, program);
         let sent = sys::send(&connection.socket, &DaemonMessage::Enrolled.encode(), &[]);
         sent.map_err(|error| format!("cannot answer: {error}"))
