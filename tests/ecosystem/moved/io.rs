@@ -53,8 +53,10 @@ pub(crate) async fn sockets(random: &mut Rng, log: &mut Log) {
     log.add("the peer reads", kind(io::Read::read(&mut peer, &mut buffer)));
     drop(peer);
     log.add("end", kind(reader.read_to_end(&mut received).await).map(|_| received == sent));
-    let address = listener.local_addr().unwrap();
-    drop(listener);
+    // A listener that is dropped may live on in another test's child, until that executes its program.
+    let deaf = tokio::net::TcpSocket::new_v4().unwrap();
+    deaf.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let address = deaf.local_addr().unwrap();
     use super::runtime::net::TcpStream;
     log.add(
         "closed",

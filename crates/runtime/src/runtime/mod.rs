@@ -48,7 +48,7 @@ where
 /// Dropping it cancels its tasks, its unstarted threads and its queued blocking jobs, whose joiners
 /// get an error. Started threads and blocking jobs go on while they can run, for up to a second. A
 /// thread that is still unfinished then, or is blocked, is *abandoned*: it never runs again, its
-/// joiner gets an error, and its stack and its worker's kernel thread are kept until the process
+/// joiner gets an error, and its stack and its thread-locals are kept until the process
 /// exits, because other threads may hold borrows of them. It also keeps its locks, and its place in
 /// the queue of any lock or channel, where it holds up those behind it. Join the threads that
 /// matter first, or use [`shutdown_timeout`](Self::shutdown_timeout).

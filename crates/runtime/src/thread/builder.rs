@@ -65,7 +65,7 @@ impl Builder {
     /// priority of whatever spawned it. [`RuntimeBuilder::priority`](crate::RuntimeBuilder::priority) is unrelated: it ranks programs.
     ///
     /// A lower priority that has been passed over 31 times in a row gets the next turn, so a lock's
-    /// holder always gets to run. No turn is cut short for a higher one.
+    /// holder always gets to run. Only [preemption](crate::RuntimeBuilder::preempt_after) cuts a turn short for a higher one.
     #[inline]
     pub fn priority(self, priority: Priority) -> Builder {
         Builder { priority: Some(priority), ..self }

@@ -5,8 +5,9 @@ use std::{fmt, ptr};
 
 use crate::context::current;
 
-/// Declares storage that is separate for each thread or task, as `thread_local!` does for kernel
-/// threads. Threads on one worker share their `thread_local!` values, but not these.
+/// Declares storage that is separate for each thread or task, and starts afresh in each. A
+/// `thread_local!` value does not: tasks and light threads share their worker's, and an independent thread may
+/// find what an earlier one left.
 ///
 /// A value lasts as long as its thread or task, which may serve many requests. For a value that belongs
 /// to one request, use [`task_local!`](crate::task_local).
