@@ -49,9 +49,9 @@ struct timespec;
 #define ARACHNE_RWLOCK_INITIALIZER { { 0 } }
 #define ARACHNE_SEM_INITIALIZER(value) { (value), { 0 } }
 
-#define ARACHNE_VERSION "0.1.0"
+#define ARACHNE_VERSION "0.2.0"
 #define ARACHNE_VERSION_MAJOR 0
-#define ARACHNE_VERSION_MINOR 1
+#define ARACHNE_VERSION_MINOR 2
 #define ARACHNE_VERSION_PATCH 0
 
 /**

@@ -62,7 +62,6 @@ static void *read_in_the_kernel(void *fd) {
 static void *read_with_hook(void *fd) { return arachne_on_cancel(stop_reading, read_in_the_kernel, fd); }
 
 static void *sleep_under_a_mutex(void *argument) {
-    CHECK(arachne_mutex_lock(&mutex) == 0);
     SETS(arachne_sleep(UINT64_MAX), ECANCELED);
     CHECK(arachne_mutex_unlock(&mutex) == 0);
     return read_with_hook(argument);
@@ -70,6 +69,8 @@ static void *sleep_under_a_mutex(void *argument) {
 
 static void *read_until_late(void *fd) {
     CHECK(arachne_with_deadline(2 * MILLISECOND, read_with_hook, fd) == fd);
+    /* Past a deadline, even a free mutex may be refused. */
+    CHECK(arachne_mutex_lock(&mutex) == 0);
     return arachne_with_deadline(0, sleep_under_a_mutex, (int *)fd + 1);
 }
 

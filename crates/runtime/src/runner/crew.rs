@@ -137,6 +137,8 @@ impl Crew {
         stuck.taken_over_since.store(since, Relaxed);
         self.shared.debug_info.pass_turn_to(stuck.debug_info);
         worker.leave_turn(clock::now());
+        // It is counted first, so that whoever sees the spare's work also sees the count.
+        self.scheduler.takeover.count.fetch_add(1, Relaxed);
         self.give(&mut state, spare, worker);
         Ok(true)
     }

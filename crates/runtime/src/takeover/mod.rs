@@ -187,7 +187,6 @@ impl LongTurns {
                 return false;
             }
         }
-        scheduler.takeover.count.fetch_add(1, Relaxed);
         scheduler.record_takeover(&crew.shared, culprit.site);
         self.taken_over.push(Arc::clone(&turn.runner));
         if is_waited_for {
