@@ -321,23 +321,23 @@ pub(super) const RSEQ_SIGNATURE: usize =
 /// K1.
 #[inline(always)]
 pub unsafe fn system_call<const N: usize>(number: libc::c_long, arguments: [usize; N]) -> isize {
-    let mut all = [0; 6];
-    all[..N].copy_from_slice(&arguments);
+    // Filling an array would call `memset` in a debug build, and a sanitizer's `memset` uses thread-locals.
+    let at = |index| if index < N { arguments[index] } else { 0 };
     let result;
     // SAFETY: K5, and the caller's promise.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         asm!(
             "syscall",
-            inlateout("rax") number as isize => result, in("rdi") all[0], in("rsi") all[1],
-            in("rdx") all[2], in("r10") all[3], in("r8") all[4], in("r9") all[5],
+            inlateout("rax") number as isize => result, in("rdi") at(0), in("rsi") at(1),
+            in("rdx") at(2), in("r10") at(3), in("r8") at(4), in("r9") at(5),
             lateout("rcx") _, lateout("r11") _, options(nostack),
         );
         #[cfg(target_arch = "aarch64")]
         asm!(
             "svc 0",
-            in("x8") number, inlateout("x0") all[0] as isize => result, in("x1") all[1],
-            in("x2") all[2], in("x3") all[3], in("x4") all[4], in("x5") all[5], options(nostack),
+            in("x8") number, inlateout("x0") at(0) as isize => result, in("x1") at(1),
+            in("x2") at(2), in("x3") at(3), in("x4") at(4), in("x5") at(5), options(nostack),
         );
     }
     result
