@@ -87,7 +87,8 @@ pub(crate) fn count_call() -> bool {
     fn count_off_runner() -> usize {
         CALLS_OFF_RUNNER.replace((CALLS_OFF_RUNNER.get() + 1) % CALLS_PER_TURN) + 1
     }
-    update_calls(|calls| calls + 1).unwrap_or_else(count_off_runner) >= CALLS_PER_TURN
+    // A model's executions must repeat exactly, and the count would carry over between them.
+    !MODELLED && update_calls(|calls| calls + 1).unwrap_or_else(count_off_runner) >= CALLS_PER_TURN
 }
 
 /// Gives an OS thread a whole budget.
