@@ -19,6 +19,29 @@ const OVERDUE: isize = 2;
 const GUARD: isize = 4;
 
 impl Context {
+    #[inline(always)]
+    fn guard_word(&self) -> isize {
+        // loom runs all of a model's threads on one kernel thread, so they share a context.
+        if MODELLED {
+            return 0;
+        }
+        // SAFETY: C12.
+        self.job.with(|job| unsafe { (&raw const (*job).entry).cast::<isize>().read() })
+    }
+
+    /// Takes its guards out of the annex, as its work ends.
+    #[inline(always)]
+    pub(super) fn forget_guards(&'static self) {
+        #[cold]
+        fn forget(id: ContextId) {
+            annex::with(id, |it| (it.guards_dropped, it.awaits_guards) = (0, false));
+        }
+        let word = self.guard_word();
+        if word & IS_COUNT != 0 && word != IS_COUNT {
+            forget(ContextId::of(self));
+        }
+    }
+
     /// Replaces the word, and returns what it was. It is for the thread that this context is running, and so never for a task.
     #[inline(always)]
     fn change_guards(&self, change: impl FnOnce(isize) -> isize) -> isize {
@@ -31,16 +54,6 @@ impl Context {
 }
 
 impl Current {
-    #[inline(always)]
-    fn guard_word(self) -> isize {
-        // loom runs all of a model's threads on one kernel thread, so they share a context.
-        if MODELLED {
-            return 0;
-        }
-        // SAFETY: C12.
-        self.context().job.with(|job| unsafe { (&raw const (*job).entry).cast::<isize>().read() })
-    }
-
     /// Counts a guard, and returns who must be told of its drop. A task is never unwound, so it counts none.
     #[inline(always)]
     pub(crate) fn count_guard(self) -> Option<ContextId> {
@@ -53,7 +66,7 @@ impl Current {
     /// It may count guards that other threads have dropped.
     #[inline(always)]
     pub(crate) fn may_hold_guards(self) -> bool {
-        let word = self.guard_word();
+        let word = self.context().guard_word();
         word & IS_COUNT != 0 && word >= GUARD
     }
 
@@ -74,12 +87,13 @@ impl Current {
     /// Whether it has dropped its last guard since an interrupt was held back.
     #[inline(always)]
     pub(crate) fn is_overdue(self) -> bool {
-        self.guard_word() == IS_COUNT | OVERDUE
+        self.context().guard_word() == IS_COUNT | OVERDUE
     }
 
     pub(crate) fn clear_overdue(self) {
         if self.is_overdue() {
             self.context().change_guards(|_| IS_COUNT);
+            annex::with(self.id(), |it| it.awaits_guards = false);
         }
     }
 

@@ -44,6 +44,7 @@ pub(super) unsafe fn finish<T>(context: &'static Context, outcome: Outcome<T>) -
         // SAFETY: C3; the work has returned, so no local is borrowed.
         unsafe { locals::drop_all(context) };
     }
+    context.forget_guards();
     // SAFETY: C3.
     context.with_payload(|payload| unsafe { Payload::put(payload, outcome) });
     match context.state.finish() {
