@@ -30,15 +30,18 @@ fn one_core(flags: &[&str]) -> (Daemon, CpuList) {
 fn boosting(flags: &[&str]) -> Option<(Daemon, CpuList)> {
     let cpus = support::process::allowed_cpus();
     let may_boost = || support::tools::command("chrt").args(["2", "true"]).output().unwrap().status;
-    (is_root() && can("two CPUs", cpus.len() > 1) && can("SCHED_RR", may_boost().success())).then(
-        || {
-            let list = format!("{},{}", cpus[0], cpus[cpus.len() - 1]);
-            let daemon = Daemon::start(PLAYER, &[&["--boost", "--cpus", &list], flags].concat());
-            daemon.open_to_all();
-            let cpu = daemon.connect().grantable_cpus();
-            (daemon, cpu)
-        },
-    )
+    let is_normal = support::tools::command("nice").output().unwrap().stdout == b"0\n";
+    let is_possible = is_root()
+        && can("two CPUs", cpus.len() > 1)
+        && can("SCHED_RR", may_boost().success())
+        && can("a nice value of 0", is_normal);
+    is_possible.then(|| {
+        let list = format!("{},{}", cpus[0], cpus[cpus.len() - 1]);
+        let daemon = Daemon::start(PLAYER, &[&["--boost", "--cpus", &list], flags].concat());
+        daemon.open_to_all();
+        let cpu = daemon.connect().grantable_cpus();
+        (daemon, cpu)
+    })
 }
 
 /// On a busy machine even a willing client can miss the default 10 ms.

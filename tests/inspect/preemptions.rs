@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use arachne::inspect::{State, dump};
 use serde_json::Value;
-use support::{cores, hold_until};
+use support::{PATIENCE, cores, hold_until};
 
 #[test]
 fn each_is_counted_and_traced_and_the_thread_is_runnable_meanwhile() {
     static STOP: AtomicBool = AtomicBool::new(false);
-    let runtime = cores(1, 1).preempt_after(Duration::from_micros(100)).build().unwrap();
+    // A thread that was taken over would leave the worker for good, and never be preempted.
+    let runtime = cores(1, 1).takeover_after(Some(PATIENCE));
+    let runtime = runtime.preempt_after(Duration::from_micros(100)).build().unwrap();
     let trace = runtime.handle().trace();
     let hog = || {
         while !STOP.load(SeqCst) {
@@ -19,15 +21,11 @@ fn each_is_counted_and_traced_and_the_thread_is_runnable_meanwhile() {
     };
     let site = format!("{}:{}", file!(), line!() + 1);
     let hogs = [(); 2].map(|()| runtime.spawn(hog));
-    // A stranded thread leaves the worker for good, so there is always more work.
-    let hold = |what, condition: &dyn Fn() -> bool| {
-        hold_until(what, || runtime.run(|| true) && condition())
-    };
-    hold("one is counted", &|| runtime.metrics().preemptions() > 0);
+    hold_until("one is counted", || runtime.metrics().preemptions() > 0);
     let is_waiting = |it: &arachne::inspect::Entry| {
         it.state() == State::Runnable && hogs.iter().any(|hog| hog.thread().id() == it.id())
     };
-    hold("one is seen to wait", &|| runtime.run(dump).entries().iter().any(is_waiting));
+    hold_until("one is seen to wait", || runtime.run(dump).entries().iter().any(is_waiting));
     STOP.store(true, SeqCst);
     hogs.into_iter().for_each(|hog| hog.join().unwrap());
 

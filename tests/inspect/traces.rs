@@ -14,7 +14,7 @@ fn events(trace: &Trace) -> Vec<Value> {
 #[test]
 fn it_has_each_turn_in_order_and_each_change_of_cores() {
     const AWKWARD: &str = "say \"\\\n\u{1F577}";
-    let runtime = cores(0, 1).build().unwrap();
+    let runtime = cores(0, 1).takeover_after(None).build().unwrap();
     let trace = runtime.handle().trace();
     runtime.run(|| {
         let start = |name| Builder::new().name(name).spawn(arachne::yield_now).unwrap();

@@ -14,7 +14,9 @@ use support::{cores, fixed, hold_until, spin_for};
 #[test]
 fn a_burst_spreads_to_every_core_and_calm_returns_them() {
     for min in [0, 1] {
-        let (runtime, running) = (cores(min, 4).build().unwrap(), AtomicUsize::new(0));
+        // A spare could run the last thread before its core has come.
+        let runtime = cores(min, 4).takeover_after(None).build().unwrap();
+        let running = AtomicUsize::new(0);
         assert_eq!(runtime.metrics().cores(), min);
         runtime.run(|| {
             arachne::scope(|scope| {

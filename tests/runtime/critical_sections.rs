@@ -131,16 +131,19 @@ fn a_thread_that_is_given_a_guard_outlasts_its_scopes_interrupt_and_its_siblings
     };
     let soon = || Instant::now() + 16 * MOMENT;
     fixed(1).run(|| {
-        let started_by_a_child = with_deadline(soon(), || {
-            scope(|scope| {
-                scope.spawn(|| {
-                    let guard = pair.lock();
-                    scope.spawn(move || update(guard));
-                });
-                sleep(Duration::MAX);
-            })
-        });
-        assert!(started_by_a_child.is_err());
+        // The deadline may pass before the child has started.
+        while pair.lock().0 == 0 {
+            let started_by_a_child = with_deadline(soon(), || {
+                scope(|scope| {
+                    scope.spawn(|| {
+                        let guard = pair.lock();
+                        scope.spawn(move || update(guard));
+                    });
+                    sleep(Duration::MAX);
+                })
+            });
+            assert!(started_by_a_child.is_err());
+        }
         let beside_a_late_sibling = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
             scope(|scope| {
                 let _ = with_deadline(soon(), || _ = scope.spawn(|| sleep(Duration::MAX)));

@@ -68,19 +68,30 @@ impl FrameMove {
             }
             let source = ptr::with_exposed_provenance::<u8>(from);
             source.copy_to_nonoverlapping(ptr::with_exposed_provenance_mut(to), frame.len());
-            #[cfg(target_arch = "x86_64")]
-            asm!(
-                "mov rsp, {}; jmp {}",
-                in(reg) to, in(reg) rest, in("rdi") to + BEFORE_CONTEXT, options(noreturn),
-            );
-            // Here the kernel keeps the return address in a register.
-            #[cfg(target_arch = "aarch64")]
-            asm!(
-                "mov sp, {}; br x16",
-                in(reg) to, in("x16") rest, in("x0") to + BEFORE_CONTEXT,
-                in("x30") return_from_signal as *const () as usize + 4, options(noreturn),
-            );
+            jump(to, rest)
         }
+    }
+}
+
+/// Goes to `handler`, with the frame at `frame`. It is a call that never returns, so AddressSanitizer forgets the frames that it leaves.
+///
+/// # Safety
+/// K8.
+unsafe fn jump(frame: usize, handler: unsafe extern "C" fn(*mut ucontext_t)) -> ! {
+    // SAFETY: K8, by the caller's promise.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!(
+            "mov rsp, {}; jmp {}",
+            in(reg) frame, in(reg) handler, in("rdi") frame + BEFORE_CONTEXT, options(noreturn),
+        );
+        // Here the kernel keeps the return address in a register.
+        #[cfg(target_arch = "aarch64")]
+        asm!(
+            "mov sp, {}; br x16",
+            in(reg) frame, in("x16") handler, in("x0") frame + BEFORE_CONTEXT,
+            in("x30") return_from_signal as *const () as usize + 4, options(noreturn),
+        );
     }
 }
 

@@ -129,6 +129,7 @@ impl HostedTokio for Tokio {
 
     fn block_on(&self, future: Pin<&mut dyn Future<Output = ()>>) {
         let runtime = lock(&self.runtime).clone().expect("it has not been shut down");
+        let _signal_stack = self.hooks.enlarge_signal_stack();
         runtime.block_on(future);
     }
 

@@ -8,6 +8,7 @@ use std::thread;
 
 use crate::ops::ambient;
 use crate::sched::Scheduler;
+use crate::stack::OverflowWatch;
 use crate::sys::affinity::Tid;
 use crate::sys::atomics::lock;
 use crate::sys::clock::{self, NEVER, Nanos};
@@ -19,6 +20,7 @@ pub(super) const WORKER_NAME: &str = "arachne-tokio";
 thread_local! {
     /// Set on the threads that are, or have been, tokio's workers.
     static WORKER: OnceCell<Arc<WorkerThread>> = const { OnceCell::new() };
+    static SIGNAL_STACK: Cell<Option<OverflowWatch>> = const { Cell::new(None) };
 }
 
 pub(super) struct Hooks {
@@ -38,6 +40,7 @@ pub(super) struct WorkerThread {
 impl Hooks {
     pub(super) fn start(&self) {
         self.threads.adopt_caller();
+        SIGNAL_STACK.set(self.enlarge_signal_stack());
         if let Some(host) = self.host.upgrade() {
             ambient::enter_for_life(host);
         }
@@ -49,6 +52,14 @@ impl Hooks {
     pub(super) fn stop(&self) {
         let caller = Tid::current();
         lock(&self.workers).retain(|worker| worker.tid != caller);
+        // This puts back std's stack, which is freed before any thread-local is.
+        SIGNAL_STACK.set(None);
+    }
+
+    /// A stall's backtrace is taken on the caller's signal stack, and can overflow the one that std gives a thread.
+    pub(super) fn enlarge_signal_stack(&self) -> Option<OverflowWatch> {
+        let host = self.host.upgrade().filter(|_| cfg!(feature = "backtrace"))?;
+        OverflowWatch::start(&host.stacks).ok()
     }
 
     pub(super) fn park(&self) {
