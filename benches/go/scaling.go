@@ -10,6 +10,8 @@ import (
 	"time"
 )
 
+const requestForEachCore = 50 * time.Microsecond
+
 func spawnRate(length time.Duration) {
 	const batch = 64
 	counts, began, total := make(chan int), time.Now(), 0
@@ -33,12 +35,13 @@ func spawnRate(length time.Duration) {
 	fmt.Println(float64(total) / time.Since(began).Seconds())
 }
 
-// offer keeps so many cores busy, and prints how many it used.
-func offer(load float64, length time.Duration) {
+// offer keeps this share of the cores busy, and prints how many it used.
+func offer(share float64, length time.Duration) {
 	began, before, sent := time.Now(), cpuTime(syscall.RUSAGE_SELF), 0.0
+	request := requestForEachCore * time.Duration(runtime.GOMAXPROCS(0))
 	for time.Since(began) < length {
-		for ; sent < load*time.Since(began).Seconds()*1e4; sent++ {
-			go computeFor(100 * time.Microsecond)
+		for due := share * float64(time.Since(began)/requestForEachCore); sent < due; sent++ {
+			go computeFor(request)
 		}
 		time.Sleep(time.Millisecond)
 	}

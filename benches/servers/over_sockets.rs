@@ -36,12 +36,12 @@ fn option<T: FromStr + PartialOrd + Debug>(name: &str, range: RangeInclusive<T>)
 }
 
 pub fn run(report: &mut Report) {
-    if !caches::has_stock() {
+    if !is_selected("cache") {
+        return;
+    } else if !caches::has_stock() {
         return eprintln!("Skipped the cache: it needs memcached (`apt install memcached`).");
     } else if raise_descriptor_limit() < scaled(MOST) + 1100 {
         return eprintln!("Skipped the cache: it needs a limit on descriptors above 16,100.");
-    } else if !is_selected("cache") {
-        return;
     }
     let mut generators = allowed_cpus();
     let rig = Rig {

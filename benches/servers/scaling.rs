@@ -20,6 +20,8 @@ const BATCH: usize = 64;
 const PARTS_FOR_EACH_CORE: usize = 4;
 /// Each step's load, as a share of the machine.
 const STEPS: [f64; 9] = [0.05, 0.2, 0.4, 0.6, 0.8, 0.6, 0.4, 0.2, 0.05];
+/// Requests grow with the machine, so that one thread can send enough of them.
+const REQUEST_FOR_EACH_CORE: Duration = Duration::from_micros(50);
 
 pub fn run(report: &mut Report) {
     if !is_selected("scaling") {
@@ -140,7 +142,7 @@ fn fan_outs(peer: &str, cpus: &[usize]) -> Vec<f64> {
     }
 }
 
-/// Load rises and falls. Each millisecond brings a share of it, as requests of 100 µs.
+/// Load rises and falls. Each millisecond brings a share of it.
 fn follow_load(cores: usize, report: &mut Report) {
     const HELD: &str = "Arachne, cores held";
     let (name, length) =
@@ -149,14 +151,13 @@ fn follow_load(cores: usize, report: &mut Report) {
         name,
         &contenders(&[HELD, ARACHNE, GO, TOKIO]),
         |&peer| -> [f64; STEPS.len()] {
-            let loads = STEPS.map(|share| share * cores as f64);
-            let request = || support::compute_for(Duration::from_micros(100));
+            let request = move || support::compute_for(REQUEST_FOR_EACH_CORE * cores as u32);
             match peer {
-                GO => go::figures("steps", &[&[length.as_nanos() as f64], &loads[..]].concat()),
+                GO => go::figures("steps", &[&[length.as_nanos() as f64], &STEPS[..]].concat()),
                 TOKIO => {
                     let runtime = tokio::runtime::Runtime::new().unwrap();
-                    loads.map(|load| {
-                        offer(load, length, cpu_time, || {
+                    STEPS.map(|share| {
+                        offer(share, length, cpu_time, || {
                             drop(runtime.spawn(async move { request() }))
                         })
                     })
@@ -165,7 +166,7 @@ fn follow_load(cores: usize, report: &mut Report) {
                     let runtime = ours(peer);
                     let held = || runtime.metrics().workers().iter().map(|it| it.core_time).sum();
                     let used = || if peer == HELD { held() } else { cpu_time() };
-                    loads.map(|load| offer(load, length, used, || drop(runtime.spawn(request))))
+                    STEPS.map(|share| offer(share, length, used, || drop(runtime.spawn(request))))
                 }
             }
         },
@@ -187,13 +188,13 @@ fn follow_load(cores: usize, report: &mut Report) {
     report.save(&chart);
 }
 
-/// Keeps `load` cores busy for a while. Returns how fast `used` grew.
-fn offer(load: f64, length: Duration, used: impl Fn() -> Duration, spawn: impl Fn()) -> f64 {
-    let (began, before, mut sent) = (Instant::now(), used(), 0.0);
+/// Keeps this share of the cores busy for a while. Returns how fast `used` grew.
+fn offer(share: f64, length: Duration, used: impl Fn() -> Duration, spawn: impl Fn()) -> f64 {
+    let (began, before, mut sent) = (Instant::now(), used(), 0);
     while began.elapsed() < length {
-        while sent < load * began.elapsed().as_secs_f64() * 1e4 {
-            sent += (spawn(), 1.0).1;
-        }
+        let due = (share * began.elapsed().div_duration_f64(REQUEST_FOR_EACH_CORE)) as u64;
+        (sent..due).for_each(|_| spawn());
+        sent = due;
         std::thread::sleep(Duration::from_millis(1));
     }
     used().saturating_sub(before).div_duration_f64(began.elapsed())

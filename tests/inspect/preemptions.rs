@@ -3,33 +3,38 @@
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-use arachne::inspect::{State, dump};
+use arachne::inspect::{Entry, State, dump};
 use serde_json::Value;
-use support::{PATIENCE, cores, hold_until};
+use support::{cores, hold_until};
 
 #[test]
 fn each_is_counted_and_traced_and_the_thread_is_runnable_meanwhile() {
-    static STOP: AtomicBool = AtomicBool::new(false);
-    // A thread that was taken over would leave the worker for good, and never be preempted.
-    let runtime = cores(1, 1).takeover_after(Some(PATIENCE));
-    let runtime = runtime.preempt_after(Duration::from_micros(100)).build().unwrap();
+    let runtime = cores(1, 1).preempt_after(Duration::from_micros(100)).build().unwrap();
     let trace = runtime.handle().trace();
-    let hog = || {
-        while !STOP.load(SeqCst) {
-            std::hint::spin_loop()
-        }
+    let site = format!("{}:{}", file!(), line!() + 4);
+    let sees_a_hog_wait = || {
+        let is_hogging = AtomicBool::new(false);
+        arachne::scope(|scope| {
+            let hog = scope.spawn(|| {
+                is_hogging.store(true, SeqCst);
+                while is_hogging.load(SeqCst) {}
+            });
+            while !is_hogging.load(SeqCst) {
+                arachne::yield_now();
+            }
+            let dump = dump();
+            is_hogging.store(false, SeqCst);
+            let is_hog = |it: &&Entry| it.id() == hog.thread().id();
+            dump.entries().iter().find(is_hog).unwrap().state() == State::Runnable
+        })
     };
-    let site = format!("{}:{}", file!(), line!() + 1);
-    let hogs = [(); 2].map(|()| runtime.spawn(hog));
-    hold_until("one is counted", || runtime.metrics().preemptions() > 0);
-    let is_waiting = |it: &arachne::inspect::Entry| {
-        it.state() == State::Runnable && hogs.iter().any(|hog| hog.thread().id() == it.id())
-    };
-    hold_until("one is seen to wait", || runtime.run(dump).entries().iter().any(is_waiting));
-    STOP.store(true, SeqCst);
-    hogs.into_iter().for_each(|hog| hog.join().unwrap());
+    // On a slow machine a turn may be left to takeover, so each try has a new one.
+    hold_until("one is seen to wait", || {
+        runtime.run(sees_a_hog_wait) && runtime.metrics().preemptions() > 0
+    });
 
-    let (metrics, count) = (runtime.metrics(), runtime.metrics().preemptions());
+    let metrics = runtime.metrics();
+    let count = metrics.preemptions();
     assert!(
         metrics.prometheus().to_string().contains(&format!("arachne_preemptions_total {count}"))
     );

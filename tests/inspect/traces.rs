@@ -26,7 +26,9 @@ fn it_has_each_turn_in_order_and_each_change_of_cores() {
     let turns: Vec<_> = events.iter().filter(|it| it["cat"] == "thread").collect();
     let names: Vec<_> = turns.iter().map(|it| it["name"].as_str().unwrap()).collect();
     assert!(names[0].starts_with(file!()), "{names:?}");
-    assert_eq!(names[1..5], ["first", AWKWARD, "first", AWKWARD]);
+    // The spawner has a further turn if its first is slow.
+    let named: Vec<_> = names.iter().copied().filter(|it| !it.starts_with(file!())).collect();
+    assert_eq!(named, ["first", AWKWARD, "first", AWKWARD]);
     let number = |event: &Value, field| event[field].as_f64().unwrap();
     for pair in turns.windows(2) {
         assert!(number(pair[0], "ts") + number(pair[0], "dur") <= number(pair[1], "ts") + 0.0005);

@@ -67,9 +67,16 @@ fn its_io_fails_and_the_deadline_says_so() {
 
 #[test]
 fn one_that_finishes_late_gives_its_result() {
-    let mutex = Mutex::new(7);
-    let section = || *(mutex.lock(), sleep(MOMENT)).0;
-    assert_eq!(fixed(1).run(|| with_deadline(Instant::now(), section)), Ok(7));
+    let (runtime, entries) = (fixed(1), Mutex::new(0));
+    let section = || {
+        let mut entries = entries.lock();
+        *entries += 1;
+        sleep(MOMENT);
+        *entries
+    };
+    // In a slow turn the lock yields, and the deadline then keeps it out of the section.
+    let result = (0..100).find_map(|_| runtime.run(|| with_deadline(Instant::now(), section)).ok());
+    assert_eq!(result, Some(1));
 }
 
 #[test]
