@@ -219,5 +219,6 @@ fn the_default_policy_takes_over_from_one_that_panics() {
     let stage = Stage::new(2);
     stage.edits.send(Box::new(|_, _| panic!("in a policy"))).unwrap();
     hold_until("idle cores are returned", || stage.runtime.metrics().cores() == 0);
-    stage.runtime.run(|| hold_until("work wins a core", || current_core().is_some()));
+    let has_core = || (arachne::yield_now(), current_core().is_some()).1;
+    stage.runtime.run(|| hold_until("work wins a core", has_core));
 }

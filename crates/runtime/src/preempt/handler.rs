@@ -7,6 +7,7 @@
 
 #![allow(unsafe_code)]
 
+use std::num::NonZero;
 use std::sync::OnceLock;
 use std::{mem, process, ptr};
 
@@ -23,7 +24,7 @@ use crate::sys::clock::Nanos;
 use crate::sys::donor::setxid;
 use crate::sys::preemptible::{self, NoPreemption};
 use crate::sys::signal::{action_of, call_handler, set_action};
-use crate::sys::signal_frame::{FrameMove, adopt_frames};
+use crate::sys::signal_frame::{FrameMove, adopt_frames, continue_in};
 use crate::sys::{donor, pin_mark};
 use crate::worker::current::{with_runner, worker};
 
@@ -108,29 +109,39 @@ unsafe extern "C" fn on_signal<const AT: usize>(
     info: *mut siginfo_t,
     context: *mut c_void,
 ) {
+    // SAFETY: K3; the arguments are the kernel's. K8: this frame has no variable in memory, so it may be left behind.
+    unsafe {
+        if let Some(frame) = handle(&REPLACED[AT], signal, info, context) {
+            continue_in(frame.get(), suspend);
+        }
+    }
+}
+
+/// Passes on a signal of the program's. For one of ours that may suspend the thread, gives the frame's copy on its stack.
+///
+/// # Safety
+/// K3, and as for [`FrameMove::copy`].
+unsafe fn handle(
+    replaced: &OnceLock<libc::sigaction>,
+    signal: c_int,
+    info: *mut siginfo_t,
+    context: *mut c_void,
+) -> Option<NonZero<usize>> {
     let message = info.cast::<Message>();
-    // SAFETY: K3; the kernel passes a valid `info` and `context`. K8: this frame owns nothing.
+    // SAFETY: K3 and K8, by the caller's promise.
     unsafe {
         if (*message).code[0] == libc::SI_QUEUE && (*message).sender[1] == OURS {
             let context = context.cast::<ucontext_t>();
-            if may_suspend(
-                (*message).since,
-                (&raw const (*context).uc_sigmask).cast::<Mask>().read(),
-            ) && let Some(frame) =
-                stack::current_stack().and_then(|it| FrameMove::to(it, context))
-            {
-                frame.continue_in(suspend);
+            let mask = (&raw const (*context).uc_sigmask).cast::<Mask>().read();
+            if may_suspend((*message).since, mask) {
+                return FrameMove::to(stack::current_stack()?, context)?.copy();
             }
-        } else if let Some(action) = REPLACED[AT].get().filter(|it| is_handler(it)) {
-            call_handler(
-                action.sa_sigaction,
-                action.sa_flags & SA_SIGINFO != 0,
-                signal,
-                info,
-                context,
-            );
+        } else if let Some(action) = replaced.get().filter(|it| is_handler(it)) {
+            let wants_info = action.sa_flags & SA_SIGINFO != 0;
+            call_handler(action.sa_sigaction, wants_info, signal, info, context);
         }
     }
+    None
 }
 
 /// P1 and P2. `mask` is that of the interrupted code. Any but the runner's belongs to the kernel thread, or to another handler.

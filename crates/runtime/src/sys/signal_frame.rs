@@ -5,6 +5,7 @@
 //! finish on another kernel thread. It has to begin on the alternate stack, since the other may be nearly full.
 
 use std::arch::asm;
+use std::num::NonZero;
 use std::ops::Range;
 use std::ptr;
 
@@ -49,11 +50,11 @@ impl FrameMove {
         .then_some(FrameMove { context, frame, shift })
     }
 
-    /// Copies the frame, and goes on in `rest`, as if the kernel had called that as the handler. It is given the copy's context.
+    /// Copies the frame, and gives the address of the copy.
     ///
     /// # Safety
-    /// K8: nothing on the alternate stack needs to be dropped or returned to.
-    pub(crate) unsafe fn continue_in(self, rest: unsafe extern "C" fn(*mut ucontext_t)) -> ! {
+    /// K8: the handler goes on to [`continue_in`], and does not return through the original.
+    pub(crate) unsafe fn copy(self) -> Option<NonZero<usize>> {
         let FrameMove { context, frame, shift } = self;
         let moved = |address: usize| address.wrapping_add(shift);
         let (from, to) = (frame.start, moved(frame.start));
@@ -68,16 +69,18 @@ impl FrameMove {
             }
             let source = ptr::with_exposed_provenance::<u8>(from);
             source.copy_to_nonoverlapping(ptr::with_exposed_provenance_mut(to), frame.len());
-            jump(to, rest)
         }
+        NonZero::new(to)
     }
 }
 
-/// Goes to `handler`, with the frame at `frame`. It is a call that never returns, so AddressSanitizer forgets the frames that it leaves.
+/// Goes on in `handler`, as if the kernel had called that with the copied `frame`. It is given the copy's context.
+///
+/// This never returns. Its type does not say so, since AddressSanitizer would then allocate here, inside a signal handler.
 ///
 /// # Safety
-/// K8.
-unsafe fn jump(frame: usize, handler: unsafe extern "C" fn(*mut ucontext_t)) -> ! {
+/// K8: nothing on the alternate stack needs to be dropped or returned to.
+pub(crate) unsafe fn continue_in(frame: usize, handler: unsafe extern "C" fn(*mut ucontext_t)) {
     // SAFETY: K8, by the caller's promise.
     unsafe {
         #[cfg(target_arch = "x86_64")]
