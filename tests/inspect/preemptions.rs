@@ -17,7 +17,9 @@ fn each_is_counted_and_traced_and_the_thread_is_runnable_meanwhile() {
         arachne::scope(|scope| {
             let hog = scope.spawn(|| {
                 is_hogging.store(true, SeqCst);
-                while is_hogging.load(SeqCst) {}
+                while is_hogging.load(SeqCst) {
+                    std::hint::spin_loop()
+                }
             });
             while !is_hogging.load(SeqCst) {
                 arachne::yield_now();
