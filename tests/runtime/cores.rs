@@ -165,7 +165,9 @@ fn the_children_of_an_exclusive_thread_run_elsewhere() {
 
 #[test]
 fn connections_opened_at_idle_use_every_core_once_they_are_busy() {
-    let (runtime, busy) = (support::light(cores(0, 4)).build().unwrap(), AtomicBool::new(true));
+    // Workers are told apart by their kernel threads, so there must be no spare.
+    let settings = support::light(cores(0, 4)).takeover_after(None);
+    let (runtime, busy) = (settings.build().unwrap(), AtomicBool::new(true));
     let workers = runtime.run(|| {
         arachne::scope(|scope| {
             let serve = || {

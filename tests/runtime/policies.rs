@@ -38,7 +38,7 @@ struct Stage {
 }
 
 impl Stage {
-    /// Workers never sleep, so samples keep coming.
+    /// Workers never sleep. Samples come only while there is work.
     fn new(count: usize) -> Stage {
         let (edits, inbox) = mpsc::channel();
         let settings = cores(0, count).idle_spin(Duration::MAX).policy(Puppet(inbox));
@@ -217,7 +217,16 @@ fn the_fixed_policy_holds_the_maximum_at_idle() {
 #[test]
 fn the_default_policy_takes_over_from_one_that_panics() {
     let stage = Stage::new(2);
-    stage.edits.send(Box::new(|_, _| panic!("in a policy"))).unwrap();
+    let (reached, is_reached) = mpsc::channel();
+    let fail = move |_: &Sample, _: &mut Plan| {
+        reached.send(()).unwrap();
+        panic!("in a policy");
+    };
+    stage.edits.send(Box::new(fail)).unwrap();
+    hold_until("the policy is sampled", || {
+        stage.runtime.spawn_task(async {});
+        is_reached.try_recv().is_ok()
+    });
     hold_until("idle cores are returned", || stage.runtime.metrics().cores() == 0);
     let has_core = || (arachne::yield_now(), current_core().is_some()).1;
     stage.runtime.run(|| hold_until("work wins a core", has_core));

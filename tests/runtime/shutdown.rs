@@ -202,12 +202,14 @@ fn what_is_given_up_is_logged_with_a_count_and_its_spawn_site() {
         let (log, runtime) = (support::log::capture(), serial());
         let (release, held) = std::sync::mpsc::channel::<()>();
         let (started, has_started) = std::sync::mpsc::channel();
+        let [first, second] = [started.clone(), started.clone()];
+        let block = |it: std::sync::mpsc::Sender<()>| move || (it.send(()), arachne::block());
         let line = line!();
         (0..3).for_each(|_| drop(runtime.spawn_task(std::future::pending::<()>())));
-        (0..2).for_each(|_| drop(runtime.spawn(arachne::block)));
+        [first, second].into_iter().for_each(|it| drop(runtime.spawn(block(it))));
         runtime.spawn_blocking(move || (started.send(()), held.recv()));
+        (0..3).for_each(|_| has_started.recv().unwrap());
         runtime.run(|| ());
-        has_started.recv().unwrap();
         drop(runtime);
         let fates = ["cancelled 3 tasks", "abandoned 2 threads", "did not wait for 1 blocking job"];
         for (fate, line) in fates.into_iter().zip(line + 1..) {

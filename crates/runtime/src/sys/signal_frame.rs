@@ -127,13 +127,29 @@ pub(crate) unsafe fn adopt_frames(context: *mut ucontext_t, top: usize) {
         let end = if new.ss_sp == old.ss_sp { 0 } else { top - size_of_val(&old) };
         for address in (context.expose_provenance()..end).step_by(size_of::<usize>()) {
             let found = ptr::with_exposed_provenance_mut::<libc::stack_t>(address);
-            if (&raw const (*found).ss_sp).read_volatile() == old.ss_sp
-                && (&raw const (*found).ss_size).read_volatile() == old.ss_size
+            if load((&raw const (*found).ss_sp).cast()) == old.ss_sp.addr()
+                && load(&raw const (*found).ss_size) == old.ss_size
             {
                 ((*found).ss_sp, (*found).ss_size) = (new.ss_sp, new.ss_size);
             }
         }
     }
+}
+
+/// Reads a word of the stack, which may be uninitialised, or a sanitizer's padding.
+///
+/// # Safety
+/// K8: it is on the caller's stack.
+unsafe fn load(word: *const usize) -> usize {
+    let value;
+    // SAFETY: K8, by the caller's promise.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("mov {}, [{}]", out(reg) value, in(reg) word, options(nostack, readonly));
+        #[cfg(target_arch = "aarch64")]
+        asm!("ldr {}, [{}]", out(reg) value, in(reg) word, options(nostack, readonly));
+    }
+    value
 }
 
 /// Unwinders know a signal's frame by these instructions. They look at the one before a return address too.
