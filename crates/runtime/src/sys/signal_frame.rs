@@ -127,10 +127,10 @@ pub(crate) unsafe fn adopt_frames(context: *mut ucontext_t, top: usize) {
         let end = if new.ss_sp == old.ss_sp { 0 } else { top - size_of_val(&old) };
         for address in (context.expose_provenance()..end).step_by(size_of::<usize>()) {
             let found = ptr::with_exposed_provenance_mut::<libc::stack_t>(address);
-            if load((&raw const (*found).ss_sp).cast()) == old.ss_sp.addr()
-                && load(&raw const (*found).ss_size) == old.ss_size
-            {
-                ((*found).ss_sp, (*found).ss_size) = (new.ss_sp, new.ss_size);
+            let (start, size) = ((&raw mut (*found).ss_sp).cast(), &raw mut (*found).ss_size);
+            if load(start) == old.ss_sp.addr() && load(size) == old.ss_size {
+                store(start, new.ss_sp.expose_provenance());
+                store(size, new.ss_size);
             }
         }
     }
@@ -140,7 +140,7 @@ pub(crate) unsafe fn adopt_frames(context: *mut ucontext_t, top: usize) {
 ///
 /// # Safety
 /// K8: it is on the caller's stack.
-unsafe fn load(word: *const usize) -> usize {
+unsafe fn load(word: *mut usize) -> usize {
     let value;
     // SAFETY: K8, by the caller's promise.
     unsafe {
@@ -150,6 +150,20 @@ unsafe fn load(word: *const usize) -> usize {
         asm!("ldr {}, [{}]", out(reg) value, in(reg) word, options(nostack, readonly));
     }
     value
+}
+
+/// Writes such a word. A match may be what an earlier frame left in padding, where a write does no harm.
+///
+/// # Safety
+/// As for [`load`].
+unsafe fn store(word: *mut usize, value: usize) {
+    // SAFETY: K8, by the caller's promise.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("mov [{}], {}", in(reg) word, in(reg) value, options(nostack));
+        #[cfg(target_arch = "aarch64")]
+        asm!("str {}, [{}]", in(reg) value, in(reg) word, options(nostack));
+    }
 }
 
 /// Unwinders know a signal's frame by these instructions. They look at the one before a return address too.
