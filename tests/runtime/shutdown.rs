@@ -199,7 +199,8 @@ fn the_deadline_holds_against_a_destructor_that_never_returns() {
 #[test]
 fn what_is_given_up_is_logged_with_a_count_and_its_spawn_site() {
     support::child::isolated(&[], || {
-        let (log, runtime) = (support::log::capture(), serial());
+        // The job holds its runtime up to the deadline, past which slow workers' threads are only counted.
+        let (log, runtime, held_up) = (support::log::capture(), serial(), serial());
         let (release, held) = std::sync::mpsc::channel::<()>();
         let (started, has_started) = std::sync::mpsc::channel();
         let [first, second] = [started.clone(), started.clone()];
@@ -207,10 +208,10 @@ fn what_is_given_up_is_logged_with_a_count_and_its_spawn_site() {
         let line = line!();
         (0..3).for_each(|_| drop(runtime.spawn_task(std::future::pending::<()>())));
         [first, second].into_iter().for_each(|it| drop(runtime.spawn(block(it))));
-        runtime.spawn_blocking(move || (started.send(()), held.recv()));
+        held_up.spawn_blocking(move || (started.send(()), held.recv()));
         (0..3).for_each(|_| has_started.recv().unwrap());
         runtime.run(|| ());
-        drop(runtime);
+        drop((runtime, held_up));
         let fates = ["cancelled 3 tasks", "abandoned 2 threads", "did not wait for 1 blocking job"];
         for (fate, line) in fates.into_iter().zip(line + 1..) {
             assert!(
