@@ -57,8 +57,10 @@ impl Worker {
         let serves = self.layout.classes.serves;
         if serves.is_empty() {
             return false;
-        } else if let Some(asked) =
-            self.shared.take_victim().and_then(|id| self.layout.assignment(id))
+        }
+        // A call for help can reach the worker that it names, which must not lock its own queues as a thief.
+        if let Some(id) = self.shared.take_victim().filter(|&id| id != self.id)
+            && let Some(asked) = self.layout.assignment(id)
             && self.steal_from(&Arc::clone(&asked.worker), now)
         {
             return true;
