@@ -105,9 +105,12 @@ impl WorkerShared {
         self.upkeep_at.store(0, Relaxed);
     }
 
-    /// Wakes this worker to steal from `victim`.
+    /// Wakes this worker to steal from `victim`. The worker that asks for cores may be the victim itself, and would
+    /// deadlock on its own queues as a thief, so it is only woken.
     pub(super) fn ask_to_steal_from(&self, victim: WorkerId) {
-        self.victim.store(victim.0, Relaxed);
+        if victim != self.id() {
+            self.victim.store(victim.0, Relaxed);
+        }
         self.mailbox.wake();
     }
 
@@ -186,5 +189,25 @@ impl WorkerShared {
 impl PartialEq for WorkerShared {
     fn eq(&self, other: &WorkerShared) -> bool {
         self.id() == other.id()
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::queue::{ReadyQueue, RunQueue};
+    use crate::sys::clock::NEVER;
+
+    #[test]
+    fn a_worker_is_never_its_own_victim() {
+        let (driver, stealable) =
+            (DriverHandle::new(), ReadyQueue::new().stealable(&RunQueue::new()));
+        let mailbox = Mailbox::acquire(driver.clone()).unwrap();
+        let worker = WorkerShared::new(0, mailbox, driver, stealable, None, NEVER);
+        let other = WorkerId(worker.id().0 + 1);
+        for (asked, taken) in [(worker.id(), None), (other, Some(other))] {
+            worker.ask_to_steal_from(asked);
+            assert_eq!(worker.take_victim(), taken);
+        }
     }
 }

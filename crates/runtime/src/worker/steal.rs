@@ -58,8 +58,7 @@ impl Worker {
         if serves.is_empty() {
             return false;
         }
-        // A call for help can reach the worker that it names, which must not lock its own queues as a thief.
-        if let Some(id) = self.shared.take_victim().filter(|&id| id != self.id)
+        if let Some(id) = self.shared.take_victim()
             && let Some(asked) = self.layout.assignment(id)
             && self.steal_from(&Arc::clone(&asked.worker), now)
         {
