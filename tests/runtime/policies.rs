@@ -50,26 +50,30 @@ impl Stage {
         &self,
         edit: impl FnOnce(&Sample, &mut Plan) -> T + Send + 'static,
     ) -> T {
-        let ask = |edit: Edit| {
-            let (done, is_done) = mpsc::channel();
-            self.edits.send(Box::new(move |s, p| (edit(s, p), done.send(())).1.unwrap())).unwrap();
-            hold_until("the policy is sampled", || {
-                self.runtime.spawn_task(async {});
-                is_done.try_recv().is_ok()
-            });
-        };
         let (answer, answered) = mpsc::channel();
-        ask(Box::new(move |sample, plan| answer.send(edit(sample, plan)).unwrap()));
+        self.ask(move |sample, plan| answer.send(edit(sample, plan)).unwrap());
         let sampled_at = Arc::new(Mutex::new(Vec::new()));
         while sampled_at.lock().unwrap().len() < 2 {
             let times = Arc::clone(&sampled_at);
-            ask(Box::new(move |sample, _| {
+            self.ask(move |sample, _| {
                 let mut times = times.lock().unwrap();
                 times.push(sample.now);
                 times.dedup();
-            }));
+            });
         }
         answered.recv().unwrap()
+    }
+
+    /// Keeps the runtime busy until the policy has made this edit, or has panicked in it.
+    fn ask(&self, edit: impl FnOnce(&Sample, &mut Plan) + Send + 'static) {
+        let (pending, ended) = mpsc::channel::<()>();
+        self.edits
+            .send(Box::new(move |sample, plan| (edit(sample, plan), drop(pending)).0))
+            .unwrap();
+        hold_until("the policy is sampled", || {
+            self.runtime.spawn_task(async {});
+            ended.try_recv() == Err(mpsc::TryRecvError::Disconnected)
+        });
     }
 
     fn cores_used_by(&self, class: Class) -> Vec<Option<usize>> {
@@ -217,17 +221,7 @@ fn the_fixed_policy_holds_the_maximum_at_idle() {
 #[test]
 fn the_default_policy_takes_over_from_one_that_panics() {
     let stage = Stage::new(2);
-    let (reached, is_reached) = mpsc::channel();
-    let fail = move |_: &Sample, _: &mut Plan| {
-        reached.send(()).unwrap();
-        panic!("in a policy");
-    };
-    stage.edits.send(Box::new(fail)).unwrap();
-    hold_until("the policy is sampled", || {
-        stage.runtime.spawn_task(async {});
-        is_reached.try_recv().is_ok()
-    });
+    stage.ask(|_, _| panic!("in a policy"));
     hold_until("idle cores are returned", || stage.runtime.metrics().cores() == 0);
-    let has_core = || (arachne::yield_now(), current_core().is_some()).1;
-    stage.runtime.run(|| hold_until("work wins a core", has_core));
+    stage.runtime.run(|| hold_until("work wins a core", || current_core().is_some()));
 }
