@@ -42,6 +42,8 @@ compile_error!("Arachne runs only on Linux, on x86-64 and aarch64");
 
 // The layers, from the bottom up. Each imports only from those before it, and `tests/imports.rs`
 // checks that.
+#[macro_use]
+mod macros;
 mod error;
 mod sys;
 mod unwind;

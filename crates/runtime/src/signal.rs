@@ -104,7 +104,7 @@ impl Signals {
     /// If this listens for no signals, or the kernel refuses to watch its descriptor.
     #[track_caller]
     pub fn recv(&self) -> io::Result<Signal> {
-        let blocking = BlockingScope::enter("recv", "`recv_async(..).await`");
+        let blocking = BlockingScope::enter("recv");
         self.announcements.block(blocking, Direction::Read, NEVER, plain(|_: &_| self.take()))
     }
 

@@ -26,13 +26,13 @@
 //! # Ok::<(), arachne::Error>(())
 //! ```
 
-use std::{fmt, panic};
+use std::panic;
 
 use arachne_policy::{InvalidSetting, StagePolicy};
 
 use crate::context::{ContextId, Origin, current};
 use crate::ops::ambient;
-use crate::ops::wait::BlockingScope;
+use crate::ops::wait::{ASYNC_FORM, BlockingScope};
 use crate::{Builder, Class, Error, task};
 
 /// A part of a program that has cores of its own.
@@ -66,7 +66,7 @@ impl Stage {
     /// policy does not know the stage.
     #[track_caller]
     pub fn run<T: Send>(self, f: impl FnOnce() -> T + Send) -> T {
-        BlockingScope::enter("run", "`enter_async().await`");
+        BlockingScope::enter_or("run", "`enter_async().await`");
         let (builder, origin) = (Builder::new().class(self.0), Origin::caller());
         let ended = crate::scope(|scope| {
             builder.launch_scoped(scope, origin, f).map(|it| it.join_or_cancel())
@@ -86,7 +86,7 @@ impl Stage {
     #[inline(always)]
     #[track_caller]
     pub fn enter(self) -> Result<StageGuard, Error> {
-        BlockingScope::enter_without_budget("enter", "`enter_async().await`");
+        BlockingScope::enter_without_budget("enter", ASYNC_FORM);
         let guard = self.switch_class()?;
         current::yield_fiber();
         Ok(guard)
@@ -143,8 +143,4 @@ impl Drop for StageGuard {
     }
 }
 
-impl fmt::Debug for StageGuard {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("StageGuard").field("previous", &self.previous).finish()
-    }
-}
+debug_as!(StageGuard, |it| previous = it.previous);

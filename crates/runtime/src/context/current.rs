@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 
 use arachne_policy::Class;
+use scopeguard::guard;
 
 use super::state::{ABORT, EXTRAS};
 use super::{
@@ -42,14 +43,7 @@ pub(super) fn set(running: Option<Tagged>) {
 /// panics.
 #[inline(always)]
 pub(super) fn without_blocking<R>(running: Tagged, body: impl FnOnce() -> R) -> R {
-    struct Restore(Option<Tagged>);
-    impl Drop for Restore {
-        #[inline(always)]
-        fn drop(&mut self) {
-            set(self.0);
-        }
-    }
-    let _outer = Restore(self::running());
+    let _outer = guard(self::running(), set);
     set(Some(running.with_tag_bits(SchedFlags::TASK.0)));
     stack::without_suspending(body)
 }

@@ -8,6 +8,8 @@
 //!
 //! Only the thread itself touches that word. A guard that is dropped elsewhere is counted in its [annex](super::annex).
 
+use scopeguard::guard;
+
 use super::current::{self, Current};
 use super::{Context, ContextId, WakeReasons, Woken, annex};
 use crate::sys::atomics::MODELLED;
@@ -100,15 +102,11 @@ impl Current {
     /// Runs `body` as if the caller, which is not a task, held none of its present guards.
     #[inline(always)]
     pub(crate) fn without_guards<R>(self, body: impl FnOnce() -> R) -> R {
-        struct Restore(&'static Context, isize);
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                self.0.change_guards(|word| (word + (self.1 & -GUARD)) | OVERDUE);
-            }
-        }
-        let _held = self
-            .may_hold_guards()
-            .then(|| Restore(self.context(), self.context().change_guards(|_| IS_COUNT)));
+        let context = self.context();
+        let restore =
+            |held: isize| _ = context.change_guards(|word| (word + (held & -GUARD)) | OVERDUE);
+        let _held =
+            self.may_hold_guards().then(|| guard(context.change_guards(|_| IS_COUNT), restore));
         body()
     }
 }

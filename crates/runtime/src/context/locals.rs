@@ -3,6 +3,8 @@
 use std::any::Any;
 use std::ptr::NonNull;
 
+use scopeguard::defer;
+
 use super::Context;
 use super::state::EXTRAS;
 use crate::sys::clock::{NEVER, Nanos};
@@ -78,14 +80,6 @@ pub(super) unsafe fn with<T: Send + 'static, R>(
     init: fn() -> T,
     borrower: impl FnOnce(&T) -> R,
 ) -> R {
-    struct Borrow<'a>(&'a Context);
-    impl Drop for Borrow<'_> {
-        fn drop(&mut self) {
-            // SAFETY: C3; the context is still running `with`.
-            unsafe { table(self.0, |locals| locals.get_or_insert_default().borrows -= 1) };
-        }
-    }
-
     let find = |locals: &mut Option<Box<Locals>>| {
         let locals = locals.as_mut()?;
         let &(_, value) = locals.values.iter().find(|&&(id, _)| id == key)?;
@@ -104,7 +98,11 @@ pub(super) unsafe fn with<T: Send + 'static, R>(
         });
         found.as_ref()
     };
-    let _borrow = Borrow(context);
+    let end_borrow = || {
+        // SAFETY: C3; the context is still running this call.
+        unsafe { table(context, |locals| locals.get_or_insert_default().borrows -= 1) }
+    };
+    defer!(end_borrow());
     borrower(value.downcast_ref().expect("a key has one type"))
 }
 

@@ -6,6 +6,7 @@
 //! All the light threads on a worker share that stack. So each exits its spans before it suspends, and enters them again when it
 //! resumes, as an instrumented future does around each poll.
 
+use scopeguard::guard;
 use tracing::Span;
 use tracing::level_filters::LevelFilter;
 
@@ -73,26 +74,21 @@ pub(super) fn suspend_outside_spans(reason: u8) {
 }
 
 pub(crate) fn outside_spans<R>(body: impl FnOnce() -> R) -> R {
-    struct Exited(Vec<Span>);
-    impl Drop for Exited {
-        #[inline]
-        fn drop(&mut self) {
-            if !self.0.is_empty() {
-                call_subscriber(&mut || {
-                    for span in self.0.drain(..).rev() {
-                        span.with_subscriber(|(id, subscriber)| subscriber.enter(id));
-                    }
-                });
-            }
+    let mut exited = guard(Vec::<Span>::new(), |mut exited| {
+        if !exited.is_empty() {
+            call_subscriber(&mut || {
+                for span in exited.drain(..).rev() {
+                    span.with_subscriber(|(id, subscriber)| subscriber.enter(id));
+                }
+            });
         }
-    }
-    let mut exited = Exited(Vec::new());
+    });
     call_subscriber(&mut || {
-        while exited.0.len() < DEEPEST
+        while exited.len() < DEEPEST
             && let span = Span::current()
             && span.with_subscriber(|(id, subscriber)| subscriber.exit(id)).is_some()
         {
-            exited.0.push(span);
+            exited.push(span);
         }
     });
     body()

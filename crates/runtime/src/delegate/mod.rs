@@ -29,7 +29,6 @@ mod ring;
 mod server;
 mod shard;
 
-use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -152,8 +151,4 @@ impl<T> Drop for Shards<T> {
     }
 }
 
-impl<T> fmt::Debug for Delegate<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Delegate").field("shards", &self.0.all.len()).finish_non_exhaustive()
-    }
-}
+debug_as!([T] Delegate<T>, |it| shards = it.0.all.len());

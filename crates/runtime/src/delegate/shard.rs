@@ -1,6 +1,5 @@
 //! One delegated value, and the three ways to run a closure on it: `call`, `call_async` and `send`.
 
-use std::fmt;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -62,7 +61,7 @@ impl<T> Shard<T> {
     #[inline(always)]
     #[track_caller]
     pub fn call<R: Send>(&self, f: impl FnOnce(&mut T) -> R + Send) -> R {
-        let blocking = BlockingScope::enter("call", "`call_async(..).await` or `send`");
+        let blocking = BlockingScope::enter_or("call", "`call_async(..).await` or `send`");
         match self.short_cut() {
             Some(short_cut) => short_cut.run(f),
             None => match Delegated::of(blocking.current()) {
@@ -273,8 +272,4 @@ impl<T> Drop for ShortCut<'_, T> {
     }
 }
 
-impl<T> fmt::Debug for Shard<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Shard").finish_non_exhaustive()
-    }
-}
+debug_as!([T] Shard<T>);

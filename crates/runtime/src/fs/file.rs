@@ -43,8 +43,7 @@ macro_rules! as_in_std_file {
         #[doc = concat!("As [`std::fs::File::", stringify!($name), "`].")]
         #[track_caller]
         pub fn $name(&self $(, $argument: $type)?) -> io::Result<$result> {
-            let instead = concat!("`", stringify!($future), "(..).await`");
-            let blocking = BlockingScope::enter(stringify!($name), instead);
+            let blocking = BlockingScope::enter(stringify!($name));
             run_blocking_as(blocking, || self.file.$name($($argument)?))
         }
 
@@ -61,7 +60,7 @@ impl File {
     #[track_caller]
     pub fn open(path: impl AsRef<Path>) -> io::Result<File> {
         let path = path.as_ref();
-        let blocking = BlockingScope::enter("open", "`open_async(..).await`");
+        let blocking = BlockingScope::enter("open");
         run_blocking_as(blocking, || std::fs::File::open(path)).map(File::from)
     }
 
@@ -75,7 +74,7 @@ impl File {
     #[track_caller]
     pub fn create(path: impl AsRef<Path>) -> io::Result<File> {
         let path = path.as_ref();
-        let blocking = BlockingScope::enter("create", "`create_async(..).await`");
+        let blocking = BlockingScope::enter("create");
         run_blocking_as(blocking, || std::fs::File::create(path)).map(File::from)
     }
 
@@ -89,7 +88,7 @@ impl File {
     #[track_caller]
     pub fn open_with(path: impl AsRef<Path>, options: &OpenOptions) -> io::Result<File> {
         let path = path.as_ref();
-        let blocking = BlockingScope::enter("open_with", "`open_with_async(..).await`");
+        let blocking = BlockingScope::enter("open_with");
         run_blocking_as(blocking, || options.open(path)).map(File::from)
     }
 
@@ -215,14 +214,14 @@ impl From<std::fs::File> for File {
 impl Read for &File {
     #[track_caller]
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let blocking = BlockingScope::enter("read", "`read_at_async(..).await`");
+        let blocking = BlockingScope::enter_or("read", "`read_at_async(..).await`");
         let _alone = MutexGuard::uncounted(self.reading_at_cursor.lock());
         self.read_once(blocking, buffer, None)
     }
 
     #[track_caller]
     fn read_vectored(&mut self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-        let blocking = BlockingScope::enter("read_vectored", "`read_at_async(..).await`");
+        let blocking = BlockingScope::enter_or("read_vectored", "`read_at_async(..).await`");
         let _alone = MutexGuard::uncounted(self.reading_at_cursor.lock());
         run_blocking_as(blocking, || (&*self.file).read_vectored(buffers))
     }
@@ -231,13 +230,13 @@ impl Read for &File {
 impl Write for &File {
     #[track_caller]
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let blocking = BlockingScope::enter("write", "`write_all_async(..).await`");
+        let blocking = BlockingScope::enter_or("write", "`write_all_async(..).await`");
         run_blocking_as(blocking, || (&*self.file).write(bytes))
     }
 
     #[track_caller]
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        let blocking = BlockingScope::enter("write_vectored", "`write_all_async(..).await`");
+        let blocking = BlockingScope::enter_or("write_vectored", "`write_all_async(..).await`");
         run_blocking_as(blocking, || (&*self.file).write_vectored(slices))
     }
 
@@ -251,13 +250,13 @@ io_by_reference!([] File);
 impl FileExt for File {
     #[track_caller]
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        let blocking = BlockingScope::enter("read_at", "`read_at_async(..).await`");
+        let blocking = BlockingScope::enter("read_at");
         self.read_once(blocking, buffer, Some(offset))
     }
 
     #[track_caller]
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<usize> {
-        let blocking = BlockingScope::enter("write_at", "`write_all_at_async(..).await`");
+        let blocking = BlockingScope::enter_or("write_at", "`write_all_at_async(..).await`");
         run_blocking_as(blocking, || self.file.write_at(bytes, offset))
     }
 }

@@ -46,8 +46,7 @@ macro_rules! as_in_std_fs {
         #[track_caller]
         pub fn $name($($path: impl AsRef<Path>),+ $(, $other: $type)?) -> io::Result<$result> {
             $(let $path = $path.as_ref();)+
-            let instead = concat!("`", stringify!($future), "(..).await`");
-            let blocking = BlockingScope::enter(stringify!($name), instead);
+            let blocking = BlockingScope::enter(stringify!($name));
             run_blocking_as(blocking, move || std::fs::$name($($path),+ $(, $other)?))
         }
 
@@ -82,7 +81,7 @@ as_in_std_fs! {
 #[track_caller]
 pub fn write(path: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> io::Result<()> {
     let (path, contents) = (path.as_ref(), contents.as_ref());
-    let blocking = BlockingScope::enter("write", "`write_async(..).await`");
+    let blocking = BlockingScope::enter("write");
     run_blocking_as(blocking, || std::fs::write(path, contents))
 }
 
@@ -96,7 +95,7 @@ pub async fn write_async(path: impl AsRef<Path>, contents: impl Into<Vec<u8>>) -
 #[track_caller]
 pub fn read_dir(path: impl AsRef<Path>) -> io::Result<Vec<DirEntry>> {
     let path = path.as_ref();
-    let blocking = BlockingScope::enter("read_dir", "`read_dir_async(..).await`");
+    let blocking = BlockingScope::enter("read_dir");
     run_blocking_as(blocking, || std::fs::read_dir(path)?.collect())
 }
 

@@ -3,7 +3,7 @@
 use std::fs::DirEntry;
 use std::path::Path;
 use std::pin::Pin;
-use std::{fmt, io, vec};
+use std::{io, vec};
 
 use crate::ops::budget;
 use crate::thread::offload;
@@ -61,8 +61,4 @@ fn read_batch(mut entries: std::fs::ReadDir) -> Batch {
     (batch.into_iter(), rest)
 }
 
-impl fmt::Debug for ReadDir {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ReadDir").finish_non_exhaustive()
-    }
-}
+debug_as!(ReadDir);

@@ -77,11 +77,7 @@ impl Drop for Trace {
     }
 }
 
-impl fmt::Debug for Trace {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Trace").finish_non_exhaustive()
-    }
-}
+debug_as!(Trace);
 
 struct Timeline<W: Write> {
     out: BufWriter<W>,

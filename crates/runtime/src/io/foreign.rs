@@ -5,8 +5,10 @@ use std::future::poll_fn;
 use std::io;
 use std::os::fd::AsFd;
 
+use scopeguard::guard;
+
 use super::{Waitable, Watched};
-use crate::driver::{Direction, Source, WaiterKey};
+use crate::driver::{Direction, WaiterKey};
 use crate::ops::wait;
 
 #[doc(hidden)]
@@ -36,18 +38,11 @@ impl<T: AsFd> Waitable<T> {
     /// Completes at the first event for readers that comes after this call, such as urgent data or a
     /// hang-up. That may be long before the future is polled.
     pub fn next_read_event(&self) -> impl Future<Output = io::Result<()>> {
-        struct Leave<'a>(&'a Source, WaiterKey);
-        impl Drop for Leave<'_> {
-            fn drop(&mut self) {
-                self.0.leave(Direction::Read, self.1);
-            }
-        }
         let source = self.watched.source();
         let seen = (Direction::Read, source.last_edge(Direction::Read));
-        let mut waiter = Leave(source, WaiterKey::Wanted);
+        let mut key = guard(WaiterKey::Wanted, |key| source.leave(Direction::Read, key));
         poll_fn(move |cx| {
-            let Leave(_, key) = &mut waiter;
-            source.poll_edge(self.as_fd(), seen, key, cx.waker(), wait::nearer_reactor)
+            source.poll_edge(self.as_fd(), seen, &mut key, cx.waker(), wait::nearer_reactor)
         })
     }
 }

@@ -76,7 +76,7 @@ impl<T: AsFd> Waitable<T> {
     /// descriptor is readable and tries again.
     #[track_caller]
     pub fn read_with<R>(&self, call: impl FnMut(&T) -> io::Result<R>) -> io::Result<R> {
-        let blocking = BlockingScope::enter("read_with", "`read_with_async(..).await`");
+        let blocking = BlockingScope::enter("read_with");
         self.watched.block(blocking, Direction::Read, NEVER, plain(call))
     }
 
@@ -87,7 +87,7 @@ impl<T: AsFd> Waitable<T> {
         timeout: Duration,
         call: impl FnMut(&T) -> io::Result<R>,
     ) -> io::Result<R> {
-        let blocking = BlockingScope::enter("read_with_timeout", "`read_with_async(..).await`");
+        let blocking = BlockingScope::enter("read_with_timeout");
         self.watched.block(
             blocking,
             Direction::Read,
@@ -114,7 +114,7 @@ impl<T: AsFd> Waitable<T> {
     /// Blocks until the descriptor is readable.
     #[track_caller]
     pub fn readable(&self) -> io::Result<()> {
-        let blocking = BlockingScope::enter("readable", "`readable_async(..).await`");
+        let blocking = BlockingScope::enter("readable");
         self.watched.block(blocking, Direction::Read, NEVER, Watched::probe(Direction::Read))
     }
 
@@ -131,7 +131,7 @@ impl<T: AsFd> Waitable<T> {
     /// descriptor is writable and tries again.
     #[track_caller]
     pub fn write_with<R>(&self, call: impl FnMut(&T) -> io::Result<R>) -> io::Result<R> {
-        let blocking = BlockingScope::enter("write_with", "`write_with_async(..).await`");
+        let blocking = BlockingScope::enter("write_with");
         self.watched.block(blocking, Direction::Write, NEVER, plain(call))
     }
 
@@ -142,7 +142,7 @@ impl<T: AsFd> Waitable<T> {
         timeout: Duration,
         call: impl FnMut(&T) -> io::Result<R>,
     ) -> io::Result<R> {
-        let blocking = BlockingScope::enter("write_with_timeout", "`write_with_async(..).await`");
+        let blocking = BlockingScope::enter("write_with_timeout");
         self.watched.block(
             blocking,
             Direction::Write,
@@ -172,7 +172,7 @@ impl<T: AsFd> Waitable<T> {
     /// Blocks until the descriptor is writable.
     #[track_caller]
     pub fn writable(&self) -> io::Result<()> {
-        let blocking = BlockingScope::enter("writable", "`writable_async(..).await`");
+        let blocking = BlockingScope::enter("writable");
         self.watched.block(blocking, Direction::Write, NEVER, Watched::probe(Direction::Write))
     }
 

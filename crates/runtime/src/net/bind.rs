@@ -17,7 +17,7 @@ impl<T: StdBindable> Socket<T> {
     /// for the longest backlog that the kernel allows.
     #[track_caller]
     pub fn bind(address: impl ToSocketAddrs) -> io::Result<Self> {
-        let blocking = BlockingScope::enter("bind", "`bind_async(..).await`");
+        let blocking = BlockingScope::enter("bind");
         Self::bind_any(address.target().look_up(blocking)?, false)
     }
 
@@ -30,7 +30,7 @@ impl<T: StdBindable> Socket<T> {
     /// sockets to the same address, and the kernel shares the connections or datagrams among them.
     #[track_caller]
     pub fn bind_reuse_port(address: impl ToSocketAddrs) -> io::Result<Self> {
-        let blocking = BlockingScope::enter("bind_reuse_port", "`bind_reuse_port_async(..).await`");
+        let blocking = BlockingScope::enter("bind_reuse_port");
         Self::bind_any(address.target().look_up(blocking)?, true)
     }
 

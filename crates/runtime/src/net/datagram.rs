@@ -19,12 +19,7 @@ impl<T: StdDatagram> Socket<T> {
     /// Sends a datagram to the connected peer.
     #[track_caller]
     pub fn send(&self, bytes: &[u8]) -> io::Result<usize> {
-        self.block(
-            "send",
-            "`send_async(..).await`",
-            Direction::Write,
-            plain(|it: &T| socket::send(it.as_fd(), bytes)),
-        )
+        self.block("send", Direction::Write, plain(|it: &T| socket::send(it.as_fd(), bytes)))
     }
 
     /// [`send`](Self::send) as a future.
@@ -37,7 +32,7 @@ impl<T: StdDatagram> Socket<T> {
     pub fn recv(&self, buffer: &mut [u8]) -> io::Result<usize> {
         let call =
             self.receiving(self.is_nonblocking(), |it| socket::recv(it.as_fd(), buffer), || Ok(0));
-        self.block("recv", "`recv_async(..).await`", Direction::Read, call)
+        self.block("recv", Direction::Read, call)
     }
 
     /// [`recv`](Self::recv) as a future.
@@ -55,7 +50,7 @@ impl<T: StdDatagram> Socket<T> {
     pub fn recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, T::Address)> {
         let call =
             self.receiving(self.is_nonblocking(), |it| it.recv_from(buffer), T::end_of_input);
-        self.block("recv_from", "`recv_from_async(..).await`", Direction::Read, call)
+        self.block("recv_from", Direction::Read, call)
     }
 
     /// [`recv_from`](Self::recv_from) as a future.

@@ -1,8 +1,8 @@
 //! Ending many connections of `thread_per_request` with no request lost.
 
 use std::convert::Infallible;
+use std::io;
 use std::ops::ControlFlow;
-use std::{fmt, io};
 
 use super::requests::serve_until;
 use super::{Connection, Stream};
@@ -69,7 +69,7 @@ impl Drain {
     /// Ends the connections, and blocks until all have closed.
     #[track_caller]
     pub fn finish(self) {
-        wait_as(BlockingScope::enter("finish", "`finish_async().await`"), self.finish_async());
+        wait_as(BlockingScope::enter("finish"), self.finish_async());
     }
 
     /// [`finish`](Self::finish) as a future.
@@ -86,8 +86,4 @@ impl Default for Drain {
     }
 }
 
-impl fmt::Debug for Drain {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Drain").finish_non_exhaustive()
-    }
-}
+debug_as!(Drain);

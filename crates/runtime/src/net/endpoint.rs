@@ -22,7 +22,7 @@ impl<T: StdEndpoint> Socket<T> {
     pub fn peek(&self, buffer: &mut [u8]) -> io::Result<usize> {
         let call =
             self.receiving(self.is_nonblocking(), |it| socket::peek(it.as_fd(), buffer), || Ok(0));
-        self.block("peek", "`peek_async(..).await`", Direction::Read, call)
+        self.block("peek", Direction::Read, call)
     }
 
     /// [`peek`](Self::peek) as a future.
@@ -65,12 +65,7 @@ impl<T: StdEndpoint> Socket<T> {
     /// Blocks until the socket is readable.
     #[track_caller]
     pub fn readable(&self) -> io::Result<()> {
-        self.block(
-            "readable",
-            "`readable_async(..).await`",
-            Direction::Read,
-            Watched::probe(Direction::Read),
-        )
+        self.block("readable", Direction::Read, Watched::probe(Direction::Read))
     }
 
     /// [`readable`](Self::readable) as a future.
@@ -81,12 +76,7 @@ impl<T: StdEndpoint> Socket<T> {
     /// Blocks until the socket is writable.
     #[track_caller]
     pub fn writable(&self) -> io::Result<()> {
-        self.block(
-            "writable",
-            "`writable_async(..).await`",
-            Direction::Write,
-            Watched::probe(Direction::Write),
-        )
+        self.block("writable", Direction::Write, Watched::probe(Direction::Write))
     }
 
     /// [`writable`](Self::writable) as a future.

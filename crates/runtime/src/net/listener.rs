@@ -38,17 +38,12 @@ impl<T: StdListener> Socket<T> {
     pub fn accept(&self) -> io::Result<(Socket<T::Stream>, T::Address)> {
         // The caller of a nonblocking socket may be a task.
         if self.settings.backs_off.load(Relaxed) && !self.is_nonblocking() {
-            wait_for_io(BlockingScope::enter("accept", "`accept_async(..).await`"), async {
+            wait_for_io(BlockingScope::enter("accept"), async {
                 time::sleep(BACKOFF).await;
                 Ok(())
             })?;
         }
-        self.record(self.block(
-            "accept",
-            "`accept_async(..).await`",
-            Direction::Read,
-            plain(T::accept_now),
-        ))
+        self.record(self.block("accept", Direction::Read, plain(T::accept_now)))
     }
 
     /// [`accept`](Self::accept) as a future.

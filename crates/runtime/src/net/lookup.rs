@@ -61,7 +61,7 @@ impl Target {
 /// Resolves a host and port, such as `"localhost:80"`, to socket addresses.
 #[track_caller]
 pub fn lookup_host(host: impl ToSocketAddrs) -> io::Result<vec::IntoIter<SocketAddr>> {
-    let blocking = BlockingScope::enter("lookup_host", "`lookup_host_async(..).await`");
+    let blocking = BlockingScope::enter("lookup_host");
     host.target().look_up(blocking).map(Vec::into_iter)
 }
 

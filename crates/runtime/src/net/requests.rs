@@ -234,7 +234,7 @@ impl<S: Stream> BufRead for Connection<S> {
             self.input.reserve(BUFFER);
             self.read = 0;
             let call = calls::read_into(&mut self.input);
-            self.stream.socket().block("read", "`read_async(..).await`", Direction::Read, call)?;
+            self.stream.socket().block("read", Direction::Read, call)?;
         }
         Ok(self.buffer())
     }
@@ -280,8 +280,4 @@ impl<S: Stream> Write for Connection<S> {
     }
 }
 
-impl<S: fmt::Debug> fmt::Debug for Connection<S> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Connection").field("stream", &self.stream).finish_non_exhaustive()
-    }
-}
+debug_as!([S: fmt::Debug] Connection<S>, |it| stream = it.stream);

@@ -197,21 +197,19 @@ impl<T: StdSocket> Socket<T> {
     /// makes `call` without waiting.
     ///
     /// # Panics
-    /// Inside a task, unless in nonblocking mode. The message gives the `name` of the public
-    /// method, and what to use `instead`.
+    /// Inside a task, unless in nonblocking mode. The message gives the `name` of the public method.
     #[inline]
     #[track_caller]
     pub(super) fn block<R>(
         &self,
         name: &'static str,
-        instead: &'static str,
         direction: Direction,
         mut call: impl Call<T, R>,
     ) -> io::Result<R> {
         if self.is_nonblocking() {
             return retry_interrupted(|| call(self.get())).map(|progress| progress.value);
         }
-        let blocking = BlockingScope::enter(name, instead);
+        let blocking = BlockingScope::enter(name);
         let deadline = self.timeout(direction).map_or(NEVER, timer_clock::deadline_after);
         self.watched.block(blocking, direction, deadline, call)
     }

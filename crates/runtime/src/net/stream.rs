@@ -87,7 +87,7 @@ impl<T: StdStream> Read for &Socket<T> {
         if buffer.is_empty() {
             return Ok(0);
         }
-        self.block("read", "`read_async(..).await`", Direction::Read, calls::read(buffer))
+        self.block("read", Direction::Read, calls::read(buffer))
     }
 
     #[inline]
@@ -97,7 +97,7 @@ impl<T: StdStream> Read for &Socket<T> {
             return Ok(0);
         }
         let call = calls::read_vectored(buffers);
-        self.block("read_vectored", "`read_vectored_async(..).await`", Direction::Read, call)
+        self.block("read_vectored", Direction::Read, call)
     }
 }
 
@@ -105,14 +105,14 @@ impl<T: StdStream> Write for &Socket<T> {
     #[inline]
     #[track_caller]
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.block("write", "`write_async(..).await`", Direction::Write, calls::write(bytes))
+        self.block("write", Direction::Write, calls::write(bytes))
     }
 
     #[inline]
     #[track_caller]
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         let call = calls::write_vectored(slices);
-        self.block("write_vectored", "`write_vectored_async(..).await`", Direction::Write, call)
+        self.block("write_vectored", Direction::Write, call)
     }
 
     fn flush(&mut self) -> io::Result<()> {

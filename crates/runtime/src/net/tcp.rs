@@ -58,7 +58,7 @@ impl TcpStream {
     /// Tries each of the addresses in order, and returns the first connection that succeeds.
     #[track_caller]
     pub fn connect(address: impl ToSocketAddrs) -> io::Result<TcpStream> {
-        let blocking = BlockingScope::enter("connect", "`connect_async(..).await`");
+        let blocking = BlockingScope::enter("connect");
         wait_for_io(blocking, Self::connect_to_any(address.target().look_up(blocking)?))
     }
 
@@ -70,7 +70,7 @@ impl TcpStream {
     /// As [`connect`](Self::connect), for one address, but fails with `TimedOut` after `timeout`.
     #[track_caller]
     pub fn connect_timeout(address: &SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
-        let blocking = BlockingScope::enter("connect_timeout", "`connect_async(..).await`");
+        let blocking = BlockingScope::enter("connect_timeout");
         if timeout.is_zero() {
             return Err(io::Error::new(ErrorKind::InvalidInput, "a timeout cannot be zero"));
         }

@@ -42,7 +42,7 @@ impl UdpSocket {
     /// dropped.
     #[track_caller]
     pub fn connect(&self, address: impl ToSocketAddrs) -> io::Result<()> {
-        let blocking = BlockingScope::enter("connect", "`connect_async(..).await`");
+        let blocking = BlockingScope::enter("connect");
         try_each(address.target().look_up(blocking)?, |address| self.get().connect(address))
     }
 
@@ -58,11 +58,11 @@ impl UdpSocket {
             // A literal address needs no lookup, so skip the check that panics in a task. A task
             // may call `send_to` on a nonblocking socket.
             Target::Known(addresses) => addresses,
-            name => name.look_up(BlockingScope::enter("send_to", "`send_to_async(..).await`"))?,
+            name => name.look_up(BlockingScope::enter("send_to"))?,
         };
         let to = addresses.first().ok_or_else(no_address)?;
         let call = plain(|it: &net::UdpSocket| it.send_to(bytes, to));
-        self.block("send_to", "`send_to_async(..).await`", Direction::Write, call)
+        self.block("send_to", Direction::Write, call)
     }
 
     /// [`send_to`](Self::send_to) as a future.
@@ -85,7 +85,7 @@ impl UdpSocket {
             |it| it.peek_from(buffer),
             net::UdpSocket::end_of_input,
         );
-        self.block("peek_from", "`peek_from_async(..).await`", Direction::Read, call)
+        self.block("peek_from", Direction::Read, call)
     }
 
     /// [`peek_from`](Self::peek_from) as a future.

@@ -74,7 +74,7 @@ impl UnixStream {
     /// Connects to the listener at `path`. If that listener's backlog is full, waits for room.
     #[track_caller]
     pub fn connect(path: impl AsRef<Path>) -> io::Result<UnixStream> {
-        let blocking = BlockingScope::enter("connect", "`connect_async(..).await`");
+        let blocking = BlockingScope::enter("connect");
         wait_for_io(blocking, Self::connect_async(path))
     }
 
@@ -87,7 +87,7 @@ impl UnixStream {
     /// namespace.
     #[track_caller]
     pub fn connect_addr(address: &SocketAddr) -> io::Result<UnixStream> {
-        let blocking = BlockingScope::enter("connect_addr", "`connect_addr_async(..).await`");
+        let blocking = BlockingScope::enter("connect_addr");
         wait_for_io(blocking, Self::connect_addr_async(address))
     }
 
@@ -154,7 +154,7 @@ impl UnixDatagram {
                 .await
                 .map_err(|_| ErrorKind::WouldBlock)?
         };
-        wait_for_io(BlockingScope::enter("send_to", "`send_to_async(..).await`"), send)
+        wait_for_io(BlockingScope::enter("send_to"), send)
     }
 
     /// [`send_to`](Self::send_to) as a future.

@@ -9,6 +9,7 @@ use std::{io, ptr};
 
 use arachne_policy::Class;
 use crossbeam_utils::CachePadded;
+use scopeguard::defer;
 
 use crate::context::current::{self, Current};
 use crate::sched::Scheduler;
@@ -31,25 +32,18 @@ static ENTERED_ON_WORKERS: CachePadded<AtomicUsize> = CachePadded::new(AtomicUsi
 
 /// Makes `scheduler`, and any tokio runtime that it hosts, the caller's runtime during `body`.
 pub(crate) fn enter<R>(scheduler: &Arc<Scheduler>, body: impl FnOnce() -> R) -> R {
-    struct Restore {
-        outer: Option<Arc<Scheduler>>,
-        is_on_worker: bool,
-    }
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            drop(with_entered(current::get(), |entered| entered.replace(self.outer.take())));
-            if self.is_on_worker {
-                ENTERED_ON_WORKERS.fetch_sub(1, Relaxed);
-            }
-        }
-    }
     let is_on_worker = runner_number().is_some();
     if is_on_worker {
         ENTERED_ON_WORKERS.fetch_add(1, Relaxed);
     }
     let outer =
         with_entered(current::get(), |entered| entered.replace(Some(Arc::clone(scheduler))));
-    let _restore = Restore { outer, is_on_worker };
+    defer! {
+        drop(with_entered(current::get(), |entered| entered.replace(outer)));
+        if is_on_worker {
+            ENTERED_ON_WORKERS.fetch_sub(1, Relaxed);
+        }
+    }
     // tokio's context is a thread-local, which a light thread shares with its neighbours.
     let owns_thread_locals = !is_on_worker || current::get().is_task() || donor::is_borrower();
     let Some(tokio) = scheduler.tokio.get().filter(|_| owns_thread_locals) else { return body() };

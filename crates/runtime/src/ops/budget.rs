@@ -20,6 +20,8 @@ use std::pin::Pin;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker};
 
+use scopeguard::guard;
+
 #[cfg(feature = "tokio")]
 pub(crate) use super::tokio_budget::with_tokios_budget;
 use super::wake;
@@ -251,13 +253,7 @@ impl PollBudget {
 /// Runs `poll` with a new budget for an OS thread, and then restores the one before.
 #[inline(never)]
 pub(crate) fn with_poll_budget<R>(poll: impl FnOnce() -> R) -> R {
-    struct Restore(Option<PollBudget>);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            POLL_BUDGET.set(self.0);
-        }
-    }
-    let _outer = Restore(POLL_BUDGET.replace(Some(PollBudget::new())));
+    let _outer = guard(POLL_BUDGET.replace(Some(PollBudget::new())), |it| POLL_BUDGET.set(it));
     poll()
 }
 

@@ -3,6 +3,8 @@
 
 use std::rc::Rc;
 
+use scopeguard::guard;
+
 use super::{budget, wake};
 use crate::context::{self, Host, Polled, Runnable, WakeReasons, WorkerId, current};
 use crate::sched::Phase;
@@ -22,20 +24,17 @@ pub(crate) fn add(host: &Host, task: Runnable) {
 
 /// Lets a plain OS thread spawn local tasks during `body`. Those that remain afterwards are dropped.
 pub(crate) fn host_during<R>(body: impl FnOnce() -> R) -> R {
-    struct End(Rc<Host>);
-    impl Drop for End {
-        fn drop(&mut self) {
-            // A destructor may spawn another. In a forked child, they are the parent's.
-            while self.0.has_tasks() && !current::get().is_inherited() {
-                self.0.live().into_iter().for_each(|task| wake::schedule(task.abort()));
-                current::yield_fiber();
-            }
-            self.0.end();
-        }
-    }
     let caller = current::get();
     let is_fit = caller.is_kernel_thread() && !caller.is_task() && Host::current().is_none();
-    let _end = is_fit.then(|| End(Host::begin(poll)));
+    let end = |host: Rc<Host>| {
+        // A destructor may spawn another. In a forked child, they are the parent's.
+        while host.has_tasks() && !current::get().is_inherited() {
+            host.live().into_iter().for_each(|task| wake::schedule(task.abort()));
+            current::yield_fiber();
+        }
+        host.end();
+    };
+    let _host = is_fit.then(|| guard(Host::begin(poll), end));
     body()
 }
 

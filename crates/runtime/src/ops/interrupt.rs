@@ -11,6 +11,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::{io, thread};
 
+use scopeguard::defer;
+
 use super::{ambient, budget, timer_clock, wake};
 use crate::context::current::{self, Current};
 use crate::context::{ContextId, Controls, Holder};
@@ -192,15 +194,10 @@ pub(crate) fn cancel_for_shutdown(thread: ContextId) {
 
 /// Runs `body` with this deadline and shield, and then restores the caller's.
 pub(super) fn limited<R>(deadline: Nanos, is_shielded: bool, body: impl FnOnce() -> R) -> R {
-    struct Restore(Nanos, bool);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            current::get().edit_controls(|it| (it.deadline, it.is_shielded) = (self.0, self.1));
-        }
-    }
     let outer = current::get().controls();
-    let _restore = Restore(outer.deadline, outer.is_shielded);
-    current::get().edit_controls(|it| (it.deadline, it.is_shielded) = (deadline, is_shielded));
+    let set = |limits| current::get().edit_controls(|it| (it.deadline, it.is_shielded) = limits);
+    defer!(set((outer.deadline, outer.is_shielded)));
+    set((deadline, is_shielded));
     body()
 }
 

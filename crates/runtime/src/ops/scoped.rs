@@ -7,6 +7,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{mem, ptr};
 
+use scopeguard::{defer, guard};
+
 use crate::context::current::{self, Current};
 
 pub(crate) type Value = Arc<dyn Any + Send + Sync>;
@@ -38,31 +40,20 @@ pub(crate) fn bind<R>(
     bindings: impl IntoIterator<Item = (usize, Value)>,
     body: impl FnOnce() -> R,
 ) -> R {
-    struct Restore(usize);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            // A value's destructor may read a key, so it runs after the borrow has ended.
-            while let Some(_value) = with_bindings(|it| (it.len() > self.0).then(|| it.pop())) {}
-        }
-    }
     if !IS_USED.load(Relaxed) {
         IS_USED.store(true, Relaxed);
     }
-    let _restore = with_bindings(|all| (Restore(all.len()), all.extend(bindings)).0);
+    let outer = with_bindings(|all| (all.len(), all.extend(bindings)).0);
+    // A value's destructor may read a key, so it runs after the borrow has ended.
+    defer!(while let Some(_value) = with_bindings(|all| (all.len() > outer).then(|| all.pop())) {});
     body()
 }
 
 /// Runs `body` with no key set, for code that may belong to another request.
 #[inline]
 pub(super) fn hide<R>(body: impl FnOnce() -> R) -> R {
-    struct Restore(Bindings);
-    impl Drop for Restore {
-        #[cold]
-        fn drop(&mut self) {
-            with_bindings(|all| mem::swap(all, &mut self.0));
-        }
-    }
-    let _restore = may_have_values(current::get()).then(|| Restore(with_bindings(mem::take)));
+    let restore = |mut hidden| with_bindings(|all| mem::swap(all, &mut hidden));
+    let _hidden = may_have_values(current::get()).then(|| guard(with_bindings(mem::take), restore));
     body()
 }
 

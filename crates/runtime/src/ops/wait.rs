@@ -22,6 +22,9 @@ use crate::worker::current::{with_runner, worker};
 /// Behind a longer queue, a joiner's yield gains nothing.
 const MOST_TO_GIVE_WAY_TO: usize = 16;
 
+/// As advice, it stands for the name that follows from the call's own.
+pub(crate) const ASYNC_FORM: &str = "";
+
 /// Proof that the caller is not a task, and so may block. It is valid only within the call that
 /// made it.
 #[derive(Clone, Copy)]
@@ -32,10 +35,17 @@ impl BlockingScope {
     /// It yields if the caller's budget is spent.
     ///
     /// # Panics
-    /// Inside a task, with a message that names `call` and what to use `instead`.
+    /// Inside a task, with a message that names `call` and its `_async` form.
     #[inline(always)]
     #[track_caller]
-    pub(crate) fn enter(call: &'static str, instead: &'static str) -> BlockingScope {
+    pub(crate) fn enter(call: &'static str) -> BlockingScope {
+        BlockingScope::enter_or(call, ASYNC_FORM)
+    }
+
+    /// As [`enter`](Self::enter), for a call that has no such form. The message says what to use `instead`.
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn enter_or(call: &'static str, instead: &'static str) -> BlockingScope {
         let blocking = BlockingScope::enter_without_budget(call, instead);
         blocking.consume_budget();
         blocking
@@ -402,5 +412,10 @@ pub(crate) fn nearer_reactor(current: Option<&Arc<Reactor>>) -> io::Result<Optio
 #[cold]
 #[track_caller]
 fn blocked_in_task(call: &str, instead: &str) -> ! {
+    let instead = match (instead, call.strip_suffix("_timeout")) {
+        (ASYNC_FORM, Some(plain)) => &format!("`time::timeout(.., {plain}_async(..))`"),
+        (ASYNC_FORM, None) => &format!("`{call}_async(..).await`"),
+        _ => instead,
+    };
     panic!("`{call}` may block, which a task must not do; use {instead} instead")
 }

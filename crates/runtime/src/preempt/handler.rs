@@ -134,7 +134,7 @@ unsafe fn handle(
             let context = context.cast::<ucontext_t>();
             let mask = (&raw const (*context).uc_sigmask).cast::<Mask>().read();
             if may_suspend((*message).since, mask) {
-                return FrameMove::to(stack::current_stack()?, context)?.copy();
+                return Some(FrameMove::to(stack::current_stack()?, context)?.copy());
             }
         } else if let Some(action) = replaced.get().filter(|it| is_handler(it)) {
             let wants_info = action.sa_flags & SA_SIGINFO != 0;

@@ -50,7 +50,7 @@ impl Child {
     /// As [`Command::spawn`].
     #[track_caller]
     pub fn spawn(command: &mut Command) -> io::Result<Child> {
-        let blocking = BlockingScope::enter("spawn", "`spawn_async(..).await`");
+        let blocking = BlockingScope::enter("spawn");
         run_blocking_as(blocking, || command.spawn().map(Child::from))
     }
 
@@ -62,7 +62,7 @@ impl Child {
     /// Closes the child's standard input, if that is a pipe, and blocks until the child has ended.
     #[track_caller]
     pub fn wait(&mut self) -> io::Result<ExitStatus> {
-        wait_for_io(BlockingScope::enter("wait", "`wait_async().await`"), self.wait_async())
+        wait_for_io(BlockingScope::enter("wait"), self.wait_async())
     }
 
     /// [`wait`](Self::wait) as a future. It may be dropped, and the wait begun again.
@@ -74,7 +74,7 @@ impl Child {
     #[track_caller]
     pub fn wait_with_output(mut self) -> io::Result<Output> {
         let blocking =
-            BlockingScope::enter("wait_with_output", "the pipes, and `wait_async().await`,");
+            BlockingScope::enter_or("wait_with_output", "the pipes, and `wait_async().await`,");
         let pipes = [self.stdout.take().map(OwnedFd::from), self.stderr.take().map(OwnedFd::from)];
         let [stdout, stderr] =
             pipes.map(|pipe| pipe.map(|it| Waitable::new(File::from(it))).transpose());

@@ -23,6 +23,8 @@ mod output;
 use std::io;
 use std::process::{self, Command, ExitStatus};
 
+use scopeguard::guard;
+
 pub use child::Child;
 pub use output::{output, output_async};
 
@@ -43,16 +45,9 @@ pub async fn spawn_async(command: Command) -> io::Result<Child> {
 /// As [`Command::status`]. If the caller is cancelled or runs out of time, the child is killed.
 #[track_caller]
 pub fn status(command: &mut Command) -> io::Result<ExitStatus> {
-    struct KillOnDrop(Child);
-    impl Drop for KillOnDrop {
-        fn drop(&mut self) {
-            if self.0.kill().is_ok() {
-                let _ = crate::shield(|| self.0.wait());
-            }
-        }
-    }
-    let blocking = BlockingScope::enter("status", "`status_async(..).await`");
-    blocking.io_call(|| KillOnDrop(spawn(command)?).0.wait())
+    let blocking = BlockingScope::enter("status");
+    let kill = |mut child: Child| _ = child.kill().and_then(|()| crate::shield(|| child.wait()));
+    blocking.io_call(|| guard(spawn(command)?, kill).wait())
 }
 
 /// [`status`] as a future. Dropping the future does not stop the child.
@@ -63,7 +58,7 @@ pub async fn status_async(command: Command) -> io::Result<ExitStatus> {
 /// As [`std::process::Child::wait`].
 #[track_caller]
 pub fn wait(child: &mut process::Child) -> io::Result<ExitStatus> {
-    let blocking = BlockingScope::enter("wait", "`wait_async(..).await`");
+    let blocking = BlockingScope::enter("wait");
     wait_for_io(blocking, child::wait_for(child))
 }
 

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, gettid};
+use scopeguard::defer;
 
 use crate::JoinHandle;
 use crate::ops::timer_clock::RealTime;
@@ -35,21 +36,17 @@ struct Call {
 /// an orphan still keeps those open, the call is left behind and keeps the command, and `command` is then an empty one.
 #[track_caller]
 pub fn output(command: &mut Command) -> io::Result<Output> {
-    struct Lent<'a>(&'a mut Command, Arc<Call>);
-    impl Drop for Lent<'_> {
-        fn drop(&mut self) {
-            if let Ok(mut command) = self.1.command.try_lock() {
-                mem::swap(self.0, &mut command);
-            }
-        }
-    }
-    let (blocking, _clock) =
-        (BlockingScope::enter("output", "`output_async(..).await`"), RealTime::begin());
+    let (blocking, _clock) = (BlockingScope::enter("output"), RealTime::begin());
     let (taken, (thread, is_left)) =
         (Mutex::new(mem::replace(command, Command::new(""))), Default::default());
     let call = Arc::new(Call { command: taken, thread, is_left });
-    let lent = Lent(command, Arc::clone(&call));
-    run_or_leave(Pool::Unbounded, blocking, move || call.make(), |job| lent.1.stop(job))
+    defer! {
+        if let Ok(mut lent) = call.command.try_lock() {
+            mem::swap(command, &mut lent);
+        }
+    }
+    let shared = Arc::clone(&call);
+    run_or_leave(Pool::Unbounded, blocking, move || shared.make(), |job| call.stop(job))
 }
 
 /// [`output`] as a future. Dropping the future does not stop the child.

@@ -1,6 +1,5 @@
 //! The settings of a runtime, and starting one.
 
-use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -430,12 +429,4 @@ fn subscriber_tracks_spans() -> bool {
     tracing::dispatcher::get_default(|subscriber| subscriber.current_span().is_known())
 }
 
-impl fmt::Debug for RuntimeBuilder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RuntimeBuilder")
-            .field("min_cores", &self.min_cores)
-            .field("max_cores", &self.max_cores)
-            .field("pin", &self.pin)
-            .finish_non_exhaustive()
-    }
-}
+debug_as!(RuntimeBuilder, |it| min_cores = it.min_cores, max_cores = it.max_cores, pin = it.pin);

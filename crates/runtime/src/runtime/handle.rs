@@ -1,6 +1,5 @@
 //! Using a runtime from any thread.
 
-use std::fmt;
 use std::panic::{self, AssertUnwindSafe, RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 
@@ -91,7 +90,7 @@ impl Handle {
     /// Inside a task.
     #[track_caller]
     pub fn block_on<F: IntoFuture>(&self, future: F) -> F::Output {
-        let blocking = BlockingScope::enter("block_on", "the `_async` form, `.await`,");
+        let blocking = BlockingScope::enter_or("block_on", "the `_async` form, `.await`,");
         let wait = AssertUnwindSafe(|| self.enter(|| thread::wait_as(blocking, future)));
         panic::catch_unwind(wait).unwrap_or_else(|payload| panic::resume_unwind(explain(payload)))
     }
@@ -154,11 +153,7 @@ impl task::Builder {
     }
 }
 
-impl fmt::Debug for Handle {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Handle").finish_non_exhaustive()
-    }
-}
+debug_as!(Handle);
 
 // Panics in user code are caught before they can unwind through the runtime's own state, so that
 // state stays consistent.

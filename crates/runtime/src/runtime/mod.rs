@@ -53,7 +53,9 @@ where
 /// the queue of any lock or channel, where it holds up those behind it. Join the threads that
 /// matter first, or use [`shutdown_timeout`](Self::shutdown_timeout).
 ///
-/// Whatever is cancelled or abandoned is logged as a `tracing` warning, with its spawn site. On a
+/// Whatever is cancelled or abandoned is logged as a `tracing` warning, with its spawn site. What the
+/// workers have yet to reach when time runs out is only counted.
+/// On a
 /// worker of any runtime, a drop starts the shutdown and returns at once, so that it holds up no other
 /// work.
 ///

@@ -1,6 +1,5 @@
 //! A reusable barrier for threads and tasks.
 
-use std::fmt;
 use std::future::poll_fn;
 use std::task::{Poll, Waker};
 
@@ -39,8 +38,7 @@ impl Barrier {
     /// Blocks until the group is complete.
     #[track_caller]
     pub fn wait(&self) -> BarrierWaitResult {
-        let (blocking, mut arrival) =
-            (BlockingScope::enter("wait", "`wait_async().await`"), Arrival(self, None));
+        let (blocking, mut arrival) = (BlockingScope::enter("wait"), Arrival(self, None));
         blocking.until_ready(|waker| arrival.poll(waker))
     }
 
@@ -87,8 +85,4 @@ impl Drop for Arrival<'_> {
     }
 }
 
-impl fmt::Debug for Barrier {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Barrier").field("parties", &self.parties).finish_non_exhaustive()
-    }
-}
+debug_as!(Barrier, |it| parties = it.parties);

@@ -1,6 +1,5 @@
 //! A condition variable for threads and tasks.
 
-use std::fmt;
 use std::future::poll_fn;
 use std::task::{Poll, Waker};
 use std::time::Duration;
@@ -10,7 +9,7 @@ use super::wait_queue::{LazyQueue, QueueGuard, WaiterKey};
 use super::waiter_slot::{QUEUED, State, WaiterSlot};
 use crate::context::Awaited;
 use crate::ops::timer_clock;
-use crate::ops::wait::BlockingScope;
+use crate::ops::wait::{ASYNC_FORM, BlockingScope};
 use crate::ops::wake::ThreadWaker;
 
 /// Lets a holder of a [`Mutex`](super::Mutex) wait until another holder has changed the value. Waiters are woken
@@ -48,7 +47,7 @@ impl Condvar {
     #[inline(always)]
     #[track_caller]
     pub fn wait<'a, T: ?Sized>(&self, guard: MutexGuard<'a, T>) -> MutexGuard<'a, T> {
-        let blocking = BlockingScope::enter_without_budget("wait", "`wait_async(..).await`");
+        let blocking = BlockingScope::enter_without_budget("wait", ASYNC_FORM);
         self.wait_between(blocking, || MutexGuard::unlock(guard), |mutex| mutex.lock_as(blocking))
     }
 
@@ -99,10 +98,7 @@ impl Condvar {
         guard: MutexGuard<'a, T>,
         timeout: Duration,
     ) -> (MutexGuard<'a, T>, WaitTimeoutResult) {
-        let blocking = BlockingScope::enter_without_budget(
-            "wait_timeout",
-            "`time::timeout(.., wait_async(..))`",
-        );
+        let blocking = BlockingScope::enter_without_budget("wait_timeout", ASYNC_FORM);
         let mut wait = self.enqueue(Waker::noop());
         let mutex = MutexGuard::unlock(guard);
         let deadline = timer_clock::deadline_after(timeout);
@@ -117,7 +113,7 @@ impl Condvar {
 
     /// See [`internal::wait_unlocking`](crate::internal::wait_unlocking).
     pub(crate) fn wait_unlocking(&self, timeout: Duration, unlock: impl FnOnce()) -> bool {
-        let blocking = BlockingScope::enter_without_budget("wait", "`wait_async(..).await`");
+        let blocking = BlockingScope::enter_without_budget("wait", ASYNC_FORM);
         if timeout == Duration::MAX {
             return self.wait_between(blocking, || (unlock(), self).1, |_| true);
         }
@@ -137,7 +133,7 @@ impl Condvar {
         mut guard: MutexGuard<'a, T>,
         mut condition: impl FnMut(&mut T) -> bool,
     ) -> MutexGuard<'a, T> {
-        BlockingScope::enter("wait_while", "`wait_async(..).await` in a loop");
+        BlockingScope::enter_or("wait_while", "`wait_async(..).await` in a loop");
         while condition(&mut guard) {
             guard = self.wait(guard);
         }
@@ -266,8 +262,4 @@ impl Default for Condvar {
     }
 }
 
-impl fmt::Debug for Condvar {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Condvar").finish_non_exhaustive()
-    }
-}
+debug_as!(Condvar);

@@ -44,7 +44,7 @@ impl<T: ?Sized> Mutex<T> {
     #[inline(always)]
     #[track_caller]
     pub fn lock(&self) -> MutexGuard<'_, T> {
-        self.lock_as(BlockingScope::enter("lock", "`lock_async().await`"))
+        self.lock_as(BlockingScope::enter("lock"))
     }
 
     /// As [`lock`](Self::lock), for a caller that has already entered a [`BlockingScope`].
@@ -72,7 +72,7 @@ impl<T: ?Sized> Mutex<T> {
     /// As [`lock`](Self::lock), but returns `None` once `timeout` has passed.
     #[track_caller]
     pub fn lock_timeout(&self, timeout: Duration) -> Option<MutexGuard<'_, T>> {
-        let blocking = BlockingScope::enter("lock_timeout", "`time::timeout(.., lock_async())`");
+        let blocking = BlockingScope::enter("lock_timeout");
         let mut acquisition = self.raw.acquire();
         blocking
             .until_ready_by(timer_clock::deadline_after(timeout), |waker| acquisition.poll(waker))

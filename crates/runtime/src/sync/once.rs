@@ -51,7 +51,7 @@ impl<T> OnceCell<T> {
     /// Returns the error of `init`, and leaves the cell empty.
     #[track_caller]
     pub fn get_or_try_init<E>(&self, init: impl FnOnce() -> Result<T, E>) -> Result<&T, E> {
-        let blocking = BlockingScope::enter("get_or_init", "`get_or_init_async(..).await`");
+        let blocking = BlockingScope::enter("get_or_init");
         let _turn =
             self.get().is_none().then(|| MutexGuard::uncounted(self.turn.lock_as(blocking)));
         self.get().map_or_else(|| init().map(|value| self.value.get_or_init(|| value)), Ok)

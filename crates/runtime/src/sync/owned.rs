@@ -11,7 +11,7 @@ use std::{fmt, mem};
 
 use super::rwlock::ALL;
 use super::{Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard, Semaphore};
-use crate::ops::wait::BlockingScope;
+use crate::ops::wait::{ASYNC_FORM, BlockingScope};
 
 /// Defines a guard, and the blocking, async and `try_` methods that return it.
 macro_rules! owned_guard {
@@ -23,10 +23,7 @@ macro_rules! owned_guard {
             #[doc = concat!("As [`", stringify!($plain), "`](Self::", stringify!($plain), "), for a guard that borrows nothing.")]
             #[track_caller]
             pub fn $block(self: Arc<Self>) -> $guard<T> {
-                BlockingScope::enter_without_budget(
-                    stringify!($block),
-                    concat!("`", stringify!($future), "().await`"),
-                );
+                BlockingScope::enter_without_budget(stringify!($block), ASYNC_FORM);
                 mem::forget($borrowed::uncounted(self.$plain()));
                 $guard { lock: self, value: PhantomData }
             }
@@ -107,15 +104,14 @@ impl Semaphore {
     /// As [`acquire`](Self::acquire), for a permit that borrows nothing.
     #[track_caller]
     pub fn acquire_owned(self: Arc<Self>) -> OwnedSemaphorePermit {
-        BlockingScope::enter_without_budget("acquire_owned", "`acquire_owned_async().await`");
+        BlockingScope::enter_without_budget("acquire_owned", ASYNC_FORM);
         self.acquire_many_owned(1)
     }
 
     /// As [`acquire_many`](Self::acquire_many), for permits that borrow nothing.
     #[track_caller]
     pub fn acquire_many_owned(self: Arc<Self>, permits: usize) -> OwnedSemaphorePermit {
-        let instead = "`acquire_many_owned_async(..).await`";
-        self.acquire_as(BlockingScope::enter("acquire_many_owned", instead), permits).forget();
+        self.acquire_as(BlockingScope::enter("acquire_many_owned"), permits).forget();
         OwnedSemaphorePermit { semaphore: self, permits }
     }
 

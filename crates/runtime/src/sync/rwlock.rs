@@ -49,7 +49,7 @@ macro_rules! access {
             #[inline]
             #[track_caller]
             pub fn $block(&self) -> $guard<'_, T> {
-                let blocking = BlockingScope::enter($what, concat!("`", $what, "_async().await`"));
+                let blocking = BlockingScope::enter($what);
                 $guard::new(self, self.permits.acquire_as(blocking, $permits))
             }
 
@@ -61,8 +61,7 @@ macro_rules! access {
             #[doc = concat!("As [`", $what, "`](Self::", $what, "), for at most `timeout`.")]
             #[track_caller]
             pub fn $timeout(&self, timeout: Duration) -> Option<$guard<'_, T>> {
-                let instead = concat!("`time::timeout(.., ", $what, "_async())`");
-                let blocking = BlockingScope::enter(stringify!($timeout), instead);
+                let blocking = BlockingScope::enter(stringify!($timeout));
                 let permit = self.permits.acquire_by(blocking, $permits, timer_clock::deadline_after(timeout))?;
                 Some($guard::new(self, permit))
             }

@@ -1,6 +1,5 @@
 //! A counting semaphore that serves requests in order.
 
-use std::fmt;
 use std::future::poll_fn;
 use std::task::{Poll, Waker};
 use std::time::Duration;
@@ -57,23 +56,19 @@ impl Semaphore {
     /// Blocks until the caller has a permit.
     #[track_caller]
     pub fn acquire(&self) -> SemaphorePermit<'_> {
-        self.acquire_as(BlockingScope::enter("acquire", "`acquire_async().await`"), 1)
+        self.acquire_as(BlockingScope::enter("acquire"), 1)
     }
 
     /// Blocks until the caller has this many permits, which it takes all at once.
     #[track_caller]
     pub fn acquire_many(&self, permits: usize) -> SemaphorePermit<'_> {
-        self.acquire_as(
-            BlockingScope::enter("acquire_many", "`acquire_many_async(..).await`"),
-            permits,
-        )
+        self.acquire_as(BlockingScope::enter("acquire_many"), permits)
     }
 
     /// As [`acquire`](Self::acquire), but returns `None` once `timeout` has passed.
     #[track_caller]
     pub fn acquire_timeout(&self, timeout: Duration) -> Option<SemaphorePermit<'_>> {
-        let blocking =
-            BlockingScope::enter("acquire_timeout", "`time::timeout(.., acquire_async())`");
+        let blocking = BlockingScope::enter("acquire_timeout");
         self.acquire_by(blocking, 1, timer_clock::deadline_after(timeout))
     }
 
@@ -277,8 +272,4 @@ impl Drop for SemaphorePermit<'_> {
     }
 }
 
-impl fmt::Debug for Semaphore {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Semaphore").field("available_permits", &self.available_permits()).finish()
-    }
-}
+debug_as!(Semaphore, |it| available_permits = it.available_permits());

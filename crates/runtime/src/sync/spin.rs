@@ -3,7 +3,6 @@
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
-use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::AtomicBool;
@@ -72,11 +71,7 @@ impl<T: ?Sized> SpinLock<T> {
     }
 }
 
-impl<T: ?Sized> fmt::Debug for SpinLock<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SpinLock").finish_non_exhaustive()
-    }
-}
+debug_as!([T: ?Sized] SpinLock<T>);
 
 /// Access to a locked [`SpinLock`]'s value. The guard is not `Send`, so a task cannot hold it
 /// across an `.await`.

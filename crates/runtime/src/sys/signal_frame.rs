@@ -54,7 +54,7 @@ impl FrameMove {
     ///
     /// # Safety
     /// K8: the handler goes on to [`continue_in`], and does not return through the original.
-    pub(crate) unsafe fn copy(self) -> Option<NonZero<usize>> {
+    pub(crate) unsafe fn copy(self) -> NonZero<usize> {
         let FrameMove { context, frame, shift } = self;
         let moved = |address: usize| address.wrapping_add(shift);
         let (from, to) = (frame.start, moved(frame.start));
@@ -70,7 +70,7 @@ impl FrameMove {
             let source = ptr::with_exposed_provenance::<u8>(from);
             source.copy_to_nonoverlapping(ptr::with_exposed_provenance_mut(to), frame.len());
         }
-        NonZero::new(to)
+        NonZero::new(to).expect("it is on a stack")
     }
 }
 

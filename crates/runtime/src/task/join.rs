@@ -44,11 +44,7 @@ impl<T> Future for JoinHandle<T> {
     }
 }
 
-impl<T> fmt::Debug for JoinHandle<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("JoinHandle").field("finished", &self.is_finished()).finish()
-    }
-}
+debug_as!([T] JoinHandle<T>, |it| finished = it.is_finished());
 
 /// A handle that aborts a task. Using it after the task has ended does nothing.
 #[derive(Clone, Debug)]

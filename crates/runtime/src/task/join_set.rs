@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker, ready};
-use std::{fmt, mem, panic};
+use std::{mem, panic};
 
 use slab::Slab;
 
@@ -209,8 +209,4 @@ impl<F: Future<Output: Send + 'static> + Send + 'static> FromIterator<F> for Joi
     }
 }
 
-impl<T> fmt::Debug for JoinSet<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("JoinSet").field("len", &self.len()).finish()
-    }
-}
+debug_as!([T] JoinSet<T>, |it| len = it.len());

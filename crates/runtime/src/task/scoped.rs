@@ -107,11 +107,7 @@ impl<T: Send + Sync + 'static> LocalKey<T> {
     }
 }
 
-impl<T> fmt::Debug for LocalKey<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("LocalKey").finish_non_exhaustive()
-    }
-}
+debug_as!([T] LocalKey<T>);
 
 pin_project_lite::pin_project! {
     /// The future of [`LocalKey::scope`].

@@ -2,7 +2,7 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
-use std::{fmt, thread};
+use std::thread;
 
 use super::Thread;
 use crate::Error;
@@ -153,7 +153,8 @@ impl<T> JoinHandle<T> {
     #[inline(always)]
     #[track_caller]
     pub(crate) fn join_in_place(&mut self) -> thread::Result<T> {
-        let blocking = BlockingScope::enter("join", "`join_async().await`, or await the handle,");
+        let blocking =
+            BlockingScope::enter_or("join", "`join_async().await`, or await the handle,");
         into_result(self.0.wait(blocking))
     }
 
@@ -213,8 +214,4 @@ impl<T> Future for JoinHandle<T> {
     }
 }
 
-impl<T> fmt::Debug for JoinHandle<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("JoinHandle").field("finished", &self.is_finished()).finish()
-    }
-}
+debug_as!([T] JoinHandle<T>, |it| finished = it.is_finished());

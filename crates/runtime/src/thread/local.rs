@@ -1,7 +1,7 @@
 //! Storage that belongs to one thread or task.
 
+use std::ptr;
 use std::sync::atomic::AtomicBool;
-use std::{fmt, ptr};
 
 use crate::context::current;
 
@@ -58,8 +58,4 @@ impl<T: Send + 'static> LocalKey<T> {
     }
 }
 
-impl<T> fmt::Debug for LocalKey<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("LocalKey").finish_non_exhaustive()
-    }
-}
+debug_as!([T] LocalKey<T>);

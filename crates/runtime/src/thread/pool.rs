@@ -74,7 +74,7 @@ fn submit<T: Send + 'static>(
 #[track_caller]
 pub fn run_blocking<T: Send>(f: impl FnOnce() -> T + Send) -> T {
     run_blocking_as(
-        BlockingScope::enter("run_blocking", "`spawn_blocking(..).join_async().await`"),
+        BlockingScope::enter_or("run_blocking", "`spawn_blocking(..).join_async().await`"),
         f,
     )
 }

@@ -11,7 +11,7 @@ use std::marker::PhantomData;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::task::{Poll, Waker};
-use std::{fmt, thread};
+use std::thread;
 
 use children::Cause;
 use state::{ScopeState, Tracked};
@@ -57,7 +57,8 @@ pub fn scope<'env, F, T>(f: F) -> T
 where
     F: for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> T,
 {
-    let blocking = BlockingScope::enter("scope", "a thread that the task awaits with `join_async`");
+    let blocking =
+        BlockingScope::enter_or("scope", "a thread that the task awaits with `join_async`");
     let Some(scheduler) = ambient::scheduler() else { spawn::no_runtime() };
     scope_on(scheduler, blocking, f)
 }
@@ -97,7 +98,7 @@ where
 /// Runs `f`, which may borrow, as a thread of `scheduler`. Waits for it, and propagates its panic.
 #[track_caller]
 pub(crate) fn run_on<T: Send>(scheduler: &Arc<Scheduler>, f: impl FnOnce() -> T + Send) -> T {
-    let blocking = BlockingScope::enter("run", "`spawn(..).join_async().await`");
+    let blocking = BlockingScope::enter_or("run", "`spawn(..).join_async().await`");
     let origin = Origin::caller();
     let result = scope_on(Arc::clone(scheduler), blocking, |scope| {
         scope.spawn_from(origin, f).join_or_cancel()
@@ -238,13 +239,7 @@ impl Builder {
     }
 }
 
-impl fmt::Debug for Scope<'_, '_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Scope")
-            .field("outstanding", &self.state.outstanding)
-            .finish_non_exhaustive()
-    }
-}
+debug_as!(Scope<'_, '_>, |it| outstanding = it.state.outstanding);
 
 /// A handle with which to wait for a scoped thread's result.
 pub struct ScopedJoinHandle<'scope, T> {
@@ -266,7 +261,7 @@ impl<T> ScopedJoinHandle<'_, T> {
     #[inline]
     #[track_caller]
     pub fn join(mut self) -> thread::Result<T> {
-        let blocking = BlockingScope::enter("join", "an unscoped thread and `join_async`");
+        let blocking = BlockingScope::enter_or("join", "an unscoped thread and `join_async`");
         let may_unwind = MayUnwind::now();
         Self::unpack(self.raw.wait(blocking), may_unwind)
     }
@@ -316,8 +311,4 @@ impl<T> Drop for ScopedJoinHandle<'_, T> {
     }
 }
 
-impl<T> fmt::Debug for ScopedJoinHandle<'_, T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ScopedJoinHandle").field("finished", &self.is_finished()).finish()
-    }
-}
+debug_as!([T] ScopedJoinHandle<'_, T>, |it| finished = it.is_finished());

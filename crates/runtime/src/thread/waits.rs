@@ -51,7 +51,7 @@ pub fn block() {
 #[track_caller]
 pub fn block_timeout(timeout: Duration) {
     let deadline = timer_clock::deadline_after(timeout);
-    let blocking = BlockingScope::enter(
+    let blocking = BlockingScope::enter_or(
         "block_timeout",
         "an `_async` wait from `sync`, or the task's `Waker`,",
     );
@@ -66,7 +66,7 @@ pub fn block_timeout(timeout: Duration) {
 #[track_caller]
 pub fn sleep(duration: Duration) {
     let deadline = timer_clock::deadline_after(duration);
-    let blocking = BlockingScope::enter("sleep", "the `_async` form, `time::sleep(..).await`,");
+    let blocking = BlockingScope::enter_or("sleep", "the `_async` form, `time::sleep(..).await`,");
     blocking.wait_until(WakeReasons::NONE, deadline);
 }
 
@@ -130,7 +130,7 @@ pub fn checkpoint() {
 /// Inside a task.
 #[track_caller]
 pub fn wait<F: IntoFuture>(future: F) -> F::Output {
-    wait_as(BlockingScope::enter("wait", "the `_async` form, `.await`,"), future)
+    wait_as(BlockingScope::enter_or("wait", "the `_async` form, `.await`,"), future)
 }
 
 /// As [`wait_as`], for an [I/O call](BlockingScope::io_call).

@@ -1,7 +1,6 @@
 //! A service whose handler is a plain function that may block.
 
 use std::convert::Infallible;
-use std::fmt;
 use std::panic::Location;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -126,8 +125,4 @@ impl<F> Clone for Blocking<F> {
     }
 }
 
-impl<F> fmt::Debug for Blocking<F> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Blocking").field("timeout", &self.timeout).finish_non_exhaustive()
-    }
-}
+debug_as!([F] Blocking<F>, |it| timeout = it.timeout);

@@ -1,6 +1,5 @@
 //! Bodies that a thread reads with `Read`, and writes with `Write`.
 
-use std::fmt;
 use std::future::poll_fn;
 use std::io::{self, BufRead, BufWriter, ErrorKind, Read, Write};
 use std::pin::Pin;
@@ -53,7 +52,7 @@ impl RequestBody {
 impl BufRead for RequestBody {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         while let Some(rest) = self.rest.as_mut().filter(|_| self.chunk.is_empty()) {
-            match wait_for_io(BlockingScope::enter("read", "a thread"), poll_fn(rest)) {
+            match wait_for_io(BlockingScope::enter_or("read", "a thread"), poll_fn(rest)) {
                 Ok(Some(chunk)) => self.chunk = chunk,
                 ended => {
                     (self.rest, self.has_failed) = (None, ended.is_err());
@@ -162,14 +161,5 @@ impl<T> Drop for CancelOnDrop<T> {
     }
 }
 
-impl fmt::Debug for RequestBody {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RequestBody").finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for Streamed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Streamed").finish_non_exhaustive()
-    }
-}
+debug_as!(RequestBody);
+debug_as!(Streamed);

@@ -1,6 +1,5 @@
 //! The two ends of a channel.
 
-use std::fmt;
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -40,11 +39,7 @@ impl<T> Sender<T> {
     #[track_caller]
     pub fn send(&self, message: T) -> Result<(), SendError<T>> {
         let may_block = self.0.capacity.is_some();
-        let blocking = if may_block {
-            Some(BlockingScope::enter("send", "`send_async(..).await`"))
-        } else {
-            None
-        };
+        let blocking = if may_block { Some(BlockingScope::enter("send")) } else { None };
         match (self.0.send_now(message), blocking) {
             (Err(TrySendError::Full(message)), Some(blocking)) => {
                 self.send_slowly(message, blocking)
@@ -79,7 +74,7 @@ impl<T> Sender<T> {
     /// Returns the message if time runs out or there is no receiver.
     #[track_caller]
     pub fn send_timeout(&self, message: T, timeout: Duration) -> Result<(), SendTimeoutError<T>> {
-        let blocking = BlockingScope::enter("send_timeout", "`time::timeout(.., send_async(..))`");
+        let blocking = BlockingScope::enter("send_timeout");
         let mut sending = Sending::new(&self.0, message, Some(blocking.thread_waker()));
         let deadline = timer_clock::deadline_after(timeout);
         let wait =
@@ -119,7 +114,7 @@ impl<T> Receiver<T> {
     #[inline(always)]
     #[track_caller]
     pub fn recv(&self) -> Result<T, RecvError> {
-        let blocking = BlockingScope::enter("recv", "`recv_async().await`");
+        let blocking = BlockingScope::enter("recv");
         self.0.receive_now().unwrap_or_else(
             #[inline(always)]
             || {
@@ -156,7 +151,7 @@ impl<T> Receiver<T> {
     /// If time runs out, or the channel is empty and there is no sender.
     #[track_caller]
     pub fn recv_timeout(&self, timeout: Duration) -> Result<T, RecvTimeoutError> {
-        let blocking = BlockingScope::enter("recv_timeout", "`time::timeout(.., recv_async())`");
+        let blocking = BlockingScope::enter("recv_timeout");
         let mut waiter = self.0.receiver(Some(blocking.thread_waker()));
         let received = blocking.until_ready_by(timer_clock::deadline_after(timeout), |waker| {
             self.0.poll_receive(&mut waiter, waker)
@@ -206,13 +201,7 @@ macro_rules! counted_end {
             }
         }
 
-        impl<T> fmt::Debug for $end<T> {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.debug_struct(stringify!($end))
-                    .field("capacity", &self.0.capacity)
-                    .finish_non_exhaustive()
-            }
-        }
+        debug_as!([T] $end<T>, |it| capacity = it.0.capacity);
     };
 }
 

@@ -1,6 +1,5 @@
 //! A channel for one message.
 
-use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
@@ -72,8 +71,7 @@ impl<T> OneshotReceiver<T> {
     /// Blocks until the message comes.
     #[track_caller]
     pub fn recv(mut self) -> Result<T, RecvError> {
-        BlockingScope::enter("recv", "`recv_async().await`")
-            .until_ready(|waker| self.poll_with(waker))
+        BlockingScope::enter("recv").until_ready(|waker| self.poll_with(waker))
     }
 
     /// [`recv`](Self::recv) as a future. Awaiting the receiver does the same.
@@ -85,7 +83,7 @@ impl<T> OneshotReceiver<T> {
     #[track_caller]
     pub fn recv_timeout(&mut self, timeout: Duration) -> Result<T, RecvTimeoutError> {
         let deadline = timer_clock::deadline_after(timeout);
-        let blocking = BlockingScope::enter("recv_timeout", "`time::timeout(.., recv_async())`");
+        let blocking = BlockingScope::enter("recv_timeout");
         let received = blocking.until_ready_by(deadline, |waker| self.poll_with(waker));
         received
             .ok_or(RecvTimeoutError::Timeout)?
@@ -132,14 +130,5 @@ impl<T> Drop for OneshotReceiver<T> {
     }
 }
 
-impl<T> fmt::Debug for OneshotSender<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("OneshotSender").finish_non_exhaustive()
-    }
-}
-
-impl<T> fmt::Debug for OneshotReceiver<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("OneshotReceiver").finish_non_exhaustive()
-    }
-}
+debug_as!([T] OneshotSender<T>);
+debug_as!([T] OneshotReceiver<T>);
