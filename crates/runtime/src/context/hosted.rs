@@ -13,10 +13,9 @@ use std::{process, ptr};
 
 use rustc_hash::FxHashMap;
 
-use super::{Context, ContextId, Ended, Runnable, WakeReasons, Woken, current, pool};
+use super::{Context, ContextId, Runnable, WakeReasons, Woken, current};
 use crate::stack::{self, Suspended};
 use crate::sys::atomics::lock;
-use crate::unwind::contain;
 
 /// The most tasks to poll before the host's worker gets to run other work.
 const POLLS_PER_TURN: usize = 64;
@@ -173,13 +172,6 @@ impl HostQueue {
         };
         let abandoned = Queued { host: None, ready: VecDeque::new() };
         let tasks = mem::replace(&mut *lock(&queue.0), abandoned).ready;
-        for Ended { joiner, vacant } in tasks.into_iter().map(Runnable::cancel) {
-            if let Some(vacant) = vacant {
-                pool::release(vacant);
-            }
-            if let Some(joiner) = joiner {
-                contain(|| joiner.wake());
-            }
-        }
+        tasks.into_iter().for_each(|task| task.cancel().conclude());
     }
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use super::job::Payload;
+use super::pool;
 use super::state::{ABANDONED, ABORT, DONE, EXTRAS, HANDLE, State, WAKER};
 use super::{Awaited, Context, ContextId, Failure, Outcome, Vacant, locals};
 use crate::sys::arch::prefetch_for_write;
@@ -32,6 +33,18 @@ pub(super) enum Ending {
 pub(crate) struct Ended {
     pub(crate) joiner: Option<Waker>,
     pub(crate) vacant: Option<Vacant>,
+}
+
+impl Ended {
+    /// Frees the context and wakes the joiner, for a caller that has no worker's cache.
+    pub(crate) fn conclude(self) {
+        if let Some(vacant) = self.vacant {
+            pool::release(vacant);
+        }
+        if let Some(joiner) = self.joiner {
+            contain(|| joiner.wake());
+        }
+    }
 }
 
 /// Drops the work's locals, then publishes its outcome, or drops that too if there is no `Joiner`.

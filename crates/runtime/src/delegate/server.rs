@@ -74,10 +74,7 @@ impl<T: Send + 'static> Server<T> {
             has_registered_waker: false,
             empty_turns: 0,
         };
-        server.spawn(class, None).map_err(|(refusal, _)| match refusal {
-            Refusal::Error(error) => error,
-            Refusal::Full => unreachable!("a server does not ask for back-pressure"),
-        })
+        server.spawn(class, None).map_err(|(refusal, _)| refusal.into_error())
     }
 
     #[allow(clippy::result_large_err)]

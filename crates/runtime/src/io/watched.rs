@@ -66,13 +66,9 @@ impl<T: AsFd> Watched<T> {
 
     /// As [`new`](Self::new), for what may be a socket. Dropping it on a worker does not linger.
     pub(crate) fn of_socket(inner: T) -> Watched<T> {
-        let may_linger = std::mem::needs_drop::<T>();
-        Watched {
-            inner: Some(inner),
-            waiters: PerProcess::new(),
-            may_linger,
-            input_age: InputAge::new(),
-        }
+        let mut watched = Watched::new(inner);
+        watched.may_linger = std::mem::needs_drop::<T>();
+        watched
     }
 
     pub(crate) fn get(&self) -> &T {

@@ -37,12 +37,8 @@ impl<T: StdDatagram> Socket<T> {
 
     /// [`recv`](Self::recv) as a future.
     pub async fn recv_async(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.watched
-            .future(
-                Direction::Read,
-                self.receiving(false, |it| socket::recv(it.as_fd(), buffer), || Ok(0)),
-            )
-            .await
+        let call = self.receiving(false, |it| socket::recv(it.as_fd(), buffer), || Ok(0));
+        self.watched.future(Direction::Read, call).await
     }
 
     /// As [`recv`](Self::recv), but also returns the sender's address.
@@ -55,11 +51,7 @@ impl<T: StdDatagram> Socket<T> {
 
     /// [`recv_from`](Self::recv_from) as a future.
     pub async fn recv_from_async(&self, buffer: &mut [u8]) -> io::Result<(usize, T::Address)> {
-        self.watched
-            .future(
-                Direction::Read,
-                self.receiving(false, |it| it.recv_from(buffer), T::end_of_input),
-            )
-            .await
+        let call = self.receiving(false, |it| it.recv_from(buffer), T::end_of_input);
+        self.watched.future(Direction::Read, call).await
     }
 }

@@ -5,6 +5,7 @@ use std::io;
 use std::ops::ControlFlow;
 
 use super::requests::serve_until;
+use super::shutdown_signal::ShutdownSignal;
 use super::{Connection, Stream};
 use crate::ops::wait::BlockingScope;
 use crate::sync::channel::{self, Receiver, Sender};
@@ -35,15 +36,15 @@ use crate::thread::wait_as;
 /// # Ok::<(), std::io::Error>(())
 /// ```
 pub struct Drain {
-    /// Nothing is ever sent. Each connection has a receiver of the first and a sender of the second, which signal by disconnecting.
-    closing: (Sender<Infallible>, Receiver<Infallible>),
+    closing: ShutdownSignal,
+    /// Nothing is ever sent. Each connection has a sender, so it disconnects when the last one ends.
     alive: (Sender<Infallible>, Receiver<Infallible>),
 }
 
 impl Drain {
     /// An empty set.
     pub fn new() -> Drain {
-        Drain { closing: channel::unbounded(), alive: channel::unbounded() }
+        Drain { closing: ShutdownSignal::default(), alive: channel::unbounded() }
     }
 
     /// As [`thread_per_request`](super::thread_per_request), for a connection of this set.
@@ -57,13 +58,13 @@ impl Drain {
         S: Stream,
         F: FnMut(&mut Connection<S>) -> io::Result<ControlFlow<()>> + Send + 'static,
     {
-        let closing = self.closing.1.clone();
-        serve_until(
-            stream,
-            handler,
-            async move { _ = closing.recv_async().await },
-            self.alive.0.clone(),
-        )
+        let (closing, held) = self.add();
+        serve_until(stream, handler, closing, held)
+    }
+
+    /// Adds a connection. The future completes when that must close, and stays in one task. The other value must live until it has closed.
+    pub(crate) fn add(&self) -> (impl Future<Output = ()> + Send + use<>, impl Send + use<>) {
+        (self.closing.listen(), self.alive.0.clone())
     }
 
     /// Ends the connections, and blocks until all have closed.

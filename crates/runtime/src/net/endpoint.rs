@@ -27,12 +27,8 @@ impl<T: StdEndpoint> Socket<T> {
 
     /// [`peek`](Self::peek) as a future.
     pub async fn peek_async(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.watched
-            .future(
-                Direction::Read,
-                self.receiving(false, |it| socket::peek(it.as_fd(), buffer), || Ok(0)),
-            )
-            .await
+        let call = self.receiving(false, |it| socket::peek(it.as_fd(), buffer), || Ok(0));
+        self.watched.future(Direction::Read, call).await
     }
 
     /// A call that gives `end()` once a datagram socket has been shut down for reading, and has nothing queued.

@@ -38,6 +38,7 @@ mod endpoint;
 mod listener;
 mod lookup;
 mod requests;
+mod shutdown_signal;
 mod socket;
 mod split;
 mod stream;

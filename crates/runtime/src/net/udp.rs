@@ -90,12 +90,8 @@ impl UdpSocket {
 
     /// [`peek_from`](Self::peek_from) as a future.
     pub async fn peek_from_async(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.watched
-            .future(
-                Direction::Read,
-                self.receiving(false, |it| it.peek_from(buffer), net::UdpSocket::end_of_input),
-            )
-            .await
+        let call = self.receiving(false, |it| it.peek_from(buffer), net::UdpSocket::end_of_input);
+        self.watched.future(Direction::Read, call).await
     }
 
     as_in_std! { std::net::UdpSocket:

@@ -62,6 +62,17 @@ pub(crate) enum Refusal {
     Error(Error),
 }
 
+impl Refusal {
+    /// For a spawn that has not asked for back-pressure.
+    #[cold]
+    pub(crate) fn into_error(self) -> Error {
+        let Refusal::Error(error) = self else {
+            unreachable!("only `FailOn::Backlog` finds a worker full")
+        };
+        error
+    }
+}
+
 impl From<Error> for Refusal {
     fn from(error: Error) -> Refusal {
         Refusal::Error(error)
@@ -162,7 +173,7 @@ pub(crate) fn spawn_plain<W, T>(
 ) -> Joiner<T> {
     match spawn(runtime, options, origin, work, fill) {
         Ok(joiner) => joiner,
-        Err((refusal, _)) => panic_with(refusal),
+        Err((refusal, _)) => panic_with(refusal.into_error()),
     }
 }
 
@@ -193,17 +204,14 @@ pub(crate) fn local_task_flags(priority: Option<Priority>) -> SchedFlags {
 
 #[cold]
 #[track_caller]
-pub(crate) fn panic_with(refusal: Refusal) -> ! {
-    match refusal {
-        Refusal::Error(error) => panic!("{error}"),
-        Refusal::Full => unreachable!("the caller did not ask for back-pressure"),
-    }
+pub(crate) fn panic_with(error: Error) -> ! {
+    panic!("{error}")
 }
 
 #[cold]
 #[track_caller]
 pub(crate) fn no_runtime() -> ! {
-    panic!("{}", fork::no_runtime_error())
+    panic_with(fork::no_runtime_error())
 }
 
 impl SpawnOptions {

@@ -59,7 +59,9 @@ impl RealTime {
 
 impl Drop for RealTime {
     fn drop(&mut self) {
-        self.0.iter().for_each(|it| it.count_real_waits(-1));
+        if let Some(simulation) = &self.0 {
+            simulation.count_real_waits(-1);
+        }
     }
 }
 

@@ -81,24 +81,20 @@ impl Child {
         let mut pipes = [stdout?, stderr?].map(|pipe| (pipe, Vec::new()));
         let _clock = RealTime::begin();
         self.stdin = None;
-        wait_for_io(
-            blocking,
-            poll_fn(|cx| {
-                for (pipe, bytes) in &mut pipes {
-                    if let Some(Poll::Ready(read)) = pipe
-                        .as_ref()
-                        .map(|it| it.poll_read_with(cx, |mut it| it.read_to_end(bytes)))
-                    {
-                        *pipe = read.map(|_| None)?;
-                    }
+        let read_both = poll_fn(|cx| {
+            for (pipe, bytes) in &mut pipes {
+                if let Some(open) = pipe
+                    && open.poll_read_with(cx, |mut it| it.read_to_end(bytes))?.is_ready()
+                {
+                    *pipe = None;
                 }
-                if pipes.iter().all(|(pipe, _)| pipe.is_none()) {
-                    Poll::Ready(Ok(()))
-                } else {
-                    Poll::Pending
-                }
-            }),
-        )?;
+            }
+            if pipes.iter().any(|(pipe, _)| pipe.is_some()) {
+                return Poll::Pending;
+            }
+            Poll::Ready(Ok(()))
+        });
+        wait_for_io(blocking, read_both)?;
         let [stdout, stderr] = pipes.map(|(_, bytes)| bytes);
         Ok(Output { status: self.wait()?, stdout, stderr })
     }

@@ -70,9 +70,9 @@ impl Call {
     fn stop<T>(&self, job: &JoinHandle<T>) {
         let (began, _) = (Instant::now(), self.is_left.set(()));
         while !job.is_finished() && began.elapsed() < PATIENCE {
-            lock(&self.thread)
-                .iter()
-                .for_each(|thread| kill_descendants(&format!("/proc/self/task/{thread}")));
+            if let Some(thread) = &*lock(&self.thread) {
+                kill_descendants(&format!("/proc/self/task/{thread}"));
+            }
             crate::sleep(Duration::from_millis(1));
         }
     }

@@ -12,39 +12,68 @@ use crate::sched::{Activity, Assignment, Scheduler, Times, TokioMetrics};
 use crate::sys::atomics::lock;
 use crate::sys::clock::{self, Nanos};
 
-/// A runtime's state and running totals.
-///
-/// Workers are read one at a time while they run, so the figures may describe slightly different
-/// moments. A thread is counted as finished slightly after a join of it can return. With the
-/// feature `serde`, this type is `Serialize`, under the names that [`prometheus`](Self::prometheus)
-/// uses.
-#[derive(Clone, Debug)]
-pub struct Metrics {
+/// Defines [`Metrics`], with a field and a getter for each plain figure.
+macro_rules! metrics {
+    ($($(#[$doc:meta])+ $name:ident: $type:ty,)*) => {
+        /// A runtime's state and running totals.
+        ///
+        /// Workers are read one at a time while they run, so the figures may describe slightly different
+        /// moments. A thread is counted as finished slightly after a join of it can return. With the
+        /// feature `serde`, this type is `Serialize`, under the names that [`prometheus`](Self::prometheus)
+        /// uses.
+        #[derive(Clone, Debug)]
+        pub struct Metrics {
+            $($name: $type,)*
+            scheduling_delay: Histogram,
+            workers: Vec<WorkerMetrics>,
+            tokio: Option<TokioMetrics>,
+        }
+
+        impl Metrics {
+            $($(#[$doc])+ pub fn $name(&self) -> $type { self.$name })*
+        }
+    };
+}
+
+metrics! {
+    /// The cores held now.
     cores: usize,
+    /// Whether the cores come from the arbiter now.
     has_arbiter: bool,
+    /// How many times a core has been gained.
     cores_gained: u64,
+    /// How many times a core has been given back.
     cores_released: u64,
+    /// Threads and tasks spawned, from anywhere. Blocking jobs are not counted.
     spawned: u64,
+    /// Threads and tasks that have ended.
     finished: u64,
+    /// The number of OS threads now in the pool behind [`spawn_blocking`](crate::spawn_blocking).
     blocking_threads: usize,
+    /// The jobs that are waiting for one of those.
     blocking_queue: usize,
+    /// The connections that its HTTP servers have open, upgraded ones included.
     http_connections: usize,
+    /// How many times a thread has been unwound by a [deadline](crate::with_deadline).
     expired_deadlines: u64,
+    /// How many times a thread has been unwound because it was [cancelled](crate::JoinHandle::cancel).
     cancellations: u64,
+    /// How many [stalls](crate::inspect::Stall) have been reported.
     stalls: u64,
-    takeovers: u64,
+    /// How many times a thread has been [preempted](crate::RuntimeBuilder::preempt_after).
     preemptions: u64,
+    /// How many requests [`admit`](crate::admit) has refused.
     refusals: u64,
-    scheduling_delay: Histogram,
-    workers: Vec<WorkerMetrics>,
-    tokio: Option<TokioMetrics>,
+    /// How many times a spare has [taken over](crate::RuntimeBuilder::takeover_after) from a long turn. It
+    /// includes the [stalls](TokioMetrics::stalls) of a hosted tokio.
+    takeovers: u64,
 }
 
 impl Metrics {
     pub(super) fn of(scheduler: &Scheduler) -> Metrics {
         let (layout, now) = (scheduler.layout(), clock::now());
         let (spawned, finished) = scheduler.totals();
-        let mut workers = vec![WorkerMetrics::unstarted(); layout.worker_numbers];
+        let mut workers = vec![WorkerMetrics::default(); layout.worker_numbers];
         let mut scheduling_delay = Histogram::default();
         for assignment in &layout.assignments {
             let (mut worker, number) =
@@ -60,6 +89,7 @@ impl Metrics {
             }
             workers[number] = worker;
         }
+        let tokio = scheduler.tokio.get().map(|tokio| tokio.metrics());
         Metrics {
             cores: layout.cores.len(),
             has_arbiter: layout.has_arbiter,
@@ -73,94 +103,18 @@ impl Metrics {
             expired_deadlines: scheduler.expired_deadlines.load(Relaxed),
             cancellations: scheduler.cancellations.load(Relaxed),
             stalls: scheduler.stalls.load(Relaxed),
-            takeovers: scheduler.takeover.count.load(Relaxed),
+            takeovers: scheduler.takeover.count.load(Relaxed) + tokio.map_or(0, |it| it.stalls),
             preemptions: scheduler.preemptions.load(Relaxed),
             refusals: scheduler.refusals.load(Relaxed),
             scheduling_delay,
             workers,
-            tokio: scheduler.tokio.get().map(|tokio| tokio.metrics()),
+            tokio,
         }
-    }
-
-    /// The cores held now.
-    pub fn cores(&self) -> usize {
-        self.cores
-    }
-
-    /// Whether the cores come from the arbiter now.
-    pub fn has_arbiter(&self) -> bool {
-        self.has_arbiter
-    }
-
-    /// How many times a core has been gained.
-    pub fn cores_gained(&self) -> u64 {
-        self.cores_gained
-    }
-
-    /// How many times a core has been given back.
-    pub fn cores_released(&self) -> u64 {
-        self.cores_released
-    }
-
-    /// Threads and tasks spawned, from anywhere. Blocking jobs are not counted.
-    pub fn spawned(&self) -> u64 {
-        self.spawned
-    }
-
-    /// Threads and tasks that have ended.
-    pub fn finished(&self) -> u64 {
-        self.finished
-    }
-
-    /// The number of OS threads now in the pool behind [`spawn_blocking`](crate::spawn_blocking).
-    pub fn blocking_threads(&self) -> usize {
-        self.blocking_threads
-    }
-
-    /// The jobs that are waiting for one of those.
-    pub fn blocking_queue(&self) -> usize {
-        self.blocking_queue
-    }
-
-    /// The connections that its HTTP servers have open, upgraded ones included.
-    pub fn http_connections(&self) -> usize {
-        self.http_connections
-    }
-
-    /// How many times a thread has been unwound by a [deadline](crate::with_deadline).
-    pub fn expired_deadlines(&self) -> u64 {
-        self.expired_deadlines
-    }
-
-    /// How many times a thread has been unwound because it was [cancelled](crate::JoinHandle::cancel).
-    pub fn cancellations(&self) -> u64 {
-        self.cancellations
-    }
-
-    /// How many [stalls](crate::inspect::Stall) have been reported.
-    pub fn stalls(&self) -> u64 {
-        self.stalls
-    }
-
-    /// How many times a spare has [taken over](crate::RuntimeBuilder::takeover_after) from a long turn. It
-    /// includes the [stalls](TokioMetrics::stalls) of a hosted tokio.
-    pub fn takeovers(&self) -> u64 {
-        self.takeovers + self.tokio.map_or(0, |tokio| tokio.stalls)
-    }
-
-    /// How many times a thread has been [preempted](crate::RuntimeBuilder::preempt_after).
-    pub fn preemptions(&self) -> u64 {
-        self.preemptions
     }
 
     /// The state of the tokio runtime that this one [hosts](crate::RuntimeBuilder::tokio), if any.
     pub fn tokio(&self) -> Option<&TokioMetrics> {
         self.tokio.as_ref()
-    }
-
-    /// How many requests [`admit`](crate::admit) has refused.
-    pub fn refusals(&self) -> u64 {
-        self.refusals
     }
 
     /// How long runnable work waits before it runs on a busy worker. There is a sample for each 33
@@ -182,7 +136,7 @@ fn duration(nanos: u128) -> Duration {
 }
 
 /// One worker's state and running totals.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct WorkerMetrics {
     /// The core that it holds now.
@@ -216,24 +170,6 @@ pub struct WorkerMetrics {
 }
 
 impl WorkerMetrics {
-    fn unstarted() -> WorkerMetrics {
-        WorkerMetrics {
-            core: None,
-            waiting: 0,
-            core_time: Duration::ZERO,
-            busy_time: Duration::ZERO,
-            idle_time: Duration::ZERO,
-            runnable_time: Duration::ZERO,
-            scheduling_delay: Histogram::default(),
-            spawned: 0,
-            finished: 0,
-            turns: 0,
-            overflows: 0,
-            stolen: 0,
-            sleeps: 0,
-        }
-    }
-
     fn of(assignment: &Assignment, now: Nanos) -> WorkerMetrics {
         let worker = &*assignment.worker;
         let (counters, status) = (&worker.counters, &worker.status);

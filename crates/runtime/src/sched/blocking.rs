@@ -10,11 +10,10 @@ use slab::Slab;
 
 use super::given_up::GivenUp;
 use crate::Error;
-use crate::context::{self, Ended, Failure, Kind, Origin, Runnable, Site, Unstarted};
+use crate::context::{Failure, Kind, Origin, Runnable, Site, Unstarted};
 use crate::sys::atomics::lock;
 use crate::sys::heap::Shrink;
 use crate::sys::threads::{self, ThreadFactory};
-use crate::unwind::contain;
 
 const DEFAULT_MAX_THREADS: usize = 512;
 const DEFAULT_KEEP_ALIVE: Duration = Duration::from_secs(2);
@@ -64,7 +63,7 @@ impl BlockingPool {
         let mut state = lock(&self.state);
         if state.closed {
             drop(state);
-            return conclude(runnable.cancel());
+            return runnable.cancel().conclude();
         }
         let Ok(job) = runnable.into_unstarted() else {
             unreachable!("only new threads are submitted")
@@ -96,7 +95,7 @@ impl BlockingPool {
         state.unfinished -= stranded.len();
         drop(state);
         for job in stranded {
-            conclude(job.into_runnable().fail(Failure::Panicked(Box::new(error()))));
+            job.into_runnable().fail(Failure::Panicked(Box::new(error()))).conclude();
         }
     }
 
@@ -125,7 +124,7 @@ impl BlockingPool {
             // Count this thread as free before waking the joiner. If the joiner submits another job
             // at once, the pool should reuse this thread, and not start a new one.
             lock(&self.state).running.remove(key);
-            conclude(ended);
+            ended.conclude();
             (state, keep_alive) = (lock(&self.state), self.keep_alive);
             state.unfinished -= 1;
         }
@@ -153,7 +152,7 @@ impl BlockingPool {
     pub(crate) fn cancel_queued(&self) {
         let queued = mem::take(&mut lock(&self.state).queue);
         queued.iter().for_each(|job| self.given_up.record(job.runnable()));
-        queued.into_iter().for_each(|job| conclude(job.into_runnable().cancel()));
+        queued.into_iter().for_each(|job| job.into_runnable().cancel().conclude());
     }
 
     pub(crate) fn is_busy(&self) -> bool {
@@ -181,15 +180,5 @@ fn outlive_children() {
         threads::await_a_child();
         thread::sleep(pause);
         pause = pause.saturating_mul(2);
-    }
-}
-
-/// Frees the context of a job that has ended, and wakes its joiner.
-fn conclude(Ended { joiner, vacant }: Ended) {
-    if let Some(vacant) = vacant {
-        context::release(vacant);
-    }
-    if let Some(joiner) = joiner {
-        contain(|| joiner.wake());
     }
 }

@@ -2,8 +2,8 @@
 //! passed to the `SIGSEGV` handler that was installed before this one.
 
 use std::io::{self, Write};
+use std::ptr;
 use std::sync::{Arc, OnceLock};
-use std::{mem, ptr};
 
 use libc::{SA_ONSTACK, SA_SIGINFO, SIG_DFL, SIG_IGN, SIGSEGV, c_int, c_void, siginfo_t};
 
@@ -11,6 +11,7 @@ use super::StackSize;
 use super::fiber::{self, Header};
 use super::slab::{Stack, StackPool};
 use crate::sys::signal::call_handler;
+use crate::sys::signal::{action_of, set_action};
 
 static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
 /// Writes where the running thread was spawned. It neither locks nor allocates.
@@ -28,7 +29,10 @@ impl OverflowWatch {
     /// Call it before any watch starts. Only the first call has an effect.
     pub(crate) fn install_handler(describe_origin: fn(&mut dyn Write)) {
         DESCRIBE_ORIGIN.get_or_init(|| {
-            install_handler();
+            let previous = *PREVIOUS.get_or_init(|| action_of(SIGSEGV));
+            let (sa_sigaction, sa_flags) =
+                (on_fault as *const () as usize, SA_SIGINFO | SA_ONSTACK);
+            set_action(SIGSEGV, &libc::sigaction { sa_sigaction, sa_flags, ..previous });
             describe_origin
         });
     }
@@ -62,18 +66,6 @@ impl Drop for OverflowWatch {
         // SAFETY: K1; this restores the thread's previous signal stack, whose owner frees it only
         // as the thread ends.
         unsafe { libc::sigaltstack(&self.previous, ptr::null_mut()) };
-    }
-}
-
-fn install_handler() {
-    // SAFETY: K1; all zeros is a valid `sigaction`, and `on_fault` has the `SA_SIGINFO` signature.
-    unsafe {
-        let mut action: libc::sigaction = mem::zeroed();
-        libc::sigaction(SIGSEGV, ptr::null(), &mut action);
-        PREVIOUS.get_or_init(|| action);
-        action.sa_sigaction = on_fault as *const () as usize;
-        action.sa_flags = SA_SIGINFO | SA_ONSTACK;
-        libc::sigaction(SIGSEGV, &action, ptr::null_mut());
     }
 }
 

@@ -4,11 +4,12 @@
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixDatagram;
 use std::time::Duration;
-use std::{io, mem, process, ptr};
+use std::{io, process};
 
 use signal_hook_registry::{register, unregister};
 
 use super::affinity::Tid;
+use super::signal::{action_of, set_action};
 use super::socket;
 
 const SIGNAL: libc::c_int = libc::SIGURG;
@@ -36,7 +37,9 @@ pub(crate) fn return_addresses(tid: i32) -> io::Result<Vec<usize>> {
     };
     // SAFETY: K3 and K4; the action walks the stack into an array, and makes one `send`.
     let hook = unsafe { register(SIGNAL, answer) }?;
-    use_signal_stacks();
+    // The interrupted stack may be nearly full, so the handler must run on the alternate one.
+    let action = action_of(SIGNAL);
+    set_action(SIGNAL, &libc::sigaction { sa_flags: action.sa_flags | libc::SA_ONSTACK, ..action });
     let mut frames = NO_FRAMES;
     // SAFETY: K1; the call takes no pointers, and the signal can reach no other process.
     let received = match unsafe { libc::syscall(libc::SYS_tgkill, process::id(), tid, SIGNAL) } {
@@ -48,18 +51,6 @@ pub(crate) fn return_addresses(tid: i32) -> io::Result<Vec<usize>> {
         .iter()
         .map(|&it| usize::from_ne_bytes(it))
         .collect())
-}
-
-/// Makes the handler run on the alternate signal stack, as the interrupted stack may be nearly
-/// full.
-fn use_signal_stacks() {
-    // SAFETY: K1; all zeros is a valid `sigaction`, and only a flag is changed.
-    unsafe {
-        let mut action: libc::sigaction = mem::zeroed();
-        libc::sigaction(SIGNAL, ptr::null(), &mut action);
-        action.sa_flags |= libc::SA_ONSTACK;
-        libc::sigaction(SIGNAL, &action, ptr::null_mut());
-    }
 }
 
 fn walk(frames: &mut Frames) -> usize {

@@ -129,11 +129,3 @@ pub(crate) fn end_output(fd: BorrowedFd<'_>) -> io::Result<()> {
     };
     ended.or_else(|errno| if errno == Errno::ENOTCONN { Ok(()) } else { Err(errno.into()) })
 }
-
-/// Whether the peer has stopped sending, even if there is input still to read.
-#[cfg(feature = "hyper")]
-pub(crate) fn has_peer_closed(socket: &impl AsRawFd) -> bool {
-    let mut entry = libc::pollfd { fd: socket.as_raw_fd(), events: libc::POLLRDHUP, revents: 0 };
-    // SAFETY: K1.
-    unsafe { libc::poll(&mut entry, 1, 0) > 0 }
-}

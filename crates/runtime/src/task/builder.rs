@@ -7,7 +7,7 @@ use arachne_policy::{Class, InvalidSetting, Priority};
 use super::JoinHandle;
 use crate::Error;
 use crate::context::Origin;
-use crate::ops::spawn::{self, FailOn, Refusal, SpawnOptions, SpawnSlot, StackNeed};
+use crate::ops::spawn::{self, FailOn, SpawnOptions, SpawnSlot};
 use crate::sched::Scheduler;
 use crate::thread::RawJoinHandle;
 
@@ -91,8 +91,8 @@ impl Builder {
         F: Future<Output: Send + 'static> + Send + 'static,
     {
         let Builder { name, class, priority } = self;
-        let (fail_on, stack) = (FailOn::Unavailable, StackNeed::Nothing);
-        let options = SpawnOptions { class, priority, fail_on, stack, ..SpawnOptions::task() };
+        let options =
+            SpawnOptions { class, priority, fail_on: FailOn::Unavailable, ..SpawnOptions::task() };
         let fill = |future, SpawnSlot { vacant, flags, lease }| {
             let flags = vacant.name_task(flags, name);
             match lease {
@@ -103,10 +103,9 @@ impl Builder {
                 }),
             }
         };
-        match spawn::spawn(runtime, options, Origin::caller(), future, fill) {
-            Ok(joiner) => Ok(JoinHandle(RawJoinHandle::new(joiner))),
-            Err((Refusal::Error(error), _)) => Err(error),
-            Err((Refusal::Full, _)) => unreachable!("a builder does not ask for back-pressure"),
-        }
+        let spawned = spawn::spawn(runtime, options, Origin::caller(), future, fill);
+        spawned
+            .map(|it| JoinHandle(RawJoinHandle::new(it)))
+            .map_err(|(refusal, _)| refusal.into_error())
     }
 }

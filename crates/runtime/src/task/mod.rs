@@ -58,18 +58,13 @@ where
     F: Future + Send + 'static,
     F::Output: Send + 'static,
 {
+    let (options, origin) = (SpawnOptions::task(), Origin::caller());
     JoinHandle(RawJoinHandle::new(if const { is_bulky::<F>() } {
-        spawn_plain(
-            runtime,
-            SpawnOptions::task(),
-            Origin::caller(),
-            Box::pin(future),
-            |future, slot| slot.vacant.task(slot.flags, future),
-        )
-    } else {
-        spawn_plain(runtime, SpawnOptions::task(), Origin::caller(), future, |future, slot| {
-            slot.vacant.task(slot.flags, future)
+        spawn_plain(runtime, options, origin, Box::pin(future), |it, to| {
+            to.vacant.task(to.flags, it)
         })
+    } else {
+        spawn_plain(runtime, options, origin, future, |it, to| to.vacant.task(to.flags, it))
     }))
 }
 

@@ -8,7 +8,7 @@ use super::{JoinHandle, RawJoinHandle};
 use crate::Error;
 use crate::context::{Joiner, MayMove, MayShare, Origin, Runnable, ThreadKind, ThreadOptions};
 use crate::ops::spawn;
-use crate::ops::spawn::{FailOn, Lease, Refusal, SpawnOptions, SpawnSlot, StackNeed};
+use crate::ops::spawn::{FailOn, Lease, SpawnOptions, SpawnSlot, StackNeed};
 use crate::sched::Scheduler;
 use crate::stack::StackSize;
 
@@ -221,11 +221,7 @@ impl Builder {
             #[inline(always)]
             |f, slot| fill(f, slot, options),
         );
-        match spawned {
-            Ok(joiner) => Ok(joiner),
-            Err((Refusal::Error(error), _)) => Err(error),
-            Err((Refusal::Full, _)) => unreachable!("a builder does not ask for back-pressure"),
-        }
+        spawned.map_err(|(refusal, _)| refusal.into_error())
     }
 }
 

@@ -179,7 +179,9 @@ impl<B: FnOnce() -> R + Send, R: Send> Half<B, R> {
             match has_run {
                 true => {
                     let (result, is_cut_short) = (*self.result.get()).assume_init_read();
-                    is_cut_short.then(|| interrupt::cut_short(blocking.current()));
+                    if is_cut_short {
+                        interrupt::cut_short(blocking.current());
+                    }
                     Some(result)
                 }
                 false if is_interrupted => {

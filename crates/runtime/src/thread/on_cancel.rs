@@ -49,7 +49,9 @@ pub fn on_cancel<T>(hook: impl FnOnce() + Send, body: impl FnOnce() -> T) -> T {
         (Arc::new(Hook(Mutex::new(Some(hook)))), caller.controls());
     let waker = Waker::from(Arc::clone(&hook));
     let armed = Armed { hook, listener: (!is_shielded).then(|| caller.id()) };
-    armed.listener.inspect(|it| it.edit_cancel_wakers(|all| all.push(waker.clone())));
+    if let Some(listener) = armed.listener {
+        listener.edit_cancel_wakers(|all| all.push(waker.clone()));
+    }
     let _timer = (deadline != NEVER).then(|| timer_off_worker(deadline, &waker));
     if !is_shielded && caller.is_cancelled() {
         waker.wake();
@@ -73,7 +75,9 @@ struct RunOnDrop(Arc<Hook>);
 impl Drop for RunOnDrop {
     fn drop(&mut self) {
         let mut hook = lock(&self.0.0);
-        hook.take().into_iter().for_each(contain);
+        if let Some(hook) = hook.take() {
+            contain(hook);
+        }
     }
 }
 
@@ -86,9 +90,13 @@ struct Armed {
 impl Drop for Armed {
     fn drop(&mut self) {
         let unused = lock(&self.hook.0).take();
-        self.listener.map(|it| it.edit_cancel_wakers(Vec::pop));
-        if unused.is_none() {
-            Interrupt::due(current::get()).into_iter().for_each(Interrupt::count);
+        if let Some(listener) = self.listener {
+            listener.edit_cancel_wakers(Vec::pop);
+        }
+        if unused.is_none()
+            && let Some(due) = Interrupt::due(current::get())
+        {
+            due.count();
             interrupt::cut_short(current::get());
         }
     }

@@ -33,11 +33,10 @@ where
 }
 
 #[track_caller]
-pub(crate) fn spawn_blocking_on<F, T>(scheduler: Arc<Scheduler>, f: F) -> JoinHandle<T>
-where
-    F: FnOnce() -> T + Send + 'static,
-    T: Send + 'static,
-{
+pub(crate) fn spawn_blocking_on<T: Send + 'static>(
+    scheduler: Arc<Scheduler>,
+    f: impl FnOnce() -> T + Send + 'static,
+) -> JoinHandle<T> {
     scheduler.assert_not_inherited();
     let pool = Arc::clone(&scheduler.blocking_pool);
     let f = request::carry(f);

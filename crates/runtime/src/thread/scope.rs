@@ -88,7 +88,9 @@ where
         Err(payload) => panic::resume_unwind(payload),
         Ok(_) if state.never_ran.load(Relaxed) => panic!("{}", Error::ShutDown),
         Ok(_) if state.lacks_part.load(Relaxed) => {
-            Interrupt::due(current).into_iter().for_each(Interrupt::raise);
+            if let Some(due) = Interrupt::due(current) {
+                due.raise();
+            }
             panic!("a scoped thread ran out of time or was cancelled, and was not joined")
         }
         Ok(value) => value,
@@ -120,8 +122,9 @@ pub(super) fn run_on_pool<T: Send>(
     let real_deadline = real_time.as_ref().map(|(_clock, deadline)| *deadline);
     let result = scope_on(scheduler, blocking, |scope| {
         let job = || {
-            real_deadline
-                .inspect(|&deadline| current::get().edit_controls(|it| it.deadline = deadline));
+            if let Some(deadline) = real_deadline {
+                current::get().edit_controls(|it| it.deadline = deadline);
+            }
             ambient::enter(&scope.scheduler, f)
         };
         let (flags, options) = (current::priority(), ThreadOptions::default());
@@ -284,7 +287,9 @@ impl<T> ScopedJoinHandle<'_, T> {
 
     /// As [`JoinHandle::cancel`](crate::JoinHandle::cancel). The scope can then return without this thread's result.
     pub fn cancel(&self) {
-        self.raw.joiner().inspect(|joiner| joiner.id().dismiss());
+        if let Some(joiner) = self.raw.joiner() {
+            joiner.id().dismiss();
+        }
         self.raw.cancel();
     }
 

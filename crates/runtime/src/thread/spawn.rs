@@ -63,11 +63,10 @@ pub(crate) fn spawn_continuation<T: Send + 'static>(
 }
 
 #[inline(always)]
-fn fill_plain<F, T>(f: F, slot: SpawnSlot) -> (Runnable, Joiner<T>)
-where
-    F: FnOnce() -> T + Send + 'static,
-    T: Send + 'static,
-{
+fn fill_plain<T: Send + 'static>(
+    f: impl FnOnce() -> T + Send + 'static,
+    slot: SpawnSlot,
+) -> (Runnable, Joiner<T>) {
     slot.vacant.thread(slot.flags, ThreadOptions::default(), f)
 }
 
@@ -109,8 +108,8 @@ where
     };
     match spawned {
         Ok(joiner) => Ok(JoinHandle(RawJoinHandle::new(joiner))),
-        Err((refusal @ Refusal::Error(Error::NoRuntime | Error::Forked), _)) => {
-            spawn::panic_with(refusal)
+        Err((Refusal::Error(error @ (Error::NoRuntime | Error::Forked)), _)) => {
+            spawn::panic_with(error)
         }
         Err((_, f)) => Err(Full(f)),
     }

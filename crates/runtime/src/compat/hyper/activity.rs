@@ -137,7 +137,9 @@ impl Activity {
     }
 
     pub(super) fn note_tunnel(&self) {
-        self.streams().into_iter().for_each(|mut all| all.has_tunnel = true);
+        if let Some(mut all) = self.streams() {
+            all.has_tunnel = true;
+        }
     }
 
     pub(super) fn owes_replies(&self) -> bool {

@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::future::poll_fn;
+use std::os::fd::AsFd;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -19,7 +20,7 @@ use super::Server;
 use super::admitting::Admitting;
 use super::frames::Followed;
 use super::link::{Io, Link};
-use crate::sys::socket;
+use crate::sys::poller;
 use crate::time::{self, Elapsed};
 
 pub(super) type AnyError = Box<dyn Error + Send + Sync>;
@@ -172,7 +173,7 @@ async fn until_abandoned(
         // Unread input hides the end, which must then be asked after.
         Box::pin(async {
             while link.stream.peek_async(&mut [0]).await? > 0
-                && !socket::has_peer_closed(&link.stream)
+                && !poller::has_hung_up(link.stream.as_fd()).unwrap_or(false)
             {
                 time::sleep(HALF_CLOSED_WAIT).await;
             }

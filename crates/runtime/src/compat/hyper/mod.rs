@@ -13,7 +13,7 @@ mod frames;
 mod link;
 mod serve;
 mod settings;
-mod shutdown_signal;
+
 mod websocket;
 
 use std::io;

@@ -1,6 +1,5 @@
 //! Accepting an HTTP server's connections, and shutting it down gracefully.
 
-use std::convert::Infallible;
 use std::future::{self, poll_fn};
 use std::io;
 use std::net::SocketAddr;
@@ -14,9 +13,9 @@ use tower_service::Service;
 use super::Server;
 use super::connection::{self, AnyError, unless};
 use super::link::Link;
-use super::shutdown_signal::ShutdownSignal;
-use crate::net::{TcpListener, TcpStream};
-use crate::sync::{Semaphore, channel};
+
+use crate::net::{Drain, TcpListener, TcpStream};
+use crate::sync::Semaphore;
 use crate::task;
 
 /// Serves an axum `Router`, or any tower service, over HTTP/1.1 and HTTP/2, with a task for each
@@ -122,14 +121,10 @@ impl Server {
         self.validate()?;
         let room = self.max_connections.unwrap_or(usize::MAX).min(Semaphore::MAX_PERMITS);
         let (server, room) = (Arc::new(self), Arc::new(Semaphore::new(room)));
-        // Nothing is ever sent. Each connection holds a sender, so the channel disconnects when the
-        // last one ends.
-        let (alive, all_ended) = channel::unbounded::<Infallible>();
-        let closing = ShutdownSignal::default();
-        let mut shutdown = pin!(shutdown);
+        let (drain, mut shutdown) = (Drain::new(), pin!(shutdown));
         let mut start = |link, peer: SocketAddr| {
             let (server, service) = (Arc::clone(&server), service_for(peer));
-            let (held, closing) = (alive.clone(), closing.listen());
+            let (closing, held) = drain.add();
             task::spawn(async move {
                 if let Err(error) = connection::serve(&server, link, service, closing, held).await {
                     tracing::debug!(%peer, %error, "an HTTP connection failed");
@@ -154,8 +149,7 @@ impl Server {
             let Some(place) = Arc::clone(&room).try_acquire_owned() else { break };
             start(Link::new(stream, place), peer);
         }
-        drop((closing, alive));
-        let _ = all_ended.recv_async().await;
+        drain.finish_async().await;
         outcome
     }
 }

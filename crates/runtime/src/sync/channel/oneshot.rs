@@ -126,7 +126,9 @@ impl<T> Drop for OneshotReceiver<T> {
     fn drop(&mut self) {
         let mut waiters = self.shared.lock();
         waiters.state().is_closed = true;
-        self.key.take().map(|key| waiters.leave(key));
+        if let Some(key) = self.key.take() {
+            waiters.leave(key);
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Tells every connection that its server is closing.
+//! Tells every connection of a [`Drain`](super::Drain) that it must close.
 
 use std::pin::Pin;
 use std::sync::atomic::AtomicBool;
@@ -10,8 +10,7 @@ use slab::Slab;
 
 use crate::sys::atomics::lock;
 
-/// The server's end of the signal. Dropping it fires the signal, which completes every
-/// [`ShutdownListener`]. So the connections are also told if the server's future is dropped.
+/// Dropping it completes every [`ShutdownListener`].
 #[derive(Default)]
 pub(super) struct ShutdownSignal(Arc<Shared>);
 
@@ -61,6 +60,8 @@ impl Future for ShutdownListener {
 
 impl Drop for ShutdownListener {
     fn drop(&mut self) {
-        self.key.map(|key| lock(&self.shared.wakers).remove(key));
+        if let Some(key) = self.key {
+            lock(&self.shared.wakers).remove(key);
+        }
     }
 }
