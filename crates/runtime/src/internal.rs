@@ -35,14 +35,12 @@ impl RawThread {
         RawThread(current::get().id())
     }
 
-    #[inline(always)]
     pub fn into_parts(self) -> (NonNull<()>, u32) {
         (NonNull::from(self.0.context).cast(), self.0.generation)
     }
 
     /// # Safety
     /// `context` must have come from [`into_parts`](Self::into_parts).
-    #[inline(always)]
     pub unsafe fn from_parts(context: NonNull<()>, generation: u32) -> RawThread {
         // SAFETY: C1; the pointer is to a context, and contexts are never freed.
         RawThread(ContextId { context: unsafe { context.cast().as_ref() }, generation })
@@ -56,7 +54,6 @@ impl RawThread {
 
     /// A word in the thread's context that is reserved for the C library. It starts as zero, and
     /// keeps its value when another thread reuses the context.
-    #[inline(always)]
     pub fn word(self) -> &'static AtomicU64 {
         self.0.embedders_word()
     }
@@ -220,7 +217,6 @@ pub fn keep_locked(guard: MutexGuard<'_, ()>) {
 
 /// # Safety
 /// Each call undoes one of [`keep_locked`] on this mutex.
-#[inline(always)]
 pub unsafe fn take_guard(mutex: &Mutex<()>) -> MutexGuard<'_, ()> {
     // SAFETY: L1, by the caller's promise.
     unsafe { mutex.remake_guard() }
@@ -249,13 +245,11 @@ pub fn end_preemption() {
 }
 
 /// Whether the caller is an independent thread.
-#[inline(always)]
 pub fn is_independent() -> bool {
     donor::is_borrower()
 }
 
 /// Whether `builder` starts an independent thread on this runtime.
-#[inline(always)]
 pub fn starts_independent(handle: &Handle, builder: Option<&Builder>) -> bool {
     !builder.and_then(|it| it.kind).unwrap_or(handle.scheduler.settings.thread_kind).is_light()
 }

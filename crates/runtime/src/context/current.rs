@@ -29,7 +29,6 @@ thread_local! {
 }
 
 /// The thread or task that this kernel thread is running, tagged with its [`SchedFlags`].
-#[inline(always)]
 pub(super) fn running() -> Option<Tagged> {
     NonNull::new(ThreadWord::Context.get::<Context>().cast_mut()).map(Tagged)
 }
@@ -73,7 +72,6 @@ pub(crate) fn set_class(class: Class) {
 }
 
 /// The flags for the running work's priority. A plain kernel thread's is normal.
-#[inline(always)]
 pub(crate) fn priority() -> SchedFlags {
     let tag = ThreadWord::Context.get::<Context>().addr() >> Tagged::SHIFT;
     SchedFlags(tag as u16).only(SchedFlags::PRIORITY)
@@ -182,7 +180,6 @@ impl Drop for ReleaseAtExit {
 }
 
 impl Current {
-    #[inline(always)]
     pub(super) fn context(self) -> &'static Context {
         self.0.context()
     }
@@ -192,28 +189,23 @@ impl Current {
         ContextId::of(self.context())
     }
 
-    #[inline(always)]
     pub(crate) fn is_task(self) -> bool {
         SchedFlags(self.0.tag()).is_task()
     }
 
     /// Whether the caller is inside [`as_task`], or is a task that cannot move.
-    #[inline(always)]
     pub(crate) fn is_bound_task(self) -> bool {
         self.is_task() && SchedFlags(self.0.tag()).has(SchedFlags::BOUND)
     }
 
-    #[inline(always)]
     pub(crate) fn is_kernel_thread(self) -> bool {
         SchedFlags(self.0.tag()).has(SchedFlags::KERNEL)
     }
 
-    #[inline(always)]
     pub(crate) fn class(self) -> Class {
         SchedFlags(self.0.tag()).class()
     }
 
-    #[inline(always)]
     pub(crate) fn may_move(self) -> bool {
         !SchedFlags(self.0.tag()).has(SchedFlags::BOUND | SchedFlags::KERNEL)
     }
@@ -253,7 +245,6 @@ impl Current {
         unsafe { locals::set_controls(self.context(), controls) };
     }
 
-    #[inline(always)]
     pub(crate) fn as_parent(self) -> Parent {
         Parent(self.0)
     }

@@ -38,18 +38,15 @@ impl SchedFlags {
     /// How many of the bits the state word keeps.
     pub(super) const BITS: u32 = 14;
 
-    #[inline]
     pub(crate) fn of(class: Class) -> SchedFlags {
         SchedFlags((class.number() % Class::LIMIT).into())
     }
 
-    #[inline]
     pub(crate) fn class(self) -> Class {
         Class::new(self.0 as u8 % Class::LIMIT)
     }
 
     /// Whether any flag of `other` is set.
-    #[inline]
     pub(crate) fn has(self, other: SchedFlags) -> bool {
         self.0 & other.0 != 0
     }
@@ -63,25 +60,21 @@ impl SchedFlags {
     }
 
     /// Whether every flag of `other` is set.
-    #[inline]
     pub(crate) fn has_all(self, other: SchedFlags) -> bool {
         self.0 & other.0 == other.0
     }
 
     /// Whether it is bound to its runner, and of normal priority.
-    #[inline]
     pub(crate) fn is_plainly_bound(self) -> bool {
         let bound = SchedFlags::BOUND | SchedFlags::LIGHT;
         self.only(bound | SchedFlags::PRIORITY) == bound
     }
 
     /// These flags, with only those of `wanted` kept.
-    #[inline]
     pub(super) fn only(self, wanted: SchedFlags) -> SchedFlags {
         SchedFlags(self.0 & wanted.0)
     }
 
-    #[inline]
     pub(super) fn without(self, unwanted: SchedFlags) -> SchedFlags {
         SchedFlags(self.0 & !unwanted.0)
     }
@@ -128,7 +121,6 @@ impl From<Level> for Priority {
 impl BitOr for SchedFlags {
     type Output = SchedFlags;
 
-    #[inline]
     fn bitor(self, other: SchedFlags) -> SchedFlags {
         SchedFlags(self.0 | other.0)
     }

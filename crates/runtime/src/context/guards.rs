@@ -66,7 +66,6 @@ impl Current {
     }
 
     /// It may count guards that other threads have dropped.
-    #[inline(always)]
     pub(crate) fn may_hold_guards(self) -> bool {
         let word = self.context().guard_word();
         word & IS_COUNT != 0 && word >= GUARD
@@ -87,7 +86,6 @@ impl Current {
     }
 
     /// Whether it has dropped its last guard since an interrupt was held back.
-    #[inline(always)]
     pub(crate) fn is_overdue(self) -> bool {
         self.context().guard_word() == IS_COUNT | OVERDUE
     }

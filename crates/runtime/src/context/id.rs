@@ -39,7 +39,6 @@ pub(crate) struct WakeRoute {
 }
 
 impl WakeRoute {
-    #[inline]
     fn unpack(route: u64) -> WakeRoute {
         WakeRoute { worker_id: WorkerId((route % IS_HINT) as u16), is_bound: route & IS_HINT == 0 }
     }
@@ -120,7 +119,6 @@ impl ContextId {
         state.has(DONE) || state.generation() != self.generation
     }
 
-    #[inline]
     pub(crate) fn embedders_word(self) -> &'static std::sync::atomic::AtomicU64 {
         &self.context.cold.embedder
     }
@@ -144,7 +142,6 @@ impl ContextId {
     }
 
     /// Whether this is the work that is running on the caller's kernel thread.
-    #[inline]
     pub(crate) fn is_caller(self) -> bool {
         super::current::running().is_some_and(|it| ptr::eq(it.context(), self.context))
     }
@@ -226,7 +223,6 @@ pub(super) unsafe fn unpark(context: &'static Context, parked: State) -> Option<
 }
 
 impl PartialEq for ContextId {
-    #[inline]
     fn eq(&self, other: &ContextId) -> bool {
         ptr::eq(self.context, other.context) && self.generation == other.generation
     }

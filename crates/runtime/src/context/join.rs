@@ -251,7 +251,6 @@ pub(crate) struct Detached {
 }
 
 impl Detached {
-    #[inline]
     pub(crate) fn prefetch(&self) {
         prefetch_for_write(self.context);
     }

@@ -37,7 +37,6 @@ pub(crate) struct Controls {
 }
 
 impl Default for Controls {
-    #[inline]
     fn default() -> Controls {
         Controls { deadline: NEVER, is_shielded: false, is_cut_short: false, input_since: NEVER }
     }

@@ -191,12 +191,10 @@ impl Tagged {
         Tagged::new(self.context(), others | SchedFlags::of(class).0)
     }
 
-    #[inline]
     fn tag(self) -> u16 {
         (self.0.addr().get() >> Self::SHIFT) as u16
     }
 
-    #[inline]
     fn context(self) -> &'static Context {
         // SAFETY: C1, and the pool checks that no context's address has the tag's bits.
         unsafe { &*self.0.as_ptr().map_addr(|address| address & ((1 << Self::SHIFT) - 1)) }

@@ -190,7 +190,6 @@ impl ContextCache {
 
     /// Prefetches a context that an upcoming [`take`](Self::take) will return. Call it once for
     /// each `take`, after the urgent part of the spawn.
-    #[inline]
     pub(crate) fn prefetch_ahead(&self) {
         if let Some(soon) = self.0.get(self.0.len().wrapping_sub(PREFETCH_DISTANCE)) {
             soon.prefetch();

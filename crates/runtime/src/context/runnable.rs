@@ -51,14 +51,12 @@ impl Runnable {
         Runnable(Tagged::new(context, flags.0))
     }
 
-    #[inline(always)]
     pub(crate) fn into_raw(self) -> *mut Context {
         self.0.0.as_ptr()
     }
 
     /// # Safety
     /// `raw` came from [`into_raw`](Self::into_raw), and only one `Runnable` made from it is used.
-    #[inline(always)]
     pub(crate) unsafe fn from_raw(raw: *mut Context) -> Runnable {
         // SAFETY: C3; the caller's promise.
         Runnable(Tagged(unsafe { NonNull::new_unchecked(raw) }))
@@ -66,13 +64,11 @@ impl Runnable {
 
     /// # Safety
     /// `raw` came from [`into_raw`](Self::into_raw), or is a context's plain address.
-    #[inline(always)]
     pub(crate) unsafe fn context_of(raw: *mut Context) -> &'static Context {
         // SAFETY: C1; the caller's promise.
         Tagged(unsafe { NonNull::new_unchecked(raw) }).context()
     }
 
-    #[inline(always)]
     pub(crate) fn flags(&self) -> SchedFlags {
         SchedFlags(self.0.tag())
     }
@@ -83,12 +79,10 @@ impl Runnable {
     }
 
     /// The word by which an intrusive list may link this context to the next.
-    #[inline(always)]
     pub(crate) fn link(&self) -> &'static AtomicPtr<Context> {
         &self.context().next
     }
 
-    #[inline(always)]
     pub(crate) fn prefetch(&self) {
         prefetch_for_write(self.context());
     }
@@ -110,12 +104,10 @@ impl Runnable {
         (!self.context().state.park(waits, self.flags(), worker_id)).then_some(self)
     }
 
-    #[inline(always)]
     pub(super) fn context(&self) -> &'static Context {
         self.0.context()
     }
 
-    #[inline(always)]
     pub(super) fn tagged(&self) -> Tagged {
         self.0
     }
@@ -151,7 +143,6 @@ impl Runnable {
         self.flags().is_started_thread().then(|| self.context().with_payload(access))
     }
 
-    #[inline(always)]
     pub(crate) fn is_unstarted_thread(&self) -> bool {
         !self.flags().has(SchedFlags::TASK | SchedFlags::STARTED)
     }
@@ -179,14 +170,12 @@ impl Arrived {
         Arrived { runnable: None, job: UnsafeCell::new(Job::EMPTY) }
     }
 
-    #[inline(always)]
     pub(crate) fn put(&mut self, Unstarted { runnable, job }: Unstarted<'_>) {
         // SAFETY: C3 or H2 gives the source to the holder of the `Unstarted`.
         job.with(|from| self.job.with_mut(|to| unsafe { Job::copy(from, to) }));
         self.runnable = Some(runnable);
     }
 
-    #[inline(always)]
     pub(crate) fn take(&mut self) -> Option<Unstarted<'_>> {
         Some(Unstarted { runnable: self.runnable.take()?, job: &self.job })
     }
@@ -215,19 +204,16 @@ impl<'a> Unstarted<'a> {
         })
     }
 
-    #[inline(always)]
     pub(crate) fn runnable(&self) -> &Runnable {
         &self.runnable
     }
 
-    #[inline(always)]
     pub(crate) fn into_runnable(self) -> Runnable {
         self.runnable
     }
 
     /// The address of the thread's entry point. It is the same for all threads that are spawned
     /// with one type of closure, or with one C function.
-    #[inline(always)]
     pub(crate) fn entry_point(&self) -> usize {
         // SAFETY: C3, or the promise made to `new`.
         self.job.with(|job| unsafe { Job::entry_point(job) })
@@ -288,13 +274,11 @@ impl Runnable {
     ///
     /// # Safety
     /// The caller may write to `copy`.
-    #[inline(always)]
     pub(crate) unsafe fn copy_job(&self, copy: *mut Job) {
         // SAFETY: C3, and the caller's promise.
         self.context().job.with(|job| unsafe { Job::copy(job, copy) });
     }
 
-    #[inline(always)]
     pub(crate) fn into_unstarted(self) -> Result<Unstarted<'static>, Runnable> {
         let job = &self.context().job;
         if self.is_unstarted_thread() { Ok(Unstarted { runnable: self, job }) } else { Err(self) }

@@ -50,7 +50,6 @@ impl WakeReasons {
         WakeReasons(bits as u8 % (1 << Self::BITS))
     }
 
-    #[inline]
     pub(crate) fn has(self, other: WakeReasons) -> bool {
         self.0 & other.0 != 0
     }
@@ -59,7 +58,6 @@ impl WakeReasons {
 impl BitOr for WakeReasons {
     type Output = WakeReasons;
 
-    #[inline]
     fn bitor(self, other: WakeReasons) -> WakeReasons {
         WakeReasons(self.0 | other.0)
     }
@@ -73,7 +71,6 @@ impl WorkerId {
     const BITS: u32 = 12;
     pub(crate) const LIMIT: usize = 1 << Self::BITS;
 
-    #[inline]
     pub(crate) fn index(self) -> usize {
         self.0.into()
     }
@@ -104,32 +101,26 @@ pub(super) struct State(u64);
 
 impl State {
     /// Whether any bit of `status` is set.
-    #[inline]
     pub(super) fn has(self, status: u64) -> bool {
         self.0 & status != 0
     }
 
-    #[inline]
     pub(super) fn pending(self) -> WakeReasons {
         WakeReasons(self.0 as u8 & 0b111)
     }
 
-    #[inline]
     pub(super) fn waits(self) -> WakeReasons {
         WakeReasons(((self.0 & WAITS) >> WAITS_SHIFT) as u8)
     }
 
-    #[inline]
     pub(super) fn flags(self) -> SchedFlags {
         SchedFlags((self.0 >> SCHED_FLAGS_SHIFT) as u16 % (1 << SchedFlags::BITS))
     }
 
-    #[inline]
     pub(super) fn parked_on(self) -> WorkerId {
         WorkerId((self.0 >> WORKER_SHIFT) as u16 % (1 << WorkerId::BITS))
     }
 
-    #[inline]
     pub(super) fn generation(self) -> u32 {
         (self.0 >> GENERATION_SHIFT) as u32
     }
@@ -239,12 +230,10 @@ impl AtomicState {
         WakeReasons(self.clear(wanted.0.into()).pending().0 & wanted.0)
     }
 
-    #[inline]
     pub(super) fn set(&self, status: u64) -> State {
         State(self.0.fetch_or(status, AcqRel))
     }
 
-    #[inline]
     pub(super) fn clear(&self, status: u64) -> State {
         State(self.0.fetch_and(!status, AcqRel))
     }

@@ -55,7 +55,6 @@ impl Vacant {
         ptr::from_ref(self.0).addr()
     }
 
-    #[inline(always)]
     pub(super) fn prefetch(&self) {
         prefetch_for_write(self.0);
     }
@@ -244,7 +243,6 @@ pub(crate) enum ThreadKind {
 }
 
 impl ThreadKind {
-    #[inline(always)]
     pub(crate) fn is_light(self) -> bool {
         matches!(self, ThreadKind::Light(_))
     }
@@ -262,7 +260,6 @@ pub(crate) struct MayShare(());
 impl MayShare {
     /// # Safety
     /// As for the public `Builder::light`.
-    #[inline(always)]
     pub(crate) unsafe fn promise() -> MayShare {
         MayShare(())
     }

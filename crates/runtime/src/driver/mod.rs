@@ -144,7 +144,6 @@ impl DriverHandle {
         self.timers.set_detached(deadline, waker);
     }
 
-    #[inline]
     pub(crate) fn reactor(&self) -> &Arc<Reactor> {
         &self.reactor
     }

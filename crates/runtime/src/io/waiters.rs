@@ -38,13 +38,11 @@ impl Wake for Crowd {
 
 impl Waiters {
     /// A waiter for one call.
-    #[inline]
     pub(super) fn join(&self, direction: Direction) -> Waiter<'_> {
         self.waiter(direction, WaiterKey::Wanted)
     }
 
     /// The waiter that stands for the latest caller of a `poll_` method.
-    #[inline]
     pub(super) fn shared(&self, direction: Direction) -> Waiter<'_> {
         self.waiter(direction, WaiterKey::Shared)
     }

@@ -267,7 +267,6 @@ pub(crate) fn with_extra_budget<R>(poll: impl FnOnce() -> R) -> R {
 }
 
 /// Counts a call that a future makes, and is pending once if the budget is spent.
-#[inline]
 pub(crate) fn consume() -> ConsumeBudget {
     ConsumeBudget { has_yielded: false }
 }

@@ -83,7 +83,6 @@ pub(crate) fn begin_join() -> Joining {
 }
 
 impl Drop for Joining {
-    #[inline]
     fn drop(&mut self) {
         if let Some(mailbox) = self.0 {
             mailbox.joiners.fetch_sub(1, Relaxed);

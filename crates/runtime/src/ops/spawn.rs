@@ -215,12 +215,10 @@ pub(crate) fn no_runtime() -> ! {
 }
 
 impl SpawnOptions {
-    #[inline(always)]
     pub(crate) fn task() -> SpawnOptions {
         SpawnOptions { stack: StackNeed::Nothing, ..SpawnOptions::default() }
     }
 
-    #[inline(always)]
     fn is_thread(self) -> bool {
         !matches!(self.stack, StackNeed::Nothing)
     }

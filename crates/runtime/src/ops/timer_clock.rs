@@ -28,7 +28,6 @@ pub(super) fn simulation() -> Option<Arc<Simulation>> {
     (cfg!(feature = "macros") && HAS_SIMULATIONS.load(Relaxed)).then(of_worker)?
 }
 
-#[inline]
 pub(crate) fn now() -> Nanos {
     simulation().map_or_else(clock::now, |simulation| simulation.now())
 }

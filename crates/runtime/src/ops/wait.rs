@@ -88,7 +88,6 @@ impl BlockingScope {
         interrupt::io_call(self.0, call)
     }
 
-    #[inline(always)]
     pub(crate) fn current(self) -> Current {
         self.0
     }

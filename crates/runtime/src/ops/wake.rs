@@ -182,14 +182,12 @@ impl ThreadWaker {
         ThreadWaker(NonNull::new(id.to_word().cast_mut()).expect("a context has an address"))
     }
 
-    #[inline]
     pub(crate) fn into_raw(self) -> NonNull<()> {
         self.0
     }
 
     /// # Safety
     /// `raw` came from [`into_raw`](Self::into_raw).
-    #[inline]
     pub(crate) unsafe fn from_raw(raw: NonNull<()>) -> ThreadWaker {
         ThreadWaker(raw)
     }

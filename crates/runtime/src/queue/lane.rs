@@ -78,7 +78,6 @@ struct Slot {
 
 impl Slot {
     /// The stamp of the message at `position`, if it has been sent.
-    #[inline]
     fn stamp_for(&self, position: u64) -> Option<u64> {
         let stamp = self.stamp.load(Acquire);
         ((stamp >> POSITION_SHIFT) as u32 == (position + 1) as u32).then_some(stamp)
@@ -149,17 +148,14 @@ impl Lane {
         (sender, LaneReader { lane, released: 0 })
     }
 
-    #[inline]
     fn slot(&self, position: u64) -> &Slot {
         &self.slots[(position % SLOTS) as usize]
     }
 
-    #[inline]
     fn stamp_at(&self, position: u64) -> Option<u64> {
         self.slot(position).stamp_for(position)
     }
 
-    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.stamp_at(self.head.load(Relaxed)).is_none()
     }
@@ -232,7 +228,6 @@ impl LaneSender {
     }
 
     /// The address of the cache line that the next message will go in, for prefetching.
-    #[inline]
     pub(crate) fn next_line(&self) -> usize {
         ptr::from_ref(self.lane.slot(self.tail)).addr()
     }
@@ -267,7 +262,6 @@ impl LaneReader {
     }
 
     /// Whether [`take_one`](Self::take_one) may find a message. An idle worker spins on this.
-    #[inline]
     pub(crate) fn has_arrival(&self) -> bool {
         self.lane.stamp_at(self.released).is_some()
     }
@@ -309,7 +303,6 @@ impl LaneReader {
         }
     }
 
-    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.lane.is_empty()
     }

@@ -63,7 +63,6 @@ impl ReadyQueue {
         Stealable { levels: self.levels.each_ref().map(level), background: background.stealable() }
     }
 
-    #[inline]
     pub(crate) fn is_mixed(&self) -> bool {
         self.is_mixed
     }
@@ -74,7 +73,6 @@ impl ReadyQueue {
     }
 
     /// The normal level's queue. Take from it only if the queue is not [mixed](Self::is_mixed).
-    #[inline]
     pub(crate) fn plain(&mut self) -> &mut RunQueue {
         &mut self.levels[Level::Normal as usize].queue
     }
@@ -102,7 +100,6 @@ impl ReadyQueue {
         }
     }
 
-    #[inline]
     pub(crate) fn pop(&mut self) -> Option<Runnable> {
         if self.is_mixed { self.pop_mixed() } else { self.plain().pop() }
     }

@@ -113,13 +113,11 @@ impl RunQueue {
         self.len() == 0
     }
 
-    #[inline(always)]
     fn bound_len(&self) -> usize {
         usize::from(self.first_bound.is_some()) + self.more_bound.len()
     }
 
     /// How much work has ever been queued.
-    #[inline(always)]
     pub(crate) fn added(&self) -> u64 {
         self.movable.tail() + self.bound_taken + self.bound_len() as u64
     }

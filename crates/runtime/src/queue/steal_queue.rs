@@ -29,7 +29,6 @@ struct Ends {
     tail: AtomicU64,
 }
 
-#[inline]
 fn slot(ring: &Ring, position: u64) -> &AtomicPtr<Context> {
     &ring[position as usize & (ring.len() - 1)]
 }
@@ -89,7 +88,6 @@ impl QueueOwner {
         QueueOwner { shared: Arc::new(queue), ring, tail: 0, head_seen: 0 }
     }
 
-    #[inline]
     pub(crate) fn queue(&self) -> &Arc<StealQueue> {
         &self.shared
     }
@@ -101,14 +99,12 @@ impl QueueOwner {
     }
 
     /// How many entries have ever been added.
-    #[inline]
     pub(crate) fn tail(&self) -> u64 {
         self.tail
     }
 
     /// Whether the queue is certainly empty. After thieves have emptied it, this stays false until
     /// the next pop.
-    #[inline]
     pub(crate) fn is_known_empty(&self) -> bool {
         self.head_seen == self.tail
     }

@@ -54,7 +54,6 @@ impl LifetimeStats {
         })
     }
 
-    #[inline]
     pub(super) fn record_first_pause(&mut self, entry: usize) {
         self.by_entry.entry(entry).or_default().live += 1;
         self.filter |= filter_bit(entry);
@@ -73,14 +72,12 @@ impl LifetimeStats {
         self.live -= 1;
     }
 
-    #[inline]
     pub(super) fn record_exit_without_pause(&mut self, entry: usize) {
         if let Some(stats) = self.get(entry) {
             stats.recent_exits += 1;
         }
     }
 
-    #[inline]
     fn get(&mut self, entry: usize) -> Option<&mut EntryStats> {
         if self.filter & filter_bit(entry) == 0 { None } else { self.by_entry.get_mut(&entry) }
     }
@@ -92,7 +89,6 @@ impl LifetimeStats {
 }
 
 /// Functions are aligned to 16 bytes, so the lowest bits of an entry point would not vary.
-#[inline]
 fn filter_bit(entry: usize) -> u64 {
     1 << (entry / 16 % 64)
 }

@@ -113,7 +113,6 @@ impl Route {
 }
 
 impl Layout {
-    #[inline]
     pub(crate) fn route(&self, class: Class) -> Option<&Route> {
         self.routes.get(usize::from(class.number()))?.as_ref()
     }
@@ -179,7 +178,6 @@ impl ClassSet {
         self.0 |= 1 << class.number();
     }
 
-    #[inline]
     pub(crate) fn contains(self, class: Class) -> bool {
         class.number() < Class::LIMIT && self.0 >> class.number() & 1 != 0
     }

@@ -59,7 +59,6 @@ impl LoadReading {
         self.running = self.running.saturating_sub(just_sent);
     }
 
-    #[inline]
     pub(crate) fn load(self) -> usize {
         self.waiting + self.running
     }

@@ -94,7 +94,6 @@ impl WorkerShared {
         }
     }
 
-    #[inline]
     pub(crate) fn id(&self) -> WorkerId {
         self.mailbox.worker_id
     }
@@ -150,7 +149,6 @@ impl WorkerShared {
     }
 
     /// Brings the worker's own `readers` up to date with the lanes that have been opened and closed.
-    #[inline]
     pub(crate) fn claim_lanes(&self, readers: &mut Vec<LaneReader>) {
         if self.lanes_have_changed.load(Acquire) {
             self.update_readers(readers);

@@ -28,7 +28,6 @@ impl StackSizes {
         }
     }
 
-    #[inline]
     pub(crate) fn of(self, is_light: bool) -> StackSize {
         if is_light { self.light } else { self.independent }
     }

@@ -322,7 +322,6 @@ impl Fiber {
         unsafe { memory::discard(guard.end..end) };
     }
 
-    #[inline]
     pub(super) fn size(&self) -> StackSize {
         self.0.parts().header.size
     }
@@ -335,7 +334,6 @@ impl Fiber {
 
     /// The `entry_key` that was passed to [`start`](Self::start) with the last job that suspended.
     /// When a thread ends, its worker learns from this which entry point it had.
-    #[inline]
     pub(crate) fn entry_key(&self) -> usize {
         self.0.parts().entry_key
     }
@@ -418,7 +416,6 @@ impl Suspended {
     }
 
     /// The [key](kernel_thread_key) of the kernel thread that a bound job must resume on.
-    #[inline]
     pub(crate) fn home(&self) -> usize {
         self.parts().bound_to
     }
@@ -488,13 +485,11 @@ impl Suspended {
         }
     }
 
-    #[inline]
     fn parts(&self) -> &Parts {
         // SAFETY: this value owns the parts, and the job is not running (S4).
         unsafe { self.0.as_ref() }
     }
 
-    #[inline]
     fn parts_mut(&mut self) -> &mut Parts {
         // SAFETY: as in `parts`.
         unsafe { self.0.as_mut() }

@@ -294,7 +294,6 @@ impl Stack {
 
 // SAFETY: S1; the range is aligned, and its lowest pages are a guard.
 unsafe impl corosensei::stack::Stack for Stack {
-    #[inline]
     fn base(&self) -> StackPointer {
         self.high
     }

@@ -44,7 +44,6 @@ impl RawMutex {
         }
     }
 
-    #[inline(always)]
     pub(super) fn try_lock(&self) -> bool {
         self.state.fetch_or(LOCKED, Acquire) & LOCKED == 0
     }

@@ -59,34 +59,28 @@ impl WaiterSlot {
 }
 
 impl State {
-    #[inline(always)]
     pub(super) fn has_no_waiters(self) -> bool {
         self.0.is_null()
     }
 
-    #[inline(always)]
     pub(super) fn has(self, flag: usize) -> bool {
         self.0.addr() & flag != 0
     }
 
-    #[inline(always)]
     pub(super) fn with(self, flags: usize) -> State {
         State(self.0.map_addr(|word| word | flags & FLAGS))
     }
 
-    #[inline(always)]
     pub(super) fn without(self, flags: usize) -> State {
         State(self.0.map_addr(|word| word & !(flags & FLAGS)))
     }
 
     /// This state with the slot empty and `ASLEEP` clear. The queue's flags are kept.
-    #[inline(always)]
     pub(super) fn vacated(self) -> State {
         State(ptr::without_provenance_mut(self.0.addr() & (QUEUED | SLEEPERS)))
     }
 
     /// The waker of the thread that is in the slot, if any.
-    #[inline(always)]
     pub(super) fn occupant(self) -> Option<ThreadWaker> {
         // SAFETY: C1; apart from its flags, the word is zero or the raw waker that `try_occupy`
         // stored.

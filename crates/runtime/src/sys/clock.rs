@@ -16,7 +16,6 @@ pub(crate) const RETRY_PERIOD: Nanos = 2 * MILLISECOND;
 
 static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
 
-#[inline]
 pub(crate) fn now() -> Nanos {
     span(ORIGIN.elapsed())
 }
@@ -32,7 +31,6 @@ pub(crate) fn at(moment: Instant) -> Nanos {
 }
 
 /// Spans beyond 584 years become [`NEVER`].
-#[inline]
 pub(crate) fn span(duration: Duration) -> Nanos {
     duration.as_secs().saturating_mul(1_000_000_000).saturating_add(duration.subsec_nanos().into())
 }

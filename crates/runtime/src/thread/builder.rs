@@ -37,7 +37,6 @@ pub struct Builder {
 
 impl Builder {
     /// Creates a builder with the options that [`spawn`](crate::spawn) uses.
-    #[inline]
     pub fn new() -> Builder {
         Builder::default()
     }
@@ -49,14 +48,12 @@ impl Builder {
 
     /// Gives the thread a stack of at least `bytes`, which may be from 4 KiB to 1 GiB. The default is 2 MiB.
     /// Only the pages that it touches take memory.
-    #[inline]
     pub fn stack_size(self, bytes: usize) -> Builder {
         Builder { stack_bytes: Some(bytes), ..self }
     }
 
     /// Tells the policy what kind of work this is. Work that the thread spawns does not inherit the
     /// class.
-    #[inline]
     pub fn class(self, class: Class) -> Builder {
         Builder { class, ..self }
     }
@@ -66,7 +63,6 @@ impl Builder {
     ///
     /// A lower priority that has been passed over 31 times in a row gets the next turn, so a lock's
     /// holder always gets to run. Only [preemption](crate::RuntimeBuilder::preempt_after) cuts a turn short for a higher one.
-    #[inline]
     pub fn priority(self, priority: Priority) -> Builder {
         Builder { priority: Some(priority), ..self }
     }
@@ -74,7 +70,6 @@ impl Builder {
     /// Runs the thread on one of the runtime's cores, counted from 0 in the order in which they
     /// were gained. The thread is bound to that core's worker, even if it is
     /// [`movable`](Self::movable).
-    #[inline]
     pub fn on_core(self, index: usize) -> Builder {
         Builder { core: Some(index), ..self }
     }
@@ -102,7 +97,6 @@ impl Builder {
     /// });
     /// assert_eq!(ids, [1, 2]);
     /// ```
-    #[inline]
     pub fn independent(self) -> Builder {
         Builder { kind: Some(ThreadKind::Independent), ..self }
     }
@@ -125,7 +119,6 @@ impl Builder {
     /// - Be in the destructor of a thread-local, as when `std::process::exit` runs those.
     ///
     /// The same holds for both closures of a [`join`](crate::join) that it calls.
-    #[inline]
     #[allow(unsafe_code)]
     pub unsafe fn light(self) -> Builder {
         // SAFETY: C11; this function's contract is the promise that `MayShare` requires.
@@ -143,7 +136,6 @@ impl Builder {
     /// such as a `std::sync::MutexGuard`, and no reference into a thread-local. The compiler may
     /// keep a thread-local's address across a call, so a function that can block must not use
     /// thread-locals (`errno` is one) on both sides of it, even through inlined callees.
-    #[inline]
     #[allow(unsafe_code)]
     pub unsafe fn movable(self) -> Builder {
         // SAFETY: S3; this function's contract is the promise that `MayMove` requires.

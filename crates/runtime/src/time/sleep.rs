@@ -73,7 +73,6 @@ impl Sleep {
 impl Future for Sleep {
     type Output = ();
 
-    #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         std::task::ready!(self.poll_deadline(cx));
         self.budget.poll_with(cx.waker())

@@ -93,7 +93,6 @@ impl Runner {
 }
 
 impl<'a> Installed<'a> {
-    #[inline(always)]
     pub(crate) fn runner(self) -> &'a Runner {
         self.0
     }
@@ -140,7 +139,6 @@ pub(crate) fn with_runner<R>(access: impl FnOnce(&Runner) -> R) -> Option<R> {
 }
 
 /// Identifies the caller's runner among those that are running. It is zero off a runner.
-#[inline(always)]
 pub(crate) fn runner_key() -> usize {
     ThreadWord::Runner.get::<()>().addr()
 }

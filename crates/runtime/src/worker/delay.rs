@@ -40,7 +40,6 @@ struct Mark {
 
 impl DelayMeter {
     /// Leaves out a time in which the worker was not busy.
-    #[inline]
     pub(super) fn skip_to(&mut self, now: Nanos) {
         (self.marked_at, self.shared_wait) = (now, 0);
     }

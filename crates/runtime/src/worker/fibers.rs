@@ -64,7 +64,6 @@ impl Fibers {
 
 impl Worker {
     /// What a thread needs, given the stack size that it has asked for.
-    #[inline(always)]
     pub(crate) fn fiber_kind(&self, is_light: bool, size: Option<StackSize>) -> FiberKind {
         FiberKind { is_light, size: size.unwrap_or(self.fibers.sizes.of(is_light)) }
     }
@@ -119,7 +118,6 @@ impl Worker {
         self.scheduler.layout().workers().for_each(|worker| worker.mailbox.wake());
     }
 
-    #[inline]
     pub(super) fn retry_for_fibers(&mut self, now: Nanos) {
         if self.fibers.retry_at <= now {
             self.requeue_waiters(now);

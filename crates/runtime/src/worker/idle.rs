@@ -24,7 +24,6 @@ impl Idle {
         Idle { since: None, handed_off_at: None, spin: SpinLimit::new(spin) }
     }
 
-    #[inline]
     pub(super) fn is_idle(&self) -> bool {
         self.since.is_some()
     }
@@ -52,7 +51,6 @@ impl Idle {
 }
 
 impl Worker {
-    #[inline]
     pub(super) fn may_spin(&self, now: Nanos) -> bool {
         self.layout.has_core
             && self.idle.since.is_some_and(|since| now - since < self.idle.spin.limit())

@@ -48,7 +48,6 @@ impl Worker {
         self.inbound.lanes.iter().any(|lane| !lane.is_empty()) || self.has_listed_mail()
     }
 
-    #[inline]
     fn has_listed_mail(&self) -> bool {
         !self.mailbox.is_empty() || (self.layout.takes_shared && !self.scheduler.queue.is_empty())
     }

@@ -32,7 +32,6 @@ impl Meter {
     }
 
     /// When the present period began. A turn uses this for the time, so as not to read the clock.
-    #[inline]
     pub(crate) fn now(&self) -> Nanos {
         self.since
     }
@@ -63,7 +62,6 @@ impl Meter {
 
 impl Worker {
     /// Ends the present period, begins one of `activity`, and publishes the worker's status.
-    #[inline]
     pub(super) fn enter(&mut self, activity: Activity, now: Nanos) {
         self.enter_taking(1, activity, now);
     }

@@ -176,7 +176,6 @@ impl Outbox {
 impl Outbox {
     /// Starts to fetch the slot that the next hand-off will probably write, so that the cache miss
     /// overlaps the work of preparing the message.
-    #[inline(always)]
     pub(crate) fn prefetch_next_slot(&self) {
         prefetch_for_write(ptr::without_provenance::<u8>(self.likely_slot));
     }

@@ -19,7 +19,6 @@ impl Worker {
     }
 
     /// Ends an upkeep with a turn for the oldest, if it is owed one or there is no fresh work.
-    #[inline]
     pub(super) fn resume_preempted(&mut self, now: Nanos) -> Option<Step> {
         let queue = &self.shared.preempted;
         (queue.len() > 0 && (!self.has_work() || queue.is_owed_a_turn(now)))

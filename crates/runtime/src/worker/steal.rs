@@ -43,7 +43,6 @@ impl Thief {
 
 impl Worker {
     /// Looks at the next victim, if that is due. Returns whether there is something to do now.
-    #[inline]
     pub(super) fn steal_if_due(&mut self, now: Nanos) -> bool {
         now >= self.thief.next_look_at && self.steal(1, now)
     }

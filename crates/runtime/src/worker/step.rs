@@ -139,12 +139,10 @@ impl Worker {
         self.has_callbacks().then(|| self.call_back(now))
     }
 
-    #[inline]
     pub(super) fn has_work(&self) -> bool {
         self.yielded.is_some() || !self.ready.is_empty()
     }
 
-    #[inline]
     pub(crate) fn has_callbacks(&self) -> bool {
         !self.wakers.is_empty() || !self.callbacks.is_empty()
     }
@@ -212,7 +210,6 @@ impl Worker {
         self.has_callbacks()
     }
 
-    #[inline]
     pub(super) fn become_busy(&mut self, now: Nanos, is_hand_off: bool) {
         self.idle.end(now, is_hand_off);
         self.meter.leave_idle(&self.shared, now);

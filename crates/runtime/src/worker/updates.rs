@@ -44,18 +44,15 @@ pub(super) struct Classes {
 
 impl Classes {
     /// Whether this worker may run such work, or must send it to one that serves its class.
-    #[inline]
     pub(super) fn belongs_here(self, flags: SchedFlags) -> bool {
         flags.has(self.always) || self.serves.contains(flags.class())
     }
 
-    #[inline]
     pub(super) fn is_background(self, flags: SchedFlags) -> bool {
         self.background.contains(flags.class())
     }
 
     /// Whether such work goes to this worker's ready queue.
-    #[inline]
     pub(super) fn is_ready_here(self, flags: SchedFlags) -> bool {
         self.belongs_here(flags) && !self.is_background(flags)
     }
@@ -72,7 +69,6 @@ impl Classes {
 impl Deref for LayoutCache {
     type Target = Layout;
 
-    #[inline]
     fn deref(&self) -> &Layout {
         &self.layout
     }
@@ -128,7 +124,6 @@ impl Worker {
         };
     }
 
-    #[inline]
     pub(super) fn has_updates(&self) -> bool {
         self.scheduler.layout_version() != self.updates.layout_version
             || self.shared.should_request_core.load(Relaxed)

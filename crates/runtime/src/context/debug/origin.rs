@@ -45,18 +45,15 @@ pub(crate) enum Site {
 pub(crate) struct Origin(*mut ());
 
 impl Origin {
-    #[inline]
     #[track_caller]
     pub(crate) fn caller() -> Origin {
         Origin::at(Location::caller())
     }
 
-    #[inline]
     pub(crate) fn at(location: &'static Location<'static>) -> Origin {
         Origin(ptr::from_ref(location).cast_mut().cast())
     }
 
-    #[inline]
     pub(crate) fn routine(address: *const c_void) -> Origin {
         Origin(ptr::without_provenance_mut(address.addr() % IS_ROUTINE + IS_ROUTINE))
     }

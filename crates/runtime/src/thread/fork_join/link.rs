@@ -26,7 +26,6 @@ pub(super) struct Link {
 }
 
 impl Link {
-    #[inline(always)]
     pub(super) fn new() -> Link {
         Link { state: AtomicU8::new(0), thread: UnsafeCell::new(MaybeUninit::uninit()) }
     }
