@@ -53,7 +53,8 @@ pub(super) struct Stalls {
 #[derive(Clone, Copy)]
 struct Suspect {
     cpu_time: Nanos,
-    is_asleep: bool,
+    /// At how many looks in a row it has been asleep in the kernel, without running in between.
+    looks_asleep: u32,
     /// How much of that it has used while the present probe waited. The kernel may have kept it waiting, and that is no stall.
     used_since_probe: Nanos,
 }
@@ -65,8 +66,9 @@ impl Stalls {
         if self.batches.update(tokio.workers(), now) {
             self.progressed_at = now;
         }
+        self.look_at_threads(&tokio.threads(), threshold, now);
         let threads = tokio.threads();
-        let (asleep, suspects) = self.look_at_threads(&threads, threshold, now);
+        let (asleep, is_in_doubt) = self.asleep_in_tasks(&threads, now);
         // A thread that has given its worker away in `block_in_place` seems to be a worker that is asleep.
         let awake = threads.iter().filter(|(_, since)| *since != NEVER).count();
         let blocked =
@@ -77,7 +79,8 @@ impl Stalls {
             && (used >= PROBE_OVERDUE_AFTER.max(threshold)
                 || self.probes.delay(now) >= LONGEST_PROBE.max(threshold));
         if self.probes.is_idle()
-            && self.batches.older_than(if suspects > 0 { 0 } else { threshold }, now) > held
+            && self.batches.older_than(if self.suspects.is_empty() { threshold } else { 0 }, now)
+                > held
         {
             self.probes.send(&tokio.handle, now, false);
         }
@@ -115,19 +118,30 @@ impl Stalls {
             self.alert_until = now + ALERT_FOR;
         }
         now + match now < self.alert_until {
-            _ if has_released => LONG_TURN,
+            _ if has_released || is_in_doubt => LONG_TURN,
             true => BETWEEN_ALERT_LOOKS,
             false => BETWEEN_LOOKS,
         }
     }
 
-    /// Returns how many of the threads that have been awake for `threshold` are asleep in the kernel, and how many there are.
-    fn look_at_threads(
-        &mut self,
-        threads: &[(Tid, Nanos)],
-        threshold: Nanos,
-        now: Nanos,
-    ) -> (usize, usize) {
+    /// How many tasks are blocked, and whether a second look may find another. `threads` is from after the look at
+    /// `now`, which cannot tell a worker that has just parked.
+    ///
+    /// On full CPUs, healthy workers often wait briefly for a lock such as the allocator's. So unless there has just
+    /// been a stall, a sleep must last from one look to the next.
+    fn asleep_in_tasks(&self, threads: &[(Tid, Nanos)], now: Nanos) -> (usize, bool) {
+        let needed = if now < self.alert_until { 1 } else { 2 };
+        let unparked = threads.iter().filter(|&&(_, since)| since <= now);
+        let looks =
+            unparked.filter_map(|(thread, _)| Some(self.suspects.get(thread)?.looks_asleep));
+        (
+            looks.clone().filter(|&it| it >= needed).count(),
+            looks.clone().any(|it| (1..needed).contains(&it)),
+        )
+    }
+
+    /// Finds out what the threads that have been awake for `threshold` are doing.
+    fn look_at_threads(&mut self, threads: &[(Tid, Nanos)], threshold: Nanos, now: Nanos) {
         let (before, elapsed) =
             (mem::take(&mut self.suspects), now - mem::replace(&mut self.looked_at, now));
         for &(thread, _) in
@@ -139,13 +153,35 @@ impl Stalls {
                 .filter(|_| !self.probes.is_idle())
                 .map_or(0, |(gained, it)| it.used_since_probe + gained);
             // Its CPU time often tells, and is far cheaper to read than `/proc`.
-            let is_asleep = match earlier {
-                Some((0, Suspect { is_asleep: true, .. })) => true,
-                Some((gained, _)) if 2 * gained > elapsed => false,
-                _ => is_runnable(thread).map_or(matches!(earlier, Some((0, _))), |it| !it),
+            let looks_asleep = match earlier {
+                Some((0, it)) if it.looks_asleep > 0 => it.looks_asleep.saturating_add(1),
+                Some((gained, _)) if 2 * gained > elapsed => 0,
+                _ => is_runnable(thread).map_or(matches!(earlier, Some((0, _))), |it| !it).into(),
             };
-            self.suspects.insert(thread, Suspect { cpu_time, is_asleep, used_since_probe });
+            self.suspects.insert(thread, Suspect { cpu_time, looks_asleep, used_since_probe });
         }
-        (self.suspects.values().filter(|it| it.is_asleep).count(), self.suspects.len())
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_lasting_sleep_in_a_task_is_a_stall() {
+        const NOW: Nanos = 100;
+        let judge = |looks_asleep, awake_since, alert_until| {
+            let mut stalls = Stalls { alert_until, ..Stalls::default() };
+            stalls
+                .suspects
+                .insert(Tid(1), Suspect { cpu_time: 0, looks_asleep, used_since_probe: 0 });
+            stalls.asleep_in_tasks(&[(Tid(1), awake_since)], NOW)
+        };
+        assert_eq!(judge(2, 0, 0), (1, false));
+        assert_eq!(judge(1, 0, 0), (0, true), "it may be waiting for a lock");
+        assert_eq!(judge(1, 0, NEVER), (1, false), "there has just been a stall");
+        assert_eq!(judge(0, 0, NEVER), (0, false), "it is running");
+        assert_eq!(judge(1, NEVER, NEVER), (0, false), "it has parked");
+        assert_eq!(judge(1, NOW + 1, NEVER), (0, false), "it has parked and woken");
     }
 }
