@@ -21,6 +21,7 @@ use crate::sync::{Condvar, Mutex, MutexGuard};
 pub use crate::sys::arch::{FloatMode, system_call};
 pub use crate::sys::fork::PerProcess;
 pub use crate::sys::hooks::{Hooks, around_independent_switch};
+pub use crate::sys::pin_mark::MARK as PIN_MARK;
 use crate::sys::{donor, pin_mark};
 use crate::thread::{RawJoinHandle, with_lease};
 use crate::{Builder, Class, Error, Handle, JoinHandle, RuntimeBuilder, stack};

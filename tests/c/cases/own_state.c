@@ -186,3 +186,25 @@ CASE(sched_getcpu_does_not_give_the_donors_cpu) {
     init();
     finish(start(visit_each_cpu, NULL));
 }
+
+static void *await_cpus(void *wanted) {
+    cpu_set_t own;
+    for (int tries = 0; sched_getaffinity(0, sizeof own, &own) != 0 || !CPU_EQUAL(&own, (cpu_set_t *)wanted); tries++) {
+        CHECK(tries < 20000);
+        usleep(1000);
+    }
+    return NULL;
+}
+
+static void *start_a_pthread(void *cpus) {
+    pthread_t thread;
+    CHECK(pthread_create(&thread, NULL, await_cpus, cpus) == 0 && pthread_join(thread, NULL) == 0);
+    return NULL;
+}
+
+CASE(a_pthread_that_it_starts_does_not_keep_its_workers_pin) {
+    cpu_set_t all;
+    CHECK(sched_getaffinity(0, sizeof all, &all) == 0);
+    CHECK(init_with("--independentThreads", "--pinWorkers=1", "--minNumCores=1", "--takeoverAfter=0", NULL) == 0);
+    finish(start(start_a_pthread, &all));
+}

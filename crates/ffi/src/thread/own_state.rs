@@ -52,7 +52,7 @@ impl Inherited {
     #[inline(never)]
     pub(crate) fn from_caller(handle: &Handle) -> Result<Option<Box<Inherited>>> {
         let may_differ = !internal::is_independent() || MAY_HAVE_OWN_MASK.get();
-        let mask = may_differ.then(current_mask).filter(|&mask| Some(mask) != workers_mask());
+        let mask = may_differ.then(mask_to_inherit).flatten();
         let credentials = Credentials::are_callers_own().then(|| Credentials::of_caller(handle));
         let credentials = credentials.transpose().map_err(|error| match Errno::from(error) {
             Errno(libc::ENOTSUP) => misuse(
@@ -66,6 +66,14 @@ impl Inherited {
         let is_usual = USUAL_MODE.get() == Some(&mode) && mask.is_none() && credentials.is_none();
         Ok((!is_usual).then(|| Box::new(Inherited { mode, mask, credentials })))
     }
+}
+
+/// The caller's mask, unless that is the workers'. It gains their mark, if they are pinned, which a caller on an OS
+/// thread lacks. Otherwise every switch would change the mask, and what the thread starts would keep its pin.
+fn mask_to_inherit() -> Option<Mask> {
+    let workers = workers_mask()?;
+    Some(current_mask() | workers & 1 << (internal::PIN_MARK as c_int - 1))
+        .filter(|&mask| mask != workers)
 }
 
 /// An independent thread calls this first.

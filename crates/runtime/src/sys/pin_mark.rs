@@ -10,7 +10,8 @@ use nix::sys::signal::{SigSet, Signal};
 
 use super::affinity::Tid;
 
-const MARK: Signal = Signal::SIGSTKFLT;
+/// The signal that a pinned worker blocks.
+pub const MARK: Signal = Signal::SIGSTKFLT;
 /// A thread that blocks this too has blocked every signal, and its mask says nothing.
 const NEVER_BLOCKED_ALONE: Signal = Signal::SIGILL;
 
