@@ -178,8 +178,15 @@ fn check(state: State, event: Event, is_http2: bool, has_tls: bool) {
     let tls = has_tls.then(|| crate::tls::client_config(&certificate));
     let server = Server::new().idle_timeout(Some(TIMEOUT)).max_connections(1);
     let serving = start(if has_tls { server.tls(config) } else { server });
-    let mut client = Client::connect(&serving, is_http2, tls.as_ref());
-    client.enter(state).unwrap();
+    let mut client = loop {
+        let (began, mut client) =
+            (Instant::now(), Client::connect(&serving, is_http2, tls.as_ref()));
+        match client.enter(state) {
+            Ok(()) => break client,
+            // On a busy machine the client may be so slow that the server is right to drop it.
+            Err(error) => assert!(began.elapsed() >= TIMEOUT, "{error}"),
+        }
+    };
     // A stalled client shows signs of life, but none that moves its request on.
     let stalled =
         if matches!(state, State::InHead | State::Upgraded) { state } else { State::Idle };
