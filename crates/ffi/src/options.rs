@@ -176,6 +176,8 @@ fn cores(name: &str, value: &[u8]) -> Result<usize, InvalidSetting> {
 
 fn size(name: &str, value: &[u8]) -> Result<usize, InvalidSetting> {
     parse(name, value, "a number of bytes, or a size such as 512K or 8M", |text| {
+        // With twenty digits the crate's arithmetic can overflow, and no size needs them.
+        let text = Some(text).filter(|it| it.matches(char::is_numeric).count() < 20)?;
         let bytes =
             || parse_size::Config::new().with_binary().parse_size(text).ok()?.try_into().ok();
         text.parse().ok().or_else(bytes)
@@ -279,6 +281,7 @@ mod tests {
             "invalid --maxNumCores = \"1G\": it must be a number of cores, such as 2, 1.5, 500m or all"
         );
         assert!(parse("p --stackSize big").unwrap_err().contains("such as 512K"));
+        assert!(parse("p --stackSize 184467440737095516157").unwrap_err().contains("such as 512K"));
         assert!(parse("p --stackSize -1").is_err() && parse("p --takeoverAfter soon").is_err());
         assert!(parse("p --minNumCores").unwrap_err().contains("needs a value"));
         assert!(parse("p --enableArbiter 2").unwrap_err().contains("0 or 1"));
