@@ -74,10 +74,17 @@ impl Levels {
 
     /// Some of a runtime's threads end just after it is dropped.
     pub fn when_settled() -> Levels {
-        // This starts the thread that drives timers outside any worker, which is the one that stays.
-        arachne::wait(arachne::time::sleep(Duration::from_millis(5)));
-        hold_until("the runtime's threads have ended", || process::arachne_threads().len() == 1);
-        Levels::now()
+        process::start_fallback_driver();
+        let began = Instant::now();
+        loop {
+            let threads = process::arachne_threads().into_iter();
+            let names: String = threads.flat_map(|it| fs::read_to_string(it + "/comm")).collect();
+            if names == "arachne-driver\n" {
+                return Levels::now();
+            }
+            assert!(began.elapsed() < PATIENCE, "threads outlived their runtime:\n{names}");
+            thread::sleep(Duration::from_millis(1));
+        }
     }
 
     pub fn await_return(self) -> Levels {

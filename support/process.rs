@@ -1,6 +1,8 @@
 //! What the kernel says about this process.
 
 use std::fs;
+use std::pin::pin;
+use std::task::{Context, Waker};
 use std::time::Duration;
 
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -36,6 +38,13 @@ pub fn arachne_threads() -> Vec<String> {
         fs::read_to_string(format!("{path}/comm")).is_ok_and(|name| name.starts_with("arachne-"))
     };
     paths.filter(is_ours).collect()
+}
+
+/// Starts the thread that drives timers outside any worker, which stays for good.
+pub fn start_fallback_driver() {
+    // A short sleep could be over before its first poll, and would then set no timer.
+    let sleep = pin!(arachne::time::sleep(crate::PATIENCE));
+    assert!(sleep.poll(&mut Context::from_waker(Waker::noop())).is_pending());
 }
 
 /// How many kernel threads the process has, without those of donors, which follow the number of threads.

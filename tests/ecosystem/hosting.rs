@@ -8,7 +8,9 @@ use std::time::Duration;
 use arachne::inspect::Kind;
 use arachne::{Builder, Runtime, task, wait};
 use support::child::isolated;
-use support::process::{arachne_sleeps, descriptors, kernel_thread, kernel_threads};
+use support::process::{
+    arachne_sleeps, descriptors, kernel_thread, kernel_threads, start_fallback_driver,
+};
 use support::{PATIENCE, cores, hold_until, message};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -243,7 +245,8 @@ fn no_way_of_ending_or_nesting_leaks_a_thread_or_a_descriptor() {
     };
     let ours_in_ours = || assert_eq!(hosting(1).run(|| hosting(1).run(|| wait(use_both()))), 42);
     isolated(&[], || {
-        // This starts the process's own driver, which stays.
+        start_fallback_driver();
+        // Tokio's first runtime opens descriptors that stay.
         panics();
         let count = || (kernel_threads().len(), descriptors());
         let before = count();
