@@ -13,7 +13,7 @@ use crate::ops::wait::BlockingScope;
 fn each_call_gets_its_own_reply_whether_or_not_it_spins() {
     for spins in [[false, false], [false, true], [true, false], [true, true]] {
         bounded(3, move || {
-            let caller = as_kernel_thread(|| BlockingScope::enter_or("call", ""));
+            let caller = as_kernel_thread(|| BlockingScope::enter("call"));
             let (requests, arrivals) = mpsc::channel::<Option<Request<u32>>>();
             let server = thread::spawn(move || {
                 let mut calls = 0;

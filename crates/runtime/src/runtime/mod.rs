@@ -54,10 +54,8 @@ where
 /// matter first, or use [`shutdown_timeout`](Self::shutdown_timeout).
 ///
 /// Whatever is cancelled or abandoned is logged as a `tracing` warning, with its spawn site. What the
-/// workers have yet to reach when time runs out is only counted.
-/// On a
-/// worker of any runtime, a drop starts the shutdown and returns at once, so that it holds up no other
-/// work.
+/// workers have yet to reach when time runs out is only counted. On a worker of any runtime, a drop starts
+/// the shutdown and returns at once, so that it holds up no other work.
 ///
 /// Nothing can stop a thread that does not yield. It runs on without a core. Started threads that
 /// were queued behind it on the same worker are abandoned, and their joiners get their error, only

@@ -10,8 +10,7 @@ use libc::{SA_ONSTACK, SA_SIGINFO, SIG_DFL, SIG_IGN, SIGSEGV, c_int, c_void, sig
 use super::StackSize;
 use super::fiber::{self, Header};
 use super::slab::{Stack, StackPool};
-use crate::sys::signal::call_handler;
-use crate::sys::signal::{action_of, set_action};
+use crate::sys::signal::{action_of, call_handler, set_action};
 
 static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
 /// Writes where the running thread was spawned. It neither locks nor allocates.

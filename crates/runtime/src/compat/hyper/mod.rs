@@ -13,7 +13,6 @@ mod frames;
 mod link;
 mod serve;
 mod settings;
-
 mod websocket;
 
 use std::io;

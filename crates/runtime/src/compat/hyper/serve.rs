@@ -13,7 +13,6 @@ use tower_service::Service;
 use super::Server;
 use super::connection::{self, AnyError, unless};
 use super::link::Link;
-
 use crate::net::{Drain, TcpListener, TcpStream};
 use crate::sync::Semaphore;
 use crate::task;

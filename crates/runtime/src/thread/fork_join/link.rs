@@ -91,7 +91,7 @@ mod models {
     #[test]
     fn a_half_is_cancelled_whenever_it_starts_and_its_result_is_seen() {
         bounded(3, || {
-            let parent = as_kernel_thread(|| BlockingScope::enter_or("join", ""));
+            let parent = as_kernel_thread(|| BlockingScope::enter("join"));
             let (runnable, _joiner) = new_thread(());
             let (parent_id, thread) = (parent.current().id(), runnable.id());
             let shared = Rc::new((Link::new(), Cell::new(0)));

@@ -10,7 +10,7 @@ use super::*;
 use crate::context::models::{as_kernel_thread, bounded};
 
 fn parent() -> BlockingScope {
-    as_kernel_thread(|| BlockingScope::enter_or("scope", ""))
+    as_kernel_thread(|| BlockingScope::enter("scope"))
 }
 
 /// Stands for a value that borrows from the parent, and uses that borrow in its destructor.
