@@ -4,8 +4,8 @@ use std::panic;
 use std::time::{Duration, Instant};
 
 use arachne::sync::channel;
-use arachne::{block, scope, shield, sleep, spawn, time_left, with_deadline};
-use support::{PATIENCE, fixed, message};
+use arachne::{block, entry, scope, shield, sleep, spawn, time_left, with_deadline};
+use support::{PATIENCE, fixed, hold_until, message};
 
 use crate::cancel::{OnDrop, is_cancellation};
 
@@ -29,13 +29,33 @@ fn the_earliest_holds_and_only_its_own_call_reports_it() {
 
 #[test]
 fn a_result_that_is_there_is_returned_after_the_deadline() {
+    let check = || {
+        let (sender, receiver) = channel::unbounded();
+        sender.send(7).unwrap();
+        let outcome = with_deadline(Instant::now(), || (receiver.recv(), time_left()));
+        assert_eq!(outcome, Ok((Ok(7), Some(Duration::ZERO))));
+    };
+    // On an OS thread and in a simulation, a slow machine cannot make the call yield first.
+    check();
+    entry::simulate(entry::builder(false), false, None, check);
+}
+
+#[test]
+fn a_call_that_yields_in_a_long_turn_meets_the_deadline_and_takes_nothing() {
     let (sender, receiver) = channel::unbounded();
-    sender.send(7).unwrap();
-    let (runtime, receive) = (fixed(1), || (receiver.recv(), time_left()));
-    // In a slow turn the call yields first, and the deadline then leaves the message in the channel.
-    let outcome =
-        (0..100).find_map(|_| runtime.run(|| with_deadline(Instant::now(), receive)).ok());
-    assert_eq!(outcome, Some((Ok(7), Some(Duration::ZERO))));
+    let (mut sent, mut received) = (0, 0);
+    let outcome = fixed(1).run(|| {
+        with_deadline(Instant::now(), || {
+            hold_until("a call is unwound", || {
+                sent += 1;
+                sender.send(sent).unwrap();
+                received = receiver.recv().unwrap();
+                false
+            })
+        })
+    });
+    assert!(outcome.is_err());
+    assert_eq!((received + 1, receiver.try_recv()), (sent, Ok(sent)));
 }
 
 #[test]

@@ -12,6 +12,9 @@ use crate::sys::clock;
 /// Runs `f`, and unwinds it if it is still waiting in any of Arachne's calls at `deadline`, or waits
 /// after that. It is unwound just as a [cancelled](crate::JoinHandle::cancel) thread is.
 ///
+/// A call that need not wait still yields in a turn that has run long. That counts as a wait, and comes before the call
+/// takes anything.
+///
 /// Deadlines nest, and the earliest holds. The [parts of a request](crate#parts-of-a-request) inherit it.
 ///
 /// ```
