@@ -32,7 +32,7 @@ use arachne_policy::{InvalidSetting, StagePolicy};
 
 use crate::context::{ContextId, Origin, current};
 use crate::ops::ambient;
-use crate::ops::wait::{ASYNC_FORM, BlockingScope};
+use crate::ops::wait::BlockingScope;
 use crate::{Builder, Class, Error, task};
 
 /// A part of a program that has cores of its own.
@@ -86,7 +86,7 @@ impl Stage {
     #[inline(always)]
     #[track_caller]
     pub fn enter(self) -> Result<StageGuard, Error> {
-        BlockingScope::enter_without_budget("enter", ASYNC_FORM);
+        BlockingScope::enter_without_budget("enter", None);
         let guard = self.switch_class()?;
         current::yield_fiber();
         Ok(guard)

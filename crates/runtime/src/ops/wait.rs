@@ -22,9 +22,6 @@ use crate::worker::current::{with_runner, worker};
 /// Behind a longer queue, a joiner's yield gains nothing.
 const MOST_TO_GIVE_WAY_TO: usize = 16;
 
-/// As advice, it stands for the name that follows from the call's own.
-pub(crate) const ASYNC_FORM: &str = "";
-
 /// Proof that the caller is not a task, and so may block. It is valid only within the call that
 /// made it.
 #[derive(Clone, Copy)]
@@ -39,22 +36,27 @@ impl BlockingScope {
     #[inline(always)]
     #[track_caller]
     pub(crate) fn enter(call: &'static str) -> BlockingScope {
-        BlockingScope::enter_or(call, ASYNC_FORM)
+        let blocking = BlockingScope::enter_without_budget(call, None);
+        blocking.consume_budget();
+        blocking
     }
 
     /// As [`enter`](Self::enter), for a call that has no such form. The message says what to use `instead`.
     #[inline(always)]
     #[track_caller]
     pub(crate) fn enter_or(call: &'static str, instead: &'static str) -> BlockingScope {
-        let blocking = BlockingScope::enter_without_budget(call, instead);
+        let blocking = BlockingScope::enter_without_budget(call, Some(instead));
         blocking.consume_budget();
         blocking
     }
 
-    /// As [`enter`](Self::enter), for a call that is not ready to yield yet, or yields anyway.
+    /// For a call that is not ready to yield yet, or yields anyway. With no `instead`, the message names its `_async` form.
     #[inline(always)]
     #[track_caller]
-    pub(crate) fn enter_without_budget(call: &'static str, instead: &'static str) -> BlockingScope {
+    pub(crate) fn enter_without_budget(
+        call: &'static str,
+        instead: Option<&'static str>,
+    ) -> BlockingScope {
         let current = current::get();
         if current.is_task() {
             blocked_in_task(call, instead);
@@ -410,11 +412,11 @@ pub(crate) fn nearer_reactor(current: Option<&Arc<Reactor>>) -> io::Result<Optio
 
 #[cold]
 #[track_caller]
-fn blocked_in_task(call: &str, instead: &str) -> ! {
+fn blocked_in_task(call: &str, instead: Option<&str>) -> ! {
     let instead = match (instead, call.strip_suffix("_timeout")) {
-        (ASYNC_FORM, Some(plain)) => &format!("`time::timeout(.., {plain}_async(..))`"),
-        (ASYNC_FORM, None) => &format!("`{call}_async(..).await`"),
-        _ => instead,
+        (Some(instead), _) => instead,
+        (None, Some(plain)) => &format!("`time::timeout(.., {plain}_async(..))`"),
+        (None, None) => &format!("`{call}_async(..).await`"),
     };
     panic!("`{call}` may block, which a task must not do; use {instead} instead")
 }

@@ -9,7 +9,7 @@ use super::wait_queue::{LazyQueue, QueueGuard, WaiterKey};
 use super::waiter_slot::{QUEUED, State, WaiterSlot};
 use crate::context::Awaited;
 use crate::ops::timer_clock;
-use crate::ops::wait::{ASYNC_FORM, BlockingScope};
+use crate::ops::wait::BlockingScope;
 use crate::ops::wake::ThreadWaker;
 
 /// Lets a holder of a [`Mutex`](super::Mutex) wait until another holder has changed the value. Waiters are woken
@@ -47,7 +47,7 @@ impl Condvar {
     #[inline(always)]
     #[track_caller]
     pub fn wait<'a, T: ?Sized>(&self, guard: MutexGuard<'a, T>) -> MutexGuard<'a, T> {
-        let blocking = BlockingScope::enter_without_budget("wait", ASYNC_FORM);
+        let blocking = BlockingScope::enter_without_budget("wait", None);
         self.wait_between(blocking, || MutexGuard::unlock(guard), |mutex| mutex.lock_as(blocking))
     }
 
@@ -98,7 +98,7 @@ impl Condvar {
         guard: MutexGuard<'a, T>,
         timeout: Duration,
     ) -> (MutexGuard<'a, T>, WaitTimeoutResult) {
-        let blocking = BlockingScope::enter_without_budget("wait_timeout", ASYNC_FORM);
+        let blocking = BlockingScope::enter_without_budget("wait_timeout", None);
         let mut wait = self.enqueue(Waker::noop());
         let mutex = MutexGuard::unlock(guard);
         let deadline = timer_clock::deadline_after(timeout);
@@ -113,7 +113,7 @@ impl Condvar {
 
     /// See [`internal::wait_unlocking`](crate::internal::wait_unlocking).
     pub(crate) fn wait_unlocking(&self, timeout: Duration, unlock: impl FnOnce()) -> bool {
-        let blocking = BlockingScope::enter_without_budget("wait", ASYNC_FORM);
+        let blocking = BlockingScope::enter_without_budget("wait", None);
         if timeout == Duration::MAX {
             return self.wait_between(blocking, || (unlock(), self).1, |_| true);
         }

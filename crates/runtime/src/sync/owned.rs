@@ -11,7 +11,7 @@ use std::{fmt, mem};
 
 use super::rwlock::ALL;
 use super::{Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard, Semaphore};
-use crate::ops::wait::{ASYNC_FORM, BlockingScope};
+use crate::ops::wait::BlockingScope;
 
 /// Defines a guard, and the blocking, async and `try_` methods that return it.
 macro_rules! owned_guard {
@@ -23,7 +23,7 @@ macro_rules! owned_guard {
             #[doc = concat!("As [`", stringify!($plain), "`](Self::", stringify!($plain), "), for a guard that borrows nothing.")]
             #[track_caller]
             pub fn $block(self: Arc<Self>) -> $guard<T> {
-                BlockingScope::enter_without_budget(stringify!($block), ASYNC_FORM);
+                BlockingScope::enter_without_budget(stringify!($block), None);
                 mem::forget($borrowed::uncounted(self.$plain()));
                 $guard { lock: self, value: PhantomData }
             }
@@ -104,7 +104,7 @@ impl Semaphore {
     /// As [`acquire`](Self::acquire), for a permit that borrows nothing.
     #[track_caller]
     pub fn acquire_owned(self: Arc<Self>) -> OwnedSemaphorePermit {
-        BlockingScope::enter_without_budget("acquire_owned", ASYNC_FORM);
+        BlockingScope::enter_without_budget("acquire_owned", None);
         self.acquire_many_owned(1)
     }
 

@@ -56,7 +56,7 @@ where
     RA: Send,
     RB: Send,
 {
-    let blocking = BlockingScope::enter_without_budget("join", "the futures crate's `join!`");
+    let blocking = BlockingScope::enter_without_budget("join", Some("the futures crate's `join!`"));
     if blocking.current().is_kernel_thread() {
         return join_from_outside(a, b);
     } else if let Some(request) = Request::of(blocking.current()) {

@@ -272,7 +272,7 @@ impl<T> ScopedJoinHandle<'_, T> {
     /// For a thread that does its joiner's work. An interrupt is passed on to it, so that any result that
     /// it has by then is still returned. The caller must propagate an error.
     pub(crate) fn join_or_cancel(mut self) -> thread::Result<T> {
-        let blocking = BlockingScope::enter_without_budget("join", "");
+        let blocking = BlockingScope::enter_without_budget("join", None);
         Self::unpack(self.raw.wait_or_cancel(blocking), MayUnwind::ANYWAY)
     }
 

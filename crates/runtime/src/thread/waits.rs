@@ -36,7 +36,7 @@ use crate::ops::{budget, timer_clock, wake};
 #[track_caller]
 pub fn block() {
     let instead = "an `_async` wait from `sync`, or the task's `Waker`,";
-    let blocking = BlockingScope::enter_without_budget("block", instead);
+    let blocking = BlockingScope::enter_without_budget("block", Some(instead));
     let mut may_unwind = MayUnwind::default();
     if !blocking.wait_for(WakeReasons::SIGNAL, &mut may_unwind) {
         blocking.consume_budget();
@@ -82,7 +82,7 @@ pub fn yield_now() {
     fn yield_kernel_thread() {
         BlockingScope::enter_without_budget(
             "yield_now",
-            "the `_async` form, `task::yield_now().await`,",
+            Some("the `_async` form, `task::yield_now().await`,"),
         );
         std::thread::yield_now();
     }
@@ -107,7 +107,7 @@ pub fn yield_now() {
 pub fn checkpoint() {
     let blocking = BlockingScope::enter_without_budget(
         "checkpoint",
-        "the `_async` form, `task::checkpoint().await`,",
+        Some("the `_async` form, `task::checkpoint().await`,"),
     );
     let mut may_unwind = MayUnwind::default();
     if budget::has_turn_run_long() && budget::may_force_yield() {
