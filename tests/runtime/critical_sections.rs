@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use arachne::sync::{Condvar, Mutex, RwLock, channel};
-use arachne::{block, scope, sleep, spawn, time_left, with_deadline, yield_now};
+use arachne::sync::{Condvar, Mutex, MutexGuard, RwLock, channel};
+use arachne::{block, scope, shield, sleep, spawn, time_left, with_deadline, yield_now};
 use support::fixed;
 
 use crate::cancel::is_cancellation;
@@ -12,6 +12,11 @@ use crate::deadlines::soon;
 use crate::every_wait::ENDLESS_IO;
 
 const MOMENT: Duration = Duration::from_micros(300);
+
+/// In a long turn even a free lock yields, and a deadline would then keep the caller out of its section.
+fn lock_in_any_case<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    shield(|| mutex.lock())
+}
 
 #[test]
 fn a_loop_of_transfers_is_ended_and_never_torn() {
@@ -57,7 +62,7 @@ fn its_io_fails_and_the_deadline_says_so() {
     let (runtime, mutex) = (fixed(1), Mutex::new(None));
     for (name, call) in ENDLESS_IO {
         let section = || {
-            let mut error = mutex.lock();
+            let mut error = lock_in_any_case(&mutex);
             *error = call().unwrap_err().raw_os_error();
         };
         assert!(runtime.run(|| with_deadline(soon(), section)).is_err(), "{name}");
@@ -69,14 +74,12 @@ fn its_io_fails_and_the_deadline_says_so() {
 fn one_that_finishes_late_gives_its_result() {
     let (runtime, entries) = (fixed(1), Mutex::new(0));
     let section = || {
-        let mut entries = entries.lock();
+        let mut entries = lock_in_any_case(&entries);
         *entries += 1;
         sleep(MOMENT);
         *entries
     };
-    // In a slow turn the lock yields, and the deadline then keeps it out of the section.
-    let result = (0..100).find_map(|_| runtime.run(|| with_deadline(Instant::now(), section)).ok());
-    assert_eq!(result, Some(1));
+    assert_eq!(runtime.run(|| with_deadline(Instant::now(), section)), Ok(1));
 }
 
 #[test]
@@ -131,7 +134,7 @@ fn owned_guards_read_guards_and_a_condition_variables_do_not_count() {
 #[test]
 fn a_thread_that_is_given_a_guard_outlasts_its_scopes_interrupt_and_its_siblings() {
     let pair = Mutex::new((0, 0));
-    let update = |mut pair: arachne::sync::MutexGuard<'_, (u32, u32)>| {
+    let update = |mut pair: MutexGuard<'_, (u32, u32)>| {
         pair.0 += 1;
         sleep(Duration::from_millis(30));
         pair.1 += 1;

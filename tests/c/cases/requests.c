@@ -9,11 +9,13 @@ static int ends[2];
 
 static void *fail_to_wait(void *argument) {
     char byte;
-    CHECK(arachne_mutex_lock(&mutex) == 0 && arachne_cond_wait(&never, &mutex) == ECANCELED);
+    CHECK(arachne_mutex_trylock(&mutex) == 0 && arachne_cond_wait(&never, &mutex) == ECANCELED);
     CHECK(arachne_mutex_trylock(&mutex) == EBUSY && arachne_mutex_unlock(&mutex) == 0);
     FAILS(arachne_read(ends[0], &byte, 1), ECANCELED);
     SETS(arachne_sleep(UINT64_MAX), ECANCELED);
-    CHECK(write(ends[1], "!", 1) == 1 && arachne_read(ends[0], &byte, 1) == 1);
+    CHECK(write(ends[1], "!", 1) == 1);
+    /* The call that ends a long turn yields, and so fails. It leaves the byte. */
+    while (arachne_read(ends[0], &byte, 1) != 1) CHECK(errno == ECANCELED);
     return argument;
 }
 
