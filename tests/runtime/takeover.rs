@@ -297,11 +297,16 @@ fn a_runner_that_is_only_descheduled_is_not_taken_over() {
         process::confine_process_to(&process::allowed_cpus()[..1]);
         let (runtime, hogs) =
             (cores(1, 1).takeover_after(Some(A_WHILE / 6)).build().unwrap(), Stalls::default());
-        (0..8).for_each(|_| drop(std::thread::spawn(hogs.job(Stall::Computing))));
         let short = || runtime.spawn_task(async { compute_for(Duration::from_micros(20)) });
-        let tasks: Vec<_> = (0..2000).map(|_| short()).collect();
-        tasks.into_iter().for_each(|task| arachne::wait(task).unwrap());
-        assert_eq!(runtime.metrics().takeovers(), 0);
+        let takeovers_after_batch = || {
+            let tasks: Vec<_> = (0..2000).map(|_| short()).collect();
+            tasks.into_iter().for_each(|task| arachne::wait(task).unwrap());
+            runtime.metrics().takeovers()
+        };
+        // An emulator translates code at its first use, under a lock on which the runner would really sleep.
+        let before = takeovers_after_batch();
+        (0..8).for_each(|_| drop(std::thread::spawn(hogs.job(Stall::Computing))));
+        assert_eq!(takeovers_after_batch(), before);
     });
 }
 
